@@ -1,0 +1,102 @@
+"""Matrix-valued kernels, as sums of B[i, j] k(x, x')."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from gpytorch.kernels import AdditiveKernel, Kernel, LCMKernel, MultitaskKernel, ScaleKernel
+from torch import Tensor
+
+from pn_torch.embeddings.pair import Pair, Rule
+from pn_torch.embeddings.registry import active_inputs, embed, embed_forward
+
+
+class Component(NamedTuple):
+    """One summand B[i, j] k(x, x') of a kernel.
+
+    Attributes:
+        task: Maps two index tensors that broadcast to ``[batch] x r x c`` to the entries of B.
+        rule: The rule of the scalar kernel k.
+    """
+
+    task: Callable[[Tensor, Tensor], Tensor]
+    rule: Rule
+
+
+Structure = Callable[[Any], list[Component]]
+_STRUCTURES: dict[type, Structure] = {}
+
+
+def output_structure(kernel_type: type) -> Callable[[Structure], Structure]:
+    """Register ``function(kernel)``, which lists a matrix-valued kernel's components."""
+
+    def register(function: Structure) -> Structure:
+        _STRUCTURES[kernel_type] = function
+        return function
+
+    return register
+
+
+def num_outputs(kernel: Kernel) -> int:
+    """The size D of the kernel's values; 1 for a scalar kernel."""
+    return kernel.num_outputs_per_input(None, None)
+
+
+def components(kernel: Kernel) -> list[Component]:
+    """The summands of ``kernel``. Under a scalar kernel, outputs are independent."""
+    if type(kernel) not in _STRUCTURES or _is_scalar(kernel):
+        if num_outputs(kernel) > 1:
+            raise ValueError(f"The matrix-valued {type(kernel).__name__} is not supported.")
+        return [Component(lambda i, j: i == j, partial(embed, kernel))]
+
+    def on_active_inputs(rule: Rule, pair: Pair) -> Tensor:
+        columns = active_inputs(kernel, pair.dim)
+        vanishes = pair.differentiates_outside(columns)
+        return pair.a.X.new_zeros(pair.shape) if vanishes else rule(pair.select(columns))
+
+    parts = _STRUCTURES[type(kernel)](kernel)
+    return [Component(task, partial(on_active_inputs, rule)) for task, rule in parts]
+
+
+def _is_scalar(kernel: Kernel) -> bool:
+    wrappers = (ScaleKernel, AdditiveKernel)
+    return all(type(k) in wrappers or type(k) not in _STRUCTURES for k in kernel.modules())
+
+
+def entries(matrix: Tensor, i: Tensor, j: Tensor) -> Tensor:
+    """``matrix[..., i, j]``, with the batches of the matrix and the indices broadcast."""
+    if matrix.ndim == 2:
+        return matrix[i, j]
+    flat = i * matrix.shape[-1] + j
+    batch = np.broadcast_shapes(matrix.shape[:-2], flat.shape[:-2])
+    indices = flat.flatten(-2).expand(*batch, -1)
+    return matrix.flatten(-2).expand(*batch, -1).gather(-1, indices).unflatten(-1, flat.shape[-2:])
+
+
+@output_structure(MultitaskKernel)
+def _multitask(kernel: MultitaskKernel) -> list[Component]:
+    # MultitaskKernel ignores its child's active_dims.
+    B = kernel.task_covar_module.covar_matrix.to_dense().double()
+    return [Component(partial(entries, B), partial(embed_forward, kernel.data_covar_module))]
+
+
+@output_structure(LCMKernel)
+def _coregionalization(kernel: LCMKernel) -> list[Component]:
+    return [part for term in kernel.covar_module_list for part in _multitask(term)]
+
+
+@output_structure(AdditiveKernel)
+def _sum(kernel: AdditiveKernel) -> list[Component]:
+    return [part for term in kernel.kernels for part in components(term)]
+
+
+@output_structure(ScaleKernel)
+def _scale(kernel: ScaleKernel) -> list[Component]:
+    scale, base = kernel.outputscale[..., None, None], kernel.base_kernel
+    if type(base) not in _STRUCTURES:
+        raise ValueError(f"The matrix-valued {type(base).__name__} is not supported.")
+    parts = _STRUCTURES[type(base)](base)
+    return [Component(task, lambda pair, rule=rule: scale * rule(pair)) for task, rule in parts]  # type: ignore[misc]

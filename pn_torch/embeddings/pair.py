@@ -1,0 +1,149 @@
+"""Two atoms whose covariance is wanted, and what linearity alone says about it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from pn_torch.functionals import Atom
+from pn_torch.measures import Empirical, Mixture
+
+#: Entries computed at a time, so that temporaries stay in the processor's cache.
+CHUNK = 2**16
+
+
+class Method(IntEnum):
+    """How an embedding is computed. All but the last are exact to about 1e-10 or better."""
+
+    CLOSED_FORM = 0
+    SCALE_MIXTURE = 1
+    LINE_RULE = 2
+    DISCRETIZED = 3
+
+    def __str__(self) -> str:
+        return ("closed form", "scale mixture", "1-D rule", "discretised")[self]
+
+
+@dataclass(frozen=True)
+class Pair:
+    """The atoms ``a`` and ``b``. A rule maps a pair to its ``[batch] x n_a x n_b`` covariance.
+
+    Attributes:
+        methods: Rules that are not closed forms add their method here.
+        probe: Only whether a rule exists is wanted, so costly sums may be cut short.
+    """
+
+    a: Atom
+    b: Atom
+    methods: set[Method] = field(default_factory=set)
+    probe: bool = False
+
+    @property
+    def dim(self) -> int:
+        return self.a.dim
+
+    @property
+    def is_value(self) -> bool:
+        return self.a.is_value and self.b.is_value
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """``[batch] x n_a x n_b``, without the kernel's batch."""
+        (*left, n, _), (*right, m, _) = self.a.X.shape, self.b.X.shape
+        return (*np.broadcast_shapes(tuple(left), tuple(right)), n, m)
+
+    def swapped(self) -> Pair:
+        return replace(self, a=self.b, b=self.a)
+
+    def map(self, function: Callable[[Atom], Atom]) -> Pair:
+        a = function(self.a)
+        return replace(self, a=a, b=a if self.b is self.a else function(self.b))
+
+    def select(self, columns: Sequence[int]) -> Pair:
+        return self.map(lambda atom: atom.select(columns))
+
+    def differentiates_outside(self, columns: Sequence[int]) -> bool:
+        """Whether a kernel of the inputs ``columns`` alone gives 0."""
+        return any(self.a.order[i] or self.b.order[i] for i in range(self.dim) if i not in columns)
+
+    def groups(self) -> list[list[int]]:
+        """The inputs, in the finest groups over which both measures are products."""
+        groups = [{i} for i in range(self.dim)]
+        for atom in (self.a, self.b):
+            for block in atom.measure.blocks() if atom.measure else []:
+                if len(block) > 1:
+                    linked = {atom.dims[i] for i in block}
+                    merged = set().union(*(group for group in groups if group & linked))
+                    groups = [group for group in groups if not group & linked] + [merged]
+        return [sorted(group) for group in groups]
+
+
+Rule = Callable[[Pair], Tensor]
+
+
+def by_linearity(rule: Rule, pair: Pair) -> Tensor:
+    """``rule``, summed over the components of a mixture and the points of an empirical measure."""
+    measure = pair.a.measure
+    if isinstance(measure, Mixture):
+        parts = (replace(pair, a=replace(pair.a, measure=part)) for part in measure.components)
+        return sum(w * by_linearity(rule, part) for w, part in zip(measure.weights, parts))  # type: ignore[return-value]
+    if isinstance(measure, Empirical):
+        return _sum_over_points(rule, pair, measure)
+    if isinstance(pair.b.measure, Mixture | Empirical):
+        return by_linearity(rule, pair.swapped()).mT
+    return rule(pair)
+
+
+def _sum_over_points(rule: Rule, pair: Pair, measure: Empirical) -> Tensor:
+    """The weighted sum, in chunks whose memory does not grow with the number of points."""
+    n, count = pair.shape[-2], 1 if pair.probe else len(measure.points)
+    double = isinstance(pair.b.measure, Empirical)
+    step = max(1, (512 if double else 4 * CHUNK) // max(math.prod(pair.shape), 1))
+    symmetric = pair.a is pair.b and n == 1
+
+    def chunk(start: int) -> Tensor:
+        rows = slice(start, min(start + step, count))
+        weights, b = measure.weights[rows], pair.b
+        if symmetric:
+            # Each pair of chunks is met once: later points count twice, earlier ones not at all.
+            later = measure.reweighted(
+                slice(start, None), torch.cat([weights, 2 * measure.weights[rows.stop :]])
+            )
+            b = replace(b, measure=later)
+        values = by_linearity(rule, replace(pair, a=pair.a.at(measure.points[rows]), b=b))
+        values = values.expand(*values.shape[:-2], n * len(weights), -1)
+        return weights @ values.unflatten(-2, (n, len(weights)))
+
+    total = chunk(0)
+    for start in range(step, count, step):
+        if total.requires_grad:
+            total = total + checkpoint(chunk, start, use_reentrant=False, preserve_rng_state=False)
+        else:
+            total = total + chunk(start)
+    return total
+
+
+def in_chunks(rule: Rule, pair: Pair) -> Tensor:
+    """``rule``, a few rows at a time. A symmetric matrix costs one triangle."""
+    *_, n, m = pair.shape
+    step = max(16, CHUNK * n // max(math.prod(pair.shape), 1))
+    if n <= 2 * step or not pair.is_value:
+        return rule(pair)
+    symmetric, result = pair.a is pair.b, None
+    for start in range(0, n, step):
+        rows, columns = slice(start, start + step), slice(start + step if symmetric else m)
+        block = rule(replace(pair, a=pair.a.rows(rows), b=pair.b.rows(columns)))
+        if block.requires_grad:
+            return rule(pair)  # the graph would keep every chunk's temporaries anyway
+        result = block.new_empty(*block.shape[:-2], n, m) if result is None else result
+        result[..., rows, columns] = block
+        if symmetric:
+            result[..., :start, rows] = block[..., :start].mT
+    return result  # type: ignore[return-value]

@@ -1,0 +1,14 @@
+"""GPyTorch kernels that GPyTorch lacks. Each also works in a ``SingleTaskGP``."""
+
+from pn_torch.kernels.brownian import BrownianKernel
+from pn_torch.kernels.matern import ProductMaternKernel
+from pn_torch.kernels.sphere import SphereRBFKernel, SphereSobolevKernel
+from pn_torch.kernels.standardized import StandardizedKernel
+
+__all__ = [
+    "BrownianKernel",
+    "ProductMaternKernel",
+    "SphereRBFKernel",
+    "SphereSobolevKernel",
+    "StandardizedKernel",
+]

@@ -1,0 +1,53 @@
+"""The product of 1-D Matérn kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from pn_torch.kernels.distance import differences
+
+#: The 1-D Matérn kernel is p(r) exp(-r), with r = sqrt(2 nu) |x - x'| / l. These are p's coefficients.
+MATERN_POLYNOMIALS: dict[float, tuple[float, ...]] = {
+    0.5: (1.0,),
+    1.5: (1.0, 1.0),
+    2.5: (1.0, 1.0, 1 / 3),
+    3.5: (1.0, 1.0, 2 / 5, 1 / 15),
+}
+
+
+def polynomial_decay(coefficients: Sequence[float], r: Tensor) -> Tensor:
+    """sum_j c_j r^j exp(-r)."""
+    value: Any = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        value = value * r + coefficient
+    return value * r.neg().exp_()
+
+
+class ProductMaternKernel(Kernel):
+    """k(x, x') = prod_i Matérn_nu(|x_i - x'_i| / l_i).
+
+    GPyTorch's ``MaternKernel`` is radial. This one factors over the inputs, which gives closed
+    forms on boxes and faster convergence for integrands with smooth mixed derivatives.
+
+    Args:
+        nu: The smoothness: 0.5, 1.5, 2.5 or 3.5.
+        **kwargs: As for any GPyTorch kernel, such as ``ard_num_dims`` and ``lengthscale_prior``.
+    """
+
+    has_lengthscale = True
+
+    def __init__(self, nu: float = 2.5, **kwargs: Any) -> None:
+        if nu not in MATERN_POLYNOMIALS:
+            raise ValueError(f"nu must be one of {list(MATERN_POLYNOMIALS)}, but is {nu}.")
+        super().__init__(**kwargs)
+        self.nu = nu
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        taus = differences(x1, x2, self.lengthscale.to(x1) / math.sqrt(2 * self.nu), diag)
+        factors = (polynomial_decay(MATERN_POLYNOMIALS[self.nu], tau.abs()) for tau in taus)
+        return math.prod(factors, start=next(factors))  # type: ignore[call-overload]

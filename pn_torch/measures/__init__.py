@@ -1,0 +1,27 @@
+"""What we integrate against."""
+
+from pn_torch.measures import distributions  # noqa: F401  (registers the conversions)
+from pn_torch.measures.base import BATCHES, Measure, MeasureLike, NoExactRule, as_measure
+from pn_torch.measures.box import Lebesgue, Uniform
+from pn_torch.measures.composite import Mixture, Product
+from pn_torch.measures.continuous import Continuous
+from pn_torch.measures.empirical import Empirical, discretize
+from pn_torch.measures.gaussian import Gaussian
+from pn_torch.measures.sphere import UniformSphere
+
+__all__ = [
+    "BATCHES",
+    "Continuous",
+    "Empirical",
+    "Gaussian",
+    "Lebesgue",
+    "Measure",
+    "MeasureLike",
+    "Mixture",
+    "NoExactRule",
+    "Product",
+    "Uniform",
+    "UniformSphere",
+    "as_measure",
+    "discretize",
+]

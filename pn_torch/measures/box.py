@@ -1,0 +1,93 @@
+"""Measures on a box."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pn_torch.measures.base import Measure, panel_rule
+from pn_torch.tensors import ArrayLike, as_tensor
+
+
+class Uniform(Measure):
+    """The uniform probability measure on a box, so an integral is a mean.
+
+    Args:
+        lower: The ``d`` lower bounds. A scalar serves every dimension; two scalars mean d = 1.
+        upper: The ``d`` upper bounds.
+
+    Example:
+        >>> pn.Uniform([0, 0], [1, 2]).sample(5, seed=0, method="sobol").shape
+        torch.Size([5, 2])
+    """
+
+    def __init__(self, lower: ArrayLike, upper: ArrayLike) -> None:
+        lower, upper = torch.atleast_1d(as_tensor(lower, "lower"), as_tensor(upper, "upper"))
+        if lower.ndim > 1 or upper.ndim > 1 or not len(lower) or not len(upper):
+            raise ValueError("lower and upper must be scalars or vectors that are not empty.")
+        if len(lower) != len(upper) and 1 not in (len(lower), len(upper)):
+            raise ValueError(
+                f"The dimensions of the bounds differ: lower has {len(lower)}, upper {len(upper)}."
+            )
+        lower, upper = torch.broadcast_tensors(lower, upper.to(lower.device))
+        for i, (a, b) in enumerate(zip(lower.tolist(), upper.tolist())):
+            if not 0 < b - a < torch.inf:
+                fault = "reversed" if a > b else "empty" if a == b else "not finite"
+                raise ValueError(
+                    f"The bounds ({a}, {b}) of dimension {i} are {fault}: "
+                    "lower and upper must be finite, with lower < upper."
+                )
+        self.lower, self.upper, self.dim = lower, upper, len(lower)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.lower.tolist()}, {self.upper.tolist()})"
+
+    @property
+    def bounds(self) -> Tensor:
+        return torch.stack([self.lower, self.upper])
+
+    def from_unit(self, U: Tensor) -> Tensor:
+        return self.unstandardize(U).clamp(self.lower, self.upper)
+
+    def standard(self) -> Measure:
+        return Uniform(torch.zeros_like(self.lower), torch.ones_like(self.upper))
+
+    def blocks(self) -> list[list[int]]:
+        return [[i] for i in range(self.dim)]
+
+    def marginal(self, dims: Sequence[int]) -> Measure:
+        # A part of a checked box needs no check, which on a GPU would wait for the host.
+        part = Uniform.__new__(Uniform)
+        part.lower, part.upper, part.dim = self.lower[list(dims)], self.upper[list(dims)], len(dims)
+        return part
+
+    def affine(self, shift: Tensor, scale: Tensor) -> Measure:
+        return Uniform(shift + scale * self.lower, shift + scale * self.upper)
+
+    def moments(self, powers: Tensor) -> Tensor:
+        # (b^(p+1) - a^(p+1)) / (b - a), expanded so that a narrow box does not cancel.
+        sums = [torch.ones_like(self.lower)]
+        for p in range(1, int(powers.max()) + 1):
+            sums.append(sums[-1] * self.lower + self.upper**p)
+        return (torch.stack(sums).gather(0, powers) / (powers + 1)).prod(-1)
+
+    def knots(self) -> Tensor:
+        return torch.cat([self.lower, self.upper])
+
+    def rule(self, cuts: Tensor) -> tuple[Tensor, Tensor]:
+        unit = cuts.new_tensor([0.0, 1.0])
+        nodes, weights = panel_rule(unit, self.standardize(cuts))
+        return self.unstandardize(nodes), weights
+
+
+class Lebesgue(Uniform):
+    """Volume on a box, so the integral of 1 is the box's volume. Arguments as :class:`Uniform`."""
+
+    @property
+    def mass(self) -> Tensor:
+        return (self.upper - self.lower).prod()
+
+    def normalized(self) -> Measure:
+        return self.marginal(range(self.dim))

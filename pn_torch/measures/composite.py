@@ -1,0 +1,169 @@
+"""Products and mixtures of measures."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from pn_torch.measures.base import Measure, MeasureLike, NoExactRule, as_measure
+from pn_torch.measures.empirical import as_weights, choose
+from pn_torch.tensors import EPS, ArrayLike
+
+
+class Product(Measure):
+    """Independent inputs: the product of measures, torch or frozen SciPy distributions.
+
+    Example:
+        >>> import scipy.stats
+        >>> pn.Product(scipy.stats.lognorm(0.5), torch.distributions.Beta(2.0, 5.0)).dim
+        2
+    """
+
+    def __init__(self, *factors: MeasureLike) -> None:
+        if not factors:
+            raise ValueError("A Product needs at least one factor.")
+        measures = [as_measure(factor) for factor in factors]
+        self.factors: list[Measure] = [
+            part for m in measures for part in (m.factors if isinstance(m, Product) else [m])
+        ]
+        self.dim = sum(factor.dim for factor in self.factors)
+
+    def __repr__(self) -> str:
+        return f"Product({', '.join(map(repr, self.factors))})"
+
+    def split(self, X: Tensor) -> Iterator[tuple[Measure, Tensor]]:
+        """Each factor with its columns of ``X``."""
+        return zip(self.factors, X.split([factor.dim for factor in self.factors], dim=-1))
+
+    @property
+    def bounds(self) -> Tensor:
+        return torch.cat([factor.bounds for factor in self.factors], dim=-1)
+
+    @property
+    def device(self) -> torch.device:
+        return self.factors[0].device
+
+    @property
+    def unit_dim(self) -> int:
+        return sum(factor.unit_dim for factor in self.factors)
+
+    @property
+    def mass(self) -> Tensor | float:
+        return math.prod(factor.mass for factor in self.factors)  # type: ignore[type-var]
+
+    def normalized(self) -> Measure:
+        return product([factor.normalized() for factor in self.factors])
+
+    def from_unit(self, U: Tensor) -> Tensor:
+        columns = U.split([factor.unit_dim for factor in self.factors], dim=-1)
+        return torch.cat([f.from_unit(u) for f, u in zip(self.factors, columns)], dim=-1)
+
+    def check_points(self, X: ArrayLike, name: str = "X") -> Tensor:
+        X = super().check_points(X, name)
+        return torch.cat([f.check_points(x, name) for f, x in self.split(X)], dim=-1)
+
+    def standard(self) -> Measure:
+        return product([factor.standard() for factor in self.factors])
+
+    def standardize(self, X: Tensor) -> Tensor:
+        return torch.cat([f.standardize(x) for f, x in self.split(X)], dim=-1)
+
+    def unstandardize(self, Z: Tensor) -> Tensor:
+        return torch.cat([f.unstandardize(z) for f, z in self.split(Z)], dim=-1)
+
+    def blocks(self) -> list[list[int]]:
+        columns = self.split(torch.arange(self.dim))
+        return [dims[block].tolist() for factor, dims in columns for block in factor.blocks()]
+
+    def marginal(self, dims: Sequence[int]) -> Measure:
+        owners = [(k, i) for k, factor in enumerate(self.factors) for i in range(factor.dim)]
+        runs = [
+            (k, [i for _, i in run])
+            for k, run in groupby((owners[i] for i in dims), key=lambda owner: owner[0])
+        ]
+        for k, factor in enumerate(self.factors):
+            if any(sum(j == k and bool({*b} & {*r}) for j, r in runs) > 1 for b in factor.blocks()):
+                raise NoExactRule("These dimensions interleave dependent inputs with others.")
+        return product([self.factors[k].marginal(run) for k, run in runs])
+
+    def affine(self, shift: Tensor, scale: Tensor) -> Measure:
+        return product([f.affine(*both) for f, both in self.split(torch.stack([shift, scale]))])
+
+    def moments(self, powers: Tensor) -> Tensor:
+        return torch.stack([f.moments(p) for f, p in self.split(powers)]).prod(0)
+
+    def batch(self, index: int) -> Measure:
+        batches = [factor.batch(index) for factor in self.factors]
+        return self if batches == self.factors else Product(*batches)
+
+
+def product(factors: Sequence[Measure]) -> Measure:
+    """The product of ``factors``, or the only one."""
+    return factors[0] if len(factors) == 1 else Product(*factors)
+
+
+class Mixture(Measure):
+    """The measure sum_k w_k mu_k.
+
+    Args:
+        weights: One non-negative weight per component; they are normalised.
+        components: Measures or distributions of the same dimension.
+    """
+
+    def __init__(self, weights: ArrayLike, components: Sequence[MeasureLike]) -> None:
+        self.components = [as_measure(component) for component in components]
+        dims = {component.dim for component in self.components}
+        if len(dims) != 1:
+            raise ValueError(f"A Mixture's components need one dimension, but have {sorted(dims)}.")
+        self.dim = dims.pop()
+        self.weights = as_weights(weights, len(self.components)).to(self.components[0].device)
+
+    def __repr__(self) -> str:
+        return f"Mixture({self.weights.tolist()}, {self.components})"
+
+    def _masses(self) -> Tensor:
+        return torch.stack([w * part.mass for w, part in zip(self.weights, self.components)])
+
+    @property
+    def bounds(self) -> Tensor:
+        corners = torch.cat([component.bounds for component in self.components])
+        return torch.stack([corners.amin(0), corners.amax(0)])
+
+    @property
+    def unit_dim(self) -> int:
+        return max(component.unit_dim for component in self.components)
+
+    @property
+    def mass(self) -> Tensor:
+        return self._masses().sum()
+
+    def normalized(self) -> Measure:
+        return Mixture(self._masses(), [component.normalized() for component in self.components])
+
+    def from_unit(self, U: Tensor) -> Tensor:
+        shares = (self._masses() / self.mass).detach()
+        chosen = choose(shares, U[..., 0])
+        # The first coordinate picks the component, and what is left of it is uniform again.
+        rest = (U[..., 0] - (shares.cumsum(0) - shares)[chosen]) / shares[chosen]
+        U = torch.cat([rest.clamp(EPS, 1 - EPS).unsqueeze(-1), U[..., 1:]], dim=-1)
+        X = U.new_zeros(*U.shape[:-1], self.dim)
+        for k, component in enumerate(self.components):
+            X[chosen == k] = component.from_unit(U[chosen == k][:, : component.unit_dim])
+        return X
+
+    def marginal(self, dims: Sequence[int]) -> Measure:
+        return Mixture(self.weights, [part.marginal(dims) for part in self.components])
+
+    def affine(self, shift: Tensor, scale: Tensor) -> Measure:
+        return Mixture(self.weights, [part.affine(shift, scale) for part in self.components])
+
+    def moments(self, powers: Tensor) -> Tensor:
+        return self.weights @ torch.stack([part.moments(powers) for part in self.components])
+
+    def batch(self, index: int) -> Measure:
+        batches = [component.batch(index) for component in self.components]
+        return self if batches == self.components else Mixture(self.weights, batches)

@@ -1,0 +1,106 @@
+"""Measures on finitely many points."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pn_torch.measures.base import BATCHES, Measure
+from pn_torch.tensors import ArrayLike, as_points, as_tensor, check_finite
+
+
+class Empirical(Measure):
+    """The probability measure sum_i w_i delta(x_i).
+
+    Args:
+        points: ``N x d`` points.
+        weights: ``N`` non-negative weights, which are normalised. Equal by default.
+        sampling_error: Whether the points are draws that stand for a distribution, in the order
+            drawn. A result's variance then includes the draws' own error, estimated from the
+            means of 8 consecutive batches. Each batch must outlast a chain's autocorrelation.
+    """
+
+    def __init__(
+        self, points: ArrayLike, weights: ArrayLike = None, sampling_error: bool = False
+    ) -> None:
+        self.points = as_points(points, "points")
+        count, self.dim = self.points.shape[-2:]
+        if self.points.ndim > 2 or not count:
+            raise ValueError(f"points must be N x d and not empty: {tuple(self.points.shape)}.")
+        self.weights = as_weights(weights, count).to(self.points.device)
+        self.sampling_error = sampling_error
+        if sampling_error and not all(w.sum() > 0 for w in self.weights.tensor_split(BATCHES)):
+            raise ValueError(f"sampling_error needs weight in each of {BATCHES} batches of draws.")
+
+    def __repr__(self) -> str:
+        return f"Empirical({len(self.points)} points in {self.dim}-D)"
+
+    @property
+    def bounds(self) -> Tensor:
+        return torch.stack([self.points.amin(0), self.points.amax(0)])
+
+    @property
+    def device(self) -> torch.device:
+        return self.points.device
+
+    @property
+    def unit_dim(self) -> int:
+        return 1
+
+    def from_unit(self, U: Tensor) -> Tensor:
+        # Sorting lets stratified U give stratified draws.
+        order = self.points[:, 0].argsort(stable=True)
+        return self.points[order[choose(self.weights[order], U[..., 0])]]
+
+    def _like(self, points: Tensor) -> Empirical:
+        new = copy.copy(self)
+        new.points, new.dim = points, points.shape[-1]
+        return new
+
+    def reweighted(self, rows: slice | Tensor, weights: Tensor) -> Empirical:
+        """Some of the points, with ``weights`` that are neither checked nor normalised."""
+        new = self._like(self.points[rows])
+        new.weights = weights
+        return new
+
+    def marginal(self, dims: Sequence[int]) -> Measure:
+        return self._like(self.points[:, list(dims)])
+
+    def affine(self, shift: Tensor, scale: Tensor) -> Measure:
+        return self._like(shift + scale * self.points)
+
+    def moments(self, powers: Tensor) -> Tensor:
+        return torch.stack([self.weights @ (self.points**row).prod(-1) for row in powers])
+
+    def batch(self, index: int) -> Measure:
+        if not self.sampling_error:
+            return self
+        return Empirical(*(t.tensor_split(BATCHES)[index] for t in (self.points, self.weights)))
+
+
+def discretize(measure: Measure, size: int = 4096) -> Empirical:
+    """A fixed stand-in for the normalised ``measure``: 8 independently scrambled Sobol sets.
+
+    The spread between the sets estimates the error of the stand-in.
+    """
+    sets = [measure.sample(size // BATCHES, seed=i, method="sobol") for i in range(BATCHES)]
+    return Empirical(torch.cat(sets), sampling_error=True)
+
+
+def as_weights(weights: ArrayLike, count: int) -> Tensor:
+    """``count`` non-negative weights that sum to 1; equal ones for ``None``."""
+    weights = as_tensor(torch.ones(count) if weights is None else weights, "weights")
+    if weights.shape != (count,):
+        raise ValueError(f"weights must have length {count}, but has shape {tuple(weights.shape)}.")
+    if (check_finite(weights, "weights") < 0).any() or weights.sum() <= 0:
+        raise ValueError("weights must be non-negative, and not all zero.")
+    return weights / weights.sum()
+
+
+def choose(weights: Tensor, u: Tensor) -> Tensor:
+    """The quantile function of a categorical distribution."""
+    cumulative = weights.detach().cumsum(0)
+    return torch.searchsorted(cumulative / cumulative[-1], u.contiguous())

@@ -1,0 +1,7 @@
+"""BoTorch models that condition on functionals, and the read-only view of a user's model."""
+
+from pn_torch.models.functional_gp import FunctionalGP
+from pn_torch.models.means import PolynomialMean
+from pn_torch.models.view import as_process, posterior_of
+
+__all__ = ["FunctionalGP", "PolynomialMean", "as_process", "posterior_of"]

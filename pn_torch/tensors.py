@@ -1,0 +1,150 @@
+"""Turn what users pass into checked float64 tensors."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, Transform
+
+#: A tensor, a NumPy array, a number or a nested list of them.
+ArrayLike: TypeAlias = Any
+
+EPS = torch.finfo(torch.float64).eps
+TINY = torch.finfo(torch.float64).tiny
+T = TypeVar("T")
+
+
+def as_tensor(value: ArrayLike, name: str, dtype: torch.dtype | None = torch.float64) -> Tensor:
+    """``value`` as a real tensor, with its device and graph. ``dtype=None`` keeps its precision."""
+    if isinstance(value, list | tuple) and value and all(isinstance(v, Tensor) for v in value):
+        value = torch.stack(list(value))
+    if not isinstance(value, Tensor):
+        try:
+            value = torch.as_tensor(np.array(value))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} must be a rectangular array of real numbers.") from error
+    if value.is_complex():
+        raise ValueError(f"{name} is complex; give its real and imaginary parts as two columns.")
+    return value if dtype is None else value.to(dtype)
+
+
+def check_finite(value: Tensor, name: str) -> Tensor:
+    """``value``, or a ``ValueError`` that names its first row with NaN or infinity."""
+    bad = ~value.isfinite()
+    if bad.any():
+        index = bad.nonzero()[0].tolist()
+        where = f" in row {index[max(value.ndim - 2, 0)]}" if index else ""
+        raise ValueError(f"{name} must be finite, but has {value[tuple(index)].item()}{where}.")
+    return value
+
+
+def as_points(X: ArrayLike, name: str = "X", dim: int | None = None) -> Tensor:
+    """Finite points as ``[batch] x n x d``. A vector is ``n`` points in one dimension."""
+    points = as_tensor(X, name)
+    if points.ndim < 2:
+        points = points.reshape(-1, 1) if points.numel() else points.reshape(0, dim or 1)
+    if dim is not None and points.shape[-1] != dim:
+        raise ValueError(
+            f"{name} must be n x {dim}, one row per point, but has shape {tuple(points.shape)}: "
+            "the dimensions differ."
+        )
+    return check_finite(points, name)
+
+
+def as_values(Y: ArrayLike, n: int, name: str = "Y") -> Tensor:
+    """Finite values at ``n`` points as ``[batch] x n x m``. A vector is one output."""
+    values = as_tensor(Y, name)
+    if values.ndim < 2:
+        values = values.reshape(-1, 1)
+    if values.shape[-2] != n:
+        raise ValueError(
+            f"{name} has {values.shape[-2]} rows, but there are {n} points: the lengths differ."
+        )
+    return check_finite(values, name)
+
+
+def as_variances(Yvar: ArrayLike, Y: Tensor, name: str = "Yvar") -> Tensor:
+    """Noise variances for ``[batch] x n x m`` values: one in all, one per row or one per value."""
+    noise = check_finite(as_tensor(Yvar, name), name).to(Y.device)
+    if noise.ndim == 1 and len(noise) == Y.shape[-2]:
+        noise = noise.unsqueeze(-1)
+    if any(size not in (1, full) for size, full in zip(noise.shape[::-1], Y.shape[::-1])):
+        raise ValueError(
+            f"{name} has shape {tuple(noise.shape)}, but the values have shape {tuple(Y.shape)}."
+        )
+    if (noise < 0).any():
+        raise ValueError(f"{name} holds variances, which cannot be negative.")
+    return noise.expand(*noise.shape[:-2], *Y.shape[-2:])
+
+
+def as_covariance(matrix: ArrayLike, name: str) -> Tensor:
+    """A symmetric matrix that is positive semi-definite, up to the rounding of its entries."""
+    tolerance = 64 * resolution(matrix) + 1e-10
+    matrix = check_finite(as_tensor(matrix, name), name)
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
+        raise ValueError(f"{name} must be a square matrix, but has shape {tuple(matrix.shape)}.")
+    scale = matrix.detach().diagonal().abs().sqrt().clamp_min(TINY**0.5)
+    correlation = matrix.detach() / scale / scale.unsqueeze(-1)
+    # Loose enough for a finite-difference step in one entry.
+    if (correlation - correlation.mT).abs().max() > 1e-3:
+        raise ValueError(f"{name} must be symmetric.")
+    shifted = correlation + torch.diag(torch.full_like(scale, tolerance * len(scale)))
+    if torch.linalg.cholesky_ex(shifted).info:
+        smallest = torch.linalg.eigvalsh(matrix.detach())[0].item()
+        raise ValueError(f"{name} is not positive semi-definite: an eigenvalue is {smallest:.3g}.")
+    return (matrix + matrix.mT) / 2
+
+
+def as_count(value: Any, name: str, least: int = 0) -> int:
+    """A whole number that is ``least`` or more."""
+    if isinstance(value, bool | str) or value is None or value % 1 != 0 or value < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more, but is {value!r}.")
+    return int(value)
+
+
+def resolution(value: ArrayLike) -> float:
+    """The relative spacing of the floating-point type in which ``value`` arrived."""
+    dtype = as_tensor(value, "The array", dtype=None).dtype
+    return torch.finfo(dtype).eps if dtype.is_floating_point else EPS
+
+
+def join(tensors: list[Tensor], dim: int, event_dims: int = 2) -> Tensor:
+    """``torch.cat`` along the negative ``dim``, broadcasting all but the last ``event_dims``."""
+    if len(tensors) == 1:
+        return tensors[0]
+    batch = np.broadcast_shapes(*(t.shape[:-event_dims] for t in tensors))
+    return torch.cat([t.expand(*batch, *t.shape[-event_dims:]) for t in tensors], dim=dim)
+
+
+class TensorTree:
+    """An object that holds tensors, which can move between devices."""
+
+    def to(self: T, device: torch.device | str) -> T:
+        """A copy with every tensor on ``device``."""
+        return map_tensors(self, lambda tensor: tensor.to(device))
+
+
+def map_tensors(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """A copy of ``tree`` with ``function`` applied to each tensor in it."""
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if type(tree) in (list, tuple):
+        return type(tree)(map_tensors(item, function) for item in tree)
+    if isinstance(tree, TensorTree | Distribution | Transform):
+        tree = copy.copy(tree)
+        vars(tree).update({key: map_tensors(item, function) for key, item in vars(tree).items()})
+    return tree
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    """Every tensor that :func:`map_tensors` would reach."""
+    if isinstance(tree, TensorTree | Distribution | Transform):
+        tree = list(vars(tree).values())
+    if type(tree) in (list, tuple):
+        return [tensor for item in tree for tensor in tensors_in(item)]
+    return [tree] if isinstance(tree, Tensor) else []
