@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -39,17 +40,42 @@ class History:
     precision: float
 
 
-class Strategy(Protocol):
+class Strategy(ABC):
     """A method that a study can run. Its answers depend only on its settings and the history.
+
+    A journal records ``kind``, ``seed``, the measure and the number of simulators, and refuses
+    to resume with others.
 
     Attributes:
         measure: What is integrated against.
+        seed: Fixes every random choice.
         costs: The cost of one evaluation of each simulator, in the units of the budget.
+        kind: What the values mean, such as ``"integral"`` or ``"log evidence"``.
+        log_values: Whether each value is one logarithm, which may be minus infinity. Otherwise
+            it is ``m`` finite numbers.
     """
 
     measure: Measure
+    seed: int
     costs: tuple[float, ...]
+    kind: ClassVar[str] = "integral"
+    log_values: ClassVar[bool] = False
 
+    @property
+    def adaptive(self) -> bool:
+        """Whether :meth:`propose` reads the values.
+
+        If not, it is shown every node that has not failed as pending, and a parallel run starts
+        a stage before the last one has ended.
+        """
+        return True
+
+    @property
+    def noisy(self) -> bool:
+        """Whether noise is learnt, so that one node may have different values."""
+        return False
+
+    @abstractmethod
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
         """The next stage: nodes that are worth evaluating before the next look at the result.
 
@@ -59,8 +85,7 @@ class Strategy(Protocol):
                 support allows no more, and none at all end the run.
             remaining: The budget that is neither spent nor pending, if there is a budget.
         """
-        ...
 
+    @abstractmethod
     def estimate(self, history: History) -> Result:
         """The result from the values so far."""
-        ...

@@ -1,0 +1,163 @@
+"""Three ways to an integral: from a function, from data, and from a model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+from botorch.utils.transforms import is_ensemble
+
+from pn_torch.estimate.inference import Inference
+from pn_torch.estimate.result import Result
+from pn_torch.functionals import Functional, as_functional
+from pn_torch.measures import MeasureLike, as_measure
+from pn_torch.models.view import posterior_of, training_data
+from pn_torch.study import Study
+from pn_torch.tensors import ArrayLike, as_values, as_variances, resolution
+
+__all__ = ["integrate", "integrate_data", "integrate_model"]
+
+
+def integrate(
+    f: Callable[[Any], Any],
+    measure: MeasureLike,
+    budget: int = 64,
+    rtol: float | None = None,
+    atol: float | None = None,
+    seed: int = 0,
+    executor: Executor | None = None,
+    *,
+    path: str | os.PathLike[str] | None = None,
+    resume: Result | None = None,
+    pointwise: bool = False,
+    numpy: bool = False,
+    batch_size: int | None = None,
+    workers: int | None = None,
+    asynchronous: bool = False,
+    progress: bool = True,
+    acquisition: type | None = None,
+    learn_noise: bool = False,
+    calibration: str = "average",
+    degree: int = 0,
+) -> Result:
+    r"""The integral :math:`\int f \, d\mu` from few evaluations, with its uncertainty.
+
+    If ``f`` raises or returns NaN, or the run is interrupted, the exception's ``study`` attribute
+    is a :class:`Study` that holds the values so far, and its ``run(f)`` goes on from there.
+
+    Args:
+        f: Maps an ``n x d`` float64 tensor to ``n`` values, or ``n x m`` for ``m`` integrals.
+        measure: A measure or a distribution.
+        budget: The most evaluations to make, counting those of a run that is resumed.
+        rtol: Stop once each 95% interval's half-width is at most this share of its estimate.
+        atol: Or once it is at most this. ``result.converged`` and ``result.reason`` tell.
+        seed: Fixes the nodes, and so the result.
+        executor: A ``concurrent.futures.Executor`` that runs the evaluations in parallel.
+        path: A journal that saves each value as it comes. The same call resumes from it.
+        resume: The result of an earlier call with the same ``f``, whose values are used again.
+        pointwise: Whether ``f`` takes one point of length ``d``.
+        numpy: Whether ``f`` takes NumPy arrays rather than tensors.
+        batch_size: The number of points in a call of ``f``; see :meth:`Study.run`.
+        workers: How many calls the executor runs at once, unless it is a standard pool.
+        asynchronous: Whether ``acquisition`` chooses a node as soon as a worker is free.
+        progress: Whether a run that lasts shows a bar.
+        acquisition: A class such as :class:`~pn_torch.qBPN`, to choose nodes from the values.
+        learn_noise: Whether the values are noisy.
+        calibration: As in :func:`integrate_data`.
+        degree: As in :func:`integrate_data`.
+
+    Example:
+        >>> result = pn.integrate(lambda X: X.sin() + 1, pn.Gaussian(0, 1), budget=32)
+        >>> round(result.mean.item(), 3)
+        1.0
+    """
+    study = Study(
+        measure,
+        budget,
+        path,
+        seed,
+        rtol=rtol,
+        atol=atol,
+        acquisition=acquisition,
+        learn_noise=learn_noise,
+        calibration=calibration,
+        degree=degree,
+    )
+    if resume is not None:
+        study.add(resume.X, resume.Y)
+    return study.run(
+        f,
+        executor,
+        pointwise=pointwise,
+        numpy=numpy,
+        batch_size=batch_size,
+        workers=workers,
+        asynchronous=asynchronous,
+        progress=progress,
+    )
+
+
+def integrate_data(
+    X: ArrayLike,
+    Y: ArrayLike,
+    measure: MeasureLike,
+    Yvar: ArrayLike = None,
+    *,
+    learn_noise: bool = False,
+    calibration: str = "average",
+    degree: int = 0,
+) -> Result:
+    """The integral of a function that is known at some points, by the default model.
+
+    Args:
+        X: ``n x d`` nodes, or ``n`` in one dimension. They need not come from the measure.
+        Y: ``n`` values, or ``n x m`` for ``m`` integrals.
+        measure: A measure or a distribution.
+        Yvar: The variances of the values' noise: one in all, one per row or one per value.
+        learn_noise: Whether to fit a noise variance, on top of ``Yvar``.
+        calibration: How the hyperparameters are inferred.
+        degree: The degree of the polynomial mean, which is integrated exactly.
+
+    Example:
+        >>> X = torch.linspace(0, 1, 12, dtype=torch.float64)
+        >>> round(pn.integrate_data(X, 3 * X**2, pn.Uniform(0, 1)).mean.item(), 3)
+        1.0
+    """
+    inference = Inference(learn_noise=learn_noise, calibration=calibration, degree=degree)
+    measure = as_measure(measure)
+    X = measure.check_points(X)
+    precision, Y = resolution(Y), as_values(Y, X.shape[-2]).to(X.device)
+    Yvar = None if Yvar is None else as_variances(Yvar, Y)
+    for name, array in (("X", X), ("Y", Y), ("Yvar", Yvar)):
+        if array is not None and (array.ndim > 2 or not array.shape[-1]):
+            raise ValueError(
+                f"{name} must have one row per point and at least one column, but has shape "
+                f"{tuple(array.shape)}."
+            )
+    measure = measure if measure.device == X.device else measure.to(X.device)
+    return inference(X, Y, measure, Yvar, precision)
+
+
+def integrate_model(
+    model: Any, measure: MeasureLike | Functional | Sequence[MeasureLike | Functional]
+) -> Result:
+    """The integral of an exact GP's own posterior. The model is neither fitted nor changed.
+
+    There is no allowance for a wrong model. An ensemble gives the mixture of its members.
+
+    Args:
+        model: One of this library's models, an exact BoTorch model or a GPyTorch ``ExactGP``.
+        measure: A measure or a distribution, any functional, or a list of them for their joint
+            posterior.
+
+    Example:
+        >>> X = torch.linspace(0, 1, 12, dtype=torch.float64)
+        >>> halves = [pn.Lebesgue(0, 0.5), pn.Lebesgue(0.5, 1)]
+        >>> pn.integrate_model(pn.FunctionalGP(X, 2 * X), halves).mean.round(decimals=2).tolist()
+        [0.25, 0.75]
+    """
+    marginal = posterior_of(model, as_functional(measure))
+    X, Y = training_data(model)
+    return Result.of(marginal, model, mixture=is_ensemble(model), X=X, Y=Y)

@@ -1,0 +1,63 @@
+"""Values that were computed before a study, or outside it."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from pn_torch.models.repeats import first_rows
+from pn_torch.study.ledger import DONE
+from pn_torch.study.schedule import Schedule, Values
+from pn_torch.tensors import ArrayLike, as_tensor
+
+
+def add(schedule: Schedule, X: np.ndarray, values: Values, fidelity: ArrayLike) -> None:
+    """Check every row, then record those that are new. A trial that waits for one takes it."""
+    if not len(X):
+        return
+    ledger = schedule.ledger
+    source = _sources(fidelity, len(X), len(schedule.costs))
+    good = schedule.acceptable(values)
+    if not good.all():
+        row = good.argmin()
+        raise ValueError(f"Y must be finite, but has {values.Y[row].tolist()} in row {row}.")
+    nodes = np.column_stack([X, source])
+    held = np.column_stack([ledger.X[: ledger.size], ledger.source[: ledger.size]])
+    done = ledger.status[: ledger.size] == DONE
+    held_Y = ledger.Y[ledger.ids(DONE)].reshape(-1, values.Y.shape[1])
+    if not schedule.strategy.noisy:
+        noise = np.zeros(len(X)) if values.Yvar is None else values.Yvar.sum(1)
+        exact = np.concatenate([noise, ledger.Yvar[ledger.ids(DONE)].sum(1)]) == 0
+        # Any finite number may stand for minus infinity when values are only compared.
+        Y = np.nan_to_num(np.vstack([values.Y, held_Y]), neginf=0.0)
+        arrays = map(torch.as_tensor, (np.vstack([nodes, held[done]]), Y, exact))
+        first_rows(*arrays, values.precision, "X, followed by the study's own nodes,")  # type: ignore[call-arg]
+
+    known = _find(np.hstack([nodes, values.Y]), np.hstack([held[done], held_Y])) >= 0
+    rows = np.flatnonzero(~known)
+    answers = _find(held[~done], nodes[rows])
+    if (found := answers >= 0).any():
+        # Each row answers one trial at most.
+        answers, first = np.unique(answers[found], return_index=True)
+        schedule.save(np.flatnonzero(~done)[found][first], values.rows(rows[answers]))
+        rows = np.delete(rows, answers)
+    if len(rows):
+        record = {"event": "add", "first": ledger.size, **schedule.nodes(X[rows], source[rows])}
+        schedule.commit(record | values.rows(rows).record())
+
+
+def _sources(fidelity: ArrayLike, n: int, simulators: int) -> np.ndarray:
+    if fidelity is None and simulators > 1:
+        raise ValueError(f"This study has {simulators} simulators; give each value's fidelity.")
+    source = as_tensor(0 if fidelity is None else fidelity, "fidelity").cpu().numpy().reshape(-1)
+    if len(source) not in (1, n) or not np.isin(source, range(simulators)).all():
+        raise ValueError(f"fidelity must be one index below {simulators}, or one for each row.")
+    return np.broadcast_to(source.astype(np.int64), n)
+
+
+def _find(rows: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """For each row, where the table has it, or -1."""
+    if not len(table) or not len(rows):
+        return np.full(len(rows), -1)
+    index = {row.tobytes(): i for i, row in enumerate(table)}
+    return np.array([index.get(row.tobytes(), -1) for row in rows])

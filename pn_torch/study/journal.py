@@ -1,0 +1,150 @@
+"""An append-only file of JSON records that survives crashes. ``docs/studies.md`` has the format."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from filelock import BaseFileLock, FileLock
+
+Record: TypeAlias = dict[str, Any]
+
+FORMAT, VERSION = "pn_torch.study", 1
+
+_START = f'{{"format":"{FORMAT}"'.encode()
+_CHECKSUM = re.compile(rb',"crc":"([0-9a-f]{8})"}')
+
+
+class JournalError(ValueError):
+    """A journal is damaged, too new, or from another kind of run. The file is left as it is."""
+
+
+class Journal:
+    """One process's view of a journal.
+
+    Each line ends with the CRC-32 of the lines so far, so a changed, missing or moved line is
+    noticed. A last line that stops before its checksum was never acknowledged: it is ignored,
+    and the next record overwrites it.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().resolve()
+        # The byte after the last record that was read, the count of records, and their checksum.
+        self._position = (0, 0, 0)
+
+    @property
+    def empty(self) -> bool:
+        """Whether no record has been read."""
+        return not self._position[1]
+
+    def lock(self, suffix: str) -> BaseFileLock:
+        """A lock between processes, which ends with its holder."""
+        return FileLock(f"{self.path}.{suffix}")
+
+    @contextmanager
+    def locked(self, apply: Callable[[Record], None]) -> Iterator[None]:
+        """Keep other processes out, after passing each new record to ``apply``."""
+        with self.lock("lock"):
+            self._read(apply)
+            yield
+
+    def append(self, record: Record, apply: Callable[[Record], None]) -> None:
+        """Write a record, sync it and pass it to ``apply``, all within :meth:`locked`."""
+        offset, count, checksum = self._position
+        if not count:
+            record = {"format": FORMAT, "version": VERSION, **record}
+        text = json.dumps(record, separators=(",", ":"), allow_nan=False, default=_as_lists)
+        body = text[:-1].encode()
+        checksum = zlib.crc32(body, checksum)
+        line = b'%s%s,"crc":"%08x"}' % (b"\n" if count else b"", body, checksum)
+        try:
+            # A record's line break is written again with the next, in case it was torn off.
+            with open(self.path, "r+b" if count else "wb") as file:
+                file.seek(offset)
+                file.write(line + b"\n")
+                file.truncate()
+                file.flush()
+                os.fsync(file.fileno())
+            if not count:
+                _sync(self.path.parent)  # a new file is also an entry in its folder
+        except OSError:
+            if self.path.exists():
+                os.truncate(self.path, min(offset + bool(count), self.path.stat().st_size))
+            raise
+        apply(record)
+        self._position = (offset + len(line), count + 1, checksum)
+
+    def _read(self, apply: Callable[[Record], None]) -> None:
+        offset, count, checksum = self._position
+        size = self.path.stat().st_size if self.path.exists() else 0
+        if size == 0 and not count:
+            return
+        if size < offset:
+            raise JournalError(f"{self.path} was deleted or cut short while it was in use.")
+        with open(self.path, "rb") as file:
+            if count:
+                file.seek(offset - len(ending := b'%08x"}' % checksum))
+                if file.readline().rstrip() != ending:
+                    raise JournalError(f"{self.path} was replaced while it was in use.")
+            start = file.tell()
+            for line in file:
+                if not count:
+                    self._check_format(line)
+                found = _CHECKSUM.search(line)
+                if not found and not line.endswith(b"\n"):
+                    break
+                checksum = zlib.crc32(line[: found.start()] if found else b"", checksum)
+                if not found or int(found[1], 16) != checksum or line[found.end() :].strip():
+                    raise self._damaged(count + 1, "its checksum is missing or wrong")
+                try:
+                    apply(json.loads(line))
+                except (LookupError, TypeError, json.JSONDecodeError) as error:
+                    raise self._damaged(count + 1, f"it is not a record ({error!r})") from error
+                count += 1
+                self._position = (start + found.end(), count, checksum)
+                start += len(line)
+            if self._position[0] != offset:
+                # The writer may have been killed before it synced what now counts as known.
+                _sync(self.path)
+
+    def _check_format(self, line: bytes) -> None:
+        """Look at the first line before its checksum, which a newer format may define otherwise."""
+        version = re.search(rb'"version": ?(\d+)', line)
+        if FORMAT.encode() in line:
+            if version and int(version[1]) > VERSION:
+                raise JournalError(
+                    f"{self.path} has format version {int(version[1])}, which is newer than this "
+                    f"pn_torch reads ({VERSION}). Upgrade pn_torch."
+                )
+        elif not _START.startswith(line):
+            raise JournalError(f"{self.path} is not a study's journal, or its line 1 is damaged.")
+
+    def _damaged(self, number: int, cause: str) -> JournalError:
+        return JournalError(
+            f"{self.path} is damaged at line {number}: {cause}. The file was left as it is; "
+            "a copy of the lines before that one is a valid journal."
+        )
+
+
+def _as_lists(array: np.ndarray) -> Any:
+    """JSON has no infinity, so a logarithm of zero is the string ``"-inf"``."""
+    if np.isneginf(array).any():
+        return np.where(np.isneginf(array), "-inf", array.astype(object)).tolist()
+    return array.tolist()
+
+
+def _sync(path: Path) -> None:
+    if os.name != "posix":
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,105 @@
+"""The state of a study, in arrays with one row per trial."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from pn_torch.estimate.strategy import History, Nodes
+from pn_torch.study.journal import Record
+from pn_torch.tensors import EPS
+
+PENDING, DONE, FAILED = range(3)
+
+
+class Ledger:
+    """What a sequence of records adds up to. A trial's id is its row.
+
+    Applying the latest record again changes nothing, so one that was interrupted can be replayed.
+
+    Attributes:
+        size: The number of trials that were handed out or added.
+        planned: The end of the nodes that wait in the rows from ``size`` on.
+        outputs: The number of outputs, or 0 until a value has arrived.
+        budget: The total cost allowed.
+        unchecked: The end of a stage that the next one did not wait for, if there is one.
+    """
+
+    def __init__(self, dim: int) -> None:
+        self.size = self.planned = self.outputs = 0
+        self.budget: float | None = None
+        self.unchecked: int | None = None
+        self.precision = EPS
+        self.X, self.Y, self.Yvar = np.zeros((0, dim)), np.zeros((0, 0)), np.zeros((0, 0))
+        self.source, self.status = np.zeros(0, np.int64), np.zeros(0, np.int8)
+        self.reasons: dict[int, str] = {}
+
+    def apply(self, record: Record) -> None:
+        """Take in one record, whose arrays may be lists."""
+        match record["event"]:
+            case "budget":
+                self.budget, self.planned = record["budget"], record["planned"]
+            case "plan":
+                self.planned = self._place(record)
+                self.unchecked = record["first"] if record["ahead"] else None
+            case "ask":
+                self.size = record["until"]
+            case "tell":
+                self._fill(np.asarray(record["ids"]), record)
+            case "fail":
+                self.status[record["id"]], self.reasons[record["id"]] = FAILED, record["reason"]
+            case "add":
+                end = self._place(record)
+                self._fill(np.arange(record["first"], end), record)
+                self.size, self.planned, self.unchecked = end, end, None
+            case event:
+                raise LookupError(f"unknown event {event!r}")
+
+    def _place(self, record: Record) -> int:
+        rows = slice(record["first"], record["first"] + len(record["X"]))
+        for name in ("X", "Y", "Yvar", "source", "status"):
+            old = getattr(self, name)
+            if len(old) < rows.stop:
+                new = np.zeros((max(rows.stop, 2 * len(old)), *old.shape[1:]), old.dtype)
+                new[: len(old)] = old
+                setattr(self, name, new)
+        self.X[rows], self.source[rows] = record["X"], record.get("fidelity", 0)
+        return rows.stop
+
+    def _fill(self, ids: np.ndarray, record: Record) -> None:
+        Y = np.asarray(record["Y"], dtype=np.float64)
+        if not self.outputs:
+            self.Y, self.Yvar = np.zeros((2, len(self.X), Y.shape[1]))
+            self.outputs = Y.shape[1]
+        self.Y[ids] = Y
+        if "Yvar" in record:
+            self.Yvar[ids] = record["Yvar"]
+        self.precision = max(self.precision, record.get("precision", EPS))
+        self.status[ids] = DONE
+
+    def ids(self, status: int, end: int | None = None) -> np.ndarray:
+        """The trials that have this status, among the first ``end``."""
+        return np.flatnonzero(self.status[: self.size if end is None else end] == status)
+
+    def history(self, end: int, device: torch.device, blind: bool = False) -> History:
+        """A copy of the first ``end`` rows. With ``blind``, those with values show as pending."""
+
+        def rows(array: np.ndarray, ids: np.ndarray) -> torch.Tensor:
+            return torch.as_tensor(array.take(ids, axis=0), device=device)
+
+        def nodes(ids: np.ndarray) -> Nodes:
+            return Nodes(rows(self.X, ids), rows(self.source, ids))
+
+        done, pending, failed = (self.ids(status, end) for status in (DONE, PENDING, FAILED))
+        if blind:
+            done, pending = done[:0], np.flatnonzero(self.status[:end] != FAILED)
+        Y = rows(self.Y, done) if len(done) else rows(np.zeros((0, 1)), done)
+        Yvar = rows(self.Yvar, done)
+        return History(
+            nodes(done),
+            Y,
+            Yvar if Yvar.any() else None,
+            nodes(pending),
+            nodes(failed),
+            self.precision,
+        )

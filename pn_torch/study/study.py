@@ -1,0 +1,304 @@
+"""Ask and tell."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from pn_torch.estimate.inference import Inference
+from pn_torch.estimate.integration import Integration
+from pn_torch.estimate.result import Result
+from pn_torch.estimate.strategy import Strategy
+from pn_torch.measures import MeasureLike, as_measure
+from pn_torch.study.earlier import add
+from pn_torch.study.ledger import DONE, FAILED, PENDING
+from pn_torch.study.loop import Loop
+from pn_torch.study.schedule import Schedule, Tolerance, Values
+from pn_torch.study.simulator import Simulator
+from pn_torch.tensors import ArrayLike, as_count, as_tensor, as_variances, resolution
+
+_BAR_DELAY = 2.0
+_ASSUMED_WORKERS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """One evaluation to make.
+
+    Attributes:
+        id: Names the trial in :meth:`Study.tell`, in any process. Ids count up from 0.
+        x: The node, of length ``d``.
+        fidelity: The index of the simulator to use.
+    """
+
+    id: int
+    x: Tensor
+    fidelity: int = 0
+
+
+class Study:
+    """An integral whose evaluations run elsewhere, and may take hours.
+
+    With ``path``, every change is on disk before its call returns, and any number of processes
+    may open the same study.
+
+    Args:
+        measure: What to integrate against, or a whole ``Strategy``, which has its own seed and
+            options.
+        budget: The number of evaluations, or their total cost, with failed and added ones. The
+            nodes are optimised for it. ``None`` keeps the journal's budget, or sets no limit.
+        path: A journal to create or resume.
+        seed: Fixes the nodes. A journal resumes only with its own seed.
+        rtol: Stop when each 95% interval's half-width is at most this share of its estimate.
+        atol: Or when it is at most this.
+        acquisition: A class such as :class:`~pn_torch.qBPN`, to choose nodes from the values.
+        **inference: ``learn_noise``, ``calibration`` and ``degree``, as in
+            :func:`~pn_torch.integrate_data`.
+
+    Raises:
+        JournalError: If the journal is damaged, too new, or from another measure or seed.
+
+    Example:
+        >>> study = pn.Study(pn.Uniform(0, 1), budget=16)
+        >>> while trials := study.ask(4):
+        ...     for trial in trials:
+        ...         study.tell(trial.id, 3 * trial.x**2)
+        >>> round(study.result().mean.item(), 3)
+        1.0
+    """
+
+    def __init__(
+        self,
+        measure: MeasureLike | Strategy,
+        budget: float | None = None,
+        path: str | os.PathLike[str] | None = None,
+        seed: int = 0,
+        *,
+        rtol: float | None = None,
+        atol: float | None = None,
+        acquisition: type | None = None,
+        **inference: Any,
+    ) -> None:
+        tolerance = Tolerance(rtol, atol)
+        if not isinstance(measure, Strategy):
+            strategy: Strategy = Integration(
+                as_measure(measure),
+                as_count(seed, "seed"),
+                staged=bool(tolerance),
+                inference=Inference(**inference),
+                acquisition=acquisition,
+            )
+        elif seed or acquisition or inference:
+            raise ValueError("A strategy has its own seed and options; set them there.")
+        else:
+            strategy = measure
+        if budget is not None and strategy.costs == (1.0,):
+            budget = as_count(budget, "budget", least=1)
+        elif budget is not None and not min(strategy.costs) <= (budget := float(budget)) < math.inf:
+            raise ValueError(f"budget must be finite and pay for an evaluation, but is {budget}.")
+        self._schedule = Schedule(strategy, budget, tolerance, path)
+
+    def __repr__(self) -> str:
+        with self._schedule.synced() as ledger:
+            done, pending, failed = (len(ledger.ids(s)) for s in (DONE, PENDING, FAILED))
+        return f"Study({done} done, {pending} pending, {failed} failed, budget={ledger.budget})"
+
+    def ask(self, n: int = 1) -> list[Trial]:
+        """``n`` new trials, away from those that are done, pending or failed.
+
+        Fewer come, and then none, once the budget is handed out or the tolerance is met.
+        """
+        n = as_count(n, "n")
+        with self._schedule.synced():
+            return self._trials(self._schedule.ask(n))
+
+    def tell(self, id: int, value: ArrayLike, Yvar: ArrayLike = None) -> None:
+        """Record a trial's value: a number, or ``m`` numbers for ``m`` outputs.
+
+        Telling the same value again does nothing. A value that comes after :meth:`fail` counts.
+
+        Args:
+            id: The trial's id.
+            value: What the simulator gave.
+            Yvar: The variance of its noise, if it has any.
+
+        Raises:
+            ValueError: For an unknown id, NaN, or a second, different value. Nothing changes.
+        """
+        Y = as_tensor(value, "value", dtype=None)
+        if Y.squeeze().ndim > 1:
+            raise ValueError(f"value must be a number or m numbers, not shape {tuple(Y.shape)}.")
+        values = _values(Y.reshape(1, -1), Yvar)
+        with self._schedule.synced() as ledger:
+            id = self._known(id)
+            if not self._schedule.acceptable(values).all():
+                raise ValueError(
+                    f"The value of trial {id} must be finite, but is {Y.tolist()}. "
+                    f"If the evaluation failed, call fail({id})."
+                )
+            noise = 0.0 if values.Yvar is None else values.Yvar
+            if ledger.status[id] == DONE and (
+                (ledger.Y[id] != values.Y).any() or (ledger.Yvar[id] != noise).any()
+            ):
+                raise ValueError(
+                    f"Trial {id} already has a different value or noise: {ledger.Y[id].tolist()} "
+                    f"with variance {ledger.Yvar[id].tolist()}."
+                )
+            self._schedule.save(np.array([id]), values)
+
+    def fail(self, id: int, reason: str = "") -> None:
+        """Give up on a trial. It stays charged to the budget, and its node is not offered again."""
+        with self._schedule.synced() as ledger:
+            id = self._known(id)
+            if ledger.status[id] == DONE:
+                raise ValueError(f"Trial {id} already has a value, so it cannot fail.")
+            if ledger.status[id] == PENDING:
+                self._schedule.commit({"event": "fail", "id": id, "reason": str(reason)})
+
+    def add(
+        self, X: ArrayLike, Y: ArrayLike, Yvar: ArrayLike = None, fidelity: ArrayLike = None
+    ) -> None:
+        """Take in values that were computed earlier. They count towards the budget.
+
+        Rows that the study already holds are skipped, so a script may add them at every start.
+
+        Args:
+            X: ``n x d`` nodes.
+            Y: ``n`` or ``n x m`` values.
+            Yvar: Their noise variances, if they have any.
+            fidelity: With several simulators, the index of one, or one index per row.
+        """
+        X = self._schedule.strategy.measure.check_points(X).detach().cpu()
+        Y = as_tensor(Y, "Y", dtype=None)
+        Y = Y.reshape(-1, 1) if Y.ndim < 2 else Y
+        if X.ndim != 2 or Y.ndim != 2 or len(X) != len(Y):
+            raise ValueError(
+                f"X must be n x d and Y n x m, but their shapes are {tuple(X.shape)} and "
+                f"{tuple(Y.shape)}: the lengths differ."
+            )
+        with self._schedule.synced():
+            add(self._schedule, X.numpy(), _values(Y, Yvar), fidelity)
+
+    @property
+    def pending(self) -> list[Trial]:
+        """The trials that were asked for and neither told nor failed, also before a restart."""
+        with self._schedule.synced() as ledger:
+            return self._trials(ledger.ids(PENDING))
+
+    @property
+    def failed(self) -> list[Trial]:
+        """The trials that were given up."""
+        with self._schedule.synced() as ledger:
+            return self._trials(ledger.ids(FAILED))
+
+    @property
+    def X(self) -> Tensor:
+        """The ``n x d`` nodes that have values, in the order of their ids."""
+        with self._schedule.synced() as ledger:
+            return self._schedule.history(ledger.size).done.X
+
+    @property
+    def Y(self) -> Tensor:
+        """Their ``n x m`` values."""
+        with self._schedule.synced() as ledger:
+            return self._schedule.history(ledger.size).Y
+
+    def result(self) -> Result:
+        """The result from the values so far, whatever the order in which they came."""
+        with self._schedule.synced():
+            return self._schedule.result()
+
+    def run(
+        self,
+        f: Callable[[Any], Any] | Sequence[Callable[[Any], Any]],
+        executor: Executor | None = None,
+        *,
+        pointwise: bool = False,
+        numpy: bool = False,
+        batch_size: int | None = None,
+        workers: int | None = None,
+        asynchronous: bool = False,
+        progress: bool = True,
+    ) -> Result:
+        """Evaluate the pending trials and then new ones, to the tolerance or the budget's end.
+
+        Any exception, or an interrupt, leaves with this study as its ``study`` attribute, once
+        the evaluations that had started have ended. A second run on a journal waits for the first.
+
+        Args:
+            f: Maps ``n x d`` points to ``n`` or ``n x m`` values. A list has one per fidelity.
+            executor: Runs the calls of ``f``. It is not shut down.
+            pointwise: Whether ``f`` takes one point of length ``d``.
+            numpy: Whether ``f`` takes NumPy arrays rather than tensors.
+            batch_size: The number of points in a call. By default it is a small share of the run
+                so far: one point, up to 2,048 evaluations, with a journal or an executor.
+            workers: How many calls the executor runs at once. The standard library's pools say
+                so themselves; for others the default is 8.
+            asynchronous: Whether nodes that depend on the values are chosen as soon as a worker
+                is free, rather than in rounds. The nodes then depend on timing.
+            progress: Whether a run that lasts shows a bar.
+        """
+        schedule, strategy = self._schedule, self._schedule.strategy
+        functions = list(f) if isinstance(f, list | tuple) else [f]
+        if len(functions) != len(strategy.costs) or not all(map(callable, functions)):
+            raise ValueError(f"f must be {len(strategy.costs)} function(s), but is {f!r}.")
+        if schedule.ledger.budget is None and not schedule.tolerance:
+            raise ValueError("A run needs a budget or a tolerance to end.")
+        if executor is None:
+            workers = 1
+        elif workers is None:
+            workers = getattr(executor, "_max_workers", _ASSUMED_WORKERS)
+        workers = as_count(workers, "workers", least=1)
+        batch_size = None if batch_size is None else as_count(batch_size, "batch_size", least=1)
+        simulators = [Simulator(g, pointwise, numpy, strategy.measure.device) for g in functions]
+        try:
+            with (
+                schedule.journal.lock("run.lock") if schedule.journal else nullcontext(),
+                tqdm(
+                    total=schedule.ledger.budget,
+                    bar_format="{l_bar}{bar}| {n:,.0f}/{total_fmt} [{elapsed}<{remaining}]",
+                    delay=_BAR_DELAY,
+                    leave=False,
+                    disable=not progress,
+                ) as bar,
+            ):
+                loop = Loop(schedule, simulators, executor, workers, batch_size, asynchronous, bar)
+                return loop.run()
+        except BaseException as error:
+            error.study = self  # type: ignore[attr-defined]
+            error.add_note(
+                "The values so far are kept in this exception's `study` (at a prompt, "
+                "sys.last_value.study): read its X and Y, call result(), or go on with run(f)."
+            )
+            raise
+
+    def _known(self, id: int) -> int:
+        whole = isinstance(id, int | np.integer) and not isinstance(id, bool)
+        if not whole or not 0 <= id < self._schedule.ledger.size:
+            raise ValueError(f"Unknown trial id {id!r}: pass the id of a trial from ask().")
+        return int(id)
+
+    def _trials(self, ids: np.ndarray) -> list[Trial]:
+        ledger, device = self._schedule.ledger, self._schedule.strategy.measure.device
+        return [
+            Trial(i, torch.tensor(ledger.X[i], device=device), int(ledger.source[i]))
+            for i in ids.tolist()
+        ]
+
+
+def _values(Y: Tensor, Yvar: ArrayLike) -> Values:
+    """``n x m`` values in the precision in which they came, and their noise."""
+    noise = None if Yvar is None else as_variances(Yvar, Y).detach().cpu().numpy()
+    if noise is not None and noise.ndim > 2:
+        raise ValueError(f"Yvar has shape {noise.shape}, but the values {tuple(Y.shape)}.")
+    return Values(Y.detach().double().cpu().numpy(), noise, resolution(Y))
