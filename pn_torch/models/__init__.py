@@ -1,7 +1,8 @@
 """BoTorch models that condition on functionals, and the read-only view of a user's model."""
 
 from pn_torch.models.functional_gp import FunctionalGP
+from pn_torch.models.integrated import IntegratedModel
 from pn_torch.models.means import PolynomialMean
 from pn_torch.models.view import as_process, posterior_of
 
-__all__ = ["FunctionalGP", "PolynomialMean", "as_process", "posterior_of"]
+__all__ = ["FunctionalGP", "IntegratedModel", "PolynomialMean", "as_process", "posterior_of"]

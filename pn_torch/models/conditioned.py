@@ -47,7 +47,8 @@ class Conditioned(Process):
     """
 
     def __init__(self, base: Process, observation: Observation) -> None:
-        self.base, self.num_outputs, self.noise = base, base.num_outputs, base.noise
+        self.base, self.dim = base, base.dim
+        self.num_outputs, self.noise = base.num_outputs, base.noise
         self.observed = base(observation.functional)
         covariance, noise, self.residual = _system(self.observed, observation)
         factor = cholesky(covariance, self.observed.prior_variance + noise, noise=noise)

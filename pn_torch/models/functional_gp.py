@@ -206,9 +206,7 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
         """BoTorch's posterior over the values at ``[batch] x q x d`` points."""
         X = as_points(X)
         wanted = self.observe(X) if output_indices is None else Evaluation(X, [output_indices])
-        outputs = wanted.size(self.num_outputs) // max(X.shape[-2], 1) or self.num_outputs
-        marginal = self.posterior_of(wanted)
-        return as_posterior(marginal, outputs, observation_noise, posterior_transform)
+        return as_posterior(self.posterior_of(wanted), X, observation_noise, posterior_transform)
 
     def forward(self, X: Tensor) -> MultivariateNormal:
         """The posterior distribution at ``X``, in eval mode."""

@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from botorch.acquisition.objective import PosteriorTransform
 from botorch.posteriors import GPyTorchPosterior, Posterior
+from botorch.posteriors.fully_bayesian import GaussianMixturePosterior
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from linear_operator.operators import (
     DenseLinearOperator,
@@ -62,12 +63,14 @@ class _MultitaskNormal(MultitaskMultivariateNormal, _Normal):
 
 def as_posterior(
     marginal: Marginal,
-    num_outputs: int,
+    X: Tensor,
     observation_noise: bool | Tensor = False,
     posterior_transform: PosteriorTransform | None = None,
+    ensemble: bool = False,
 ) -> Posterior:
-    """The posterior over ``q`` points and ``num_outputs``, from a marginal in that order."""
+    """The posterior at ``[batch] x q x d`` points, from their marginal with outputs fastest."""
     mean = marginal.mean
+    num_outputs = mean.shape[-1] // max(X.shape[-2], 1) or marginal.process.num_outputs
     if isinstance(observation_noise, Tensor):
         by_point = observation_noise + mean.new_zeros(mean.shape[-1] // num_outputs, num_outputs)
         noise = by_point.flatten(-2)
@@ -81,5 +84,7 @@ def as_posterior(
     else:
         normal = _Normal(mean, placeholder)
     normal.read_from(marginal, noise)
-    posterior = GPyTorchPosterior(normal)
-    return posterior if posterior_transform is None else posterior_transform(posterior)
+    posterior = GaussianMixturePosterior(normal) if ensemble else GPyTorchPosterior(normal)
+    return (
+        posterior if posterior_transform is None else posterior_transform(posterior=posterior, X=X)
+    )

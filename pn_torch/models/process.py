@@ -29,10 +29,12 @@ class Process(ABC):
     """A Gaussian process, in the user's units.
 
     Attributes:
+        dim: The number of inputs.
         num_outputs: The number of outputs, m.
         noise: ``[batch] x m``, the noise variance of a new observation.
     """
 
+    dim: int
     num_outputs: int
     noise: Tensor
 

@@ -48,7 +48,7 @@ class Tracked(Process):
     ) -> None:
         self.frozen, self.live = frozen, live
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
-        self.num_outputs = frozen.num_outputs
+        self.dim, self.num_outputs = frozen.dim, frozen.num_outputs
         self.noise = self.attach(frozen.noise, lambda process: process.noise)
 
     def attach(self, value: Tensor, compute: Callable[[Process], Tensor]) -> Tensor:

@@ -1,18 +1,72 @@
-"""Any supported model as a process."""
+"""Any supported model as a process: ours, the user's own exact GP, or a list of them."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from pn_torch.functionals import Functional
+import torch
+from botorch.models.model import ModelList
+from torch import Tensor
+
+from pn_torch.functionals import Evaluation, Functional, as_functional
+from pn_torch.measures import MeasureLike
+from pn_torch.models.combination import side_by_side
 from pn_torch.models.process import Marginal, Process
+from pn_torch.models.stock import StockModel
+from pn_torch.models.tracked import Tracked
 
 
 def as_process(model: Any) -> Process:
-    """The model's posterior, frozen at its present hyperparameters."""
-    return model.process()
+    """The model's posterior, frozen at its present hyperparameters. The model is not changed.
+
+    For an ensemble, the last batch dimension holds the members.
+    """
+    if hasattr(model, "process"):
+        return model.process()
+    if isinstance(model, ModelList):
+        return side_by_side([as_process(member) for member in model.models])
+    stock = StockModel(model)
+    process = stock.process()
+    stock.check(process)
+    return process
 
 
-def posterior_of(model: Any, functional: Functional) -> Marginal:
-    """The posterior of a functional."""
-    return model.posterior_of(functional)
+def _live_process(model: Any) -> Process:
+    if hasattr(model, "live_process"):
+        return model.live_process()
+    if isinstance(model, ModelList):
+        return side_by_side([_live_process(member) for member in model.models])
+    return StockModel(model).process(model)
+
+
+def posterior_of(model: Any, functional: Functional | MeasureLike) -> Marginal:
+    """The posterior of a functional, or of an integral, under any supported model.
+
+    Returns:
+        A distribution with ``mean``, ``variance``, ``covariance`` and ``rsample``, which is
+        differentiable in the hyperparameters.
+    """
+    process = Tracked(as_process(model), partial(_live_process, model), model.parameters())
+    return process(as_functional(functional))
+
+
+def default_observe(model: Any) -> Callable[[Tensor], Functional]:
+    """The map from candidates to what evaluating them reveals."""
+    if hasattr(model, "observe"):
+        return model.observe
+    return StockModel(model).observe if hasattr(model, "_task_feature") else Evaluation
+
+
+def training_data(model: Any) -> tuple[Tensor | None, Tensor | None]:
+    """The model's nodes and values in the user's units, if they form one table."""
+    if hasattr(model, "process"):
+        return getattr(model, "train_X", None), getattr(model, "train_Y", None)
+    if not isinstance(model, ModelList):
+        stock = StockModel(model)
+        return stock.X, stock.training_values()
+    Xs, Ys = zip(*map(training_data, model.models))
+    if all(X is not None and X.equal(Xs[0]) for X in Xs):
+        return Xs[0], torch.cat(Ys, dim=-1)
+    return None, None

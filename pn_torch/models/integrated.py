@@ -1,0 +1,100 @@
+"""A model with some of its inputs integrated out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from botorch.acquisition.objective import PosteriorTransform
+from botorch.models.model import Model
+from botorch.posteriors import Posterior
+from botorch.utils.transforms import is_ensemble
+from torch import Tensor
+
+from pn_torch.functionals import Atom, Evaluation, Term
+from pn_torch.measures import MeasureLike, Product, as_measure
+from pn_torch.models.combination import Combination, Member
+from pn_torch.models.normal import as_posterior
+from pn_torch.models.process import Process
+from pn_torch.models.view import as_process
+from pn_torch.tensors import as_points
+
+
+class IntegratedModel(Model):
+    """g(x) = the integral of f(x, w) over w, as a BoTorch model of the remaining inputs x.
+
+    Any acquisition function that reads a posterior can then maximise an expectation. The model
+    holds the posterior of ``model`` as it is now; build a new one after refitting.
+
+    Args:
+        model: A model of f that :func:`~pn_torch.integrate_model` accepts.
+        measure: The distribution of w.
+        dims: The inputs of ``model`` that w occupies, in the order of the measure's coordinates.
+
+    Example:
+        >>> X = pn.Uniform([0, 0], [1, 1]).sample(32, seed=0, method="sobol")
+        >>> model = pn.FunctionalGP(X, X[:, 0] * X[:, 1])
+        >>> expectation = pn.IntegratedModel(model, pn.Uniform(0, 1), dims=[1])
+        >>> round(expectation.posterior(torch.tensor([[0.5]])).mean.item(), 2)
+        0.25
+    """
+
+    _supports_cache_root = False
+
+    def __init__(self, model: Any, measure: MeasureLike, dims: Sequence[int]) -> None:
+        super().__init__()
+        self._full, self.measure = as_process(model), as_measure(measure)
+        dim = self._full.dim
+        self.dims = tuple(int(i) + dim * (i < 0) for i in dims)
+        self._kept = [i for i in range(dim) if i not in self.dims]
+        if len(self.dims) != self.measure.dim or len(self._kept) != dim - self.measure.dim:
+            raise ValueError(
+                f"dims must name {self.measure.dim} different inputs out of {dim}, but is {dims}."
+            )
+        if not self._kept:
+            raise ValueError("No input would remain; use integrate_model for the whole integral.")
+        self._is_ensemble = is_ensemble(model)
+        self._batch_shape = torch.Size(getattr(model, "batch_shape", ()))
+
+    @property
+    def num_outputs(self) -> int:
+        return self._full.num_outputs
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return self._batch_shape
+
+    def _lift(self, term: Term) -> Term:
+        atom, dim = term.atom, self._full.dim
+        X = atom.X.new_zeros(*atom.X.shape[:-1], dim)
+        X[..., self._kept] = atom.X
+        orders = dict(zip(self._kept, atom.order))
+        measure = self.measure.normalized()
+        lifted = Atom(
+            X,
+            tuple(orders.get(i, 0) for i in range(dim)),
+            Product(measure, atom.measure) if atom.measure else measure,
+            self.dims + tuple(self._kept[i] for i in atom.dims),
+        )
+        return Term(lifted, term.output, term.coefficient * self.measure.mass)
+
+    def process(self) -> Process:
+        """The posterior of g."""
+        return Combination([Member(self._full, self._lift)], len(self._kept), self._full.noise)
+
+    def posterior(
+        self,
+        X: Tensor,
+        output_indices: list[int] | None = None,
+        observation_noise: bool | Tensor = False,
+        posterior_transform: PosteriorTransform | None = None,
+    ) -> Posterior:
+        """BoTorch's posterior of g at ``[batch] x q x d'`` points in the remaining inputs."""
+        X = as_points(X)
+        wanted = Evaluation(
+            X.unsqueeze(-3) if self._is_ensemble else X,
+            None if output_indices is None else [output_indices],
+        )
+        marginal = self.process()(wanted)
+        return as_posterior(marginal, X, observation_noise, posterior_transform, self._is_ensemble)

@@ -1,0 +1,271 @@
+"""Read a user's exact GPyTorch or BoTorch model, without changing it."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import gpytorch
+import numpy as np
+import torch
+from botorch.models import KroneckerMultiTaskGP, MultiTaskGP
+from botorch.models.gpytorch import BatchedMultiOutputGPyTorchModel
+from botorch.utils.transforms import is_ensemble
+from gpytorch.distributions import MultitaskMultivariateNormal
+from gpytorch.kernels import Kernel
+from gpytorch.likelihoods import _GaussianLikelihoodBase
+from gpytorch.means import Mean
+from gpytorch.models import ExactGP
+from linear_operator.operators import DiagLinearOperator
+from torch import Tensor
+
+from pn_torch import embeddings
+from pn_torch.embeddings.outputs import Component, entries
+from pn_torch.embeddings.pair import Pair
+from pn_torch.embeddings.registry import embed_forward
+from pn_torch.functionals import Evaluation, Functional, Term
+from pn_torch.models.combination import Combination, Member, per_output
+from pn_torch.models.conditioned import Conditioned, Observation
+from pn_torch.models.prior import Prior
+from pn_torch.models.process import Process
+from pn_torch.models.transforms import input_map, outcome_map
+from pn_torch.solvers.cholesky import check_size
+
+
+class _TaskColumnKernel(Kernel):
+    """``MultiTaskGP``'s product of a data kernel and a task kernel, as a matrix-valued kernel."""
+
+    def __init__(self, product: Any, task_feature: int) -> None:
+        super().__init__()
+        self.data_kernel, self.task_kernel = product.kernels
+        columns = self.data_kernel.active_dims.tolist()
+        if task_feature in columns:
+            raise ValueError("A MultiTaskGP whose covar_module reads the task is not supported.")
+        self.columns = [i - (i > task_feature) for i in columns]
+
+    def num_outputs_per_input(self, x1: Any, x2: Any) -> int:
+        return self.task_kernel.raw_var.shape[-1]
+
+    def rule(self, pair: Pair) -> Tensor:
+        if pair.differentiates_outside(self.columns):
+            return pair.a.X.new_zeros(pair.shape)
+        return embed_forward(self.data_kernel, pair.select(self.columns))
+
+
+@embeddings.output_structure(_TaskColumnKernel)
+def _task_column(kernel: _TaskColumnKernel) -> list[Component]:
+    B = kernel.task_kernel.covar_matrix.to_dense().double()
+    return [Component(partial(entries, B), kernel.rule)]
+
+
+class StockModel:
+    """The data, transforms and layout of an exact GP, read from a private float64 copy.
+
+    The kernel's coordinates are those after the input transform and before the outcome
+    transform is undone.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.name = type(model).__name__
+        if not isinstance(model, ExactGP) or not model.train_inputs:
+            raise ValueError(
+                f"{self.name} is not supported: only an exact GP with training data has an "
+                "integral that is exactly Gaussian."
+            )
+        if not isinstance(model.likelihood, _GaussianLikelihoodBase) or len(model.train_inputs) > 1:
+            raise ValueError(
+                f"{self.name} needs to be fitted, with one input tensor and Gaussian noise."
+            )
+        raw = getattr(model, "_original_train_inputs", None)
+        raw = raw if getattr(model, "_has_transformed_inputs", False) else model.train_inputs[0]
+        self.copy = model = copy.deepcopy(model).double().requires_grad_(False).eval()
+        #: Whether the outputs are the members of the kernel's last batch dimension.
+        self.batched = isinstance(model, BatchedMultiOutputGPyTorchModel) and model.num_outputs > 1
+        self.task_feature = model._task_feature if isinstance(model, MultiTaskGP) else None
+        self.X = (raw[..., 0, :, :] if self.batched else raw).detach().double()
+        self.columns = [i for i in range(self.X.shape[-1]) if i != self.task_feature]
+        check_size(model.train_targets.numel() // model.train_inputs[0].shape[:-2].numel())
+
+        shift, scale = input_map(
+            getattr(model, "input_transform", None), self.X.new_zeros(self.X.shape[-1])
+        )
+        self.shift, self.scale = shift[..., self.columns], scale[..., self.columns]
+        if self.task_feature is None:
+            labelled = None
+            count = (
+                model.num_outputs
+                if self.batched
+                else embeddings.num_outputs(self._part(model, Kernel))
+            )
+            self.tasks = torch.arange(count, device=self.X.device)
+        else:
+            labelled = self._with_tasks(self.X.new_zeros(1, len(self.columns)))
+            self.tasks = self._task_indices(model.transform_inputs(labelled)).reshape(
+                -1, len(labelled)
+            )[0]
+        affine = outcome_map(getattr(model, "outcome_transform", None), labelled, self.task_feature)
+        zeros = self.X.new_zeros(len(self.tasks))
+        self.offset, self.unit = (zeros + t for t in affine or (0.0, 1.0))
+        if is_ensemble(model) and self.X.ndim > 2:
+            self.X = self.X[..., 0, :, :]  # every member holds a copy
+
+    def _part(self, model: Any, kind: type) -> Any:
+        parts = [child for child in model.children() if isinstance(child, kind)]
+        if len(parts) != 1:
+            raise ValueError(
+                f"{self.name} is not supported: it needs one {kind.__name__} module, "
+                f"but has {len(parts)}."
+            )
+        return parts[0]
+
+    def _task_indices(self, X: Tensor) -> Tensor:
+        return self.copy._map_tasks(X[..., self.task_feature].long()).long()
+
+    def _with_tasks(self, X: Tensor) -> Tensor:
+        """Each point with each output's label in the task column, outputs fastest."""
+        labels = X.new_tensor(self.copy._output_tasks).repeat(X.shape[-2])
+        X, column = X.repeat_interleave(len(self.copy._output_tasks), dim=-2), self.task_feature
+        return torch.cat(
+            [X[..., :column], labels.expand(X.shape[:-1])[..., None], X[..., column:]], -1
+        )
+
+    def observe(self, X: Tensor) -> Functional:
+        """The values that candidates stand for: one output's if they have the task column."""
+        if self.task_feature is None or X.shape[-1] == len(self.columns):
+            return Evaluation(X)
+        matches = X[..., self.task_feature, None] == X.new_tensor(self.copy._output_tasks)
+        if not matches.any(-1).all():
+            raise ValueError(f"Tasks must be among the output_tasks {self.copy._output_tasks}.")
+        return Evaluation(X[..., self.columns], matches.long().argmax(-1, keepdim=True))
+
+    def _observed(self, X: Tensor) -> Functional:
+        """The functional of training inputs, in the kernel's coordinates."""
+        if self.task_feature is None:
+            return Evaluation(X)
+        return Evaluation(X[..., self.columns], self._task_indices(X).unsqueeze(-1))
+
+    def _prior(self, modules: Any) -> Prior:
+        kernel = self._part(modules, Kernel)
+        if self.task_feature is not None:
+            kernel = _TaskColumnKernel(kernel, self.task_feature)
+        noise = self.X.new_zeros(embeddings.num_outputs(kernel))
+        return Prior(kernel, self._part(modules, Mean), len(self.columns), noise)
+
+    def _noise_covariance(self, likelihood: Any) -> Tensor:
+        """What the likelihood adds, which for ``MultiTaskGP`` is not what its parameters say."""
+        prior = self.copy.forward(self.copy.train_inputs[0].double())
+        nothing = type(prior)(prior.mean, DiagLinearOperator(torch.zeros_like(prior.loc)))
+        return likelihood(nothing, list(self.copy.train_inputs)).covariance_matrix.double()
+
+    def _per_value(self, per_output_values: Tensor, observed: Functional, tasks: int) -> Tensor:
+        """``[batch] x m`` numbers, laid out as the training targets are."""
+        if self.batched:
+            return per_output_values.unsqueeze(-1)
+        # A task that is not an output takes the first output's.
+        position = torch.zeros(tasks, dtype=torch.long, device=self.X.device)
+        position[self.tasks] = torch.arange(len(self.tasks), device=self.X.device)
+        return per_output(per_output_values, position[observed.outputs(tasks)].unsqueeze(-2))[
+            ..., 0, :
+        ]
+
+    def training_values(self) -> Tensor:
+        """``[batch] x n x m`` values in the user's units."""
+        prior, targets = self._prior(self.copy), self._targets()
+        observed = self._observed(self.copy.train_inputs[0])
+        offset, unit = (
+            self._per_value(t, observed, prior.num_outputs) for t in (self.offset, self.unit)
+        )
+        values = offset + unit * targets
+        if is_ensemble(self.copy) and values.ndim > 1 + self.batched:
+            values = values.select(-2 - self.batched, 0)
+        return values.mT if self.batched else values.unflatten(-1, (self.X.shape[-2], -1))
+
+    def _targets(self) -> Tensor:
+        targets = self.copy.train_targets.detach().double()
+        several = self.task_feature is None and not self.batched and len(self.tasks) > 1
+        return targets.flatten(-2) if several else targets
+
+    def process(self, modules: Any = None) -> Process:
+        """The posterior in the user's units, with the hyperparameters of ``modules`` or the copy."""
+        modules = self.copy if modules is None else modules
+        prior = self._prior(modules)
+        observed = self._observed(self.copy.train_inputs[0].detach())
+        noise = self._noise_covariance(modules.likelihood)
+        inner = Conditioned(prior, Observation(observed, self._targets(), noise_covariance=noise))
+
+        variances = noise.diagonal(dim1=-2, dim2=-1)
+        if self.batched:
+            new_noise = variances.mean(-1)
+        else:
+            own = observed.outputs(prior.num_outputs).unsqueeze(-2) == self.tasks.unsqueeze(-1)
+            new_noise = (own * variances.unsqueeze(-2)).sum(-1) / own.sum(-1).clamp_min(1)
+        units = self._per_value(self.unit, observed, prior.num_outputs).unsqueeze(-2)
+        members = [
+            Member(inner, partial(self._lift, index), self.batched, units)
+            for index in np.ndindex(self.shift.shape[:-1])
+        ]
+        return Combination(members, len(self.columns), new_noise * self.unit**2, self.offset)
+
+    def _lift(self, index: tuple[int, ...], term: Term) -> Term:
+        """A term in the kernel's coordinates, for the batch member ``index`` of the transform."""
+        atom, factor = term.atom.affine(self.shift[index], self.scale[index])
+        outputs = term.outputs(0)
+        chosen = torch.zeros_like(self.shift[..., :1, None])
+        chosen[index] = 1
+        coefficient = term.coefficient * factor * chosen * per_output(self.unit, outputs)
+        if not self.batched:
+            return Term(atom, self.tasks[outputs], coefficient)
+        own = outputs.unsqueeze(-3) == self.tasks[:, None, None]
+        atom = replace(atom, X=atom.X.unsqueeze(-3))
+        return Term(atom, torch.zeros_like(outputs).unsqueeze(-3), coefficient.unsqueeze(-3) * own)
+
+    def check(self, process: Process) -> None:
+        """Refuse a model whose own prior or predictions differ from those of ``process``."""
+        few = self.copy.train_inputs[0][..., :8, :].double()
+        X = self.X[..., self.columns]
+        probes = X[..., :8, :].lerp(X[..., -8:, :].roll(1, dims=-2), 0.37)
+        exact = gpytorch.settings.fast_computations(False, False, False)
+        with torch.no_grad(), exact, warnings.catch_warnings(action="ignore"):
+            prior = self._prior(self.copy)(self._observed(few))
+            own = self.copy.forward(few)
+            interleaved = not isinstance(own, MultitaskMultivariateNormal) or own._interleaved
+            scale = prior.prior_variance.max().sqrt()
+            agree = (
+                interleaved
+                and _close(own.loc, prior.mean, 1e-6 * (scale + prior.mean.abs().max()))
+                and _close(own.covariance_matrix, prior.cross(prior), 1e-5 * scale**2)
+            )
+            if agree:
+                marginal = process(
+                    Evaluation(probes.unsqueeze(-3) if is_ensemble(self.copy) else probes)
+                )
+                mean, variance = self._predict(probes)
+                scale = marginal.prior_variance.max().sqrt()
+                size = scale + (mean - mean.mean()).abs().max() + 1e-9 * mean.abs().max()
+                agree = _close(mean, marginal.mean, 1e-3 * size)
+                # KroneckerMultiTaskGP's own variance is wrong when its tasks' noises differ.
+                if not isinstance(self.copy, KroneckerMultiTaskGP):
+                    agree = agree and _close(variance, marginal.variance, 1e-3 * scale**2 + 1e-10)
+        if not agree:
+            raise ValueError(
+                f"{self.name} is not supported: its own predictions differ from those of its mean, "
+                "kernel and likelihood, so it does more than a plain exact GP."
+            )
+
+    def _predict(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        """The model's own means and variances, outputs fastest."""
+        X = X if self.task_feature is None else self._with_tasks(X)
+        own = self.copy.posterior(X) if hasattr(self.copy, "posterior") else self.copy(X)
+        by_output = hasattr(self.copy, "posterior") or isinstance(own, MultitaskMultivariateNormal)
+        return (
+            (own.mean.flatten(-2), own.variance.flatten(-2))
+            if by_output
+            else (own.mean, own.variance)
+        )
+
+
+def _close(own: Tensor, ours: Tensor, tolerance: Tensor) -> bool:
+    return own.shape[-1] == ours.shape[-1] and bool(((own - ours).abs() <= tolerance).all())

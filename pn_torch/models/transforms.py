@@ -1,0 +1,77 @@
+"""Read BoTorch's input and outcome transforms as affine maps, or refuse them by name."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from botorch.models.transforms.input import (
+    AffineInputTransform,
+    ChainedInputTransform,
+    InputStandardize,
+    Normalize,
+)
+from botorch.models.transforms.outcome import (
+    ChainedOutcomeTransform,
+    Standardize,
+    StratifiedStandardize,
+)
+from torch import Tensor
+
+
+def input_map(transform: Any, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The ``[batch] x d`` shift and scale of ``transform`` in eval mode, for ``d`` inputs ``like``."""
+    shift, scale = torch.zeros_like(like), torch.ones_like(like)
+    if type(transform) is ChainedInputTransform:
+        for step in transform.values():
+            step_shift, step_scale = input_map(step, like)
+            shift, scale = step_shift + step_scale * shift, step_scale * scale
+    elif transform is not None and transform.transform_on_eval:
+        name = type(transform).__name__
+        if type(transform) not in (AffineInputTransform, Normalize, InputStandardize):
+            raise ValueError(
+                f"The input transform {name} is not supported: only affine ones such as Normalize "
+                "keep an integral exact. Put the transform into the measure instead."
+            )
+        offset, coefficient = (
+            torch.atleast_2d(tensor).squeeze(-2).to(like)
+            for tensor in torch.broadcast_tensors(transform.offset, transform.coefficient)
+        )
+        if (coefficient <= 0).any():
+            raise ValueError(f"The input transform {name} needs positive coefficients.")
+        columns = getattr(transform, "indices", slice(None))
+        shift, scale = (t.repeat(*offset.shape[:-1], 1) for t in (shift, scale))
+        shift[..., columns] = offset if transform.reverse else -offset / coefficient
+        scale[..., columns] = coefficient if transform.reverse else 1 / coefficient
+    return shift, scale
+
+
+def outcome_map(
+    transform: Any, tasks: Tensor | None, task_feature: int | None
+) -> tuple[Tensor, Tensor] | None:
+    """The ``[batch] x (m or 1)`` offset and unit that undo ``transform``; ``None`` for none.
+
+    Args:
+        transform: An outcome transform.
+        tasks: For a model with a task column, ``m x d`` inputs that hold each output's label.
+        task_feature: That column.
+    """
+    if transform is None:
+        return None
+    if type(transform) is Standardize:
+        return transform.means.squeeze(-2), transform.stdvs.squeeze(-2)
+    if type(transform) is StratifiedStandardize and tasks is not None:
+        if transform._stratification_idx % tasks.shape[-1] == task_feature:
+            means, stdvs, _ = transform._get_per_input_means_stdvs(tasks, include_stdvs_sq=False)
+            return means.squeeze(-1), stdvs.squeeze(-1)
+    elif type(transform) is ChainedOutcomeTransform:
+        offset, unit = 0.0, 1.0
+        for step in transform.values():
+            step_offset, step_unit = outcome_map(step, tasks, task_feature)  # type: ignore[misc]
+            offset, unit = offset + unit * step_offset, unit * step_unit  # type: ignore[assignment]
+        return offset, unit  # type: ignore[return-value]
+    raise ValueError(
+        f"The outcome transform {type(transform).__name__} is not supported: it is not affine, so "
+        "the model's integral is not Gaussian. Use Standardize, or for a positive integrand "
+        "pn.log_evidence."
+    )
