@@ -1,20 +1,62 @@
 """Probabilistic numerics for PyTorch, GPyTorch and BoTorch."""
 
 import importlib
+from types import ModuleType
 
-from pn_torch import kernels
+from pn_torch import kernels, test_functions
+from pn_torch.embeddings import embedding_method, kernel_mean, kernel_variance, register_embedding
+from pn_torch.estimate import Result
 from pn_torch.functionals import Evaluation, Functional, Integral
+from pn_torch.measures import (
+    Empirical,
+    Gaussian,
+    Lebesgue,
+    Measure,
+    Mixture,
+    Product,
+    Uniform,
+    UniformSphere,
+    as_measure,
+)
+from pn_torch.models import FunctionalGP, IntegratedModel, PolynomialMean, posterior_of
+from pn_torch.quadrature import integrate, integrate_data, integrate_model
+from pn_torch.study import Study
 
-# Scaffolding while the layers are being built: re-export what each one has so far.
-for _name in (
-    "measures embeddings models losses operators criteria acquisition estimate study "
-    "quadrature multi_fidelity pde evidence test_functions"
-).split():
-    try:
-        _module = importlib.import_module(f"pn_torch.{_name}")
-    except Exception as _error:
-        if getattr(_error, "name", None) != f"pn_torch.{_name}":
-            print(f"pn_torch.{_name} does not import: {_error!r}")
-    else:
-        if _name not in ("losses", "operators", "test_functions"):
-            globals().update({k: getattr(_module, k) for k in getattr(_module, "__all__", ())})
+__version__ = "0.1.0"
+
+__all__ = [
+    "Empirical",
+    "Evaluation",
+    "Functional",
+    "FunctionalGP",
+    "Gaussian",
+    "Integral",
+    "IntegratedModel",
+    "Lebesgue",
+    "Measure",
+    "Mixture",
+    "PolynomialMean",
+    "Product",
+    "Result",
+    "Study",
+    "Uniform",
+    "UniformSphere",
+    "as_measure",
+    "embedding_method",
+    "integrate",
+    "integrate_data",
+    "integrate_model",
+    "kernel_mean",
+    "kernel_variance",
+    "kernels",
+    "posterior_of",
+    "register_embedding",
+    "test_functions",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These need extras, so they load on first use.
+    if name in ("plotting", "ax"):
+        return importlib.import_module(f"pn_torch.{name}")
+    raise AttributeError(f"module 'pn_torch' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Pictures. They need Matplotlib, which the ``plot`` extra installs."""
