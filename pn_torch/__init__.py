@@ -3,7 +3,18 @@
 import importlib
 from types import ModuleType
 
-from pn_torch import kernels, test_functions
+from pn_torch import kernels, losses, test_functions
+from pn_torch.acquisition import (
+    optimal_design,
+    qAOptimality,
+    qBayesRisk,
+    qBPN,
+    qCOptimality,
+    qDOptimality,
+    qEOptimality,
+    qInformationGain,
+    qUncertaintySampling,
+)
 from pn_torch.embeddings import embedding_method, kernel_mean, kernel_variance, register_embedding
 from pn_torch.estimate import Result
 from pn_torch.functionals import Evaluation, Functional, Integral
@@ -49,7 +60,17 @@ __all__ = [
     "kernel_mean",
     "kernel_variance",
     "kernels",
+    "losses",
+    "optimal_design",
     "posterior_of",
+    "qAOptimality",
+    "qBPN",
+    "qBayesRisk",
+    "qCOptimality",
+    "qDOptimality",
+    "qEOptimality",
+    "qInformationGain",
+    "qUncertaintySampling",
     "register_embedding",
     "test_functions",
 ]

@@ -1,0 +1,26 @@
+"""The design criteria as BoTorch acquisition functions, and the search for optimal nodes."""
+
+from pn_torch.acquisition.base import DesignAcquisition
+from pn_torch.acquisition.classical import (
+    qAOptimality,
+    qCOptimality,
+    qDOptimality,
+    qEOptimality,
+    qInformationGain,
+    qUncertaintySampling,
+)
+from pn_torch.acquisition.design import optimal_design
+from pn_torch.acquisition.risk import qBayesRisk, qBPN
+
+__all__ = [
+    "DesignAcquisition",
+    "optimal_design",
+    "qAOptimality",
+    "qBPN",
+    "qBayesRisk",
+    "qCOptimality",
+    "qDOptimality",
+    "qEOptimality",
+    "qInformationGain",
+    "qUncertaintySampling",
+]
