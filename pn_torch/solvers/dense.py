@@ -59,7 +59,7 @@ class DenseSolver:
 
     def __init__(self, factor: Tensor, basis: Tensor) -> None:
         self.factor, self.basis = factor, basis
-        self.whitened_basis = solve_triangular(factor, basis)
+        self.whitened_basis = self.whiten(basis)
         n, p = basis.shape[-2:]
         #: The projector onto the coefficients that the observations leave open, if there are any.
         self._open = _null_projector(basis)
@@ -80,6 +80,10 @@ class DenseSolver:
             orthonormal, self._upper = torch.linalg.qr(stacked)
         self._orthonormal = orthonormal[..., :n, :]
 
+    def whiten(self, right: Tensor, transposed: bool = False) -> Tensor:
+        """L^-1 B or L^-T B, for the root L of K."""
+        return solve_triangular(self.factor, right, transposed)
+
     def extend(
         self, cross: Tensor, covariance: Tensor, basis: Tensor, scale: Tensor, noise: Tensor
     ) -> DenseSolver:
@@ -93,7 +97,7 @@ class DenseSolver:
             noise: ``[batch] x q``, their noise variances.
         """
         n, q = cross.shape[-2:]
-        left = solve_triangular(self.factor, cross).mT
+        left = self.whiten(cross).mT
         corner = cholesky(covariance - left @ left.mT, scale, noise, size=n + q)
         # Built transposed, which is the layout that LAPACK wants.
         factor = corner.new_zeros(*corner.shape[:-2], n + q, n + q).mT
@@ -102,7 +106,7 @@ class DenseSolver:
 
     def project(self, cross: Tensor, basis: Tensor) -> Projection:
         """For targets with the covariance ``cross`` (``n x t``) and the ``basis`` (``t x p``)."""
-        explained = solve_triangular(self.factor, cross)
+        explained = self.whiten(cross)
         residual = basis.mT - self.whitened_basis.mT @ explained
         if self._open is not None:
             residual = residual - self._open @ basis.mT
@@ -119,7 +123,7 @@ class DenseSolver:
     def weights(self, projection: Projection) -> Tensor:
         """``[batch] x t x n`` weights, whose product with y is the targets' posterior mean."""
         whitened = projection.explained + self._orthonormal @ projection.unknown
-        return solve_triangular(self.factor, whitened, transposed=True).mT
+        return self.whiten(whitened, transposed=True).mT
 
     def fit(self, values: Tensor) -> Fit:
         """Solve for ``[batch] x n x k`` values: ``k`` independent sets."""
@@ -131,9 +135,9 @@ class DenseSolver:
 
         # A first pass removes a large offset, whose rounding would swamp the variation.
         with torch.no_grad():
-            rough, _ = regress(solve_triangular(self.factor, values))
-        fine, residual = regress(solve_triangular(self.factor, values - self.basis @ rough))
-        dual = solve_triangular(self.factor, residual, transposed=True)
+            rough, _ = regress(self.whiten(values))
+        fine, residual = regress(self.whiten(values - self.basis @ rough))
+        dual = self.whiten(residual, transposed=True)
         return Fit(rough + fine, dual, residual.square().sum(-2))
 
     @cached_property
@@ -153,7 +157,7 @@ class DenseSolver:
 
         Leaving out observation i gives the residual dual_i / P_ii, with the variance 1 / P_ii.
         """
-        mean = solve_triangular(self.factor, self._orthonormal, transposed=True)
+        mean = self.whiten(self._orthonormal, transposed=True)
         return torch.cholesky_inverse(self.factor) - mean @ mean.mT
 
 
