@@ -8,12 +8,12 @@ import torch
 
 from pn_torch.estimate.inference import Inference
 from pn_torch.estimate.result import Result
-from pn_torch.estimate.strategy import History, Nodes
+from pn_torch.estimate.strategy import History, Nodes, Strategy
 from pn_torch.measures import Measure
 
 
 @dataclass(frozen=True, eq=False)
-class Integration:
+class Integration(Strategy):
     """Nodes optimised together, and the default inference.
 
     Attributes:
@@ -30,6 +30,14 @@ class Integration:
     inference: Inference = field(default_factory=Inference)
     acquisition: type | None = None
     costs: tuple[float, ...] = (1.0,)
+
+    @property
+    def adaptive(self) -> bool:
+        return self.acquisition is not None
+
+    @property
+    def noisy(self) -> bool:
+        return self.inference.learn_noise
 
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
         n = len(history.done.X) + len(history.pending.X) + len(history.failed.X)
