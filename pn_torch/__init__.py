@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from pn_torch import kernels, losses, test_functions
+from pn_torch import kernels, losses, operators, test_functions
 from pn_torch.acquisition import (
     optimal_design,
     qAOptimality,
@@ -62,6 +62,7 @@ __all__ = [
     "kernels",
     "losses",
     "optimal_design",
+    "operators",
     "posterior_of",
     "qAOptimality",
     "qBPN",

@@ -7,6 +7,7 @@ different inputs.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -109,6 +110,11 @@ class Term(TensorTree):
         """``[batch] x n x k``."""
         outputs = (num_outputs,) if self.output is None else self.output.shape
         coefficient = getattr(self.coefficient, "shape", ())
+        if self.output is None and num_outputs > 1 and math.prod(coefficient[-1:]) > 1:
+            raise ValueError(
+                "With several components per point, as in a gradient, name the outputs: "
+                f"operator.at(X, output=0), or output=[{list(range(num_outputs))}] for all."
+            )
         return np.broadcast_shapes((*self.atom.X.shape[:-1], 1), outputs, coefficient)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, product
 from typing import Any
 
 import numpy as np
@@ -52,18 +52,21 @@ def _block(parts: list[Component], batch: tuple[int, ...], a: Block, b: Block, m
     (*batch_a, n, k), (*batch_b, n2, k2) = block_shape(a, m), block_shape(b, m)
     batch = np.broadcast_shapes(batch, tuple(batch_a), tuple(batch_b))
     total: Any = None if n and n2 else a[0].atom.X.new_zeros(())
-    for s, t in [(s, t) for s in a for t in b if n and n2]:
-        i, j = s.outputs(m), t.outputs(m)
-        for task, rule in parts:
-            value = in_chunks(rule, Pair(s.atom, t.atom))[..., :, None, :, None]
+    memo: dict[int, Any] = {}
+    for s in a if n and n2 else ():
+        row: Any = None
+        for t, (task, rule) in product(b, parts):
+            i, j = s.outputs(m), t.outputs(m)
+            value = in_chunks(rule, Pair(s.atom, t.atom, memo=memo))[..., :, None, :, None]
             B = task(i.flatten(-2).unsqueeze(-1), j.flatten(-2).unsqueeze(-2)) if m > 1 else None
             if B is not None:
                 value = value * B.unflatten(-1, j.shape[-2:]).unflatten(-3, i.shape[-2:])
-            if not _is_one(s.coefficient):
-                value = value * _grid(s.coefficient)[..., None, None]
             if not _is_one(t.coefficient):
                 value = value * _grid(t.coefficient)[..., None, None, :, :]
-            total = value if total is None else total + value
+            row = value if row is None else row + value
+        if not _is_one(s.coefficient):
+            row = row * _grid(s.coefficient)[..., None, None]
+        total = row if total is None else total + row
     total = total.expand(np.broadcast_shapes(total.shape, (*batch, n, k, n2, k2)))
     return total.flatten(-2).flatten(-3, -2)
 
@@ -80,16 +83,18 @@ def _variances(parts: list[Component], batch: tuple[int, ...], block: Block, m: 
     """The diagonal of :func:`_block`. The points move to a leading batch dimension."""
     *own, n, k = block_shape(block, m)
     batch = np.broadcast_shapes(batch, tuple(own))
+    moved: dict[int, Tensor] = {}
+    memo: dict[int, Any] = {}
 
     def one_by_one(atom: Atom) -> Atom:
         X = atom.X[(None,) * (len(batch) + 2 - atom.X.ndim)]
-        return replace(atom, X=X.movedim(-2, 0).unsqueeze(-2))
+        return replace(atom, X=moved.setdefault(id(atom.X), X.movedim(-2, 0).unsqueeze(-2)))
 
     total = block[0].atom.X.new_zeros(*batch, n, k)
     terms = [(term, one_by_one(term.atom)) for term in block if n]
     for (s, a), (t, b) in [(s, t) for s in terms for t in terms]:
         for task, rule in parts:
-            pair = Pair(a, b)
+            pair = Pair(a, b, memo=memo)
             value = rule(pair)
             value = value.expand(np.broadcast_shapes(value.shape, pair.shape))
             value = value.squeeze(-1).movedim(0, -2) * (s.coefficient * t.coefficient)
@@ -98,7 +103,7 @@ def _variances(parts: list[Component], batch: tuple[int, ...], block: Block, m: 
 
 
 def _method(kernel: Kernel, atoms: list[Atom]) -> Method:
-    """The least exact method that the integrals among ``atoms`` need, with values and each other."""
+    """The least exact method that the integrals among ``atoms`` need, with values or integrals."""
     methods = {Method.CLOSED_FORM}
     atoms = [atom.rows(slice(1)) for atom in atoms if atom.measure and math.prod(atom.X.shape)]
     values = [(atom, Atom(atom.X, (0,) * atom.dim)) for atom in atoms]

@@ -12,9 +12,16 @@ from torch import Tensor
 
 from pn_torch.embeddings.pair import Pair
 from pn_torch.embeddings.registry import rule
-from pn_torch.embeddings.separable import Factor, Stationary, multiply, per_input, separable
+from pn_torch.embeddings.separable import (
+    Factor,
+    Stationary,
+    differentiate,
+    multiply,
+    per_input,
+    separable,
+)
 from pn_torch.kernels import ProductMaternKernel
-from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
+from pn_torch.kernels.matern import MATERN_POLYNOMIALS, horner, polynomial_decay
 
 _LAGUERRE = np.polynomial.laguerre.laggauss(32)
 
@@ -56,6 +63,12 @@ class MaternFactor(Stationary):
             return polynomial_decay(_polynomial(self.nu, order), tau.abs())
         sign = torch.where(tau < 0, -1.0, 1.0)  # one-sided, so the gradient is right at 0
         return sign * polynomial_decay(_polynomial(self.nu, order), sign * tau)
+
+    def ratio(self, tau: Tensor, order: int) -> Tensor:
+        r, polynomial = tau.abs(), _polynomial(self.nu, order)
+        # An odd derivative that exists is 0 at 0, so tau can be factored out of it.
+        top = tau * horner(polynomial[1:], r) if order % 2 else horner(polynomial, r)
+        return top / horner(_polynomial(self.nu, 0), r)
 
     def head(self, r: Tensor) -> Tensor:
         total, *rest = _polynomial(self.nu, -1)
@@ -109,4 +122,6 @@ def matern_factors(kernel: ProductMaternKernel, dim: int) -> list[Factor]:
 def _product_matern(kernel: ProductMaternKernel, pair: Pair) -> Tensor:
     if pair.is_value:
         return kernel.forward(pair.a.X, pair.b.X)
+    if pair.is_pointwise:
+        return differentiate(kernel, pair)
     return multiply(matern_factors(kernel, pair.dim), pair)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,12 +39,14 @@ class Pair:
     Attributes:
         methods: Rules that are not closed forms add their method here.
         probe: Only whether a rule exists is wanted, so costly sums may be cut short.
+        memo: What the terms of one differential operator share; see :meth:`shared`.
     """
 
     a: Atom
     b: Atom
     methods: set[Method] = field(default_factory=set)
     probe: bool = False
+    memo: dict[int, tuple[Tensor, Tensor, Any]] = field(default_factory=dict)
 
     @property
     def dim(self) -> int:
@@ -54,10 +57,22 @@ class Pair:
         return self.a.is_value and self.b.is_value
 
     @property
+    def is_pointwise(self) -> bool:
+        """Whether neither atom integrates."""
+        return self.a.measure is None and self.b.measure is None
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """``[batch] x n_a x n_b``, without the kernel's batch."""
         (*left, n, _), (*right, m, _) = self.a.X.shape, self.b.X.shape
         return (*np.broadcast_shapes(tuple(left), tuple(right)), n, m)
+
+    def shared(self, kernel: object, build: Callable[[Any, Pair], Any]) -> Any:
+        """``build(kernel, self)``, kept for the next pair that has the very same points."""
+        known = self.memo.get(id(kernel))
+        if known is None or known[0] is not self.a.X or known[1] is not self.b.X:
+            known = self.memo[id(kernel)] = self.a.X, self.b.X, build(kernel, self)
+        return known[2]
 
     def swapped(self) -> Pair:
         return replace(self, a=self.b, b=self.a)

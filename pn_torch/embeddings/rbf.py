@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from gpytorch.kernels import RBFKernel
@@ -12,7 +13,14 @@ from torch import Tensor
 
 from pn_torch.embeddings.pair import Pair
 from pn_torch.embeddings.registry import rule
-from pn_torch.embeddings.separable import Factor, Stationary, multiply, per_input, separable
+from pn_torch.embeddings.separable import (
+    Factor,
+    Stationary,
+    differentiate,
+    multiply,
+    per_input,
+    separable,
+)
 from pn_torch.functionals import Atom
 from pn_torch.kernels.distance import squared_distance
 from pn_torch.measures import Gaussian, NoExactRule, UniformSphere
@@ -32,9 +40,14 @@ class RBFFactor(Stationary):
         return 3 * self.unit.min().item(), 10 * self.unit.max().item()
 
     def profile(self, tau: Tensor, order: int) -> Tensor:
-        before, current = 0.0, (-0.5 * tau * tau).exp()
-        for k in range(order):
-            before, current = current, -tau * current - k * before  # type: ignore[assignment]
+        value = (-0.5 * tau * tau).exp()
+        return value * self.ratio(tau, order) if order else value
+
+    def ratio(self, tau: Tensor, order: int) -> Tensor:
+        before: Any = 1.0
+        current = slope = -tau
+        for k in range(1, order):
+            before, current = current, slope * current - k * before
         return current
 
     def head(self, r: Tensor) -> Tensor:
@@ -132,4 +145,6 @@ def _factors(kernel: RBFKernel, dim: int) -> list[Factor]:
 
 @rule(RBFKernel)
 def _rbf(kernel: RBFKernel, pair: Pair) -> Tensor:
+    if pair.is_pointwise and not pair.is_value:
+        return differentiate(kernel, pair)
     return rbf(kernel.lengthscale, pair)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -43,9 +43,19 @@ class Factor(ABC):
 
     def derivative(self, x: Tensor, y: Tensor, p: int, q: int) -> Tensor:
         """d^p/dx^p d^q/dy^q k(x, y), elementwise."""
-        if p or q:
+        if not (p or q):
+            return self.value(x, y)
+        if not self.smooth:
             raise NoExactRule(f"{type(self).__name__} has no exact rule for derivatives.")
-        return self.value(x, y)
+        # Autograd is exact for a smooth formula, once each entry has inputs of its own.
+        plain = self.value(x, y)
+        with torch.enable_grad():
+            shift = torch.zeros(2, *plain.shape, dtype=x.dtype, device=x.device, requires_grad=True)
+            value = self.value(x + shift[0], y + shift[1])
+            for side in [0] * p + [1] * q:
+                (slope,) = torch.autograd.grad(value.sum(), shift, create_graph=True)
+                value = slope[side] + 0 * value  # keeps a graph where the slope is constant
+        return value if plain.requires_grad else value.detach()
 
     def mean(self, x: Tensor, p: int, measure: Measure, pair: Pair) -> Tensor:
         """E d^p/dx^p k(x, t) over t, for ``[batch] x n x 1`` points."""
@@ -106,6 +116,10 @@ class Stationary(Factor):
     @abstractmethod
     def profile(self, tau: Tensor, order: int) -> Tensor:
         """The derivative ``order`` of phi."""
+
+    @abstractmethod
+    def ratio(self, tau: Tensor, order: int) -> Tensor:
+        """The derivative ``order`` of phi, over phi. It needs no exponential."""
 
     @abstractmethod
     def head(self, r: Tensor) -> Tensor:
@@ -176,6 +190,18 @@ class FactorProduct(Factor):
     def value(self, x: Tensor, y: Tensor) -> Tensor:
         return math.prod(factor.value(x, y) for factor in self.factors)  # type: ignore[return-value]
 
+    def derivative(self, x: Tensor, y: Tensor, p: int, q: int) -> Tensor:
+        first, *others = self.factors
+        rest = FactorProduct(others) if len(others) > 1 else others[0]
+        return sum(  # type: ignore[return-value]
+            math.comb(p, i)
+            * math.comb(q, j)
+            * first.derivative(x, y, i, j)
+            * rest.derivative(x, y, p - i, q - j)
+            for i in range(p + 1)
+            for j in range(q + 1)
+        )
+
     def scales(self) -> tuple[float, float]:
         widths, reaches = zip(*(factor.scales() for factor in self.factors))
         return 1 / sum(1 / width for width in widths), min(reaches)
@@ -216,6 +242,33 @@ def multiply(factors: Sequence[Factor], pair: Pair) -> Tensor:
         for group in groups
     )
     return math.prod(parts, start=next(parts))  # type: ignore[call-overload]
+
+
+def differentiate(kernel: Kernel, pair: Pair) -> Tensor:
+    """Derivatives at points, under a kernel whose factors are :class:`Stationary`.
+
+    Each is the kernel's value times one ratio per differentiated input. The terms of an operator
+    share both, so a Laplacian or a gradient costs little more than the values.
+    """
+    factors, value, ratio = pair.shared(kernel, _ratios)
+    for i, (p, q) in enumerate(zip(pair.a.order, pair.b.order)):
+        if p or q:
+            factors[i].check_order(max(p, q))
+            value = value * ratio(i, p + q)
+    return -value if sum(pair.b.order) % 2 else value
+
+
+def _ratios(kernel: Kernel, pair: Pair) -> tuple[Any, Tensor, Callable[[int, int], Tensor]]:
+    factors: Any = factors_of(kernel, pair.dim)
+    x, y = pair.a.X, pair.b.X
+    taus = [(x[..., i, None] - y[..., None, :, i]) / f.unit for i, f in enumerate(factors)]
+    first, *rest = (factor.profile(tau, 0) for factor, tau in zip(factors, taus))
+
+    @cache
+    def ratio(i: int, order: int) -> Tensor:
+        return factors[i].ratio(taus[i], order) * factors[i].unit ** -order
+
+    return factors, math.prod(rest, start=first), ratio
 
 
 def per_input(parameter: Tensor, dim: int) -> tuple[Tensor, ...]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, product
 
+import torch
 from gpytorch.kernels import AdditiveKernel, ConstantKernel, Kernel, ProductKernel, ScaleKernel
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from pn_torch.embeddings.registry import active_inputs, embed, embed_forward, ru
 from pn_torch.embeddings.separable import Factor, FactorProduct, factors_of, multiply
 from pn_torch.functionals import Atom
 from pn_torch.kernels import StandardizedKernel
-from pn_torch.measures import NoExactRule
+from pn_torch.measures import Measure, NoExactRule
 from pn_torch.tensors import tensors_in
 
 
@@ -90,8 +91,6 @@ def _standardized(kernel: StandardizedKernel, pair: Pair) -> Tensor:
     own = kernel.measure
 
     def standardize(atom: Atom) -> Atom:
-        if any(atom.order):
-            raise NoExactRule("StandardizedKernel has no exact rule for derivatives.")
         if atom.measure is None:
             return replace(atom, X=own.standardize(atom.X))
         if (
@@ -103,4 +102,34 @@ def _standardized(kernel: StandardizedKernel, pair: Pair) -> Tensor:
         standard = own.standard().marginal(atom.dims)
         return replace(atom, X=own.standardize(atom.X), measure=standard)
 
-    return embed(kernel.base_kernel, pair.map(standardize))
+    inner = pair.map(standardize)
+    if not any(pair.a.order + pair.b.order):
+        return embed(kernel.base_kernel, inner)
+    slopes = _chain_rule(own, pair.a), _chain_rule(own, pair.b)
+    return sum(  # type: ignore[return-value]
+        embed(
+            kernel.base_kernel,
+            replace(inner, a=replace(inner.a, order=p), b=replace(inner.b, order=q)),
+        )
+        * (left * right.mT)
+        for (p, left), (q, right) in product(*slopes)
+    )
+
+
+def _chain_rule(measure: Measure, atom: Atom) -> list[tuple[tuple[int, ...], Tensor]]:
+    """The atom's derivative, as derivatives in standard coordinates with ``n x 1`` factors."""
+    if not any(atom.order):
+        return [(atom.order, torch.ones_like(atom.X[..., :1]))]
+    if sum(atom.order) > 1:
+        raise NoExactRule("StandardizedKernel has exact rules for first derivatives only.")
+    i, terms = atom.order.index(1), []
+    graph = atom.X.requires_grad and torch.is_grad_enabled()
+    with torch.enable_grad():
+        X = atom.X if graph else atom.X.detach().requires_grad_()
+        Z = measure.standardize(X)
+        for j in next(block for block in measure.blocks() if i in block):
+            (slope,) = torch.autograd.grad(
+                Z[..., j].sum(), X, retain_graph=True, create_graph=graph
+            )
+            terms.append((tuple(int(k == j) for k in range(atom.dim)), slope[..., i, None]))
+    return terms

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pn_torch.kernels.distance import differences
 
-#: The 1-D Matérn kernel is p(r) exp(-r), with r = sqrt(2 nu) |x - x'| / l. These are p's coefficients.
+#: The coefficients of p in the 1-D Matérn kernel p(r) exp(-r), with r = sqrt(2 nu) |x - x'| / l.
 MATERN_POLYNOMIALS: dict[float, tuple[float, ...]] = {
     0.5: (1.0,),
     1.5: (1.0, 1.0),
@@ -20,12 +20,17 @@ MATERN_POLYNOMIALS: dict[float, tuple[float, ...]] = {
 }
 
 
-def polynomial_decay(coefficients: Sequence[float], r: Tensor) -> Tensor:
-    """sum_j c_j r^j exp(-r)."""
+def horner(coefficients: Sequence[float], r: Tensor) -> Tensor:
+    """sum_j c_j r^j."""
     value: Any = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         value = value * r + coefficient
-    return value * r.neg().exp_()
+    return value
+
+
+def polynomial_decay(coefficients: Sequence[float], r: Tensor) -> Tensor:
+    """sum_j c_j r^j exp(-r)."""
+    return horner(coefficients, r) * r.neg().exp_()
 
 
 class ProductMaternKernel(Kernel):

@@ -42,6 +42,7 @@ def check_functional(functional: Functional, dim: int, num_outputs: int) -> None
             f"have {functional.dim}."
         )
     for term in functional.terms():
+        term.shape(num_outputs)  # refuses a gradient that does not name its outputs
         if term.output is not None and (term.output >= num_outputs).any():
             raise ValueError(
                 f"Output {int(term.output.max())} does not exist: the model has {num_outputs}."
