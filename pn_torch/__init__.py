@@ -31,7 +31,7 @@ from pn_torch.measures import (
 )
 from pn_torch.models import FunctionalGP, IntegratedModel, PolynomialMean, posterior_of
 from pn_torch.quadrature import integrate, integrate_data, integrate_model
-from pn_torch.study import Study
+from pn_torch.study import IntegrandError, JournalError, Study, Trial
 
 __version__ = "0.1.0"
 
@@ -42,7 +42,9 @@ __all__ = [
     "FunctionalGP",
     "Gaussian",
     "Integral",
+    "IntegrandError",
     "IntegratedModel",
+    "JournalError",
     "Lebesgue",
     "Measure",
     "Mixture",
@@ -50,6 +52,7 @@ __all__ = [
     "Product",
     "Result",
     "Study",
+    "Trial",
     "Uniform",
     "UniformSphere",
     "as_measure",

@@ -15,6 +15,7 @@ from pn_torch.functionals import Functional, as_functional
 from pn_torch.measures import MeasureLike, as_measure
 from pn_torch.models.view import posterior_of, training_data
 from pn_torch.study import Study
+from pn_torch.study.loop import Exceptions
 from pn_torch.tensors import ArrayLike, as_values, as_variances, resolution
 
 __all__ = ["integrate", "integrate_data", "integrate_model"]
@@ -35,7 +36,8 @@ def integrate(
     numpy: bool = False,
     batch_size: int | None = None,
     workers: int | None = None,
-    asynchronous: bool = False,
+    asynchronous: bool = True,
+    catch: Exceptions = (),
     progress: bool = True,
     acquisition: type | None = None,
     learn_noise: bool = False,
@@ -60,8 +62,10 @@ def integrate(
         pointwise: Whether ``f`` takes one point of length ``d``.
         numpy: Whether ``f`` takes NumPy arrays rather than tensors.
         batch_size: The number of points in a call of ``f``; see :meth:`Study.run`.
-        workers: How many calls the executor runs at once, unless it is a standard pool.
-        asynchronous: Whether ``acquisition`` chooses a node as soon as a worker is free.
+        workers: The most calls to give the executor at once.
+        asynchronous: Whether free workers go on without waiting for a stage to end. With a
+            tolerance or an ``acquisition``, the result then depends on their timing.
+        catch: Exceptions from ``f`` that skip a node, as NaN then does, rather than end the run.
         progress: Whether a run that lasts shows a bar.
         acquisition: A class such as :class:`~pn_torch.qBPN`, to choose nodes from the values.
         learn_noise: Whether the values are noisy.
@@ -95,6 +99,7 @@ def integrate(
         batch_size=batch_size,
         workers=workers,
         asynchronous=asynchronous,
+        catch=catch,
         progress=progress,
     )
 

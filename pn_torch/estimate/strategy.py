@@ -65,8 +65,8 @@ class Strategy(ABC):
     def adaptive(self) -> bool:
         """Whether :meth:`propose` reads the values.
 
-        If not, it is shown every node that has not failed as pending, and a parallel run starts
-        a stage before the last one has ended.
+        If not, it is shown every node that has not failed as pending, so that its nodes do not
+        depend on when values arrive.
         """
         return True
 
@@ -80,7 +80,8 @@ class Strategy(ABC):
         """The next stage: nodes that are worth evaluating before the next look at the result.
 
         Args:
-            history: The run so far. No node in it may be proposed again.
+            history: The run so far, in which any node may still be pending. None of its nodes
+                may be proposed again.
             least: How many nodes are wanted now. Fewer come only if the budget or a finite
                 support allows no more, and none at all end the run.
             remaining: The budget that is neither spent nor pending, if there is a budget.

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import json
+import os
+from pathlib import Path
+
 import numpy as np
 import torch
 
@@ -20,6 +24,15 @@ def describe(strategy: Strategy) -> Record:
         "simulators": len(strategy.costs),
         "measure": _fingerprint(strategy.measure),
     }
+
+
+def recorded_seed(path: str | os.PathLike[str]) -> int:
+    """A journal's seed, or 0 if it has none. Opening the journal reports what is wrong with it."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            return abs(int(json.loads(file.readline())["seed"]))
+    except (OSError, ValueError, LookupError, TypeError):
+        return 0
 
 
 def difference(recorded: Record, own: Record) -> str | None:

@@ -7,7 +7,7 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -51,7 +51,9 @@ class Journal:
     @contextmanager
     def locked(self, apply: Callable[[Record], None]) -> Iterator[None]:
         """Keep other processes out, after passing each new record to ``apply``."""
-        with self.lock("lock"):
+        # An archived journal can be read without the lock, which its folder might not take.
+        archived = self.path.exists() and not os.access(self.path, os.W_OK)
+        with nullcontext() if archived else self.lock("lock"):
             self._read(apply)
             yield
 

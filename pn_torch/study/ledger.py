@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
+
 import numpy as np
 import torch
 
@@ -19,29 +21,33 @@ class Ledger:
 
     Attributes:
         size: The number of trials that were handed out or added.
-        planned: The end of the nodes that wait in the rows from ``size`` on.
+        stages: Zero, and the row at which each stage ends.
         outputs: The number of outputs, or 0 until a value has arrived.
         budget: The total cost allowed.
-        unchecked: The end of a stage that the next one did not wait for, if there is one.
     """
 
     def __init__(self, dim: int) -> None:
-        self.size = self.planned = self.outputs = 0
+        self.size = self.outputs = 0
+        self.stages = [0]
         self.budget: float | None = None
-        self.unchecked: int | None = None
         self.precision = EPS
         self.X, self.Y, self.Yvar = np.zeros((0, dim)), np.zeros((0, 0)), np.zeros((0, 0))
         self.source, self.status = np.zeros(0, np.int64), np.zeros(0, np.int8)
         self.reasons: dict[int, str] = {}
 
+    @property
+    def planned(self) -> int:
+        """The end of the nodes that wait in the rows from ``size`` on."""
+        return self.stages[-1]
+
     def apply(self, record: Record) -> None:
         """Take in one record, whose arrays may be lists."""
         match record["event"]:
             case "budget":
-                self.budget, self.planned = record["budget"], record["planned"]
+                self._end_stages(self.size)
+                self.budget = record["budget"]
             case "plan":
-                self.planned = self._place(record)
-                self.unchecked = record["first"] if record["ahead"] else None
+                self._end_stages(record["first"], self._place(record))
             case "ask":
                 self.size = record["until"]
             case "tell":
@@ -51,9 +57,14 @@ class Ledger:
             case "add":
                 end = self._place(record)
                 self._fill(np.arange(record["first"], end), record)
-                self.size, self.planned, self.unchecked = end, end, None
+                self._end_stages(record["first"], end)
+                self.size = end
             case event:
                 raise LookupError(f"unknown event {event!r}")
+
+    def _end_stages(self, *ends: int) -> None:
+        """Make these the last ends, which drops any nodes that were waiting beyond the first."""
+        self.stages[bisect_left(self.stages, ends[0]) :] = ends
 
     def _place(self, record: Record) -> int:
         rows = slice(record["first"], record["first"] + len(record["X"]))

@@ -2,173 +2,178 @@
 
 from __future__ import annotations
 
-import threading
+import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, Future
-from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, CancelledError
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
+from filelock import Timeout
+from tqdm import tqdm
 
 from pn_torch.estimate.result import Result
 from pn_torch.study.ledger import PENDING
+from pn_torch.study.pool import Pool
 from pn_torch.study.schedule import Schedule, Values
-from pn_torch.study.simulator import MISMATCHES, Simulator
+from pn_torch.study.simulator import MISMATCHES, IntegrandError, Simulator
+
+#: What an ``except`` clause takes.
+Exceptions: TypeAlias = type[Exception] | tuple[type[Exception], ...]
 
 _LARGEST_BATCH = 2**16
+_BAR_DELAY = 2.0
 
 
 @dataclass(eq=False)
 class Loop:
-    """One run, to the tolerance or the end of the budget. ``Study.run`` describes the options.
-
-    A stage goes to the executor whole. If nodes do not depend on values, workers that would wait
-    for its end start on the next one. Each stage is still checked with its own values and the
-    earlier ones only, so the result does not depend on timing.
-    """
+    """One run: ask, evaluate and tell until nothing is left. ``Study.run`` has the options."""
 
     schedule: Schedule
-    simulators: Sequence[Simulator]
-    executor: Executor | None
-    workers: int
+    simulators: list[Simulator]
+    pool: Pool | None
     batch_size: int | None
     asynchronous: bool
-    bar: Any
+    catch: Exceptions
+    progress: bool
     _waiting: deque[np.ndarray] = field(default_factory=deque)
-    _running: dict[Future[Values], np.ndarray] = field(default_factory=dict)
-    _arrival: threading.Event = field(default_factory=threading.Event)
+    _started: set[int] = field(default_factory=set)
+    _bar: Any = None
 
     def run(self) -> Result:
-        self._save()
-        with self.schedule.synced() as ledger:
-            spent = self.schedule.cost(slice(ledger.size))
-            self.bar.update(spent - self.schedule.cost(ledger.ids(PENDING)))
+        schedule = self.schedule
+        with self._alone():
+            self._save()
+            with schedule.synced() as ledger:
+                ids, spent = ledger.ids(PENDING), schedule.spent()
+                # What an earlier run left pending comes first, as far as the budget now goes.
+                self._queue(ids[: schedule.affordable(ledger.source[ids], spent)])
+            with tqdm(
+                total=ledger.budget,
+                initial=spent,
+                bar_format="{l_bar}{bar}| {n:,.0f}/{total_fmt} [{elapsed}<{remaining}]",
+                delay=_BAR_DELAY,
+                leave=False,
+                disable=not self.progress,
+            ) as self._bar:
+                try:
+                    while self._advance():
+                        self._evaluate()
+                finally:
+                    self._drain()
+            with schedule.synced():
+                return schedule.result()
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Keep other runs off the journal, since they would evaluate our pending trials again."""
+        if not self.schedule.journal:
+            yield
+            return
+        lock = self.schedule.journal.lock("run.lock")
         try:
-            while (result := self._advance()) is None:
-                self._evaluate()
-        finally:
-            self._drain()
-        self._save()
-        return result
+            held = lock.acquire(timeout=_BAR_DELAY)
+        except Timeout:
+            self._say(f"Waiting for another run on {self.schedule.journal.path} to end.")
+            held = lock.acquire()
+        with held:
+            yield
 
-    def _advance(self) -> Result | None:
-        """Check a stage that has ended and find more work. Returns the result when it is final."""
-        schedule, ledger = self.schedule, self.schedule.ledger
-        idle = self.workers - len(self._running) - len(self._waiting)
-        if idle <= 0 and ledger.unchecked is None:
-            return None
-        with schedule.synced():
-            if ledger.unchecked is not None and not len(ledger.ids(PENDING, ledger.unchecked)):
-                if schedule.converged(ledger.unchecked):
-                    return schedule.result(ledger.unchecked)
-                ledger.unchecked = None
-            if not self._running and not self._waiting:
-                ids = self._left_over()
-                ids = ids if len(ids) else self._next(idle)
-                if not len(ids):
-                    return schedule.result()
-                self._waiting.extend(self._batches(ids))
-            elif idle > 0 and schedule.strategy.adaptive:
-                self._waiting.extend(self._batches(schedule.ask(idle if self.asynchronous else 0)))
-            elif idle > 0 and ledger.unchecked is None:
-                if ledger.planned == ledger.size and not schedule.exhausted:
-                    schedule.plan(self.workers, ahead=bool(schedule.tolerance))
-                self._waiting.extend(self._batches(schedule.hand_out()))
-        return None
+    def _say(self, message: str) -> None:
+        if self.progress:
+            tqdm.write(message, file=sys.stderr)
 
-    def _left_over(self) -> np.ndarray:
-        """The trials that an earlier run left pending, as far as the present budget goes."""
-        schedule, ledger = self.schedule, self.schedule.ledger
-        ids = ledger.ids(PENDING)
-        spent = schedule.cost(slice(ledger.size)) - schedule.cost(ids)
-        return ids[: schedule.affordable(ledger.source[ids], spent)]
+    def _advance(self) -> bool:
+        """Find work for idle workers. Returns whether any is waiting or running."""
+        busy = len(self._waiting) + (len(self.pool.running) if self.pool else 0)
+        idle = (self.pool.workers if self.pool else 1) - busy
+        if idle > 0 and (self.asynchronous or not busy):
+            with self.schedule.synced():
+                self._queue(self.schedule.ask(idle, whole=True))
+        return bool(busy or self._waiting)
 
-    def _next(self, idle: int) -> np.ndarray:
-        """The rest of the present stage, or else the next one."""
-        schedule, ledger = self.schedule, self.schedule.ledger
-        if ledger.planned == ledger.size and not schedule.converged(ledger.size):
-            schedule.plan(idle)
-        return schedule.hand_out()
-
-    def _batches(self, ids: np.ndarray) -> Iterator[np.ndarray]:
+    def _queue(self, ids: np.ndarray) -> None:
         """Cut ids into calls, each so small beside the run so far that a crash loses little."""
-        careful = self.schedule.journal or self.executor or self.simulators[0].pointwise
+        careful = self.schedule.journal or self.pool or self.catch or self.simulators[0].pointwise
         source = self.schedule.ledger.source[ids]
         for run in np.split(ids, np.flatnonzero(np.diff(source)) + 1):
             while len(run):
                 before = int(run[0])
-                # The first call has one node, where a function's wrong shape is never ambiguous.
-                size = max(before // 1024, 1) if careful or not before else max(before // 16, 2)
+                size = max(before // 1024, 1) if careful else max(before // 16, 2)
+                # A function's first call has one node, where a wrong shape is never ambiguous.
+                if self._source(run) not in self._started:
+                    self._started.add(self._source(run))
+                    size = 1
                 size = self.batch_size or min(size, _LARGEST_BATCH)
-                yield run[:size]
+                self._waiting.append(run[:size])
                 run = run[size:]
 
+    def _source(self, ids: np.ndarray) -> int:
+        return int(self.schedule.ledger.source[ids[0]])
+
     def _evaluate(self) -> None:
-        """Start what is waiting, and take in at least one call's values."""
-        ledger = self.schedule.ledger
-        if self.executor is None:
+        """Start what is waiting, and take in at least one call's outcome."""
+        X, pool = self.schedule.ledger.X, self.pool
+        if pool is None:
             ids = self._waiting.popleft()
-            try:
-                values = self._simulator(ids)(ledger.X[ids])
-            except MISMATCHES as error:
-                raise self._explained(error, ids)  # noqa: B904  (it keeps or sets the cause)
-            self._receive(ids, values)
+            self._take(ids, partial(self.simulators[self._source(ids)], X[ids]))
             return
-        while self._waiting:
-            ids = self._waiting[0]
-            ahead = ledger.unchecked is not None and ids[0] >= ledger.unchecked
-            if ahead and len(self._running) >= self.workers:
-                break
-            future = self.executor.submit(self._simulator(ids), ledger.X[ids])
-            self._running[future] = self._waiting.popleft()
-            future.add_done_callback(lambda _: self._arrival.set())
-        for future in self._finished():
-            ids = self._running[future]
-            try:
-                values = future.result()
-            except MISMATCHES as error:
-                raise self._explained(error, ids)  # noqa: B904
+        while self._waiting and not pool.full:
+            ids = self._waiting.popleft()
+            pool.submit(self.simulators[self._source(ids)], X[ids], ids)
+        for future in pool.finished():
+            self._take(pool.running[future], future.result)
+            del pool.running[future]
+
+    def _take(self, ids: np.ndarray, outcome: Callable[[], Values]) -> None:
+        """Record the values of one call, or its failure."""
+        try:
+            values = outcome()
+        except (IntegrandError, BrokenExecutor, CancelledError):
+            raise  # these say nothing about the nodes
+        except self.catch as error:
+            self._fail(ids, repr(error))
+        except MISMATCHES as error:
+            raise self._explained(error, ids)  # noqa: B904  (it keeps or sets the cause)
+        else:
             self._receive(ids, values)
-            del self._running[future]
-
-    def _simulator(self, ids: np.ndarray) -> Simulator:
-        return self.simulators[self.schedule.ledger.source[ids[0]]]
-
-    def _finished(self) -> list[Future[Values]]:
-        """Wait until some of the running calls have ended."""
-        while True:
-            self._arrival.clear()
-            if finished := [future for future in self._running if future.done()]:
-                return finished
-            self._arrival.wait()
+        self._bar.update(self.schedule.cost(ids))
 
     def _explained(self, error: Exception, ids: np.ndarray) -> Exception:
-        """A function that has never worked was probably written for another shape or type."""
-        ledger = self.schedule.ledger
-        if type(error) not in MISMATCHES:
+        """A function that has never worked on such a shape may be written for another."""
+        simulator = self.simulators[self._source(ids)]
+        batch = len(ids) > 1 and not simulator.pointwise
+        if type(error) not in MISMATCHES or simulator.proven > batch:
             return error
-        mismatch = self._simulator(ids).mismatch(ledger.X[ids], f"raised {error!r}")
-        if ledger.outputs:
-            error.add_note(str(mismatch) if len(ids) > 1 else f"At trial {ids[0]}.")
-            return error
+        mismatch = simulator.mismatch(self.schedule.ledger.X[ids], f"raised {error!r}")
         mismatch.__cause__ = error
         return mismatch
 
     def _receive(self, ids: np.ndarray, values: Values) -> None:
         """Save the good values of one call, then object to the others."""
-        schedule = self.schedule
+        schedule, source = self.schedule, self._source(ids)
         good = schedule.acceptable(values)
         schedule.unsaved.append((ids, values) if good.all() else (ids[good], values.rows(good)))
         self._save()
-        self.bar.update(schedule.cost(ids))
-        if not good.all():
+        if len(ids) > self.simulators[source].proven:
+            self.simulators[source] = replace(self.simulators[source], proven=len(ids))
+        if self.catch:
+            self._fail(ids[~good], "The value was not finite.")
+        elif not good.all():
             row = good.argmin()
             raise ValueError(
                 f"The integrand must be finite, but returned {values.Y[row].squeeze().tolist()} at "
-                f"x = {schedule.ledger.X[ids[row]].tolist()} (trial {ids[row]})."
+                f"x = {schedule.ledger.X[ids[row]].tolist()} (trial {ids[row]}). To go on without "
+                "such nodes, pass catch=ValueError."
             )
+
+    def _fail(self, ids: np.ndarray, reason: str) -> None:
+        for id in ids.tolist():
+            with self.schedule.synced():
+                self.schedule.fail(id, reason)
 
     def _save(self) -> None:
         unsaved = self.schedule.unsaved
@@ -178,14 +183,15 @@ class Loop:
                 unsaved.popleft()
 
     def _drain(self) -> None:
-        """Cancel the calls that have not started, and keep the values of the others."""
-        # Some executors cancel running calls too, so spare those that are first in line.
-        for future in [future for future in self._running if not future.done()][self.workers :]:
-            future.cancel()
-        while self._running:
-            for future in self._finished():
+        """After an exception, keep the values of the calls that had started."""
+        if self.pool is None:
+            return
+        if count := self.pool.cancel_queued():
+            self._say(f"Stopping once {count} running call(s) end. Interrupt to abandon them.")
+        while self.pool.running:
+            for future in self.pool.finished():
                 if not future.cancelled() and future.exception() is None:
                     # The run is ending already. A bad value stays pending, an unsaved one queued.
                     with suppress(ValueError, OSError):
-                        self._receive(self._running[future], future.result())
-                del self._running[future]
+                        self._receive(self.pool.running[future], future.result())
+                del self.pool.running[future]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -22,6 +23,9 @@ from pn_torch.tensors import EPS
 
 # Costs such as 0.1 do not add up exactly.
 _SLACK = 1 + 1e-9
+
+# Fewer values can agree by chance, so they do not end a run that could go on.
+_FEWEST_VALUES = 8
 
 
 @dataclass(frozen=True)
@@ -43,8 +47,6 @@ class Tolerance:
         return " or ".join(f"{k}={v:g}" for k, v in vars(self).items() if v is not None)
 
     def met(self, result: Result) -> bool:
-        if not self:
-            return False
         lower, upper = result.interval(0.95)
         allowed = ((self.rtol or 0.0) * result.mean.abs()).clamp_min(self.atol or 0.0)
         return bool((((upper - lower) / 2 <= allowed) & (upper - lower).isfinite()).all())
@@ -91,17 +93,15 @@ class Schedule:
         self.unsaved: deque[tuple[np.ndarray, Values]] = deque()
         self.exhausted = False
         self._lock = threading.RLock()
-        self._estimate: tuple[tuple[int, int], Result] | None = None
+        self._estimates: dict[tuple[int, int, int], Result] = {}
         with self.synced() as ledger:
             if self.journal and self.journal.empty:
                 self.commit(describe(strategy))
             if budget is not None and budget != ledger.budget:
-                fits = self.cost(slice(ledger.planned)) <= budget * _SLACK
-                planned = ledger.planned if fits else ledger.size
-                self.commit({"event": "budget", "budget": budget, "planned": planned})
+                self.commit({"event": "budget", "budget": budget})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_lock": None, "_estimate": None}
+        return {**vars(self), "_lock": None, "_estimates": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
@@ -127,16 +127,23 @@ class Schedule:
     def cost(self, ids: np.ndarray | slice) -> float:
         return float(self.costs[self.ledger.source[ids]].sum())
 
+    def spent(self) -> float:
+        """The cost of the trials that are done or have failed."""
+        return self.cost(slice(self.ledger.size)) - self.cost(self.ledger.ids(PENDING))
+
     def affordable(self, source: np.ndarray, spent: float) -> int:
         """How many of these evaluations fit in the budget, in order, after ``spent``."""
         budget = np.inf if self.ledger.budget is None else self.ledger.budget
         return int(np.searchsorted(spent + self.costs[source].cumsum(), budget * _SLACK, "right"))
 
-    def plan(self, least: int, ahead: bool = False) -> bool:
-        """Queue the next stage, if there is one. ``ahead`` puts off the check of the last one."""
+    def _can_spend(self, spent: float) -> bool:
+        return bool(self.affordable(self.costs.argmin(keepdims=True), spent))
+
+    def _plan(self, least: int) -> bool:
+        """Queue the next stage, if there is one."""
         ledger, strategy = self.ledger, self.strategy
         spent = self.cost(slice(ledger.planned))
-        if not self.affordable(self.costs.argmin(keepdims=True), spent):
+        if not self._can_spend(spent):
             return False
         history = ledger.history(ledger.planned, strategy.measure.device, not strategy.adaptive)
         remaining = None if ledger.budget is None else ledger.budget - spent
@@ -144,27 +151,28 @@ class Schedule:
         count = self.affordable(source, spent)
         self.exhausted = not count
         if count:
-            record = {"event": "plan", "first": ledger.planned, "ahead": ahead}
+            record = {"event": "plan", "first": ledger.planned}
             self.commit(record | self.nodes(X[:count], source[:count]))
         return bool(count)
 
     def nodes(self, X: np.ndarray, source: np.ndarray) -> Record:
         return {"X": X, "fidelity": source} if len(self.costs) > 1 else {"X": X}
 
-    def hand_out(self, n: int | None = None) -> np.ndarray:
-        """Make the next ``n`` queued nodes pending, or all of them. Returns their ids."""
-        first, planned = self.ledger.size, self.ledger.planned
-        until = planned if n is None else min(first + n, planned)
-        if until > first:
-            self.commit({"event": "ask", "until": until})
-        return np.arange(first, until)
+    def ask(self, n: int, whole: bool = False) -> np.ndarray:
+        """Make up to ``n`` more nodes pending, unless the tolerance is met. Returns their ids.
 
-    def ask(self, n: int) -> np.ndarray:
-        """Up to ``n`` new ids. Before each new stage, the values so far may end the run."""
-        while (missing := n - (self.ledger.planned - self.ledger.size)) > 0:
-            if self.converged(self.ledger.size) or not self.plan(missing):
-                break
-        return self.hand_out(n)
+        With ``whole`` the rest of their stage comes too, unless an earlier stage may yet stop it.
+        """
+        ledger, first = self.ledger, self.ledger.size
+        if not n or self.converged():
+            return np.arange(0)
+        while ledger.planned < first + n and self._plan(first + n - ledger.planned):
+            pass
+        if ledger.planned > first:
+            whole = whole and not (self.tolerance and self._checkpoint() < ledger.stages[-2])
+            until = ledger.planned if whole else min(first + n, ledger.planned)
+            self.commit({"event": "ask", "until": until})
+        return np.arange(first, ledger.size)
 
     def acceptable(self, values: Values) -> np.ndarray:
         """Which rows hold values that the strategy takes. The wrong width is an error."""
@@ -183,46 +191,61 @@ class Schedule:
             self.acceptable(values)
             self.commit({"event": "tell", "ids": ids, **values.record()})
 
-    def converged(self, end: int) -> bool:
-        """Whether the values of the first ``end`` trials meet the tolerance."""
-        checked = self.tolerance and len(self.ledger.ids(DONE, end))
-        return bool(checked) and self.tolerance.met(self._estimated(end))
+    def fail(self, id: int, reason: str) -> None:
+        if self.ledger.status[id] == PENDING:
+            self.commit({"event": "fail", "id": id, "reason": reason})
+
+    def _checkpoint(self) -> int:
+        """The end of the latest stage whose values may stop the run.
+
+        Looking only at whole stages keeps the looks few, and the quick evaluations from standing
+        for the slow ones. A straggler holds up the look for one further stage at most.
+        """
+        stages, size, pending = self.ledger.stages, self.ledger.size, self.ledger.ids(PENDING)
+        whole = bisect_right(stages, pending[0] if len(pending) else size) - 1
+        return stages[max(whole, bisect_right(stages, size - len(pending)) - 2)]
+
+    def converged(self) -> bool:
+        """Whether the tolerance is met at the checkpoint, and still with every later value."""
+        if not self.tolerance:
+            return False
+        end = self._checkpoint()
+        count = len(self.ledger.ids(DONE, end))
+        if count < (_FEWEST_VALUES if self._can_spend(self.spent()) else 1):
+            return False
+        return all(self.tolerance.met(self._estimated(e)) for e in (end, self.ledger.size))
 
     def _estimated(self, end: int) -> Result:
-        # Values are never taken back, so their count tells whether the last fit is still good.
-        key = len(self.ledger.ids(DONE, end)), len(self.ledger.ids(FAILED, end))
-        if self._estimate is None or self._estimate[0] != key:
-            self._estimate = key, self.strategy.estimate(self.history(end))
-        return self._estimate[1]
+        """The estimate from the first ``end`` trials. The last two that were wanted are kept."""
+        done = self.ledger.ids(DONE, end)
+        # Values are never taken back, so their count and the last one's id tell which they are.
+        key = len(done), int(done[-1]) if len(done) else 0, len(self.ledger.ids(FAILED, end))
+        result = self._estimates.pop(key, None) or self.strategy.estimate(self.history(end))
+        self._estimates = dict([*self._estimates.items(), (key, result)][-2:])
+        return result
 
     def history(self, end: int) -> History:
         return self.ledger.history(end, self.strategy.measure.device)
 
-    def result(self, end: int | None = None) -> Result:
-        """The result from every trial, or from the stages that end at ``end``."""
-        ledger = self.ledger
-        between_stages = end is not None or ledger.planned == ledger.size
-        end = ledger.size if end is None else end
-        result = self._estimated(end)
-        converged = between_stages and self.tolerance.met(result)
-        reason = f"met {self.tolerance}" if converged else self._standing(end)
-        result = replace(result, converged=converged, reason=reason)
-        failed = ledger.ids(FAILED, end)
+    def result(self) -> Result:
+        """The result from every value so far."""
+        ledger, converged = self.ledger, self.converged()
+        reason = f"met {self.tolerance}" if converged else self._standing()
+        result = replace(self._estimated(ledger.size), converged=converged, reason=reason)
+        failed = ledger.ids(FAILED)
         if not len(failed):
             return result
         X = torch.as_tensor(ledger.X[failed], device=self.strategy.measure.device)
         reasons = [ledger.reasons[i] for i in failed.tolist()]
         diagnostics = {**result.diagnostics, "failed": X, "failure_reasons": reasons}
-        flag = _failure_flag(ledger.X[failed], end)
+        flag = _failure_flag(ledger.X[failed], ledger.size)
         return replace(result, flags=(*result.flags, flag), diagnostics=diagnostics)
 
-    def _standing(self, end: int) -> str:
+    def _standing(self) -> str:
         """Where a run stands that has not met a tolerance."""
-        pending = self.ledger.ids(PENDING, end)
-        spent = self.cost(slice(end)) - self.cost(pending)
-        if not self.affordable(self.costs.argmin(keepdims=True), spent):
+        if not self._can_spend(self.spent()):
             stop = "spent the budget"
-        elif len(pending):
+        elif len(pending := self.ledger.ids(PENDING)):
             return f"{len(pending):,} pending"
         elif self.exhausted:
             stop = "ran out of nodes within the budget"

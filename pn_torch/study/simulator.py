@@ -33,12 +33,14 @@ class Simulator:
         pointwise: Whether it takes one point at a time.
         numpy: Whether it takes NumPy arrays rather than tensors.
         device: Where its tensors go.
+        proven: The most points for which it has returned a right shape.
     """
 
     function: Callable[[Any], Any]
     pointwise: bool
     numpy: bool
     device: torch.device
+    proven: int = 0
 
     def __call__(self, X: np.ndarray) -> Values:
         if self.pointwise:
@@ -67,7 +69,7 @@ class Simulator:
         A batch of no points tells that apart from a pointwise function, and costs no evaluation.
         """
         try:
-            return self._call(X[:0]).shape[:1] == (0,)
+            return self.proven > 0 or self._call(X[:0]).shape[:1] == (0,)
         except MISMATCHES:
             return False
 

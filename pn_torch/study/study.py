@@ -6,14 +6,12 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from pn_torch.estimate.inference import Inference
 from pn_torch.estimate.integration import Integration
@@ -21,14 +19,13 @@ from pn_torch.estimate.result import Result
 from pn_torch.estimate.strategy import Strategy
 from pn_torch.measures import MeasureLike, as_measure
 from pn_torch.study.earlier import add
+from pn_torch.study.header import recorded_seed
 from pn_torch.study.ledger import DONE, FAILED, PENDING
-from pn_torch.study.loop import Loop
+from pn_torch.study.loop import Exceptions, Loop
+from pn_torch.study.pool import Pool
 from pn_torch.study.schedule import Schedule, Tolerance, Values
 from pn_torch.study.simulator import Simulator
 from pn_torch.tensors import ArrayLike, as_count, as_tensor, as_variances, resolution
-
-_BAR_DELAY = 2.0
-_ASSUMED_WORKERS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +55,7 @@ class Study:
         budget: The number of evaluations, or their total cost, with failed and added ones. The
             nodes are optimised for it. ``None`` keeps the journal's budget, or sets no limit.
         path: A journal to create or resume.
-        seed: Fixes the nodes. A journal resumes only with its own seed.
+        seed: Fixes the nodes. The default is the journal's own, or 0.
         rtol: Stop when each 95% interval's half-width is at most this share of its estimate.
         atol: Or when it is at most this.
         acquisition: A class such as :class:`~pn_torch.qBPN`, to choose nodes from the values.
@@ -82,7 +79,7 @@ class Study:
         measure: MeasureLike | Strategy,
         budget: float | None = None,
         path: str | os.PathLike[str] | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         *,
         rtol: float | None = None,
         atol: float | None = None,
@@ -91,6 +88,8 @@ class Study:
     ) -> None:
         tolerance = Tolerance(rtol, atol)
         if not isinstance(measure, Strategy):
+            if seed is None:
+                seed = 0 if path is None else recorded_seed(path)
             strategy: Strategy = Integration(
                 as_measure(measure),
                 as_count(seed, "seed"),
@@ -162,8 +161,7 @@ class Study:
             id = self._known(id)
             if ledger.status[id] == DONE:
                 raise ValueError(f"Trial {id} already has a value, so it cannot fail.")
-            if ledger.status[id] == PENDING:
-                self._schedule.commit({"event": "fail", "id": id, "reason": str(reason)})
+            self._schedule.fail(id, str(reason))
 
     def add(
         self, X: ArrayLike, Y: ArrayLike, Yvar: ArrayLike = None, fidelity: ArrayLike = None
@@ -227,7 +225,8 @@ class Study:
         numpy: bool = False,
         batch_size: int | None = None,
         workers: int | None = None,
-        asynchronous: bool = False,
+        asynchronous: bool = True,
+        catch: Exceptions = (),
         progress: bool = True,
     ) -> Result:
         """Evaluate the pending trials and then new ones, to the tolerance or the budget's end.
@@ -242,10 +241,12 @@ class Study:
             numpy: Whether ``f`` takes NumPy arrays rather than tensors.
             batch_size: The number of points in a call. By default it is a small share of the run
                 so far: one point, up to 2,048 evaluations, with a journal or an executor.
-            workers: How many calls the executor runs at once. The standard library's pools say
-                so themselves; for others the default is 8.
-            asynchronous: Whether nodes that depend on the values are chosen as soon as a worker
-                is free, rather than in rounds. The nodes then depend on timing.
+            workers: The most calls to give the executor at once. By default, as many as it runs.
+            asynchronous: Whether a free worker starts on the next stage before the last has ended.
+                Where a tolerance stops the run, and nodes that are chosen from the values, then
+                depend on timing.
+            catch: Exceptions from ``f`` that fail a trial rather than end the run. With any, a
+                value that is not finite fails its trial too.
             progress: Whether a run that lasts shows a bar.
         """
         schedule, strategy = self._schedule, self._schedule.strategy
@@ -254,32 +255,26 @@ class Study:
             raise ValueError(f"f must be {len(strategy.costs)} function(s), but is {f!r}.")
         if schedule.ledger.budget is None and not schedule.tolerance:
             raise ValueError("A run needs a budget or a tolerance to end.")
-        if executor is None:
-            workers = 1
-        elif workers is None:
-            workers = getattr(executor, "_max_workers", _ASSUMED_WORKERS)
-        workers = as_count(workers, "workers", least=1)
+        kinds = catch if isinstance(catch, tuple) else (catch,)
+        if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+            raise ValueError(f"catch must be a class of Exception or a tuple of them: {catch!r}.")
+        workers = None if workers is None else as_count(workers, "workers", least=1)
         batch_size = None if batch_size is None else as_count(batch_size, "batch_size", least=1)
         simulators = [Simulator(g, pointwise, numpy, strategy.measure.device) for g in functions]
+        pool = None if executor is None else Pool(executor, workers)
         try:
-            with (
-                schedule.journal.lock("run.lock") if schedule.journal else nullcontext(),
-                tqdm(
-                    total=schedule.ledger.budget,
-                    bar_format="{l_bar}{bar}| {n:,.0f}/{total_fmt} [{elapsed}<{remaining}]",
-                    delay=_BAR_DELAY,
-                    leave=False,
-                    disable=not progress,
-                ) as bar,
-            ):
-                loop = Loop(schedule, simulators, executor, workers, batch_size, asynchronous, bar)
-                return loop.run()
+            return Loop(schedule, simulators, pool, batch_size, asynchronous, catch, progress).run()
         except BaseException as error:
             error.study = self  # type: ignore[attr-defined]
             error.add_note(
                 "The values so far are kept in this exception's `study` (at a prompt, "
                 "sys.last_value.study): read its X and Y, call result(), or go on with run(f)."
             )
+            if count := sum(len(ids) for ids, _ in schedule.unsaved):
+                error.add_note(
+                    f"{count} value(s) did not reach the journal. The study's next run(f) saves "
+                    "them first, without evaluating them again."
+                )
             raise
 
     def _known(self, id: int) -> int:
