@@ -13,8 +13,10 @@ from pn_torch.acquisition import (
     qDOptimality,
     qEOptimality,
     qInformationGain,
+    qSimulated,
     qUncertaintySampling,
 )
+from pn_torch.criteria import FiniteProblem, SimulatedProblem
 from pn_torch.embeddings import embedding_method, kernel_mean, kernel_variance, register_embedding
 from pn_torch.estimate import Result
 from pn_torch.functionals import Evaluation, Functional, Integral
@@ -29,7 +31,13 @@ from pn_torch.measures import (
     UniformSphere,
     as_measure,
 )
-from pn_torch.models import FunctionalGP, IntegratedModel, PolynomialMean, posterior_of
+from pn_torch.models import (
+    FunctionalGP,
+    IntegratedModel,
+    LinearRegression,
+    PolynomialMean,
+    posterior_of,
+)
 from pn_torch.quadrature import integrate, integrate_data, integrate_model
 from pn_torch.study import IntegrandError, JournalError, Study, Trial
 
@@ -38,6 +46,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Empirical",
     "Evaluation",
+    "FiniteProblem",
     "Functional",
     "FunctionalGP",
     "Gaussian",
@@ -46,11 +55,13 @@ __all__ = [
     "IntegratedModel",
     "JournalError",
     "Lebesgue",
+    "LinearRegression",
     "Measure",
     "Mixture",
     "PolynomialMean",
     "Product",
     "Result",
+    "SimulatedProblem",
     "Study",
     "Trial",
     "Uniform",
@@ -64,8 +75,8 @@ __all__ = [
     "kernel_variance",
     "kernels",
     "losses",
-    "optimal_design",
     "operators",
+    "optimal_design",
     "posterior_of",
     "qAOptimality",
     "qBPN",
@@ -74,6 +85,7 @@ __all__ = [
     "qDOptimality",
     "qEOptimality",
     "qInformationGain",
+    "qSimulated",
     "qUncertaintySampling",
     "register_embedding",
     "test_functions",

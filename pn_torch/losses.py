@@ -17,7 +17,7 @@ from torch import Tensor
 
 from pn_torch.tensors import EPS, TINY, ArrayLike, as_covariance, as_points, as_tensor, check_finite
 
-__all__ = ["Custom", "ErrorLoss", "Loss", "Norm", "Pinball", "SquaredError", "ZeroOne"]
+__all__ = ["Custom", "Loss", "Norm", "Pinball", "SquaredError", "ZeroOne"]
 
 #: A :class:`Loss`, or a function of the truth and the act.
 LossLike: TypeAlias = Callable[[Tensor, Tensor], Tensor]
@@ -51,7 +51,8 @@ class Loss(ABC):
         draws, weights = draws.detach(), weights.detach()
         mean = _mean(draws, weights)
         levels = (torch.arange(_STARTS).to(draws) + 0.5) / _STARTS
-        starts = _ranked(draws, draws[..., :1], weights, levels)
+        few = draws.shape[-2] <= 4 * _STARTS
+        starts = draws if few else _ranked(draws, draws[..., :1], weights, levels)
         best, least = self._best_of([mean, *starts.unbind(-2)], draws, weights)
         spread = _mean((draws - mean.unsqueeze(-2)).square(), weights).sqrt()
         start, step = best, torch.zeros_like(best, requires_grad=True)
@@ -80,6 +81,11 @@ class Custom(Loss):
     Args:
         function: Maps the truth and the act, each ``... x t``, to ``...``.
         actions: ``K x t`` acts to choose from, if not every vector is one.
+
+    Example:
+        >>> alarm = pn.losses.Custom(lambda x, a: 9 * x * (1 - a) + (1 - x) * a, actions=[0, 1])
+        >>> alarm.bayes_act(torch.tensor([[0.0], [1.0]]), torch.tensor([0.8, 0.2])).item()
+        1.0
     """
 
     def __init__(self, function: LossLike, actions: ArrayLike = None) -> None:
@@ -93,13 +99,13 @@ class Custom(Loss):
 
     def __call__(self, x: Tensor, a: Tensor) -> Tensor:
         shape = torch.broadcast_shapes(x.shape[:-1], a.shape[:-1])
-        value = self.function(x.expand(*shape, -1), a.expand(*shape, -1)).to(x)
-        if value.shape not in (shape, (*shape, 1)):
+        value = self.function(x.expand(*shape, -1), a.expand(*shape, -1))
+        if not isinstance(value, Tensor) or value.shape not in (shape, (*shape, 1)):
             raise ValueError(
-                "A loss must reduce the last dimension, from `... x t` to `...`, but it mapped "
-                f"{(*shape, x.shape[-1])} to {tuple(value.shape)}."
+                "A loss must reduce the last dimension of two tensors, from `... x t` to `...`, "
+                f"but it mapped {(*shape, x.shape[-1])} to {getattr(value, 'shape', type(value))}."
             )
-        return value.reshape(shape)
+        return value.to(x).reshape(shape)
 
     def bayes_act(self, draws: Tensor, weights: Tensor) -> Tensor:
         if self.actions is None:
@@ -108,7 +114,7 @@ class Custom(Loss):
 
 
 class ErrorLoss(Loss):
-    """A loss that depends only on the weighted error (x - a) R.
+    """A loss that depends only on the weighted error (x - a) R, with Gaussian closed forms.
 
     Unless :meth:`log_risk` says otherwise, the loss grows with a norm of that error. The mean of
     a Gaussian is then its Bayes act (Anderson's lemma).
@@ -130,6 +136,14 @@ class ErrorLoss(Loss):
     def log_risk(self, variances: Tensor) -> Tensor | None:
         """As :meth:`log_expected`, for the Bayes act in place of the mean."""
         return self.log_expected(variances)
+
+    def log_along(self, errors: Tensor, dim: int) -> Tensor:
+        """log E loss(r e) over r ~ chi(dim), for each of the ``... x r`` weighted errors e.
+
+        A Gaussian error is A u r, for a uniform direction u. Integrating the radius r out leaves
+        less noise in a Monte Carlo average, and no jumps.
+        """
+        raise NotImplementedError(f"{type(self).__name__} needs log_expected or log_along.")
 
     def __call__(self, x: Tensor, a: Tensor) -> Tensor:
         return self.of_error(weigh(x - a, self.root))
@@ -176,14 +190,22 @@ class Norm(ErrorLoss):
             weight = _weights(weight)
             self.root = weight ** (1 / p) * (weight > 0)
 
-    def of_error(self, error: Tensor) -> Tensor:
+    def _norm(self, error: Tensor) -> Tensor:
         if self.p <= 2:
-            return torch.linalg.vector_norm(error, self.p, dim=-1) ** self.power
+            return torch.linalg.vector_norm(error, self.p, dim=-1)
         norm = error.abs().amax(-1)
         if math.isfinite(self.p):
             unit = norm.detach().clamp_min(TINY)  # so that high powers stay in range
             norm = unit * torch.linalg.vector_norm(error / unit.unsqueeze(-1), self.p, dim=-1)
-        return norm**self.power
+        return norm
+
+    def of_error(self, error: Tensor) -> Tensor:
+        return self._norm(error) ** self.power
+
+    def log_along(self, errors: Tensor, dim: int) -> Tensor:
+        q = self.power
+        moment = q / 2 * math.log(2) + math.lgamma((dim + q) / 2) - math.lgamma(dim / 2)
+        return q * self._norm(errors).clamp_min(TINY).log() + moment
 
     def log_expected(self, variances: Tensor) -> Tensor | None:
         q = self.power
@@ -214,6 +236,15 @@ class ZeroOne(ErrorLoss):
             return None
         return math.log(2) + torch.special.log_ndtr(-self.epsilon / variances[..., 0].sqrt())
 
+    def log_along(self, errors: Tensor, dim: int) -> Tensor:
+        a, x = dim / 2, self.epsilon**2 / 2 / errors.square().sum(-1).clamp_min(TINY**0.5)
+        x = x.clamp_min(TINY)
+        tail = torch.special.gammaincc(x.new_tensor(a), x)
+        # Where the chi-squared tail underflows, its leading term still ranks designs.
+        far = tail < 1e-290
+        leading = a * x.log() - x - math.lgamma(a) - torch.where(far, x - a + 1, 1.0).log()
+        return torch.where(far, leading, torch.where(far, 1.0, tail).log())
+
 
 class Pinball(ErrorLoss):
     """The sum of level (x_i - a_i) where the answer is too low, and (1 - level) (a_i - x_i) else.
@@ -243,6 +274,19 @@ class Pinball(ErrorLoss):
 def as_loss(loss: LossLike | None) -> Loss:
     """A :class:`Loss` as it is, a function as :class:`Custom`, and ``None`` as squared error."""
     return SquaredError() if loss is None else loss if isinstance(loss, Loss) else Custom(loss)
+
+
+def as_quantity(transform: Callable[[Tensor], Tensor] | None, draws: Tensor, name: str) -> Tensor:
+    """The ``... x k`` quantity that a loss compares, from ``... x t`` draws."""
+    if transform is None:
+        return draws
+    values = transform(draws)
+    if not isinstance(values, Tensor) or draws.shape[:-1] not in (values.shape, values.shape[:-1]):
+        raise ValueError(
+            f"{name} must map a tensor `... x t` to `...` or `... x k`, but it mapped "
+            f"{tuple(draws.shape)} to {getattr(values, 'shape', type(values).__name__)}."
+        )
+    return values.to(draws).reshape(*draws.shape[:-1], -1)
 
 
 def weigh(values: Tensor, root: Tensor | None) -> Tensor:

@@ -11,6 +11,7 @@ from pn_torch.acquisition.classical import (
 )
 from pn_torch.acquisition.design import optimal_design
 from pn_torch.acquisition.risk import qBayesRisk, qBPN
+from pn_torch.acquisition.simulated import qSimulated
 
 __all__ = [
     "DesignAcquisition",
@@ -22,5 +23,6 @@ __all__ = [
     "qDOptimality",
     "qEOptimality",
     "qInformationGain",
+    "qSimulated",
     "qUncertaintySampling",
 ]

@@ -23,11 +23,11 @@ from pn_torch.models.conditioned import Observation
 from pn_torch.models.view import as_process, default_observe
 from pn_torch.tensors import EPS, ArrayLike, as_points, as_tensor, check_finite, map_tensors
 
-# Candidates are scored in batches of about this many numbers.
-_BATCH = 2**20
+# Candidates are scored in batches of about this many numbers, for this typical amount of data.
+_BATCH, _DATA = 2**20, 256
 
 # Beyond the logarithm of any float64, so an infinite criterion ranks below every finite one.
-_LOG_INFINITY = 1500.0
+LOG_INFINITY = 1500.0
 
 
 class DesignAcquisition(AcquisitionFunction):
@@ -53,6 +53,12 @@ class DesignAcquisition(AcquisitionFunction):
 
     #: Whether the criterion is a multiple of the sum of the weighted target's variances.
     is_trace = False
+
+    #: Whether it is a smooth, increasing function of the target's covariance. A user's own loss
+    #: or transform may have jumps.
+    is_analytic = True
+
+    _before: Tensor | None
 
     def __init__(
         self,
@@ -95,7 +101,7 @@ class DesignAcquisition(AcquisitionFunction):
     def set_X_pending(self, X_pending: ArrayLike = None) -> None:
         """Count ``n x d`` points as observed, though their values are not yet known."""
         self.X_pending = None if X_pending is None else self._points(X_pending).detach()
-        self.belief = self._present
+        self.belief, self._before = self._present, None
         if self.X_pending is not None and self.X_pending.shape[-2]:
             self.belief = self._present.planning(self.observation(self.X_pending))
 
@@ -128,14 +134,17 @@ class DesignAcquisition(AcquisitionFunction):
             raise ValueError("cost_model must give one positive cost for each point.")
         return cost.reshape(X.shape[:-1]).to(X)
 
+    def batch_size(self, X: Tensor) -> int:
+        """How many candidates like the ``q x d`` points ``X`` are scored at a time."""
+        q = self.observe(X).size(self._present.process.num_outputs)
+        t = self._present.variances.shape[-1]
+        return max(1, _BATCH // (t * (q + self._draws_held()) + q * (q + _DATA)))
+
     def _evaluate(self, X: Tensor) -> tuple[Tensor, Tensor]:
         """The finite log criterion, ``R x [batch]``, and ``[batch]`` flags for an infinite one."""
         if not self._batched and X.shape[:-2].numel() > 1:
             flat, shape = X.flatten(end_dim=-3), X.shape[:-2]
-            q = self.observe(flat[0]).size(self._present.process.num_outputs)
-            t = self._present.variances.shape[-1]
-            step = max(1, _BATCH // (t * (q + self._draws_held()) + q * (q + 256)))
-            if step < len(flat):
+            if (step := self.batch_size(flat[0])) < len(flat):
                 logs, flags = zip(*map(self._evaluate, flat.split(step)))
                 return torch.cat(logs, 1).unflatten(1, shape), torch.cat(flags).view(shape)
         forecast = Forecast(self.belief, self.observation(X))
@@ -153,9 +162,11 @@ class DesignAcquisition(AcquisitionFunction):
         value = -_log_mean(logs)
         if self.cost_model is not None:
             now = self.belief.unchanged
-            fall = self._log_fall(_log_mean(self._log_criterion(now)), -value)
+            if self._before is None:
+                self._before = _log_mean(self._log_criterion(now))
+            fall = self._log_fall(self._before, -value)
             value = torch.where(self._improper(now), value, fall) - self.cost(X).sum(-1).log()
-        value = value - _LOG_INFINITY * improper
+        value = value - LOG_INFINITY * improper
         # BoTorch's optimisers need a graph, even from a loss that has no gradient.
         return value if value.requires_grad else value + 0 * X.sum((-2, -1))
 

@@ -47,12 +47,7 @@ class qCOptimality(qAOptimality):
         return root if self._c is None else self._c.detach()
 
 
-class _OfCovariance(DesignAcquisition):
-    def _draws_held(self) -> int:
-        return self.belief.scale.shape[-1]
-
-
-class qDOptimality(_OfCovariance):
+class qDOptimality(DesignAcquisition):
     """The D-criterion det(Λ^1/2 Σ Λ^1/2), over the range of Λ if it is singular.
 
     It is the limit of the Bayes risk under :class:`~pn_torch.losses.ZeroOne` for a small ball.
@@ -62,14 +57,17 @@ class qDOptimality(_OfCovariance):
         return forecast.log_det().unsqueeze(0)
 
 
-class qEOptimality(_OfCovariance):
+class qEOptimality(DesignAcquisition):
     """The E-criterion: the largest eigenvalue of Λ^1/2 Σ Λ^1/2."""
+
+    def _draws_held(self) -> int:
+        return self.belief.scale.shape[-1]
 
     def _log_criterion(self, forecast: Forecast) -> Tensor:
         return torch.linalg.eigvalsh(forecast.covariance)[..., -1].log().unsqueeze(0)
 
 
-class qInformationGain(_OfCovariance):
+class qInformationGain(DesignAcquisition):
     """The expected information gain about the target, (log det Σ_0 - log det Σ) / 2 nats.
 
     ``acqf(X)`` is the gain from ``X`` and ``X_pending``, and ``criterion(X)`` is minus that, as in

@@ -19,7 +19,10 @@ from pn_torch.models.view import training_data
 from pn_torch.tensors import ArrayLike, as_count, map_tensors
 
 # Candidates for rank-one updates, for one greedy step otherwise, and for one exchange.
-_POOL, _SHORTLIST, _NEIGHBOURS = 4096, 256, 64
+_POOL, _SHORTLIST, _NEIGHBOURS = 4096, 128, 24
+
+# The most times that each node is exchanged.
+_SWEEPS = 6
 
 # A longer sequential design is not refined by default: the pool is then fine enough.
 _REFINED = 32
@@ -43,8 +46,8 @@ def optimal_design(
     Args:
         acqf: An acquisition function that takes any q and ``X_pending``. It is left unchanged.
         space: A measure, whose support is searched, or ``2 x d`` bounds. ``pn.Empirical(points)``
-            is a finite set of candidates. For a ``MultiOutputGP`` each node's output is chosen
-            too, and comes back in the model's task column.
+            is a finite set of candidates. For a ``MultiOutputGP`` or a ``MultiTaskGP`` each
+            node's output is chosen too, and comes back in the model's task column.
         n: The number of nodes.
         sequential: Whether each node stays where it was best when it was chosen.
         seed: Fixes the candidates.
@@ -75,12 +78,11 @@ class _Search:
         self, acqf: AcquisitionFunction, space: Measure, n: int, seed: int, maxiter: int
     ) -> None:
         if isinstance(acqf, DesignAcquisition):
-            process, column = acqf.belief.process, getattr(acqf.model, "task_feature", None)
             if acqf.belief.variances.ndim > 1:
                 raise ValueError("optimal_design needs one model, not a batch of them.")
-            space = space.to(process.noise.device)
-            if column is not None and acqf.observes_values and space.dim == process.dim:
-                space = with_outputs(space, column, process.num_outputs)
+            space = space.to(acqf.belief.scale.device)
+            if acqf.observes_values:
+                space = with_outputs(space, acqf.model, acqf.belief.process)
         self.acqf, self.space, self.maxiter = acqf, space, maxiter
         self.random = np.random.default_rng(seed)
         self.taken = _taken(acqf, space)
@@ -91,6 +93,9 @@ class _Search:
                 f"Cannot choose {n} different nodes: the space has only {len(self.pool)} that are "
                 "neither observed nor pending."
             )
+        # Where candidates are cheap, a whole batch of them costs little more than a few.
+        cheap = isinstance(acqf, DesignAcquisition) and n > 0
+        self.shortlist = max(_SHORTLIST, acqf.batch_size(pool[:1]) // 4 if cheap else 0)
 
     def given(self, fixed: Tensor) -> AcquisitionFunction:
         """A copy of the acquisition function with ``fixed`` pending too."""
@@ -113,7 +118,7 @@ class _Search:
                 X = torch.cat([X, rank_one_greedy(acqf, pool, missing)])
                 continue
             if not isinstance(self.space, Empirical):
-                pool = pool.roll(-len(X) * _SHORTLIST, 0)[:_SHORTLIST]
+                pool = pool.roll(-len(X) * self.shortlist, 0)[: self.shortlist]
             X = torch.cat([X, self.best(acqf, pool.unsqueeze(-2))])
         return X[len(fixed) :]
 
@@ -123,7 +128,8 @@ class _Search:
             return start
         acqf = self.given(fixed)
         X = self.descend(acqf, start)
-        X = self.exchange(fixed, start) if X is None else X
+        if X is None or not getattr(acqf, "is_analytic", True):
+            X = self.exchange(fixed, start if X is None else X)
         new = is_new(X, torch.cat([self.taken, fixed]))
         options = [X]
         if not new.all():
@@ -177,7 +183,7 @@ class _Search:
     def exchange(self, fixed: Tensor, start: Tensor) -> Tensor:
         """Replace each node in turn by the best of some near and some far points."""
         X, n, unchanged = start.clone(), len(start), 0
-        for step in range(min(self.maxiter, 8 * n)):
+        for step in range(min(self.maxiter, _SWEEPS * n)):
             i = step % n
             others = torch.cat([fixed, X[:i], X[i + 1 :]])
             options = torch.cat([X[i : i + 1], self.alternatives(X[i])])
@@ -191,7 +197,7 @@ class _Search:
 
     def alternatives(self, x: Tensor) -> Tensor:
         """Points of the support at every distance from ``x``; all of a small pool."""
-        if len(self.pool) <= _SHORTLIST:
+        if len(self.pool) <= self.shortlist:
             return self.pool
         radii = np.geomspace(1e-3, 0.5, _NEIGHBOURS)[:, None]
         steps = x.new_tensor(radii * self.random.standard_normal((_NEIGHBOURS, len(x))))

@@ -6,18 +6,20 @@ import torch
 from torch import Tensor
 
 from pn_torch.acquisition.base import DesignAcquisition
+from pn_torch.acquisition.classical import qUncertaintySampling
 from pn_torch.losses import weigh
 from pn_torch.models.process import ROUNDING_FLOOR
 from pn_torch.tensors import EPS, TINY
 
 
 def has_rank_one_updates(acqf: object, pool: Tensor) -> bool:
-    """Whether a node adds one number, to a proper belief, under a sum of variances."""
-    if not (isinstance(acqf, DesignAcquisition) and acqf.is_trace):
+    """Whether a node adds one number, to a proper belief, and a sum of variances ranks it."""
+    if not isinstance(acqf, DesignAcquisition) or isinstance(acqf, qUncertaintySampling):
         return False
-    target = acqf.belief.target
-    size = acqf.observe(pool[:1]).size(acqf.belief.process.num_outputs)
-    return size == 1 and not target.basis.shape[-1]
+    belief = acqf.belief
+    scalar = acqf.is_analytic and belief.scale.shape[-1] == 1 and acqf.cost_model is None
+    size = acqf.observe(pool[:1]).size(belief.process.num_outputs)
+    return (acqf.is_trace or scalar) and size == 1 and not belief.target.basis.shape[-1]
 
 
 def rank_one_greedy(acqf: DesignAcquisition, pool: Tensor, n: int) -> Tensor:
@@ -26,6 +28,7 @@ def rank_one_greedy(acqf: DesignAcquisition, pool: Tensor, n: int) -> Tensor:
     This is a Cholesky factorisation of the candidates' covariance that pivots on the fall in the
     target's variance. Once that is lost in rounding, the pool's own order decides.
     """
+    pool = pool.mT.contiguous().mT  # kernels read one input at a time
     belief, seen = acqf.belief, acqf.observation(pool)
     marginal = belief.process(seen.functional)
     cross = weigh(marginal.cross(belief.target), belief.root).mT.clone().contiguous()

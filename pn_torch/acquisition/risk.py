@@ -37,7 +37,9 @@ class _ExpectedLoss(DesignAcquisition):
         super().__init__(
             model, target, self._risk.loss, observe, X_pending, cost_model, noise=noise
         )
+        self._risk.probe(self._present)
         self.is_trace = isinstance(self._risk.of_error, SquaredError)
+        self.is_analytic = self._risk.of_error is not None
 
     def _root(self) -> Tensor | None:
         return None if self._risk.of_error is None else self._risk.of_error.root

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import singledispatch
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from pn_torch.measures import (
     UniformSphere,
     as_measure,
 )
+from pn_torch.models.process import Process
 from pn_torch.models.repeats import first_rows
 from pn_torch.tensors import ArrayLike, as_tensor, check_finite
 
@@ -41,10 +43,25 @@ def as_space(space: MeasureLike | ArrayLike) -> Measure:
     return Product(*(Uniform(a, b) if a < b else Empirical(a) for a, b in zip(lower, upper)))
 
 
-def with_outputs(space: Measure, column: int, count: int) -> Measure:
-    """``space`` with one more input at ``column``: the index of one of ``count`` outputs."""
-    order = [*range(column), space.dim, *range(column, space.dim)]
-    return Product(space, Empirical(torch.arange(count, device=space.device))).marginal(order)
+def with_outputs(space: Measure, model: Any, process: Process) -> Measure:
+    """``space`` with the outputs' labels in the task column, if the model has one."""
+    column = getattr(model, "task_feature", getattr(model, "_task_feature", None))
+    if column is None:
+        return space
+    labels = getattr(model, "_output_tasks", range(process.num_outputs))
+    labels, dim = process.noise.new_tensor(list(labels)), process.dim
+    column %= dim + 1
+    if space.dim == dim + 1 and isinstance(space, Uniform):  # bounds that span the task column
+        labels = labels[(space.lower[column] <= labels) & (labels <= space.upper[column])]
+        space = space.marginal([i for i in range(dim + 1) if i != column])
+    if space.dim != dim:
+        return space
+    order = [*range(column), dim, *range(column, dim)]
+    if isinstance(space, Empirical):
+        points = space.points[space.weights > 0]
+        pairs = [points.repeat(len(labels), 1), labels.repeat_interleave(len(points))[:, None]]
+        return Empirical(torch.cat(pairs, dim=-1)[:, order])
+    return Product(space, Empirical(labels)).marginal(order)
 
 
 def candidates(space: Measure, count: int, seed: int) -> Tensor:

@@ -39,6 +39,9 @@ class Estimate:
         first, second = (estimate.replicates.movedim(0, -1) for estimate in (self, other))
         return Estimate((first - second).movedim(-1, 0))
 
+    def __neg__(self) -> Estimate:
+        return Estimate(-self.replicates)
+
     def __repr__(self) -> str:
         pairs = zip(self.mean.flatten().tolist(), self.standard_error.flatten().tolist())
         return f"Estimate({', '.join(f'{mean:.6g} ± {error:.2g}' for mean, error in pairs)})"

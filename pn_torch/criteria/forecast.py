@@ -13,7 +13,7 @@ from pn_torch.models.conditioned import Conditioned, Observation
 from pn_torch.models.process import ROUNDING_FLOOR, Marginal, Process
 from pn_torch.solvers.cholesky import check_size, cholesky, solve_triangular
 from pn_torch.solvers.dense import Projection
-from pn_torch.tensors import EPS, TINY
+from pn_torch.tensors import EPS, TINY, join
 
 
 class Belief:
@@ -77,6 +77,12 @@ class Belief:
         spread, vectors = (values + rounding).flip(-1).sqrt().unsqueeze(-2), vectors.flip(-1)
         return (unit * vectors * spread).mT, vectors / spread / unit
 
+    @cached_property
+    def log_det(self) -> Tensor:
+        """``[batch]``, the log determinant of the covariance."""
+        values = (self.principal[0].square() / self.scale.unsqueeze(-2)).sum(-1)
+        return (values.log() + self.scale.log()).sum(-1)
+
 
 class Forecast:
     """A belief's covariance after an observation: a Schur complement, free of the values.
@@ -125,12 +131,29 @@ class Forecast:
         diagonal = torch.eye(covariance.shape[-1], dtype=torch.bool, device=covariance.device)
         return torch.where(diagonal, self.variances.unsqueeze(-1), covariance)
 
+    @cached_property
+    def _whitened(self) -> tuple[Tensor, Tensor]:
+        """W, what is explained of the whitened target, and the Cholesky factor of I - W W^T."""
+        share = self.projection.explained @ self.belief.principal[1]
+        eye = torch.eye(share.shape[-2]).to(share)
+        return share, cholesky(eye - share @ share.mT, eye.diagonal(), tries=18)
+
     def log_det(self) -> Tensor:
-        """``[batch]``, the log determinant of :attr:`covariance`."""
-        if self.variances.shape[-1] == 1:
+        """``[batch]``, the log determinant of :attr:`covariance`.
+
+        The determinant lemma gives the change. It costs O(t^2 q), and stays smooth where the
+        present covariance is singular to rounding, as that of a grid of values often is.
+        """
+        if self.belief.scale.shape[-1] == 1:
             return self.variances[..., 0].log()
-        factor = cholesky(self.covariance, self.belief.scale, tries=18)
-        return 2 * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+        share, rest = self._whitened
+        total = self.belief.log_det + 2 * rest.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+        if self.projection.unknown.shape[-2]:
+            added = self.projection.unknown @ self.belief.principal[1]
+            both = join([added.mT, solve_triangular(rest, share @ added.mT)], dim=-2)
+            eye = torch.eye(both.shape[-1]).to(both)
+            total = total + torch.linalg.slogdet(eye + both.mT @ both).logabsdet
+        return total
 
     @property
     def error_dim(self) -> int:
@@ -143,13 +166,11 @@ class Forecast:
         Draws from the present covariance get a low-rank correction (the square-root update of
         Kalman filtering). That costs O(S t q) for ``q`` observations, and is smooth in the nodes.
         """
-        (root, inverse), (explained, unknown) = self.belief.principal, self.projection
+        (share, rest), (explained, unknown) = self._whitened, self.projection
         extra, own = normal.split(list(unknown.shape[-2:]), dim=-1)
-        share = explained @ inverse
         eye = torch.eye(share.shape[-2]).to(share)
-        rest = cholesky(eye - share @ share.mT, eye.diagonal(), tries=18)
         correction = own @ share.mT @ solve_triangular(eye + rest, explained, transposed=True)
-        errors = own @ root - correction
+        errors = own @ self.belief.principal[0] - correction
         return errors + extra @ unknown if unknown.shape[-2] else errors
 
     @cached_property
@@ -162,5 +183,7 @@ class Forecast:
                 "determine the unknown mean. Add observations, or give the model a mean_module "
                 "such as ZeroMean()."
             )
-        batch = self.projection.explained.shape[:-2]
-        return torch.cat([f.projection.explained.expand(*batch, -1, -1) for f in forecasts], -2)
+        root = join([forecast.projection.explained for forecast in forecasts], dim=-2)
+        # Fewer variables make quasi-random draws more even.
+        tall = root.shape[-2] > root.shape[-1]
+        return cholesky(root.mT @ root, self.belief.scale).mT if tall else root

@@ -2,7 +2,15 @@
 
 from pn_torch.models.functional_gp import FunctionalGP
 from pn_torch.models.integrated import IntegratedModel
+from pn_torch.models.linear import LinearRegression
 from pn_torch.models.means import PolynomialMean
 from pn_torch.models.view import as_process, posterior_of
 
-__all__ = ["FunctionalGP", "IntegratedModel", "PolynomialMean", "as_process", "posterior_of"]
+__all__ = [
+    "FunctionalGP",
+    "IntegratedModel",
+    "LinearRegression",
+    "PolynomialMean",
+    "as_process",
+    "posterior_of",
+]
