@@ -22,6 +22,7 @@ from pn_torch.embeddings import registered_kernels
 from pn_torch.kernels import (
     BrownianKernel,
     ProductMaternKernel,
+    ShiftInvariantKernel,
     SphereRBFKernel,
     SphereSobolevKernel,
     StandardizedKernel,
@@ -107,6 +108,9 @@ KERNELS = {
     "RQKernel": lambda: make(ard(gk.RQKernel), alpha=0.4),
     "BrownianKernel": BrownianKernel,
     "PeriodicKernel": lambda: make(ard(gk.PeriodicKernel), period_length=[3.0, 4.0]),
+    "ShiftInvariantKernel": lambda: make(
+        ShiftInvariantKernel(4, ard_num_dims=2), weights=[0.2, 0.1]
+    ),
     "SpectralMixtureKernel": spectral,
     "CosineKernel": lambda: make(gk.CosineKernel(active_dims=[1]), period_length=1.3),
     "ConstantKernel": lambda: gk.ConstantKernel().double(),
@@ -122,7 +126,12 @@ KERNELS = {
     ),
 }
 ELSEWHERE = {SphereRBFKernel, SphereSobolevKernel, StandardizedKernel}
-ROUGHNESS = {"MaternKernel": 2e-5, "ProductMaternKernel": 2e-6, "BrownianKernel": 2e-3}
+ROUGHNESS = {
+    "MaternKernel": 2e-5,
+    "ProductMaternKernel": 2e-6,
+    "BrownianKernel": 2e-3,
+    "ShiftInvariantKernel": 1e-7,
+}
 
 
 def product_rule(*rules):
@@ -177,7 +186,7 @@ POINTS = tensor([[0.4, 0.7], [1.0, 0.0], [1.9, -0.9]])
 
 def test_every_registered_kernel_is_tested():
     ours = {k for k in registered_kernels() if k.__module__.startswith(("gpytorch", "pn_torch"))}
-    assert {k.__name__ for k in ours - ELSEWHERE} <= {*KERNELS, "ShiftInvariantKernel"}
+    assert {k.__name__ for k in ours - ELSEWHERE} <= set(KERNELS)
 
 
 @pytest.mark.parametrize("measure_name", MEASURES)

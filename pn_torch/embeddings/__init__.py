@@ -8,6 +8,7 @@ from pn_torch.embeddings import (  # noqa: F401
     polynomial,
     radial,
     rbf,
+    shift_invariant,
     sphere,
     structure,
 )

@@ -2,12 +2,14 @@
 
 from pn_torch.kernels.brownian import BrownianKernel
 from pn_torch.kernels.matern import ProductMaternKernel
+from pn_torch.kernels.shift_invariant import ShiftInvariantKernel
 from pn_torch.kernels.sphere import SphereRBFKernel, SphereSobolevKernel
 from pn_torch.kernels.standardized import StandardizedKernel
 
 __all__ = [
     "BrownianKernel",
     "ProductMaternKernel",
+    "ShiftInvariantKernel",
     "SphereRBFKernel",
     "SphereSobolevKernel",
     "StandardizedKernel",

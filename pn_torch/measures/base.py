@@ -12,6 +12,7 @@ import torch
 from scipy.stats import qmc
 from torch import Tensor
 
+from pn_torch.measures.lattice import lattice_points
 from pn_torch.tensors import EPS, ArrayLike, TensorTree, as_count, as_points, join, tensors_in
 
 #: A :class:`Measure`, a ``torch.distributions.Distribution`` or a frozen SciPy distribution.
@@ -70,8 +71,8 @@ class Measure(TensorTree, ABC):
         Args:
             n: The number of points.
             seed: Makes the points reproducible. Without it, torch's generator supplies one.
-            method: ``"random"``, ``"sobol"`` (scrambled) or ``"lhs"`` (Latin hypercube). The
-                sphere also has ``"fibonacci"``.
+            method: ``"random"``, ``"sobol"`` (scrambled), ``"lhs"`` (Latin hypercube) or
+                ``"lattice"`` (shifted; whole if n is 2^k). The sphere also has ``"fibonacci"``.
         """
         return self.from_unit(unit_points(n, self.unit_dim, seed, method).to(self.device))
 
@@ -181,9 +182,12 @@ def unit_points(n: int, dim: int, seed: int | None, method: str) -> Tensor:
         U = qmc.LatinHypercube(dim, seed=seed).random(n)
     elif method == "sobol":
         U = qmc.Sobol(dim, bits=52, seed=seed).random_base2(max(n - 1, 0).bit_length())[:n]
+    elif method == "lattice":
+        U = lattice_points(n, torch.from_numpy(np.random.default_rng(seed).random(dim))).numpy()
     else:
         raise ValueError(
-            f"method must be 'random', 'sobol', 'lhs' or, on the sphere, 'fibonacci': {method!r}."
+            "method must be 'random', 'sobol', 'lhs', 'lattice' or, on the sphere, 'fibonacci', "
+            f"but is {method!r}."
         )
     return torch.as_tensor(U).clamp(EPS, 1 - EPS)
 

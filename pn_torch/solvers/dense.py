@@ -58,8 +58,11 @@ class DenseSolver:
     """
 
     def __init__(self, factor: Tensor, basis: Tensor) -> None:
-        self.factor, self.basis = factor, basis
-        self.whitened_basis = self.whiten(basis)
+        self.factor = factor
+        self._solve_basis(basis)
+
+    def _solve_basis(self, basis: Tensor) -> None:
+        self.basis, self.whitened_basis = basis, self.whiten(basis)
         n, p = basis.shape[-2:]
         #: The projector onto the coefficients that the observations leave open, if there are any.
         self._open = _null_projector(basis)
@@ -83,6 +86,12 @@ class DenseSolver:
     def whiten(self, right: Tensor, transposed: bool = False) -> Tensor:
         """L^-1 B or L^-T B, for the root L of K."""
         return solve_triangular(self.factor, right, transposed)
+
+    def _log_det_covariance(self) -> Tensor:
+        return 2 * self.factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+
+    def _inverse(self) -> Tensor:
+        return torch.cholesky_inverse(self.factor)
 
     def extend(
         self, cross: Tensor, covariance: Tensor, basis: Tensor, scale: Tensor, noise: Tensor
@@ -143,9 +152,8 @@ class DenseSolver:
     @cached_property
     def log_det(self) -> Tensor:
         """log |K| + log |H^T K^-1 H|, the determinant of the restricted likelihood."""
-        factors = (self.factor, self._upper)
-        first, second = (f.diagonal(dim1=-2, dim2=-1).abs().log().sum(-1) for f in factors)
-        return 2 * (first + second - self._log_padding)
+        mean = self._upper.diagonal(dim1=-2, dim2=-1).abs().log().sum(-1) - self._log_padding
+        return self._log_det_covariance() + 2 * mean
 
     def log_likelihood(self, fit: Fit) -> Tensor:
         """The ``[batch]`` log density of the values, with beta integrated out."""
@@ -158,7 +166,7 @@ class DenseSolver:
         Leaving out observation i gives the residual dual_i / P_ii, with the variance 1 / P_ii.
         """
         mean = self.whiten(self._orthonormal, transposed=True)
-        return torch.cholesky_inverse(self.factor) - mean @ mean.mT
+        return self._inverse() - mean @ mean.mT
 
 
 def _null_projector(basis: Tensor) -> Tensor | None:

@@ -1,0 +1,131 @@
+"""Extensible shifted rank-1 lattices in the unit cube."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pn_torch.tensors import EPS
+
+# search_generator(128), stored so that every machine has the same nodes whatever its rounding.
+_GENERATOR = """
+1 167197 52815 407221 272243 27011 198391 459671 37415 481699 109159 375233 292079 328375 435537
+331707 243283 393735 404373 438719 236399 188405 305803 23247 355457 77285 96621 462761 396685
+410169 181605 119281 156649 430525 1441 406107 237641 5731 507151 346481 166085 40627 149637 429729
+347271 65235 153051 113605 512679 333829 361425 203809 1927 230383 19129 393945 299819 332161 152833
+433071 236855 126641 442107 235955 265471 40671 224093 235449 267933 2311 88413 362701 21601 273919
+512779 136921 329679 396889 108619 191839 224357 518801 475381 320881 118037 100917 109371 32935
+319631 238951 122067 369977 165203 135003 473519 309325 494563 515511 329059 210997 349063 149277
+51925 338971 362659 504909 25413 125227 453301 21003 29855 24441 484343 75859 236451 499729 376035
+81815 275577 461701 21411 405129 379771 19705 246475 487931 459547 417037
+"""
+
+
+def generator(dim: int) -> list[int]:
+    """The generating vector z. Its components past the 128th are odd numbers drawn once."""
+    later = np.random.RandomState(0).randint(2**19, size=dim) * 2 + 1  # a frozen stream
+    return [*map(int, _GENERATOR.split()), *later.tolist()][:dim]
+
+
+def bit_reversal(n: int, device: torch.device | None = None) -> Tensor:
+    """The permutation that reverses the bits of 0, ..., n - 1, for a power of two."""
+    order = torch.zeros(1, dtype=torch.long, device=device)
+    while len(order) < n:
+        order = torch.cat([2 * order, 2 * order + 1])
+    return order
+
+
+def lattice_points(n: int, shift: Tensor) -> Tensor:
+    """The first ``n`` points (phi(i) z + shift) mod 1, for the van der Corput sequence phi.
+
+    The first 2^k points form a shifted lattice, and so does each later block of 2^k.
+
+    Args:
+        n: The number of points.
+        shift: ``[batch] x d``.
+
+    Returns:
+        ``[batch] x n x d``.
+    """
+    size = 2 ** max(n - 1, 0).bit_length()
+    phi = bit_reversal(size, shift.device)[:n].to(shift) / size
+    points = torch.outer(phi, shift.new_tensor(generator(shift.shape[-1]))).frac_()
+    return (points + shift.unsqueeze(-2)).frac_()
+
+
+def lattice_positions(X: Tensor) -> Tensor:
+    """The integers k, each of 0, ..., n - 1 once, with X = (X[0] + k z / n) mod 1 for some z.
+
+    Raises:
+        ValueError: If the ``n x d`` points are not a whole shifted rank-1 lattice, in any order.
+    """
+    n, X = len(X), X.detach()
+    for column in X.unbind(-1) if n > 1 else ():
+        # An input that takes n different values numbers the points.
+        steps = (column - column[0]).mul_(n).round_()
+        positions = steps.long().remainder_(n)
+        if positions.bincount().max() == 1:
+            z = ((X[(positions == 1).byte().argmax()] - X[0]) * n).round()
+            gaps = torch.outer(steps, z).div_(n).add_(X[0]).sub_(X)
+            if gaps.sub_(gaps.round()).abs_().max() < 1e-12 + n * EPS:
+                return positions
+    raise ValueError(
+        f"The {n:,} nodes are not a whole rank-1 lattice in the unit cube. Take 2^k of them from "
+        "pn.Uniform([0] * d, 1).sample(n, seed, 'lattice'), or use FunctionalGP."
+    )
+
+
+def periodize(T: Tensor) -> tuple[Tensor, Tensor]:
+    """Points u(t) in the unit cube and weights J(t) such that f(u(t)) J(t) is periodic in t.
+
+    It has the integral of f. In up to four dimensions, u = t - sin(2 pi t) / (2 pi) in each input
+    and J is its Jacobian, which also damps tails and singularities at the faces. J's variance
+    grows as 1.5^d, so in more dimensions u is the tent 1 - |2 t - 1|, and J = 1.
+
+    Args:
+        T: ``n x d`` points in the unit cube.
+
+    Returns:
+        ``n x d`` points and ``n`` weights.
+    """
+    if T.shape[-1] > 4:
+        return 2 * torch.minimum(T, 1 - T), torch.ones_like(T[:, 0])
+    angle = 2 * math.pi * T
+    return T - angle.sin() / (2 * math.pi), (2 * (angle / 2).sin().square()).prod(-1)
+
+
+def search_generator(dim: int, levels: range = range(6, 21)) -> list[int]:
+    """A generating vector that is good for 2^k points, for every k in ``levels`` at once.
+
+    Each component in turn minimises the largest ratio, over k, of the squared worst-case error
+    to the least that any choice gives. The error is that of the shift-invariant kernel of order 1
+    with the weights min(0.05, 1.5 / j): equal for the first inputs, whose order means nothing.
+    The odd residues modulo 2^k are the powers of 5 and their negatives, so one FFT per level
+    scores all candidates.
+    """
+    top = levels[-1]
+    powers = np.ones(1, dtype=np.int64)
+    while len(powers) < 2 ** (top - 2):
+        powers = np.concatenate([powers, powers * pow(5, len(powers), 2**top) % 2**top])
+    # The points that each level adds, up to their sign: 0, 1/2, 1/4, then 5^b / 2^k.
+    added = [powers[: max(2**k // 4, 1)] % 2**k / 2**k for k in range(top + 1)]
+    kernel = [2 * math.pi**2 * (x * x - x + 1 / 6) for x in added]
+    spectra = [np.fft.rfft(values) for values in kernel]
+    products = [np.ones_like(x) for x in added]
+    generator = []
+    for j in range(1, dim + 1):
+        weight, sums, worst = min(0.05, 1.5 / j), np.zeros(1), np.zeros(1)
+        for k, (product, spectrum) in enumerate(zip(products, spectra)):
+            size = len(product)
+            scores = np.fft.irfft(np.fft.rfft(product).conj() * spectrum, size)
+            own = (1 + (k > 1)) * ((product - 1).sum() + weight * scores)
+            sums, worst = np.resize(sums, size) + own, np.resize(worst, size)
+            if k in levels:
+                worst = np.maximum(worst, sums / sums.min())
+        best = int(worst.argmin()) if j > 1 else 0
+        generator.append(int(min(powers[best], 2**top - powers[best])))
+        products = [p * (1 + weight * np.roll(k, -best)) for p, k in zip(products, kernel)]
+    return generator
