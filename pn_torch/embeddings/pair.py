@@ -149,7 +149,8 @@ def in_chunks(rule: Rule, pair: Pair) -> Tensor:
     """``rule``, a few rows at a time. A symmetric matrix costs one triangle."""
     *_, n, m = pair.shape
     step = max(16, CHUNK * n // max(math.prod(pair.shape), 1))
-    if n <= 2 * step or not pair.is_value:
+    moving = torch.is_grad_enabled() and (pair.a.X.requires_grad or pair.b.X.requires_grad)
+    if n <= 2 * step or not pair.is_value or moving:
         return rule(pair)
     symmetric, result = pair.a is pair.b, None
     for start in range(0, n, step):

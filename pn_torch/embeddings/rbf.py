@@ -22,7 +22,7 @@ from pn_torch.embeddings.separable import (
     separable,
 )
 from pn_torch.functionals import Atom
-from pn_torch.kernels.distance import squared_distance
+from pn_torch.kernels.distance import coordinates, squared_distance
 from pn_torch.measures import Gaussian, NoExactRule, UniformSphere
 
 _HALF_INTEGRAL = math.sqrt(math.pi / 2)
@@ -131,10 +131,32 @@ def _on_sphere(lengthscale: Tensor, pair: Pair) -> Tensor:
     return (-0.5 * ((r - s) / unit) ** 2).exp() * -torch.expm1(-u) / u
 
 
+class _Gram(torch.autograd.Function):
+    """exp(-|a - b|^2 / 2), whose gradient takes one n x m temporary, not several per input."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        columns = coordinates(a, b, diag=False)
+        gram = torch.sub(*next(columns)).square_()
+        tau = torch.empty_like(gram)
+        for x, y in columns:
+            gram.addcmul_(torch.sub(x, y, out=tau), tau)
+        ctx.save_for_backward(a, b, gram.mul_(-0.5).exp_())
+        return gram
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        a, b, gram = ctx.saved_tensors
+        weights = gram * gradient
+        sides = zip(ctx.needs_input_grad, [(weights, a, b), (weights.mT, b, a)])
+        return tuple(w @ y - w.sum(-1, True) * x if needed else None for needed, (w, x, y) in sides)
+
+
 def rbf(lengthscale: Tensor, pair: Pair) -> Tensor:
     """The covariance under an RBF kernel with a ``[batch] x 1 x (1 or d)`` lengthscale."""
     if pair.is_value:
-        return squared_distance(pair.a.X, pair.b.X, lengthscale.double(), False).mul(-0.5).exp_()
+        origin = pair.b.X.detach().flatten(end_dim=-2)[:1].sum(0)
+        return _Gram.apply(*((atom.X - origin) / lengthscale.double() for atom in (pair.a, pair.b)))
     return multiply([RBFFactor(unit) for unit in per_input(lengthscale, pair.dim)], pair)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from torch import Tensor
 from pn_torch.embeddings.pair import Method, Pair, by_linearity
 from pn_torch.embeddings.registry import rule
 from pn_torch.measures import Gaussian, Measure, NoExactRule, Uniform
+from pn_torch.tensors import join
 
 # A factor that needs more panels than this is discretised.
 _MAX_PANELS = 512
@@ -140,6 +142,18 @@ class Stationary(Factor):
     def check_order(self, order: int) -> None:
         """Refuse a derivative that sample paths do not have."""
 
+    @staticmethod
+    def fuse(factors: Sequence[Any]) -> Stationary | None:
+        """One factor with a unit per input, if ``factors`` differ in nothing else."""
+        forms = [(type(factor), vars(factor) | {"unit": None}) for factor in factors]
+        if not all(
+            isinstance(f, Stationary) and form == forms[0] for f, form in zip(factors, forms)
+        ):
+            return None
+        fused = copy.copy(factors[0])
+        fused.unit = join([factor.unit for factor in factors], dim=-1)
+        return fused
+
     def value(self, x: Tensor, y: Tensor) -> Tensor:
         return self.profile((x - y) / self.unit, 0)
 
@@ -155,7 +169,7 @@ class Stationary(Factor):
             return self.blurred((x - measure.mean) / unit, measure.stddev / unit, p) / unit**p
         if not isinstance(measure, Uniform):
             return super().mean(x, p, measure, pair)
-        tau = (x - measure.bounds.mT) / unit  # from the lower and the upper end
+        tau = torch.stack([(x - measure.lower) / unit, (x - measure.upper) / unit])
         if p:
             ends = self.profile(tau, p - 1) / unit**p
         else:
@@ -163,9 +177,9 @@ class Stationary(Factor):
             sign = torch.where(tau < 0, -1.0, 1.0)
             r = sign * tau
             # Far outside, both heads round to their limit, and the tails keep the digits.
-            far = (tau[..., :1] < -1) | (tau[..., 1:] > 1)
+            far = (tau[0] < -1) | (tau[1] > 1)
             ends = sign * torch.where(far, -self.tail(r), self.head(r))
-        return ends.diff() * (unit / (measure.lower - measure.upper))
+        return (ends[1] - ends[0]) * (unit / (measure.lower - measure.upper))
 
     def variance(self, first: Measure, second: Measure, pair: Pair) -> Tensor:
         unit = self.unit
@@ -237,6 +251,13 @@ def multiply(factors: Sequence[Factor], pair: Pair) -> Tensor:
     if len(groups) == 1:
         alike = len({type(factor) for factor in factors}) == 1
         return (factors[0] if alike else Factor).joint(factors, pair)
+    if pair.b.is_value and pair.a.measure:
+        return multiply(factors, pair.swapped()).mT
+    measure = pair.b.measure
+    whole = len(groups) == pair.dim and pair.b.dims == tuple(range(pair.dim))
+    elementwise = whole and pair.a.is_value and isinstance(measure, Uniform | Gaussian)
+    if elementwise and measure and (fused := Stationary.fuse(factors)):
+        return fused.mean(pair.a.X, 0, measure, pair).prod(-1, keepdim=True)
     parts = (
         by_linearity(partial(multiply, [factors[i] for i in group]), pair.select(group))
         for group in groups

@@ -142,6 +142,8 @@ class ConditionedMarginal(Marginal):
     def cross(self, other: Marginal | None) -> Tensor:
         if other is None:
             return self.before.cross(None) - self.projection.reduction()
+        if other is self and self.projection.explained.shape[-1] == 1:
+            return self.cross(None).unsqueeze(-1)  # a batch of 1 x n x 1 products is slow
         assert isinstance(other, ConditionedMarginal)
         return self.before.cross(other.before) - self.projection.reduction(other.projection)
 
