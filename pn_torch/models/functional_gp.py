@@ -132,6 +132,11 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
         self.likelihood = NoiseLikelihood(variances, learn_noise)
         self.to(X)
 
+    @classmethod
+    def construct_inputs(cls, training_data: Any, **options: Any) -> dict[str, Any]:
+        """The constructor's arguments for a BoTorch dataset, as Ax asks for them."""
+        return super().construct_inputs(training_data) | options
+
     @property
     def num_outputs(self) -> int:
         return self._num_outputs
