@@ -1,1 +1,5 @@
 """Pictures. They need Matplotlib, which the ``plot`` extra installs."""
+
+from pn_torch.plotting.design import criterion
+
+__all__ = ["criterion"]
