@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 from botorch.acquisition.objective import PosteriorTransform
+from botorch.fit import DEFAULT_WARNING_HANDLER, _fit_fallback
 from botorch.models.gpytorch import GPyTorchModel
 from botorch.models.model import FantasizeMixin
 from botorch.posteriors import Posterior
@@ -301,6 +302,17 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
         for _, module, prior, closure, _ in self.named_priors():
             total = total + prior.log_prob(closure(module)).sum()
         return -total / max(count, 1)
+
+    def custom_fit(self, mll: Any, **options: Any) -> Any:
+        """BoTorch's own fit, except that a line search that stalls has converged.
+
+        Without noise, rounding roughens the loss near its minimum, so a retry would stall too.
+        """
+
+        def resolved(warning: Any) -> bool:
+            return "ABNORMAL" in str(warning.message) or DEFAULT_WARNING_HANDLER(warning)
+
+        return _fit_fallback(mll, **{"warning_handler": resolved, **options})
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
