@@ -21,6 +21,8 @@ from pn_torch.tensors import ArrayLike, as_count, map_tensors
 # Candidates for rank-one updates, for one greedy step otherwise, and for one exchange.
 _POOL, _SHORTLIST, _NEIGHBOURS = 4096, 128, 24
 
+MAX_NODES = 4096
+
 # The most times that each node is exchanged.
 _SWEEPS = 6
 
@@ -48,7 +50,7 @@ def optimal_design(
         space: A measure, whose support is searched, or ``2 x d`` bounds. ``pn.Empirical(points)``
             is a finite set of candidates. For a ``MultiOutputGP`` or a ``MultiTaskGP`` each
             node's output is chosen too, and comes back in the model's task column.
-        n: The number of nodes.
+        n: The number of nodes, up to 4,096.
         sequential: Whether each node stays where it was best when it was chosen.
         seed: Fixes the candidates.
         maxiter: The most steps in a refinement; 0 keeps the best candidates. The default is 300,
@@ -61,6 +63,11 @@ def optimal_design(
         [0.2, 0.4, 0.6, 0.8]
     """
     n, seed = as_count(n, "n"), as_count(seed, "seed")
+    if n > MAX_NODES:
+        raise ValueError(
+            f"A design of {n:,} nodes is too large: the work grows as n^3, and the limit is "
+            f"{MAX_NODES:,}. Use measure.sample(n, method='sobol')."
+        )
     default = 0 if sequential and n > _REFINED else 300
     maxiter = default if maxiter is None else as_count(maxiter, "maxiter")
     with torch.no_grad():
@@ -86,7 +93,7 @@ class _Search:
         self.acqf, self.space, self.maxiter = acqf, space, maxiter
         self.random = np.random.default_rng(seed)
         self.taken = _taken(acqf, space)
-        pool = candidates(space, max(_POOL, 4 * (n + len(self.taken))), seed)
+        pool = candidates(space, max(_POOL, 4 * n + len(self.taken)), seed)
         self.pool = pool[is_new(pool, self.taken)]
         if len(self.pool) < n:
             raise ValueError(
