@@ -1,0 +1,230 @@
+"""Let Ax generate the trials of an integral. This module needs the ``ax`` extra.
+
+Importing it registers the acquisition functions' input constructors with BoTorch, and the classes
+that a generation strategy holds with Ax's storage.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from ax.adapter.registry import Generators
+from ax.adapter.transforms.base import Transform
+from ax.adapter.transforms.remove_fixed import RemoveFixed
+from ax.core.parameter import RangeParameter
+from ax.core.trial_status import TrialStatus
+from ax.generation_strategy.generation_node import GenerationNode
+from ax.generation_strategy.generation_strategy import GenerationStrategy
+from ax.generation_strategy.generator_spec import GeneratorSpec
+from ax.generation_strategy.transition_criterion import MinTrials
+from ax.generators.torch.botorch_modular.surrogate import SurrogateSpec
+from ax.generators.torch.botorch_modular.utils import ModelConfig
+from ax.storage.botorch_modular_registry import register_acquisition_function, register_model
+from ax.storage.json_store.registry import CORE_DECODER_REGISTRY, CORE_ENCODER_REGISTRY
+from ax.storage.transform_registry import register_transform
+from botorch.acquisition.input_constructors import acqf_input_constructor
+from scipy import stats
+from torch import Tensor
+
+from pn_torch import acquisition as acquisitions
+from pn_torch import measures
+from pn_torch.acquisition import DesignAcquisition, qBPN
+from pn_torch.estimate.result import Result
+from pn_torch.functionals import Functional
+from pn_torch.measures import Continuous, Measure, MeasureLike, Uniform, as_measure
+from pn_torch.models import FunctionalGP
+from pn_torch.quadrature import integrate_data
+from pn_torch.tensors import as_count
+
+__all__ = ["generation_strategy", "integrate_experiment", "register"]
+
+# A model is fitted to no fewer values than this.
+_FEWEST_VALUES = 3
+
+
+def generation_strategy(
+    measure: MeasureLike | None = None,
+    acquisition: type[DesignAcquisition] = qBPN,
+    initial: int = 8,
+    seed: int = 0,
+    *,
+    learn_noise: bool = False,
+    **options: Any,
+) -> GenerationStrategy:
+    """Sobol trials, then those that most improve the integrals of the objectives.
+
+    Ax's usual transforms clip and warp outcomes and take the logarithms of log-scale parameters,
+    which changes the integral. This strategy fits a ``FunctionalGP`` to the raw numbers instead.
+
+    Args:
+        measure: A measure on the tunable parameters, in their order and their own units. The
+            default is uniform on their ranges.
+        acquisition: The criterion's class.
+        initial: The number of Sobol trials.
+        seed: Fixes those.
+        learn_noise: Whether the values have noise beyond their reported standard errors.
+        **options: Further arguments of the criterion, such as ``loss``.
+    """
+    counts = {"transition_to": acquisition.__name__, "use_all_trials_in_exp": True}
+    sobol = GenerationNode(
+        name="Sobol",
+        generator_specs=[GeneratorSpec(Generators.SOBOL, {"seed": as_count(seed, "seed")})],
+        transition_criteria=[
+            MinTrials(
+                as_count(initial, "initial"),
+                not_in_statuses=[TrialStatus.FAILED, TrialStatus.ABANDONED],
+                **counts,
+            ),
+            MinTrials(
+                _FEWEST_VALUES,
+                only_in_statuses=[TrialStatus.COMPLETED],
+                count_only_trials_with_data=True,
+                **counts,
+            ),
+        ],
+    )
+    model = ModelConfig(FunctionalGP, {"learn_noise": learn_noise}, input_transform_classes=None)
+    target = {} if measure is None else {"target": as_measure(measure)}
+    settings = {
+        "surrogate_spec": SurrogateSpec([model]),
+        "botorch_acqf_class": acquisition,
+        "botorch_acqf_options": target | options,
+        "transforms": [RemoveFixed, OwnUnits],
+    }
+    design = GenerationNode(
+        name=acquisition.__name__,
+        generator_specs=[GeneratorSpec(Generators.BOTORCH_MODULAR, settings)],
+    )
+    return GenerationStrategy(nodes=[sobol, design])
+
+
+def integrate_experiment(
+    experiment: Any,
+    measure: MeasureLike | None = None,
+    metrics: str | Sequence[str] | None = None,
+    **inference: Any,
+) -> Result:
+    """The integrals of an experiment's metrics, from the raw data of its completed trials.
+
+    Args:
+        experiment: An Ax ``Client`` or ``Experiment``, however its trials were generated.
+        measure: As in :func:`generation_strategy`.
+        metrics: The names of the outputs. The default is the objective's metrics. A trial counts
+            if it has all of them, each at its last step; a standard error is taken as noise.
+        **inference: Options of :func:`~pn_torch.integrate_data`.
+    """
+    experiment = getattr(experiment, "_experiment", experiment)
+    parameters = experiment.search_space.tunable_parameters
+    if measure is None:
+        if not all(isinstance(p, RangeParameter) for p in parameters.values()):
+            raise ValueError("Some parameters are not ranges, so give the measure.")
+        measure = Uniform(*zip(*((p.lower, p.upper) for p in parameters.values())))
+    metrics = [metrics] if isinstance(metrics, str) else metrics
+    names = list(metrics or experiment.optimization_config.objective.metric_names)
+    data = experiment.lookup_data(experiment.trial_indices_by_status[TrialStatus.COMPLETED]).df
+    if missing := set(names) - set(data["metric_name"]):
+        raise ValueError(f"No completed trial has a value of {', '.join(sorted(missing))}.")
+    table = data.pivot(index=["trial_index", "arm_name"], columns="metric_name")
+    table = table[table["mean"][names].notna().all(axis=1)]
+    arms = [experiment.arms_by_name[name] for _, name in table.index]
+    X = [[arm.parameters[name] for name in parameters] for arm in arms]
+    Y, errors = (table[column][names].to_numpy(float) for column in ("mean", "sem"))
+    Yvar = np.nan_to_num(errors) ** 2
+    return integrate_data(X, Y, measure, Yvar if Yvar.any() else None, **inference)
+
+
+def register(acquisition: type[DesignAcquisition]) -> None:
+    """Let Ax construct and store a criterion of your own. This package's are registered."""
+    acqf_input_constructor(acquisition)(_inputs)
+    register_acquisition_function(acquisition)
+
+
+def _inputs(
+    model: Any,
+    bounds: Sequence[tuple[float, float]],
+    X_pending: Tensor | None = None,
+    target: Functional | MeasureLike | None = None,
+    loss: Any = None,
+    observe: Callable[[Tensor], Functional] | None = None,
+    cost_model: Any = None,
+    noise: Any = None,
+    transform: Any = None,
+    sampler: Any = None,
+    c: Any = None,
+) -> dict[str, Any]:
+    """A criterion's arguments. BoTorch passes on only those that are named here."""
+    box = Uniform(*zip(*bounds))
+    target = box if target is None else target
+    if not isinstance(target, Functional | list | tuple):
+        target = as_measure(target)
+        draws = target.sample(64, 0, "sobol").cpu()
+        if target.dim != box.dim or not ((box.lower <= draws) & (draws <= box.upper)).any(0).all():
+            raise ValueError(
+                f"The measure {target} does not lie in the model's search space {list(bounds)}. "
+                "It must be on the tunable parameters, in their order, after Ax's transforms."
+            )
+    optional = {"loss": loss, "observe": observe, "cost_model": cost_model, "noise": noise}
+    optional |= {"transform": transform, "sampler": sampler, "c": c}
+    given = {name: value for name, value in optional.items() if value is not None}
+    return {"model": model, "target": target, "X_pending": X_pending, **given}
+
+
+class OwnUnits(Transform):
+    """Shows log-scale and logit-scale parameters to the model as they are."""
+
+    def transform_search_space(self, search_space: Any) -> Any:
+        for parameter in search_space.parameters.values():
+            if isinstance(parameter, RangeParameter):
+                parameter.set_log_scale(False).set_logit_scale(False)
+        return search_space
+
+    def transform_experiment_data(self, experiment_data: Any) -> Any:
+        return experiment_data
+
+
+def _store(kind: type, fields: Callable[[Any], dict], build: Callable[..., Any]) -> None:
+    name = f"pn_torch.{kind.__name__}"
+    CORE_ENCODER_REGISTRY[kind] = lambda measure: {"__type": name, **fields(measure)}
+    CORE_DECODER_REGISTRY[name] = build
+
+
+def _attributes(*names: str) -> Callable[[Measure], dict]:
+    return lambda measure: {name: getattr(measure, name) for name in names}
+
+
+def _law(measure: Any) -> dict:
+    if frozen := getattr(measure.law, "frozen", None):
+        return {"name": frozen.dist.name, "args": list(frozen.args), "kwds": frozen.kwds}
+    law = measure.law.distribution
+    kwds = {name: getattr(law, name) for name in law.arg_constraints}
+    return {"name": type(law).__name__, "args": [], "kwds": kwds}
+
+
+def _from_law(name: str, args: list, kwds: dict) -> Measure:
+    # The name comes from a file, so it may select nothing but a distribution.
+    if isinstance(family := getattr(stats, name, None), stats.rv_continuous):
+        return as_measure(family(*args, **kwds))
+    family = getattr(torch.distributions, name, None)
+    if not isinstance(family, type) or not issubclass(family, torch.distributions.Distribution):
+        raise ValueError(f"{name!r} is not a distribution of SciPy or torch.")
+    return as_measure(family(**kwds))
+
+
+for _kind in vars(acquisitions).values():
+    if isinstance(_kind, type) and DesignAcquisition in _kind.__mro__[1:]:
+        register(_kind)
+register_model(FunctionalGP)
+register_transform(OwnUnits)
+for _kind, _names in {
+    measures.Uniform: ("lower", "upper"),
+    measures.Lebesgue: ("lower", "upper"),
+    measures.Gaussian: ("mean", "covariance"),
+    measures.Empirical: ("points", "weights", "sampling_error"),
+    measures.Mixture: ("weights", "components"),
+}.items():
+    _store(_kind, _attributes(*_names), _kind)
+_store(measures.Product, _attributes("factors"), lambda factors: measures.Product(*factors))
+_store(Continuous, _law, _from_law)

@@ -1,0 +1,127 @@
+"""Ax generates trials with the design criteria, and its raw data are integrated."""
+
+import json
+import math
+
+import pytest
+import scipy.stats
+import torch
+from ax.adapter.registry import Generators
+from ax.api.client import Client
+from ax.api.configs import ChoiceParameterConfig, RangeParameterConfig
+from ax.storage.json_store.decoder import object_from_json
+from ax.storage.json_store.encoder import object_to_json
+from botorch.acquisition.input_constructors import get_acqf_input_constructor
+
+import pn_torch as pn
+from pn_torch.ax import generation_strategy, integrate_experiment
+
+# Ax's own use of itself and of pandas.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ax.*")
+
+
+def client_for(*ranges, objective="y", others=()):
+    client = Client(random_seed=0)
+    parameters = [RangeParameterConfig(name, ends, "float", scaling=s) for name, ends, s in ranges]
+    client.configure_experiment([*others, *parameters])
+    client.configure_optimization(objective)
+    return client
+
+
+def attach(client, points, f):
+    for point in points:
+        client.complete_trial(client.attach_trial(point), f(**point))
+
+
+def test_ax_generates_trials_with_qbpn_and_goes_on_from_a_file(tmp_path):
+    fixed = ChoiceParameterConfig("mesh", ["fine"], "str")
+    client = client_for(("z", (1, 100), "log"), ("a", (0, 1), "linear"), others=[fixed])
+    measure = pn.Product(torch.distributions.LogNormal(4.0, 0.1), pn.Uniform(0.6, 1))
+    client.set_generation_strategy(generation_strategy(measure, initial=6))
+
+    def complete(trials):
+        for index, p in trials.items():
+            client.complete_trial(index, {"y": 1e-8 * p["z"] * math.exp(p["a"])})
+
+    complete(client.get_next_trials(6))
+    first = client.get_next_trials(1)
+    client.save_to_json_file(str(tmp_path / "ax.json"))
+    client = Client.load_from_json_file(str(tmp_path / "ax.json"))
+    trials = first | client.get_next_trials(3)
+    X = torch.tensor([[p["z"], p["a"]] for p in trials.values()], dtype=torch.float64)
+    assert list(client.summarize()["generation_node"]) == ["Sobol"] * 6 + ["qBPN"] * 4
+    # They lie where the measure does, in its own units, and away from the pending ones.
+    assert (X[:, 0] - 55).abs().max() < 25 and X[:, 1].min() > 0.5
+    assert torch.pdist(measure.standardize(X)).min() > 0.02
+    complete(trials)
+    truth = 1e-8 * math.exp(4.005) * (math.e - math.exp(0.6)) / 0.4
+    assert integrate_experiment(client, measure).mean.item() == pytest.approx(truth, rel=1e-2)
+
+
+def test_the_model_sees_raw_values_of_several_metrics():
+    client = client_for(("x", (0, 10), "linear"), objective="y, -w")
+    client.configure_tracking_metrics(["other"])
+    client.set_generation_strategy(generation_strategy(acquisition=pn.qBayesRisk, initial=0))
+    X = [0.0, 1.0, 2.0, 3.0, 4.0, 9.0, 10.0]
+    attach(client, [{"x": x} for x in X], lambda x: {"y": 9.0**x, "w": math.sin(x), "other": x})
+    (trial,) = client.get_next_trials(1).values()
+    model = client._generation_strategy.adapter.generator.surrogate.model
+    result = pn.integrate_model(model, pn.Uniform(0, 10))
+    assert result.Y.max() == 9.0**10 and 5.5 < trial["x"] < 7.5
+
+
+def test_a_stock_ax_generator_takes_qbpn():
+    client = client_for(("x", (0, 1), "linear"))
+    X = [0.0, 0.1, 0.2, 0.3, 0.9, 1.0]
+    attach(client, [{"x": x} for x in X], lambda x: {"y": math.sin(9 * x)})
+    experiment = client._experiment
+    adapter = Generators.BOTORCH_MODULAR(experiment=experiment, botorch_acqf_class=pn.qBPN)
+    assert 0.4 < adapter.gen(1).arms[0].parameters["x"] < 0.8
+
+
+def test_the_input_constructor_passes_options_and_checks_the_measure():
+    model = pn.FunctionalGP([0.0, 1.0, 3.0], [0.0, 1.0, 0.0])
+    construct = get_acqf_input_constructor(pn.qBPN)
+    pending, loss = torch.tensor([[2.0]]), pn.losses.Norm(1)
+    inputs = construct(model=model, bounds=[(0, 4)], X_pending=pending, loss=loss, objective=None)
+    by_hand = pn.qBPN(model, pn.Uniform(0, 4), loss, X_pending=pending)
+    assert pn.qBPN(**inputs)([0.5]) == by_hand([0.5])
+    for target in (pn.Uniform(10, 100), pn.Uniform([0, 0], 1)):
+        with pytest.raises(ValueError, match="does not lie in the model's search space"):
+            construct(model=model, bounds=[(0, 4)], target=target)
+
+
+def test_an_experiment_is_integrated_from_its_raw_data():
+    client = client_for(("z", (1, 2), "log"), ("a", (0, 1), "linear"))
+    with pytest.raises(ValueError, match="No completed trial has a value of y"):
+        integrate_experiment(client)
+    measure = pn.Uniform([1, 0], [2, 1])
+    X = measure.sample(10, 0, "sobol")
+    Y = torch.stack([X[:, 0] ** 20, X[:, 1]], -1)
+    for (z, a), (y, b) in zip(X.tolist(), Y.tolist()):
+        index = client.attach_trial({"a": a, "z": z})
+        client.attach_data(index, {"y": 0.0, "b": (0.0, 0.1)}, progression=1)
+        client.complete_trial(index, {"y": y, "b": (b, 0.1)}, progression=2)
+    for finish in (client.mark_trial_failed, lambda index: None):
+        client.attach_data(index := client.attach_trial({"z": 1.5, "a": 0.5}), {"y": 1e9}, 1)
+        finish(index)
+    assert integrate_experiment(client).mean.equal(pn.integrate_data(X, Y[:, 0], measure).mean)
+    both = integrate_experiment(client._experiment, metrics=["y", "b"])
+    direct = pn.integrate_data(X, Y, measure, [[0, 0.1**2]])
+    assert both.Y.equal(Y) and both.variance.equal(direct.variance)
+
+
+def test_measures_are_stored_as_json():
+    box = pn.Lebesgue(0, 2)
+    measure = pn.Product(
+        pn.Gaussian([0, 1], [[1, 0.5], [0.5, 2]]),
+        pn.Mixture([1, 3], [pn.Uniform(0, 1), pn.Empirical([4, 5], [1, 2])]),
+        scipy.stats.lognorm(0.5, scale=3),
+        torch.distributions.Beta(2.0, 5.0),
+        box,
+    )
+    text = json.dumps(object_to_json(measure))
+    loaded = object_from_json(json.loads(text))
+    assert loaded.sample(32, 0).equal(measure.sample(32, 0)) and loaded.mass == 2
+    with pytest.raises(ValueError, match="not a distribution"):
+        object_from_json(json.loads(text.replace("lognorm", "describe")))
