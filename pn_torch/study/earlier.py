@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from pn_torch.models.repeats import first_rows
-from pn_torch.study.ledger import DONE
+from pn_torch.study.ledger import DONE, Ledger
 from pn_torch.study.schedule import Schedule, Values
 from pn_torch.tensors import ArrayLike, as_tensor
 
@@ -21,29 +21,36 @@ def add(schedule: Schedule, X: np.ndarray, values: Values, fidelity: ArrayLike) 
     if not good.all():
         row = good.argmin()
         raise ValueError(f"Y must be finite, but has {values.Y[row].tolist()} in row {row}.")
-    nodes = np.column_stack([X, source])
-    held = np.column_stack([ledger.X[: ledger.size], ledger.source[: ledger.size]])
-    done = ledger.status[: ledger.size] == DONE
-    held_Y = ledger.Y[ledger.ids(DONE)].reshape(-1, values.Y.shape[1])
+    # Only trials with a new node's first coordinate can equal one, and they are few.
+    near = np.flatnonzero(np.isin(ledger.X[: ledger.size, 0], X[:, 0]))
+    done, waiting = near[ledger.status[near] == DONE], near[ledger.status[near] != DONE]
+    nodes, held = np.column_stack([X, source]), _nodes(ledger, done)
+    held_Y = ledger.Y[done].reshape(-1, values.Y.shape[1])
     if not schedule.strategy.noisy:
         noise = np.zeros(len(X)) if values.Yvar is None else values.Yvar.sum(1)
-        exact = np.concatenate([noise, ledger.Yvar[ledger.ids(DONE)].sum(1)]) == 0
-        # Any finite number may stand for minus infinity when values are only compared.
-        Y = np.nan_to_num(np.vstack([values.Y, held_Y]), neginf=0.0)
-        arrays = map(torch.as_tensor, (np.vstack([nodes, held[done]]), Y, exact))
-        first_rows(*arrays, values.precision, "X, followed by the study's own nodes,")  # type: ignore[call-arg]
+        first_rows(
+            torch.as_tensor(np.vstack([nodes, held])),
+            # Any finite number may stand for minus infinity when values are only compared.
+            torch.as_tensor(np.vstack([values.Y, held_Y])).nan_to_num(neginf=0.0),
+            torch.as_tensor(np.concatenate([noise, ledger.Yvar[done].sum(1)]) == 0),
+            values.precision,
+            "X, followed by the nodes that the study shares with it,",
+        )
 
-    known = _find(np.hstack([nodes, values.Y]), np.hstack([held[done], held_Y])) >= 0
-    rows = np.flatnonzero(~known)
-    answers = _find(held[~done], nodes[rows])
+    rows = np.flatnonzero(_find(np.hstack([nodes, values.Y]), np.hstack([held, held_Y])) < 0)
+    answers = _find(_nodes(ledger, waiting), nodes[rows])
     if (found := answers >= 0).any():
         # Each row answers one trial at most.
         answers, first = np.unique(answers[found], return_index=True)
-        schedule.save(np.flatnonzero(~done)[found][first], values.rows(rows[answers]))
+        schedule.save(waiting[found][first], values.rows(rows[answers]))
         rows = np.delete(rows, answers)
     if len(rows):
         record = {"event": "add", "first": ledger.size, **schedule.nodes(X[rows], source[rows])}
         schedule.commit(record | values.rows(rows).record())
+
+
+def _nodes(ledger: Ledger, ids: np.ndarray) -> np.ndarray:
+    return np.column_stack([ledger.X[ids], ledger.source[ids]])
 
 
 def _sources(fidelity: ArrayLike, n: int, simulators: int) -> np.ndarray:
