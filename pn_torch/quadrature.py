@@ -132,7 +132,7 @@ def integrate_data(
     """
     inference = Inference(learn_noise=learn_noise, calibration=calibration, degree=degree)
     measure = as_measure(measure)
-    X = measure.check_points(X)
+    node_precision, X = resolution(X), measure.check_points(X)
     precision, Y = resolution(Y), as_values(Y, X.shape[-2]).to(X.device)
     Yvar = None if Yvar is None else as_variances(Yvar, Y)
     for name, array in (("X", X), ("Y", Y), ("Yvar", Yvar)):
@@ -142,7 +142,7 @@ def integrate_data(
                 f"{tuple(array.shape)}."
             )
     measure = measure if measure.device == X.device else measure.to(X.device)
-    return inference(X, Y, measure, Yvar, precision)
+    return inference(X, Y, measure, Yvar, precision, node_precision)
 
 
 def integrate_model(

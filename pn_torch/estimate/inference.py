@@ -1,29 +1,48 @@
-"""The default inference."""
+"""The default inference: an average over kernels, with an allowance for all of them being wrong."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
-from botorch.fit import fit_gpytorch_mll
-from gpytorch.mlls import ExactMarginalLogLikelihood
+from botorch.models import ModelListGP
 from torch import Tensor
 
+from pn_torch.estimate.averaging import CALIBRATIONS, Member, members
+from pn_torch.estimate.candidate import Candidate
+from pn_torch.estimate.data import Data, groups, twins
+from pn_torch.estimate.diagnostics import Summary, diagnose
 from pn_torch.estimate.distribution import Distribution
+from pn_torch.estimate.families import families, typical_lengthscale
 from pn_torch.estimate.result import Result
+from pn_torch.estimate.rule import Rule, kappa, rule
 from pn_torch.measures import Measure
-from pn_torch.models import FunctionalGP
-from pn_torch.tensors import EPS
+from pn_torch.models import FunctionalGP, PolynomialMean
+from pn_torch.models.hyperparameters import scaled
+from pn_torch.models.repeats import first_rows
+from pn_torch.solvers.cholesky import check_size
+from pn_torch.tensors import EPS, TINY, as_count, map_tensors
+
+# The change of the values, in standard deviations per lengthscale, at which a node's rounding counts.
+_SLOPE = 4.0
 
 
 @dataclass(frozen=True)
 class Inference:
-    """The options of the default inference."""
+    """The options of the default inference, as :func:`~pn_torch.integrate_data` describes them."""
 
     learn_noise: bool = False
     calibration: str = "average"
     degree: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "degree", as_count(self.degree, "degree"))
+        if self.calibration not in CALIBRATIONS:
+            raise ValueError(
+                f"calibration must be one of {CALIBRATIONS}, but is {self.calibration!r}."
+            )
 
     def __call__(
         self,
@@ -32,10 +51,137 @@ class Inference:
         measure: Measure,
         Yvar: Tensor | None = None,
         precision: float = EPS,
+        node_precision: float = EPS,
     ) -> Result:
-        """The integrals of checked ``n x m`` values at ``n x d`` nodes."""
-        model = FunctionalGP(X, Y, Yvar, learn_noise=self.learn_noise)
-        if len(X) > 2:
-            fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
+        """The integrals of checked ``n x m`` values, given their and the nodes' relative rounding."""
+        check_size(len(X))
         with torch.no_grad():
-            return Result.of(model.posterior_of(measure), model, X=X, Y=Y)
+            measure = map_tensors(measure, Tensor.detach)
+            given = torch.zeros_like(Y) if Yvar is None else Yvar.detach()
+            fit = _Fit(self, X.detach(), Y.detach(), given, measure, precision, node_precision)
+            summary = fit.summary()
+        mass, weights = measure.mass, summary.weights
+        offset = Y.detach().mean(0).nan_to_num(0)
+        center = mass * (offset + (weights.mT * (Y - offset)).sum(0))
+        units = (mass * fit.stddev) ** 2
+        spread = units * summary.variance + (max(precision, 2 * EPS) * center.detach()) ** 2
+        spread = torch.where(summary.variance.isinf(), torch.inf, spread)
+        matrix = partial(_scale_matrix, spread, summary.standardized)
+        distribution = Distribution(center, spread, matrix, max(fit.dof, 1))
+        flags, diagnostics = diagnose(summary, fit.kappa, fit.dof)
+        return Result(
+            distribution,
+            fit.model(),
+            X,
+            Y,
+            torch.where(spread.isinf(), torch.inf, units * summary.model_variance),
+            str(summary.method),
+            flags=flags,
+            diagnostics=diagnostics,
+            rule=partial(_block_weights, mass * weights),
+        )
+
+
+class _Fit:
+    """One run of the inference, on ``n x m`` values with ``n x m`` known noise variances."""
+
+    def __init__(
+        self,
+        options: Inference,
+        X: Tensor,
+        Y: Tensor,
+        Yvar: Tensor,
+        measure: Measure,
+        precision: float,
+        node_precision: float,
+    ) -> None:
+        self.options, self.shape, measure = options, Y.shape, measure.normalized()
+        lengthscale = typical_lengthscale(measure)
+        first = twins(X, lengthscale)
+        distinct = first == torch.arange(len(X), device=X.device)
+        self.kept = torch.ones_like(distinct)
+        if not options.learn_noise and len(X):
+            # A twin would pass for a perfect prediction, and hide its sibling's residual.
+            exact = Yvar.sum(-1) == 0
+            first_rows(X, Y, exact, precision)
+            tolerance = 1e-5 * (Y.amax(0) - Y.amin(0)) + 4 * precision * Y.abs()
+            agree = ((Y - Y[first]).abs() <= tolerance).all(-1)
+            self.kept = distinct | ~(agree & exact & exact[first])
+        self.X, self.Y, self.Yvar = X[self.kept], Y[self.kept], Yvar[self.kept]
+        self.dof = len(self.X) - math.comb(measure.dim + options.degree, options.degree)
+
+        centered = self.Y - self.Y[:1]
+        self.centered = centered - centered.mean(0)
+        size = self.centered.abs().sum(0).nan_to_num(0).clamp_min(TINY)  # squares may underflow
+        variance = (self.centered / size).square().mean(0)
+        self.stddev = torch.hypot(size * variance.sqrt(), self.Yvar.mean(0).sqrt()).nan_to_num(0)
+        moved = (_SLOPE * node_precision * self.X / lengthscale).square().sum(-1, keepdim=True)
+        unit = self.stddev.clamp_min(TINY)
+        self.noise = (self.Yvar.sqrt() / unit) ** 2 + ((precision * self.Y / unit) ** 2 + moved) / 3
+
+        found = families(measure, self.X, charts=not options.degree)
+        self.kappa = kappa(found[0], X[distinct]) if len(X) else X.new_ones(())
+        self.exhausted = not (options.learn_noise or Yvar.any() or self.kappa)
+        if options.learn_noise:
+            found = [replace(family, nugget=True) for family in found[:-1]]
+        self.families = found[:1] if self.exhausted else found
+        self.best: dict[int, tuple[Member, Rule, int]] = {}
+
+    def summary(self) -> Summary:
+        """Fit every output that varies. The others keep their average and an infinite variance."""
+        summary = Summary.unknown(self.kept, self.shape[-1], self.X)
+        varies = self.stddev > 4 * EPS * self.Y.abs().mean(0)
+        if self.exhausted:
+            summary.variance[~varies | (self.dof < 1)] = 0
+        outputs = (varies & (self.dof > 0)).nonzero()[:, 0]
+        Y, degree = (self.centered / self.stddev)[:, outputs], self.options.degree
+        for columns, data in groups(self.X, Y, self.noise[:, outputs], degree):
+            self._average(data, outputs[columns], summary)
+        return summary
+
+    def _average(self, data: Data, outputs: Tensor, summary: Summary) -> None:
+        """Write the average over kernels into the entries of ``outputs``."""
+        found = members(self.families, data, self.options.calibration)
+        rules = [rule(Candidate(member.family, data), member.theta) for member in found]
+        weights = sum(m.share.unsqueeze(-1) * r.weights for m, r in zip(found, rules))
+        mean = (weights * data.Y.mT).sum(-1)
+        summary.add(outputs, self.kept, found, rules, weights)
+        summary.allowance[outputs] = self.kappa * sum(
+            m.share * r.excess for m, r in zip(found, rules)
+        )
+        summary.variance[outputs] = summary.allowance[outputs] + sum(
+            m.share * (m.inflation * r.variance + r.sampling + (r.weights @ data.Y - mean) ** 2)
+            for m, r in zip(found, rules)
+        )
+        for column, output in enumerate(outputs.tolist()):
+            self.best[output] = found[0], rules[0], column
+
+    def model(self) -> FunctionalGP | ModelListGP:
+        """The most probable GP, in the user's units; a list of them for several outputs."""
+        models = [self._model(output) for output in range(self.shape[-1])]
+        return models[0] if len(models) == 1 else ModelListGP(*models)
+
+    def _model(self, output: int) -> FunctionalGP:
+        X, Y, Yvar = self.X, self.Y[:, [output]], self.Yvar[:, [output]]
+        if output not in self.best:
+            return FunctionalGP(X, Y, Yvar, learn_noise=self.options.learn_noise)
+        (family, theta, *_), fitted, column = self.best[output]
+        variance = (fitted.scale[column] * self.stddev[output] ** 2).clamp_min(TINY)
+        kernel = scaled(family.module(theta[: len(family.lengthscale)]), variance)
+        mean = PolynomialMean(self.options.degree, torch.stack([X.amin(0), X.amax(0)]))
+        model = FunctionalGP(X, Y, Yvar if Yvar.any() else None, kernel, mean, family.nugget)
+        if family.nugget:
+            model.likelihood.noise_covar.noise = (fitted.nugget * variance).clamp_min(TINY)
+        return model.eval()
+
+
+def _scale_matrix(spread: Tensor, residuals: Tensor) -> Tensor:
+    """The errors of two integrals are as correlated as their leave-one-out residuals."""
+    directions = torch.nn.functional.normalize(residuals, dim=0, eps=TINY)
+    roots = directions * spread.nan_to_num(posinf=0).sqrt()
+    return (roots.mT @ roots).diagonal_scatter(spread)
+
+
+def _block_weights(weights: Tensor) -> Tensor:
+    """``m x n`` weights, each output's on its own values, as ``m x n m``."""
+    return torch.diag_embed(weights.mT, dim1=0, dim2=2).flatten(1)

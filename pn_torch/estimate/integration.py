@@ -5,11 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
+from pn_torch.acquisition import optimal_design
+from pn_torch.acquisition.space import is_new
 from pn_torch.estimate.inference import Inference
+from pn_torch.estimate.nodes import default_nodes
 from pn_torch.estimate.result import Result
 from pn_torch.estimate.strategy import History, Nodes, Strategy
 from pn_torch.measures import Measure
+from pn_torch.solvers.cholesky import check_size
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,11 +45,31 @@ class Integration(Strategy):
         return self.inference.learn_noise
 
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
-        n = len(history.done.X) + len(history.pending.X) + len(history.failed.X)
-        count = max(least, 16, n // 2) if self.staged or remaining is None else int(remaining)
-        count = count if remaining is None else min(count, int(remaining))
-        X = self.measure.sample(n + count, self.seed, "sobol")[n:]
+        taken = torch.cat([history.done.X, history.pending.X, history.failed.X])
+        n, most = len(taken), None if remaining is None else int(remaining)
+        check_size(n + (most or 0))
+        # Too few values can all miss a feature, so no interval is trusted before this many.
+        first = max(16, 4 * self.measure.dim)
+        if self.adaptive:
+            count = max(least, min(first, (most or 2 * first) // 2) if not n else n // 8, 1)
+        elif self.staged or most is None:
+            count = max(least, first - n, n // 2)
+        else:
+            count = most
+        count = count if most is None else min(count, most)
+        X = default_nodes(self.measure, taken, count, self.seed) if count else taken[:0]
+        if self.adaptive and len(X) and len(history.done.X) > 2:
+            X = self._adapted(history, taken, X)
         return Nodes(X, torch.zeros(len(X), dtype=torch.long, device=X.device))
+
+    def _adapted(self, history: History, taken: Tensor, default: Tensor) -> Tensor:
+        """As many nodes as ``default``, from the acquisition function of the fitted model."""
+        assert self.acquisition is not None
+        pending = taken[len(history.done.X) :]
+        acqf = self.acquisition(self.estimate(history).model, self.measure, X_pending=pending)
+        X = optimal_design(acqf, self.measure, len(default), seed=self.seed, maxiter=50)
+        X = torch.cat([X, default])
+        return X[is_new(X, taken)][: len(default)]
 
     def estimate(self, history: History) -> Result:
         return self.inference(

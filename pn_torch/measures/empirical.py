@@ -86,7 +86,8 @@ def discretize(measure: Measure, size: int = 4096) -> Empirical:
 
     The spread between the sets estimates the error of the stand-in.
     """
-    sets = [measure.sample(size // BATCHES, seed=i, method="sobol") for i in range(BATCHES)]
+    # The seeds differ from any that a user would choose for the nodes.
+    sets = [measure.sample(size // BATCHES, 2**41 + i, "sobol") for i in range(BATCHES)]
     return Empirical(torch.cat(sets), sampling_error=True)
 
 

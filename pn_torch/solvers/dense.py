@@ -131,8 +131,11 @@ class DenseSolver:
 
     def weights(self, projection: Projection) -> Tensor:
         """``[batch] x t x n`` weights, whose product with y is the targets' posterior mean."""
-        whitened = projection.explained + self._orthonormal @ projection.unknown
-        return self.whiten(whitened, transposed=True).mT
+        return self.whiten(self.whitened_weights(projection), transposed=True).mT
+
+    def whitened_weights(self, projection: Projection) -> Tensor:
+        """``[batch] x n x t`` weights on the whitened y."""
+        return projection.explained + self._orthonormal @ projection.unknown
 
     def fit(self, values: Tensor) -> Fit:
         """Solve for ``[batch] x n x k`` values: ``k`` independent sets."""
@@ -167,6 +170,17 @@ class DenseSolver:
         """
         mean = self.whiten(self._orthonormal, transposed=True)
         return self._inverse() - mean @ mean.mT
+
+    def precision_diagonal(self) -> Tensor:
+        """The diagonal of :meth:`precision`, at the cost of one factorisation and no more memory."""
+        n, parts = self.factor.shape[-1], []
+        # The columns of L^-1 from `start` on are zero above that row.
+        for start in range(0, n, step := max(256, n // 8)):
+            columns = torch.eye(n - start, min(step, n - start)).to(self.factor)
+            parts.append(
+                solve_triangular(self.factor[..., start:, start:], columns).square().sum(-2)
+            )
+        return torch.cat(parts, -1) - self.whiten(self._orthonormal, True).square().sum(-1)
 
 
 def _null_projector(basis: Tensor) -> Tensor | None:

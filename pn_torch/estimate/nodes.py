@@ -1,0 +1,58 @@
+"""The default nodes: optimised together, before any value is seen."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pn_torch.acquisition import optimal_design, qBayesRisk
+from pn_torch.acquisition.space import candidates, is_new, nearest
+from pn_torch.embeddings import Method
+from pn_torch.estimate.families import families
+from pn_torch.estimate.rule import affordable
+from pn_torch.measures import Measure, UniformSphere
+from pn_torch.models import FunctionalGP
+from pn_torch.tensors import map_tensors
+
+# The most nodes that are moved together, and the most that are chosen one at a time.
+_JOINT, _GREEDY = 512, 2048
+
+# Each coordinate moves by up to this share of the gap to its neighbour.
+_SHAKE = 0.2
+
+
+def default_nodes(measure: Measure, taken: Tensor, count: int, seed: int) -> Tensor:
+    """``count`` nodes beside ``taken``; fewer if a finite support has no more.
+
+    They minimise the integral's variance under a product Matérn-3/2 prior in the measure's
+    standard coordinates, or under the Sobolev kernel on the sphere.
+    """
+    measure = map_tensors(measure, Tensor.detach)
+    total = len(taken) + count
+    pool = candidates(measure, max(4096, 4 * total), seed)
+    pool = pool[is_new(pool, taken)]
+    if len(pool) <= count or total > _GREEDY:
+        return pool[:count]
+    space, earlier = measure.standard(), measure.standardize(taken)
+    kernel = families(space, earlier, charts=False)[not isinstance(space, UniformSphere)].kernel()
+    target = affordable(kernel, space, max(1024, 2 * total), Method.SCALE_MIXTURE)
+    prior = FunctionalGP(earlier[:0], earlier[:0, :1], covar_module=kernel)
+    risk = qBayesRisk(prior, target, X_pending=earlier)
+    steps = 0 if total > _JOINT else 60 if total <= 256 else 25
+    Z = optimal_design(risk, space, count, seed=seed, maxiter=steps)
+    X = nearest(measure, measure.unstandardize(_shaken(Z, earlier, seed)))
+    # Rounding can merge nodes, or put one back on a point of a finite support that is taken.
+    X = torch.cat([X, pool])
+    return X[is_new(X, taken)][:count]
+
+
+def _shaken(Z: Tensor, earlier: Tensor, seed: int) -> Tensor:
+    """On evenly spaced nodes, a fast oscillation would pass for a slow one."""
+    ordered, order = torch.cat([Z, earlier]).sort(0)
+    if len(ordered) < 2:
+        return Z
+    gaps = ordered.diff(dim=0)
+    gaps = torch.minimum(torch.cat([gaps[:1], gaps]), torch.cat([gaps, gaps[-1:]]))
+    moves = Z.new_tensor(np.random.default_rng(seed).uniform(-_SHAKE, _SHAKE, Z.shape))
+    return Z + moves * torch.empty_like(gaps).scatter(0, order, gaps)[: len(Z)]
