@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 
 import numpy as np
 import torch
@@ -176,15 +177,16 @@ class _Search:
             now, slope = objective(flat)
             return (now - value) / size, slope / size
 
-        result = minimize_with_timeout(
-            relative,
-            still,
-            method="L-BFGS-B",
-            jac=True,
-            bounds=Bounds(*((edge / unit).flatten().cpu().numpy() for edge in box)),
-            options={"maxiter": self.maxiter, "maxfun": 2 * self.maxiter, "maxcor": 30}
-            | {"ftol": 1e-10, "gtol": 1e-7},
-        )
+        with warnings.catch_warnings():  # BoTorch would leave a filter behind
+            result = minimize_with_timeout(
+                relative,
+                still,
+                method="L-BFGS-B",
+                jac=True,
+                bounds=Bounds(*((edge / unit).flatten().cpu().numpy() for edge in box)),
+                options={"maxiter": self.maxiter, "maxfun": 2 * self.maxiter, "maxcor": 30}
+                | {"ftol": 1e-10, "gtol": 1e-7},
+            )
         return nodes(start.new_tensor(result.x))
 
     def exchange(self, fixed: Tensor, start: Tensor) -> Tensor:
