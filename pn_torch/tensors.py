@@ -35,6 +35,8 @@ def as_tensor(value: ArrayLike, name: str, dtype: torch.dtype | None = torch.flo
 
 def check_finite(value: Tensor, name: str) -> Tensor:
     """``value``, or a ``ValueError`` that names its first row with NaN or infinity."""
+    if value.detach().sum().isfinite():  # settles the usual case without a copy
+        return value
     bad = ~value.isfinite()
     if bad.any():
         index = bad.nonzero()[0].tolist()

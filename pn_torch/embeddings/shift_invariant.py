@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from pn_torch.embeddings.pair import Pair
-from pn_torch.embeddings.separable import Factor, per_input, separable
+from pn_torch.embeddings.registry import rule, whole_measure
+from pn_torch.embeddings.separable import Factor, multiply, per_input, separable
 from pn_torch.kernels.shift_invariant import ShiftInvariantKernel, bernoulli_wave
 from pn_torch.measures import Measure, NoExactRule, Uniform
 
@@ -44,8 +45,6 @@ class ShiftInvariantFactor(Factor):
         if not isinstance(measure, Uniform):
             return super().mean(x, p, measure, pair)
         width = measure.upper - measure.lower
-        if not width.requires_grad and width % 1 == 0:  # whole periods cancel
-            return torch.full_like(x, float(not p)) + 0 * self.weight
         return float(not p) - self._wave(x - measure.bounds.mT, p - 1).diff() / width
 
     def variance(self, first: Measure, second: Measure, pair: Pair) -> Tensor:
@@ -58,3 +57,16 @@ class ShiftInvariantFactor(Factor):
 @separable(ShiftInvariantKernel)
 def _factors(kernel: ShiftInvariantKernel, dim: int) -> list[Factor]:
     return [ShiftInvariantFactor(w, kernel.order) for w in per_input(kernel.weights, dim)]
+
+
+@rule(ShiftInvariantKernel)
+def _shift_invariant(kernel: ShiftInvariantKernel, pair: Pair) -> Tensor:
+    if pair.is_value:
+        return kernel.forward(pair.a.X, pair.b.X)
+    box = whole_measure(pair.b)
+    if pair.a.is_value and isinstance(box, Uniform):
+        width = box.upper - box.lower
+        if not width.requires_grad and not width.frac().any():  # whole periods cancel
+            one = 1 + 0 * kernel.weights.double()[..., :1]
+            return one.expand(np.broadcast_shapes(one.shape, pair.shape))
+    return multiply(_factors(kernel, pair.dim), pair)

@@ -10,18 +10,20 @@ import torch
 from gpytorch.constraints import Interval, Positive
 from gpytorch.kernels import Kernel
 from gpytorch.priors import Prior
-from scipy.special import bernoulli
 from torch import Tensor
 
 from pn_torch.kernels.distance import coordinates
 from pn_torch.tensors import ArrayLike, as_tensor
+
+# scipy.special.bernoulli has only 12 correct digits.
+_BERNOULLI = (1, -1 / 2, 1 / 6, 0, -1 / 30, 0, 1 / 42, 0, -1 / 30, 0, 5 / 66)
 
 
 @cache
 def _coefficients(order: int, degree: int) -> list[float]:
     scale = (-1) ** (order + 1) * (2 * math.pi) ** (2 * order)
     factorials = (math.factorial(k) * math.factorial(degree - k) for k in range(degree + 1))
-    return [scale * float(number) / size for number, size in zip(bernoulli(degree), factorials)]
+    return [scale * number / size for number, size in zip(_BERNOULLI, factorials)]
 
 
 def bernoulli_wave(tau: Tensor, order: int, derivative: int = 0) -> Tensor:
@@ -31,9 +33,9 @@ def bernoulli_wave(tau: Tensor, order: int, derivative: int = 0) -> Tensor:
     """
     t = tau - tau.floor()
     first, second, *rest = _coefficients(order, 2 * order - derivative)
-    value = first * t + second
+    value = (first * t).add_(second)
     for coefficient in rest:
-        value = (value * t).add_(coefficient)
+        value = value.mul_(t).add_(coefficient)
     return value
 
 

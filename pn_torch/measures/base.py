@@ -189,7 +189,7 @@ def unit_points(n: int, dim: int, seed: int | None, method: str) -> Tensor:
             "method must be 'random', 'sobol', 'lhs', 'lattice' or, on the sphere, 'fibonacci', "
             f"but is {method!r}."
         )
-    return torch.as_tensor(U).clamp(EPS, 1 - EPS)
+    return torch.from_numpy(U).clamp_(EPS, 1 - EPS)
 
 
 def panel_rule(knots: Tensor, cuts: Tensor | None = None) -> tuple[Tensor, Tensor]:

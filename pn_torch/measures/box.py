@@ -49,7 +49,7 @@ class Uniform(Measure):
         return torch.stack([self.lower, self.upper])
 
     def from_unit(self, U: Tensor) -> Tensor:
-        return self.unstandardize(U).clamp(self.lower, self.upper)
+        return torch.addcmul(self.lower, self.upper - self.lower, U).clamp_(self.lower, self.upper)
 
     def standard(self) -> Measure:
         return Uniform(torch.zeros_like(self.lower), torch.ones_like(self.upper))

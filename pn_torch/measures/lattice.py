@@ -50,10 +50,13 @@ def lattice_points(n: int, shift: Tensor) -> Tensor:
     Returns:
         ``[batch] x n x d``.
     """
-    size = 2 ** max(n - 1, 0).bit_length()
-    phi = bit_reversal(size, shift.device)[:n].to(shift) / size
-    points = torch.outer(phi, shift.new_tensor(generator(shift.shape[-1]))).frac_()
-    return (points + shift.unsqueeze(-2)).frac_()
+    z = shift.new_tensor(generator(shift.shape[-1]))
+    points = shift.new_empty(*shift.shape[:-1], n, len(z))
+    points[..., :1, :] = shift.unsqueeze(-2)
+    for size in (2**k for k in range(max(n - 1, 0).bit_length())):
+        added = points[..., size : 2 * size, :]
+        torch.add(points[..., : added.shape[-2], :], (z / (2 * size)).frac(), out=added).frac_()
+    return points
 
 
 def lattice_positions(X: Tensor) -> Tensor:
@@ -66,11 +69,13 @@ def lattice_positions(X: Tensor) -> Tensor:
     for column in X.unbind(-1) if n > 1 else ():
         # An input that takes n different values numbers the points.
         steps = (column - column[0]).mul_(n).round_()
-        positions = steps.long().remainder_(n)
-        if positions.bincount().max() == 1:
-            z = ((X[(positions == 1).byte().argmax()] - X[0]) * n).round()
-            gaps = torch.outer(steps, z).div_(n).add_(X[0]).sub_(X)
-            if gaps.sub_(gaps.round()).abs_().max() < 1e-12 + n * EPS:
+        positions = steps.sub_((steps / n).floor_(), alpha=n).long()
+        if X.new_zeros(n, dtype=torch.bool).index_fill_(0, positions, True).all():
+            # A whole-number combination of the inputs runs through a lattice as each does.
+            mixed = X @ torch.arange(1, 2 * X.shape[-1], 2).to(X)
+            z = ((mixed[(positions == 1).nonzero()[0, 0]] - mixed[0]) * n).round() % n
+            gaps = mixed.sub_(mixed[0].clone()).sub_(steps.mul_(z / n))
+            if gaps.sub_(gaps.round()).abs_().max() < 1e-13 * X.shape[-1] ** 2 + 2 * n * EPS:
                 return positions
     raise ValueError(
         f"The {n:,} nodes are not a whole rank-1 lattice in the unit cube. Take 2^k of them from "

@@ -72,8 +72,9 @@ class Conditioned(Process):
         return self.solver.fit(self.residual.unsqueeze(-1))
 
     def log_likelihood(self) -> Tensor:
-        """The ``[batch]`` log density of the observed values under ``base``."""
-        return self.solver.log_likelihood(self.fit)
+        """The ``[batch]`` log density of the observed values, with any that ``base`` has seen."""
+        earlier = self.base.log_likelihood() if hasattr(self.base, "log_likelihood") else 0.0
+        return earlier + self.solver.log_likelihood(self.fit)
 
     def __call__(self, functional: Functional) -> ConditionedMarginal:
         return self.update(self.base(functional))

@@ -10,6 +10,11 @@ from pn_torch.solvers.dense import DenseSolver
 from pn_torch.tensors import EPS
 
 
+def in_order(values: Tensor, positions: Tensor) -> Tensor:
+    """``... x n`` values, each moved to its position."""
+    return torch.empty_like(values).scatter_(-1, positions.expand_as(values), values)
+
+
 def eigenvalues(column: Tensor, noise: Tensor | float = 0.0) -> Tensor:
     """The distinct eigenvalues of a symmetric circulant covariance, by frequency from 0 to n / 2.
 
@@ -38,7 +43,6 @@ class CirculantSolver(DenseSolver):
     def __init__(self, spectrum: Tensor, positions: Tensor, basis: Tensor) -> None:
         n = len(positions)
         self.spectrum, self.positions = spectrum, positions
-        self._order = positions.scatter(0, positions, torch.arange(n, device=positions.device))
         #: The frequencies that have a sine as well as a cosine.
         self._paired = slice(1, (n + 1) // 2)
         self._norms = torch.ones_like(spectrum)
@@ -50,8 +54,12 @@ class CirculantSolver(DenseSolver):
         n, rows = len(self.positions), right.mT
         if not right.numel():
             return right + self.spectrum[..., :1, None]
+        if not transposed and not rows.requires_grad and rows.equal(rows[..., :1].expand_as(rows)):
+            # Constants, such as the mean's basis and the cube's kernel mean, need no transform.
+            first = rows[..., :1] * n**0.5 / self._roots[..., None, :1]
+            return torch.nn.functional.pad(first, (0, n - 1)).mT
         if not transposed:
-            waves = torch.fft.rfft(rows.index_select(-1, self._order), norm="ortho")
+            waves = torch.fft.rfft(in_order(rows, self.positions), norm="ortho")
             roots, paired = self._roots.unsqueeze(-2), self._paired
             parts = waves.real / roots, waves.imag[..., paired] / roots[..., paired]
             return torch.cat(parts, dim=-1).mT
@@ -62,6 +70,10 @@ class CirculantSolver(DenseSolver):
 
     def _log_det_covariance(self) -> Tensor:
         return (self._norms * self.spectrum.log()).sum(-1)
+
+    def precision_diagonal(self) -> Tensor:
+        own = (self._norms / self.spectrum).sum(-1, keepdim=True) / len(self.positions)
+        return own - self.whiten(self._orthonormal, transposed=True).square().sum(-1)
 
     def _inverse(self) -> Tensor:
         n = len(self.positions)
