@@ -11,7 +11,7 @@ from pn_torch.acquisition.space import candidates, is_new, nearest
 from pn_torch.embeddings import Method
 from pn_torch.estimate.families import families
 from pn_torch.estimate.rule import affordable
-from pn_torch.measures import Measure, UniformSphere
+from pn_torch.measures import Measure, Mixture, Product, Uniform, UniformSphere
 from pn_torch.models import FunctionalGP
 from pn_torch.tensors import map_tensors
 
@@ -40,11 +40,24 @@ def default_nodes(measure: Measure, taken: Tensor, count: int, seed: int) -> Ten
     prior = FunctionalGP(earlier[:0], earlier[:0, :1], covar_module=kernel)
     risk = qBayesRisk(prior, target, X_pending=earlier)
     steps = 0 if total > _JOINT else 60 if total <= 256 else 25
-    Z = optimal_design(risk, space, count, seed=seed, maxiter=steps)
-    X = nearest(measure, measure.unstandardize(_shaken(Z, earlier, seed)))
+    inside = _inside(space, 0.25 / total)
+    Z = optimal_design(risk, inside, count, seed=seed, maxiter=steps)
+    Z = nearest(inside, _shaken(Z, earlier, seed))
+    X = nearest(measure, measure.unstandardize(Z))
     # Rounding can merge nodes, or put one back on a point of a finite support that is taken.
     X = torch.cat([X, pool])
     return X[is_new(X, taken)][:count]
+
+
+def _inside(measure: Measure, margin: float) -> Measure:
+    """``measure`` with its boxes shrunk, because an integrand may be infinite on their faces."""
+    if isinstance(measure, Uniform):
+        return Uniform(*measure.bounds.lerp(measure.bounds.flip(0), margin))
+    if isinstance(measure, Product):
+        return Product(*(_inside(factor, margin) for factor in measure.factors))
+    if isinstance(measure, Mixture):
+        return Mixture(measure.weights, [_inside(part, margin) for part in measure.components])
+    return measure
 
 
 def _shaken(Z: Tensor, earlier: Tensor, seed: int) -> Tensor:
