@@ -100,7 +100,9 @@ class DesignAcquisition(AcquisitionFunction):
 
     def set_X_pending(self, X_pending: ArrayLike = None) -> None:
         """Count ``n x d`` points as observed, though their values are not yet known."""
-        self.X_pending = None if X_pending is None else self._points(X_pending, "X_pending").detach()
+        self.X_pending = (
+            None if X_pending is None else self._points(X_pending, "X_pending").detach()
+        )
         self.belief, self._before = self._present, None
         if self.X_pending is not None and self.X_pending.shape[-2]:
             self.belief = self._present.planning(self.observation(self.X_pending))

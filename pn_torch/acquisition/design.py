@@ -136,8 +136,7 @@ class _Search:
             return start
         acqf = self.given(fixed)
         X = self.descend(acqf, start)
-        if X is None or not getattr(acqf, "is_analytic", True):
-            X = self.exchange(fixed, start if X is None else X)
+        X = self.exchange(fixed, start) if X is None else X
         new = is_new(X, torch.cat([self.taken, fixed]))
         options = [X]
         if not new.all():
@@ -149,7 +148,7 @@ class _Search:
         return self.best(acqf, torch.stack([*options, start]))
 
     def descend(self, acqf: AcquisitionFunction, start: Tensor) -> Tensor | None:
-        """L-BFGS-B on all of ``start``, or ``None`` if there is no gradient to follow."""
+        """L-BFGS-B on all of ``start``, or ``None`` if there is no useful gradient."""
         space = self.space
         # In units of the nodes' spacing, the optimiser's first step is of a sensible size.
         unit = 0.25 / (len(start) + len(self.taken)) ** (1 / space.dim)
@@ -176,6 +175,14 @@ class _Search:
         def relative(flat: np.ndarray) -> tuple[float, np.ndarray]:
             now, slope = objective(flat)
             return (now - value) / size, slope / size
+
+        if not getattr(acqf, "is_analytic", True):
+            # Where a loss has jumps, the gradient sees only the smooth part between them.
+            slope = start.new_tensor(gradient)
+            ends = torch.stack([nodes(h * slope / size) for h in (0.05, -0.05)])
+            expected = -space.standardize(ends).diff(dim=0).flatten() @ slope / unit
+            if not 0.7 < acqf(ends).diff() / expected < 1.4:
+                return None
 
         with warnings.catch_warnings():  # BoTorch would leave a filter behind
             result = minimize_with_timeout(
