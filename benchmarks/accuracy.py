@@ -1,0 +1,144 @@
+"""Error, coverage and half-width of the default call, beside Sobol's mean and the peers.
+
+python benchmarks/accuracy.py genz [--peers]   the 95 problems
+python benchmarks/accuracy.py held-out         23 other integrands, at budgets from 16 to 256
+python benchmarks/accuracy.py data             the same, from random nodes, with and without noise
+python benchmarks/accuracy.py tolerance        runs that stop at rtol
+"""
+
+import argparse
+import time
+from collections import defaultdict
+
+import numpy as np
+import torch
+from peers import Peer, PeerError
+
+import pn_torch as pn
+from pn_torch.test_functions import GENZ_FAMILIES, borehole, genz, held_out_suite
+
+PEERS = {
+    "ProbNum": ("probnum", "integrate"),
+    "fastgps": ("fastgps", "integrate"),
+    "QMCPy": ("qmcpy", "integrate"),
+    "Emukit on Sobol nodes": ("emukit", "integrate_sobol"),
+    "Emukit's loop": ("emukit", "integrate"),
+}
+
+
+def typical(values):
+    return np.exp(np.log(np.maximum(values, 1e-12)).mean())
+
+
+class Table:
+    """Rows of runs, each run an estimate and its interval for one problem."""
+
+    def __init__(self):
+        self.rows = defaultdict(list)
+
+    def add(self, labels, problem, budget, seed, mean, lower, upper):
+        truth = problem.integral
+        nodes = (problem.measure.sample(budget, 10 * seed + i, "sobol") for i in range(10))
+        sobol = typical([abs(problem(X).mean().item() / truth - 1) for X in nodes])
+        run = (
+            abs(mean / truth - 1),
+            sobol,
+            lower <= truth <= upper,
+            (upper - lower) / 2 / abs(truth),
+        )
+        for label in labels:
+            self.rows[label].append(run)
+
+    def print(self):
+        print("| | Runs | Error | Sobol's error | Coverage | Half-width |\n" + "| --- " * 6 + "|")
+        for label, runs in self.rows.items():
+            error, sobol, covered, width = np.array(runs, float).T
+            print(
+                f"| {label} | {len(runs)} | {typical(error):.1e} | {typical(sobol):.1e} | "
+                f"{covered.mean():.0%} | {typical(width[np.isfinite(width)]):.1e} |"
+                + f" {np.isinf(width).sum()} infinite"
+                * bool(np.isinf(width).any())
+            )
+
+
+def numbers(result):
+    return [value.item() for value in (result.mean, *result.interval())]
+
+
+def genz_suite(seeds):
+    for seed in seeds:
+        for problem in [genz(f, d, seed) for f in GENZ_FAMILIES for d in (1, 2, 5)] + [borehole()]:
+            yield problem, 32 if problem.measure.dim == 1 else 64, seed
+
+
+def run_genz(table, seeds, peers):
+    seconds = defaultdict(list)
+    for problem, budget, seed in genz_suite(seeds):
+        start = time.perf_counter()
+        result = pn.integrate(problem, problem.measure, budget, seed=seed, progress=False)
+        seconds["pn_torch"] += [time.perf_counter() - start] * (problem.measure.dim == 5)
+        table.add(
+            ["pn_torch", f"pn_torch, {problem.name}"], problem, budget, seed, *numbers(result)
+        )
+    for label, (name, task) in PEERS.items() if peers else ():
+        with Peer(name) as peer:
+            for problem, budget, seed in genz_suite(seeds):
+                start, dim = time.perf_counter(), problem.measure.dim
+                try:
+                    on_cube = lambda U, p=problem: p(p.measure.unstandardize(U))  # noqa: E731
+                    answer = peer(task, f=on_cube, dim=dim, budget=budget, seed=seed)
+                except PeerError as error:
+                    print(f"{problem.name} in {dim}-D is left out: {error}")
+                    continue
+                seconds[label] += [time.perf_counter() - start] * (dim == 5)
+                table.add([label], problem, budget, seed, **answer)
+    print("Median seconds in 5-D:", {k: round(float(np.median(v)), 2) for k, v in seconds.items()})
+
+
+def run_held_out(table, seeds, _):
+    for budget in (16, 32, 64, 128, 256):
+        for seed in seeds:
+            for problem in held_out_suite(seed):
+                result = pn.integrate(problem, problem.measure, budget, seed=seed, progress=False)
+                table.add(["All", f"Budget {budget}"], problem, budget, seed, *numbers(result))
+
+
+def run_data(table, seeds, _):
+    for seed in seeds:
+        for i, problem in enumerate(held_out_suite(seed)):
+            X = problem.measure.sample(64, 100 * seed + i)
+            Y, generator = problem(X), torch.Generator().manual_seed(100 * seed + i)
+            noisy = Y + 0.1 * Y.std() * torch.randn(64, generator=generator)
+            for label, values, options in [
+                ("No noise", Y, {}),
+                ("Known noise", noisy, {"Yvar": 0.01 * Y.var()}),
+                ("Learnt noise", noisy, {"learn_noise": True}),
+            ]:
+                result = pn.integrate_data(X, values, problem.measure, **options)
+                table.add([label], problem, 64, seed, *numbers(result))
+
+
+def run_tolerance(table, seeds, _):
+    for rtol in (1e-1, 1e-2, 1e-3):
+        met = []
+        for seed in seeds:
+            for problem in held_out_suite(seed) + [problem for problem, *_ in genz_suite([seed])]:
+                result = pn.integrate(
+                    problem, problem.measure, 128, rtol, seed=seed, progress=False
+                )
+                if result.converged:
+                    met.append(abs(result.mean.item() / problem.integral - 1) <= rtol)
+                    table.add([f"rtol {rtol}"], problem, len(result.X), seed, *numbers(result))
+        print(f"rtol {rtol}: {len(met)} runs stopped, and {np.mean(met):.0%} of them met it")
+
+
+if __name__ == "__main__":
+    suites = {"genz": run_genz, "held-out": run_held_out, "data": run_data}
+    suites["tolerance"] = run_tolerance
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suite", choices=suites)
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
+    parser.add_argument("--peers", action="store_true")
+    arguments, table = parser.parse_args(), Table()
+    suites[arguments.suite](table, arguments.seeds, arguments.peers)
+    table.print()

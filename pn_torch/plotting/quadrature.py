@@ -1,0 +1,179 @@
+"""Pictures of results: the posterior, convergence and calibration."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+import matplotlib.pyplot as plt
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from scipy import stats
+from torch import Tensor
+
+from pn_torch.estimate import Result
+from pn_torch.functionals import Evaluation
+from pn_torch.measures import Measure, MeasureLike, UniformSphere, as_measure
+from pn_torch.models import posterior_of
+from pn_torch.tensors import ArrayLike, as_tensor
+
+
+def _numpy(values: ArrayLike) -> np.ndarray:
+    return as_tensor(values, "values").detach().cpu().numpy()
+
+
+def posterior(
+    result: Result,
+    measure: MeasureLike,
+    f: Callable[[Tensor], ArrayLike] | None = None,
+    truth: float | None = None,
+    output: int = 0,
+    axes: Sequence[Axes] | None = None,
+) -> Figure:
+    """The integrand's posterior beside the integral's.
+
+    The left panel shows the mean and a 95% band in 1-D, and a map of the mean in 2-D or on the
+    sphere. With more inputs it shows the first, with the others held at their medians.
+
+    Args:
+        result: The result of one model, not of a batch.
+        measure: What it was integrated against.
+        f: The true integrand, to draw beside a band.
+        truth: The true integral.
+        output: Which of several outputs to draw.
+        axes: Two axes to draw on.
+    """
+    if axes is None:
+        axes = plt.subplots(1, 2, figsize=(9, 3.2), width_ratios=(2, 1), layout="constrained")[1]
+    (left, right), measure = axes, as_measure(measure)
+    if measure.dim == 2 or (isinstance(measure, UniformSphere) and measure.dim == 3):
+        _map(left, result, measure, output)
+    else:
+        _band(left, result, measure, output, f)
+    _density(right, result, output, truth)
+    return left.figure  # type: ignore[return-value]
+
+
+def _predict(result: Result, X: Tensor, output: int) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the standard deviation, over the members of an ensemble too."""
+    with torch.no_grad():
+        marginal = posterior_of(result.model, Evaluation(X, output))
+        means, variances = (t.reshape(-1, len(X)) for t in (marginal.mean, marginal.variance))
+    return _numpy(means.mean(0)), _numpy((variances.mean(0) + means.var(0, correction=0)).sqrt())
+
+
+def _window(result: Result, measure: Measure) -> Tensor:
+    """The ``2 x d`` box that holds nearly all of the measure, and the nodes."""
+    points = measure.sample(1024, seed=0, method="sobol").detach()
+    if result.X is not None and result.X.shape[-1] == measure.dim:
+        points = torch.cat([points, result.X.detach()])
+    return torch.stack([points.amin(0), points.amax(0)])
+
+
+def _band(ax: Axes, result: Result, measure: Measure, output: int, f: Callable | None) -> None:
+    X = measure.sample(255, seed=0, method="sobol").detach().median(0).values.repeat(400, 1)
+    X[:, 0] = torch.linspace(*_window(result, measure)[:, 0].tolist(), len(X), dtype=X.dtype)
+    x, (mean, stddev) = _numpy(X[:, 0]), _predict(result, X, output)
+    ax.plot(x, mean, color="C0", label="mean")
+    band = mean - 1.96 * stddev, mean + 1.96 * stddev
+    ax.fill_between(x, *band, color="C0", alpha=0.2, linewidth=0, label="95% band")
+    if f is not None:
+        ax.plot(x, _numpy(f(X)).reshape(len(X), -1)[:, output], "k--", lw=1, label="true")
+    if result.X is not None and result.Y is not None and result.X.shape[-1] == 1:
+        ax.plot(_numpy(result.X), _numpy(result.Y[:, output]), "ko", ms=4, label="evaluations")
+    where = "x" if measure.dim == 1 else "x₀, with the other inputs at their medians"
+    ax.set(xlabel=where, ylabel="f(x)", title="Integrand")
+    ax.legend(fontsize="small", frameon=False)
+
+
+def _map(ax: Axes, result: Result, measure: Measure, output: int) -> None:
+    flat, window = measure.dim == 2, _window(result, measure)
+    limits = window.mT.tolist() if flat else [(-np.pi, np.pi), (-1, 1)]
+    a, b = torch.meshgrid(*(torch.linspace(*ends, 80).to(window) for ends in limits), indexing="xy")
+    radius = (1 - b**2).sqrt()
+    X = torch.stack([a, b] if flat else [radius * a.cos(), radius * a.sin(), b], -1)
+    mean = _predict(result, X.flatten(0, 1), output)[0].reshape(a.shape)
+    plt.colorbar(ax.contourf(_numpy(a), _numpy(b), mean, 20), ax=ax)
+    if result.X is not None:
+        x, y, *z = _numpy(result.X).T
+        ax.scatter(*((x, y) if flat else (np.arctan2(y, x), z[0])), 12, "white", edgecolors="k")
+    labels = ("x₀", "x₁") if flat else ("azimuth", "height")
+    ax.set(xlabel=labels[0], ylabel=labels[1], title="Integrand (posterior mean)")
+
+
+def _density(ax: Axes, result: Result, output: int, truth: float | None) -> None:
+    lower, upper = (end[output].item() for end in result.interval(0.95))
+    ax.set(title=result.name, yticks=[])
+    if not 0 < upper - lower < np.inf:
+        ax.text(0.5, 0.5, f"[{lower:g}, {upper:g}]", ha="center", transform=ax.transAxes)
+        return
+    law, marks = result.distribution, [lower, upper, *([] if truth is None else [truth])]
+    x = np.linspace(min(marks) - (upper - lower) / 2, max(marks) + (upper - lower) / 2, 400)
+    center, scale = (_numpy(t[..., output]).reshape(-1, 1) for t in (law.center, law.spread.sqrt()))
+    density = stats.t.pdf(x, law.dof, center, scale).mean(0)
+    ax.plot(x, density, color="C0")
+    inside = (lower <= x) & (x <= upper)
+    ax.fill_between(x, density, where=inside, color="C0", alpha=0.2, lw=0, label="95% interval")
+    if truth is not None:
+        ax.axvline(truth, color="k", linestyle="--", linewidth=1, label="true")
+    ax.set_ylim(0, 1.3 * density.max())
+    ax.locator_params("x", nbins=4)
+    ax.legend(fontsize="small", frameon=False, loc="upper left")
+
+
+def convergence(
+    results: Sequence[Result] | Mapping[str, Sequence[Result]],
+    truth: float | None = None,
+    output: int = 0,
+    ax: Axes | None = None,
+) -> Axes:
+    """The 95% half-width against the number of evaluations, and the error if ``truth`` is given.
+
+    Args:
+        results: Results for one integral at several budgets, or such lists by name.
+        truth: The true integral.
+        output: Which of several outputs to draw.
+        ax: The axes to draw on.
+    """
+    ax = ax or plt.subplots(figsize=(5, 3.5), layout="constrained")[1]
+    for name, runs in (results if isinstance(results, Mapping) else {"": results}).items():
+        counts = [0 if run.X is None else len(run.X) for run in runs]
+        widths = [(run.interval()[1] - run.mean)[output].item() for run in runs]
+        (line,) = ax.loglog(counts, widths, "--", label=f"{name} 95% half-width".strip())
+        if truth is not None:
+            errors = [abs(run.mean[output].item() - truth) for run in runs]
+            ax.loglog(counts, errors, "o-", color=line.get_color(), label=f"{name} error".strip())
+    ax.set(xlabel="evaluations")
+    ax.legend(fontsize="small", frameon=False)
+    return ax
+
+
+def calibration(
+    results: Result | Sequence[Result], truths: ArrayLike = None, ax: Axes | None = None
+) -> Axes:
+    """How often intervals hold, against their level. A curve under the diagonal is overconfident.
+
+    Args:
+        results: Results of ``integrate`` or ``integrate_data``.
+        truths: Their true integrals. Without them, the intervals are those with which the fitted
+            model predicts each value from the others.
+        ax: The axes to draw on.
+    """
+    results = [results] if isinstance(results, Result) else results
+    levels = np.linspace(0.01, 0.99, 99)
+    if truths is None:
+        if not all("residuals" in result.diagnostics for result in results):
+            raise ValueError("These results have no leave-one-out residuals; give their truths.")
+        sizes = np.concatenate([abs(_numpy(r.diagnostics["residuals"])).ravel() for r in results])
+        covered = sizes <= stats.norm.ppf((1 + levels[:, None]) / 2)
+    else:
+        ends = [[_numpy(torch.stack(r.interval(level))) for r in results] for level in levels]
+        lower, upper = np.array([np.concatenate(row, -1) for row in ends]).swapaxes(0, 1)
+        covered = (lower <= _numpy(truths).ravel()) & (_numpy(truths).ravel() <= upper)
+    ax = ax or plt.subplots(figsize=(3.6, 3.5), layout="constrained")[1]
+    ax.plot([0, 1], [0, 1], "k--", linewidth=1)
+    ax.plot(levels, covered.mean(-1))
+    what = "left-out values" if truths is None else "integrals"
+    ax.set(xlabel="level of the interval", ylabel=f"share of {what} inside", aspect="equal")
+    return ax
