@@ -34,9 +34,22 @@ from pn_torch.measures import (
 from pn_torch.models import (
     FunctionalGP,
     IntegratedModel,
+    KroneckerGP,
+    LatticeGP,
     LinearRegression,
+    MultiOutputGP,
     PolynomialMean,
     posterior_of,
+)
+from pn_torch.pde import (
+    Condition,
+    Dirichlet,
+    Initial,
+    Neumann,
+    PDESolution,
+    Robin,
+    boundary_of,
+    solve_pde,
 )
 from pn_torch.quadrature import integrate, integrate_data, integrate_model
 from pn_torch.study import IntegrandError, JournalError, Study, Trial
@@ -44,29 +57,39 @@ from pn_torch.study import IntegrandError, JournalError, Study, Trial
 __version__ = "0.1.0"
 
 __all__ = [
+    "Condition",
+    "Dirichlet",
     "Empirical",
     "Evaluation",
     "FiniteProblem",
     "Functional",
     "FunctionalGP",
     "Gaussian",
+    "Initial",
     "Integral",
     "IntegrandError",
     "IntegratedModel",
     "JournalError",
+    "KroneckerGP",
+    "LatticeGP",
     "Lebesgue",
     "LinearRegression",
     "Measure",
     "Mixture",
+    "MultiOutputGP",
+    "Neumann",
+    "PDESolution",
     "PolynomialMean",
     "Product",
     "Result",
+    "Robin",
     "SimulatedProblem",
     "Study",
     "Trial",
     "Uniform",
     "UniformSphere",
     "as_measure",
+    "boundary_of",
     "embedding_method",
     "integrate",
     "integrate_data",
@@ -88,6 +111,7 @@ __all__ = [
     "qSimulated",
     "qUncertaintySampling",
     "register_embedding",
+    "solve_pde",
     "test_functions",
 ]
 

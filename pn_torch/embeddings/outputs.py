@@ -12,6 +12,8 @@ from torch import Tensor
 
 from pn_torch.embeddings.pair import Pair, Rule
 from pn_torch.embeddings.registry import active_inputs, embed, embed_forward
+from pn_torch.kernels import AutoregressiveKernel, SeparableKernel
+from pn_torch.kernels.matrix import MatrixKernel
 
 
 class Component(NamedTuple):
@@ -58,7 +60,18 @@ def components(kernel: Kernel) -> list[Component]:
         return pair.a.X.new_zeros(pair.shape) if vanishes else rule(pair.select(columns))
 
     parts = _STRUCTURES[type(kernel)](kernel)
+    parts = parts if num_outputs(kernel) > 1 else list(map(_folded, parts))
     return [Component(task, partial(on_active_inputs, rule)) for task, rule in parts]
+
+
+def _folded(part: Component) -> Component:
+    """With one output nobody reads B, so it moves into the rule."""
+
+    def rule(pair: Pair) -> Tensor:
+        first = pair.a.X.new_zeros(1, 1).long()
+        return part.task(first, first) * part.rule(pair)
+
+    return Component(lambda i, j: i == j, rule)
 
 
 def _is_scalar(kernel: Kernel) -> bool:
@@ -74,6 +87,12 @@ def entries(matrix: Tensor, i: Tensor, j: Tensor) -> Tensor:
     batch = np.broadcast_shapes(matrix.shape[:-2], flat.shape[:-2])
     indices = flat.flatten(-2).expand(*batch, -1)
     return matrix.flatten(-2).expand(*batch, -1).gather(-1, indices).unflatten(-1, flat.shape[-2:])
+
+
+@output_structure(SeparableKernel)
+@output_structure(AutoregressiveKernel)
+def _own(kernel: MatrixKernel) -> list[Component]:
+    return [Component(task, partial(embed, scalar)) for task, scalar in kernel.terms()]
 
 
 @output_structure(MultitaskKernel)

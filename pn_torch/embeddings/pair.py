@@ -21,15 +21,16 @@ CHUNK = 2**16
 
 
 class Method(IntEnum):
-    """How an embedding is computed. All but the last are exact to about 1e-10 or better."""
+    """How an embedding is computed. The first three are exact to about 1e-10 or better."""
 
     CLOSED_FORM = 0
     SCALE_MIXTURE = 1
     LINE_RULE = 2
     DISCRETIZED = 3
+    WINDOWED = 4
 
     def __str__(self) -> str:
-        return ("closed form", "scale mixture", "1-D rule", "discretised")[self]
+        return ("closed form", "scale mixture", "1-D rule", "discretised", "approximate")[self]
 
 
 @dataclass(frozen=True)

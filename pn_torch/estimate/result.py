@@ -10,10 +10,15 @@ from typing import Any
 
 from torch import Tensor
 
+from pn_torch.embeddings import Method
 from pn_torch.estimate.distribution import Distribution
 from pn_torch.models.process import Marginal
 
 _PRINTED_ROWS = 8
+_WINDOWED = (
+    "This is approximate: each output used only the values of its most correlated neighbours. "
+    "The variance is the true error of that rule."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,6 +65,8 @@ class Result:
         )
         own = Distribution(center, marginal.model_variance.expand_as(center), mixture=mixture)
         fields = {"X": None, "Y": None, "method": str(marginal.method), **fields}
+        if marginal.method is Method.WINDOWED:
+            fields = {"flags": (_WINDOWED,), **fields}
         rule = _Read(marginal, "weights")
         return cls(distribution, model, model_variance=own.variance(), rule=rule, **fields)
 

@@ -2,14 +2,19 @@
 
 from pn_torch.models.functional_gp import FunctionalGP
 from pn_torch.models.integrated import IntegratedModel
+from pn_torch.models.lattice import LatticeGP
 from pn_torch.models.linear import LinearRegression
 from pn_torch.models.means import PolynomialMean
+from pn_torch.models.multi_output import KroneckerGP, MultiOutputGP
 from pn_torch.models.view import as_process, posterior_of
 
 __all__ = [
     "FunctionalGP",
     "IntegratedModel",
+    "KroneckerGP",
+    "LatticeGP",
     "LinearRegression",
+    "MultiOutputGP",
     "PolynomialMean",
     "as_process",
     "posterior_of",

@@ -75,6 +75,7 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
     """
 
     _supports_cache_root = False
+    _nodes_may_repeat = True
 
     def __init__(
         self,
@@ -112,7 +113,7 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
         self.dim, self._num_outputs, self.learn_noise = dim, num_outputs, learn_noise
         self.train_X, self.train_Y, self.train_Yvar = X, Y, Yvar
         self._cache: _Cache | None = None
-        if not learn_noise and X.ndim == Y.ndim == 2:
+        if self._nodes_may_repeat and not learn_noise and X.ndim == Y.ndim == 2:
             exact = (torch.zeros_like(Y) if Yvar is None else Yvar).sum(-1) == 0
             keep = first_rows(X, Y, exact, precision, "train_X")
             X, Y, Yvar = X[keep], Y[keep], None if Yvar is None else Yvar[keep]
@@ -187,7 +188,8 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
         for count, observation in enumerate(self.observations[cache.count :], cache.count):
             process = self._condition(process, observation)
             # A graph can be used for one backward pass only, so it is never cached.
-            if count == cache.count and not any(t.requires_grad for t in tensors_in(observation)):
+            fixed = not any(t.requires_grad for t in (*tensors_in(observation), *self.buffers()))
+            if count == cache.count and fixed:
                 cache = _Cache(key, process, count + 1)
         self._cache = cache
         return process
@@ -289,6 +291,7 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
     def _clone(self) -> Self:
         """A copy with its own modules and the same data."""
         data = [self.train_X, self.train_Y, self.train_Yvar, *self.observations]
+        data += [buffer for buffer in self.buffers() if buffer.requires_grad]
         return copy.deepcopy(self, {id(item): item for item in data if item is not None})
 
     def compute_custom_loss(self, mll: Any = None) -> Tensor:
