@@ -14,7 +14,7 @@ from gpytorch.means import LinearMean
 
 import pn_torch as pn
 from pn_torch.embeddings import covariance
-from pn_torch.kernels import ProductMaternKernel, StandardizedKernel
+from pn_torch.kernels import ProductMaternKernel, RadialMaternKernel, StandardizedKernel
 from pn_torch.operators import Gradient, Identity, Laplacian, Partial
 
 SCALES = (0.75, 1.5)
@@ -65,6 +65,9 @@ KERNELS = {
     "product 7/2": (lambda: build(ProductMaternKernel, 3.5), product_matern(3.5), 3),
     "radial 3/2": (lambda: build(gk.MaternKernel, 1.5), lambda t: bessel(1.5, radius(t)), 1),
     "radial 5/2": (lambda: build(gk.MaternKernel, 2.5), lambda t: bessel(2.5, radius(t)), 2),
+    "radial 9/2": (lambda: build(RadialMaternKernel, 4.5), lambda t: bessel(4.5, radius(t)), 3),
+    "radial 13/2": (lambda: build(RadialMaternKernel, 6.5), lambda t: bessel(6.5, radius(t)), 2),
+    "product 13/2": (lambda: build(ProductMaternKernel, 6.5), product_matern(6.5), 2),
     "rq": (lambda: build(gk.RQKernel, alpha=2.0), lambda t: (1 + radius(t) ** 2 / 4) ** -2, 2),
     "periodic": (periodic_kernel, periodic, 2),
     "locally periodic": (

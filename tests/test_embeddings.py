@@ -105,6 +105,7 @@ KERNELS = {
     "RBFKernel": lambda: ard(gk.RBFKernel),
     "ProductMaternKernel": lambda: ard(ProductMaternKernel, 3.5),
     "MaternKernel": lambda: ard(gk.MaternKernel, 2.5),
+    "RadialMaternKernel": lambda: ard(pn.kernels.RadialMaternKernel, 6.5),
     "RQKernel": lambda: make(ard(gk.RQKernel), alpha=0.4),
     "BrownianKernel": BrownianKernel,
     "PeriodicKernel": lambda: make(ard(gk.PeriodicKernel), period_length=[3.0, 4.0]),

@@ -24,6 +24,7 @@ from pn_torch.embeddings.pair import CHUNK, Method, Pair
 from pn_torch.embeddings.rbf import rbf
 from pn_torch.embeddings.registry import rule
 from pn_torch.embeddings.separable import Factor, multiply, separable
+from pn_torch.kernels import RadialMaternKernel
 from pn_torch.kernels.distance import differences, distance, squared_distance
 from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
 from pn_torch.measures import Continuous, NoExactRule
@@ -70,7 +71,7 @@ def _differentiate(kernel: MaternKernel | RQKernel, pair: Pair) -> Tensor:
 
 def _radial_parts(kernel: Any, pair: Pair) -> tuple[Tensor, list[Tensor], Callable[[int], Tensor]]:
     """The unit of tau, its coordinates, and a function that gives each derivative of g."""
-    matern = isinstance(kernel, MaternKernel)
+    matern = not isinstance(kernel, RQKernel)
     unit = kernel.lengthscale.double() / (math.sqrt(2 * kernel.nu) if matern else 1.0)
     taus = list(differences(pair.a.X, pair.b.X, unit, diag=False))
     squares: Any = sum(tau * tau for tau in taus)
@@ -79,7 +80,7 @@ def _radial_parts(kernel: Any, pair: Pair) -> tuple[Tensor, list[Tensor], Callab
     def slope(order: int) -> Tensor:
         if matern:
             # A pole at r = 0 always meets a higher power of tau, so any small floor will do.
-            r, (polynomial, pole) = squares.clamp_min(1e-40).sqrt(), _laurent(kernel.nu, order)
+            r, (polynomial, pole) = squares.clamp_min(1e-36).sqrt(), _laurent(kernel.nu, order)
             return polynomial_decay(polynomial, r) / r**pole
         alpha = kernel.alpha.double().unsqueeze(-1)
         value = (-(alpha + order) * torch.log1p(squares / (2 * alpha))).exp()
@@ -99,12 +100,13 @@ def _laurent(nu: float, order: int) -> tuple[tuple[float, ...], int]:
     return tuple(map(float, p.coef)), pole
 
 
+@separable(RadialMaternKernel)
 @separable(MaternKernel)
 def _factors(kernel: MaternKernel, dim: int) -> list[Factor] | None:
     return matern_factors(kernel, dim) if dim == 1 else None
 
 
-@rule(MaternKernel)
+@rule(MaternKernel, RadialMaternKernel)
 def _matern(kernel: MaternKernel, pair: Pair) -> Tensor:
     nu, lengthscale = kernel.nu, kernel.lengthscale.double()
     if pair.is_value:
