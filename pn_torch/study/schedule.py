@@ -137,7 +137,7 @@ class Schedule:
         return int(np.searchsorted(spent + self.costs[source].cumsum(), budget * _SLACK, "right"))
 
     def _can_spend(self, spent: float) -> bool:
-        return bool(self.affordable(self.costs.argmin(keepdims=True), spent))
+        return bool(self.affordable(self.costs.argmin(0, keepdims=True), spent))
 
     def _plan(self, least: int) -> bool:
         """Queue the next stage, if there is one."""

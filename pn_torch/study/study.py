@@ -250,7 +250,7 @@ class Study:
             progress: Whether a run that lasts shows a bar.
         """
         schedule, strategy = self._schedule, self._schedule.strategy
-        functions = list(f) if isinstance(f, list | tuple) else [f]
+        functions: list[Any] = list(f) if isinstance(f, list | tuple) else [f]
         if len(functions) != len(strategy.costs) or not all(map(callable, functions)):
             raise ValueError(f"f must be {len(strategy.costs)} function(s), but is {f!r}.")
         if schedule.ledger.budget is None and not schedule.tolerance:
@@ -266,14 +266,15 @@ class Study:
             return Loop(schedule, simulators, pool, batch_size, asynchronous, catch, progress).run()
         except BaseException as error:
             error.study = self  # type: ignore[attr-defined]
-            error.add_note(
-                "The values so far are kept in this exception's `study` (at a prompt, "
-                "sys.last_value.study): read its X and Y, call result(), or go on with run(f)."
-            )
+            if schedule.ledger.outputs:
+                error.add_note(
+                    "The values so far are kept in this exception's `study` (at a prompt, "
+                    "sys.last_value.study): read its X and Y, call result(), or go on with run(f)."
+                )
             if count := sum(len(ids) for ids, _ in schedule.unsaved):
                 error.add_note(
-                    f"{count} value(s) did not reach the journal. The study's next run(f) saves "
-                    "them first, without evaluating them again."
+                    f"{count} value(s) did not reach the journal. Once there is room, run(f) on "
+                    "this exception's `study` saves them, without evaluating them again."
                 )
             raise
 

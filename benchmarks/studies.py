@@ -1,0 +1,142 @@
+"""Studies with the default nodes and inference: kills, parallel workers and long journals.
+
+    python benchmarks/studies.py [kills] [workers] [journal]
+
+It needs ``fork``, and exits with an error if a target is missed.
+"""
+
+import argparse
+import multiprocessing
+import os
+import random
+import signal
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+import pn_torch as pn
+from pn_torch.test_functions import GENZ_FAMILIES, genz
+
+FORK = multiprocessing.get_context("fork")
+
+
+def ask_and_tell(problem, path, acknowledge):
+    study = pn.Study(problem.measure, 64, path)
+    while trials := study.pending or study.ask(4):
+        for trial in trials:
+            value = problem(trial.x[None]).item()
+            study.tell(trial.id, value)
+            acknowledge((trial.x.tolist(), value))
+
+
+def kills(folder):
+    """Kill a process at random moments, and restart it, until each of several studies is done."""
+    rng, killed, lost, studies, same = random.Random(0), 0, 0, 0, 0
+    while killed < 200:
+        problem, path = genz("gaussian", 2, studies), folder / f"kills{studies}.jsonl"
+        acknowledged, (reader, writer), finished = [], FORK.Pipe(), False
+        while not finished:
+            child = FORK.Process(target=ask_and_tell, args=(problem, path, writer.send))
+            child.start()
+            # Some kills come while it opens the journal or plans; the others while it tells.
+            if rng.random() < 0.7:
+                while child.is_alive() and not reader.poll(0.01):
+                    pass
+            time.sleep(rng.uniform(0, 0.015))
+            child.kill()
+            child.join()
+            if child.exitcode not in (0, -signal.SIGKILL):
+                raise RuntimeError("The study's process failed.")
+            killed += child.exitcode != 0
+            while reader.poll():
+                acknowledged.append(reader.recv())
+            study = pn.Study(problem.measure, path=path)
+            held = list(zip(study.X.tolist(), study.Y.flatten().tolist()))
+            lost += sum(pair not in held for pair in acknowledged)
+            finished = len(held) == 64
+        resumed, whole = study.result(), pn.integrate(problem, problem.measure, batch_size=1)
+        same += all(getattr(resumed, k).equal(getattr(whole, k)) for k in ("X", "mean", "variance"))
+        studies += 1
+    print(f"{killed} kills: {lost} acknowledged values lost")
+    print(f"{same} of {studies} resumed studies equal an uninterrupted run, bit for bit")
+    return not lost and same == studies
+
+
+def timed_run(problem, workers, seconds, **options):
+    """The wall time and relative error of a run whose evaluations vary threefold in length."""
+
+    def sleeping(X):
+        time.sleep(seconds * random.Random(X.sum().item()).uniform(0.5, 1.5))
+        return problem(X)
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(workers) as pool:
+        result = pn.integrate(sleeping, problem.measure, executor=pool, progress=False, **options)
+    return time.perf_counter() - start, abs(result.mean.item() / problem.integral - 1)
+
+
+def workers(_):
+    """Eight workers against one: the time of a whole call, and the typical error."""
+    one, eight = (timed_run(genz("gaussian", 5), count, 2.0, budget=64)[0] for count in (1, 8))
+    print(f"64 evaluations of 1 to 3 s: {one:.1f} s, 8 workers {eight:.1f} s, {one / eight:.1f}x")
+    problems, ratios = [genz(family, 2, seed) for family in GENZ_FAMILIES for seed in (0, 1)], []
+    for name, options in {"default": {}, "qBPN": {"acquisition": pn.qBPN}}.items():
+        serial, parallel = (
+            statistics.geometric_mean(
+                max(timed_run(p, count, seconds, budget=40, **options)[1], 1e-12) for p in problems
+            )
+            for count, seconds in ((1, 0.0), (8, 0.5))
+        )
+        print(f"typical error, {name} nodes: {serial:.1e}, 8 workers {parallel:.1e}")
+        ratios.append(parallel / serial)
+    return one / eight >= 6 and max(ratios) <= 2
+
+
+def median_time(call, repeats):
+    times = []
+    for i in range(repeats):
+        start = time.perf_counter()
+        call(i)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def journal_costs(path, count):
+    """The times to open a journal of ``count`` values, to tell one more, and to sync a line."""
+    measure = pn.Uniform([0] * 5, 1)
+    study = pn.Study(measure, path=path)
+    trials = study.ask(count + 200)
+    for trial in trials[:count]:
+        study.tell(trial.id, trial.x.sum())
+    opening = median_time(lambda _: pn.Study(measure, path=path), 7)
+    telling = median_time(lambda i: study.tell(count + i, 1.0), 200)
+    with open(path.with_suffix(".floor"), "wb", buffering=0) as file:
+        floor = median_time(lambda _: (file.write(bytes(70)), os.fsync(file.fileno())), 200)
+    print(
+        f"{count:,} values: open {1e3 * opening:.0f} ms, tell {1e3 * telling:.2f} ms "
+        f"(a bare write and sync {1e3 * floor:.2f} ms)"
+    )
+    return opening, telling
+
+
+def journal(folder):
+    """Opening should take ten times as long with ten times the values, and telling no longer."""
+    short, long = (journal_costs(folder / f"{count}.jsonl", count) for count in (1_000, 10_000))
+    print(f"ten times the values: open {long[0] / short[0]:.1f}x, tell {long[1] / short[1]:.2f}x")
+    return long[0] / short[0] < 15 and long[1] / short[1] < 1.5
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (kills, workers, journal)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
+    names = parser.parse_args().parts or parts
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        missed = [name for name in names if not parts[name](Path(folder))]
+    if missed:
+        raise SystemExit(f"Missed the target of: {', '.join(missed)}")
