@@ -47,6 +47,8 @@ class Candidate:
         self.nodes = Evaluation(Z := family.coordinates(data.X))
         self.mean = PolynomialMean(data.degree, torch.stack([Z.amin(0), Z.amax(0)]))
         self.basis = self.basis_of(self.nodes)
+        if data.control is not None:
+            self.basis[:, -1:] = data.control
         self.count = d = len(family.lengthscale)
         others = Z.new_tensor([_NUGGET] * family.nugget + [_SCALE] * (data.noise is not None))
         lengthscales = _SHARED**2 + _OWN**2 * torch.eye(d).to(Z)
@@ -54,8 +56,9 @@ class Candidate:
         self.whitener = self.prior_root.inverse().mT
 
     def basis_of(self, functional: Functional) -> Tensor:
-        """``functional`` applied to the monomials of the mean."""
-        return functional.apply(lambda atom, outputs: self.mean.basis(atom, outputs, 1), 1)
+        """``functional`` applied to the monomials of the mean, then 0 for a control's integral."""
+        basis = functional.apply(lambda atom, outputs: self.mean.basis(atom, outputs, 1), 1)
+        return basis if self.data.control is None else torch.nn.functional.pad(basis, (0, 1))
 
     def solve(self, theta: Tensor) -> Solution:
         """Factorise at ``[batch] x P`` hyperparameters."""

@@ -29,12 +29,14 @@ class Data:
     Attributes:
         noise: ``n`` known variances, or ``None``.
         degree: The degree of the unknown polynomial mean.
+        control: ``n x 1`` values of a function with integral 0, which joins the mean's basis.
     """
 
     X: Tensor
     Y: Tensor
     noise: Tensor | None
     degree: int
+    control: Tensor | None = None
 
     def subset(self, size: int) -> Data:
         """At most ``size`` rows: the extreme values, random rows, and some nearest neighbours.
@@ -49,8 +51,8 @@ class Data:
         distances = torch.cdist(Z[priority.topk(size // 4).indices] - Z[0], Z - Z[0])
         priority[distances.topk(2, largest=False).indices.flatten()] += 1
         rows = priority.topk(size).indices
-        noise = None if self.noise is None else self.noise[rows]
-        return replace(self, X=self.X[rows], Y=self.Y[rows], noise=noise)
+        noise, control = (None if t is None else t[rows] for t in (self.noise, self.control))
+        return replace(self, X=self.X[rows], Y=self.Y[rows], noise=noise, control=control)
 
 
 def twins(X: Tensor, lengthscale: Tensor) -> Tensor:
@@ -60,17 +62,18 @@ def twins(X: Tensor, lengthscale: Tensor) -> Tensor:
     return torch.tensor([min(rows) for rows in near], dtype=torch.long, device=X.device)
 
 
-def groups(X: Tensor, Y: Tensor, noise: Tensor, degree: int) -> Iterator[tuple[Tensor, Data]]:
+def groups(
+    X: Tensor, Y: Tensor, noise: Tensor, degree: int, control: Tensor | None = None
+) -> Iterator[tuple[Tensor, Data]]:
     """The columns of standardised values that are fitted together, with their data.
 
     A few outputs are fitted one by one. Many share a fit if their noise is of a similar size.
     """
     levels = noise.mean(0).clamp_min(_NEGLIGIBLE).log2().div(2).floor()
-    labels = levels if len(levels) > _SEPARATE else torch.arange(len(levels)).to(levels)
+    together = len(levels) > _SEPARATE and control is None
+    labels = levels if together else torch.arange(len(levels)).to(levels)
     for label in labels.unique():
         columns = (labels == label).nonzero()[:, 0]
         shared = noise[:, columns].amax(-1)
-        yield (
-            columns,
-            Data(X, Y[:, columns], shared if shared.max() > _NEGLIGIBLE else None, degree),
-        )
+        data = Data(X, Y[:, columns], shared if shared.max() > _NEGLIGIBLE else None, degree)
+        yield columns, data if control is None else replace(data, control=control[:, columns])

@@ -52,13 +52,20 @@ class Inference:
         Yvar: Tensor | None = None,
         precision: float = EPS,
         node_precision: float = EPS,
+        control: Tensor | None = None,
     ) -> Result:
-        """The integrals of checked ``n x m`` values, given their and the nodes' relative rounding."""
+        """The integrals of checked ``n x m`` values, given their and the nodes' relative rounding.
+
+        ``control`` holds, for each output, the values of a function whose integral is 0. Its
+        coefficient is integrated out and reported as ``diagnostics["control"]``, and the result's
+        model describes what it leaves.
+        """
         check_size(len(X))
         with torch.no_grad():
             measure = map_tensors(measure, Tensor.detach)
             given = torch.zeros_like(Y) if Yvar is None else Yvar.detach()
-            fit = _Fit(self, X.detach(), Y.detach(), given, measure, precision, node_precision)
+            rounding = precision, node_precision
+            fit = _Fit(self, X.detach(), Y.detach(), given, measure, *rounding, control)
             summary = fit.summary()
         mass, weights = measure.mass, summary.weights
         offset = Y.detach().mean(0).nan_to_num(0)
@@ -69,6 +76,7 @@ class Inference:
         matrix = partial(_scale_matrix, spread, summary.standardized)
         distribution = Distribution(center, spread, matrix, max(fit.dof, 1))
         flags, diagnostics = diagnose(summary, fit.kappa, fit.dof)
+        diagnostics |= {} if control is None else {"control": fit.slopes}
         return Result(
             distribution,
             fit.model(),
@@ -94,6 +102,7 @@ class _Fit:
         measure: Measure,
         precision: float,
         node_precision: float,
+        control: Tensor | None,
     ) -> None:
         self.options, self.shape, measure = options, Y.shape, measure.normalized()
         lengthscale = typical_lengthscale(measure)
@@ -109,6 +118,9 @@ class _Fit:
             self.kept = distinct | ~(agree & exact & exact[first])
         self.X, self.Y, self.Yvar = X[self.kept], Y[self.kept], Yvar[self.kept]
         self.dof = len(self.X) - math.comb(measure.dim + options.degree, options.degree)
+        self.dof -= control is not None
+        self.control = None if control is None else control[self.kept].detach()
+        self.slopes = Y.new_zeros(Y.shape[-1])
 
         centered = self.Y - self.Y[:1]
         self.centered = centered - centered.mean(0)
@@ -135,9 +147,15 @@ class _Fit:
             summary.variance[~varies | (self.dof < 1)] = 0
         outputs = (varies & (self.dof > 0)).nonzero()[:, 0]
         Y, degree = (self.centered / self.stddev)[:, outputs], self.options.degree
-        for columns, data in groups(self.X, Y, self.noise[:, outputs], degree):
+        control = None if self.control is None else self.control[:, outputs] / self._reach(outputs)
+        for columns, data in groups(self.X, Y, self.noise[:, outputs], degree, control):
             self._average(data, outputs[columns], summary)
         return summary
+
+    def _reach(self, outputs: Tensor) -> Tensor:
+        """The unit of the controls."""
+        assert self.control is not None
+        return self.control[:, outputs].abs().mean(0).clamp_min(TINY**0.5)
 
     def _average(self, data: Data, outputs: Tensor, summary: Summary) -> None:
         """Write the average over kernels into the entries of ``outputs``."""
@@ -153,6 +171,9 @@ class _Fit:
             m.share * (m.inflation * r.variance + r.sampling + (r.weights @ data.Y - mean) ** 2)
             for m, r in zip(found, rules)
         )
+        if data.control is not None:
+            unit = self.stddev[outputs] / self._reach(outputs)
+            self.slopes[outputs] = rules[0].coefficients[-1] * unit
         for column, output in enumerate(outputs.tolist()):
             self.best[output] = found[0], rules[0], column
 
@@ -163,6 +184,7 @@ class _Fit:
 
     def _model(self, output: int) -> FunctionalGP:
         X, Y, Yvar = self.X, self.Y[:, [output]], self.Yvar[:, [output]]
+        Y = Y if self.control is None else Y - self.slopes[output] * self.control[:, [output]]
         if output not in self.best:
             return FunctionalGP(X, Y, Yvar, learn_noise=self.options.learn_noise)
         (family, theta, *_), fitted, column = self.best[output]

@@ -49,6 +49,7 @@ class Rule(NamedTuple):
         scale: ``k`` output scales.
         nugget: The variance of the nugget, over the scale.
         method: How the embeddings were computed.
+        coefficients: ``p x k`` coefficients of the mean.
     """
 
     weights: Tensor
@@ -60,6 +61,7 @@ class Rule(NamedTuple):
     scale: Tensor
     nugget: Tensor
     method: Method
+    coefficients: Tensor
 
 
 def _points_in(measure: Measure) -> int:
@@ -120,7 +122,8 @@ def rule(candidate: Candidate, theta: Tensor) -> Rule:
     precision = solver.precision_diagonal().clamp_min(TINY**0.5).unsqueeze(-1)
     residuals, expected = fit.dual / precision, scale / precision
     excess = weights.square() @ (residuals.square() - expected).clamp_min(0)
-    return Rule(weights, variance, excess, sampling, residuals, expected, scale, nugget, method)
+    fields = weights, variance, excess, sampling, residuals, expected, scale, nugget
+    return Rule(*fields, method, fit.coefficients)
 
 
 def inflation(candidate: Candidate, mode: Tensor, root: Tensor) -> Tensor:
