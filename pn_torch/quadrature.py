@@ -165,4 +165,5 @@ def integrate_model(
     """
     marginal = posterior_of(model, as_functional(measure))
     X, Y = training_data(model)
-    return Result.of(marginal, model, mixture=is_ensemble(model), X=X, Y=Y)
+    name = "Log integral" if getattr(model, "log_values", False) else "Integral"
+    return Result.of(marginal, model, mixture=is_ensemble(model), X=X, Y=Y, name=name)

@@ -17,6 +17,7 @@ from pn_torch.acquisition.space import is_new
 from pn_torch.measures import Measure
 from pn_torch.measures.importance import concentrate, thin, weighted
 from pn_torch.models import FunctionalGP
+from pn_torch.models.conditioned import Conditioned
 from pn_torch.models.warped import LogGP, WarpedGP
 from pn_torch.models.warped.base import latent_at
 from pn_torch.models.warped.depth import bulk_depth
@@ -82,8 +83,12 @@ def _aims(model: WarpedGP) -> Aims:
 @_aims.register
 def _log_aims(model: LogGP) -> Aims:
     """Where f may be large, where it surely is, its wider surroundings, and its boundary."""
-    # While the best nodes are still far apart in value, tempering keeps a batch from clumping.
-    cooling = bulk_depth(model.base.dim) / model.bulk
+    # Until the model knows its best nodes to a nat, tempering keeps a batch from clumping.
+    process = model.base.process()
+    assert isinstance(process, Conditioned)
+    best = model.base.train_Y[:, 0].argsort(descending=True)[: 2 * process.dim + 2]
+    doubt = process.solver.precision().diagonal()[best].median().clamp_min(1e-300).rsqrt().item()
+    cooling = max(bulk_depth(process.dim) / model.bulk, min(1 / doubt, 1.0))
 
     def log_weights(X: Tensor) -> Tensor:
         mean, stddev = latent_at(model.base, X)
@@ -91,13 +96,14 @@ def _log_aims(model: LogGP) -> Aims:
         high, middle, low, lowest = model.unwarp(mean + scores * stddev)[0]
         # The width of the interval for f, per unit of the latent GP.
         width = (-(lowest - high).clamp_max(-1e-12).expm1() / stddev).log()
+        ceiling = low.clamp_min(0) + _CEILING * model.bulk
         columns = [
-            cooling**0.5 * high.clamp_max(_CEILING * model.bulk) + width,
-            cooling * low.clamp_max(model.bulk),
-            cooling * _HEAT * middle.clamp_max(0),
+            cooling**0.5 * high.clamp_max(ceiling) + width,
+            cooling * low,
+            cooling * _HEAT * middle.minimum(low.clamp_min(0)),
         ]
         if model.support is not None:
-            columns.append(cooling * middle.clamp_max(0) + model.log_doubt(X))
+            columns.append(cooling * middle.minimum(low.clamp_min(0)) + model.log_doubt(X))
         return (torch.stack(columns) + model.log_possible(X)).mT
 
     each = [Aim(model.base)] * 3

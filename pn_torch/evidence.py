@@ -1,0 +1,61 @@
+"""The marginal likelihood of a model, from few evaluations of its log-likelihood."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Any
+
+from pn_torch.estimate.evidence import Evidence
+from pn_torch.estimate.result import Result
+from pn_torch.measures import MeasureLike
+from pn_torch.study import Study
+
+__all__ = ["Evidence", "log_evidence"]
+
+
+def log_evidence(
+    log_likelihood: Callable[[Any], Any],
+    prior: MeasureLike,
+    budget: int = 64,
+    seed: int = 0,
+    executor: Executor | None = None,
+    *,
+    atol: float | None = None,
+    path: str | os.PathLike[str] | None = None,
+    resume: Result | None = None,
+    warp: str = "log",
+    asynchronous: bool = False,
+    **options: Any,
+) -> Result:
+    r"""The log evidence :math:`\log Z = \log \int e^{\ell(x)} \, d\pi(x)`, with its uncertainty.
+
+    The result describes log Z, so the difference of two results' ``rsample`` is a log Bayes
+    factor. Adding a constant to the log-likelihood adds it to log Z and changes nothing else.
+    A peak of which no evaluation gives a hint is in neither the estimate nor the interval.
+
+    Args:
+        log_likelihood: Maps an ``n x d`` float64 tensor to ``n`` values, which may be -inf.
+        prior: A measure or a distribution.
+        budget: The most evaluations to make, up to 2,000, counting those of a resumed run.
+        seed: Fixes the nodes, and so the result.
+        executor: A ``concurrent.futures.Executor`` that runs the evaluations in parallel.
+        atol: Stop once the 95% interval's half-width is at most this many nats.
+        path: A journal that saves each value as it comes. The same call resumes from it.
+        resume: The result of an earlier call with the same likelihood, whose values are used again.
+        warp: ``"log"``, or ``"square root"`` for WSABI-L; see :class:`Evidence`.
+        asynchronous: Whether free workers go on without waiting for a stage to end. The result
+            then depends on their timing.
+        **options: ``pointwise``, ``numpy``, ``batch_size``, ``workers``, ``catch`` and
+            ``progress``, as in :func:`integrate`.
+
+    Example:
+        >>> result = pn.log_evidence(lambda X: -1000 - 4 * X**2, pn.Gaussian(0, 1), budget=16)
+        >>> round(result.mean.item(), 2)  # -1000 - log 3
+        -1001.1
+    """
+    study = Study(Evidence(prior, seed, warp), budget, path, atol=atol)
+    if resume is not None:
+        study.add(resume.X, resume.Y)
+    return study.run(log_likelihood, executor, asynchronous=asynchronous, **options)

@@ -1,0 +1,58 @@
+"""A kernel for functions that are nearly quadratic around a peak."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
+
+
+class PeakKernel(Kernel):
+    """A random quadratic, plus a smooth and a rough departure from it. It has no parameters to fit.
+
+    With u = (x - center) W and r = |(u - u') A|, the kernel is
+
+    a_0^2 (1 + u.u') + a_1^2 |u|^2 |u'|^2 + a_2^2 (u.u')^2
+    + a_3^2 RBF(r / l_0) + a_4^2 Matérn-5/2(r / l_1).
+
+    Args:
+        center: The peak's position, of length ``d``.
+        whitening: The ``d x d`` matrix W, under which the peak is round and has width 1.
+        amplitudes: The five standard deviations a.
+        lengths: The two lengthscales l.
+        metric: The ``d x d`` matrix A, which lets the departures vary in some directions only.
+    """
+
+    def __init__(
+        self, center: Tensor, whitening: Tensor, amplitudes: Tensor, lengths: Tensor, metric: Tensor
+    ) -> None:
+        super().__init__()
+        self.register_buffer("center", center)
+        self.register_buffer("whitening", whitening)
+        self.register_buffer("variances", amplitudes.square())
+        self.register_buffer("lengths", lengths)
+        self.register_buffer("metric", metric)
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        def products(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            """|a|^2, |b|^2 and a.b, for each pair of rows."""
+            left, right = a.square().sum(-1), b.square().sum(-1)
+            if diag:
+                return left, right, (a * b).sum(-1)
+            return left.unsqueeze(-1), right.unsqueeze(-2), a @ b.mT
+
+        u1, u2 = ((x - self.center) @ self.whitening for x in (x1, x2))
+        linear, radial, quadratic, smooth, rough = self.variances.unbind()
+        left, right, inner = products(u1, u2)
+        total = (linear + quadratic * inner) * inner + (radial * left) * right + linear
+        left, right, inner = products(u1 @ self.metric, u2 @ self.metric)
+        squares = (left + right).sub(inner, alpha=2).clamp_min(1e-30)
+        # Far below this, exp is zero and slow.
+        decay = (squares * (-0.5 / self.lengths[0] ** 2)).clamp_min(-200).exp()
+        r = (squares.sqrt() * (5**0.5 / self.lengths[1])).clamp_max(200)
+        return total.addcmul(smooth, decay).addcmul(
+            rough, polynomial_decay(MATERN_POLYNOMIALS[2.5], r)
+        )
