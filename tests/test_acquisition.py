@@ -9,6 +9,7 @@ from botorch.models.cost import AffineFidelityCostModel
 from botorch.models.map_saas import EnsembleMapSaasSingleTaskGP
 from botorch.models.transforms import Normalize
 from botorch.optim import optimize_acqf, optimize_acqf_discrete, optimize_acqf_mixed
+from botorch.sampling import SobolQMCNormalSampler
 from gpytorch.kernels import RBFKernel
 from gpytorch.means import ZeroMean
 
@@ -201,6 +202,8 @@ def test_kronecker_and_batched_models():
     now = pn.integrate_model(model, SQUARE).variance.sum().detach()
     close(pn.qBayesRisk(model, SQUARE).criterion(NEW[:0]), now)
     assert pn.qBayesRisk(model, SQUARE).criterion(NEW) < now
+    fantasies = own().fantasize(NEW[:2], SobolQMCNormalSampler(torch.Size([4])))
+    close(pn.qBPN(fantasies, SQUARE)(NEW[2:]), pn.qBPN(own(), SQUARE)(NEW).expand(4))
     batched = pn.qBPN(SingleTaskGP(X.expand(2, 7, 2), torch.stack([Y, 3 * Y])), SQUARE)
     values = batched.criterion(NEW.view(3, 1, 1, 2))
     close(values[:, 1], 9 * pn.qBPN(SingleTaskGP(X, Y), SQUARE).criterion(NEW.view(3, 1, 2)))

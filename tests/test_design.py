@@ -170,6 +170,24 @@ def test_the_output_is_chosen_per_unit_cost(space):
         assert pn.optimal_design(acqf, space, 2)[:, 1].tolist() == [cheap] * 2
 
 
+def test_a_cheap_output_stands_in_for_a_correlated_one():
+    def design(correlation):
+        X, B = [[0.5, 0], [0.5, 1]], [[1, correlation], [correlation, 1]]
+        model = pn.MultiOutputGP(X, [0, 0], task_covariance=B, covar_module=prior(1).covar_module)
+        acqf = pn.qBPN(model, pn.Integral(UNIT, output=1), cost_model=lambda x: 1 + 9 * x[..., 1])
+        return pn.optimal_design(acqf, UNIT, 2)[:, 1].tolist()
+
+    assert design(0.95) == [0, 0] and design(0.1) == [1, 1]
+
+
+def test_integrate_chooses_nodes_with_the_acquisition_function():
+    def at_a_point(model, measure, X_pending):
+        return pn.qDOptimality(model, pn.Evaluation([0.123]), X_pending=X_pending)
+
+    result = pn.integrate(lambda X: X.exp(), UNIT, budget=6, acquisition=at_a_point)
+    assert result.X[3].item() == pytest.approx(0.123, abs=1e-3)  # closer, it is all rounding
+
+
 def test_botorchs_own_acquisition_functions_work_too():
     model = SingleTaskGP(UNIT.sample(2, 0) / 10, torch.tensor([[0.0], [1.0]]).double())
     acqf = qNegIntegratedPosteriorVariance(model, UNIT.sample(8, 0, "sobol"))

@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from botorch.acquisition import AcquisitionFunction
 from botorch.models.model import Model
@@ -78,7 +79,9 @@ class DesignAcquisition(AcquisitionFunction):
         process = Pooled(as_process(model)) if is_ensemble(model) else as_process(model)
         marginal = process(map_tensors(as_functional(target), Tensor.detach))
         self._present = Belief(process, marginal, self._root())
-        self._batched = self._present.variances.ndim > 1
+        self.batch_shape = np.broadcast_shapes(
+            marginal.mean.shape[:-1], self._present.variances.shape[:-1]
+        )
         self.set_X_pending(X_pending)
 
     def _root(self) -> Tensor | None:
@@ -144,14 +147,16 @@ class DesignAcquisition(AcquisitionFunction):
 
     def _evaluate(self, X: Tensor) -> tuple[Tensor, Tensor]:
         """The finite log criterion, ``R x [batch]``, and ``[batch]`` flags for an infinite one."""
-        if not self._batched and X.shape[:-2].numel() > 1:
+        if not self.batch_shape and X.shape[:-2].numel() > 1:
             flat, shape = X.flatten(end_dim=-3), X.shape[:-2]
             if (step := self.batch_size(flat[0])) < len(flat):
                 logs, flags = zip(*map(self._evaluate, flat.split(step)))
                 return torch.cat(logs, 1).unflatten(1, shape), torch.cat(flags).view(shape)
         forecast = Forecast(self.belief, self.observation(X))
-        values = self._log_criterion(forecast)
-        return values, self._improper(forecast).expand(values.shape[1:])
+        values = self._log_criterion(forecast).movedim(0, -1)
+        # Fantasies share their covariance, but each is owed a value.
+        batch = np.broadcast_shapes(values.shape[:-1], self.batch_shape)
+        return values.expand(*batch, -1).movedim(-1, 0), self._improper(forecast).expand(batch)
 
     def _improper(self, forecast: Forecast) -> Tensor:
         return forecast.improper

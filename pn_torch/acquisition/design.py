@@ -69,10 +69,11 @@ def optimal_design(
             f"A design of {n:,} nodes is too large: the work grows as n^3, and the limit is "
             f"{MAX_NODES:,}. Use measure.sample(n, method='sobol')."
         )
-    default = 0 if sequential and n > _REFINED else 300
+    space = map_tensors(as_space(space), Tensor.detach)
+    default = 0 if sequential and (n > _REFINED or isinstance(space, Empirical)) else 300
     maxiter = default if maxiter is None else as_count(maxiter, "maxiter")
     with torch.no_grad():
-        search = _Search(acqf, map_tensors(as_space(space), Tensor.detach), n, seed, maxiter)
+        search = _Search(acqf, space, n, seed, maxiter)
         X = search.pool[:0]
         for count in [1] * n if sequential and maxiter else [n] * (n > 0):
             X = torch.cat([X, search.refine(X, search.greedy(X, count))])
@@ -86,7 +87,7 @@ class _Search:
         self, acqf: AcquisitionFunction, space: Measure, n: int, seed: int, maxiter: int
     ) -> None:
         if isinstance(acqf, DesignAcquisition):
-            if acqf.belief.variances.ndim > 1:
+            if acqf.batch_shape:
                 raise ValueError("optimal_design needs one model, not a batch of them.")
             space = space.to(acqf.belief.scale.device)
             if acqf.observes_values:
@@ -168,7 +169,7 @@ class _Search:
 
         still = np.zeros(start.numel())
         value, gradient = objective(still)
-        size = np.linalg.norm(gradient)
+        size = float(np.linalg.norm(gradient))
         if not size > 0:
             return None
 

@@ -52,7 +52,7 @@ def criterion(
     dims = [0, 1] if sphere else list(dims)[: min(space.dim, 2)]
     count = as_count(resolution or (200 if len(dims) == 1 else 48), "resolution", 2)
 
-    def place(X: Tensor) -> np.ndarray:
+    def place(X: Tensor) -> np.ndarray:  # one row for each drawn axis
         if sphere:
             X = torch.stack([X[:, 1].atan2(X[:, 0]), X[:, 2].clamp(-1, 1).asin()], -1).rad2deg()
         return X[:, dims].mT.cpu().numpy()
@@ -73,19 +73,20 @@ def criterion(
     if len(dims) == 1:
         ax.plot(place(X)[0], values, "." if finite else "-")
         floor = np.zeros(len(fixed))
-        ax.scatter(*place(fixed), floor, c="white", transform=ax.get_xaxis_transform(), **dots)
-        ax.scatter(*place(nodes[-1:]), value(nodes[-1:]), c="red", **dots)
+        ax.scatter(place(fixed)[0], floor, c="white", transform=ax.get_xaxis_transform(), **dots)
+        ax.scatter(place(nodes[-1:])[0], value(nodes[-1:]), c="red", **dots)
         ax.set(xlabel=f"$x_{{{dims[0] + 1}}}$", ylabel=label, yscale="log" if wide else "linear")
         return ax
     norm = LogNorm() if wide else None
     if finite:
-        drawn: Any = ax.scatter(*place(X), c=values, norm=norm)
+        x, y = place(X)
+        drawn: Any = ax.scatter(x, y, c=values, norm=norm)
     else:
         levels = np.geomspace(values.min(), values.max(), 16) if wide else 16
         drawn = ax.contourf(*axes, values.reshape(count, count).T, levels=levels, norm=norm)
     ax.figure.colorbar(drawn, ax=ax, label=label, format="%.3g")
-    ax.scatter(*place(fixed), c="white", **dots)
-    ax.scatter(*place(nodes[-1:]), c="red", **dots)
+    for (x, y), colour in [(place(fixed), "white"), (place(nodes[-1:]), "red")]:
+        ax.scatter(x, y, c=colour, **dots)
     names = ["longitude", "latitude"] if sphere else [f"$x_{{{i + 1}}}$" for i in dims]
     ax.set(xlabel=names[0], ylabel=names[1])
     return ax
@@ -99,7 +100,7 @@ def _grid(
     edges = (
         [(-180, 180), (-90, 90)] if sphere else [(lower[i].item(), upper[i].item()) for i in dims]
     )
-    ticks = [np.linspace(*edge, count) for edge in edges]
+    ticks = [np.linspace(start, end, count) for start, end in edges]
     grid = torch.cartesian_prod(*map(lower.new_tensor, ticks)).reshape(-1, len(dims))
     if sphere:
         east, north = grid.deg2rad().unbind(-1)
