@@ -10,6 +10,7 @@ import torch
 from botorch.models import ModelListGP
 from torch import Tensor
 
+from pn_torch.estimate.allowance import allowance
 from pn_torch.estimate.averaging import CALIBRATIONS, Member, members
 from pn_torch.estimate.candidate import Candidate
 from pn_torch.estimate.data import Data, groups, twins
@@ -164,8 +165,8 @@ class _Fit:
         weights = sum(m.share.unsqueeze(-1) * r.weights for m, r in zip(found, rules))
         mean = (weights * data.Y.mT).sum(-1)
         summary.add(outputs, self.kept, found, rules, weights)
-        summary.allowance[outputs] = self.kappa * sum(
-            m.share * r.excess for m, r in zip(found, rules)
+        summary.allowance[outputs] = sum(
+            m.share * allowance(r, data, self.kappa) for m, r in zip(found, rules)
         )
         summary.variance[outputs] = summary.allowance[outputs] + sum(
             m.share * (m.inflation * r.variance + r.sampling + (r.weights @ data.Y - mean) ** 2)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import torch
+from gpytorch.means import Mean
 from torch import Tensor
 
 from pn_torch.acquisition import optimal_design, qBayesRisk
@@ -11,7 +15,7 @@ from pn_torch.acquisition.space import candidates, is_new, nearest
 from pn_torch.embeddings import Method
 from pn_torch.estimate.families import families
 from pn_torch.estimate.rule import affordable
-from pn_torch.measures import Measure, Mixture, Product, Uniform, UniformSphere
+from pn_torch.measures import Gaussian, Measure, Mixture, Product, Uniform, UniformSphere
 from pn_torch.models import FunctionalGP
 from pn_torch.tensors import map_tensors
 
@@ -22,11 +26,14 @@ _JOINT, _GREEDY = 512, 2048
 _SHAKE = 0.2
 
 
-def default_nodes(measure: Measure, taken: Tensor, count: int, seed: int) -> Tensor:
+def default_nodes(
+    measure: Measure, taken: Tensor, count: int, seed: int, mean: Mean | None = None
+) -> Tensor:
     """``count`` nodes beside ``taken``; fewer if a finite support has no more.
 
     They minimise the integral's variance under a product Matérn-3/2 prior in the measure's
-    standard coordinates, or under the Sobolev kernel on the sphere.
+    standard coordinates, or under the Sobolev kernel on the sphere. An unknown ``mean`` in those
+    coordinates replaces the constant, and the nodes are then left at its optimum.
     """
     measure = map_tensors(measure, Tensor.detach)
     total = len(taken) + count
@@ -34,30 +41,41 @@ def default_nodes(measure: Measure, taken: Tensor, count: int, seed: int) -> Ten
     pool = pool[is_new(pool, taken)]
     if len(pool) <= count or total > _GREEDY:
         return pool[:count]
-    space, earlier = measure.standard(), measure.standardize(taken)
+    # Integrands tend to grow in a Gaussian's tails, which a stationary prior does not expect.
+    wider = partial(_widened, factor=1 + 0.3 / measure.dim**0.5)
+    space, earlier = _map_parts(measure.standard(), wider), measure.standardize(taken)
     kernel = families(space, earlier, charts=False)[not isinstance(space, UniformSphere)].kernel()
     target = affordable(kernel, space, max(1024, 2 * total), Method.SCALE_MIXTURE)
-    prior = FunctionalGP(earlier[:0], earlier[:0, :1], covar_module=kernel)
+    prior = FunctionalGP(earlier[:0], earlier[:0, :1], covar_module=kernel, mean_module=mean)
     risk = qBayesRisk(prior, target, X_pending=earlier)
-    steps = 0 if total > _JOINT else 60 if total <= 256 else 25
-    inside = _inside(space, 0.25 / total)
+    steps = 0 if total > _JOINT else 100 if total <= 128 else 50 if total <= 256 else 25
+    inside = _map_parts(space, partial(_inside, margin=0.25 / total))
     Z = optimal_design(risk, inside, count, seed=seed, maxiter=steps)
-    Z = nearest(inside, _shaken(Z, earlier, seed))
+    Z = nearest(inside, _shaken(Z, earlier, seed)) if mean is None else Z
     X = nearest(measure, measure.unstandardize(Z))
     # Rounding can merge nodes, or put one back on a point of a finite support that is taken.
     X = torch.cat([X, pool])
     return X[is_new(X, taken)][:count]
 
 
-def _inside(measure: Measure, margin: float) -> Measure:
-    """``measure`` with its boxes shrunk, because an integrand may be infinite on their faces."""
-    if isinstance(measure, Uniform):
-        return Uniform(*measure.bounds.lerp(measure.bounds.flip(0), margin))
+def _map_parts(measure: Measure, function: Callable[[Measure], Measure]) -> Measure:
+    """``measure`` with ``function`` applied to each factor of a product and part of a mixture."""
     if isinstance(measure, Product):
-        return Product(*(_inside(factor, margin) for factor in measure.factors))
+        return Product(*(_map_parts(factor, function) for factor in measure.factors))
     if isinstance(measure, Mixture):
-        return Mixture(measure.weights, [_inside(part, margin) for part in measure.components])
-    return measure
+        return Mixture(measure.weights, [_map_parts(part, function) for part in measure.components])
+    return function(measure)
+
+
+def _widened(part: Measure, factor: float) -> Measure:
+    return Gaussian(part.mean, factor**2 * part.covariance) if isinstance(part, Gaussian) else part
+
+
+def _inside(part: Measure, margin: float) -> Measure:
+    """A box shrinks, because an integrand may be infinite on its faces."""
+    if isinstance(part, Uniform):
+        return Uniform(*part.bounds.lerp(part.bounds.flip(0), margin))
+    return part
 
 
 def _shaken(Z: Tensor, earlier: Tensor, seed: int) -> Tensor:

@@ -1,14 +1,4 @@
-"""The quadrature rule of one kernel, with its variance and its allowance for a wrong model.
-
-Leaving out node i changes the estimate by w_i r_i, its weight times its leave-one-out residual.
-The model expects r_i^2 to be s_i^2. What exceeds that is put down to a rough part of the
-integrand that the model lacks, and adds to the variance
-
-    kappa * sum_i w_i^2 max(r_i^2 - s_i^2, 0).
-
-kappa is the ratio of the squared error to the jackknife sum for an integrand with jumps at random
-places, on the same nodes. It is 1/6 for even nodes on a line, and 1/2 for random ones.
-"""
+"""The quadrature rule of one kernel, with its variance and its leave-one-out residuals."""
 
 from __future__ import annotations
 
@@ -42,7 +32,6 @@ class Rule(NamedTuple):
     Attributes:
         weights: ``n`` quadrature weights.
         variance: ``k`` posterior variances of the integrals.
-        excess: ``k`` jackknife sums beyond what the model expects.
         sampling: ``k`` variances from draws that stand for the measure.
         residuals: ``n x k`` leave-one-out residuals.
         expected: ``n x k`` variances that the model gives them.
@@ -54,7 +43,6 @@ class Rule(NamedTuple):
 
     weights: Tensor
     variance: Tensor
-    excess: Tensor
     sampling: Tensor
     residuals: Tensor
     expected: Tensor
@@ -121,8 +109,7 @@ def rule(candidate: Candidate, theta: Tensor) -> Rule:
 
     precision = solver.precision_diagonal().clamp_min(TINY**0.5).unsqueeze(-1)
     residuals, expected = fit.dual / precision, scale / precision
-    excess = weights.square() @ (residuals.square() - expected).clamp_min(0)
-    fields = weights, variance, excess, sampling, residuals, expected, scale, nugget
+    fields = weights, variance, sampling, residuals, expected, scale, nugget
     return Rule(*fields, method, fit.coefficients)
 
 
@@ -149,7 +136,7 @@ def inflation(candidate: Candidate, mode: Tensor, root: Tensor) -> Tensor:
 def kappa(rough: Family, X: Tensor) -> Tensor:
     """The squared error over the expected jackknife sum, under ``rough`` at distinct nodes.
 
-    It is 0 if the nodes exhaust a finite support.
+    It is 1/6 for even nodes on a line, 1/2 for random ones, and 0 if they exhaust a finite support.
     """
     X = X[np.random.default_rng(0).permutation(len(X))[:_REFERENCE_NODES]]
     candidate = Candidate(rough, Data(X, torch.zeros_like(X[:, :1]), None, 0))
