@@ -23,7 +23,12 @@ from pn_torch import embeddings
 from pn_torch.functionals import Evaluation, Functional, as_functional
 from pn_torch.measures import MeasureLike
 from pn_torch.models.conditioned import Observation, condition
-from pn_torch.models.hyperparameters import NoiseLikelihood, default_kernel, output_variances
+from pn_torch.models.hyperparameters import (
+    NoiseLikelihood,
+    default_kernel,
+    default_kernel_of,
+    output_variances,
+)
 from pn_torch.models.means import PolynomialMean
 from pn_torch.models.normal import as_posterior
 from pn_torch.models.prior import Prior
@@ -45,7 +50,7 @@ from pn_torch.tensors import (
 
 
 class _Cache(NamedTuple):
-    """The frozen process after the first ``count`` observations, for the hyperparameters ``key``."""
+    """The frozen process after the first ``count`` observations, for hyperparameters ``key``."""
 
     key: tuple[list[type], Tensor]
     process: Process
@@ -63,7 +68,8 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
         train_Y: ``[batch] x n x m`` values. Under a scalar kernel the outputs are independent.
         train_Yvar: Their noise variances. ``None`` means no noise.
         covar_module: A kernel, used as given until it is fitted. The default is a scaled product
-            Matérn-5/2 kernel with priors centred on the scales of the data.
+            Matérn-5/2 kernel with priors centred on the scales of the data. If the values show no
+            scale, it takes that of the first derivatives that :meth:`condition` is given.
         mean_module: A mean. The default is an unknown constant, which is integrated out.
         learn_noise: Whether to fit one noise variance per output, on top of ``train_Yvar``.
 
@@ -75,6 +81,8 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
     """
 
     _supports_cache_root = False
+    #: The state of a default kernel for which the data have not yet shown a scale.
+    _placeholder: Tensor | None = None
     _nodes_may_repeat = True
 
     def __init__(
@@ -98,6 +106,8 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
                 raise ValueError(f"train_Y has {Y.shape[-1]} columns, but the kernel {outputs}.")
             Y = Y.new_zeros(0, outputs)
         self._setup(X, Y, Yvar, resolution(train_Y), learn_noise, X.shape[-1], Y.shape[-1])
+        if covar_module is None and (Y[..., :1, :] == Y).all():
+            self._placeholder = _state(self.covar_module)
 
     def _setup(
         self,
@@ -179,8 +189,7 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
 
     def process(self) -> Process:
         """The posterior at the present hyperparameters, which it keeps. Its factor is cached."""
-        state = [tensor.detach().flatten() for tensor in (*self.parameters(), *self.buffers())]
-        key = [type(module) for module in self.modules()], torch.cat(state)
+        key = [type(module) for module in self.modules()], _state(self)
         cache = self._cache
         if cache is None or cache.key[0] != key[0] or not cache.key[1].equal(key[1]):
             cache = _Cache(key, self._clone().double().requires_grad_(False)._prior(), 0)
@@ -254,7 +263,19 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
         if noise is not None and (variances < 0).any():  # type: ignore[union-attr]
             raise ValueError("noise holds variances, which cannot be negative.")
         variances = variances + _rounding(observed.unsqueeze(-1), resolution(values)).squeeze(-1)
-        return self._with(Observation(functional, observed, variances, noise is None))
+        new = self._with(Observation(functional, observed, variances, noise is None))
+        if new._placeholder is not None and new._placeholder.equal(_state(new.covar_module)):
+            new._take_scales()
+        return new
+
+    def _take_scales(self) -> None:
+        """Centre the default kernel on derivatives, which the constructor could not be given."""
+        functional = Functional.stack(*(seen.functional for seen in self.observations))
+        if any(any(term.atom.order) for term in functional.terms()):
+            values = [seen.values for seen in self.observations if seen.values is not None]
+            kernel = default_kernel_of(functional, join(values, -1, 1), self.num_outputs)
+            if kernel is not None:
+                self.covar_module, self._placeholder = kernel, None
 
     def condition_on_observations(
         self, X: Tensor, Y: Tensor, noise: Tensor | None = None, **kwargs: Any
@@ -330,10 +351,17 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
             for name in ("train_X", "train_Y", "train_Yvar", "observations"):
                 setattr(self, name, map_tensors(getattr(self, name), lambda t: t.to(device)))
             self._cache = None
+            self._placeholder = map_tensors(self._placeholder, lambda t: t.to(device))
         return super()._apply(fn, recurse)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_cache": None}
+
+
+def _state(module: torch.nn.Module) -> Tensor:
+    """A copy of every parameter and buffer, as one vector."""
+    tensors = (*module.parameters(), *module.buffers())
+    return torch.cat([t.detach().flatten() for t in tensors]) if tensors else torch.zeros(0)
 
 
 def _rounding(values: Tensor, precision: float) -> Tensor:

@@ -7,6 +7,7 @@ data's own scales. Rescaling the problem then only shifts what the optimiser see
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,11 @@ from gpytorch.likelihoods.noise_models import MultitaskHomoskedasticNoise
 from gpytorch.priors import LogNormalPrior
 from torch import Tensor
 
+from pn_torch.embeddings import covariance
+from pn_torch.functionals import Functional
 from pn_torch.kernels import ProductMaternKernel
+from pn_torch.models.means import PolynomialMean
+from pn_torch.tensors import EPS, TINY
 
 
 def log_scale() -> Positive:
@@ -66,6 +71,24 @@ def default_kernel(X: Tensor, Y: Tensor) -> ScaleKernel:
     """A scaled product Matérn-5/2 kernel with one lengthscale per input."""
     lengthscale = input_spans(X) * math.sqrt(X.shape[-1]) / 2
     return scaled(stationary_kernel(2.5, lengthscale), output_variances(Y).mean())
+
+
+def default_kernel_of(functional: Functional, values: Tensor, outputs: int) -> ScaleKernel | None:
+    """As :func:`default_kernel`, for ``[batch] x t`` values of any functional.
+
+    ``None`` if they show no scale, because the points coincide or the function may be constant.
+    """
+    atoms = [term.atom for term in functional.terms()]
+    ends = [atom.at(atom.measure.bounds) if atom.measure else atom for atom in atoms]
+    X = torch.cat([atom.X.detach().flatten(end_dim=-2) for atom in ends])
+    kernel = default_kernel(X, X[:0]).base_kernel
+    with torch.no_grad():
+        stddev = covariance(kernel, functional, None, outputs).sqrt().clamp_min(TINY)
+        ones = functional.apply(partial(PolynomialMean().basis, num_outputs=outputs), outputs)
+        ones, values = ones / stddev.unsqueeze(-1), (values / stddev).unsqueeze(-1)
+        variance = (values - ones @ (ones.pinverse() @ values)).square().mean()
+    varies = variance > (16 * EPS) ** 2 * values.square().mean()
+    return scaled(kernel, variance) if varies and (X[:1] != X).any() else None
 
 
 class NoiseLikelihood(_GaussianLikelihoodBase):
