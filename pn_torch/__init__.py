@@ -19,6 +19,7 @@ from pn_torch.acquisition import (
 from pn_torch.criteria import FiniteProblem, SimulatedProblem
 from pn_torch.embeddings import embedding_method, kernel_mean, kernel_variance, register_embedding
 from pn_torch.estimate import Result
+from pn_torch.evidence import Evidence, log_evidence
 from pn_torch.functionals import Evaluation, Functional, Integral
 from pn_torch.measures import (
     Empirical,
@@ -41,6 +42,12 @@ from pn_torch.models import (
     PolynomialMean,
     posterior_of,
 )
+from pn_torch.models.warped import LogGP, SquareRootGP
+from pn_torch.multi_fidelity import (
+    integrate_multi_fidelity,
+    integrate_multi_fidelity_data,
+    integrate_multilevel,
+)
 from pn_torch.pde import (
     Condition,
     Dirichlet,
@@ -61,6 +68,7 @@ __all__ = [
     "Dirichlet",
     "Empirical",
     "Evaluation",
+    "Evidence",
     "FiniteProblem",
     "Functional",
     "FunctionalGP",
@@ -74,6 +82,7 @@ __all__ = [
     "LatticeGP",
     "Lebesgue",
     "LinearRegression",
+    "LogGP",
     "Measure",
     "Mixture",
     "MultiOutputGP",
@@ -84,6 +93,7 @@ __all__ = [
     "Result",
     "Robin",
     "SimulatedProblem",
+    "SquareRootGP",
     "Study",
     "Trial",
     "Uniform",
@@ -94,9 +104,13 @@ __all__ = [
     "integrate",
     "integrate_data",
     "integrate_model",
+    "integrate_multi_fidelity",
+    "integrate_multi_fidelity_data",
+    "integrate_multilevel",
     "kernel_mean",
     "kernel_variance",
     "kernels",
+    "log_evidence",
     "losses",
     "operators",
     "optimal_design",

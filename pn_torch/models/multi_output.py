@@ -45,7 +45,7 @@ from pn_torch.tensors import (
 )
 
 #: Up to this many values a ``MultiOutputGP`` is exact. Beyond, a window holds ``WINDOW`` of them.
-EXACT, WINDOW = 6000, 1536
+EXACT, WINDOW = 6000, 1280
 
 
 class _RelatedGP(FunctionalGP):

@@ -13,8 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pn_torch.estimate.fidelities import MultiFidelity
 from pn_torch.estimate.inference import Inference
 from pn_torch.estimate.integration import Integration
+from pn_torch.estimate.lattice import WithLattices
 from pn_torch.estimate.result import Result
 from pn_torch.estimate.strategy import Strategy
 from pn_torch.measures import MeasureLike, as_measure
@@ -59,6 +61,8 @@ class Study:
         rtol: Stop when each 95% interval's half-width is at most this share of its estimate.
         atol: Or when it is at most this.
         acquisition: A class such as :class:`~pn_torch.qBPN`, to choose nodes from the values.
+        costs: The costs of several simulators, from the cheapest to the best, as in
+            :func:`~pn_torch.integrate_multi_fidelity`. Each trial then names its ``fidelity``.
         **inference: ``learn_noise``, ``calibration`` and ``degree``, as in
             :func:`~pn_torch.integrate_data`.
 
@@ -84,20 +88,23 @@ class Study:
         rtol: float | None = None,
         atol: float | None = None,
         acquisition: type | None = None,
+        costs: Sequence[float] | None = None,
         **inference: Any,
     ) -> None:
         tolerance = Tolerance(rtol, atol)
         if not isinstance(measure, Strategy):
             if seed is None:
                 seed = 0 if path is None else recorded_seed(path)
-            strategy: Strategy = Integration(
-                as_measure(measure),
-                as_count(seed, "seed"),
-                staged=bool(tolerance),
-                inference=Inference(**inference),
-                acquisition=acquisition,
-            )
-        elif seed or acquisition or inference:
+            measure, seed, fit = as_measure(measure), as_count(seed, "seed"), Inference(**inference)
+            strategy: Strategy
+            if costs is None:
+                dense = Integration(measure, seed, bool(tolerance), fit, acquisition)
+                strategy = WithLattices(dense)
+            elif acquisition is None:
+                strategy = MultiFidelity(measure, costs, seed, fit)  # type: ignore[arg-type]
+            else:
+                raise ValueError("With costs the study chooses its own nodes; omit acquisition.")
+        elif seed or acquisition or inference or costs is not None:
             raise ValueError("A strategy has its own seed and options; set them there.")
         else:
             strategy = measure

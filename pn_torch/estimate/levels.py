@@ -1,0 +1,227 @@
+"""Integrals from several levels, each fitted by the default inference."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from botorch.models import ModelListGP
+from scipy.special import stdtrit
+from torch import Tensor
+
+from pn_torch.estimate.distribution import Distribution
+from pn_torch.estimate.inference import Inference
+from pn_torch.estimate.result import Result
+from pn_torch.functionals import Evaluation
+from pn_torch.kernels import AutoregressiveKernel
+from pn_torch.measures import Measure
+from pn_torch.models import MultiOutputGP, PolynomialMean, as_process
+from pn_torch.tensors import EPS
+
+
+class Level(NamedTuple):
+    """Checked ``n x m`` values at ``n x d`` nodes, their noise variances and their rounding."""
+
+    X: Tensor
+    Y: Tensor
+    Yvar: Tensor | None = None
+    precision: float = EPS
+
+
+def half_width(result: Result) -> Tensor:
+    """That of the 95% interval."""
+    return _quantile(result.distribution.dof) * result.distribution.spread.detach().sqrt()
+
+
+def _quantile(dof: float) -> float:
+    return float(stdtrit(dof, 0.975))
+
+
+def _times(factor: Tensor, spread: Tensor) -> Tensor:
+    return torch.where(factor != 0, factor * spread, 0.0)  # which 0 times infinity is not
+
+
+def _combined(center: Tensor, parts: Sequence[Result], factors: Tensor) -> Distribution:
+    """A Student-t distribution for an error that is the sum of ``L x m`` factors times the parts'.
+
+    The 95% half-widths add in squares, which errs on the wide side for Student-t variables. The
+    degrees of freedom are Welch's, but at least 3, so that the variance is finite.
+    """
+    dofs = [part.distribution.dof for part in parts]
+    squares = _times(factors.square(), torch.stack([half_width(part) for part in parts]).square())
+    shares = (squares / squares.sum(0)).nan_to_num(0)
+    inverse = (shares.square() / shares.new_tensor(dofs).unsqueeze(-1)).sum(0).max().item()
+    dof = max(3.0, 1 / inverse) if inverse else 3.0
+    scales = factors * factors.new_tensor([*map(_quantile, dofs)]).unsqueeze(-1) / _quantile(dof)
+    matrix = partial(_matrix, [part.distribution for part in parts], scales)
+    return Distribution(center, squares.sum(0) / _quantile(dof) ** 2, matrix, dof)
+
+
+def _matrix(parts: Sequence[Distribution], scales: Tensor) -> Tensor:
+    matrices = torch.stack([part._matrix() for part in parts])
+    return _times(scales.unsqueeze(-1) * scales.unsqueeze(-2), matrices).sum(0)
+
+
+def _result(
+    center: Tensor, parts: Sequence[Result], factors: Tensor, model: Any, name: str, **fields: Any
+) -> Result:
+    """The result for the whole. Its ``X`` has each row's level in a last column."""
+    distribution = _combined(center, parts, factors)
+    widths = _times(factors.abs(), torch.stack([half_width(part) for part in parts]))
+    # A level's cautions are noise unless the level matters.
+    matters = (widths.square() >= 0.05 * widths.square().sum(0)).any(-1).tolist()
+    flags = [f"{name} {i}: {f}" for i, part in enumerate(parts) for f in part.flags if matters[i]]
+    diagnostics = {
+        "levels": list(parts),
+        "evaluations": [len(part.X) for part in parts],  # type: ignore[arg-type]
+        "half_widths": widths,
+    }
+    return Result(
+        distribution,
+        model,
+        _labelled([part.X for part in parts]),
+        model_variance=_times(factors.square(), torch.stack([p.model_variance for p in parts])).sum(
+            0
+        ),
+        method=", ".join(dict.fromkeys(part.method for part in parts)),
+        flags=tuple(flags),
+        diagnostics=diagnostics | fields.pop("diagnostics", {}),
+        **fields,
+    )
+
+
+def _labelled(nodes: Sequence[Any]) -> Tensor:
+    return torch.cat([torch.nn.functional.pad(X, (0, 1), value=i) for i, X in enumerate(nodes)])
+
+
+def _joint_model(parts: Sequence[Result], levels: Sequence[Level], rho: Tensor) -> Any:
+    """The levels' own GPs as one autoregressive model, with the ``L x m`` factors ``rho``."""
+    models = []
+    for j in range(rho.shape[-1]):
+        own = [getattr(part.model, "models", [part.model])[j] for part in parts]
+        nuggets = [model.likelihood.noise.detach() * model.learn_noise for model in own]
+        noise = [
+            nugget + (torch.zeros_like(level.Y) if level.Yvar is None else level.Yvar)[:, j]
+            for level, nugget in zip(levels, nuggets)
+        ]
+        mean: PolynomialMean = max((model.mean_module for model in own), key=lambda m: m.degree)
+        joint = MultiOutputGP(
+            _labelled([level.X for level in levels]),
+            torch.cat([level.Y[:, j] for level in levels]),
+            train_Yvar=torch.cat(noise),
+            covar_module=AutoregressiveKernel([model.covar_module for model in own], rho[1:, j]),
+            mean_module=mean,
+        )
+        models.append(joint.eval())
+    return models[0] if len(models) == 1 else ModelListGP(*models)
+
+
+def multilevel(levels: Sequence[Level], measure: Measure, inference: Inference) -> Result:
+    """The sum of the integrals of independent levels."""
+    parts = [inference(X, Y, measure, Yvar, precision) for X, Y, Yvar, precision in levels]
+    means = torch.stack([part.mean for part in parts])
+    return _result(
+        means.sum(0),
+        parts,
+        torch.ones_like(means),
+        ModelListGP(*(m for part in parts for m in getattr(part.model, "models", [part.model]))),
+        "Level",
+        Y=torch.cat([level.Y for level in levels]),
+        rule=partial(_side_by_side, parts),
+    )
+
+
+def _side_by_side(parts: Sequence[Result]) -> Tensor:
+    return torch.cat([part.weights for part in parts], -1)
+
+
+class Fidelity(NamedTuple):
+    """A fitted level f = rho (f_below - its average) + d, for each of ``m`` outputs.
+
+    Attributes:
+        level: Its data.
+        part: The fit, whose mean is the integral of f and whose model describes d.
+        rho: ``m`` factors.
+        below: The nearest lower level that has values.
+        average: The ``m`` estimates of f's mean under the measure.
+        exact: Whether the values are free of noise.
+    """
+
+    level: Level
+    part: Result
+    rho: Tensor
+    below: Fidelity | None
+    average: Tensor
+    exact: bool
+
+    def predict(self, X: Tensor) -> Tensor:
+        """The fitted f less its average, ``[batch] x n x m``."""
+        values = as_process(self.part.model)(Evaluation(X)).mean.unflatten(-1, (-1, len(self.rho)))
+        values = values if self.below is None else values + self.rho * self.below.predict(X)
+        return values - self.average
+
+    def control(self, X: Tensor) -> Tensor:
+        """As :meth:`predict`, but with the values themselves where they are known."""
+        values, n = self.predict(X), len(self.level.X)
+        if not self.exact:
+            return values
+        rows = torch.cat([self.level.X, X]).unique(dim=0, return_inverse=True)[1]
+        table = values.new_empty(len(rows), len(self.rho))
+        table[rows[n:]] = values
+        table[rows[:n]] = self.level.Y.detach() - self.average
+        return table[rows[n:]]
+
+    def is_informative(self) -> Tensor:
+        """``m`` flags for outputs that vary, by a known scale."""
+        return half_width(self.part).isfinite() & (self.level.Y != self.level.Y[0]).any(0)
+
+
+def fit_fidelities(
+    levels: Sequence[Level], measure: Measure, inference: Inference
+) -> list[Fidelity]:
+    """Fit f_l = rho_l f_(l-1) + d_l from the bottom up.
+
+    Each level takes the fitted one below as a control variate, so that rho is integrated out. With
+    too few values to learn rho, it is 1. The nodes need not be nested: what the fit below misses
+    then counts as part of d_l.
+    """
+    fits: list[Fidelity] = []
+    below, needed = None, math.comb(measure.dim + inference.degree, inference.degree) + 2
+    for level in levels:
+        X, Y, Yvar, precision = level
+        rho, control = Y.new_zeros(Y.shape[-1]), None
+        if below is not None and len(X.unique(dim=0)) < needed:
+            rho, Y = rho + 1, Y - below.control(X)
+        elif below is not None:
+            control = below.control(X)
+            useful = below.is_informative() & (control != control[0]).any(0)
+            control = control * useful if useful.any() else None
+        part = inference(X, Y, measure, Yvar, precision, control=control)
+        average = below.average if below and not len(X) else (part.mean / measure.mass).detach()
+        exact = not (inference.learn_noise or (Yvar is not None and Yvar.any()))
+        fits.append(
+            Fidelity(level, part, part.diagnostics.get("control", rho), below, average, exact)
+        )
+        below = fits[-1] if len(X) else below
+    return fits
+
+
+def best_fidelity(fits: Sequence[Fidelity], measure: Measure) -> Result:
+    """The integral of the last level. Its error is its own plus rho times that of the one below."""
+    levels, parts = [fit.level for fit in fits], [fit.part for fit in fits]
+    rho = torch.stack([fit.rho for fit in fits])
+    factors = torch.cat([rho[1:].flip(0).cumprod(0).flip(0), torch.ones_like(rho[:1])])
+    for i, level in enumerate(levels[:-1]):
+        factors[i] *= len(level.X) > 0  # a fidelity without values is passed over
+    return _result(
+        parts[-1].mean if len(levels[-1].X) else measure.mass * fits[-1].average,
+        parts,
+        factors,
+        _joint_model(parts, levels, rho),
+        "Fidelity",
+        Y=torch.cat([level.Y for level in levels]),
+        diagnostics={"rho": rho[1:]},
+    )

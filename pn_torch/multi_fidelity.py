@@ -1,0 +1,132 @@
+"""The integral of an expensive simulator, with the help of cheaper ones."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+from pn_torch.estimate.inference import Inference
+from pn_torch.estimate.levels import Level, best_fidelity, fit_fidelities, multilevel
+from pn_torch.estimate.result import Result
+from pn_torch.measures import Measure, MeasureLike, as_measure
+from pn_torch.study import Study
+from pn_torch.tensors import ArrayLike, as_values, as_variances, resolution
+
+__all__ = ["integrate_multi_fidelity", "integrate_multi_fidelity_data", "integrate_multilevel"]
+
+
+def integrate_multi_fidelity(
+    simulators: Sequence[Callable[[Any], Any]],
+    measure: MeasureLike,
+    costs: Sequence[float],
+    budget: float,
+    rtol: float | None = None,
+    atol: float | None = None,
+    seed: int = 0,
+    executor: Executor | None = None,
+    *,
+    path: str | os.PathLike[str] | None = None,
+    learn_noise: bool = False,
+    calibration: str = "average",
+    degree: int = 0,
+    **options: Any,
+) -> Result:
+    """The integral of the last simulator, for a total cost of at most ``budget``.
+
+    The model is that of :func:`integrate_multi_fidelity_data`. After a pilot, each stage goes to
+    the fidelities that shrink the interval most for their cost. The arguments that are not listed
+    are those of :func:`~pn_torch.integrate`.
+
+    Args:
+        simulators: Functions of ``n x d`` points, from the cheapest to the best.
+        measure: A measure or a distribution.
+        costs: The cost of one evaluation of each.
+        budget: The total cost.
+        **options: For :meth:`Study.run`, such as ``pointwise``, ``numpy`` and ``progress``.
+
+    Example:
+        >>> low, high = pn.test_functions.forrester_pair()
+        >>> result = pn.integrate_multi_fidelity([low, high], high.measure, [1, 8], budget=100)
+        >>> round(result.mean.item(), 2), round(high.integral, 2)
+        (0.45, 0.45)
+    """
+    inference = {"learn_noise": learn_noise, "calibration": calibration, "degree": degree}
+    study = Study(measure, budget, path, seed, rtol=rtol, atol=atol, costs=costs, **inference)  # type: ignore[arg-type]
+    return study.run(list(simulators), executor, **options)
+
+
+def integrate_multi_fidelity_data(
+    levels: Sequence[Sequence[ArrayLike]], measure: MeasureLike, **options: Any
+) -> Result:
+    """The integral of the last of several fidelities, from values of each at its own nodes.
+
+    Each is f_l = rho_l f_(l-1) + d_l, where rho_l is integrated out and d_l gets the default
+    inference. It works best where the nodes of a fidelity are among those of the one below.
+
+    Args:
+        levels: ``(X, Y)`` or ``(X, Y, Yvar)`` for each fidelity, from the lowest to the best.
+        measure: A measure or a distribution.
+        **options: ``learn_noise``, ``calibration`` and ``degree``, as in ``integrate_data``.
+
+    Returns:
+        A result whose ``model`` is a :class:`MultiOutputGP` over the fidelities, and whose
+        ``diagnostics`` hold ``"rho"`` and, in ``"half_widths"``, each level's part in the interval.
+
+    Example:
+        >>> X = torch.linspace(0, 1, 21, dtype=torch.float64)
+        >>> levels = [(X, (9 * X).sin()), (X[::5], 2 * (9 * X[::5]).sin() + X[::5])]
+        >>> round(pn.integrate_multi_fidelity_data(levels, pn.Uniform(0, 1)).mean.item(), 2)
+        0.92
+    """
+    checked, measure = _checked(levels, as_measure(measure))
+    return best_fidelity(fit_fidelities(checked, measure, Inference(**options)), measure)
+
+
+def integrate_multilevel(
+    levels: Sequence[Sequence[ArrayLike]], measure: MeasureLike, **options: Any
+) -> Result:
+    """The integral of f_L = f_0 + (f_1 - f_0) + ... + (f_L - f_(L-1)), one summand at a time.
+
+    Source: Li, Giles, Karvonen, Guillas and Briol (2023), *Multilevel Bayesian Quadrature*.
+
+    Args:
+        levels: ``(X, Y)`` or ``(X, Y, Yvar)`` for each summand: values of the coarsest level, and
+            then differences between two levels at the same nodes.
+        measure: A measure or a distribution.
+        **options: ``learn_noise``, ``calibration`` and ``degree``, as in ``integrate_data``.
+
+    Returns:
+        A result whose ``model`` lists the summands' models. Its ``diagnostics`` hold each one's
+        own result in ``"levels"``, and its part in the interval in ``"half_widths"``.
+
+    Example:
+        >>> X = torch.linspace(0, 1, 13, dtype=torch.float64)
+        >>> levels = [(X, 3 * X**2), (X[::3], X[::3] / 5)]
+        >>> round(pn.integrate_multilevel(levels, pn.Uniform(0, 1)).mean.item(), 3)
+        1.1
+    """
+    return multilevel(*_checked(levels, as_measure(measure)), Inference(**options))
+
+
+def _checked(levels: Sequence[Any], measure: Measure) -> tuple[list[Level], Measure]:
+    """The levels as tensors, and the measure on their device."""
+    checked = []
+    for i, level in enumerate(levels):
+        if not isinstance(level, list | tuple) or len(level) not in (2, 3):
+            raise ValueError(f"Level {i} must be (X, Y) or (X, Y, Yvar).")
+        X = measure.check_points(level[0], f"X of level {i}")
+        Y = as_values(level[1], X.shape[-2], f"Y of level {i}").to(X.device)
+        noise = level[2] if len(level) == 3 else None
+        Yvar = None if noise is None else as_variances(noise, Y, f"Yvar of level {i}")
+        width = checked[0].Y.shape[-1] if checked else max(Y.shape[-1], 1)
+        if X.ndim > 2 or Y.shape[1:] != (width,) or (Yvar is not None and Yvar.ndim > 2):
+            raise ValueError(
+                f"Level {i} must have n x d nodes and n x {width} values, but their shapes are "
+                f"{tuple(X.shape)} and {tuple(Y.shape)}."
+            )
+        checked.append(Level(X, Y, Yvar, resolution(level[1])))
+    if not checked:
+        raise ValueError("levels is empty; give at least one (X, Y).")
+    return checked, measure.to(checked[0].X.device)
