@@ -1,6 +1,7 @@
 """FunctionalGP, against exact values and plain dense algebra, and inside BoTorch."""
 
 import copy
+import math
 import pickle
 
 import pytest
@@ -157,8 +158,8 @@ def test_gradients_in_nodes_values_and_the_measure():
 @pytest.mark.parametrize("n", [200, 801, 2000])
 def test_many_nodes_of_a_smooth_function(n):
     x = (torch.arange(n).double() + 0.5) / n
-    kernel = RBFKernel().double()
+    y, truth, kernel = 2 + (3 * x).sin(), 2 + (1 - math.cos(3)) / 3, RBFKernel().double()
     # A long lengthscale amplifies the rounding of the kernel's values, within the variance's floor.
     for kernel.lengthscale, error in [(0.2, 1e-10), (1.0, 1e-8)]:
-        result = pn.integrate_model(pn.FunctionalGP(x, x.exp(), covar_module=kernel), UNIT)
-        assert abs(result.mean.item() - (torch.e - 1)) < error < result.stddev < 1e-7
+        result = pn.integrate_model(pn.FunctionalGP(x, y, covar_module=kernel), UNIT)
+        assert abs(result.mean.item() - truth) < error < result.stddev < 1e-7

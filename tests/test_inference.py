@@ -85,7 +85,7 @@ def test_default_nodes_beat_sobol_nodes_and_extend():
 def test_calibrations(calibration):
     X = SQUARE.sample(24, seed=0, method="sobol")
     result = pn.integrate_data(X, X.sum(-1).exp(), SQUARE, calibration=calibration)
-    assert covers(result, (math.e - 1) ** 2) and result.stddev < 2e-3
+    assert abs(result.mean - (math.e - 1) ** 2) < 4 * result.stddev < 2e-4
     assert sum(result.diagnostics["kernels"][0].values()) == pytest.approx(1)
 
 
