@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import pn_torch as pn
 from pn_torch.kernels import ShiftInvariantKernel
-from pn_torch.measures.lattice import generator, periodize, search_generator
+from pn_torch.measures.lattice import generator, periodize
 
 SQUARE = pn.Uniform([0, 0], 1)
 
@@ -70,8 +70,14 @@ def test_each_power_of_two_is_a_lattice_that_extends_the_last():
         assert set(map(tuple, steps.tolist())) == expected
 
 
-def test_the_stored_generator_is_the_one_that_the_search_finds():
-    assert search_generator(4) == generator(4)
+@pytest.mark.parametrize("dim", [2, 3, 4, 10])
+def test_the_generator_beats_a_typical_random_one(dim):
+    own, k = ShiftInvariantKernel(1).double(), torch.arange(4096).double()
+    own.weights = 0.1
+    vectors = torch.cat([torch.tensor([generator(dim)]), 2 * torch.randint(2048, (20, dim)) + 1])
+    points = vectors[:, None] * k[:, None] / 4096 % 1
+    errors = own.forward(points, points[:, :1], diag=True).mean(-1) - 1
+    assert errors[0] < errors[1:].median()
 
 
 @pytest.mark.parametrize("dim", [1, 3, 6])

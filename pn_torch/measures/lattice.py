@@ -10,7 +10,8 @@ from torch import Tensor
 
 from pn_torch.tensors import EPS
 
-# search_generator(128), stored so that every machine has the same nodes whatever its rounding.
+# From benchmarks/generators.py, for up to 2^20 points: vectors for few inputs, and one for many.
+_FEW = {2: [1, 603943], 3: [1, 496909, 422037], 4: [1, 807567, 61231, 487735]}
 _GENERATOR = """
 1 167197 52815 407221 272243 27011 198391 459671 37415 481699 109159 375233 292079 328375 435537
 331707 243283 393735 404373 438719 236399 188405 305803 23247 355457 77285 96621 462761 396685
@@ -27,7 +28,7 @@ _GENERATOR = """
 def generator(dim: int) -> list[int]:
     """The generating vector z. Its components past the 128th are odd numbers drawn once."""
     later = np.random.RandomState(0).randint(2**19, size=dim) * 2 + 1  # a frozen stream
-    return [*map(int, _GENERATOR.split()), *later.tolist()][:dim]
+    return _FEW.get(dim) or [*map(int, _GENERATOR.split()), *later.tolist()][:dim]
 
 
 def bit_reversal(n: int, device: torch.device | None = None) -> Tensor:
@@ -86,9 +87,9 @@ def lattice_positions(X: Tensor) -> Tensor:
 def periodize(T: Tensor) -> tuple[Tensor, Tensor]:
     """Points u(t) in the unit cube and weights J(t) such that f(u(t)) J(t) is periodic in t.
 
-    It has the integral of f. In up to four dimensions, u = t - sin(2 pi t) / (2 pi) in each input
-    and J is its Jacobian, which also damps tails and singularities at the faces. J's variance
-    grows as 1.5^d, so in more dimensions u is the tent 1 - |2 t - 1|, and J = 1.
+    It has the integral of f. In up to four dimensions, u' = (3 pi / 4) sin^3(pi t) in each input
+    and J is the Jacobian, which also damps tails and singularities at the faces. The mean of J^2
+    grows as 1.73^d, so in more dimensions u is the tent 1 - |2 t - 1|, and J = 1.
 
     Args:
         T: ``n x d`` points in the unit cube.
@@ -98,39 +99,5 @@ def periodize(T: Tensor) -> tuple[Tensor, Tensor]:
     """
     if T.shape[-1] > 4:
         return 2 * torch.minimum(T, 1 - T), torch.ones_like(T[:, 0])
-    angle = 2 * math.pi * T
-    return T - angle.sin() / (2 * math.pi), (2 * (angle / 2).sin().square()).prod(-1)
-
-
-def search_generator(dim: int, levels: range = range(6, 21)) -> list[int]:
-    """A generating vector that is good for 2^k points, for every k in ``levels`` at once.
-
-    Each component in turn minimises the largest ratio, over k, of the squared worst-case error
-    to the least that any choice gives. The error is that of the shift-invariant kernel of order 1
-    with the weights min(0.05, 1.5 / j): equal for the first inputs, whose order means nothing.
-    The odd residues modulo 2^k are the powers of 5 and their negatives, so one FFT per level
-    scores all candidates.
-    """
-    top = levels[-1]
-    powers = np.ones(1, dtype=np.int64)
-    while len(powers) < 2 ** (top - 2):
-        powers = np.concatenate([powers, powers * pow(5, len(powers), 2**top) % 2**top])
-    # The points that each level adds, up to their sign: 0, 1/2, 1/4, then 5^b / 2^k.
-    added = [powers[: max(2**k // 4, 1)] % 2**k / 2**k for k in range(top + 1)]
-    kernel = [2 * math.pi**2 * (x * x - x + 1 / 6) for x in added]
-    spectra = [np.fft.rfft(values) for values in kernel]
-    products = [np.ones_like(x) for x in added]
-    generator = []
-    for j in range(1, dim + 1):
-        weight, sums, worst = min(0.05, 1.5 / j), np.zeros(1), np.zeros(1)
-        for k, (product, spectrum) in enumerate(zip(products, spectra)):
-            size = len(product)
-            scores = np.fft.irfft(np.fft.rfft(product).conj() * spectrum, size)
-            own = (1 + (k > 1)) * ((product - 1).sum() + weight * scores)
-            sums, worst = np.resize(sums, size) + own, np.resize(worst, size)
-            if k in levels:
-                worst = np.maximum(worst, sums / sums.min())
-        best = int(worst.argmin()) if j > 1 else 0
-        generator.append(int(min(powers[best], 2**top - powers[best])))
-        products = [p * (1 + weight * np.roll(k, -best)) for p, k in zip(products, kernel)]
-    return generator
+    s = (math.pi / 2 * T).sin().square()
+    return s * s * (3 - 2 * s), (0.75 * math.pi * (math.pi * T).sin() ** 3).prod(-1)
