@@ -262,7 +262,7 @@ def multiply(factors: Sequence[Factor], pair: Pair) -> Tensor:
         by_linearity(partial(multiply, [factors[i] for i in group]), pair.select(group))
         for group in groups
     )
-    return math.prod(parts, start=next(parts))  # type: ignore[call-overload]
+    return math.prod(parts, start=next(parts))
 
 
 def differentiate(kernel: Kernel, pair: Pair) -> Tensor:
