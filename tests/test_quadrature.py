@@ -87,6 +87,12 @@ def test_equal_values_never_end_a_run():
     assert len(result.X) == 40 and result.mean.item() == pytest.approx(2) and result.flags
 
 
+def test_a_small_support_is_visited_once_and_meets_the_tolerance():
+    f = Counted(lambda X: X**2)
+    result = pn.integrate(f, pn.Empirical([0, 1, 2, 5]), 16, rtol=1e-3)
+    assert len(f.X) == 4 and result.converged and result.mean.item() == pytest.approx(7.5)
+
+
 def test_new_nodes_avoid_pending_and_failed_ones():
     study = pn.Study(SQUARE)
     first = study.ask(16)

@@ -210,8 +210,8 @@ class Schedule:
         if not self.tolerance:
             return False
         end = self._checkpoint()
-        count = len(self.ledger.ids(DONE, end))
-        if count < (_FEWEST_VALUES if self._can_spend(self.spent()) else 1):
+        can_go_on = self._can_spend(self.spent()) and not self.exhausted
+        if len(self.ledger.ids(DONE, end)) < (_FEWEST_VALUES if can_go_on else 1):
             return False
         return all(self.tolerance.met(self._estimated(e)) for e in (end, self.ledger.size))
 
