@@ -144,7 +144,9 @@ def convergence(
         if truth is not None:
             errors = [abs(run.mean[output].item() - truth) for run in runs]
             ax.loglog(counts, errors, "o-", color=line.get_color(), label=f"{name} error".strip())
-    ax.set(xlabel="evaluations")
+    ax.set_xscale("log", base=2)
+    ax.set_xlabel("evaluations")
+    ax.xaxis.set_major_formatter("{x:,.0f}")
     ax.legend(fontsize="small", frameon=False)
     return ax
 
