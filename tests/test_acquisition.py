@@ -220,6 +220,7 @@ def test_an_ensemble_counts_the_disagreement_of_its_members():
     close(acqf.criterion(NEW[:0]), mixture[0, 0].detach(), rtol=1e-6)
     close(acqf.criterion(NEW[1:2]), (mixture.det() / mixture[1, 1]).detach(), rtol=1e-6)
     assert pn.qBPN(model, SQUARE, X_pending=NEW)(torch.rand(5, 2, 2)).shape == (5,)
+    assert pn.optimal_design(pn.qBPN(model, SQUARE), SQUARE, 3, maxiter=5).shape == (3, 2)
 
 
 @pytest.mark.parametrize("build", [pn.FunctionalGP, SingleTaskGP])
