@@ -106,6 +106,8 @@ CHAIN = pn.Gaussian([0, 1], 0.25).sample(20_000, seed=0)
 OTHER_MEASURES = {
     "log-normal and beta": (pn.Product(stats.lognorm(0.4), stats.beta(2, 2)), math.exp(0.08) / 2),
     "correlated": (pn.Gaussian([1, 1], [[1, 0.5], [0.5, 1]]), 1.5),
+    "singular": (pn.Gaussian([0, 0], [[1, 2], [2, 4]]), 2.0),
+    "fixed input": (pn.Gaussian([1, 2], [1, 0]), 2.0),
     "mixture": (pn.Mixture([1, 1], [SQUARE, pn.Uniform([2, 2], 3)]), 3.25),
     "discrete": (pn.Product(stats.binom(5, 0.4), UNIT), 1.0),
     "empirical": (pn.Empirical(CHAIN), CHAIN.prod(-1).mean().item()),

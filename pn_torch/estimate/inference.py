@@ -73,7 +73,7 @@ class Inference:
         center = mass * (offset + (weights.mT * (Y - offset)).sum(0))
         units = (mass * fit.stddev) ** 2
         spread = units * summary.variance + (max(precision, 2 * EPS) * center.detach()) ** 2
-        spread = torch.where(summary.variance.isinf(), torch.inf, spread)
+        spread = torch.where(summary.variance.isinf(), torch.inf, spread.clamp_min(TINY))
         matrix = partial(_scale_matrix, spread, summary.standardized)
         distribution = Distribution(center, spread, matrix, max(fit.dof, 1))
         flags, diagnostics = diagnose(summary, fit.kappa, fit.dof)

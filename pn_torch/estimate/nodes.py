@@ -42,7 +42,8 @@ def default_nodes(
     if len(pool) <= count or total > _GREEDY:
         return pool[:count]
     # Integrands tend to grow in a Gaussian's tails, which a stationary prior does not expect.
-    wider = partial(_widened, factor=1 + 0.3 / measure.dim**0.5)
+    # Too few nodes to fit a quadratic act as a plain average, and must stay representative.
+    wider = partial(_widened, factor=1 + 0.3 * min(1, total / measure.dim**2) / measure.dim**0.5)
     space, earlier = _map_parts(measure.standard(), wider), measure.standardize(taken)
     kernel = families(space, earlier, charts=False)[not isinstance(space, UniformSphere)].kernel()
     target = affordable(kernel, space, max(1024, 2 * total), Method.SCALE_MIXTURE)

@@ -67,7 +67,8 @@ class Gaussian(Measure):
         return self.unstandardize(torch.special.ndtri(U))
 
     def standard(self) -> Measure:
-        return Gaussian(torch.zeros_like(self.mean), 1.0)
+        # A direction without variance has a coordinate that is always 0.
+        return Gaussian(torch.zeros_like(self.mean), self._root().detach().any(0).to(self.mean))
 
     def standardize(self, X: Tensor) -> Tensor:
         return (X - self.mean) / self.stddev @ torch.linalg.pinv(self._root()).mT
