@@ -97,14 +97,20 @@ def place(
         cells = product(*((np.arange(size) + 0.5) / size for size in shape))
         return box.unstandardize(box.lower.new_tensor(list(cells)))
     model = FunctionalGP(box.bounds[:0], [], covar_module=kernel)
+    gap, corners = spacing(n, box.dim), box.bounds[:0]
     if known is not None:
         model = model.condition(known, 0.0)  # the values do not change the variance
+        # Solutions are often singular in the corners, which a stationary prior cannot foresee.
+        if box.dim > 1 and n >= 8 * 2**box.dim:
+            near = list(product([gap / 4, 1 - gap / 4], repeat=box.dim))
+            corners = box.unstandardize(box.lower.new_tensor(near))
     target = Evaluation(box.sample(max(256, 2 * n), seed, "sobol"))
-    margin = 0.05 * spacing(n, box.dim) * (box.upper - box.lower)
+    margin = 0.05 * gap * (box.upper - box.lower)
     inside = Uniform(box.lower + margin, box.upper - margin)
     steps = _STEPS if n <= _MOVED and _has_gradient(observe, box) else 0
-    acqf = qBayesRisk(model, target, observe=observe)
-    return optimal_design(acqf, inside, n, seed=seed, maxiter=steps)
+    acqf = qBayesRisk(model, target, observe=observe, X_pending=corners)
+    others = optimal_design(acqf, inside, n - len(corners), seed=seed, maxiter=steps)
+    return torch.cat([corners, others])
 
 
 def _has_gradient(observe: Callable[[Tensor], Functional], box: Uniform) -> bool:

@@ -9,12 +9,14 @@ from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 from torch import Tensor
 
+from pn_torch.embeddings import covariance
 from pn_torch.functionals import Functional
 from pn_torch.measures import Empirical, Measure, MeasureLike, Uniform
 from pn_torch.models import FunctionalGP
 from pn_torch.operators import Field, Operator, field_at
+from pn_torch.pde.collocation import Collocation
 from pn_torch.pde.conditions import Condition, sides_of
-from pn_torch.pde.fit import Collocation, fit
+from pn_torch.pde.fit import fit
 from pn_torch.pde.nodes import METHODS, as_box, design_kernel, on_sides, place
 from pn_torch.tensors import ArrayLike, as_count, as_points, as_tensor, map_tensors
 
@@ -90,7 +92,7 @@ def solve_pde(
         )
         _check_callable(rhs, "rhs")
     elif n_interior in (None, len(interior)):
-        n = len(interior)
+        n = as_count(len(interior), "The number of interior points", 3)
     else:
         raise ValueError(f"n_interior is {n_interior}, but {len(interior)} points are given.")
     method = nodes if isinstance(nodes, str) else "optimal"
@@ -107,6 +109,8 @@ def solve_pde(
             "The solution is determined only up to a constant. Fix its value at one point, as in "
             "pn.Dirichlet(0, on=[point])."
         )
+    if covar_module is not None:
+        covariance(covar_module, Functional([(term,) for term in terms]))  # refuses a rough kernel
     if interior is None:
         assert box is not None
         kernel = design_kernel(order, box, n) if covar_module is None else covar_module
@@ -118,15 +122,17 @@ def solve_pde(
     parts = zip([*conditions, equation], [*points, interior], names)
     values = torch.cat([field_at(c.values, X, name).expand(len(X)) for c, X, name in parts])
     functional = Functional([b for f in (*functionals, operator.at(interior)) for b in f.blocks])
-    everywhere, inflation = torch.cat([*points, interior]), 1.0
+    if box is None:
+        bounds = torch.stack(torch.cat([*points, interior]).aminmax(dim=0))
+        probes = interior[:: 1 + n // 512]
+    else:
+        bounds, probes = box.bounds, box.sample(256, seed, "sobol")
+    data, inflation = Collocation(functional, values, bounds, probes).without_repeats(), 1.0
     if covar_module is None:
-        bounds = torch.stack(everywhere.aminmax(dim=0)) if box is None else box.bounds
-        probes = interior[:: 1 + n // 512] if box is None else box.sample(256, seed, "sobol")
-        data = Collocation(functional, values, bounds, probes, len(interior))
         covar_module, mean_module, inflation = fit(data, order)
-    prior = PDESolution(everywhere[:0], [], covar_module=covar_module, mean_module=mean_module)
+    prior = PDESolution(interior[:0], [], covar_module=covar_module, mean_module=mean_module)
     prior.interior, prior.boundary, prior.inflation = interior, torch.cat(points), inflation
-    return prior.condition(functional, values).eval()
+    return prior.condition(data.functional, data.values).eval()
 
 
 def _domain(
@@ -175,6 +181,8 @@ def _boundary(
                 _check_callable(condition.values, f"The values of condition {i}")
         else:
             X, outward = as_points(condition.points, f"`on` of condition {i}", dim), None
+        if not len(X):
+            raise ValueError(f"Condition {i} has no points.")
         points.append(X)
         functionals.append(_scalar(condition, X, outward))
     return points, functionals
