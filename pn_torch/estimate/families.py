@@ -78,7 +78,8 @@ def typical_lengthscale(measure: Measure) -> Tensor:
     draws = measure.sample(512, seed=0, method="sobol").detach()
     lower, upper = draws.quantile(draws.new_tensor([0.05, 0.95]), dim=0)
     whole = measure.bounds.detach().diff(dim=0)[0]
-    span = torch.where(upper > lower, (upper - lower) / 0.9, torch.where(whole > 0, whole, 1.0))
+    whole = torch.where(whole > 1e-150, whole, 1.0)  # an input that is held fixed
+    span = torch.where(upper > lower, (upper - lower) / 0.9, whole)
     return span * math.sqrt(measure.dim) / 2
 
 
