@@ -14,6 +14,13 @@ from pn_torch.measures.empirical import as_weights, choose
 from pn_torch.tensors import EPS, ArrayLike
 
 
+def _on_one_device(parts: Sequence[MeasureLike]) -> list[Measure]:
+    """Parts on the CPU, as SciPy's always are, join any that are on another device."""
+    measures = [as_measure(part) for part in parts]
+    others = [measure.device for measure in measures if measure.device.type != "cpu"]
+    return [m.to(others[0]) if others and m.device != others[0] else m for m in measures]
+
+
 class Product(Measure):
     """Independent inputs: the product of measures, torch or frozen SciPy distributions.
 
@@ -26,7 +33,7 @@ class Product(Measure):
     def __init__(self, *factors: MeasureLike) -> None:
         if not factors:
             raise ValueError("A Product needs at least one factor.")
-        measures = [as_measure(factor) for factor in factors]
+        measures = _on_one_device(factors)
         self.factors: list[Measure] = [
             part for m in measures for part in (m.factors if isinstance(m, Product) else [m])
         ]
@@ -115,7 +122,7 @@ class Mixture(Measure):
     """
 
     def __init__(self, weights: ArrayLike, components: Sequence[MeasureLike]) -> None:
-        self.components = [as_measure(component) for component in components]
+        self.components = _on_one_device(components)
         dims = {component.dim for component in self.components}
         if len(dims) != 1:
             raise ValueError(f"A Mixture's components need one dimension, but have {sorted(dims)}.")

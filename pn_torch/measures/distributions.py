@@ -22,7 +22,7 @@ from pn_torch.measures.composite import Mixture, product
 from pn_torch.measures.continuous import Continuous, Law
 from pn_torch.measures.empirical import Empirical
 from pn_torch.measures.gaussian import Gaussian
-from pn_torch.tensors import map_tensors
+from pn_torch.tensors import map_tensors, tensors_in
 
 _MAX_ATOMS = 1_000_000
 _DRAWS = 8192
@@ -195,7 +195,9 @@ def _from_torch(given: td.Distribution) -> Measure:
     if d.has_enumerate_support:
         points = d.enumerate_support()
         return Empirical(points, d.log_prob(points).exp())
-    device = next((t.device for t in vars(d).values() if isinstance(t, Tensor)), None)
+    device = next((t.device for t in tensors_in(d)), torch.device("cpu"))
     if d.support.is_discrete:
-        return _atoms(repr(d), lambda k: d.log_prob(k.to(device)), d.support.lower_bound, math.inf)
+        lowest = d.support.lower_bound
+        atoms = _atoms(repr(d), lambda k: d.log_prob(k.to(device)).cpu(), lowest, math.inf)
+        return atoms.to(device)
     return Continuous(_TorchLaw(d), device)

@@ -1,0 +1,183 @@
+"""Results stay on the device of the inputs, and equal those on the CPU.
+
+The CUDA cases skip without CUDA. The others run on a simulated device, which finds tensors on the
+wrong device but says nothing about a GPU's arithmetic or speed.
+"""
+
+import contextlib
+import os
+
+import pytest
+import scipy.stats
+import torch
+import torch.distributions as td
+from botorch.models import SingleTaskGP
+from botorch.models.transforms import Normalize
+from elsewhere import elsewhere
+from gpytorch import kernels as gk
+
+import pn_torch as pn
+from pn_torch.estimate.integration import Integration
+from pn_torch.estimate.lattice import WithLattices
+
+
+def square(t):
+    return pn.Uniform(t([0, 0]), t([1, 1]))
+
+
+def wave(X):
+    return (3 * X.sum(-1)).sin() + (X[..., 0] - 0.4).abs()
+
+
+def data(t, n=12):
+    X = square(t).sample(n, 0, "sobol")
+    return X, wave(X)
+
+
+def everything(result):
+    assert result.rsample(2).device == result.mean.device
+    return result.mean, result.covariance, *result.interval(), result.weights
+
+
+def embeddings(t):
+    X, found = data(t, 3)[0], []
+    measures = [
+        square(t),
+        pn.Gaussian(t([0, 1]), t([[1, 0.3], [0.3, 1]])),
+        pn.Product(td.Gamma(t(3), t(2)), td.Bernoulli(t(0.3))),
+        pn.Mixture([1, 2], [square(t), pn.Empirical(X)]),
+    ]
+    kernels = [gk.RBFKernel() + gk.PolynomialKernel(2), pn.kernels.ProductMaternKernel(2.5)]
+    pairs = [(kernels[0], m) for m in measures] + [(kernels[1], m) for m in measures[::2]]
+    pairs += [(k, square(t)) for k in (gk.MaternKernel(), gk.PeriodicKernel())]
+    for kernel, measure in pairs:
+        kernel = kernel.to(X)
+        found += [pn.kernel_mean(kernel, measure, X), pn.kernel_variance(kernel, measure)]
+    return found
+
+
+def distributions(t):
+    parts = td.LogNormal(t(0), t(0.5)), td.Poisson(t(2)), scipy.stats.beta(2, 3)
+    return [pn.Product(*parts).sample(4, seed=0)]
+
+
+def model(t):
+    X, y = data(t)
+    gp = pn.FunctionalGP(X, y).condition(pn.operators.Laplacian().at(X[:2]), [0.0, 1.0])
+    gradients = torch.autograd.grad(gp.compute_custom_loss(), list(gp.parameters()))
+    return *everything(pn.integrate_model(gp, square(t))), gp.posterior(X / 2).variance, *gradients
+
+
+def moved_model(t):
+    X, y = data(t)
+    return everything(pn.integrate_model(pn.FunctionalGP(X.cpu(), y.cpu()).to(X), square(t)))
+
+
+def outputs(t):
+    X, y = data(t)
+    B, long = [[1, 0.5], [0.5, 1]], torch.cat([X, (X[:, :1] > 0.5).double()], -1)
+    models = [pn.KroneckerGP(X, X * y[:, None], noise, B) for noise in (None, 0.01)]
+    models.append(pn.MultiOutputGP(long, y, task_covariance=B))
+    return [part for gp in models for part in everything(pn.integrate_model(gp, square(t)))]
+
+
+def lattice_model(t):
+    X = square(t).sample(32, 0, "lattice")
+    gp = pn.LatticeGP(X, wave(X))
+    return *everything(pn.integrate_model(gp, square(t))), gp.posterior(X[:2] / 2).mean
+
+
+def design(t):
+    criterion = pn.qBPN(pn.FunctionalGP(*data(t)), square(t))
+    return [pn.optimal_design(criterion, square(t), 3, s, maxiter=3) for s in (True, False)]
+
+
+def default_inference(t):
+    return everything(pn.integrate_data(*data(t), square(t)))
+
+
+def lattice_path(t):
+    strategy = WithLattices(Integration(square(t)), switch=8)
+    return everything(pn.Study(strategy, 8 + 256).run(wave, progress=False))
+
+
+def other_measures(t):
+    sphere = pn.UniformSphere(3, t(0).device)
+    measures = sphere, pn.Gaussian(t([0, 1]), t([[1, 0.3], [0.3, 1]])), td.LogNormal(t(0), t(0.5))
+    results = [pn.integrate(lambda X: X.sum(-1).cos(), m, 8, progress=False) for m in measures]
+    return [part for result in results for part in everything(result)[:3]]
+
+
+def stock_model(t):
+    X, y = data(t)
+    gp = SingleTaskGP(X, y[:, None], input_transform=Normalize(2))
+    expectation = pn.IntegratedModel(gp, pn.Uniform(t(0), t(1)), dims=[1])
+    return *everything(pn.integrate_model(gp, square(t))), expectation.posterior(X[:2, :1]).mean
+
+
+def criteria(t):
+    gp, X = pn.FunctionalGP(*data(t)), square(t).sample(6, 1).view(3, 2, 2).requires_grad_()
+    target = pn.Evaluation(square(t).sample(3, 2))
+    losses = pn.losses.SquaredError(), pn.losses.Norm(3), pn.losses.Norm(torch.inf)
+    functions = [pn.qBPN(gp, target, loss) for loss in losses]
+    functions += [pn.qDOptimality(gp, target), pn.qInformationGain(gp, target)]
+    values = [function(X) for function in functions]
+    return *values, torch.autograd.grad(sum(values).sum(), X)[0]
+
+
+def levels(t):
+    X, y = data(t)
+    pairs = [(X, y), (X[:6], 2 * y[:6] + X[:6, 0] ** 2)]
+    both = pn.integrate_multilevel, pn.integrate_multi_fidelity_data
+    return [function(pairs, square(t)).mean for function in both]
+
+
+def pde(t):
+    line = pn.Uniform(t(0), t(1))
+    solution = pn.solve_pde(-pn.operators.Laplacian(), 2, line, pn.Dirichlet(0), 6)
+    return [solution.posterior(t([[0.5]])).mean]
+
+
+def evidence(t):
+    prior = pn.Gaussian(t(0), t(1))
+    return [pn.log_evidence(lambda X: -4 * X**2, prior, budget=10, progress=False).mean]
+
+
+QUICK = distributions, model, moved_model, outputs, lattice_model, criteria
+SLOW = embeddings, stock_model, design, default_inference, lattice_path, other_measures
+SLOW += levels, pde, evidence
+
+
+@pytest.fixture(params=["cuda", "simulated"])
+def device(request, case):
+    if request.param == "simulated":
+        if case in SLOW and not os.environ.get("PN_SIMULATE_ALL"):
+            pytest.skip("slow on the simulated device; set PN_SIMULATE_ALL=1")
+        return elsewhere()
+    if not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+    return contextlib.nullcontext(torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize("case", QUICK + SLOW)
+def test_results_follow_the_inputs(case, device):
+    def tensors_on(place):
+        return lambda values: torch.tensor(values, dtype=torch.float64).to(place)
+
+    with device as place:
+        found = case(tensors_on(place))
+        assert all(tensor.device == place for tensor in found)
+        found = [tensor.detach().cpu() for tensor in found]
+    for ours, expected in zip(found, case(tensors_on("cpu")), strict=True):
+        # Optimisers magnify differences in rounding.
+        torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-5)
+
+
+def test_the_simulated_device_refuses_what_cuda_refuses():
+    with elsewhere() as place:
+        there = torch.ones(2, device=place)
+        assert (there * torch.tensor(2.0)).tolist() == [2, 2]
+        with pytest.raises(RuntimeError, match="same device"):
+            there + torch.ones(2)
+        with pytest.raises((RuntimeError, TypeError)):
+            there.numpy()
