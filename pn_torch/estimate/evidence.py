@@ -122,14 +122,13 @@ def error_budget(model: WarpedGP, tangent: Tangent, depth: Tensor) -> dict[str, 
     """The standard deviations of independent errors in a log evidence, from nodes at ``depth``.
 
     Only the first trusts the GP. The second is the change in the estimate when each node is left
-    out in turn. The third allows for a bias that the GP would average away.
+    out in turn. The third allows for a bias that the GP would expect to average away.
     """
-    process, rule = model.base.process(), tangent.rule
+    process, rule, d = model.base.process(), tangent.rule, model.base.dim
     assert isinstance(process, Conditioned)
     marginal = process(Integral(rule))
     residuals = process.fit.dual[:, 0] / process.solver.precision().diagonal()
     # A peak is found once d + 1 nodes lie in its bulk, and little of it above the best of them.
-    d = process.dim
     reach = depth[depth.isfinite()].sort().values[: d + 1][-1] - bulk_depth(d)
     return {
         "model": marginal.stddev[0],

@@ -47,8 +47,8 @@ class Particles(NamedTuple):
             return shares.new_zeros(())
         parts = torch.stack([part.sum() for part in shares.tensor_split(BATCHES)])
         lost = shares.new_zeros(()) if self.beyond is None else shares[self.beyond].sum()
-        # The variance of Student's t, because the spread comes from few parts.
-        spread = parts.var() * BATCHES * (BATCHES - 1) / (BATCHES - 3)
+        # Twice the variance of Student's t: the parts are few, and their weights are skewed.
+        spread = 2 * parts.var() * BATCHES * (BATCHES - 1) / (BATCHES - 3)
         return spread + torch.where(lost < _MOST_LOST, lost.square(), torch.inf)
 
     def coarse(self, weights: Tensor) -> Empirical:

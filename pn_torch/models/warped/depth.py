@@ -34,6 +34,10 @@ _PRIORS = {
 }
 _METRIC_WIDTH = 0.5
 
+# A second start, in widths from the medians: a smooth part so long that it is nearly a polynomial.
+# A fit of few steps follows only the more probable start.
+_POLYNOMIAL, _ONE_START = {"smooth": 3.5, "smooth_length": 3.0, "misfit": -1.5}, 40
+
 # Below this many bulk depths, a value is mostly misfit.
 _DEEP = 2.0
 
@@ -142,7 +146,10 @@ def fit_depths(Z: Tensor, depth: Tensor, noise: Tensor, frame: Frame, steps: int
         surprise = _surprise(latent / slope, covariance) + deep @ shrinkage
         return surprise + scores.square().sum() / 2
 
-    return build(_minimum(loss, torch.zeros_like(medians), steps))
+    polynomial = [_POLYNOMIAL.get(name, 0.0) for name in _PRIORS] + [0.0] * d**2
+    starts = sorted([torch.zeros_like(medians), Z.new_tensor(polynomial)], key=loss)
+    ends = [_minimum(loss, start, steps) for start in starts[: 1 + (steps > _ONE_START)]]
+    return build(min(ends, key=loss))
 
 
 def _surprise(values: Tensor, covariance: Tensor) -> Tensor:

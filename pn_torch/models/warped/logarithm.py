@@ -117,9 +117,11 @@ class LogGP(WarpedGP):
     def _summand(self, X: Tensor) -> tuple[Tensor, Tensor]:
         mean, stddev = latent_at(self.base, X)
         log, slope = self.unwarp(mean)
-        # The mean of a log-normal value, but capped: regions without nodes would rule it.
-        excess = (slope * stddev).clamp_max(1).square() / 2
-        return log + excess + self.log_possible(X), slope
+        # The mean of a log-normal value would be ruled by regions without nodes. So its variance
+        # counts up to 1, and a rise of more than a nat above the best value only if it is sure.
+        expected = log + (slope * stddev).clamp_max(1).square() / 2
+        ceiling = (mean - 2 * stddev).relu() + 1
+        return expected.minimum(ceiling) + self.log_possible(X), slope
 
     def log_doubt(self, X: Tensor) -> Tensor:
         """The log of sd(1[f > 0]) / P(f > 0) at ``n x d`` points, per unit of the support's GP."""
