@@ -87,9 +87,11 @@ def approximation(problem, kind, X):
 
 def suite():
     """Errors are relative. No default was chosen on these integrands."""
+    problems = list(enumerate(held_out_suite()))
+    alone = [pn.integrate(f, f.measure, 32, seed=seed, progress=False) for seed, f in problems]
     for kind in ("biased", "distorted", "unrelated"):
         scores = {"two fidelities": [], "two levels": [], "high fidelity alone": []}
-        for seed, high in enumerate(held_out_suite()):
+        for seed, high in problems:
             low, measure = partial(approximation, high, kind), high.measure
             X0, X1 = measure.sample(128, seed, "sobol"), measure.sample(17, seed + 100, "sobol")
             results = (
@@ -97,7 +99,7 @@ def suite():
                     [low, high], measure, [1, 10], 320, seed=seed, progress=False
                 ),
                 pn.integrate_multilevel([(X0, low(X0)), (X1, high(X1) - low(X1))], measure),
-                pn.integrate(high, measure, 32, seed=seed),
+                alone[seed],
             )
             for found, result in zip(scores.values(), results):
                 found.append(np.array(score(result, high.integral)) / abs(high.integral))

@@ -176,7 +176,7 @@ class Fidelity(NamedTuple):
 
     def is_informative(self) -> Tensor:
         """``m`` flags for outputs that vary, by a known scale."""
-        return half_width(self.part).isfinite() & (self.level.Y != self.level.Y[0]).any(0)
+        return half_width(self.part).isfinite() & (self.level.Y[0] != self.level.Y).any(0)
 
 
 def fit_fidelities(

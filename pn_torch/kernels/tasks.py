@@ -47,7 +47,7 @@ class TaskKernel(Kernel):
     @property
     def covar_matrix(self) -> Tensor:
         """B itself, ``D x D``."""
-        every = torch.arange(self.num_tasks, device=self.device)
+        every = torch.arange(self.num_tasks, device=[*self.buffers(), *self.parameters()][0].device)
         return self.block(every, every)
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:

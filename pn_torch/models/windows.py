@@ -44,11 +44,12 @@ def neighbourhoods(
     every = torch.arange(len(sizes), device=sizes.device)
     stddev = covariance(every[:, None], every[:, None])[:, 0].clamp_min(TINY).sqrt()
     home, members = torch.full_like(every, -1), []
+    count = min(len(every), capacity + int((sizes == 0).sum()))
 
     def around(center: Tensor) -> tuple[Tensor, Tensor]:
         closeness = covariance(center.view(1, 1), every[None])[0].abs() / stddev
         closeness[center] = torch.inf
-        nearest = closeness.topk(min(len(every), capacity)).indices
+        nearest = closeness.topk(count).indices
         nearest = nearest[closeness[nearest] > 0]
         load = sizes[nearest].cumsum(0)
         window = nearest[load <= max(capacity, load[0])]

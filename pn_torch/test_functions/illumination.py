@@ -26,7 +26,7 @@ def _grid(rows: int, columns: int) -> tuple[Tensor, Tensor]:
 
 
 def procedural_sky() -> Tensor:
-    """A ``128 x 256 x 3`` map: blue sky with clouds, green ground, and a low sun at azimuth 180°."""
+    """A ``128 x 256 x 3`` map: a cloudy sky, green ground, and a low sun at azimuth 180°."""
     directions = _grid(128, 256)[0]
     (x, y, z), color = directions.unsqueeze(-2).unbind(-1), directions.new_tensor
     clouds = ((7 * x + 3 * (4 * y).sin()).sin() * (9 * z + 2 * y).cos()).clamp_min(0)
