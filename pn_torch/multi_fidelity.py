@@ -112,7 +112,7 @@ def integrate_multilevel(
 
 def _checked(levels: Sequence[Any], measure: Measure) -> tuple[list[Level], Measure]:
     """The levels as tensors, and the measure on their device."""
-    checked = []
+    checked: list[Level] = []
     for i, level in enumerate(levels):
         if not isinstance(level, list | tuple) or len(level) not in (2, 3):
             raise ValueError(f"Level {i} must be (X, Y) or (X, Y, Yvar).")

@@ -43,7 +43,8 @@ def neighbourhoods(
     """
     every = torch.arange(len(sizes), device=sizes.device)
     stddev = covariance(every[:, None], every[:, None])[:, 0].clamp_min(TINY).sqrt()
-    home, members = torch.full_like(every, -1), []
+    home = torch.full_like(every, -1)
+    members: list[Tensor] = []
     count = min(len(every), capacity + int((sizes == 0).sum()))
 
     def around(center: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,7 +53,7 @@ def neighbourhoods(
         nearest = closeness.topk(count).indices
         nearest = nearest[closeness[nearest] > 0]
         load = sizes[nearest].cumsum(0)
-        window = nearest[load <= max(capacity, load[0])]
+        window = nearest[load <= load[0].clamp_min(capacity)]
         core = window if len(window) == len(every) else window[: max(int(_CORE * len(window)), 1)]
         return window, core[home[core] < 0]
 
@@ -139,7 +140,7 @@ class Windows(Process):
             return solver.log_likelihood(solver.fit(self.residual[..., self.rows(members), None]))
 
         blocks = self.blocks.argsort(stable=True).split(self.blocks.bincount().tolist())
-        return sum(
+        return sum(  # type: ignore[return-value]
             checkpoint(of_block, members, use_reentrant=False, preserve_rng_state=False)
             for members in blocks
             if self.sizes[members].any()
@@ -155,7 +156,7 @@ class Windows(Process):
 class _Piece(NamedTuple):
     """The share of some components that falls to one window, and the window's rule for it."""
 
-    index: Tensor
+    components: Tensor
     rows: Tensor
     before: Marginal
     weights: Tensor
@@ -242,7 +243,7 @@ class _WindowedMarginal(Marginal):
         batch = self.process.residual.shape[:-1] if name == "update" else ()
         total = self.process.X.new_zeros(*batch, self.index.numel())
         for piece in self.pieces:
-            total.index_add_(-1, piece.index, getattr(piece, name))
+            total.index_add_(-1, piece.components, getattr(piece, name))
         batch = np.broadcast_shapes(batch, self.index.shape[:-1])
         return total.expand(*batch, -1).gather(-1, self.index.expand(*batch, -1))
 
@@ -264,7 +265,9 @@ class _WindowedMarginal(Marginal):
         check_weights(self.index.numel(), len(self.process.X))
         total = self.process.X.new_zeros(self.index.numel(), len(self.process.X))
         for piece in self.pieces:
-            total.index_put_((piece.index[:, None], piece.rows), piece.weights, accumulate=True)
+            total.index_put_(
+                (piece.components[:, None], piece.rows), piece.weights, accumulate=True
+            )
         return total.view(*self.index.shape, -1)
 
     def _errors(self, p: _Piece, q: _Piece) -> Tensor:
@@ -279,12 +282,12 @@ class _WindowedMarginal(Marginal):
 
     def _variances(self) -> Tensor:
         total = self._sum("variance").flatten()
-        if sum(len(piece.index) for piece in self.pieces) > len(total):
+        if sum(len(piece.components) for piece in self.pieces) > len(total):
             for k, p in enumerate(self.pieces):
                 for q in self.pieces[:k]:
-                    i, j = (p.index[:, None] == q.index).nonzero().unbind(-1)
+                    i, j = (p.components[:, None] == q.components).nonzero().unbind(-1)
                     if len(i):
-                        total = total.index_add(0, p.index[i], 2 * self._errors(p, q)[i, j])
+                        total = total.index_add(0, p.components[i], 2 * self._errors(p, q)[i, j])
         return total.view_as(self.index)
 
     def cross(self, other: Marginal | None) -> Tensor:
@@ -298,9 +301,11 @@ class _WindowedMarginal(Marginal):
         )
         for k, p in enumerate(self.pieces):
             for q in self.pieces[: k + 1] if other is self else other.pieces:
-                if needed[p.index[:, None], q.index].any():
+                if needed[p.components[:, None], q.components].any():
                     errors = self._errors(p, q)
-                    total.index_put_((p.index[:, None], q.index), errors, accumulate=True)
+                    total.index_put_((p.components[:, None], q.components), errors, accumulate=True)
                     if other is self and q is not p:
-                        total.index_put_((q.index[:, None], p.index), errors.mT, accumulate=True)
+                        total.index_put_(
+                            (q.components[:, None], p.components), errors.mT, accumulate=True
+                        )
         return total[wanted]
