@@ -7,7 +7,8 @@ script, by default ``<name>_tasks.py`` in this folder, which runs in one long-li
         answer = emukit("integrate_sobol", f=problem, dim=2, budget=64, seed=0)
 
 Arguments and answers travel as JSON. An argument that is a function stays here: the task gets a
-stand-in from NumPy arrays to NumPy arrays, and the function gets float64 tensors.
+stand-in from NumPy arrays to NumPy arrays, and the function gets float64 tensors. A task that
+returns a function is timed: its dictionary comes back with ``seconds`` and ``megabytes``.
 """
 
 import json

@@ -2,7 +2,7 @@
 
 import GPy
 import numpy as np
-from emukit.core.loop.model_updaters import NoopModelUpdater
+from emukit.core.loop.model_updaters import ModelUpdater
 from emukit.model_wrappers.gpy_quadrature_wrappers import create_emukit_model_from_gpy_model
 from emukit.quadrature.acquisitions import IntegralVarianceReduction
 from emukit.quadrature.loop import VanillaBayesianQuadratureLoop
@@ -42,13 +42,23 @@ def integrate_sobol(f, dim, budget, seed):
     return interval(model, y.mean(), scale)
 
 
+class KeepKernel(ModelUpdater):
+    """Gives the model each new node, and fits nothing."""
+
+    def __init__(self, model):
+        self.model = model
+
+    def update(self, loop_state):
+        self.model.set_data(loop_state.X, loop_state.Y)
+
+
 def greedy(n, dim, lengthscale):
     def work():
         np.random.seed(0)
         model = quadrature(np.full((1, dim), 0.5), [0.0], lengthscale=lengthscale)
-        loop = VanillaBayesianQuadratureLoop(model, model_updater=NoopModelUpdater())
+        loop = VanillaBayesianQuadratureLoop(model, model_updater=KeepKernel(model))
         loop.run_loop(lambda X: np.zeros((len(X), 1)), n - 1)
-        return {"X": model.X, "variance": model.integrate()[1]}
+        return {"variance": model.integrate()[1]}
 
     return work
 

@@ -1,6 +1,7 @@
 """fastgps's side of the benchmarks. Integrals are over the unit cube; budgets are powers of two."""
 
 import fastgps
+import numpy as np
 import qmcpy
 import torch
 
@@ -25,3 +26,18 @@ def integrate_lattice(f, dim, budget, seed):
     kernel = qmcpy.KernelShiftInvar(dim, torchify=True)
     gp = fastgps.FastGPLattice(kernel, qmcpy.Lattice(dim, seed=seed))
     return fitted(gp, lambda U: f(1 - abs(2 * U - 1)), budget)
+
+
+def lattice(n, generator, shift):
+    """Nodes, values, and the integral's posterior under a fixed kernel of order 2."""
+
+    def work():
+        vector = np.array(generator, dtype=np.uint64)
+        nodes = qmcpy.Lattice(len(shift), seed=0, generating_vector=vector, m_max=20)
+        nodes.shift = np.array([shift])
+        kernel = qmcpy.KernelShiftInvar(len(shift), alpha=2, lengthscales=0.5, torchify=True)
+        gp = fastgps.FastGPLattice(kernel, nodes)
+        gp.add_y_next(gp.get_x_next(n).sum(-1).exp())
+        return {"mean": gp.post_cubature_mean(), "variance": gp.post_cubature_var()}
+
+    return work

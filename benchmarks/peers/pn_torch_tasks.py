@@ -1,0 +1,118 @@
+"""Our side of ``speed.py``, and the floors. Integrals are over the unit cube."""
+
+import torch
+from gpytorch.kernels import RBFKernel
+from gpytorch.means import ZeroMean
+
+import pn_torch as pn
+
+SMOOTH = pn.test_functions.genz("gaussian", 4, seed=7)
+
+
+def tensor(values):
+    return torch.tensor(values, dtype=torch.float64)
+
+
+def unit_cube(dim):
+    return pn.Uniform([0] * dim, 1)
+
+
+def fixed(lengthscale):
+    """The keywords of a model with a fixed RBF kernel and a zero mean."""
+    kernel = RBFKernel().double().requires_grad_(False)
+    kernel.lengthscale = tensor(lengthscale)
+    return {"covar_module": kernel, "mean_module": ZeroMean()}
+
+
+def gram(X, lengthscale):
+    matrix = (-0.5 * (torch.cdist(X, X) / lengthscale) ** 2).exp()
+    return matrix + 1e-10 * torch.eye(len(X), dtype=X.dtype)
+
+
+def design(n, dim, lengthscale, sequential):
+    def work():
+        prior = pn.FunctionalGP(torch.empty(0, dim), torch.empty(0), **fixed(lengthscale))
+        criterion = pn.qBayesRisk(prior, unit_cube(dim))
+        X = pn.optimal_design(criterion, unit_cube(dim), n, sequential=sequential)
+        return {"variance": criterion.criterion(X[None]).item()}
+
+    return work
+
+
+def integral(X, y, lengthscale):
+    X, y = tensor(X), tensor(y)
+
+    def work():
+        result = pn.integrate_model(pn.FunctionalGP(X, y, **fixed(lengthscale)), unit_cube(3))
+        return {"mean": result.mean.item(), "variance": result.variance.item()}
+
+    return work
+
+
+def cholesky(X, lengthscale):
+    matrix = gram(tensor(X), lengthscale)
+    return lambda: {"corner": torch.linalg.cholesky(matrix)[-1, -1].item()}
+
+
+def acquisition(X, candidates, lengthscale):
+    model = pn.FunctionalGP(X, [0.0] * len(X), **fixed(lengthscale))
+    criterion, variance = (
+        pn.qBayesRisk(model, unit_cube(3)),
+        model.posterior_of(unit_cube(3)).variance,
+    )
+    candidates = tensor(candidates).unsqueeze(-2).requires_grad_()
+
+    def work():
+        share = 1 - criterion.criterion(candidates) / variance
+        return {"share": share, "gradient": torch.autograd.grad(share.sum(), candidates)[0][:, 0]}
+
+    return work
+
+
+def _related(n, outputs):
+    X, t = unit_cube(3).sample(n, 0, "sobol"), torch.linspace(0, 1, outputs, dtype=torch.float64)
+    return X, (X.sum(-1, keepdim=True) + t).sin(), (-(t[:, None] - t).abs()).exp()
+
+
+def kronecker(n, outputs, lengthscale):
+    X, Y, B = _related(n, outputs)
+
+    def work():
+        model = pn.KroneckerGP(X, Y, task_covariance=B, **fixed(lengthscale))
+        result = pn.integrate_model(model, unit_cube(3))
+        return {"mean": result.mean, "variance": result.variance}
+
+    return work
+
+
+def kronecker_floor(n, outputs, lengthscale):
+    X, Y, B = _related(n, outputs)
+    K, z = gram(X, lengthscale), pn.kernel_mean(fixed(lengthscale)["covar_module"], unit_cube(3), X)
+
+    def work():
+        solved = torch.cholesky_solve(Y, torch.linalg.cholesky(K))
+        return {"mean": B @ (torch.cholesky_solve(solved.mT, torch.linalg.cholesky(B)) @ z)}
+
+    return work
+
+
+def lattice(n, dim):
+    def work():
+        X = unit_cube(dim).sample(n, 0, "lattice")
+        kernel = pn.kernels.ShiftInvariantKernel(order=2).double().requires_grad_(False)
+        kernel.weights = 0.5
+        model = pn.LatticeGP(X, X.sum(-1).exp(), covar_module=kernel, mean_module=ZeroMean())
+        result = pn.integrate_model(model, unit_cube(dim))
+        return {"mean": result.mean.item(), "variance": result.variance.item()}
+
+    return work
+
+
+def default(budget, seed=0):
+    """The default call on a smooth 4-D integrand that is not periodic."""
+    result = pn.integrate(SMOOTH, SMOOTH.measure, budget, seed=seed, progress=False)
+    return {"mean": result.mean.item()}
+
+
+def sobol(budget, seed):
+    return {"mean": SMOOTH(SMOOTH.measure.sample(budget, seed, "sobol")).mean().item()}
