@@ -1,65 +1,75 @@
-"""Probabilistic numerics for PyTorch, GPyTorch and BoTorch."""
+"""Probabilistic numerics for PyTorch, GPyTorch and BoTorch.
+
+As in BoTorch, each name loads on first use, so a script pays only for the layers that it needs.
+"""
 
 import importlib
-from types import ModuleType
+import importlib.util
+from typing import TYPE_CHECKING, Any
 
-from pn_torch import kernels, losses, operators, test_functions
-from pn_torch.acquisition import (
-    optimal_design,
-    qAOptimality,
-    qBayesRisk,
-    qBPN,
-    qCOptimality,
-    qDOptimality,
-    qEOptimality,
-    qInformationGain,
-    qSimulated,
-    qUncertaintySampling,
-)
-from pn_torch.criteria import FiniteProblem, SimulatedProblem
-from pn_torch.embeddings import embedding_method, kernel_mean, kernel_variance, register_embedding
-from pn_torch.estimate import Result
-from pn_torch.evidence import Evidence, log_evidence
-from pn_torch.functionals import Evaluation, Functional, Integral
-from pn_torch.measures import (
-    Empirical,
-    Gaussian,
-    Lebesgue,
-    Measure,
-    Mixture,
-    Product,
-    Uniform,
-    UniformSphere,
-    as_measure,
-)
-from pn_torch.models import (
-    FunctionalGP,
-    IntegratedModel,
-    KroneckerGP,
-    LatticeGP,
-    LinearRegression,
-    MultiOutputGP,
-    PolynomialMean,
-    posterior_of,
-)
-from pn_torch.models.warped import LogGP, SquareRootGP
-from pn_torch.multi_fidelity import (
-    integrate_multi_fidelity,
-    integrate_multi_fidelity_data,
-    integrate_multilevel,
-)
-from pn_torch.pde import (
-    Condition,
-    Dirichlet,
-    Initial,
-    Neumann,
-    PDESolution,
-    Robin,
-    boundary_of,
-    solve_pde,
-)
-from pn_torch.quadrature import integrate, integrate_data, integrate_model
-from pn_torch.study import IntegrandError, JournalError, Study, Trial
+if TYPE_CHECKING:
+    from pn_torch import kernels, losses, operators, test_functions
+    from pn_torch.acquisition import (
+        optimal_design,
+        qAOptimality,
+        qBayesRisk,
+        qBPN,
+        qCOptimality,
+        qDOptimality,
+        qEOptimality,
+        qInformationGain,
+        qSimulated,
+        qUncertaintySampling,
+    )
+    from pn_torch.criteria import FiniteProblem, SimulatedProblem
+    from pn_torch.embeddings import (
+        embedding_method,
+        kernel_mean,
+        kernel_variance,
+        register_embedding,
+    )
+    from pn_torch.estimate import Result
+    from pn_torch.evidence import Evidence, log_evidence
+    from pn_torch.functionals import Evaluation, Functional, Integral
+    from pn_torch.measures import (
+        Empirical,
+        Gaussian,
+        Lebesgue,
+        Measure,
+        Mixture,
+        Product,
+        Uniform,
+        UniformSphere,
+        as_measure,
+    )
+    from pn_torch.models import (
+        FunctionalGP,
+        IntegratedModel,
+        KroneckerGP,
+        LatticeGP,
+        LinearRegression,
+        MultiOutputGP,
+        PolynomialMean,
+        posterior_of,
+    )
+    from pn_torch.models.warped import LogGP, SquareRootGP
+    from pn_torch.multi_fidelity import (
+        integrate_multi_fidelity,
+        integrate_multi_fidelity_data,
+        integrate_multilevel,
+    )
+    from pn_torch.pde import (
+        Condition,
+        Dirichlet,
+        Initial,
+        Neumann,
+        PDESolution,
+        Robin,
+        boundary_of,
+        solve_pde,
+    )
+    from pn_torch.quadrature import integrate, integrate_data, integrate_model
+    from pn_torch.study import IntegrandError, JournalError, Study, Trial
 
 __version__ = "0.1.0"
 
@@ -129,9 +139,25 @@ __all__ = [
     "test_functions",
 ]
 
+# The modules that the names above come from, lowest layer first.
+_HOMES = (
+    "measures functionals embeddings models models.warped criteria acquisition estimate study "
+    "quadrature multi_fidelity pde evidence"
+)
 
-def __getattr__(name: str) -> ModuleType:
-    # These need extras, so they load on first use.
-    if name in ("plotting", "ax"):
+
+def _load(name: str) -> Any:
+    if name.isidentifier() and importlib.util.find_spec(f"pn_torch.{name}"):
         return importlib.import_module(f"pn_torch.{name}")
+    for home in _HOMES.split() if name in __all__ else ():
+        if hasattr(module := importlib.import_module(f"pn_torch.{home}"), name):
+            return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module 'pn_torch' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:  # a type checker would accept any name
+    __getattr__ = _load
