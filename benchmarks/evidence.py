@@ -121,7 +121,7 @@ def main():
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--dims", nargs="+", type=int, default=[2, 3, 4, 5])
     parser.add_argument("--budget", type=int, default=96)
-    parser.add_argument("--seeds", type=int, default=4)
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--cache", type=Path, help="keeps finished runs, and skips them next time")
     options = parser.parse_args()
     with PEERS:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -88,26 +89,23 @@ class Evidence(Strategy):
     @torch.no_grad()
     def estimate(self, history: History) -> Result:
         X, Y = history.done.X, history.Y.reshape(-1, 1)
-        fields = {"X": X, "Y": Y, "name": "Log evidence", "method": f"{self.warp} warp"}
+        result = partial(Result, X=X, Y=Y, name="Log evidence", method=f"{self.warp} warp")
         if len(X) <= self.measure.dim + 1 or not _varies(Y):
             mean = (Y.logsumexp(0) - math.log(max(len(Y), 1))) + math.log(self.measure.mass)
             infinite = torch.full_like(mean, math.inf)
             flag = "The values are too few or all equal, so the likelihood's scale is unknown."
-            return Result(
-                _Unknown(mean, infinite), None, model_variance=infinite, flags=(flag,), **fields
-            )
+            return result(_Unknown(mean, infinite), None, model_variance=infinite, flags=(flag,))
         model = self._model(history, _THOROUGH)
         tangent = model.tangent(self.measure, self.seed)
         parts = error_budget(model, tangent, depths(Y[:, 0]))
-        variance = sum(part**2 for part in parts.values()).reshape(1)
+        variance = torch.stack(list(parts.values())).square().sum(0, keepdim=True)
         distribution = Distribution(Y.amax(0) + tangent.value, variance * (1 - 2 / _DOF), dof=_DOF)
-        return Result(
+        return result(
             distribution,
             model,
             model_variance=parts["model"].square().reshape(1),
             flags=_flags(parts),
             diagnostics={"errors": {name: part.item() for name, part in parts.items()}},
-            **fields,
         )
 
     def _model(self, history: History, steps: int) -> WarpedGP:
@@ -144,7 +142,7 @@ def _flags(parts: dict[str, Tensor]) -> tuple[str, ...]:
     if parts["peak not reached"] > 0.5:
         flags.append("The nodes have not reached the likelihood's peak; raise the budget.")
     if parts["points and boundary"].isinf():
-        flags.append("The likelihood's peak lies too far in the prior's tail to be integrated.")
+        flags.append("The likelihood's peak is too thin, or too far in the prior's tail.")
     return tuple(flags)
 
 

@@ -21,6 +21,9 @@ from pn_torch.tensors import EPS
 
 _STAGE_SIZE, _ELITE, _MAX_STAGES, _COMPONENTS, _COARSE = 1024, 64, 40, 8, 2048
 
+# Clipping loses under this many nats once the mixture fits, and over this many if it never does.
+_SETTLED, _ADRIFT = 0.7, 5.0
+
 # Quantiles are too coarse beyond this normal score. Past this share there, an integral is unknown.
 _FARTHEST, _MOST_LOST = 7.8, 0.02
 
@@ -31,8 +34,8 @@ class Particles(NamedTuple):
     Attributes:
         X: ``N x d`` points, in ``BATCHES`` independent parts unless the rule is exact.
         log_weights: The ``N`` logarithms of the weights.
-        beyond: Flags the points that stand for a tail farther out than float64 quantiles reach.
-            ``None`` if the points are those of an empirical measure.
+        beyond: Flags the points that stand for a tail farther out than float64 quantiles or the
+            search reach. ``None`` if the points are those of an empirical measure.
         exact: Whether the rule is the measure itself.
     """
 
@@ -104,18 +107,24 @@ def concentrate(
 
     k, settled = measure.unit_dim, 0
     U = uniform(_STAGE_SIZE, BATCHES)
+    center = U.new_zeros(k)
     proposal = _defended(_Proposal(U.new_ones(1), U.new_zeros(1, k), torch.eye(k).to(U)[None]))
     for _ in range(_MAX_STAGES):
         G, log_weights = proposal.draw(U)
         logs = (log_weights.unsqueeze(-1) + log_f(_from_normal(measure, G)[0])).clamp_min(-1e300)
         clipped = logs.minimum(logs.topk(_ELITE, dim=0).values[-1])
-        proposal = _defended(_fitted(G, clipped.softmax(0).mean(-1)))
-        settled += bool((logs.logsumexp(0) - clipped.logsumexp(0)).max() < 0.7)
+        weights, lost = clipped.softmax(0).mean(-1), logs.logsumexp(0) - clipped.logsumexp(0)
+        step, center = weights @ G - center, weights @ G
+        settled += bool(lost.max() < _SETTLED)
+        # On a slope the mixture would shrink before it arrives, unless it is stretched along it.
+        proposal = _defended(_fitted(G, weights, step * (not settled)))
         if settled == 2:
             break
     G, log_weights = proposal.draw(torch.cat([uniform(size // BATCHES, i) for i in range(BATCHES)]))
     X, beyond = _from_normal(measure, G)
-    return Particles(X, log_weights + (G.new_ones(()) * measure.mass).log(), beyond)
+    return Particles(
+        X, log_weights + (G.new_ones(()) * measure.mass).log(), beyond | (lost > _ADRIFT).any()
+    )
 
 
 def weighted(X: Tensor, weights: Tensor) -> Empirical:
@@ -142,7 +151,7 @@ def _from_normal(measure: Measure, G: Tensor) -> tuple[Tensor, Tensor]:
     return measure.from_unit(U), (G.abs() > _FARTHEST).any(-1)
 
 
-def _fitted(G: Tensor, weights: Tensor) -> _Proposal:
+def _fitted(G: Tensor, weights: Tensor, stretch: Tensor) -> _Proposal:
     """A few steps of expectation-maximisation, with covariances shrunk towards their average."""
     rows, weights = thin(weights, 512)
     G, identity = G[rows], torch.eye(G.shape[-1]).to(G)
@@ -159,7 +168,7 @@ def _fitted(G: Tensor, weights: Tensor) -> _Proposal:
         covariances = (scatter + pull * average) / (shares + pull)[:, None, None]
         proposal = _Proposal(shares, means, torch.linalg.cholesky(covariances))
         belonging = proposal.log_joint(G).softmax(0)
-    return proposal
+    return proposal._replace(roots=torch.linalg.cholesky(covariances + stretch.outer(stretch)))
 
 
 def _defended(core: _Proposal) -> _Proposal:

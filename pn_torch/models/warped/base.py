@@ -121,7 +121,12 @@ class WarpedGP(Model):
         def summands(X: Tensor) -> list[Tensor]:
             return [torch.cat(parts) for parts in zip(*map(self._summand, X.split(_CHUNK)))]
 
-        particles = concentrate(measure, lambda X: summands(X)[0].unsqueeze(-1), _PARTICLES, seed)
+        def sizes(X: Tensor) -> Tensor:
+            """The points serve both the integral and its rule."""
+            logs, slopes = summands(X)
+            return torch.stack([logs, logs + slopes.abs().log()], dim=-1)
+
+        particles = concentrate(measure, sizes, _PARTICLES, seed)
         logs, slopes = summands(particles.X)
         terms = logs + particles.log_weights
         value, shares = terms.logsumexp(0), terms.softmax(0)
