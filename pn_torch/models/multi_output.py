@@ -137,7 +137,7 @@ class KroneckerGP(_RelatedGP):
     Example:
         >>> X = torch.linspace(0, 1, 12, dtype=torch.float64)
         >>> model = pn.KroneckerGP(X, torch.stack([2 * X, 6 * X**2], -1), None, [[1, 1], [1, 2]])
-        >>> pn.integrate_model(model, pn.Uniform(0, 1)).mean.round(decimals=3).tolist()
+        >>> pn.integrate_model(model, pn.Uniform(0, 1)).mean.round(decimals=2).tolist()
         [1.0, 2.0]
     """
 

@@ -173,27 +173,21 @@ def _split(block: Block, index: Tensor, home: Tensor) -> dict[int, tuple[Tensor,
         points = torch.arange(X.shape[:-1].numel(), device=X.device).view(*X.shape[:-1], 1)
         parts = points, term.outputs(len(home)), term.coefficient * X.new_ones(())
         flat.append([part.expand(shape).flatten() for part in parts])
-    pairs = [
-        home[outputs] * index.numel() + torch.arange(index.numel()).to(home)
-        for _, outputs, _ in flat
-    ]
-    keys = torch.cat(pairs).unique()
-    windows, counts = (keys // max(index.numel(), 1)).unique_consecutive(return_counts=True)
+    # Sorting (window, component) pairs as single numbers groups the components by window.
+    count = max(index.numel(), 1)
+    order = torch.arange(index.numel(), device=home.device)
+    keys = torch.cat([home[outputs] * count + order for _, outputs, _ in flat]).unique()
+    windows, sizes = (keys // count).unique_consecutive(return_counts=True)
     shares = {}
-    for window, chosen in zip(
-        windows.tolist(), (keys % max(index.numel(), 1)).split(counts.tolist())
-    ):
+    for window, chosen in zip(windows.tolist(), (keys % count).split(sizes.tolist())):
         terms = []
         for term, columns in zip(block, flat):
             points, outputs, coefficient = (column[chosen, None] for column in columns)
             inside = home[outputs] == window
             if inside.any():
-                outputs, coefficient = (
-                    outputs.where(inside, outputs[inside][0]),
-                    coefficient * inside,
-                )
-                X = term.atom.X.flatten(end_dim=-2)[points[:, 0]]
-                terms.append(Term(replace(term.atom, X=X), outputs, coefficient))
+                atom = replace(term.atom, X=term.atom.X.flatten(end_dim=-2)[points[:, 0]])
+                outputs = outputs.where(inside, outputs[inside][0])
+                terms.append(Term(atom, outputs, coefficient * inside))
         if all(term.atom.X.shape[:-1].numel() == 1 for term in block):
             # One integral for many outputs needs only one embedding.
             terms = [Term(t.atom.rows(slice(1)), t.outputs(0).mT, t.coefficient.mT) for t in terms]  # type: ignore[union-attr]
