@@ -40,13 +40,14 @@ def row(work, ours, name, theirs, target, check, met=True):
     ratio = ours["seconds"] / theirs["seconds"]
 
     def words(r):
-        return f"{1 / r:.3g}x faster" if r < 1 else f"{r:.3g}x the time"
+        return f"{float(f'{1 / r:.3g}'):g}x faster" if r < 1 else f"{r:.3g}x the time"
 
     def cost(side):
         return f"{side['seconds']:.3g} s, {side['megabytes']:.0f} MB"
 
-    verdict = "yes" if met and ratio <= target else "**no**"
-    cells = work, cost(ours), f"{name}: {cost(theirs)}", words(ratio), words(target), check, verdict
+    goal = "" if target is None else "no slower" if target == 1 else words(target)
+    verdict = goal and ("yes" if met and ratio <= target else "**no**")
+    cells = work, cost(ours), f"{name}: {cost(theirs)}", words(ratio), goal, check, verdict
     return f"| {' | '.join(cells)} |"
 
 
@@ -110,9 +111,16 @@ def imports():
         with Peer("pn_torch", script=os.devnull) as process:
             return process("once", name="load", module=module)
 
-    runs = [[load(module) for module in ("pn_torch", "botorch")] for _ in range(4)]
-    ours, botorch = (min(side, key=lambda found: found["seconds"]) for side in zip(*runs))
-    yield row("`import pn_torch`", ours, "`import botorch`", botorch, 1.2, "")
+    def fastest(*modules):
+        runs = [[load(module) for module in modules] for _ in range(3)]
+        return [min(side, key=lambda found: found["seconds"]) for side in zip(*runs)]
+
+    ours, botorch = fastest("pn_torch", "botorch")
+    yield row(
+        "`import pn_torch`", ours, "`import botorch`", botorch, 1.2, "names load on first use"
+    )
+    ours, botorch = fastest("pn_torch.quadrature", "botorch.fit")
+    yield row("Loading `pn.integrate`", ours, "`import botorch.fit`", botorch, None, "")
 
 
 def error(answer):

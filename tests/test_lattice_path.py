@@ -120,6 +120,12 @@ def test_other_measures(f, measure, truth, width):
     assert len(result.X.unique(dim=0)) == len(result.X) <= 1056
 
 
+def test_nodes_that_crowd_at_a_singularity_keep_their_own_values():
+    run = study(LINE, 2**14, rtol=0)
+    result = run.run(lambda X: X ** (-1 / 3), progress=False)
+    assert result.mean.item() == pytest.approx(1.5, rel=5e-10) and covers(result, 1.5)
+
+
 def test_an_empirical_measure_that_fits_in_the_budget_is_summed():
     points, weights = torch.randn(400, 2, dtype=torch.float64), torch.rand(400).double()
     result = integrate(smooth, pn.Empirical(points, weights), 1000)

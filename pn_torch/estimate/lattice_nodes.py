@@ -94,8 +94,10 @@ def find_rows(X: Tensor, among: Tensor, measure: Measure) -> Tensor:
 
 def new_rows(X: Tensor, among: Tensor, measure: Measure) -> Tensor:
     """The rows of ``X`` that are not in ``among``, in order and each once."""
-    X = X[find_rows(X, among, measure) < 0]
     keys, order = _keys(X, measure)[0].sort(stable=True)
     first = torch.ones_like(keys, dtype=torch.bool)
     first[order[1:]] = keys[1:] != keys[:-1]
-    return X[first]
+    X = X[first]
+    # Each known point claims only its nearest row: at a singularity, close nodes differ much.
+    claimed = find_rows(among, X, measure)
+    return X[first.new_ones(len(X)).index_fill_(0, claimed[claimed >= 0], False)]
