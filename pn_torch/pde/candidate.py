@@ -23,9 +23,6 @@ from pn_torch.tensors import EPS, TINY
 # explodes. That says nothing about the full solution, so one node may add this multiple at most.
 _LEVERAGE = 12.0
 
-# The band is widened until it covers the checks on this share of the domain.
-_QUANTILE = 0.9
-
 # A fit may miss its own data by this share of the solution's variation, and a known smooth
 # solution by this share of its own.
 _INTERPOLATION, _CONSISTENCY = 1e-5, 0.2
@@ -117,7 +114,9 @@ class Candidate:
         rounding = 64 * EPS * self.solution.mean.abs().max()
         return torch.stack(list(self.jackknives())).amax(0) + rounding**2
 
-    def inflation(self, variances: Tensor) -> Tensor:
-        """The factor, 1 or more, on the standard deviation that covers ``variances``."""
-        ratio = variances / (self.scale * self.solution.model_variance)
-        return ratio.quantile(_QUANTILE).clamp_min(1).sqrt()
+    def inflation(self, variances: Tensor, share: float) -> float:
+        """The factor, 1 or more, on the band that covers ``variances`` at a share of probes."""
+        # A check that rests on few residuals is itself uncertain, as Student's t allows for.
+        allowance = (1 + 8 / self.data.sizes[-1]) ** 2
+        ratio = allowance * variances / (self.scale * self.solution.model_variance)
+        return ratio.quantile(share).clamp_min(1).sqrt().item()

@@ -28,7 +28,10 @@ from pn_torch.pde.nodes import spacing
 from pn_torch.tensors import EPS, TINY
 
 # Lengthscales are searched on at most this many rows.
-_SEARCHED = 800
+_SEARCHED = 600
+
+# A rival loses its say in the band once its loss is this much above the least.
+_DECISIVE = 1.5
 
 _MAX_DEGREE = 8
 
@@ -121,7 +124,8 @@ def fit(data: Collocation, order: int) -> Fitted:
 
     nus = [nu for nu in (order + 0.5, order + 2.5) if nu in MATERN_POLYNOMIALS]
     rivals = [reference, *map(candidate, (*nus, math.inf))]
-    best = min(rivals, key=lambda c: c.loss(yardstick).item())
+    losses = torch.stack([rival.loss(yardstick) for rival in rivals])
+    best = rivals[int(losses.argmin())]
     if isinstance(best.kernel, RBFKernel):
         # A very smooth solution is limited by rounding, in proportion to the kernel's scale. A
         # polynomial mean takes most of that scale away.
@@ -131,13 +135,13 @@ def fit(data: Collocation, order: int) -> Fitted:
         determined = other.dof == len(data.values) - math.comb(dim + degree, degree)
         if determined and other.error(yardstick) < best.error(yardstick):
             best = other
-    # A kernel that predicts nearly as well as the best has a say in the band, with its own doubt
-    # and with its distance from the best: a bias that all rows share hides from a jackknife.
-    least = best.error(yardstick)
+    # The band covers the kernel's own doubt nearly everywhere. A rival that does nearly as well
+    # has a say too, also by its distance: a bias that all rows share hides from a jackknife.
+    gaps = torch.stack([rival.error(yardstick) for rival in rivals]) - best.error(yardstick)
+    shares = (-gaps.maximum(losses - losses.min() - _DECISIVE).clamp_min(0).square()).exp()
     doubts = [
-        (c.doubt() + (c.solution.mean - best.solution.mean).square())
-        * (-(c.error(yardstick) - least).clamp_min(0).square()).exp()
-        for c in (best, *rivals)
+        share * (rival.doubt() + (rival.solution.mean - best.solution.mean).square())
+        for share, rival in zip(shares, rivals)
     ]
-    inflation = best.inflation(torch.stack(doubts).amax(0))
-    return Fitted(scaled(best.kernel, best.scale * inflation**2), best.mean, inflation.item())
+    inflation = max(best.inflation(best.doubt(), 0.9), *(best.inflation(v, 0.75) for v in doubts))
+    return Fitted(scaled(best.kernel, best.scale * inflation**2), best.mean, inflation)

@@ -22,8 +22,9 @@ from pn_torch.tensors import ArrayLike
 
 METHODS = ("optimal", "grid", "sobol")
 
-# Steps that move all nodes together, and the most nodes for which that is worth its time.
-_STEPS, _MOVED = 30, 500
+# Steps that move all nodes together. Then the most nodes for which that is worth its time, and
+# the most for which choosing them one by one is.
+_STEPS, _MOVED, _CHOSEN = 30, 256, 1000
 
 
 def as_box(box: MeasureLike | ArrayLike) -> Uniform:
@@ -88,7 +89,7 @@ def place(
     Optimal nodes minimise the mean squared error under ``kernel``, once ``known`` is observed
     too. A grid is the largest nearly square one with at most ``n`` nodes.
     """
-    if method == "sobol":
+    if method == "sobol" or (method == "optimal" and n > _CHOSEN):
         return box.sample(n, seed, "sobol")
     if method == "grid":
         k = math.floor(n ** (1 / box.dim) + 1e-9)
@@ -104,7 +105,7 @@ def place(
         if box.dim > 1 and n >= 8 * 2**box.dim:
             near = list(product([gap / 4, 1 - gap / 4], repeat=box.dim))
             corners = box.unstandardize(box.lower.new_tensor(near))
-    target = Evaluation(box.sample(max(256, 2 * n), seed, "sobol"))
+    target = Evaluation(box.sample(max(256, min(2 * n, 512), n), seed, "sobol"))
     margin = 0.05 * gap * (box.upper - box.lower)
     inside = Uniform(box.lower + margin, box.upper - margin)
     steps = _STEPS if n <= _MOVED and _has_gradient(observe, box) else 0

@@ -67,8 +67,8 @@ def solve_pde(
             :class:`Condition`: one, or a list.
         n_interior: The number of nodes in a box; 32, 200 or 400 in one, two or more dimensions.
         n_boundary: The number on its sides; by default as dense as those inside.
-        nodes: How to place them: ``"optimal"`` (least Bayes risk), ``"grid"`` or ``"sobol"``;
-            or your own ``n x d`` interior nodes.
+        nodes: How to place them: ``"optimal"`` (least Bayes risk; Sobol points beyond 1,000),
+            ``"grid"`` or ``"sobol"``; or your own ``n x d`` interior nodes.
         covar_module: A kernel to use exactly as given, without fitting or widening.
         mean_module: A mean to go with it. The default is an unknown constant.
         seed: Fixes the nodes.
