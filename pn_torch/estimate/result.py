@@ -127,7 +127,8 @@ class Result:
             lines.append(f"{label}: {mean}, 95% interval [{lower}, {upper}]")
         if count > _PRINTED_ROWS:
             lines.append(f"... and {count - _PRINTED_ROWS:,} more")
-        details = [] if self.X is None else [f"{self.X.shape[-2]:,} evaluations"]
+        nodes = 0 if self.X is None else self.X.shape[-2]  # a PDE's solution has seen no values
+        details = [f"{nodes:,} evaluations"] if nodes else []
         lines.append("; ".join([*details, self.method, *filter(None, [self.reason])]))
         return "\n".join([*lines, *(f"Caution: {flag}" for flag in self.flags)])
 
