@@ -99,6 +99,16 @@ def test_log_integral_is_linearised_in_the_posterior(rough):
     assert repr(pickle.loads(pickle.dumps(result))).startswith("Log integral: -999.")
 
 
+def test_vague_predictions_move_from_the_estimate_to_its_error(rough, monkeypatch):
+    box = pn.Uniform(-1, 1.5)
+    before = pn.integrate_model(rough, box)
+    monkeypatch.setattr("pn_torch.models.warped.logarithm._VAGUE", 0.05)
+    after = pn.integrate_model(rough, box)
+    fall = (before.mean - after.mean).item()
+    assert fall > 0.1
+    assert (after.variance - after.model_variance).item() == approx(fall**2, rel=0.02)
+
+
 def test_log_posterior_interpolates(rough):
     torch.testing.assert_close(rough.posterior(X).mean, rough.train_Y, atol=1e-3, rtol=0)
 

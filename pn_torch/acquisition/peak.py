@@ -27,6 +27,9 @@ _PARTICLES, _TARGET = 2048, 256
 # Standard deviations of optimism, the most that it adds in bulk depths, and the scouts' tempering.
 _OPTIMISM, _CEILING, _HEAT = 2.0, 0.3, 0.15
 
+# Once the best nodes predict each other to this many nats, more turns go to optimism.
+_KNOWN = 0.05
+
 
 class Aim(NamedTuple):
     """Lower the variance of the integral of a latent GP, under weights that :class:`Aims` gives.
@@ -107,10 +110,11 @@ def _log_aims(model: LogGP) -> Aims:
         return (torch.stack(columns) + model.log_possible(X)).mT
 
     each = [Aim(model.base)] * 3
+    turns = (1, 0, 1, 2) if doubt > _KNOWN else (0, 1, 0, 2)
     if model.support is None:
-        return Aims(each, log_weights, (0, 1, 0, 2))
+        return Aims(each, log_weights, turns)
     boundary = Aim(model.support, partial(_sign_noise, model.support))
-    return Aims([*each, boundary], log_weights, (0, 3, 1, 3, 0, 3, 2, 3))
+    return Aims([*each, boundary], log_weights, [k for turn in turns for k in (turn, 3)])
 
 
 def _sign_noise(model: FunctionalGP, X: Tensor) -> Tensor:

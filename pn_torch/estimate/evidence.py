@@ -133,7 +133,7 @@ def error_budget(model: WarpedGP, tangent: Tangent, depth: Tensor) -> dict[str, 
         "leave-one-out": (marginal.weights[0] * residuals).norm(),
         "common bias": _COMMON * rule.weights.abs() @ latent_at(model.base, rule.points)[1],
         "peak not reached": reach.relu() + tangent.level.relu(),
-        "points and boundary": tangent.error.sqrt(),
+        "summation": tangent.error.sqrt(),
     }
 
 
@@ -141,7 +141,7 @@ def _flags(parts: dict[str, Tensor]) -> tuple[str, ...]:
     flags = []
     if parts["peak not reached"] > 0.5:
         flags.append("The nodes have not reached the likelihood's peak; raise the budget.")
-    if parts["points and boundary"].isinf():
+    if parts["summation"].isinf():
         flags.append("The likelihood's peak is too thin, or too far in the prior's tail.")
     return tuple(flags)
 

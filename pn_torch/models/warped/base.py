@@ -110,9 +110,10 @@ class WarpedGP(Model):
         """l and l' at the latent mean, for ``[batch] x n x d`` points."""
         return self.unwarp(self.base.process()(Evaluation(X)).mean)
 
-    def _summand(self, X: Tensor) -> tuple[Tensor, Tensor]:
-        """What :meth:`tangent` sums, as :meth:`at`."""
-        return self.at(X)
+    def _summand(self, X: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The logarithms that :meth:`tangent` sums, their slopes, and what they may be instead."""
+        logs, slopes = self.at(X)
+        return logs, slopes, logs
 
     @torch.no_grad()
     def tangent(self, measure: Measure, seed: int = 0) -> Tangent:
@@ -122,15 +123,16 @@ class WarpedGP(Model):
             return [torch.cat(parts) for parts in zip(*map(self._summand, X.split(_CHUNK)))]
 
         def sizes(X: Tensor) -> Tensor:
-            """The points serve both the integral and its rule."""
-            logs, slopes = summands(X)
-            return torch.stack([logs, logs + slopes.abs().log()], dim=-1)
+            """The points serve the integral at its largest, and the rule."""
+            logs, slopes, instead = summands(X)
+            return torch.stack([instead, logs + slopes.abs().log()], dim=-1)
 
         particles = concentrate(measure, sizes, _PARTICLES, seed)
-        logs, slopes = summands(particles.X)
+        logs, slopes, instead = summands(particles.X)
         terms = logs + particles.log_weights
         value, shares = terms.logsumexp(0), terms.softmax(0)
-        rule, error = particles.coarse(shares * slopes), particles.error(shares)
+        unexplored = (instead + particles.log_weights).logsumexp(0) - value
+        rule, error = particles.coarse(shares * slopes), particles.error(shares) + unexplored**2
         return Tangent(value, rule, error, particles, shares, shares @ logs)
 
 

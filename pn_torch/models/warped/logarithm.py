@@ -26,6 +26,9 @@ MAX_NODES = 2000
 # A value counts as minus infinity below this many nats, or this many times the frame's depth.
 _BOTTOM, _FAR = 1e30, 1e3
 
+# A prediction is vague if its standard deviation is more than this many nats.
+_VAGUE = 3.0
+
 
 class LogGP(WarpedGP):
     """A model of log f, for a positive and peaked f such as a likelihood.
@@ -114,14 +117,16 @@ class LogGP(WarpedGP):
         log, slope = super().at(X)
         return log + self.log_possible(X), slope
 
-    def _summand(self, X: Tensor) -> tuple[Tensor, Tensor]:
+    def _summand(self, X: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         mean, stddev = latent_at(self.base, X)
         log, slope = self.unwarp(mean)
         # The mean of a log-normal value would be ruled by regions without nodes. So its variance
         # counts up to 1, and a rise of more than a nat above the best value only if it is sure.
         expected = log + (slope * stddev).clamp_max(1).square() / 2
         ceiling = (mean - 2 * stddev).relu() + 1
-        return expected.minimum(ceiling) + self.log_possible(X), slope
+        log = expected.minimum(ceiling) + self.log_possible(X)
+        # No linearisation holds over many nats. Such regions move from the sum to its error.
+        return log - (slope * stddev / _VAGUE).pow(4).log1p(), slope, log
 
     def log_doubt(self, X: Tensor) -> Tensor:
         """The log of sd(1[f > 0]) / P(f > 0) at ``n x d`` points, per unit of the support's GP."""
