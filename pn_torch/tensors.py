@@ -91,15 +91,18 @@ def as_covariance(matrix: ArrayLike, name: str) -> Tensor:
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise ValueError(f"{name} must be a square matrix, but has shape {tuple(matrix.shape)}.")
     scale = matrix.detach().diagonal().abs().sqrt().clamp_min(TINY**0.5)
-    correlation = matrix.detach() / scale / scale.unsqueeze(-1)
+    # One scratch matrix serves both checks, since fresh ones cost as much as the factorisation.
+    symmetric = (matrix + matrix.mT).div_(2)
+    work = (matrix.detach() - symmetric.detach()).div_(scale).div_(scale.unsqueeze(-1))
     # Loose enough for a finite-difference step in one entry.
-    if (correlation - correlation.mT).abs().max() > 1e-3:
+    if work.abs_().max() > 5e-4:
         raise ValueError(f"{name} must be symmetric.")
-    shifted = correlation + torch.diag(torch.full_like(scale, tolerance * len(scale)))
-    if torch.linalg.cholesky_ex(shifted).info:
+    work.copy_(symmetric.detach()).div_(scale).div_(scale.unsqueeze(-1))
+    work.diagonal().add_(tolerance * len(scale))
+    if torch.linalg.cholesky_ex(work.mT).info:
         smallest = torch.linalg.eigvalsh(matrix.detach())[0].item()
         raise ValueError(f"{name} is not positive semi-definite: an eigenvalue is {smallest:.3g}.")
-    return (matrix + matrix.mT) / 2
+    return symmetric
 
 
 def as_count(value: Any, name: str, least: int = 0) -> int:
