@@ -14,7 +14,7 @@ BUDGETS = (4096, 10_000, 2**16)
 
 
 def suites(seed):
-    """Problems that played no part in the design of the lattice path."""
+    """Problems on which no setting of the lattice path was chosen."""
     held_out = held_out_suite(seed)
     smooth, rough = list(GENZ_FAMILIES)[:4], list(GENZ_FAMILIES)[4:]
     return {
@@ -46,7 +46,7 @@ def run(problem, seed):
 
 if __name__ == "__main__":
     found = {}
-    for seed in range(int(sys.argv[1]) if len(sys.argv) > 1 else 2):
+    for seed in range(int(sys.argv[1]) if len(sys.argv) > 1 else 1):
         for name, problems in suites(seed).items():
             found.setdefault(name, []).extend(
                 run(problem, 100 * seed + i) for i, problem in enumerate(problems)

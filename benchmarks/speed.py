@@ -1,6 +1,6 @@
 """Speed and peak memory beside the peers, and error against time. It takes about four minutes.
 
-python benchmarks/speed.py [--plot docs/images/speed.png]
+python benchmarks/speed.py [--plot docs/speed.png]
 
 The first run also installs the peers. Each figure comes from a fresh process on one thread. A time
 is the least CPU time in a few runs; memory is the peak that the work adds to its process.

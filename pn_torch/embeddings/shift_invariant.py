@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pn_torch.embeddings.pair import Pair
 from pn_torch.embeddings.registry import rule, whole_measure
-from pn_torch.embeddings.separable import Factor, multiply, per_input, separable
+from pn_torch.embeddings.separable import Factor, factors_of, multiply, per_input, separable
 from pn_torch.kernels.shift_invariant import ShiftInvariantKernel, bernoulli_wave
 from pn_torch.measures import Measure, NoExactRule, Uniform
 
@@ -69,4 +69,4 @@ def _shift_invariant(kernel: ShiftInvariantKernel, pair: Pair) -> Tensor:
         if not width.requires_grad and not width.frac().any():  # whole periods cancel
             one = 1 + 0 * kernel.weights.double()[..., :1]
             return one.expand(np.broadcast_shapes(one.shape, pair.shape))
-    return multiply(_factors(kernel, pair.dim), pair)
+    return multiply(factors_of(kernel, pair.dim), pair)

@@ -92,4 +92,4 @@ class ShiftInvariantKernel(Kernel):
             (weight * bernoulli_wave(a - b, self.order)).add_(1)
             for weight, (a, b) in zip(weights, coordinates(x1, x2, diag))
         )
-        return math.prod(factors, start=next(factors))  # type: ignore[call-overload]
+        return math.prod(factors, start=next(factors))
