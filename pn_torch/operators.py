@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from itertools import product
 from operator import index
 from typing import Any, TypeAlias
@@ -121,7 +121,7 @@ class Operator:
     __call__ = __matmul__
 
     def __pow__(self, power: int) -> Operator:
-        return reduce(Operator.__matmul__, [self] * as_count(power, "The power"), Identity())
+        return self @ self ** (power - 1) if as_count(power, "The power") else Identity()
 
 
 class Partial(Operator):

@@ -305,3 +305,11 @@ def test_bad_problems_are_refused(changes, message):
 def test_bad_conditions_are_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_the_plot_shows_the_mean_the_band_and_the_error(solved):
+    figure = pn.plotting.solution(solved, SQUARE, sine)
+    mean, width, error = (ax.collections[0].get_array() for ax in figure.axes[:3])
+    assert mean.max() == pytest.approx(1, abs=1e-2) and error.max() < width.max() < 1e-5
+    curve = pn.plotting.solution(pn.FunctionalGP([0, 1], [3, 3]), LINE).axes[0].lines[0]
+    assert curve.get_ydata() == pytest.approx(3)

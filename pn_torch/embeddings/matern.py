@@ -16,6 +16,7 @@ from pn_torch.embeddings.separable import (
     Factor,
     Stationary,
     differentiate,
+    factors_of,
     multiply,
     per_input,
     separable,
@@ -34,7 +35,7 @@ def _polynomial(nu: float, order: int) -> tuple[float, ...]:
         p = sum((p.deriv(k) for k in range(1, len(p))), p)
     for _ in range(order):
         p = p.deriv() - p
-    return tuple(0.0 if abs(c) < 1e-12 else float(c) for c in p.coef)
+    return tuple(0.0 if abs(c) < 1e-12 else c for c in map(float, p.coef))
 
 
 def check_smoothness(nu: float, order: int) -> None:
@@ -124,4 +125,4 @@ def _product_matern(kernel: ProductMaternKernel, pair: Pair) -> Tensor:
         return kernel.forward(pair.a.X, pair.b.X)
     if pair.is_pointwise:
         return differentiate(kernel, pair)
-    return multiply(matern_factors(kernel, pair.dim), pair)
+    return multiply(factors_of(kernel, pair.dim), pair)

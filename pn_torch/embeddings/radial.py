@@ -23,7 +23,7 @@ from pn_torch.embeddings.matern import check_smoothness, matern_factors
 from pn_torch.embeddings.pair import CHUNK, Method, Pair
 from pn_torch.embeddings.rbf import rbf
 from pn_torch.embeddings.registry import rule
-from pn_torch.embeddings.separable import Factor, multiply, separable
+from pn_torch.embeddings.separable import Factor, factors_of, multiply, separable
 from pn_torch.kernels import RadialMaternKernel
 from pn_torch.kernels.distance import differences, distance, squared_distance
 from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
@@ -113,7 +113,7 @@ def _matern(kernel: MaternKernel, pair: Pair) -> Tensor:
         r = distance(pair.a.X, pair.b.X, lengthscale / math.sqrt(2 * nu), diag=False)
         return polynomial_decay(MATERN_POLYNOMIALS[nu], r)
     if pair.dim == 1:
-        return multiply(matern_factors(kernel, 1), pair)
+        return multiply(factors_of(kernel, 1), pair)
     orders = sum(pair.a.order), sum(pair.b.order)
     check_smoothness(nu, max(orders))
     if pair.is_pointwise:

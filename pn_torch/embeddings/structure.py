@@ -82,7 +82,7 @@ def _shared_inputs(kernel: ProductKernel, pair: Pair) -> Tensor:
 
     collect(kernel, list(range(pair.dim)))
     factors = [own[0] if len(own) == 1 else FactorProduct(own) for own in by_input.values()]
-    return math.prod(scales, start=multiply(factors, pair.select(list(by_input))))  # type: ignore[call-overload]
+    return math.prod(scales, start=multiply(factors, pair.select(list(by_input))))
 
 
 @rule(StandardizedKernel)

@@ -66,4 +66,4 @@ class ProductMaternKernel(_Matern):
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         taus = differences(x1, x2, self.lengthscale.to(x1) / math.sqrt(2 * self.nu), diag)
         factors = (polynomial_decay(MATERN_POLYNOMIALS[self.nu], tau.abs()) for tau in taus)
-        return math.prod(factors, start=next(factors))  # type: ignore[call-overload]
+        return math.prod(factors, start=next(factors))

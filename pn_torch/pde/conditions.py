@@ -118,7 +118,7 @@ def _as_sides(on: Region) -> list[Side]:
     """The sides that ``on`` names; none if it is ``None`` or holds points."""
     if not isinstance(on, list | tuple | str):
         return []
-    pairs = [on] if any(isinstance(item, str) for item in on) else on
+    pairs: Any = [on] if any(isinstance(item, str) for item in on) else on
     if not any(isinstance(p, list | tuple | str) and isinstance(p[-1], str) for p in pairs):
         return []
     if any(isinstance(p, str) or len(p) != 2 or p[1] not in _ENDS for p in pairs):

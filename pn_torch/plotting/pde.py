@@ -37,7 +37,7 @@ def solution(
     box = as_box(box)
     if box.dim > 2:
         raise ValueError(f"Only one or two inputs can be drawn, but the box has {box.dim}.")
-    ticks = [np.linspace(*ends, 400 if box.dim == 1 else 56) for ends in box.bounds.mT.tolist()]
+    ticks = [np.linspace(a, b, 400 if box.dim == 1 else 56) for a, b in box.bounds.mT.tolist()]
     X = torch.cartesian_prod(*map(box.lower.new_tensor, ticks)).reshape(-1, box.dim)
     belief = posterior_of(model, Evaluation(X))
     fields = {"posterior mean": belief.mean, "95% half-width": 1.96 * belief.stddev}
@@ -51,7 +51,7 @@ def solution(
     (_, mean), (_, width), *_ = maps.items()
     if box.dim == 1:
         axes[0].plot(*ticks, mean)
-        axes[0].fill_between(*ticks, mean - width, mean + width, alpha=0.3)
+        axes[0].fill_between(ticks[0], mean - width, mean + width, alpha=0.3)
         axes[0].set(title="posterior mean and 95% band", xlabel="$x$")
         for name in list(maps)[1:]:
             axes[1].semilogy(*ticks, maps[name], label=name)
@@ -66,6 +66,6 @@ def solution(
             drawn = ax.pcolormesh(*ticks, values, shading="gouraud", **style)
             ax.figure.colorbar(drawn, ax=ax)
             ax.set(title=name, xlabel="$x_1$", ylabel="$x_2$")
-        for points, marker in zip(nodes, "os"):
-            axes[1].scatter(*points, s=7, c="cyan", marker=marker, linewidths=0, clip_on=False)
+        for (x, y), marker in zip(nodes, "os"):
+            axes[1].scatter(x, y, s=7, c="cyan", marker=marker, linewidths=0, clip_on=False)
     return axes[0].figure  # type: ignore[return-value]
