@@ -33,7 +33,8 @@ def test_the_rate_on_the_sphere():
 def test_matern_rates_for_one_output_and_several(nu):
     kernel, B = pn.kernels.ProductMaternKernel(nu), [[1, 0.5], [0.5, 4]]
     errors = [worst_case_error(kernel, UNIT, grid(n)) for n in SIZES]
-    assert slope(errors) == pytest.approx(-nu - 0.5, abs=0.15)
+    # The rate is nu + 1/2. The ends of the interval add a term that falls half an order faster.
+    assert -nu - 1 < slope(errors) <= -nu - 0.5
     joint = pn.KroneckerGP(grid(32), torch.zeros(32, 2), task_covariance=B, covar_module=kernel)
     assert pn.integrate_model(joint, UNIT).stddev[1].item() == pytest.approx(2 * errors[0].item())
 
