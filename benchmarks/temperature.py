@@ -30,9 +30,6 @@ for draw in range(120):
 
 ours, average, covered, width = np.array(runs, float).T
 ours, average = np.sqrt(np.mean(ours**2)), np.sqrt(np.mean(average**2))
-print(
-    f"RMSE over {len(runs)} draws: {ours:.2f} K, {ours / average:.2f} of the average's {average:.2f} K"
-)
-print(
-    f"95% intervals cover {covered.mean():.0%}, at a median half-width of {np.median(width) / 2:.2f} K"
-)
+ratio, half = ours / average, np.median(width) / 2
+print(f"RMSE over {len(runs)} draws: {ours:.2f} K, {ratio:.2f} of the average's {average:.2f} K")
+print(f"95% intervals cover {covered.mean():.0%}, at a median half-width of {half:.2f} K")

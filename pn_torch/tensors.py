@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 import torch
@@ -124,6 +125,16 @@ def join(tensors: list[Tensor], dim: int, event_dims: int = 2) -> Tensor:
         return tensors[0]
     batch = np.broadcast_shapes(*(t.shape[:-event_dims] for t in tensors))
     return torch.cat([t.expand(*batch, *t.shape[-event_dims:]) for t in tensors], dim=dim)
+
+
+def sum_of(terms: Iterable[Tensor]) -> Tensor:
+    """``sum``, whose own type allows for the 0 of an empty sum."""
+    return cast(Tensor, sum(terms))
+
+
+def product_of(factors: Iterable[Tensor]) -> Tensor:
+    """``math.prod``, likewise."""
+    return cast(Tensor, math.prod(factors))
 
 
 class TensorTree:

@@ -27,7 +27,6 @@ from pn_torch.kernels import (
     SphereSobolevKernel,
     StandardizedKernel,
 )
-
 from pn_torch.models.hyperparameters import log_scale
 
 REFERENCE = json.loads((Path(__file__).parent / "data" / "embeddings.json").read_text())

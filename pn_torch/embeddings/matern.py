@@ -23,6 +23,7 @@ from pn_torch.embeddings.separable import (
 )
 from pn_torch.kernels import ProductMaternKernel
 from pn_torch.kernels.matern import MATERN_POLYNOMIALS, horner, polynomial_decay
+from pn_torch.tensors import sum_of
 
 _LAGUERRE = np.polynomial.laguerre.laggauss(32)
 
@@ -79,7 +80,7 @@ class MaternFactor(Stationary):
         return polynomial_decay(_polynomial(self.nu, -1), r)
 
     def moment(self, r: Tensor) -> Tensor:
-        return sum(  # type: ignore[return-value]
+        return sum_of(
             c * math.factorial(j + 1) * torch.special.gammainc(r.new_tensor(j + 2), r)
             for j, c in enumerate(_polynomial(self.nu, 0))
         )

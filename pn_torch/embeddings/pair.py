@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pn_torch.functionals import Atom
 from pn_torch.measures import Empirical, Mixture
+from pn_torch.tensors import sum_of
 
 #: Entries computed at a time, so that temporaries stay in the processor's cache.
 CHUNK = 2**16
@@ -109,7 +110,7 @@ def by_linearity(rule: Rule, pair: Pair) -> Tensor:
     measure = pair.a.measure
     if isinstance(measure, Mixture):
         parts = (replace(pair, a=replace(pair.a, measure=part)) for part in measure.components)
-        return sum(w * by_linearity(rule, part) for w, part in zip(measure.weights, parts))  # type: ignore[return-value]
+        return sum_of(w * by_linearity(rule, part) for w, part in zip(measure.weights, parts))
     if isinstance(measure, Empirical):
         return _sum_over_points(rule, pair, measure)
     if isinstance(pair.b.measure, Mixture | Empirical):

@@ -9,6 +9,7 @@ from gpytorch.kernels import CosineKernel, PeriodicKernel, SpectralMixtureKernel
 from torch import Tensor
 
 from pn_torch.embeddings.separable import Factor, per_input, separable
+from pn_torch.tensors import sum_of
 
 
 class PeriodicFactor(Factor):
@@ -36,7 +37,7 @@ class SpectralFactor(Factor):
 
     def value(self, x: Tensor, y: Tensor) -> Tensor:
         angle = 2 * math.pi * (x - y)
-        return sum(  # type: ignore[return-value]
+        return sum_of(
             w * (-0.5 * (angle * s) ** 2).exp() * (angle * mu).cos()
             for w, mu, s in zip(self.weights, self.means, self.spreads)
         )

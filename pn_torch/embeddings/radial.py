@@ -28,6 +28,7 @@ from pn_torch.kernels import RadialMaternKernel
 from pn_torch.kernels.distance import differences, distance, squared_distance
 from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
 from pn_torch.measures import Continuous, NoExactRule
+from pn_torch.tensors import sum_of
 
 
 def _mixture(
@@ -48,7 +49,7 @@ def _mixture(
         # Further left the RBF kernel is constant, so the remaining mass can sit on one node.
         weights = torch.cat([1 - weights[1:].sum(0, keepdim=True), weights[1:]])
     count = max(1, 4 * CHUNK // max(math.prod((*batch, *pair.shape[-2:])), 1))
-    return sum(  # type: ignore[return-value]
+    return sum_of(
         (w * rbf(lengthscale * (sign * logs / 2).exp(), pair)).sum(0)
         for w, logs in zip(weights.split(count), t.split(count))
     )

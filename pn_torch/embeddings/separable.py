@@ -16,7 +16,7 @@ from torch import Tensor
 from pn_torch.embeddings.pair import Method, Pair, by_linearity
 from pn_torch.embeddings.registry import rule
 from pn_torch.measures import Gaussian, Measure, NoExactRule, Uniform
-from pn_torch.tensors import join
+from pn_torch.tensors import join, product_of, sum_of
 
 # A factor that needs more panels than this is discretised.
 _MAX_PANELS = 512
@@ -73,7 +73,7 @@ class Factor(ABC):
         ends = self._cuts(knots[[0, -1], None], first).flatten()
         nodes, weights = first.rule(torch.cat([knots, ends]).unique())
         keep = (weights > 0).nonzero()[: 1 if pair.probe else None, 0]
-        return sum(  # type: ignore[return-value]
+        return sum_of(
             weights[None, rows] @ self.mean(nodes[rows, None], 0, second, pair)
             for rows in keep.split(256)
         )
@@ -202,12 +202,12 @@ class FactorProduct(Factor):
         self.factors, self.smooth = factors, all(factor.smooth for factor in factors)
 
     def value(self, x: Tensor, y: Tensor) -> Tensor:
-        return math.prod(factor.value(x, y) for factor in self.factors)  # type: ignore[return-value]
+        return product_of(factor.value(x, y) for factor in self.factors)
 
     def derivative(self, x: Tensor, y: Tensor, p: int, q: int) -> Tensor:
         first, *others = self.factors
         rest = FactorProduct(others) if len(others) > 1 else others[0]
-        return sum(  # type: ignore[return-value]
+        return sum_of(
             math.comb(p, i)
             * math.comb(q, j)
             * first.derivative(x, y, i, j)

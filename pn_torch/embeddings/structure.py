@@ -16,7 +16,7 @@ from pn_torch.embeddings.separable import Factor, FactorProduct, factors_of, mul
 from pn_torch.functionals import Atom
 from pn_torch.kernels import StandardizedKernel
 from pn_torch.measures import Measure, NoExactRule
-from pn_torch.tensors import tensors_in
+from pn_torch.tensors import product_of, sum_of, tensors_in
 
 
 @rule(ScaleKernel)
@@ -27,7 +27,7 @@ def _scale(kernel: ScaleKernel, pair: Pair) -> Tensor:
 
 @rule(AdditiveKernel)
 def _sum(kernel: AdditiveKernel, pair: Pair) -> Tensor:
-    return sum(embed(term, pair) for term in kernel.kernels)  # type: ignore[return-value]
+    return sum_of(embed(term, pair) for term in kernel.kernels)
 
 
 def _inputs(kernel: Kernel, columns: list[int]) -> set[int]:
@@ -61,7 +61,7 @@ def _product(kernel: ProductKernel, pair: Pair) -> Tensor:
 
         return embed(part, pair.map(restrict))
 
-    return math.prod(map(part_of, kernel.kernels, inputs))  # type: ignore[return-value]
+    return product_of(map(part_of, kernel.kernels, inputs))
 
 
 def _shared_inputs(kernel: ProductKernel, pair: Pair) -> Tensor:
@@ -106,7 +106,7 @@ def _standardized(kernel: StandardizedKernel, pair: Pair) -> Tensor:
     if not any(pair.a.order + pair.b.order):
         return embed(kernel.base_kernel, inner)
     slopes = _chain_rule(own, pair.a), _chain_rule(own, pair.b)
-    return sum(  # type: ignore[return-value]
+    return sum_of(
         embed(
             kernel.base_kernel,
             replace(inner, a=replace(inner.a, order=p), b=replace(inner.b, order=q)),

@@ -75,7 +75,7 @@ def members(families: list[Family], data: Data, calibration: str) -> list[Member
 
 
 def _likely(log_weights: Tensor, least: float, most: int) -> tuple[list[int], Tensor]:
-    """The rows that reach the probability ``least`` in some column, best first, and their shares."""
+    """The rows with probability ``least`` in some column, best first, and their shares."""
     shares = log_weights.softmax(0)
     order = shares.mean(-1).argsort(descending=True).tolist()
     rows = [i for i in order if shares[i].max() >= least][:most]

@@ -91,7 +91,7 @@ def _product_families(measure: Measure, chart: Measure | None) -> list[Family]:
     ]
     rows.append(("RBF", math.inf, partial(RBFKernel)))
     where = "" if chart is None else " in standard coordinates"
-    return [Family(name + where, *rest, lengthscale, measure, chart) for name, *rest in rows]
+    return [Family(name + where, nu, make, lengthscale, measure, chart) for name, nu, make in rows]
 
 
 def families(measure: Measure, X: Tensor, charts: bool = True) -> list[Family]:

@@ -24,9 +24,9 @@ from pn_torch.models import FunctionalGP, PolynomialMean
 from pn_torch.models.hyperparameters import scaled
 from pn_torch.models.repeats import first_rows
 from pn_torch.solvers.cholesky import check_size
-from pn_torch.tensors import EPS, TINY, as_count, map_tensors
+from pn_torch.tensors import EPS, TINY, as_count, map_tensors, sum_of
 
-# The change of the values, in standard deviations per lengthscale, at which a node's rounding counts.
+# The values' slope, in standard deviations per lengthscale, at which a node's rounding counts.
 _SLOPE = 4.0
 
 
@@ -162,7 +162,7 @@ class _Fit:
         """Write the average over kernels into the entries of ``outputs``."""
         found = members(self.families, data, self.options.calibration)
         rules = [rule(Candidate(member.family, data), member.theta) for member in found]
-        weights = sum(m.share.unsqueeze(-1) * r.weights for m, r in zip(found, rules))
+        weights = sum_of(m.share.unsqueeze(-1) * r.weights for m, r in zip(found, rules))
         mean = (weights * data.Y.mT).sum(-1)
         summary.add(outputs, self.kept, found, rules, weights)
         summary.allowance[outputs] = sum(

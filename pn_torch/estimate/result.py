@@ -94,9 +94,8 @@ class Result:
         """The central interval with probability ``level``, as two ``[batch] x m`` tensors."""
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, as 0.95 does, but is {level}.")
-        return self.distribution.quantile((1 - level) / 2), self.distribution.quantile(
-            (1 + level) / 2
-        )
+        quantile = self.distribution.quantile
+        return quantile((1 - level) / 2), quantile((1 + level) / 2)
 
     def rsample(self, shape: int | Sequence[int] = ()) -> Tensor:
         """``shape x [batch] x m`` draws, from torch's generator."""
@@ -114,7 +113,7 @@ class Result:
 
     @property
     def worst_case_error(self) -> Tensor:
-        """The rule's largest error over the unit ball of the Hilbert space of the model's kernel."""
+        """The rule's largest error over the unit ball of the model's kernel's Hilbert space."""
         return self.model_variance.sqrt()
 
     def __repr__(self) -> str:

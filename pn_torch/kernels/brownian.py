@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from pn_torch.kernels.distance import coordinates
+from pn_torch.tensors import product_of
 
 
 def brownian(x: Tensor, y: Tensor) -> Tensor:
@@ -24,4 +24,4 @@ class BrownianKernel(Kernel):
     """
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
-        return math.prod(brownian(a, b) for a, b in coordinates(x1, x2, diag))  # type: ignore[return-value]
+        return product_of(brownian(a, b) for a, b in coordinates(x1, x2, diag))

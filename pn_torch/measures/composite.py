@@ -60,7 +60,7 @@ class Product(Measure):
 
     @property
     def mass(self) -> Tensor | float:
-        return math.prod(factor.mass for factor in self.factors)  # type: ignore[type-var]
+        return math.prod(factor.mass for factor in self.factors)
 
     def normalized(self) -> Measure:
         return product([factor.normalized() for factor in self.factors])

@@ -78,7 +78,8 @@ class Empirical(Measure):
     def batch(self, index: int) -> Measure:
         if not self.sampling_error:
             return self
-        return Empirical(*(t.tensor_split(BATCHES)[index] for t in (self.points, self.weights)))
+        points, weights = (t.tensor_split(BATCHES)[index] for t in (self.points, self.weights))
+        return Empirical(points, weights)
 
 
 def discretize(measure: Measure, size: int = 4096) -> Empirical:

@@ -14,7 +14,7 @@ from pn_torch.embeddings.outputs import entries
 from pn_torch.functionals import Atom, Functional, Term
 from pn_torch.models.prior import check_functional
 from pn_torch.models.process import Marginal, Process
-from pn_torch.tensors import join
+from pn_torch.tensors import join, sum_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +96,7 @@ class _Combined(Marginal):
 
     def _sum(self, values: Sequence[Tensor], event_dims: int) -> Tensor:
         pairs = zip(self.process.members, values)
-        return sum(v.sum(-1 - event_dims) if m.summed else v for m, v in pairs)  # type: ignore[return-value]
+        return sum_of(v.sum(-1 - event_dims) if m.summed else v for m, v in pairs)
 
     def _columns(self, values: Sequence[Tensor]) -> list[Tensor]:
         """``t x c`` matrices, with those of a batch of summands interleaved."""
@@ -130,7 +130,7 @@ class _Combined(Marginal):
     def weights(self) -> Tensor:
         members = self.process.members
         own = self._columns([part.weights / m.units for m, part in zip(members, self.parts)])
-        return sum(own) if self.process.same_data else join(own, dim=-1)  # type: ignore[return-value]
+        return sum_of(own) if self.process.same_data else join(own, dim=-1)
 
     def cross(self, other: Marginal | None) -> Tensor:
         if other is None:

@@ -19,6 +19,7 @@ from pn_torch.embeddings.outputs import Component, components, num_outputs, outp
 from pn_torch.embeddings.pair import Pair, Rule
 from pn_torch.functionals import Atom
 from pn_torch.models.means import PolynomialMean, UnknownMean
+from pn_torch.tensors import sum_of
 
 # Fewer outputs say too little about s, and a larger s would cost more digits than sharing gains.
 _FEWEST, _LARGEST = 5, 1e6
@@ -85,7 +86,7 @@ class OutputCovariance:
 
     @torch.no_grad()
     def __call__(self, i: Tensor, j: Tensor) -> Tensor:
-        return sum(task(i, j) * size for task, size in self.parts)  # type: ignore[return-value]
+        return sum_of(task(i, j) * size for task, size in self.parts)
 
 
 def moments(outputs: Tensor, values: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:

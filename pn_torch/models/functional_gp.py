@@ -50,11 +50,11 @@ from pn_torch.tensors import (
 
 
 class _Cache(NamedTuple):
-    """The frozen process after the first ``count`` observations, for hyperparameters ``key``."""
+    """The frozen process after the first ``length`` observations, for hyperparameters ``key``."""
 
     key: tuple[list[type], Tensor]
     process: Process
-    count: int  # type: ignore[assignment]
+    length: int
 
 
 class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
@@ -194,11 +194,11 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
         if cache is None or cache.key[0] != key[0] or not cache.key[1].equal(key[1]):
             cache = _Cache(key, self._clone().double().requires_grad_(False)._prior(), 0)
         process = cache.process
-        for count, observation in enumerate(self.observations[cache.count :], cache.count):
+        for count, observation in enumerate(self.observations[cache.length :], cache.length):
             process = self._condition(process, observation)
             # A graph can be used for one backward pass only, so it is never cached.
             fixed = not any(t.requires_grad for t in (*tensors_in(observation), *self.buffers()))
-            if count == cache.count and fixed:
+            if count == cache.length and fixed:
                 cache = _Cache(key, process, count + 1)
         self._cache = cache
         return process
@@ -259,8 +259,8 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
             return tensor.expand(*tensor.shape[:-1], size)
 
         observed = flat(values, "values")
-        variances = 0.0 if noise is None else flat(noise, "noise")
-        if noise is not None and (variances < 0).any():  # type: ignore[union-attr]
+        variances = observed.new_zeros(()) if noise is None else flat(noise, "noise")
+        if (variances < 0).any():
             raise ValueError("noise holds variances, which cannot be negative.")
         variances = variances + _rounding(observed.unsqueeze(-1), resolution(values)).squeeze(-1)
         new = self._with(Observation(functional, observed, variances, noise is None))
@@ -320,9 +320,9 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
 
         An unknown mean is integrated out of the likelihood.
         """
-        process = self.live_process()
+        process: Any = self.live_process()
         count = sum(seen.functional.size(self.num_outputs) for seen in self.observations)
-        total = process.log_likelihood().sum() if count else 0.0  # type: ignore[attr-defined]
+        total = process.log_likelihood().sum() if count else self.train_X.new_zeros(())
         for _, module, prior, closure, _ in self.named_priors():
             total = total + prior.log_prob(closure(module)).sum()
         return -total / max(count, 1)

@@ -11,7 +11,7 @@ from torch import Tensor
 from pn_torch.embeddings.polynomial import monomial_powers
 from pn_torch.functionals import Atom
 from pn_torch.measures import Empirical, NoExactRule
-from pn_torch.tensors import ArrayLike, as_count, as_tensor
+from pn_torch.tensors import ArrayLike, as_count, as_tensor, sum_of
 
 
 class UnknownMean(Mean, ABC):
@@ -60,7 +60,7 @@ def known_mean(mean: Mean, atom: Atom, outputs: Tensor) -> Tensor:
     """The atom applied to a mean with known values: broadcasts to ``[batch] x n x k``."""
     if type(mean) is MultitaskMean:
         parts = (known_mean(part, atom, outputs) for part in mean.base_means)
-        return sum(part * (outputs == i) for i, part in enumerate(parts))  # type: ignore[return-value]
+        return sum_of(part * (outputs == i) for i, part in enumerate(parts))
     if type(mean) is ZeroMean or isinstance(mean, UnknownMean):
         return torch.zeros_like(atom.X[..., :1])
     if type(mean) is ConstantMean:

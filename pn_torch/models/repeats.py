@@ -35,7 +35,7 @@ def first_rows(X: Tensor, Y: Tensor, exact: Tensor, precision: float, name: str 
         j = int(conflicts[0])
         raise ValueError(
             f"Rows {int(first[j])} and {j} of {name} are the same node but have different values, "
-            f"{Y[first[j]].tolist()} and {Y[j].tolist()}. If the values are noisy, give their noise "
-            "variance (Yvar, or a model's train_Yvar) or pass learn_noise=True."
+            f"{Y[first[j]].tolist()} and {Y[j].tolist()}. If the values are noisy, give their "
+            "noise variance (Yvar, or a model's train_Yvar) or pass learn_noise=True."
         )
     return first == rows

@@ -79,7 +79,7 @@ class StockModel:
             raise ValueError(
                 f"{self.name} needs to be fitted, with one input tensor and Gaussian noise."
             )
-        raw = getattr(model, "_original_train_inputs", None)
+        raw: Any = getattr(model, "_original_train_inputs", None)
         raw = raw if getattr(model, "_has_transformed_inputs", False) else model.train_inputs[0]
         self.copy = model = copy.deepcopy(model).double().requires_grad_(False).eval()
         #: Whether the outputs are the members of the kernel's last batch dimension.
@@ -189,7 +189,7 @@ class StockModel:
         return targets.flatten(-2) if several else targets
 
     def process(self, modules: Any = None) -> Process:
-        """The posterior in the user's units, with the hyperparameters of ``modules`` or the copy."""
+        """The posterior in the user's units, at the hyperparameters of ``modules`` or the copy."""
         modules = self.copy if modules is None else modules
         prior = self._prior(modules)
         observed = self._observed(self.copy.train_inputs[0].detach())

@@ -20,7 +20,7 @@ from torch import Tensor
 
 
 def input_map(transform: Any, like: Tensor) -> tuple[Tensor, Tensor]:
-    """The ``[batch] x d`` shift and scale of ``transform`` in eval mode, for ``d`` inputs ``like``."""
+    """The ``[batch] x d`` shift and scale of ``transform`` in eval mode, on inputs ``like``."""
     shift, scale = torch.zeros_like(like), torch.ones_like(like)
     if type(transform) is ChainedInputTransform:
         for step in transform.values():

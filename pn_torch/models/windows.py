@@ -27,7 +27,7 @@ from pn_torch.models.prior import Prior
 from pn_torch.models.process import Marginal, Process
 from pn_torch.solvers.cholesky import check_size, cholesky
 from pn_torch.solvers.dense import DenseSolver
-from pn_torch.tensors import TINY
+from pn_torch.tensors import TINY, sum_of
 
 # The share of a window that it predicts, and the number of factors that are kept for reuse.
 _CORE, _KEPT = 2 / 3, 4
@@ -140,7 +140,7 @@ class Windows(Process):
             return solver.log_likelihood(solver.fit(self.residual[..., self.rows(members), None]))
 
         blocks = self.blocks.argsort(stable=True).split(self.blocks.bincount().tolist())
-        return sum(  # type: ignore[return-value]
+        return sum_of(
             checkpoint(of_block, members, use_reentrant=False, preserve_rng_state=False)
             for members in blocks
             if self.sizes[members].any()

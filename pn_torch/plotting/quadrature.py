@@ -73,7 +73,8 @@ def _window(result: Result, measure: Measure) -> Tensor:
 
 def _band(ax: Axes, result: Result, measure: Measure, output: int, f: Callable | None) -> None:
     X = measure.sample(255, seed=0, method="sobol").detach().median(0).values.repeat(400, 1)
-    X[:, 0] = torch.linspace(*_window(result, measure)[:, 0].tolist(), len(X), dtype=X.dtype)
+    lower, upper = _window(result, measure)[:, 0].tolist()
+    X[:, 0] = torch.linspace(lower, upper, len(X), dtype=X.dtype)
     x, (mean, stddev) = _numpy(X[:, 0]), _predict(result, X, output)
     ax.plot(x, mean, color="C0", label="mean")
     band = mean - 1.96 * stddev, mean + 1.96 * stddev
@@ -90,7 +91,8 @@ def _band(ax: Axes, result: Result, measure: Measure, output: int, f: Callable |
 def _map(ax: Axes, result: Result, measure: Measure, output: int) -> None:
     flat, window = measure.dim == 2, _window(result, measure)
     limits = window.mT.tolist() if flat else [(-np.pi, np.pi), (-1, 1)]
-    a, b = torch.meshgrid(*(torch.linspace(*ends, 80).to(window) for ends in limits), indexing="xy")
+    ticks = [torch.linspace(lower, upper, 80).to(window) for lower, upper in limits]
+    a, b = torch.meshgrid(*ticks, indexing="xy")
     radius = (1 - b**2).sqrt()
     X = torch.stack([a, b] if flat else [radius * a.cos(), radius * a.sin(), b], -1)
     mean = _predict(result, X.flatten(0, 1), output)[0].reshape(a.shape)

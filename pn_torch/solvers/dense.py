@@ -66,7 +66,8 @@ class DenseSolver:
         n, p = basis.shape[-2:]
         #: The projector onto the coefficients that the observations leave open, if there are any.
         self._open = _null_projector(basis)
-        stacked, self._log_padding = self.whitened_basis, 0.0
+        stacked = self.whitened_basis
+        self._log_padding: Tensor | float = 0.0
         #: The number of observations left after estimating the coefficients.
         self.dof: Tensor | int = n - p
         if self._open is not None:
@@ -172,7 +173,7 @@ class DenseSolver:
         return self._inverse() - mean @ mean.mT
 
     def precision_diagonal(self) -> Tensor:
-        """The diagonal of :meth:`precision`, at the cost of one factorisation and no more memory."""
+        """The diagonal of :meth:`precision`, in the time and memory of one factorisation."""
         n, parts = self.factor.shape[-1], []
         # The columns of L^-1 from `start` on are zero above that row.
         for start in range(0, n, step := max(256, n // 8)):
