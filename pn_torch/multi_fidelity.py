@@ -8,11 +8,12 @@ from concurrent.futures import Executor
 from typing import Any
 
 from pn_torch.estimate.inference import Inference
-from pn_torch.estimate.levels import Level, best_fidelity, fit_fidelities, multilevel
+from pn_torch.estimate.levels import best_fidelity, fit_fidelities, multilevel
 from pn_torch.estimate.result import Result
+from pn_torch.estimate.table import Table, as_table
 from pn_torch.measures import Measure, MeasureLike, as_measure
 from pn_torch.study import Study
-from pn_torch.tensors import ArrayLike, as_values, as_variances, resolution
+from pn_torch.tensors import ArrayLike
 
 __all__ = ["integrate_multi_fidelity", "integrate_multi_fidelity_data", "integrate_multilevel"]
 
@@ -52,8 +53,12 @@ def integrate_multi_fidelity(
         >>> round(result.mean.item(), 2), round(high.integral, 2)
         (0.45, 0.45)
     """
-    inference = {"learn_noise": learn_noise, "calibration": calibration, "degree": degree}
-    study = Study(measure, budget, path, seed, rtol=rtol, atol=atol, costs=costs, **inference)  # type: ignore[arg-type]
+    inference: dict[str, Any] = {
+        "learn_noise": learn_noise,
+        "calibration": calibration,
+        "degree": degree,
+    }
+    study = Study(measure, budget, path, seed, rtol=rtol, atol=atol, costs=costs, **inference)
     return study.run(list(simulators), executor, **options)
 
 
@@ -110,23 +115,17 @@ def integrate_multilevel(
     return multilevel(*_checked(levels, as_measure(measure)), Inference(**options))
 
 
-def _checked(levels: Sequence[Any], measure: Measure) -> tuple[list[Level], Measure]:
+def _checked(levels: Sequence[Any], measure: Measure) -> tuple[list[Table], Measure]:
     """The levels as tensors, and the measure on their device."""
-    checked: list[Level] = []
+    checked: list[Table] = []
     for i, level in enumerate(levels):
         if not isinstance(level, list | tuple) or len(level) not in (2, 3):
             raise ValueError(f"Level {i} must be (X, Y) or (X, Y, Yvar).")
-        X = measure.check_points(level[0], f"X of level {i}")
-        Y = as_values(level[1], X.shape[-2], f"Y of level {i}").to(X.device)
-        noise = level[2] if len(level) == 3 else None
-        Yvar = None if noise is None else as_variances(noise, Y, f"Yvar of level {i}")
-        width = checked[0].Y.shape[-1] if checked else max(Y.shape[-1], 1)
-        if X.ndim > 2 or Y.shape[1:] != (width,) or (Yvar is not None and Yvar.ndim > 2):
-            raise ValueError(
-                f"Level {i} must have n x d nodes and n x {width} values, but their shapes are "
-                f"{tuple(X.shape)} and {tuple(Y.shape)}."
-            )
-        checked.append(Level(X, Y, Yvar, resolution(level[1])))
+        X, Y, Yvar = (*level, None)[:3]
+        checked.append(as_table(measure, X, Y, Yvar, f" of level {i}"))
+        first, own = checked[0].Y.shape[-1], checked[i].Y.shape[-1]
+        if own != first:
+            raise ValueError(f"Level {i} must have n x {first} values, but has {own} columns.")
     if not checked:
         raise ValueError("levels is empty; give at least one (X, Y).")
     return checked, measure.to(checked[0].X.device)

@@ -11,12 +11,13 @@ from botorch.utils.transforms import is_ensemble
 
 from pn_torch.estimate.inference import Inference
 from pn_torch.estimate.result import Result
+from pn_torch.estimate.table import as_table
 from pn_torch.functionals import Functional, as_functional
 from pn_torch.measures import MeasureLike, as_measure
 from pn_torch.models.view import posterior_of, training_data
 from pn_torch.study import Study
 from pn_torch.study.loop import Exceptions
-from pn_torch.tensors import ArrayLike, as_values, as_variances, resolution
+from pn_torch.tensors import ArrayLike, resolution
 
 __all__ = ["integrate", "integrate_data", "integrate_model"]
 
@@ -132,17 +133,9 @@ def integrate_data(
     """
     inference = Inference(learn_noise=learn_noise, calibration=calibration, degree=degree)
     measure = as_measure(measure)
-    node_precision, X = resolution(X), measure.check_points(X)
-    precision, Y = resolution(Y), as_values(Y, X.shape[-2]).to(X.device)
-    Yvar = None if Yvar is None else as_variances(Yvar, Y)
-    for name, array in (("X", X), ("Y", Y), ("Yvar", Yvar)):
-        if array is not None and (array.ndim > 2 or not array.shape[-1]):
-            raise ValueError(
-                f"{name} must have one row per point and at least one column, but has shape "
-                f"{tuple(array.shape)}."
-            )
-    measure = measure if measure.device == X.device else measure.to(X.device)
-    return inference(X, Y, measure, Yvar, precision, node_precision)
+    table = as_table(measure, X, Y, Yvar)
+    measure = measure if measure.device == table.X.device else measure.to(table.X.device)
+    return inference(table, measure, node_precision=resolution(X))
 
 
 def integrate_model(

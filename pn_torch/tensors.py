@@ -119,6 +119,15 @@ def resolution(value: ArrayLike) -> float:
     return torch.finfo(dtype).eps if dtype.is_floating_point else EPS
 
 
+def rounding_variance(values: Tensor, precision: float) -> Tensor:
+    """The variance of the rounding of ``[batch] x n x m`` values, as ``n x m``.
+
+    It is the largest in the batch, so that fantasies share one factor.
+    """
+    magnitudes = values.detach().abs().unsqueeze(0).flatten(end_dim=-3).amax(0)
+    return (precision * magnitudes).square() / 3
+
+
 def join(tensors: list[Tensor], dim: int, event_dims: int = 2) -> Tensor:
     """``torch.cat`` along the negative ``dim``, broadcasting all but the last ``event_dims``."""
     if len(tensors) == 1:

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from pn_torch.acquisition.base import DesignAcquisition
 from pn_torch.acquisition.greedy import has_rank_one_updates, rank_one_greedy
-from pn_torch.acquisition.space import as_space, candidates, is_new, nearest, with_outputs
+from pn_torch.acquisition.space import as_space, candidates, nearest, with_outputs
 from pn_torch.measures import Empirical, Measure, MeasureLike
+from pn_torch.models.repeats import is_new
 from pn_torch.models.view import training_data
 from pn_torch.tensors import ArrayLike, as_count, map_tensors
 

@@ -13,11 +13,11 @@ from torch.special import log_ndtr
 
 from pn_torch.acquisition.greedy import rank_one_greedy
 from pn_torch.acquisition.risk import qBayesRisk
-from pn_torch.acquisition.space import is_new
 from pn_torch.measures import Measure
 from pn_torch.measures.importance import concentrate, thin, weighted
 from pn_torch.models import FunctionalGP
 from pn_torch.models.conditioned import Conditioned
+from pn_torch.models.repeats import is_new
 from pn_torch.models.warped import LogGP, WarpedGP
 from pn_torch.models.warped.base import latent_at
 from pn_torch.models.warped.depth import bulk_depth

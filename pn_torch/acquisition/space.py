@@ -20,7 +20,6 @@ from pn_torch.measures import (
     as_measure,
 )
 from pn_torch.models.process import Process
-from pn_torch.models.repeats import first_rows
 from pn_torch.tensors import ArrayLike, as_tensor, check_finite
 
 # A finite set with more points than this is searched through draws from it.
@@ -69,13 +68,6 @@ def candidates(space: Measure, count: int, seed: int) -> Tensor:
     if isinstance(space, Empirical) and len(space.points) <= _MAX_POINTS:
         return space.points[space.weights > 0].detach()
     return space.sample(count, seed, "sobol").detach()
-
-
-def is_new(X: Tensor, taken: Tensor) -> Tensor:
-    """A mask of the rows of ``X`` that repeat no earlier row and no row of ``taken``."""
-    rows = torch.cat([taken, X])
-    exact = torch.ones_like(rows[:, 0], dtype=torch.bool)
-    return first_rows(rows, rows, exact, 0.0)[len(taken) :]
 
 
 @singledispatch

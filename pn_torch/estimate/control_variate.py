@@ -12,6 +12,7 @@ from pn_torch.functionals import Evaluation, Functional, as_functional
 from pn_torch.measures import Measure
 from pn_torch.models import FunctionalGP
 from pn_torch.models.process import Marginal, Process
+from pn_torch.models.view import split_outputs
 from pn_torch.tensors import TINY
 
 _CHUNK = 1024
@@ -34,7 +35,7 @@ class ControlVariate:
     """
 
     def __init__(self, model: Any, X: Tensor, Y: Tensor, Yvar: Tensor, unit: Tensor) -> None:
-        members = list(getattr(model, "models", [model]))
+        members = split_outputs(model)
         scales = torch.stack([member.covar_module.outputscale for member in members]).sqrt()
         nuggets = torch.cat([member.likelihood.noise * member.learn_noise for member in members])
         Yvar = (Yvar + nuggets) / scales.square().clamp_min(TINY)

@@ -14,6 +14,11 @@ from pn_torch.models.process import check_proper
 from pn_torch.solvers.cholesky import cholesky
 
 
+def t_factor(dof: float) -> float:
+    """The half-width of a standard Student-t variable's 95% interval."""
+    return float(stdtrit(dof, 0.975))
+
+
 @dataclass(frozen=True, eq=False)
 class Distribution:
     """A multivariate Student-t distribution, or an equal mixture of ``K`` of them.
@@ -38,7 +43,12 @@ class Distribution:
         """The variance of a standard Student-t variable."""
         return 1 / (1 - 2 / self.dof) if self.dof > 2 else math.inf
 
-    def _matrix(self) -> Tensor:
+    @property
+    def half_width(self) -> Tensor:
+        """That of the 95% interval, without a graph; each member's, for a mixture."""
+        return t_factor(self.dof) * self.spread.detach().sqrt()
+
+    def scale_matrix(self) -> Tensor:
         return torch.diag_embed(self.spread) if self.matrix is None else self.matrix()
 
     def mean(self) -> Tensor:
@@ -49,7 +59,7 @@ class Distribution:
         return within.mean(-2) + self.center.var(-2, correction=0) if self.mixture else within
 
     def covariance(self) -> Tensor:
-        matrix = self._matrix()
+        matrix = self.scale_matrix()
         within = torch.where(matrix != 0, matrix * self._inflation, 0.0)
         if not self.mixture:
             return within

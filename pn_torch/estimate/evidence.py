@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from pn_torch.acquisition.peak import peak_design
-from pn_torch.acquisition.space import candidates, is_new
+from pn_torch.acquisition.space import candidates
 from pn_torch.estimate.distribution import Distribution
 from pn_torch.estimate.result import Result
 from pn_torch.estimate.strategy import History, Nodes, Strategy
 from pn_torch.functionals import Integral
 from pn_torch.measures import Measure, as_measure
 from pn_torch.models.conditioned import Conditioned
+from pn_torch.models.repeats import is_new
 from pn_torch.models.warped import LogGP, SquareRootGP, WarpedGP
 from pn_torch.models.warped.base import Tangent, latent_at
 from pn_torch.models.warped.depth import bulk_depth, depths

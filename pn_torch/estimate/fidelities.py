@@ -11,15 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pn_torch.acquisition.space import is_new
 from pn_torch.estimate.inference import Inference
-from pn_torch.estimate.levels import Fidelity, Level, best_fidelity, fit_fidelities
+from pn_torch.estimate.levels import Fidelity, best_fidelity, fit_fidelities
 from pn_torch.estimate.nodes import default_nodes
 from pn_torch.estimate.result import Result
 from pn_torch.estimate.strategy import History, Nodes, Strategy
+from pn_torch.estimate.table import Table
 from pn_torch.functionals import Atom
 from pn_torch.measures import Measure
 from pn_torch.models.means import UnknownMean
+from pn_torch.models.repeats import is_new
 from pn_torch.solvers.cholesky import check_size
 from pn_torch.tensors import as_tensor
 
@@ -69,7 +70,7 @@ class MultiFidelity(Strategy):
         (X, source), levels = history.done, []
         for rows in source == torch.arange(len(self.costs), device=X.device).unsqueeze(-1):
             Yvar = None if history.Yvar is None else history.Yvar[rows]
-            levels.append(Level(X[rows], history.Y[rows], Yvar, history.precision))
+            levels.append(Table(X[rows], history.Y[rows], Yvar, history.precision))
         return fit_fidelities(levels, self.measure, self.inference)
 
     def estimate(self, history: History) -> Result:
@@ -78,7 +79,7 @@ class MultiFidelity(Strategy):
         return replace(result, diagnostics={**result.diagnostics, "cost": cost})
 
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
-        X, source = (torch.cat(both) for both in zip(history.done, history.pending, history.failed))
+        X, source = history.taken
         counts, fits = source.bincount(minlength=len(self.costs)).cpu().numpy(), self._fit(history)
         # Costs such as 0.1 do not add up exactly.
         least, remaining = max(least, 1), math.inf if remaining is None else remaining * (1 + 1e-9)

@@ -19,10 +19,12 @@ from pn_torch.estimate.distribution import Distribution
 from pn_torch.estimate.families import families, typical_lengthscale
 from pn_torch.estimate.result import Result
 from pn_torch.estimate.rule import Rule, kappa, rule
+from pn_torch.estimate.table import Table
 from pn_torch.measures import Measure
 from pn_torch.models import FunctionalGP, PolynomialMean
 from pn_torch.models.hyperparameters import scaled
 from pn_torch.models.repeats import first_rows
+from pn_torch.models.view import join_outputs
 from pn_torch.solvers.cholesky import check_size
 from pn_torch.tensors import EPS, TINY, as_count, map_tensors, sum_of
 
@@ -47,20 +49,18 @@ class Inference:
 
     def __call__(
         self,
-        X: Tensor,
-        Y: Tensor,
+        table: Table,
         measure: Measure,
-        Yvar: Tensor | None = None,
-        precision: float = EPS,
         node_precision: float = EPS,
         control: Tensor | None = None,
     ) -> Result:
-        """The integrals of checked ``n x m`` values, given their and the nodes' relative rounding.
+        """The integrals of a table's ``m`` outputs, given the relative rounding of its nodes.
 
         ``control`` holds, for each output, the values of a function whose integral is 0. Its
         coefficient is integrated out and reported as ``diagnostics["control"]``, and the result's
         model describes what it leaves.
         """
+        X, Y, Yvar, precision = table
         check_size(len(X))
         with torch.no_grad():
             measure = map_tensors(measure, Tensor.detach)
@@ -180,8 +180,7 @@ class _Fit:
 
     def model(self) -> FunctionalGP | ModelListGP:
         """The most probable GP, in the user's units; a list of them for several outputs."""
-        models = [self._model(output) for output in range(self.shape[-1])]
-        return models[0] if len(models) == 1 else ModelListGP(*models)
+        return join_outputs([self._model(output) for output in range(self.shape[-1])])
 
     def _model(self, output: int) -> FunctionalGP:
         X, Y, Yvar = self.X, self.Y[:, [output]], self.Yvar[:, [output]]

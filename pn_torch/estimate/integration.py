@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from pn_torch.acquisition import optimal_design
-from pn_torch.acquisition.space import is_new
 from pn_torch.estimate.inference import Inference
 from pn_torch.estimate.nodes import default_nodes
 from pn_torch.estimate.result import Result
 from pn_torch.estimate.strategy import History, Nodes, Strategy
+from pn_torch.estimate.table import Table
 from pn_torch.measures import Measure
+from pn_torch.models.repeats import is_new
 from pn_torch.solvers.cholesky import check_size
 
 
@@ -45,7 +46,7 @@ class Integration(Strategy):
         return self.inference.learn_noise
 
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
-        taken = torch.cat([history.done.X, history.pending.X, history.failed.X])
+        taken = history.taken.X
         n, most = len(taken), None if remaining is None else int(remaining)
         check_size(n + (most or 0))
         # Too few values can all miss a feature, so no interval is trusted before this many.
@@ -60,7 +61,7 @@ class Integration(Strategy):
         X = default_nodes(self.measure, taken, count, self.seed) if count else taken[:0]
         if self.adaptive and len(X) and len(history.done.X) > 2:
             X = self._adapted(history, taken, X)
-        return Nodes(X, torch.zeros(len(X), dtype=torch.long, device=X.device))
+        return Nodes.of(X)
 
     def _adapted(self, history: History, taken: Tensor, default: Tensor) -> Tensor:
         """As many nodes as ``default``, from the acquisition function of the fitted model."""
@@ -72,6 +73,5 @@ class Integration(Strategy):
         return X[is_new(X, taken)][: len(default)]
 
     def estimate(self, history: History) -> Result:
-        return self.inference(
-            history.done.X, history.Y, self.measure, history.Yvar, history.precision
-        )
+        table = Table(history.done.X, history.Y, history.Yvar, history.precision)
+        return self.inference(table, self.measure)

@@ -23,7 +23,7 @@ from pn_torch.estimate.lattice_nodes import (
 )
 from pn_torch.estimate.result import Result
 from pn_torch.estimate.strategy import History, Nodes, Strategy
-from pn_torch.measures import BATCHES, Empirical, Measure, Uniform
+from pn_torch.measures import BATCHES, Empirical, Measure, Uniform, batch_error
 from pn_torch.tensors import EPS
 
 #: The dense fit takes in up to so many lattice nodes that make no whole lattice.
@@ -56,13 +56,13 @@ class WithLattices(Strategy):
         return self.dense.noisy
 
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
-        known = _all_nodes(history)
+        known = history.taken.X
         if remaining is not None and not self.staged:
             self._check_size(len(known) + int(remaining))
         if (room := self.switch - len(known)) > 0:
             if self._skips_design(remaining):
                 pool = self.measure.sample(self.switch, self.seed, "sobol")
-                return _nodes(new_rows(pool, known, self.measure)[:room])
+                return Nodes.of(new_rows(pool, known, self.measure)[:room])
             nodes = self.dense.propose(
                 history, min(least, room), remaining and min(remaining, room)
             )
@@ -75,7 +75,7 @@ class WithLattices(Strategy):
         X = self._rest_of_support(known)
         if X is None or len(X) > count:
             X = self._survey(known, count)[1][:count]
-        return _nodes(X)
+        return Nodes.of(X)
 
     def _skips_design(self, remaining: float | None) -> bool:
         """On a box, Sobol nodes give as good a control variate, and take no time to choose."""
@@ -89,7 +89,7 @@ class WithLattices(Strategy):
         dense = torch.arange(len(done), device=done.device) < self.switch
         if (rest := self._rest_of_support(done)) is not None and not len(rest):
             return _exact_sum(self._fit(history, dense), measure, history)
-        nodes = self._survey(_all_nodes(history), 0)[0]
+        nodes = self._survey(history.taken.X, 0)[0]
         rows = find_rows(nodes.X, done, measure)
         # The lattices reach as far as nine in ten of their nodes have come back.
         back = (rows >= 0) | (find_rows(nodes.X, history.failed.X, measure) >= 0)
@@ -141,14 +141,6 @@ class WithLattices(Strategy):
             )
 
 
-def _nodes(X: Tensor) -> Nodes:
-    return Nodes(X, X.new_zeros(len(X), dtype=torch.long))
-
-
-def _all_nodes(history: History) -> Tensor:
-    return torch.cat([history.done.X, history.pending.X, history.failed.X])
-
-
 def _exact_sum(fit: Result, measure: Measure, history: History) -> Result:
     """The result once every point of an empirical measure has a value."""
     X, Y = history.done.X, history.Y
@@ -161,9 +153,8 @@ def _exact_sum(fit: Result, measure: Measure, history: History) -> Result:
     variance = ((history.precision + 4 * EPS) * weights @ Y.abs()) ** 2
     variance = variance + (0.0 if history.Yvar is None else weights**2 @ history.Yvar)
     error = Y[:0]
-    if measure.batch(0) is not measure:
-        means = torch.stack([rule(measure.batch(i)) @ Y for i in range(BATCHES)])
-        error = (means - means.mean(0)) / (BATCHES * (BATCHES - 3)) ** 0.5
+    if measure.has_draws:
+        error = batch_error(torch.stack([rule(measure.batch(i)) @ Y for i in range(BATCHES)]), 0)
     matrix = partial(torch.addmm, variance.diag(), error.mT, error)
     return replace(
         fit,

@@ -10,11 +10,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 import torch
-from scipy.special import stdtrit
 from torch import Tensor
 
 from pn_torch.estimate.control_variate import ControlVariate
-from pn_torch.estimate.distribution import Distribution
+from pn_torch.estimate.distribution import Distribution, t_factor
 from pn_torch.estimate.lattice_nodes import SHIFTS, LatticeNodes, margin, whole_lattices
 from pn_torch.estimate.lattice_rule import lattice_rule
 from pn_torch.estimate.result import Result
@@ -90,7 +89,7 @@ class LatticeEstimate:
         self.error = torch.cat([self.model_error, *(rule.scatter * used for rule, used in rules)])
 
         lower, upper = dense.interval(0.95)
-        dense_spread = ((upper - lower) / (2 * stdtrit(DOF, 0.975) * self.mass * self.unit)) ** 2
+        dense_spread = ((upper - lower) / (2 * t_factor(DOF) * self.mass * self.unit)) ** 2
         spread = self.error.square().sum(0) + inexact * self.control + self._gaps(dense_spread)
         gap = self._scaled(dense.mean / self.mass) - mean
         # The dense fit loses its say where the new values contradict it.
@@ -135,8 +134,7 @@ class LatticeEstimate:
         size = (self.origin / self.unit).abs() + self.nodes.jacobian @ Y.abs() / len(Y)
         rounding = (self.history.precision + 4 * EPS) * size
         edges = 2 * self.measure.unit_dim * margin(self.measure)
-        drawn = self.measure.batch(0) is not self.measure
-        return rounding**2 + edges**2 + drawn * self.draws_error
+        return rounding**2 + edges**2 + self.measure.has_draws * self.draws_error
 
     def result(self) -> Result:
         """The result, in the user's units."""
@@ -179,7 +177,7 @@ class LatticeEstimate:
     @torch.no_grad()
     def _matrix(self) -> Tensor:
         """The scale matrix: the correlation of the two parts, at the final spread."""
-        error, matrix = (1 - self.share) * self.error, 0.0
+        error, matrix = (1 - self.share) * self.error, self.error.new_zeros(())
         if self.share.any():
             dense = self.dense.covariance.nan_to_num(0.0, 0.0, 0.0)
             factor = (self.share * self.spread / dense.diagonal()).sqrt().nan_to_num(0.0, 0.0)

@@ -9,35 +9,22 @@ from typing import Any, NamedTuple
 
 import torch
 from botorch.models import ModelListGP
-from scipy.special import stdtrit
 from torch import Tensor
 
-from pn_torch.estimate.distribution import Distribution
+from pn_torch.estimate.distribution import Distribution, t_factor
 from pn_torch.estimate.inference import Inference
 from pn_torch.estimate.result import Result
+from pn_torch.estimate.table import Table
 from pn_torch.functionals import Evaluation
 from pn_torch.kernels import AutoregressiveKernel
 from pn_torch.measures import Measure
 from pn_torch.models import MultiOutputGP, PolynomialMean, as_process
-from pn_torch.tensors import EPS
+from pn_torch.models.repeats import first_equal
+from pn_torch.models.view import join_outputs, split_outputs
 
 
-class Level(NamedTuple):
-    """Checked ``n x m`` values at ``n x d`` nodes, their noise variances and their rounding."""
-
-    X: Tensor
-    Y: Tensor
-    Yvar: Tensor | None = None
-    precision: float = EPS
-
-
-def half_width(result: Result) -> Tensor:
-    """That of the 95% interval."""
-    return _quantile(result.distribution.dof) * result.distribution.spread.detach().sqrt()
-
-
-def _quantile(dof: float) -> float:
-    return float(stdtrit(dof, 0.975))
+def _half_widths(parts: Sequence[Result]) -> Tensor:
+    return torch.stack([part.distribution.half_width for part in parts])
 
 
 def _times(factor: Tensor, spread: Tensor) -> Tensor:
@@ -51,17 +38,17 @@ def _combined(center: Tensor, parts: Sequence[Result], factors: Tensor) -> Distr
     degrees of freedom are Welch's, but at least 3, so that the variance is finite.
     """
     dofs = [part.distribution.dof for part in parts]
-    squares = _times(factors.square(), torch.stack([half_width(part) for part in parts]).square())
+    squares = _times(factors.square(), _half_widths(parts).square())
     shares = (squares / squares.sum(0)).nan_to_num(0)
     inverse = (shares.square() / shares.new_tensor(dofs).unsqueeze(-1)).sum(0).max().item()
     dof = max(3.0, 1 / inverse) if inverse else 3.0
-    scales = factors * factors.new_tensor([*map(_quantile, dofs)]).unsqueeze(-1) / _quantile(dof)
+    scales = factors * factors.new_tensor([*map(t_factor, dofs)]).unsqueeze(-1) / t_factor(dof)
     matrix = partial(_matrix, [part.distribution for part in parts], scales)
-    return Distribution(center, squares.sum(0) / _quantile(dof) ** 2, matrix, dof)
+    return Distribution(center, squares.sum(0) / t_factor(dof) ** 2, matrix, dof)
 
 
 def _matrix(parts: Sequence[Distribution], scales: Tensor) -> Tensor:
-    matrices = torch.stack([part._matrix() for part in parts])
+    matrices = torch.stack([part.scale_matrix() for part in parts])
     return _times(scales.unsqueeze(-1) * scales.unsqueeze(-2), matrices).sum(0)
 
 
@@ -70,22 +57,22 @@ def _result(
 ) -> Result:
     """The result for the whole. Its ``X`` has each row's level in a last column."""
     distribution = _combined(center, parts, factors)
-    widths = _times(factors.abs(), torch.stack([half_width(part) for part in parts]))
+    widths = _times(factors.abs(), _half_widths(parts))
     # A level's cautions are noise unless the level matters.
     matters = (widths.square() >= 0.05 * widths.square().sum(0)).any(-1).tolist()
     flags = [f"{name} {i}: {f}" for i, part in enumerate(parts) for f in part.flags if matters[i]]
+    own = _times(factors.square(), torch.stack([part.model_variance for part in parts]))
+    nodes: list[Any] = [part.X for part in parts]
     diagnostics = {
         "levels": list(parts),
-        "evaluations": [len(part.X) for part in parts],  # type: ignore[arg-type]
+        "evaluations": [len(X) for X in nodes],
         "half_widths": widths,
     }
     return Result(
         distribution,
         model,
-        _labelled([part.X for part in parts]),
-        model_variance=_times(factors.square(), torch.stack([p.model_variance for p in parts])).sum(
-            0
-        ),
+        _labelled(nodes),
+        model_variance=own.sum(0),
         method=", ".join(dict.fromkeys(part.method for part in parts)),
         flags=tuple(flags),
         diagnostics=diagnostics | fields.pop("diagnostics", {}),
@@ -93,15 +80,15 @@ def _result(
     )
 
 
-def _labelled(nodes: Sequence[Any]) -> Tensor:
+def _labelled(nodes: Sequence[Tensor]) -> Tensor:
     return torch.cat([torch.nn.functional.pad(X, (0, 1), value=i) for i, X in enumerate(nodes)])
 
 
-def _joint_model(parts: Sequence[Result], levels: Sequence[Level], rho: Tensor) -> Any:
+def _joint_model(parts: Sequence[Result], levels: Sequence[Table], rho: Tensor) -> Any:
     """The levels' own GPs as one autoregressive model, with the ``L x m`` factors ``rho``."""
     models = []
     for j in range(rho.shape[-1]):
-        own = [getattr(part.model, "models", [part.model])[j] for part in parts]
+        own = [split_outputs(part.model)[j] for part in parts]
         nuggets = [model.likelihood.noise.detach() * model.learn_noise for model in own]
         noise = [
             nugget + (torch.zeros_like(level.Y) if level.Yvar is None else level.Yvar)[:, j]
@@ -116,18 +103,18 @@ def _joint_model(parts: Sequence[Result], levels: Sequence[Level], rho: Tensor) 
             mean_module=mean,
         )
         models.append(joint.eval())
-    return models[0] if len(models) == 1 else ModelListGP(*models)
+    return join_outputs(models)
 
 
-def multilevel(levels: Sequence[Level], measure: Measure, inference: Inference) -> Result:
+def multilevel(levels: Sequence[Table], measure: Measure, inference: Inference) -> Result:
     """The sum of the integrals of independent levels."""
-    parts = [inference(X, Y, measure, Yvar, precision) for X, Y, Yvar, precision in levels]
+    parts = [inference(level, measure) for level in levels]
     means = torch.stack([part.mean for part in parts])
     return _result(
         means.sum(0),
         parts,
         torch.ones_like(means),
-        ModelListGP(*(m for part in parts for m in getattr(part.model, "models", [part.model]))),
+        ModelListGP(*(m for part in parts for m in split_outputs(part.model))),
         "Level",
         Y=torch.cat([level.Y for level in levels]),
         rule=partial(_side_by_side, parts),
@@ -150,7 +137,7 @@ class Fidelity(NamedTuple):
         exact: Whether the values are free of noise.
     """
 
-    level: Level
+    level: Table
     part: Result
     rho: Tensor
     below: Fidelity | None
@@ -168,7 +155,7 @@ class Fidelity(NamedTuple):
         values, n = self.predict(X), len(self.level.X)
         if not self.exact:
             return values
-        rows = torch.cat([self.level.X, X]).unique(dim=0, return_inverse=True)[1]
+        rows = first_equal(torch.cat([self.level.X, X]))
         table = values.new_empty(len(rows), len(self.rho))
         table[rows[n:]] = values
         table[rows[:n]] = self.level.Y.detach() - self.average
@@ -176,11 +163,13 @@ class Fidelity(NamedTuple):
 
     def is_informative(self) -> Tensor:
         """``m`` flags for outputs that vary, by a known scale."""
-        return half_width(self.part).isfinite() & (self.level.Y[0] != self.level.Y).any(0)
+        return self.part.distribution.half_width.isfinite() & (self.level.Y[0] != self.level.Y).any(
+            0
+        )
 
 
 def fit_fidelities(
-    levels: Sequence[Level], measure: Measure, inference: Inference
+    levels: Sequence[Table], measure: Measure, inference: Inference
 ) -> list[Fidelity]:
     """Fit f_l = rho_l f_(l-1) + d_l from the bottom up.
 
@@ -191,7 +180,7 @@ def fit_fidelities(
     fits: list[Fidelity] = []
     below, needed = None, math.comb(measure.dim + inference.degree, inference.degree) + 2
     for level in levels:
-        X, Y, Yvar, precision = level
+        X, Y, Yvar, _ = level
         rho, control = Y.new_zeros(Y.shape[-1]), None
         if below is not None and len(X.unique(dim=0)) < needed:
             rho, Y = rho + 1, Y - below.control(X)
@@ -199,7 +188,7 @@ def fit_fidelities(
             control = below.control(X)
             useful = below.is_informative() & (control != control[0]).any(0)
             control = control * useful if useful.any() else None
-        part = inference(X, Y, measure, Yvar, precision, control=control)
+        part = inference(level._replace(Y=Y), measure, control=control)
         average = below.average if below and not len(X) else (part.mean / measure.mass).detach()
         exact = not (inference.learn_noise or (Yvar is not None and Yvar.any()))
         fits.append(

@@ -11,12 +11,13 @@ from gpytorch.means import Mean
 from torch import Tensor
 
 from pn_torch.acquisition import optimal_design, qBayesRisk
-from pn_torch.acquisition.space import candidates, is_new, nearest
+from pn_torch.acquisition.space import candidates, nearest
 from pn_torch.embeddings import Method
 from pn_torch.estimate.families import families
 from pn_torch.estimate.rule import affordable
 from pn_torch.measures import Gaussian, Measure, Mixture, Product, Uniform, UniformSphere
 from pn_torch.models import FunctionalGP
+from pn_torch.models.repeats import is_new
 from pn_torch.tensors import map_tensors
 
 # The most nodes that are moved together, and the most that are chosen one at a time.

@@ -14,7 +14,7 @@ from pn_torch.estimate.candidate import Candidate, Solution
 from pn_torch.estimate.data import Data
 from pn_torch.estimate.families import Family
 from pn_torch.functionals import Functional, Integral
-from pn_torch.measures import BATCHES, Empirical, Measure, Mixture, Product, discretize
+from pn_torch.measures import BATCHES, Empirical, Measure, Mixture, Product, batch_error, discretize
 from pn_torch.models.process import ROUNDING_FLOOR
 from pn_torch.solvers.dense import Projection
 from pn_torch.tensors import TINY
@@ -102,10 +102,10 @@ def rule(candidate: Candidate, theta: Tensor) -> Rule:
     variance = scale * _variance(kernel, Integral(rough), projection)
 
     sampling = torch.zeros_like(variance)
-    if measure.batch(0) is not measure:
+    if measure.has_draws:
         batches = Functional.stack(*(Integral(measure.batch(i)) for i in range(BATCHES)))
         means = solver.weights(_project(candidate, solution, kernel, batches)) @ candidate.data.Y
-        sampling = means.var(0, correction=3) / BATCHES  # Student's t, as there are few batches
+        sampling = batch_error(means, 0).square().sum(0)
 
     precision = solver.precision_diagonal().clamp_min(TINY**0.5).unsqueeze(-1)
     residuals, expected = fit.dual / precision, scale / precision

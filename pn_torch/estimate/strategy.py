@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
 from pn_torch.estimate.result import Result
@@ -17,6 +18,11 @@ class Nodes(NamedTuple):
 
     X: Tensor
     source: Tensor
+
+    @classmethod
+    def of(cls, X: Tensor) -> Nodes:
+        """Points for a run with one simulator."""
+        return cls(X, X.new_zeros(len(X), dtype=torch.long))
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +44,11 @@ class History:
     pending: Nodes
     failed: Nodes
     precision: float
+
+    @property
+    def taken(self) -> Nodes:
+        """Every node so far: the done ones, then the pending and the failed."""
+        return Nodes(*map(torch.cat, zip(self.done, self.pending, self.failed)))
 
 
 class Strategy(ABC):

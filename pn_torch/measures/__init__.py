@@ -1,7 +1,14 @@
 """What we integrate against."""
 
 from pn_torch.measures import distributions  # noqa: F401  (registers the conversions)
-from pn_torch.measures.base import BATCHES, Measure, MeasureLike, NoExactRule, as_measure
+from pn_torch.measures.base import (
+    BATCHES,
+    Measure,
+    MeasureLike,
+    NoExactRule,
+    as_measure,
+    batch_error,
+)
 from pn_torch.measures.box import Lebesgue, Uniform
 from pn_torch.measures.composite import Mixture, Product
 from pn_torch.measures.continuous import Continuous
@@ -23,5 +30,6 @@ __all__ = [
     "Uniform",
     "UniformSphere",
     "as_measure",
+    "batch_error",
     "discretize",
 ]

@@ -142,6 +142,19 @@ class Measure(TensorTree, ABC):
         """This measure with the draws that stand for a distribution cut to one of ``BATCHES``."""
         return self
 
+    @property
+    def has_draws(self) -> bool:
+        """Whether any part is draws that stand for a distribution, and so brings an error."""
+        return self.batch(0) is not self
+
+
+def batch_error(means: Tensor, dim: int) -> Tensor:
+    """A root of the error covariance of an average over draws, from its ``BATCHES`` batch means.
+
+    The squares along ``dim`` sum to the variance of Student's t, because the batches are few.
+    """
+    return (means - means.mean(dim, keepdim=True)) / (BATCHES * (BATCHES - 3)) ** 0.5
+
 
 class _Affine(Measure):
     """A shifted and scaled measure whose class does not say what that is."""

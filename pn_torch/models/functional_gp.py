@@ -45,6 +45,7 @@ from pn_torch.tensors import (
     join,
     map_tensors,
     resolution,
+    rounding_variance,
     tensors_in,
 )
 
@@ -127,7 +128,7 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
             exact = (torch.zeros_like(Y) if Yvar is None else Yvar).sum(-1) == 0
             keep = first_rows(X, Y, exact, precision, "train_X")
             X, Y, Yvar = X[keep], Y[keep], None if Yvar is None else Yvar[keep]
-        noise = _rounding(Y, precision) + (0.0 if Yvar is None else Yvar)
+        noise = rounding_variance(Y, precision) + (0.0 if Yvar is None else Yvar)
         functional = self.observe(X)
         self.observations = [Observation(functional, Y.flatten(-2), noise.flatten(-2), learn_noise)]
         if learn_noise:
@@ -262,7 +263,9 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
         variances = observed.new_zeros(()) if noise is None else flat(noise, "noise")
         if (variances < 0).any():
             raise ValueError("noise holds variances, which cannot be negative.")
-        variances = variances + _rounding(observed.unsqueeze(-1), resolution(values)).squeeze(-1)
+        variances = variances + rounding_variance(
+            observed.unsqueeze(-1), resolution(values)
+        ).squeeze(-1)
         new = self._with(Observation(functional, observed, variances, noise is None))
         if new._placeholder is not None and new._placeholder.equal(_state(new.covar_module)):
             new._take_scales()
@@ -289,7 +292,7 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
         if Y.shape[-1] != self.train_Y.shape[-1]:
             raise ValueError(f"Y has {Y.shape[-1]} columns, but train_Y {self.train_Y.shape[-1]}.")
         given = 0.0 if noise is None else as_variances(noise, Y, "noise")
-        variances = (given + _rounding(Y, precision)).flatten(-2)
+        variances = (given + rounding_variance(Y, precision)).flatten(-2)
         new = self._with(Observation(self.observe(X), Y.flatten(-2), variances, noise is None))
         new.train_X, new.train_Y = join([self.train_X, X], -2), join([self.train_Y, Y], -2)
         exact = noise is None and self.train_Yvar is None and not self.learn_noise
@@ -362,12 +365,3 @@ def _state(module: torch.nn.Module) -> Tensor:
     """A copy of every parameter and buffer, as one vector."""
     tensors = (*module.parameters(), *module.buffers())
     return torch.cat([t.detach().flatten() for t in tensors]) if tensors else torch.zeros(0)
-
-
-def _rounding(values: Tensor, precision: float) -> Tensor:
-    """The variance of the rounding of ``[batch] x n x m`` values, as ``n x m``.
-
-    It is the largest in the batch, so that fantasies share one factor.
-    """
-    magnitudes = values.detach().abs().unsqueeze(0).flatten(end_dim=-3).amax(0)
-    return (precision * magnitudes).square() / 3

@@ -27,7 +27,7 @@ from pn_torch.models.constants import (
     level,
     moments,
 )
-from pn_torch.models.functional_gp import FunctionalGP, _rounding
+from pn_torch.models.functional_gp import FunctionalGP
 from pn_torch.models.hyperparameters import NoiseLikelihood, default_kernel, scaled
 from pn_torch.models.kronecker import Kronecker, is_separable
 from pn_torch.models.means import PolynomialMean
@@ -42,6 +42,7 @@ from pn_torch.tensors import (
     as_variances,
     join,
     resolution,
+    rounding_variance,
 )
 
 #: Up to this many values a ``MultiOutputGP`` is exact. Beyond, a window holds ``WINDOW`` of them.
@@ -177,7 +178,7 @@ class KroneckerGP(_RelatedGP):
             return condition(process, observation)
         assert observation.values is not None
         Y = observation.values.unflatten(-1, (-1, D))
-        rounding = _rounding(Y, self._precision)
+        rounding = rounding_variance(Y, self._precision)
         noise = (observation.noise - rounding.flatten()).unflatten(-1, (-1, D)).clamp_min(0)
         noise = noise + process.noise if observation.process_noise else noise
         variances, prior = noise.flatten(end_dim=-2).mean(0), process

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from pn_torch.embeddings import Method
 from pn_torch.functionals import Functional, Term
-from pn_torch.measures import BATCHES
+from pn_torch.measures import BATCHES, batch_error
 from pn_torch.solvers.cholesky import check_size, cholesky
 from pn_torch.tensors import EPS
 
@@ -94,7 +94,7 @@ class Marginal(ABC):
     def sampling_error(self) -> Tensor:
         """A ``[batch] x t x r`` root of the error covariance of draws that stand for a measure."""
         measures = [term.atom.measure for term in self.functional.terms() if term.atom.measure]
-        if all(measure.batch(0) is measure for measure in measures):
+        if not any(measure.has_draws for measure in measures):
             return self.prior_variance.unsqueeze(-1)[..., :0]
 
         def mean_of(index: int) -> Tensor:
@@ -104,9 +104,7 @@ class Marginal(ABC):
 
             return self.process(self.functional.map(cut)).mean
 
-        means = torch.stack([mean_of(index) for index in range(BATCHES)], dim=-1)
-        # The variance of Student's t, because the spread comes from few batches.
-        return (means - means.mean(-1, keepdim=True)) / (BATCHES * (BATCHES - 3)) ** 0.5
+        return batch_error(torch.stack([mean_of(index) for index in range(BATCHES)], -1), -1)
 
     @cached_property
     def model_variance(self) -> Tensor:

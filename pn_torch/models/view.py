@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from botorch.models import ModelListGP
 from botorch.models.model import ModelList
 from torch import Tensor
 
@@ -50,6 +51,16 @@ def posterior_of(model: Any, functional: Functional | MeasureLike) -> Marginal:
     """
     process = Tracked(as_process(model), partial(_live_process, model), model.parameters())
     return process(as_functional(functional))
+
+
+def join_outputs(models: Sequence[Any]) -> Any:
+    """One model for models of one output each: the only one, or a ``ModelListGP``."""
+    return models[0] if len(models) == 1 else ModelListGP(*models)
+
+
+def split_outputs(model: Any) -> list[Any]:
+    """The inverse of :func:`join_outputs`."""
+    return list(model.models) if isinstance(model, ModelList) else [model]
 
 
 def default_observe(model: Any) -> Callable[[Tensor], Functional]:

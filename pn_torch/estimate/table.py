@@ -1,0 +1,35 @@
+"""Nodes and values as a user gives them for one integrand."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from pn_torch.measures import Measure
+from pn_torch.tensors import ArrayLike, as_values, as_variances, resolution
+
+
+class Table(NamedTuple):
+    """``n x m`` values at ``n x d`` nodes, their noise variances and their relative rounding."""
+
+    X: Tensor
+    Y: Tensor
+    Yvar: Tensor | None
+    precision: float
+
+
+def as_table(
+    measure: Measure, X: ArrayLike, Y: ArrayLike, Yvar: ArrayLike = None, where: str = ""
+) -> Table:
+    """The checked arrays, on the device of ``X``. In an error, ``where`` follows their names."""
+    X = measure.check_points(X, f"X{where}")
+    values = as_values(Y, X.shape[-2], f"Y{where}").to(X.device)
+    Yvar = None if Yvar is None else as_variances(Yvar, values, f"Yvar{where}")
+    for name, array in (("X", X), ("Y", values), ("Yvar", Yvar)):
+        if array is not None and (array.ndim > 2 or not array.shape[-1]):
+            raise ValueError(
+                f"{name}{where} must have one row per point and at least one column, but has "
+                f"shape {tuple(array.shape)}."
+            )
+    return Table(X, values, Yvar, resolution(Y))
