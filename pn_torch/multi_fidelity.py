@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from typing import Any
 
+from pn_torch.estimate.fidelities import best_fidelity, fit_fidelities, multilevel
 from pn_torch.estimate.inference import Inference
-from pn_torch.estimate.levels import best_fidelity, fit_fidelities, multilevel
 from pn_torch.estimate.result import Result
 from pn_torch.estimate.table import Table, as_table
 from pn_torch.measures import Measure, MeasureLike, as_measure

@@ -10,10 +10,10 @@ from scipy import stats
 from torch.testing import assert_close
 
 import pn_torch as pn
-from pn_torch.estimate.averaging import CALIBRATIONS
-from pn_torch.estimate.families import families
+from pn_torch.estimate.inference.averaging import CALIBRATIONS
+from pn_torch.estimate.inference.families import families
+from pn_torch.estimate.inference.rule import kappa
 from pn_torch.estimate.nodes import default_nodes
-from pn_torch.estimate.rule import kappa
 
 UNIT, SQUARE, problems = pn.Uniform(0, 1), pn.Uniform([0, 0], 1), pn.test_functions
 

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 import pn_torch as pn
 from pn_torch.estimate.integration import Integration
 from pn_torch.estimate.lattice import WithLattices
-from pn_torch.estimate.lattice_nodes import lattice_nodes, whole_lattices
-from pn_torch.estimate.lattice_rule import lattice_rule
+from pn_torch.estimate.lattice.nodes import lattice_nodes, whole_lattices
+from pn_torch.estimate.lattice.rule import lattice_rule
 from pn_torch.measures.lattice import lattice_positions
 from pn_torch.test_functions import genz, keister
 
@@ -58,7 +58,7 @@ def test_a_budget_is_spent_whole_and_the_result_says_how():
 
 @pytest.mark.parametrize("n", [256, 700, 1472, 2048])
 def test_the_parts_of_the_sequence_are_whole_lattices(n, monkeypatch):
-    monkeypatch.setattr("pn_torch.estimate.lattice_nodes.periodize", lambda T: (T, T[:, 0]))
+    monkeypatch.setattr("pn_torch.estimate.lattice.nodes.periodize", lambda T: (T, T[:, 0]))
     X = lattice_nodes(SQUARE, 0, n).X
     lattices = whole_lattices(n, X.device)
     assert torch.cat(lattices).sort().values.equal(torch.arange(n // 64 * 64))

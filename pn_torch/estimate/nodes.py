@@ -13,8 +13,8 @@ from torch import Tensor
 from pn_torch.acquisition import optimal_design, qBayesRisk
 from pn_torch.acquisition.space import candidates, nearest
 from pn_torch.embeddings import Method
-from pn_torch.estimate.families import families
-from pn_torch.estimate.rule import affordable
+from pn_torch.estimate.inference.families import families
+from pn_torch.estimate.inference.rule import affordable
 from pn_torch.measures import Gaussian, Measure, Mixture, Product, Uniform, UniformSphere
 from pn_torch.models import FunctionalGP
 from pn_torch.models.repeats import is_new

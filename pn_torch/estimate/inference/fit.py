@@ -10,15 +10,15 @@ import torch
 from botorch.models import ModelListGP
 from torch import Tensor
 
-from pn_torch.estimate.allowance import allowance
-from pn_torch.estimate.averaging import CALIBRATIONS, Member, members
-from pn_torch.estimate.candidate import Candidate
-from pn_torch.estimate.data import Data, groups, twins
-from pn_torch.estimate.diagnostics import Summary, diagnose
 from pn_torch.estimate.distribution import Distribution
-from pn_torch.estimate.families import families, typical_lengthscale
+from pn_torch.estimate.inference.allowance import allowance
+from pn_torch.estimate.inference.averaging import CALIBRATIONS, Member, members
+from pn_torch.estimate.inference.candidate import Candidate
+from pn_torch.estimate.inference.data import Data, groups, twins
+from pn_torch.estimate.inference.diagnostics import Summary, diagnose
+from pn_torch.estimate.inference.families import families, typical_lengthscale
+from pn_torch.estimate.inference.rule import Rule, kappa, rule
 from pn_torch.estimate.result import Result
-from pn_torch.estimate.rule import Rule, kappa, rule
 from pn_torch.estimate.table import Table
 from pn_torch.measures import Measure
 from pn_torch.models import FunctionalGP, PolynomialMean

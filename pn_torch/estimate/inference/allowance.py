@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from pn_torch.estimate.data import Data
-from pn_torch.estimate.rule import Rule
+from pn_torch.estimate.inference.data import Data
+from pn_torch.estimate.inference.rule import Rule
 
 
 def allowance(rule: Rule, data: Data, kappa: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ from scipy.optimize import minimize
 from torch import Tensor
 
 from pn_torch.embeddings import covariance
-from pn_torch.estimate.data import Data
-from pn_torch.estimate.families import Family
+from pn_torch.estimate.inference.data import Data
+from pn_torch.estimate.inference.families import Family
 from pn_torch.functionals import Evaluation, Functional
 from pn_torch.measures import Gaussian
 from pn_torch.models.means import PolynomialMean

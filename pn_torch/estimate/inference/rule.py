@@ -10,9 +10,9 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from pn_torch.embeddings import Method, covariance, make_exact
-from pn_torch.estimate.candidate import Candidate, Solution
-from pn_torch.estimate.data import Data
-from pn_torch.estimate.families import Family
+from pn_torch.estimate.inference.candidate import Candidate, Solution
+from pn_torch.estimate.inference.data import Data
+from pn_torch.estimate.inference.families import Family
 from pn_torch.functionals import Functional, Integral
 from pn_torch.measures import BATCHES, Empirical, Measure, Mixture, Product, batch_error, discretize
 from pn_torch.models.process import ROUNDING_FLOOR

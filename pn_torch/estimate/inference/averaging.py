@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pn_torch.estimate.candidate import Candidate
-from pn_torch.estimate.data import Data
-from pn_torch.estimate.families import Family
-from pn_torch.estimate.rule import inflation
+from pn_torch.estimate.inference.candidate import Candidate
+from pn_torch.estimate.inference.data import Data
+from pn_torch.estimate.inference.families import Family
+from pn_torch.estimate.inference.rule import inflation
 
 CALIBRATIONS = ("average", "marginal_likelihood", "cross_validation", "full_bayes")
 

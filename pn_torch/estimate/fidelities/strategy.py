@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pn_torch.estimate.fidelities.autoregression import Fidelity, best_fidelity, fit_fidelities
 from pn_torch.estimate.inference import Inference
-from pn_torch.estimate.levels import Fidelity, best_fidelity, fit_fidelities
 from pn_torch.estimate.nodes import default_nodes
 from pn_torch.estimate.result import Result
 from pn_torch.estimate.strategy import History, Nodes, Strategy

@@ -11,8 +11,8 @@ from scipy.special import ndtri
 from torch import Tensor
 
 from pn_torch.embeddings import Method
-from pn_torch.estimate.averaging import Member
-from pn_torch.estimate.rule import Rule
+from pn_torch.estimate.inference.averaging import Member
+from pn_torch.estimate.inference.rule import Rule
 
 
 @dataclass(eq=False)

@@ -11,14 +11,13 @@ from torch import Tensor
 
 from pn_torch.estimate.distribution import Distribution
 from pn_torch.estimate.integration import Integration
-from pn_torch.estimate.lattice_estimate import LatticeEstimate
-from pn_torch.estimate.lattice_nodes import (
+from pn_torch.estimate.lattice.combined import LatticeEstimate
+from pn_torch.estimate.lattice.matching import find_rows, new_rows
+from pn_torch.estimate.lattice.nodes import (
     SHIFTS,
     SMALLEST,
     LatticeNodes,
-    find_rows,
     lattice_nodes,
-    new_rows,
     whole_lattices,
 )
 from pn_torch.estimate.result import Result

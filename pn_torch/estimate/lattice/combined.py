@@ -12,10 +12,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pn_torch.estimate.control_variate import ControlVariate
 from pn_torch.estimate.distribution import Distribution, t_factor
-from pn_torch.estimate.lattice_nodes import SHIFTS, LatticeNodes, margin, whole_lattices
-from pn_torch.estimate.lattice_rule import lattice_rule
+from pn_torch.estimate.lattice.control_variate import ControlVariate
+from pn_torch.estimate.lattice.nodes import SHIFTS, LatticeNodes, margin, whole_lattices
+from pn_torch.estimate.lattice.rule import lattice_rule
 from pn_torch.estimate.result import Result
 from pn_torch.estimate.strategy import History
 from pn_torch.functionals import Evaluation
