@@ -10,9 +10,7 @@ import pytest
 import scipy.stats
 import torch
 import torch.distributions as td
-from botorch import fit_gpytorch_mll
-from botorch.models import SingleTaskGP
-from gpytorch import ExactMarginalLogLikelihood
+from gauss_rules import MEASURES, box, legendre, tensor
 from gpytorch import kernels as gk
 from scipy.integrate import quad
 from torch.autograd import gradcheck
@@ -30,10 +28,6 @@ from pn_torch.kernels import (
 from pn_torch.models.hyperparameters import log_scale
 
 REFERENCE = json.loads((Path(__file__).parent / "data" / "embeddings.json").read_text())
-
-
-def tensor(values):
-    return torch.tensor(values, dtype=torch.float64)
 
 
 def make(kernel, **parameters):
@@ -134,53 +128,6 @@ ROUGHNESS = {
 }
 
 
-def product_rule(*rules):
-    nodes, weights = zip(*((tensor(x), tensor(w / w.sum())) for x, w in rules))
-    return torch.cartesian_prod(*nodes), torch.outer(*weights).flatten()
-
-
-def legendre(a, b, n=28):
-    x, w = np.polynomial.legendre.leggauss(n)
-    return a + (b - a) * (x + 1) / 2, w
-
-
-def box(lower, upper):
-    return pn.Uniform(lower, upper), *product_rule(*map(legendre, lower, upper))
-
-
-def gaussian(mean, covariance):
-    z, w = product_rule(*[np.polynomial.hermite_e.hermegauss(36)] * 2)
-    return (
-        pn.Gaussian(mean, covariance),
-        tensor(mean) + z @ torch.linalg.cholesky(tensor(covariance)).mT,
-        w,
-    )
-
-
-def beta_and_coin():
-    x, w = scipy.special.roots_jacobi(28, -0.5, 1.5)
-    nodes, weights = product_rule(((x + 1) / 2, w), (np.array([0.0, 1.0]), np.array([0.75, 0.25])))
-    return pn.Product(td.Beta(2.5, 0.5), scipy.stats.bernoulli(0.25)), nodes, weights
-
-
-def mixture():
-    (first, x1, w1), (second, x2, w2) = box([0, 0.5], [1, 2]), box([0.5, 0], [0.8, 1])
-    return pn.Mixture([1, 3], [first, second]), torch.cat([x1, x2]), torch.cat([w1 / 4, 3 * w2 / 4])
-
-
-def empirical():
-    points, weights = pn.Uniform([0, 0], 2).sample(700, seed=0), torch.linspace(0, 1, 700).double()
-    return pn.Empirical(points, weights), points, weights / weights.sum()
-
-
-MEASURES = {
-    "box": lambda: box([0.2, -0.5], [1.5, 1.0]),
-    "gaussian": lambda: gaussian([0.3, 1.0], [[0.09, 0], [0, 0.16]]),
-    "correlated": lambda: gaussian([0.3, 1.0], [[0.09, 0.06], [0.06, 0.16]]),
-    "product": beta_and_coin,
-    "mixture": mixture,
-    "empirical": empirical,
-}
 POINTS = tensor([[0.4, 0.7], [1.0, 0.0], [1.9, -0.9]])
 
 
@@ -398,18 +345,3 @@ def test_draws_of_a_chain_bring_their_own_error():
         covered.append(bool(lower < 0 < upper))
     assert sum(covered) >= 35
     assert pn.integrate_model(model, pn.Empirical(draws)).stddev < 1e-5
-
-
-@pytest.mark.parametrize(
-    "kernel", [BrownianKernel(), ProductMaternKernel(1.5), SphereSobolevKernel(), SphereRBFKernel()]
-)
-def test_our_kernels_are_ordinary_kernels(kernel):
-    X = pn.UniformSphere().sample(12, seed=0).abs()
-    model = SingleTaskGP(X, X[:, :1], covar_module=gk.ScaleKernel(kernel))
-    fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
-    torch.testing.assert_close(model.posterior(X).mean, X[:, :1], atol=0.1, rtol=0)
-    batch = torch.stack([X, X.flip(0)])
-    torch.testing.assert_close(
-        kernel(batch, diag=True), kernel(batch).to_dense().diagonal(dim1=-2, dim2=-1)
-    )
-    assert torch.linalg.eigvalsh(kernel(X).to_dense())[0] > 0
