@@ -11,7 +11,7 @@ from pn_torch.functionals import Evaluation
 from pn_torch.losses import weigh
 from pn_torch.models.conditioned import Conditioned, Observation
 from pn_torch.models.process import ROUNDING_FLOOR, Marginal, Process
-from pn_torch.solvers.cholesky import check_size, cholesky, solve_triangular
+from pn_torch.solvers.cholesky import MAX_TRIES, check_size, cholesky, solve_triangular
 from pn_torch.solvers.dense import Projection
 from pn_torch.tensors import EPS, TINY, join
 
@@ -136,7 +136,7 @@ class Forecast:
         """W, what is explained of the whitened target, and the Cholesky factor of I - W W^T."""
         share = self.projection.explained @ self.belief.principal[1]
         eye = torch.eye(share.shape[-2]).to(share)
-        return share, cholesky(eye - share @ share.mT, eye.diagonal(), tries=18)
+        return share, cholesky(eye - share @ share.mT, eye.diagonal(), tries=MAX_TRIES)
 
     def log_det(self) -> Tensor:
         """``[batch]``, the log determinant of :attr:`covariance`.

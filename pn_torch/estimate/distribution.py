@@ -11,7 +11,7 @@ from scipy.special import stdtr, stdtrit
 from torch import Tensor
 
 from pn_torch.models.process import check_proper
-from pn_torch.solvers.cholesky import cholesky
+from pn_torch.solvers.cholesky import MAX_TRIES, cholesky
 
 
 def t_factor(dof: float) -> float:
@@ -85,7 +85,8 @@ class Distribution:
         if self.matrix is None:
             noise = noise * self.spread.sqrt()
         else:
-            noise = torch.einsum("...ij,...j->...i", cholesky(self.matrix(), tries=18), noise)
+            root = cholesky(self.matrix(), tries=MAX_TRIES)
+            noise = torch.einsum("...ij,...j->...i", root, noise)
         if math.isfinite(self.dof):
             chi2 = torch.distributions.Chi2(noise.new_tensor(self.dof)).sample(noise.shape[:-1])
             noise = noise * (self.dof / chi2).sqrt().unsqueeze(-1)

@@ -52,9 +52,9 @@ def output_variances(Y: Tensor) -> Tensor:
     return torch.where(variances > 0, variances, 1.0)
 
 
-def stationary_kernel(nu: float, lengthscale: Tensor, width: float = 1.5) -> Kernel:
+def stationary_kernel(nu: float, lengthscale: Tensor) -> Kernel:
     """A product Matérn kernel (RBF for infinite ``nu``) that starts at its prior's median."""
-    options = {"ard_num_dims": len(lengthscale), **log_normal("lengthscale", lengthscale, width)}
+    options = {"ard_num_dims": len(lengthscale), **log_normal("lengthscale", lengthscale, 1.5)}
     kernel = RBFKernel(**options) if math.isinf(nu) else ProductMaternKernel(nu, **options)
     kernel.to(lengthscale).lengthscale = lengthscale
     return kernel

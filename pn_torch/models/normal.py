@@ -18,7 +18,7 @@ from linear_operator.operators import (
 from torch import Tensor
 
 from pn_torch.models.process import Marginal, check_proper
-from pn_torch.solvers.cholesky import cholesky
+from pn_torch.solvers.cholesky import MAX_TRIES, cholesky
 
 
 class _Covariance(DenseLinearOperator):
@@ -29,7 +29,7 @@ class _Covariance(DenseLinearOperator):
         check_proper(variances)
         # At an observed node all that is left is rounding, which can be far from definite.
         factor = cholesky(
-            self.tensor, variances.amax(-1, keepdim=True).expand_as(variances), tries=18
+            self.tensor, variances.amax(-1, keepdim=True).expand_as(variances), tries=MAX_TRIES
         )
         return TriangularLinearOperator(factor.mT if upper else factor, upper=upper)
 

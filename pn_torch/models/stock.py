@@ -106,7 +106,8 @@ class StockModel:
             self.tasks = self._task_indices(model.transform_inputs(labelled)).reshape(
                 -1, len(labelled)
             )[0]
-        affine = outcome_map(getattr(model, "outcome_transform", None), labelled, self.task_feature)
+        outcome = getattr(model, "outcome_transform", None)
+        affine = None if outcome is None else outcome_map(outcome, labelled, self.task_feature)
         zeros = self.X.new_zeros(len(self.tasks))
         self.offset, self.unit = (zeros + t for t in affine or (0.0, 1.0))
         if is_ensemble(model) and self.X.ndim > 2:

@@ -48,16 +48,14 @@ def input_map(transform: Any, like: Tensor) -> tuple[Tensor, Tensor]:
 
 def outcome_map(
     transform: Any, tasks: Tensor | None, task_feature: int | None
-) -> tuple[Tensor, Tensor] | None:
-    """The ``[batch] x (m or 1)`` offset and unit that undo ``transform``; ``None`` for none.
+) -> tuple[Tensor, Tensor]:
+    """The ``[batch] x (m or 1)`` offset and unit that undo ``transform``.
 
     Args:
         transform: An outcome transform.
         tasks: For a model with a task column, ``m x d`` inputs that hold each output's label.
         task_feature: That column.
     """
-    if transform is None:
-        return None
     if type(transform) is Standardize:
         return transform.means.squeeze(-2), transform.stdvs.squeeze(-2)
     if type(transform) is StratifiedStandardize and tasks is not None:
@@ -65,11 +63,11 @@ def outcome_map(
             means, stdvs, _ = transform._get_per_input_means_stdvs(tasks, include_stdvs_sq=False)
             return means.squeeze(-1), stdvs.squeeze(-1)
     elif type(transform) is ChainedOutcomeTransform:
-        offset, unit = 0.0, 1.0
+        offset, unit = torch.tensor(0.0), torch.tensor(1.0)
         for step in transform.values():
-            step_offset, step_unit = outcome_map(step, tasks, task_feature)  # type: ignore[misc]
-            offset, unit = offset + unit * step_offset, unit * step_unit  # type: ignore[assignment]
-        return offset, unit  # type: ignore[return-value]
+            step_offset, step_unit = outcome_map(step, tasks, task_feature)
+            offset, unit = offset + unit * step_offset, unit * step_unit
+        return offset, unit
     raise ValueError(
         f"The outcome transform {type(transform).__name__} is not supported: it is not affine, so "
         "the model's integral is not Gaussian. Use Standardize, or for a positive integrand "

@@ -13,6 +13,9 @@ from pn_torch.tensors import EPS
 #: The largest dense system. Its matrix takes 3.2 GB, and a solve holds three of them.
 MAX_DENSE = 20_000
 
+#: Tries for a matrix that may hold nothing but rounding: the jitter then passes its whole scale.
+MAX_TRIES = 18
+
 
 def check_size(n: int, batch: tuple[int, ...] = ()) -> None:
     """Refuse a dense problem that would exhaust memory, before anything is allocated."""

@@ -24,6 +24,7 @@ from pn_torch.tensors import EPS
 _SHARED, _OWN, _NUGGET, _SCALE = 1.0, 1.0, 4.0, 8.0
 _LOG_NUGGET = -5.0
 _BOUND = 25.0
+_METROPOLIS_STEPS = 60
 
 
 class Solution(NamedTuple):
@@ -156,14 +157,12 @@ class Candidate:
         z = torch.cat([torch.zeros_like(z[:1]), z, -z])
         return (mode + z @ root.mT).clamp(-_BOUND, _BOUND), -0.5 * z.square().sum(-1)
 
-    def sample(self, mode: Tensor, root: Tensor, count: int, steps: int = 60) -> Tensor:
+    def sample(self, mode: Tensor, root: Tensor, count: int) -> Tensor:
         """Posterior draws: the ends of ``count`` Metropolis chains that start from ``draws``."""
-        random, theta = (
-            np.random.default_rng(0),
-            self.draws(mode, root, 2 * count)[0][1 : count + 1],
-        )
+        random = np.random.default_rng(0)
+        theta = self.draws(mode, root, 2 * count)[0][1 : count + 1]
         density = self.log_posterior(theta).mean(-1)
-        for _ in range(steps):
+        for _ in range(_METROPOLIS_STEPS):
             moves = theta.new_tensor(random.standard_normal(theta.shape)) @ root.mT
             proposal = (theta + 2 * moves / len(mode) ** 0.5).clamp(-_BOUND, _BOUND)
             proposed = self.log_posterior(proposal).mean(-1)
