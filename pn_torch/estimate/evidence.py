@@ -68,8 +68,8 @@ class Evidence(Strategy):
 
     @torch.no_grad()
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
-        waiting = torch.cat([history.pending.X, history.failed.X])
-        taken = torch.cat([history.done.X, waiting])
+        taken = history.taken.X
+        waiting = taken[len(history.done.X) :]
         n, d = taken.shape
         total = n + (least if remaining is None else int(remaining))
         if total > MAX_NODES:
@@ -85,7 +85,7 @@ class Evidence(Strategy):
             sobol = self.measure.sample(8 * (n + count), self.seed, "sobol")
             pool = torch.cat([X, sobol, candidates(self.measure, count, self.seed)])
             X = pool[is_new(pool, taken)][:count]
-        return Nodes(X, torch.zeros(len(X), dtype=torch.long, device=X.device))
+        return Nodes.of(X)
 
     @torch.no_grad()
     def estimate(self, history: History) -> Result:

@@ -63,7 +63,7 @@ class _SciPyLaw(Law):
 
 class _TorchLaw(Law):
     def __init__(self, distribution: td.Distribution) -> None:
-        self.distribution = distribution
+        self.distribution: Any = distribution
         self.base: _TorchLaw | None = None
         self.twin: Any = None
         if isinstance(distribution, td.TransformedDistribution):
@@ -84,18 +84,18 @@ class _TorchLaw(Law):
 
     def _oriented(self, u: Tensor) -> Tensor:
         """A decreasing transform swaps the tails."""
-        sign = math.prod(transform.sign for transform in self.distribution.transforms)  # type: ignore[attr-defined]
+        sign = math.prod(transform.sign for transform in self.distribution.transforms)
         return torch.where(torch.as_tensor(sign > 0), u, 1 - u)
 
     def cdf(self, x: Tensor) -> Tensor:
         if self.base is not None:
-            inverse = td.ComposeTransform(self.distribution.transforms).inv  # type: ignore[attr-defined]
+            inverse = td.ComposeTransform(self.distribution.transforms).inv
             return self._oriented(self.base.cdf(inverse(x)))
         return _through_numpy(self.twin.cdf, x) if self.twin else self.distribution.cdf(x)
 
     def quantile(self, u: Tensor) -> Tensor:
         if self.base is not None:
-            forward = td.ComposeTransform(self.distribution.transforms)  # type: ignore[attr-defined]
+            forward = td.ComposeTransform(self.distribution.transforms)
             return forward(self.base.quantile(self._oriented(u)))
         return _through_numpy(self.twin.ppf, u) if self.twin else self.distribution.icdf(u)
 

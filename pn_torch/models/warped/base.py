@@ -142,7 +142,9 @@ def latent_at(model: FunctionalGP, X: Tensor) -> tuple[Tensor, Tensor]:
     return marginal.mean, marginal.stddev
 
 
-def as_table(X: ArrayLike, Y: ArrayLike, Yvar: ArrayLike) -> tuple[Tensor, Tensor, Tensor | None]:
+def as_scalar_data(
+    X: ArrayLike, Y: ArrayLike, Yvar: ArrayLike
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """``n x d`` finite nodes, with one value and perhaps one variance for each."""
     X = as_points(X, "train_X").detach()
     Y = as_tensor(Y, "train_Y").detach().to(X.device)

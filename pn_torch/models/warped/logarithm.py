@@ -15,7 +15,7 @@ from pn_torch.kernels import StandardizedKernel
 from pn_torch.measures import Measure, MeasureLike, as_measure
 from pn_torch.models.functional_gp import FunctionalGP
 from pn_torch.models.repeats import first_rows
-from pn_torch.models.warped.base import Tangent, WarpedGP, as_table, latent_at
+from pn_torch.models.warped.base import Tangent, WarpedGP, as_scalar_data, latent_at
 from pn_torch.models.warped.boundary import classify
 from pn_torch.models.warped.depth import Frame, TailWarp, depths, fit_depths
 from pn_torch.tensors import ArrayLike, as_count, resolution
@@ -73,7 +73,7 @@ class LogGP(WarpedGP):
         steps: int = 80,
     ) -> None:
         super().__init__()
-        X, Y, Yvar = as_table(train_X, train_Y, train_Yvar)
+        X, Y, Yvar = as_scalar_data(train_X, train_Y, train_Yvar)
         _check_logs(Y)
         self.train_X, self.train_Y, self.log_scale = X, Y, Y.max().item()
         measure = None if measure is None else as_measure(measure).to(X.device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from pn_torch.models.functional_gp import FunctionalGP
 from pn_torch.models.hyperparameters import input_spans, scaled, stationary_kernel
-from pn_torch.models.warped.base import WarpedGP, as_table
+from pn_torch.models.warped.base import WarpedGP, as_scalar_data
 from pn_torch.tensors import TINY, ArrayLike, check_finite
 
 # A value may pass the bound by this many standard deviations of its noise.
@@ -54,7 +55,7 @@ class SquareRootGP(WarpedGP):
         upper: float | None = None,
     ) -> None:
         super().__init__()
-        X, Y, Yvar = as_table(train_X, train_Y, train_Yvar)
+        X, Y, Yvar = as_scalar_data(train_X, train_Y, train_Yvar)
         self.train_X, self.train_Y = X, check_finite(Y, "train_Y")
         bounds = [float(bound) for bound in (lower, upper) if bound is not None] or [0.0]
         if len(bounds) > 1 or not math.isfinite(bounds[0]):
@@ -75,7 +76,7 @@ class SquareRootGP(WarpedGP):
             fits = (_fitted(X, latent, noise, nu) for nu in (math.inf, 2.5))
             self.base = min(fits, key=lambda fit: fit[0])[1]
         else:
-            self.base = FunctionalGP(X, latent, noise, covar_module, ZeroMean())._clone()
+            self.base = FunctionalGP(X, latent, noise, copy.deepcopy(covar_module), ZeroMean())
         self.requires_grad_(False)
 
     def unwarp(self, latent: Tensor) -> tuple[Tensor, Tensor]:
