@@ -163,3 +163,17 @@ def test_many_nodes_of_a_smooth_function(n):
     for kernel.lengthscale, error in [(0.2, 1e-10), (1.0, 1e-8)]:
         result = pn.integrate_model(pn.FunctionalGP(x, y, covar_module=kernel), UNIT)
         assert abs(result.mean.item() - truth) < error < result.stddev < 1e-7
+
+
+def test_conditioning_refuses_an_exact_value_that_contradicts_another():
+    model, node = pn.FunctionalGP(X, torch.cat([Y, -Y], -1)), X[3:4]
+    slope = pn.operators.Partial(0).at(node, output=1)
+    sloped = model.condition(slope, [1.0]).condition(pn.Evaluation(node, output=1), -Y[3])
+    gradient = pn.operators.Gradient().at(node, output=1)
+    for functional in (pn.Evaluation(node, output=1), 2 * slope, gradient):
+        with pytest.raises(ValueError, match="twice with different values.*learn_noise"):
+            sloped.condition(functional, 7.0)
+        noisy = sloped.condition(functional, 7.0, noise=0.01)
+        assert_close(noisy.posterior_of(slope).mean.item(), 1.0)
+    learnt = pn.FunctionalGP(X, Y, learn_noise=True)
+    assert learnt.condition(pn.Evaluation(node), [7.0]).posterior(node).mean > Y[3] + 1

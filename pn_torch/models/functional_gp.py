@@ -33,7 +33,7 @@ from pn_torch.models.means import PolynomialMean
 from pn_torch.models.normal import as_posterior
 from pn_torch.models.prior import Prior
 from pn_torch.models.process import Marginal, Process
-from pn_torch.models.repeats import first_rows
+from pn_torch.models.repeats import check_agreement, first_rows
 from pn_torch.models.tracked import Tracked
 from pn_torch.tensors import (
     ArrayLike,
@@ -267,6 +267,7 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
             observed.unsqueeze(-1), resolution(values)
         ).squeeze(-1)
         new = self._with(Observation(functional, observed, variances, noise is None))
+        check_agreement(new.observations, self.likelihood.noise.double(), resolution(values))
         if new._placeholder is not None and new._placeholder.equal(_state(new.covar_module)):
             new._take_scales()
         return new

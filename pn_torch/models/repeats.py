@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+
+from pn_torch.functionals import block_shape
+from pn_torch.models.conditioned import Observation
 
 
 def first_equal(X: Tensor) -> Tensor:
@@ -51,6 +56,53 @@ def first_rows(X: Tensor, Y: Tensor, exact: Tensor, precision: float, name: str 
             "noise variance (Yvar, or a model's train_Yvar) or pass learn_noise=True."
         )
     return first == rows
+
+
+def check_agreement(observations: Sequence[Observation], noise: Tensor, precision: float) -> None:
+    """Refuse an exact value or derivative in the last observation that contradicts another.
+
+    ``noise`` is the process's own variance for each output. Sums, integrals and batches are not
+    compared.
+    """
+    new = _exact_rows(observations[-1], noise, precision)
+    if not len(new):
+        return
+    table = torch.cat([*(_exact_rows(seen, noise, precision) for seen in observations[:-1]), new])
+    spread = table[:, -1].max() - table[:, -1].min()
+    table = table[torch.isin(table[:, 0], new[:, 0])]  # spares sorting all the rest
+    values, first = table[:, -1], table[first_equal(table[:, :-1]), -1]
+    conflicts = ((values - first).abs() > 1e-8 * spread + 4 * precision * values.abs()).nonzero()
+    if len(conflicts):
+        j = int(conflicts[0])
+        node = table[j, : observations[-1].functional.dim].tolist()
+        raise ValueError(
+            f"The node {node} is observed twice with different values, {first[j].item()} and "
+            f"{values[j].item()}. If the values are noisy, give their variance as noise, or build "
+            "the model with learn_noise=True."
+        )
+
+
+def _exact_rows(seen: Observation, noise: Tensor, precision: float) -> Tensor:
+    """Rows (point, order, output, value) for the plain components whose only noise is rounding."""
+    tables, end = [noise.new_zeros(0, 2 * seen.functional.dim + 2)], 0
+    if seen.values is None or (variances := seen.noise + torch.zeros_like(seen.values)).ndim > 1:
+        return tables[0]
+    for block in seen.functional.blocks:
+        *batch, n, k = block_shape(block, len(noise))
+        own = slice(end, end := end + n * k)
+        if batch or any(term.atom.measure for term in block):
+            continue
+        factors = torch.stack([(noise.new_ones(n, k) * t.coefficient).flatten() for t in block])
+        # A gradient has several terms, but each of its components reads only one.
+        single, values = factors.count_nonzero(0) == 1, seen.values[own]
+        for term, factor in zip(block, factors):
+            outputs = term.outputs(len(noise)).expand(n, k).flatten()
+            X = term.atom.X.expand(n, -1).repeat_interleave(k, 0)
+            order = X.new_tensor(term.atom.order).expand_as(X)
+            total = variances[own] + seen.process_noise * noise[outputs]
+            rows = single & (factor != 0) & (total <= (precision * values) ** 2)
+            tables.append(torch.column_stack([X, order, outputs, values / factor])[rows].detach())
+    return torch.cat(tables)
 
 
 def _differ_at_once(X: Tensor) -> bool:
