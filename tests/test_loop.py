@@ -125,6 +125,11 @@ def test_a_function_of_one_point_is_told_the_keyword(dim, f, earlier):
         study.run(f)
 
 
+def test_a_batch_of_d_points_does_not_pass_for_one_point():
+    with pytest.raises(IntegrandError, match="pointwise=True"):
+        study_in(2).run(lambda x: x[0] * x[1], batch_size=2)
+
+
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError("gone"), RuntimeError("diverged")])
 @pytest.mark.parametrize("at", [1, 2, 6])
 def test_values_survive_an_exception(error, at):

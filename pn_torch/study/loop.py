@@ -103,11 +103,13 @@ class Loop:
             while len(run):
                 before = int(run[0])
                 size = max(before // 1024, 1) if careful else max(before // 16, 2)
+                size = min(self.batch_size or min(size, _LARGEST_BATCH), len(run))
                 # A function's first call has one node, where a wrong shape is never ambiguous.
+                # So has a batch of d nodes, on which a pointwise function would seem to work.
                 if self._source(run) not in self._started:
                     self._started.add(self._source(run))
-                    size = 1
-                size = self.batch_size or min(size, _LARGEST_BATCH)
+                    if not self.batch_size or size == self.schedule.ledger.X.shape[-1]:
+                        size = 1
                 self._waiting.append(run[:size])
                 run = run[size:]
 
