@@ -25,6 +25,8 @@ def as_tensor(value: ArrayLike, name: str, dtype: torch.dtype | None = torch.flo
     if isinstance(value, list | tuple) and value and all(isinstance(v, Tensor) for v in value):
         value = torch.stack(list(value))
     if not isinstance(value, Tensor):
+        if np.ma.is_masked(value):  # what lies under a mask is no value
+            value = np.where(value.mask, np.nan, value.data)
         try:
             value = torch.as_tensor(np.array(value))
         except (TypeError, ValueError) as error:

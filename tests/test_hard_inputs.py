@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from gpytorch.kernels import MaternKernel
 
 import pn_torch as pn
 
@@ -109,6 +110,25 @@ def test_values_that_are_not_finite(bad):
         pn.integrate_data(U, spoilt, UNIT)
     with pytest.raises(ValueError, match="lengths differ"):
         pn.integrate_data(U, Y[1:], UNIT)
+
+
+def test_masked_values_are_missing():
+    with pytest.raises(ValueError, match="Y must be finite.*row 4"):
+        pn.integrate_data(U, np.ma.array(Y.numpy(), mask=np.arange(15) == 4), UNIT)
+
+
+def test_a_kernel_class_or_a_list_of_distributions_is_told_what_to_be():
+    with pytest.raises(TypeError, match="instance of a GPyTorch Kernel"):
+        pn.FunctionalGP(U, Y, covar_module=MaternKernel)
+    with pytest.raises(TypeError, match=r"pn.Product\(a, b\)"):
+        pn.integrate_data(U, Y, [UNIT, UNIT])
+
+
+@pytest.mark.parametrize("kernel", [MaternKernel(2.5), pn.kernels.ProductMaternKernel(2.5)])
+def test_matern_embeddings_outside_the_domain(kernel):
+    X = torch.tensor([-3, -0.2, 1.1, 4]).double()
+    sums = kernel.double()(X, midpoints(2000)).to_dense().mean(-1)
+    torch.testing.assert_close(pn.kernel_mean(kernel, UNIT, X), sums, rtol=1e-6, atol=0)
 
 
 def test_types_and_shapes(base):

@@ -44,6 +44,8 @@ def output_structure(kernel_type: type) -> Callable[[Structure], Structure]:
 
 def num_outputs(kernel: Kernel) -> int:
     """The size D of the kernel's values; 1 for a scalar kernel."""
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"A kernel is an instance of a GPyTorch Kernel, but got {kernel!r}.")
     return kernel.num_outputs_per_input(None, None)
 
 

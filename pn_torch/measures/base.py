@@ -180,7 +180,8 @@ def as_measure(measure: MeasureLike) -> Measure:
     if not isinstance(measure, Measure):
         raise TypeError(
             "Expected a measure such as pn.Uniform(0, 1), a torch distribution or a frozen "
-            f"scipy.stats distribution, but got {type(measure).__name__}."
+            f"scipy.stats distribution, but got {type(measure).__name__}. For several "
+            "independent inputs, write pn.Product(a, b)."
         )
     return measure
 
