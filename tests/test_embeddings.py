@@ -312,7 +312,7 @@ def test_a_users_closed_form_is_found_and_composed():
         Exponential,
         pn.Uniform,
         mean=lambda kernel, box, X: X[..., 0].exp() * mass(box),
-        variance=lambda kernel, box: mass(box) ** 2,
+        variance=lambda kernel, box: mass(box).item() ** 2,
     )
     product = kernel * BrownianKernel(active_dims=[0])
     assert pn.embedding_method(product, volume) == "closed form"

@@ -14,11 +14,12 @@ from torch import Tensor
 
 from pn_torch.embeddings.pair import Pair, by_linearity
 from pn_torch.measures import Measure, NoExactRule
+from pn_torch.tensors import as_tensor
 
 KernelRule = Callable[[Any, Pair], Tensor]
 
 _RULES: dict[type, KernelRule] = {}
-_CLOSED_FORMS: dict[tuple[type, type], tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {}
+_CLOSED_FORMS: dict[tuple[type, type], tuple[Callable[..., Tensor], Callable[..., Any]]] = {}
 
 
 def rule(*kernel_types: type) -> Callable[[KernelRule], KernelRule]:
@@ -35,7 +36,7 @@ def register_embedding(
     kernel_type: type,
     measure_type: type,
     mean: Callable[[Any, Any, Tensor], Tensor],
-    variance: Callable[[Any, Any], Tensor],
+    variance: Callable[[Any, Any], Tensor | float],
 ) -> None:
     """Give a kernel its closed forms against one class of probability measures.
 
@@ -91,7 +92,8 @@ def _dispatch(kernel: Kernel, pair: Pair) -> Tensor:
                 mean = forms[0](kernel, measure, a.X).to(a.X)
                 return mean.unsqueeze(-1 if oriented is pair else -2)
             if (other := whole_measure(a)) and other.matches(measure):
-                return forms[1](kernel, measure).to(a.X)[..., None, None]
+                variance = as_tensor(forms[1](kernel, measure), "The registered variance")
+                return variance.to(a.X)[..., None, None]
     return _RULES.get(type(kernel), plain_values)(kernel, pair)
 
 
