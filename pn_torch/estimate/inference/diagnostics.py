@@ -95,7 +95,7 @@ def diagnose(summary: Summary, kappa: Tensor, dof: int) -> tuple[tuple[str, ...]
             "as near a jump, a kink or a singularity. The interval allows for it.",
         )
         flag(
-            summary.unexplained > 0.7,
+            (summary.unexplained > 0.7) & (kappa > 0),  # 0: the nodes exhaust a finite support
             "The values hardly predict each other. The integrand is noisy or under-resolved, and "
             "the estimate is little better than an average.",
         )
