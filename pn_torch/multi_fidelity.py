@@ -29,6 +29,7 @@ def integrate_multi_fidelity(
     executor: Executor | None = None,
     *,
     path: str | os.PathLike[str] | None = None,
+    resume: Result | None = None,
     learn_noise: bool = False,
     calibration: str = "average",
     degree: int = 0,
@@ -59,6 +60,8 @@ def integrate_multi_fidelity(
         "degree": degree,
     }
     study = Study(measure, budget, path, seed, rtol=rtol, atol=atol, costs=costs, **inference)
+    if resume is not None and resume.X is not None:
+        study.add(resume.X[:, :-1], resume.Y, fidelity=resume.X[:, -1])
     return study.run(list(simulators), executor, **options)
 
 

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from averaging import Counted
 from scipy import stats
 from scipy.integrate import quad
 from torch.testing import assert_close
@@ -208,3 +209,12 @@ def test_bad_costs_are_refused_before_any_evaluation(costs, budget, message):
 def test_bad_levels_are_named(levels, message):
     with pytest.raises(ValueError, match=message):
         pn.integrate_multilevel(levels, LINE)
+
+
+def test_a_finished_run_is_resumed_without_evaluating_anything_again():
+    low, high = forrester_pair()
+    first = pn.integrate_multi_fidelity([low, high], LINE, [1, 4], 24)
+    simulators = [Counted(low), Counted(high)]
+    longer = pn.integrate_multi_fidelity(simulators, LINE, [1, 4], 48, resume=first)
+    assert sum(len(X) for f in simulators for X in f.calls) == len(longer.X) - len(first.X) > 0
+    assert longer.diagnostics["cost"] <= 48 and covers(longer, high.integral)
