@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -52,12 +51,10 @@ def members(families: list[Family], data: Data, calibration: str) -> list[Member
         hint = modes[-1][: candidate.count]
     score = Candidate.cross_validation if cross_validate else Candidate.log_posterior
     scores = torch.stack([score(Candidate(f, ranked), mode) for f, mode in zip(families, modes)])
-    scores, shifts = scores.nan_to_num(-torch.inf), [torch.zeros_like(mode) for mode in modes]
-    for i in scores.mean(-1).argsort(descending=True).tolist()[:2] if n > _FITTED else ():
-        shifts[i], scores[i] = _rescaled(Candidate(families[i], ranked), score, modes[i], scores[i])
+    scores = scores.nan_to_num(-torch.inf)
     if calibration in ("marginal_likelihood", "cross_validation"):
         best = int(scores.mean(-1).argmax())
-        return [Member(families[best], modes[best] + shifts[best], torch.ones_like(scores[0]))]
+        return [Member(families[best], modes[best], torch.ones_like(scores[0]))]
 
     power = _TEMPERING if calibration == "average" else 1.0
     # Laplace's method is spent only on families that could matter.
@@ -67,29 +64,14 @@ def members(families: list[Family], data: Data, calibration: str) -> list[Member
     found = []
     for j, share in zip(*_likely(power * evidence, _LEAST_PROBABILITY, 1 if n > _AVERAGED else 8)):
         candidate, mode, root = candidates[likely[j]], modes[likely[j]], roots[j]
-        family, shift = candidate.family, shifts[likely[j]]
         if calibration == "average" or not len(mode):
-            found.append(Member(family, mode + shift, share, inflation(candidate, mode, root)))
+            found.append(Member(candidate.family, mode, share, inflation(candidate, mode, root)))
             continue
         count = max(2, round(_POSTERIOR_DRAWS * share.mean().item()))
-        found.append(Member(family, mode + shift, 0 * share))  # for result.model
+        found.append(Member(candidate.family, mode, 0 * share))  # for result.model
         draws = candidate.sample(mode, root, count)
-        found += [Member(family, theta + shift, share / count) for theta in draws]
+        found += [Member(candidate.family, theta, share / count) for theta in draws]
     return found
-
-
-def _rescaled(
-    candidate: Candidate, score: Callable[[Candidate, Tensor], Tensor], mode: Tensor, best: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The fall of all log lengthscales that suits more nodes than were fitted, and its scores."""
-    shift, step = torch.zeros_like(mode), torch.zeros_like(mode)
-    step[: candidate.count] = -0.25
-    for _ in range(8 if candidate.count else 0):
-        scores = score(candidate, mode + shift + step)
-        if not scores.mean() > best.mean():
-            break
-        shift, best = shift + step, scores
-    return shift, best
 
 
 def _likely(log_weights: Tensor, least: float, most: int) -> tuple[list[int], Tensor]:
