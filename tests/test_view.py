@@ -19,6 +19,7 @@ from botorch.models.transforms import Log, Normalize, Warp
 from botorch.models.transforms.input import ChainedInputTransform, InputStandardize
 from botorch.models.transforms.outcome import StratifiedStandardize
 from botorch.optim import optimize_acqf
+from botorch.sampling import SobolQMCNormalSampler
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from gpytorch.kernels import LinearKernel, MaternKernel, MultitaskKernel, RBFKernel, ScaleKernel
 from gpytorch.likelihoods import GaussianLikelihood, MultitaskGaussianLikelihood
@@ -290,3 +291,14 @@ def test_optimize_acqf_maximises_an_expectation():
     options = {"bounds": square.bounds[:, :1], "q": 1, "num_restarts": 2, "raw_samples": 16}
     for acquisition in (PosteriorMean(expectation), qLogExpectedImprovement(expectation, -0.2)):
         assert optimize_acqf(acquisition, **options)[0].item() == pytest.approx(1 / 3, abs=5e-3)
+
+
+@pytest.mark.parametrize("columns", [1, 2])
+@pytest.mark.parametrize("noise", [None, 0.01])
+def test_fantasies_whose_data_have_a_graph(columns, noise):
+    values = Y[:, :columns]
+    model = single(values, train_Yvar=noise and noise * values.abs())
+    candidates = BOX.sample(2, seed=1).requires_grad_()
+    fantasies = model.fantasize(candidates, SobolQMCNormalSampler(torch.Size([3]), seed=0))
+    result = pn.integrate_model(fantasies, BOX)
+    torch.testing.assert_close(result.mean, WEIGHTS @ fantasies.posterior(NODES).mean)

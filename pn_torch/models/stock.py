@@ -33,6 +33,7 @@ from pn_torch.models.prior import Prior
 from pn_torch.models.process import Process
 from pn_torch.models.transforms import input_map, outcome_map
 from pn_torch.solvers.cholesky import check_size
+from pn_torch.tensors import tensors_in
 
 
 class _TaskColumnKernel(Kernel):
@@ -81,7 +82,7 @@ class StockModel:
             )
         raw: Any = getattr(model, "_original_train_inputs", None)
         raw = raw if getattr(model, "_has_transformed_inputs", False) else model.train_inputs[0]
-        self.copy = model = copy.deepcopy(model).double().requires_grad_(False).eval()
+        self.copy = model = _detached_copy(model).double().requires_grad_(False).eval()
         #: Whether the outputs are the members of the kernel's last batch dimension.
         self.batched = isinstance(model, BatchedMultiOutputGPyTorchModel) and model.num_outputs > 1
         self.task_feature = model._task_feature if isinstance(model, MultiTaskGP) else None
@@ -270,3 +271,10 @@ class StockModel:
 
 def _close(own: Tensor, ours: Tensor, tolerance: Tensor) -> bool:
     return own.shape[-1] == ours.shape[-1] and bool(((own - ours).abs() <= tolerance).all())
+
+
+def _detached_copy(model: Any) -> Any:
+    """``deepcopy``, which by itself refuses tensors that have a graph, as a fantasy's data do."""
+    held = [item for module in model.modules() for item in vars(module).values()]
+    tensors = tensors_in([*held, *model.buffers()])
+    return copy.deepcopy(model, {id(t): t.detach().clone() for t in tensors if not t.is_leaf})
