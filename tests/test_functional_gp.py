@@ -177,3 +177,8 @@ def test_conditioning_refuses_an_exact_value_that_contradicts_another():
         assert_close(noisy.posterior_of(slope).mean.item(), 1.0)
     learnt = pn.FunctionalGP(X, Y, learn_noise=True)
     assert learnt.condition(pn.Evaluation(node), [7.0]).posterior(node).mean > Y[3] + 1
+
+
+def test_gradients_with_a_row_per_input_are_refused():
+    with pytest.raises(ValueError, match="12 x 2, one row per point"):
+        pn.FunctionalGP(X, Y).condition(pn.operators.Gradient().at(X), X.T)

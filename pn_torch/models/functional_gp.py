@@ -20,7 +20,7 @@ from gpytorch.models import GP
 from torch import Tensor
 
 from pn_torch import embeddings
-from pn_torch.functionals import Evaluation, Functional, as_functional
+from pn_torch.functionals import Evaluation, Functional, as_functional, block_shape
 from pn_torch.measures import MeasureLike
 from pn_torch.models.conditioned import Observation, condition
 from pn_torch.models.hyperparameters import (
@@ -247,10 +247,13 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
         """
         functional = as_functional(functional).to(self.train_X.device)
         size = functional.size(self.num_outputs)
+        n, k = block_shape(functional.blocks[0], self.num_outputs)[-2:]
 
         def flat(array: ArrayLike, name: str) -> Tensor:
             tensor = check_finite(as_tensor(array, name), name).to(self.train_X.device)
             if tensor.ndim > 1 and tensor.shape[-2:].numel() == size:
+                if tensor.shape[-2:] == (k, n) and n != k and min(n, k) > 1:
+                    raise ValueError(f"{name} must be {n} x {k}, one row per point: transpose it.")
                 tensor = tensor.flatten(-2)
             if tensor.ndim and tensor.shape[-1] != size:
                 raise ValueError(
