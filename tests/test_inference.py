@@ -57,6 +57,13 @@ def test_the_allowance_catches_a_singularity_that_the_model_misses(power):
     assert covers(result, 1 / (1 + power)) and "row 0" in result.flags[0]
 
 
+@pytest.mark.parametrize("law, power", [(stats.lognorm(1), 1), (stats.t(5), 2)])
+def test_moments_of_heavy_tails_are_covered(law, power):
+    result = pn.integrate(lambda X: X**power, law, budget=16)
+    assert covers(result, law.moment(power)) and result.stddev < 2e-3
+    assert covers(pn.integrate_data(result.X, result.Y, law, degree=power), law.moment(power))
+
+
 def test_kappa_for_even_and_random_nodes():
     even, random = (torch.arange(400).double().unsqueeze(-1) + 0.5) / 400, UNIT.sample(1000, seed=0)
     rough = families(UNIT, even)[0]

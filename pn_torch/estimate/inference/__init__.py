@@ -1,7 +1,8 @@
 """The default inference, from a table of values to a result.
 
 ``fit`` standardises the ``data`` and makes a ``candidate`` of each of the kernel ``families``.
-``averaging`` weighs them, ``rule`` integrates each, and ``allowance`` adds what they all miss.
+``averaging`` weighs them, ``rule`` integrates each, and ``allowance`` and ``tails`` add what
+they all miss.
 """
 
 from pn_torch.estimate.inference.fit import Inference

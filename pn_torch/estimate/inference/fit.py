@@ -10,6 +10,7 @@ import torch
 from botorch.models import ModelListGP
 from torch import Tensor
 
+from pn_torch.embeddings import Method
 from pn_torch.estimate.distribution import Distribution
 from pn_torch.estimate.inference.allowance import allowance
 from pn_torch.estimate.inference.averaging import CALIBRATIONS, Member, members
@@ -30,6 +31,9 @@ from pn_torch.tensors import EPS, TINY, as_count, map_tensors, sum_of
 
 # The values' slope, in standard deviations per lengthscale, at which a node's rounding counts.
 _SLOPE = 4.0
+
+# The relative error of the 1-D rule for a density.
+_LINE_RULE = 1e-10
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,8 @@ class Inference:
         offset = Y.detach().mean(0).nan_to_num(0)
         center = mass * (offset + (weights.mT * (Y - offset)).sum(0))
         units = (mass * fit.stddev) ** 2
-        spread = units * summary.variance + (max(precision, 2 * EPS) * center.detach()) ** 2
+        digits = _LINE_RULE if summary.method is Method.LINE_RULE else 2 * EPS
+        spread = units * summary.variance + (max(precision, digits) * center.detach()) ** 2
         spread = torch.where(summary.variance.isinf(), torch.inf, spread.clamp_min(TINY))
         matrix = partial(_scale_matrix, spread, summary.standardized)
         distribution = Distribution(center, spread, matrix, max(fit.dof, 1))
@@ -166,7 +171,7 @@ class _Fit:
         mean = (weights * data.Y.mT).sum(-1)
         summary.add(outputs, self.kept, found, rules, weights)
         summary.allowance[outputs] = sum(
-            m.share * allowance(r, data, self.kappa) for m, r in zip(found, rules)
+            m.share * (allowance(r, data, self.kappa) + r.tails) for m, r in zip(found, rules)
         )
         summary.variance[outputs] = summary.allowance[outputs] + sum(
             m.share * (m.inflation * r.variance + r.sampling + (r.weights @ data.Y - mean) ** 2)

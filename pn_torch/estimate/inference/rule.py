@@ -13,7 +13,8 @@ from pn_torch.embeddings import Method, covariance, make_exact
 from pn_torch.estimate.inference.candidate import Candidate, Solution
 from pn_torch.estimate.inference.data import Data
 from pn_torch.estimate.inference.families import Family
-from pn_torch.functionals import Functional, Integral
+from pn_torch.estimate.inference.tails import tail_variance
+from pn_torch.functionals import Evaluation, Functional, Integral
 from pn_torch.measures import BATCHES, Empirical, Measure, Mixture, Product, batch_error, discretize
 from pn_torch.models.process import ROUNDING_FLOOR
 from pn_torch.solvers.dense import Projection
@@ -33,6 +34,7 @@ class Rule(NamedTuple):
         weights: ``n`` quadrature weights.
         variance: ``k`` posterior variances of the integrals.
         sampling: ``k`` variances from draws that stand for the measure.
+        tails: ``k`` allowances for the tails beyond the nodes.
         residuals: ``n x k`` leave-one-out residuals.
         expected: ``n x k`` variances that the model gives them.
         scale: ``k`` output scales.
@@ -44,6 +46,7 @@ class Rule(NamedTuple):
     weights: Tensor
     variance: Tensor
     sampling: Tensor
+    tails: Tensor
     residuals: Tensor
     expected: Tensor
     scale: Tensor
@@ -107,9 +110,14 @@ def rule(candidate: Candidate, theta: Tensor) -> Rule:
         means = solver.weights(_project(candidate, solution, kernel, batches)) @ candidate.data.Y
         sampling = batch_error(means, 0).square().sum(0)
 
+    def predict(X: Tensor) -> Tensor:
+        trend = candidate.basis_of(points := Evaluation(X)) @ fit.coefficients
+        return trend + covariance(kernel, points, candidate.nodes) @ fit.dual
+
+    tails = tail_variance(predict, family.measure, family.coordinates(candidate.data.X))
     precision = solver.precision_diagonal().clamp_min(TINY**0.5).unsqueeze(-1)
     residuals, expected = fit.dual / precision, scale / precision
-    fields = weights, variance, sampling, residuals, expected, scale, nugget
+    fields = weights, variance, sampling, tails, residuals, expected, scale, nugget
     return Rule(*fields, method, fit.coefficients)
 
 
