@@ -9,6 +9,9 @@ from torch import Tensor
 
 from pn_torch.measures import Continuous, Measure, Product
 
+# The mass that lies beyond the last panel of the 1-D rule.
+_CUT = 1.5e-15
+
 
 def tail_variance(predict: Callable[[Tensor], Tensor], measure: Measure, X: Tensor) -> Tensor:
     """The squared change of the integral, were the fit continued past the outermost nodes.
@@ -38,5 +41,5 @@ def tail_variance(predict: Callable[[Tensor], Tensor], measure: Measure, X: Tens
             last, slope = values[0], (3 * values[0] - 4 * values[1] + values[2]) / 2
             bend = values[0] - 2 * values[1] + values[2]
             terms = torch.stack([last - values[3:], t.outer(slope), (t**2).outer(bend) / 2])
-            total = total + (weights @ terms.cumsum(0).abs()).amin(0)
+            total = total + (weights @ terms.cumsum(0).abs()).amin(0) + _CUT * values.abs().amax(0)
     return total**2
