@@ -174,7 +174,7 @@ class SquaredError(ErrorLoss):
 
 
 class Norm(ErrorLoss):
-    """(sum_i w_i |x_i - a_i|^p)^(power / p), and the largest |x_i - a_i|^power for infinite p.
+    """(sum_i w_i ‖x_i - a_i‖^p)^(power / p), and the largest ‖x_i - a_i‖^power for infinite p.
 
     Args:
         p: The order, from 1 to ``math.inf``.

@@ -42,7 +42,7 @@ class _Matern(Kernel):
 
 
 class RadialMaternKernel(_Matern):
-    """k(x, x') = Matérn_nu(|(x - x') / l|): GPyTorch's ``MaternKernel``, for nu up to 6.5.
+    """k(x, x') = Matérn_nu(‖(x - x') / l‖): GPyTorch's ``MaternKernel``, for nu up to 6.5.
 
     An operator of order p needs nu > p. The arguments are those of :class:`ProductMaternKernel`.
     """
@@ -53,7 +53,7 @@ class RadialMaternKernel(_Matern):
 
 
 class ProductMaternKernel(_Matern):
-    """k(x, x') = prod_i Matérn_nu(|x_i - x'_i| / l_i).
+    """k(x, x') = prod_i Matérn_nu(‖x_i - x'_i‖ / l_i).
 
     GPyTorch's ``MaternKernel`` is radial. This one factors over the inputs, which gives closed
     forms on boxes and faster convergence for integrands with smooth mixed derivatives.

@@ -11,7 +11,7 @@ from pn_torch.kernels.distance import distance, squared_distance
 
 
 class SphereSobolevKernel(Kernel):
-    """k(x, x') = 8/3 - |x - x'|, which reproduces the Sobolev space of order 3/2 on the sphere.
+    """k(x, x') = 8/3 - ‖x - x'‖, which reproduces the Sobolev space of order 3/2 on the sphere.
 
     Source: Xi, Briol and Girolami, *Bayesian Quadrature for Multiple Related Integrals*.
     """
@@ -23,7 +23,7 @@ class SphereSobolevKernel(Kernel):
 class SphereRBFKernel(Kernel):
     """k(x, x') = exp((x . x' - 1) / l^2) for unit vectors: a kernel for smooth functions.
 
-    It equals the RBF kernel of the chord |x - x'|, and has a single lengthscale.
+    It equals the RBF kernel of the chord ‖x - x'‖, and has a single lengthscale.
     """
 
     has_lengthscale = True

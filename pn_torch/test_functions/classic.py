@@ -95,6 +95,6 @@ def _keister_values(X: Tensor) -> Tensor:
 
 
 def keister(dim: int) -> Problem:
-    """The integral of cos(|x|) exp(-|x|^2) over R^dim, as an expectation under N(0, I / 2)."""
+    """The integral of cos(‖x‖) exp(-‖x‖^2) over R^dim, as an expectation under N(0, I / 2)."""
     integral = math.pi ** (dim / 2) * hyp1f1(dim / 2, 0.5, -0.25)
     return Problem("Keister", _keister_values, Gaussian(torch.zeros(dim), 0.5), float(integral))
