@@ -89,7 +89,7 @@ def as_variances(Yvar: ArrayLike, Y: Tensor, name: str = "Yvar") -> Tensor:
 
 def as_covariance(matrix: ArrayLike, name: str) -> Tensor:
     """A symmetric matrix that is positive semi-definite, up to the rounding of its entries."""
-    tolerance = 64 * resolution(matrix) + 1e-10
+    tolerance = 64 * precision_of(matrix) + 1e-10
     matrix = check_finite(as_tensor(matrix, name), name)
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise ValueError(f"{name} must be a square matrix, but has shape {tuple(matrix.shape)}.")
@@ -115,7 +115,7 @@ def as_count(value: Any, name: str, least: int = 0) -> int:
     return int(value)
 
 
-def resolution(value: ArrayLike) -> float:
+def precision_of(value: ArrayLike) -> float:
     """The relative spacing of the floating-point type in which ``value`` arrived."""
     dtype = as_tensor(value, "The array", dtype=None).dtype
     return torch.finfo(dtype).eps if dtype.is_floating_point else EPS

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.criteria.problem import DesignProblem, Utility
-from pn_torch.tensors import TINY, ArrayLike, as_tensor, check_finite, resolution
+from pn_torch.tensors import TINY, ArrayLike, as_tensor, check_finite, precision_of
 
 
 class FiniteProblem(DesignProblem[Tensor]):
@@ -52,7 +52,7 @@ class FiniteProblem(DesignProblem[Tensor]):
                     f"but has shape {tuple(table.shape)}."
                 )
         # Values that differ by no more than the rounding of the tables are ties.
-        self._tie = 1e-13 + 4 * max(map(resolution, [prior, loss, *named.values()]))
+        self._tie = 1e-13 + 4 * max(map(precision_of, [prior, loss, *named.values()]))
 
     def joint(self, experiment: Hashable) -> Tensor:
         """The ``S x Y`` probabilities of a state and an outcome."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from pn_torch.measures import Measure
-from pn_torch.tensors import ArrayLike, as_values, as_variances, resolution
+from pn_torch.tensors import ArrayLike, as_values, as_variances, precision_of
 
 
 class Table(NamedTuple):
@@ -32,4 +32,4 @@ def as_table(
                 f"{name}{where} must have one row per point and at least one column, but has "
                 f"shape {tuple(array.shape)}."
             )
-    return Table(X, values, Yvar, resolution(Y))
+    return Table(X, values, Yvar, precision_of(Y))

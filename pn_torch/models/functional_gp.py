@@ -44,7 +44,7 @@ from pn_torch.tensors import (
     check_finite,
     join,
     map_tensors,
-    resolution,
+    precision_of,
     rounding_variance,
     tensors_in,
 )
@@ -106,7 +106,7 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
             if X.shape[-2]:
                 raise ValueError(f"train_Y has {Y.shape[-1]} columns, but the kernel {outputs}.")
             Y = Y.new_zeros(0, outputs)
-        self._setup(X, Y, Yvar, resolution(train_Y), learn_noise, X.shape[-1], Y.shape[-1])
+        self._setup(X, Y, Yvar, precision_of(train_Y), learn_noise, X.shape[-1], Y.shape[-1])
         if covar_module is None and (Y[..., :1, :] == Y).all():
             self._placeholder = _state(self.covar_module)
 
@@ -267,10 +267,10 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
         if (variances < 0).any():
             raise ValueError("noise holds variances, which cannot be negative.")
         variances = variances + rounding_variance(
-            observed.unsqueeze(-1), resolution(values)
+            observed.unsqueeze(-1), precision_of(values)
         ).squeeze(-1)
         new = self._with(Observation(functional, observed, variances, noise is None))
-        check_agreement(new.observations, self.likelihood.noise.double(), resolution(values))
+        check_agreement(new.observations, self.likelihood.noise.double(), precision_of(values))
         if new._placeholder is not None and new._placeholder.equal(_state(new.covar_module)):
             new._take_scales()
         return new
@@ -292,7 +292,7 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
         ``Y`` may have further leading dimensions, as fantasies do. ``noise`` is in its units.
         """
         X = as_points(X, "X", self.train_X.shape[-1]).to(self.train_X.device)
-        precision, Y = resolution(Y), as_values(Y, X.shape[-2]).to(X.device)
+        precision, Y = precision_of(Y), as_values(Y, X.shape[-2]).to(X.device)
         if Y.shape[-1] != self.train_Y.shape[-1]:
             raise ValueError(f"Y has {Y.shape[-1]} columns, but train_Y {self.train_Y.shape[-1]}.")
         given = 0.0 if noise is None else as_variances(noise, Y, "noise")

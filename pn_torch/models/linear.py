@@ -14,7 +14,7 @@ from pn_torch.functionals import Evaluation, Functional
 from pn_torch.measures import Gaussian, MeasureLike, as_measure
 from pn_torch.models.functional_gp import FunctionalGP
 from pn_torch.models.hyperparameters import NoiseLikelihood
-from pn_torch.tensors import ArrayLike, as_points, as_values, as_variances, resolution
+from pn_torch.tensors import ArrayLike, as_points, as_values, as_variances, precision_of
 
 
 class LinearRegression(FunctionalGP):
@@ -57,7 +57,7 @@ class LinearRegression(FunctionalGP):
         self.features, self.covar_module = features, _Covariance(prior.covariance)
         self.mean_module = LinearMean(prior.dim, bias=False).requires_grad_(False)
         self.mean_module.weights.data = prior.mean.detach().clone().unsqueeze(-1)
-        self._setup(X, Y, variance.expand_as(Y), resolution(train_Y), False, prior.dim, 1)
+        self._setup(X, Y, variance.expand_as(Y), precision_of(train_Y), False, prior.dim, 1)
         self.likelihood = NoiseLikelihood(variance[0])
 
     @property

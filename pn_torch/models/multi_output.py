@@ -41,7 +41,7 @@ from pn_torch.tensors import (
     as_values,
     as_variances,
     join,
-    resolution,
+    precision_of,
     rounding_variance,
 )
 
@@ -155,7 +155,7 @@ class KroneckerGP(_RelatedGP):
     ) -> None:
         super().__init__()
         X = as_points(train_X, "train_X")
-        n, self._precision = X.shape[-2], resolution(train_Y)
+        n, self._precision = X.shape[-2], precision_of(train_Y)
         Y = as_values(train_Y, n, "train_Y").to(X.device)
         B, D = _given_outputs(task_covariance, covar_module, Y.shape[-1], rank)
         if Y.shape[-1] != D and n:
@@ -281,7 +281,7 @@ class MultiOutputGP(_RelatedGP):
         if mean_module is None and (noisy or not _are_shared(X, D)):
             mean_module = default_mean(self.covar_module, X, outputs, values, noisy)
         self.mean_module = PolynomialMean() if mean_module is None else mean_module
-        self._setup(rows, Y, Yvar, resolution(train_Y), learn_noise, width - 1, D)
+        self._setup(rows, Y, Yvar, precision_of(train_Y), learn_noise, width - 1, D)
         if learn_noise:
             self.likelihood = NoiseLikelihood(1e-2 * variances, learn=True)
         self.window = None if window is None else as_count(window, "window", least=1)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.study.schedule import Values
-from pn_torch.tensors import as_tensor, resolution
+from pn_torch.tensors import as_tensor, precision_of
 
 #: What a function raises when it is given a shape or a type that it was not written for.
 MISMATCHES = (ValueError, TypeError, IndexError, RuntimeError)
@@ -48,14 +48,14 @@ class Simulator:
             for row in rows:
                 if row.squeeze().ndim > 1 or row.numel() != rows[0].numel():
                     raise self.mismatch(X, f"returned shape {tuple(row.shape)}")
-            precision = max(map(resolution, rows))
+            precision = max(map(precision_of, rows))
             Y = torch.stack([row.double().reshape(-1) for row in rows])
         else:
             Y = self._call(X)
             fits = Y.ndim in (1, 2) and len(Y) == len(X)
             if not fits and not (len(X) == 1 and Y.ndim < 2 and self._squeezes(X)):
                 raise self.mismatch(X, f"returned shape {tuple(Y.shape)}")
-            precision = resolution(Y)
+            precision = precision_of(Y)
         return Values(Y.double().reshape(len(X), -1).numpy().copy(), None, precision)
 
     def _call(self, X: np.ndarray) -> Tensor:

@@ -27,7 +27,7 @@ from pn_torch.study.loop import Exceptions, Loop
 from pn_torch.study.pool import Pool
 from pn_torch.study.schedule import Schedule, Tolerance, Values
 from pn_torch.study.simulator import Simulator
-from pn_torch.tensors import ArrayLike, as_count, as_tensor, as_variances, resolution
+from pn_torch.tensors import ArrayLike, as_count, as_tensor, as_variances, precision_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -304,4 +304,4 @@ def _values(Y: Tensor, Yvar: ArrayLike) -> Values:
     noise = None if Yvar is None else as_variances(Yvar, Y).detach().cpu().numpy()
     if noise is not None and noise.ndim > 2:
         raise ValueError(f"Yvar has shape {noise.shape}, but the values {tuple(Y.shape)}.")
-    return Values(Y.detach().double().cpu().numpy(), noise, resolution(Y))
+    return Values(Y.detach().double().cpu().numpy(), noise, precision_of(Y))

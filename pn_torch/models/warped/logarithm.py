@@ -18,7 +18,7 @@ from pn_torch.models.repeats import first_rows
 from pn_torch.models.warped.base import Tangent, WarpedGP, as_scalar_data, latent_at
 from pn_torch.models.warped.boundary import classify
 from pn_torch.models.warped.depth import Frame, TailWarp, depths, fit_depths
-from pn_torch.tensors import ArrayLike, as_count, resolution
+from pn_torch.tensors import ArrayLike, as_count, precision_of
 
 #: The most nodes: a fit factorises their covariance about a hundred times.
 MAX_NODES = 2000
@@ -80,7 +80,7 @@ class LogGP(WarpedGP):
         steps = as_count(steps, "steps", least=1)
         noise = torch.zeros_like(Y) if Yvar is None else Yvar
         comparable = Y.nan_to_num(neginf=0.0)
-        rows = first_rows(X, comparable, noise[:, 0] == 0, resolution(train_Y), "train_X")
+        rows = first_rows(X, comparable, noise[:, 0] == 0, precision_of(train_Y), "train_X")
         X, depth, noise = X[rows], depths(Y[rows, 0]), noise[rows, 0]
         Z = X if measure is None else measure.standardize(measure.check_points(X, "train_X"))
 
