@@ -17,7 +17,7 @@ from pn_torch.measures import MeasureLike, as_measure
 from pn_torch.models.view import posterior_of, training_data
 from pn_torch.study import Study
 from pn_torch.study.loop import Exceptions
-from pn_torch.tensors import ArrayLike, precision_of
+from pn_torch.tensors import ArrayLike
 
 __all__ = ["integrate", "integrate_data", "integrate_model"]
 
@@ -135,7 +135,7 @@ def integrate_data(
     measure = as_measure(measure)
     table = as_table(measure, X, Y, Yvar)
     measure = measure if measure.device == table.X.device else measure.to(table.X.device)
-    return inference(table, measure, node_precision=precision_of(X))
+    return inference(table, measure)
 
 
 def integrate_model(

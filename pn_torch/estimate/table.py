@@ -7,23 +7,24 @@ from typing import NamedTuple
 from torch import Tensor
 
 from pn_torch.measures import Measure
-from pn_torch.tensors import ArrayLike, as_values, as_variances, precision_of
+from pn_torch.tensors import EPS, ArrayLike, as_values, as_variances, precision_of
 
 
 class Table(NamedTuple):
-    """``n x m`` values at ``n x d`` nodes, their noise variances and their relative rounding."""
+    """``n x m`` values at ``n x d`` nodes, their noise variances, and the rounding of each."""
 
     X: Tensor
     Y: Tensor
     Yvar: Tensor | None
     precision: float
+    node_precision: float = EPS
 
 
 def as_table(
     measure: Measure, X: ArrayLike, Y: ArrayLike, Yvar: ArrayLike = None, where: str = ""
 ) -> Table:
     """The checked arrays, on the device of ``X``. In an error, ``where`` follows their names."""
-    X = measure.check_points(X, f"X{where}")
+    node_precision, X = precision_of(X), measure.check_points(X, f"X{where}")
     values = as_values(Y, X.shape[-2], f"Y{where}").to(X.device)
     Yvar = None if Yvar is None else as_variances(Yvar, values, f"Yvar{where}")
     for name, array in (("X", X), ("Y", values), ("Yvar", Yvar)):
@@ -32,4 +33,4 @@ def as_table(
                 f"{name}{where} must have one row per point and at least one column, but has "
                 f"shape {tuple(array.shape)}."
             )
-    return Table(X, values, Yvar, precision_of(Y))
+    return Table(X, values, Yvar, precision_of(Y), node_precision)

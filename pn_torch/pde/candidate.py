@@ -16,7 +16,7 @@ from pn_torch.models.conditioned import Conditioned, Observation
 from pn_torch.models.prior import Prior
 from pn_torch.models.process import Marginal
 from pn_torch.pde.collocation import Collocation
-from pn_torch.solvers.cholesky import cholesky, solve_triangular
+from pn_torch.solvers.cholesky import MAX_TRIES, cholesky, solve_triangular
 from pn_torch.tensors import EPS, TINY
 
 # Without a node that the problem cannot do without, such as an end of an interval, the variance
@@ -103,7 +103,7 @@ class Candidate:
         for lines in self.data.lines():
             total = torch.zeros_like(most)
             for rows in lines:
-                root = cholesky(self.precision[rows][:, rows], tries=18)
+                root = cholesky(self.precision[rows][:, rows], tries=MAX_TRIES)
                 own = solve_triangular(root, weights[:, rows].mT)
                 change = own.mT @ solve_triangular(root, self.dual[rows, None])
                 total += change[:, 0].square() * (most / own.square().sum(0)).clamp_max(1)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.functionals import Atom, Block, Evaluation, Functional, Term
+from pn_torch.models.repeats import first_equal
 from pn_torch.tensors import EPS
 
 
@@ -94,16 +95,14 @@ class Collocation:
         X = torch.cat([block[0].atom.X for block in self.functional.blocks])
         orders = {term.atom.order for term in self.functional.terms()}
         keys = torch.column_stack([X, *map(self._coefficients, orders)])
-        group, rows = keys.unique(dim=0, return_inverse=True)[1], torch.arange(len(X)).to(X.device)
-        first = torch.zeros_like(rows).scatter_reduce(0, group, rows, "amin", include_self=False)
-        first, values = first[group], self.values.detach()
+        first, values = first_equal(keys), self.values.detach()
         # Loose enough for sin(pi) in float32.
         for i in ((values - values[first]).abs() > 1e-6 * values.abs().max()).nonzero()[:1, 0]:
             raise ValueError(
                 f"The point {X[i].tolist()} has two different values, {values[first[i]].item()} "
                 f"and {values[i].item()}. Where the data jump, as at a corner, leave it out."
             )
-        return self.select(first == rows)
+        return self.select(first == torch.arange(len(X), device=X.device))
 
 
 def _select(block: Block, rows: Tensor) -> Block:

@@ -76,7 +76,7 @@ def fit_fidelities(
     fits: list[Fidelity] = []
     below, needed = None, math.comb(measure.dim + inference.degree, inference.degree) + 2
     for level in levels:
-        X, Y, Yvar, _ = level
+        X, Y, Yvar, *_ = level
         rho, control = Y.new_zeros(Y.shape[-1]), None
         if below is not None and len(X.unique(dim=0)) < needed:
             rho, Y = rho + 1, Y - below.control(X)

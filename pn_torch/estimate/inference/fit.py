@@ -55,16 +55,15 @@ class Inference:
         self,
         table: Table,
         measure: Measure,
-        node_precision: float = EPS,
         control: Tensor | None = None,
     ) -> Result:
-        """The integrals of a table's ``m`` outputs, given the relative rounding of its nodes.
+        """The integrals of a table's ``m`` outputs.
 
         ``control`` holds, for each output, the values of a function whose integral is 0. Its
         coefficient is integrated out and reported as ``diagnostics["control"]``, and the result's
         model describes what it leaves.
         """
-        X, Y, Yvar, precision = table
+        X, Y, Yvar, precision, node_precision = table
         check_size(len(X))
         with torch.no_grad():
             measure = map_tensors(measure, Tensor.detach)
