@@ -1,4 +1,4 @@
-"""Integrate a function with a known integral from 12 evaluations, and plot the result."""
+"""Integrate a function with a known integral from 14 evaluations, and plot the result."""
 
 import math
 import sys
@@ -11,7 +11,7 @@ def f(X):
 
 
 truth = 1 / math.sqrt(3)
-result = pn.integrate(f, pn.Gaussian(0, 1), budget=12)
+result = pn.integrate(f, pn.Gaussian(0, 1), budget=14)
 print(result)
 print(f"True value: {truth:.6f}")
 path = sys.argv[1] if len(sys.argv) > 1 else "demo.png"
