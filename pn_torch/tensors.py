@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, Transform
+from torch.distributions.transforms import _InverseTransform
 
 #: A tensor, a NumPy array, a number or a nested list of them.
 ArrayLike: TypeAlias = Any
@@ -162,6 +163,8 @@ def map_tensors(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
         return function(tree)
     if type(tree) in (list, tuple):
         return type(tree)(map_tensors(item, function) for item in tree)
+    if isinstance(tree, _InverseTransform):  # a copy would forget what it inverts
+        return map_tensors(tree.inv, function).inv
     if isinstance(tree, TensorTree | Distribution | Transform):
         tree = copy.copy(tree)
         vars(tree).update({key: map_tensors(item, function) for key, item in vars(tree).items()})
@@ -170,8 +173,10 @@ def map_tensors(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
 
 def tensors_in(tree: Any) -> list[Tensor]:
     """Every tensor that :func:`map_tensors` would reach."""
+    tree = tree.inv if isinstance(tree, _InverseTransform) else tree
     if isinstance(tree, TensorTree | Distribution | Transform):
-        tree = list(vars(tree).values())
+        # A transform caches its inverse, which points back at it.
+        tree = [item for key, item in vars(tree).items() if key != "_inv"]
     if type(tree) in (list, tuple):
         return [tensor for item in tree for tensor in tensors_in(item)]
     return [tree] if isinstance(tree, Tensor) else []

@@ -59,6 +59,16 @@ def test_a_gaussian_has_its_covariance_even_if_singular():
         np.testing.assert_allclose(X.mT.cov(), covariance, atol=0.01)
 
 
+def test_transforms_that_refer_to_their_inverses():
+    law = td.LogNormal(0.0, 0.5)
+    law.log_prob(torch.tensor(1.0))  # which caches the inverse
+    model = pn.integrate(torch.log, law, budget=12).model
+    assert pn.integrate_model(model, law).mean.item() == pytest.approx(0, abs=1e-3)
+    log_gamma = td.TransformedDistribution(td.Gamma(3.0, 1.0), td.ExpTransform().inv)
+    result = pn.integrate(torch.exp, log_gamma, budget=12)
+    assert result.mean.item() == pytest.approx(3, abs=1e-3)
+
+
 def test_a_latin_hypercube_fills_every_slice():
     X = pn.Uniform([0, 0], 1).sample(20, seed=0, method="lhs")
     assert (20 * X).floor().sort(0).values.equal(torch.arange(20.0).double().expand(2, -1).mT)

@@ -14,7 +14,8 @@ from pn_torch.measures import Measure, NoExactRule, Uniform
 
 def _mean_distance(x: Tensor, box: Uniform) -> Tensor:
     """E |x - t| for t uniform on an interval."""
-    nearest = x.clamp(box.lower, box.upper)
+    # Not clamp, whose gradient at a bound differs between versions of torch.
+    nearest = x.where(x >= box.lower, box.lower).where(x <= box.upper, box.upper)
     squares = (nearest - box.lower) ** 2 + (box.upper - nearest) ** 2
     return squares / (2 * (box.upper - box.lower)) + (x - nearest).abs()
 

@@ -14,7 +14,8 @@ from pn_torch.tensors import product_of
 
 def brownian(x: Tensor, y: Tensor) -> Tensor:
     """min(x, y) for positive arguments, mirrored for negative ones, and 0 between the two."""
-    return torch.minimum(x, y).clamp_min(0) + torch.maximum(x, y).neg().relu()
+    least = torch.minimum(x, y)
+    return least.where(least >= 0, 0.0) + torch.maximum(x, y).neg().relu()
 
 
 class BrownianKernel(Kernel):
