@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pn_torch.measures.base import Measure, panel_rule
+from pn_torch.measures.base import Measure, panel_rule, unit_points
 from pn_torch.tensors import ArrayLike, as_tensor
 
 
@@ -50,6 +50,13 @@ class Uniform(Measure):
 
     def from_unit(self, U: Tensor) -> Tensor:
         return torch.addcmul(self.lower, self.upper - self.lower, U).clamp_(self.lower, self.upper)
+
+    def sample(self, n: int, seed: int | None = None, method: str = "random") -> Tensor:
+        if self.bounds.requires_grad:
+            return super().sample(n, seed, method)
+        # In place, since a second array of a million points takes longer than the arithmetic.
+        U = unit_points(n, self.dim, seed, method).to(self.device)
+        return torch.addcmul(self.lower, self.upper - self.lower, U, out=U).clamp_(*self.bounds)
 
     def standard(self) -> Measure:
         return Uniform(torch.zeros_like(self.lower), torch.ones_like(self.upper))

@@ -119,6 +119,15 @@ class OnLattice(Process):
         """``n x m``, the values less their prior mean, whitened."""
         return self.solver.whiten(self.residual)
 
+    def update(self, projection: Projection) -> Tensor:
+        """``[batch] x t x m``, what the values add to the means of an atom's ``t`` components."""
+        weights = self.solver.whitened_weights(projection)
+        if weights.requires_grad or weights[..., 1:, :].any():
+            return weights.mT @ self.whitened
+        # The integral over the cube reads frequency 0 alone, which needs no transform.
+        level = self.residual.mean(-2, keepdim=True).expand_as(self.residual)
+        return weights[..., :1, :].mT @ self.solver.whiten(level)[..., :1, :]
+
     def log_likelihood(self) -> Tensor:
         """The ``[batch]`` log density of the values under the prior."""
         return self.solver.log_likelihood(self.solver.fit(self.residual))
@@ -167,7 +176,7 @@ class _LatticeMarginal(Marginal):
     @cached_property
     def mean(self) -> Tensor:
         def update(part: _Part) -> Tensor:
-            means = self.process.solver.whitened_weights(part.projection).mT @ self.process.whitened
+            means = self.process.update(part.projection)
             index = part.outputs[(None,) * (means.ndim - part.outputs.ndim)]
             means = means[(None,) * (index.ndim - means.ndim)]
             return (part.coefficient * means.take_along_dim(index, dim=-1)).flatten(-2)
