@@ -11,8 +11,8 @@ import torch
 from skfem.helpers import dot, grad
 
 import pn_torch as pn
+from pn_torch.methods.pde import Dirichlet, Initial, Neumann, Robin
 from pn_torch.operators import Directional, Identity, Laplacian, Partial
-from pn_torch.pde import Dirichlet, Initial, Neumann, Robin
 
 dx, dy, POISSON = Partial(0), Partial(1), -Laplacian()
 LINE, SQUARE, CUBE = (pn.Uniform([0] * d, [1] * d) for d in (1, 2, 3))

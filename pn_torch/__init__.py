@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pn_torch import kernels, losses, operators, test_functions
-    from pn_torch.acquisition import (
+    from pn_torch.design.acquisition import (
         optimal_design,
         qAOptimality,
         qBayesRisk,
@@ -21,16 +21,16 @@ if TYPE_CHECKING:
         qSimulated,
         qUncertaintySampling,
     )
-    from pn_torch.criteria import FiniteProblem, SimulatedProblem
+    from pn_torch.design.criteria import FiniteProblem, SimulatedProblem
     from pn_torch.embeddings import (
         embedding_method,
         kernel_mean,
         kernel_variance,
         register_embedding,
     )
-    from pn_torch.estimate import Result
     from pn_torch.evidence import Evidence, log_evidence
     from pn_torch.functionals import Evaluation, Functional, Integral
+    from pn_torch.inference import Result
     from pn_torch.measures import (
         Empirical,
         Gaussian,
@@ -42,6 +42,17 @@ if TYPE_CHECKING:
         UniformSphere,
         as_measure,
     )
+    from pn_torch.methods.evidence import LogGP, SquareRootGP
+    from pn_torch.methods.pde import (
+        Condition,
+        Dirichlet,
+        Initial,
+        Neumann,
+        PDESolution,
+        Robin,
+        boundary_of,
+        solve_pde,
+    )
     from pn_torch.models import (
         FunctionalGP,
         IntegratedModel,
@@ -52,21 +63,10 @@ if TYPE_CHECKING:
         PolynomialMean,
         posterior_of,
     )
-    from pn_torch.models.warped import LogGP, SquareRootGP
     from pn_torch.multi_fidelity import (
         integrate_multi_fidelity,
         integrate_multi_fidelity_data,
         integrate_multilevel,
-    )
-    from pn_torch.pde import (
-        Condition,
-        Dirichlet,
-        Initial,
-        Neumann,
-        PDESolution,
-        Robin,
-        boundary_of,
-        solve_pde,
     )
     from pn_torch.quadrature import integrate, integrate_data, integrate_model
     from pn_torch.study import IntegrandError, JournalError, Study, Trial
@@ -141,8 +141,8 @@ __all__ = [
 
 # The modules that the names above come from, lowest layer first.
 _HOMES = (
-    "measures functionals embeddings models models.warped criteria acquisition estimate study "
-    "quadrature multi_fidelity pde evidence"
+    "measures functionals embeddings models design.criteria design.acquisition inference "
+    "methods.evidence methods.pde study quadrature multi_fidelity evidence"
 )
 
 

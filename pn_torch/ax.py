@@ -29,11 +29,11 @@ from botorch.acquisition.input_constructors import acqf_input_constructor
 from scipy import stats
 from torch import Tensor
 
-from pn_torch import acquisition as acquisitions
 from pn_torch import measures
-from pn_torch.acquisition import DesignAcquisition, qBPN
-from pn_torch.estimate.result import Result
+from pn_torch.design import acquisition as acquisitions
+from pn_torch.design.acquisition import DesignAcquisition, qBPN
 from pn_torch.functionals import Functional
+from pn_torch.inference.result import Result
 from pn_torch.measures import Continuous, Measure, MeasureLike, Uniform, as_measure
 from pn_torch.models import FunctionalGP
 from pn_torch.quadrature import integrate_data

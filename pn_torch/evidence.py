@@ -7,9 +7,9 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any
 
-from pn_torch.estimate.evidence import Evidence
-from pn_torch.estimate.result import Result
+from pn_torch.inference.result import Result
 from pn_torch.measures import MeasureLike
+from pn_torch.methods.evidence.strategy import Evidence
 from pn_torch.study import Study
 
 __all__ = ["Evidence", "log_evidence"]

@@ -9,10 +9,10 @@ from typing import Any
 
 from botorch.utils.transforms import is_ensemble
 
-from pn_torch.estimate.inference import Inference
-from pn_torch.estimate.result import Result
-from pn_torch.estimate.table import as_table
 from pn_torch.functionals import Functional, as_functional
+from pn_torch.inference import Inference
+from pn_torch.inference.result import Result
+from pn_torch.inference.table import as_table
 from pn_torch.measures import MeasureLike, as_measure
 from pn_torch.models.view import posterior_of, training_data
 from pn_torch.study import Study

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import torch
 
 import pn_torch as pn
-from pn_torch.estimate.distribution import Distribution
-from pn_torch.estimate.strategy import Nodes, Strategy
+from pn_torch.inference.distribution import Distribution
+from pn_torch.inference.strategy import Nodes, Strategy
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,8 +17,8 @@ from elsewhere import elsewhere
 from gpytorch import kernels as gk
 
 import pn_torch as pn
-from pn_torch.estimate.integration import Integration
-from pn_torch.estimate.lattice import WithLattices
+from pn_torch.methods.dense.strategy import Integration
+from pn_torch.methods.lattice import WithLattices
 
 
 def square(t):

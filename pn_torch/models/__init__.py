@@ -1,10 +1,10 @@
 """BoTorch models that condition on functionals, and the read-only view of a user's model."""
 
+from pn_torch.gp.means import PolynomialMean
 from pn_torch.models.functional_gp import FunctionalGP
 from pn_torch.models.integrated import IntegratedModel
 from pn_torch.models.lattice import LatticeGP
 from pn_torch.models.linear import LinearRegression
-from pn_torch.models.means import PolynomialMean
 from pn_torch.models.multi_output import KroneckerGP, MultiOutputGP
 from pn_torch.models.view import as_process, posterior_of
 

@@ -21,20 +21,20 @@ from torch import Tensor
 
 from pn_torch import embeddings
 from pn_torch.functionals import Evaluation, Functional, as_functional, block_shape
+from pn_torch.gp.conditioned import Observation, condition
+from pn_torch.gp.means import PolynomialMean
+from pn_torch.gp.prior import Prior
+from pn_torch.gp.process import Marginal, Process
+from pn_torch.gp.repeats import check_agreement, first_rows
+from pn_torch.gp.tracked import Tracked
 from pn_torch.measures import MeasureLike
-from pn_torch.models.conditioned import Observation, condition
 from pn_torch.models.hyperparameters import (
     NoiseLikelihood,
     default_kernel,
     default_kernel_of,
     output_variances,
 )
-from pn_torch.models.means import PolynomialMean
 from pn_torch.models.normal import as_posterior
-from pn_torch.models.prior import Prior
-from pn_torch.models.process import Marginal, Process
-from pn_torch.models.repeats import check_agreement, first_rows
-from pn_torch.models.tracked import Tracked
 from pn_torch.tensors import (
     ArrayLike,
     as_points,

@@ -21,8 +21,8 @@ from torch import Tensor
 
 from pn_torch.embeddings import covariance
 from pn_torch.functionals import Functional
+from pn_torch.gp.means import PolynomialMean
 from pn_torch.kernels import ProductMaternKernel
-from pn_torch.models.means import PolynomialMean
 from pn_torch.tensors import EPS, TINY
 
 

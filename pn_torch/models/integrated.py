@@ -13,10 +13,10 @@ from botorch.utils.transforms import is_ensemble
 from torch import Tensor
 
 from pn_torch.functionals import Atom, Evaluation, Term
+from pn_torch.gp.combination import Combination, Member
+from pn_torch.gp.process import Process
 from pn_torch.measures import MeasureLike, Product, as_measure
-from pn_torch.models.combination import Combination, Member
 from pn_torch.models.normal import as_posterior
-from pn_torch.models.process import Process
 from pn_torch.models.view import as_process
 from pn_torch.tensors import as_points
 

@@ -12,17 +12,17 @@ from torch import Tensor
 
 from pn_torch import embeddings
 from pn_torch.functionals import Atom, Evaluation, Functional, Term, block_shape
+from pn_torch.gp.conditioned import Observation, condition
+from pn_torch.gp.means import known_mean
+from pn_torch.gp.prior import Prior
+from pn_torch.gp.process import Marginal, Process
+from pn_torch.gp.solvers.cholesky import MAX_DENSE
+from pn_torch.gp.solvers.circulant import CirculantSolver, eigenvalues, in_order
+from pn_torch.gp.solvers.dense import Projection
 from pn_torch.kernels import ShiftInvariantKernel
 from pn_torch.measures.lattice import lattice_positions
-from pn_torch.models.conditioned import Observation, condition
 from pn_torch.models.functional_gp import FunctionalGP
 from pn_torch.models.hyperparameters import log_normal, output_variances, scaled
-from pn_torch.models.means import known_mean
-from pn_torch.models.prior import Prior
-from pn_torch.models.process import Marginal, Process
-from pn_torch.solvers.cholesky import MAX_DENSE
-from pn_torch.solvers.circulant import CirculantSolver, eigenvalues, in_order
-from pn_torch.solvers.dense import Projection
 from pn_torch.tensors import ArrayLike, as_points, as_values, join
 
 

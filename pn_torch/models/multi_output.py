@@ -15,10 +15,8 @@ from torch import Tensor
 from pn_torch import embeddings
 from pn_torch.embeddings.outputs import components
 from pn_torch.functionals import Evaluation, Functional
-from pn_torch.kernels import LearntTaskKernel, SeparableKernel
-from pn_torch.kernels.tasks import as_task_kernel
-from pn_torch.models.conditioned import Observation, condition
-from pn_torch.models.constants import (
+from pn_torch.gp.conditioned import Observation, condition
+from pn_torch.gp.constants import (
     CorrelatedMean,
     KernelWithConstants,
     OutputCovariance,
@@ -27,13 +25,15 @@ from pn_torch.models.constants import (
     level,
     moments,
 )
+from pn_torch.gp.kronecker import Kronecker, is_separable
+from pn_torch.gp.means import PolynomialMean
+from pn_torch.gp.prior import Prior
+from pn_torch.gp.process import Process
+from pn_torch.gp.windows import Windows, neighbourhoods
+from pn_torch.kernels import LearntTaskKernel, SeparableKernel
+from pn_torch.kernels.tasks import as_task_kernel
 from pn_torch.models.functional_gp import FunctionalGP
 from pn_torch.models.hyperparameters import NoiseLikelihood, default_kernel, scaled
-from pn_torch.models.kronecker import Kronecker, is_separable
-from pn_torch.models.means import PolynomialMean
-from pn_torch.models.prior import Prior
-from pn_torch.models.process import Process
-from pn_torch.models.windows import Windows, neighbourhoods
 from pn_torch.tensors import (
     ArrayLike,
     as_count,

@@ -17,8 +17,8 @@ from linear_operator.operators import (
 )
 from torch import Tensor
 
-from pn_torch.models.process import Marginal, check_proper
-from pn_torch.solvers.cholesky import MAX_TRIES, cholesky
+from pn_torch.gp.process import Marginal, check_proper
+from pn_torch.gp.solvers.cholesky import MAX_TRIES, cholesky
 
 
 class _Covariance(DenseLinearOperator):

@@ -27,12 +27,12 @@ from pn_torch.embeddings.outputs import Component, entries
 from pn_torch.embeddings.pair import Pair
 from pn_torch.embeddings.registry import embed_forward
 from pn_torch.functionals import Evaluation, Functional, Term
-from pn_torch.models.combination import Combination, Member, per_output
-from pn_torch.models.conditioned import Conditioned, Observation
-from pn_torch.models.prior import Prior
-from pn_torch.models.process import Process
+from pn_torch.gp.combination import Combination, Member, per_output
+from pn_torch.gp.conditioned import Conditioned, Observation
+from pn_torch.gp.prior import Prior
+from pn_torch.gp.process import Process
+from pn_torch.gp.solvers.cholesky import check_size
 from pn_torch.models.transforms import input_map, outcome_map
-from pn_torch.solvers.cholesky import check_size
 from pn_torch.tensors import tensors_in
 
 

@@ -12,11 +12,11 @@ from botorch.models.model import ModelList
 from torch import Tensor
 
 from pn_torch.functionals import Evaluation, Functional, as_functional
+from pn_torch.gp.combination import side_by_side
+from pn_torch.gp.process import Marginal, Process
+from pn_torch.gp.tracked import Tracked
 from pn_torch.measures import MeasureLike
-from pn_torch.models.combination import side_by_side
-from pn_torch.models.process import Marginal, Process
 from pn_torch.models.stock import StockModel
-from pn_torch.models.tracked import Tracked
 
 
 def as_process(model: Any) -> Process:

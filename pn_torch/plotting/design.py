@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from torch import Tensor
 
-from pn_torch.acquisition.space import as_space, candidates
+from pn_torch.design.acquisition.space import as_space, candidates
 from pn_torch.measures import Empirical, Measure, MeasureLike, UniformSphere
 from pn_torch.tensors import ArrayLike, as_count, as_points
 

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from pn_torch.functionals import Evaluation
 from pn_torch.measures import MeasureLike
+from pn_torch.methods.pde.nodes import as_box
 from pn_torch.models import posterior_of
-from pn_torch.pde.nodes import as_box
 from pn_torch.tensors import ArrayLike, as_tensor
 
 

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from scipy import stats
 from torch import Tensor
 
-from pn_torch.estimate import Result
 from pn_torch.functionals import Evaluation
+from pn_torch.inference import Result
 from pn_torch.measures import Measure, MeasureLike, UniformSphere, as_measure
 from pn_torch.models import posterior_of
 from pn_torch.tensors import ArrayLike, as_tensor

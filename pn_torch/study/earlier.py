@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from pn_torch.models.repeats import first_rows
+from pn_torch.gp.repeats import first_rows
 from pn_torch.study.ledger import DONE, Ledger
 from pn_torch.study.schedule import Schedule, Values
 from pn_torch.tensors import ArrayLike, as_tensor

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from pn_torch.estimate.strategy import Strategy
+from pn_torch.inference.strategy import Strategy
 from pn_torch.measures import Measure
 from pn_torch.study.journal import Record
 from pn_torch.tensors import EPS

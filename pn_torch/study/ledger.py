@@ -7,7 +7,7 @@ from bisect import bisect_left
 import numpy as np
 import torch
 
-from pn_torch.estimate.strategy import History, Nodes
+from pn_torch.inference.strategy import History, Nodes
 from pn_torch.study.journal import Record
 from pn_torch.tensors import EPS
 

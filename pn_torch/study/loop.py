@@ -15,7 +15,7 @@ import numpy as np
 from filelock import Timeout
 from tqdm import tqdm
 
-from pn_torch.estimate.result import Result
+from pn_torch.inference.result import Result
 from pn_torch.study.ledger import PENDING
 from pn_torch.study.pool import Pool
 from pn_torch.study.schedule import Schedule, Values

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from pn_torch.estimate.result import Result
-from pn_torch.estimate.strategy import History, Strategy
+from pn_torch.inference.result import Result
+from pn_torch.inference.strategy import History, Strategy
 from pn_torch.study.header import describe, difference
 from pn_torch.study.journal import Journal, JournalError, Record
 from pn_torch.study.ledger import DONE, FAILED, PENDING, Ledger

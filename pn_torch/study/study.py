@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pn_torch.estimate.fidelities import MultiFidelity
-from pn_torch.estimate.inference import Inference
-from pn_torch.estimate.integration import Integration
-from pn_torch.estimate.lattice import WithLattices
-from pn_torch.estimate.result import Result
-from pn_torch.estimate.strategy import Strategy
+from pn_torch.inference import Inference
+from pn_torch.inference.result import Result
+from pn_torch.inference.strategy import Strategy
 from pn_torch.measures import MeasureLike, as_measure
+from pn_torch.methods.dense.strategy import Integration
+from pn_torch.methods.fidelities import MultiFidelity
+from pn_torch.methods.lattice import WithLattices
 from pn_torch.study.earlier import add
 from pn_torch.study.header import recorded_seed
 from pn_torch.study.ledger import DONE, FAILED, PENDING

@@ -1,7 +1,0 @@
-"""Design criteria: for Gaussian targets, for finite problems and for any simulated model."""
-
-from pn_torch.criteria.estimate import Estimate
-from pn_torch.criteria.finite import FiniteProblem
-from pn_torch.criteria.simulated import SimulatedProblem
-
-__all__ = ["Estimate", "FiniteProblem", "SimulatedProblem"]

@@ -1,0 +1,1 @@
+"""Where to evaluate: the design criteria, and the acquisition functions over them."""

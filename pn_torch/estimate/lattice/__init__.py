@@ -1,5 +1,0 @@
-"""Large budgets: a dense fit on the first nodes, and shifted lattices for the rest."""
-
-from pn_torch.estimate.lattice.strategy import WithLattices
-
-__all__ = ["WithLattices"]

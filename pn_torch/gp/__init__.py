@@ -1,0 +1,1 @@
+"""Gaussian processes as mathematics: solvers, processes and means, without BoTorch."""

@@ -1,0 +1,157 @@
+"""A process given observed functionals."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pn_torch.functionals import Functional
+from pn_torch.gp.process import Marginal, Process
+from pn_torch.gp.solvers.cholesky import check_size, cholesky
+from pn_torch.gp.solvers.dense import DenseSolver, Fit, Projection
+from pn_torch.tensors import TensorTree, join
+
+
+@dataclass(frozen=True, eq=False)
+class Observation(TensorTree):
+    """Values of a functional's ``n`` components.
+
+    Attributes:
+        functional: What was observed.
+        values: ``[batch] x n``. ``None`` stands for values not yet seen, which leave the mean
+            as it is and shrink the covariance as real ones would.
+        noise: ``[batch] x n`` noise variances.
+        process_noise: Whether the process's own noise is added to ``noise``.
+        noise_covariance: ``[batch] x n x n``, for noise that is correlated.
+    """
+
+    functional: Functional
+    values: Tensor | None = None
+    noise: Tensor | float = 0.0
+    process_noise: bool = True
+    noise_covariance: Tensor | None = None
+
+
+class Conditioned(Process):
+    """``base`` given an observation, by a dense solve. The base may be any process.
+
+    Attributes:
+        base: The process before the observations.
+        observed: Their marginal under ``base``.
+        solver: The factorisation of their covariance, with the noise.
+    """
+
+    def __init__(self, base: Process, observation: Observation) -> None:
+        self.base, self.dim = base, base.dim
+        self.num_outputs, self.noise = base.num_outputs, base.noise
+        self.observed = base(observation.functional)
+        covariance, noise, self.residual = _system(self.observed, observation)
+        factor = cholesky(covariance, self.observed.prior_variance + noise, noise=noise)
+        self.solver = DenseSolver(factor, self.observed.basis)
+
+    def extend(self, observation: Observation) -> Conditioned:
+        """The process given ``q`` more components, in O(n^2 q)."""
+        added = self.base(observation.functional)
+        covariance, noise, residual = _system(added, observation, self.residual.shape[-1])
+        new = copy.copy(self)
+        vars(new).pop("fit", None)
+        new.observed = self.base(Functional.stack(self.observed.functional, added.functional))
+        new.residual = join([self.residual, residual], dim=-1, event_dims=1)
+        cross, scale = self.observed.cross(added), added.prior_variance + noise
+        new.solver = self.solver.extend(cross, covariance, added.basis, scale, noise)
+        return new
+
+    @cached_property
+    def fit(self) -> Fit:
+        """The observed values, solved."""
+        return self.solver.fit(self.residual.unsqueeze(-1))
+
+    def log_likelihood(self) -> Tensor:
+        """The ``[batch]`` log density of the observed values, with any that ``base`` has seen."""
+        earlier = self.base.log_likelihood() if hasattr(self.base, "log_likelihood") else 0.0
+        return earlier + self.solver.log_likelihood(self.fit)
+
+    def __call__(self, functional: Functional) -> ConditionedMarginal:
+        return self.update(self.base(functional))
+
+    def update(self, before: Marginal) -> ConditionedMarginal:
+        """The posterior of a marginal of ``base``, which keeps what it has already computed."""
+        return ConditionedMarginal(self, before)
+
+
+def condition(process: Process, observation: Observation) -> Process:
+    """``process`` given ``observation``, reusing its factorisation if it has a dense one."""
+    if not observation.functional.size(process.num_outputs):
+        return process
+    if isinstance(process, Conditioned):
+        return process.extend(observation)
+    return Conditioned(process, observation)
+
+
+def _system(marginal: Marginal, seen: Observation, earlier: int = 0) -> tuple[Tensor, ...]:
+    """An observation's covariance, its noise variances, and its values less their mean."""
+    check_size(earlier + marginal.mean.shape[-1], marginal.basis.shape[:-2])
+    covariance = marginal.cross(marginal)
+    if seen.noise_covariance is not None:
+        covariance = covariance + seen.noise_covariance
+    noise = marginal.sampling_error.square().sum(-1) + seen.noise
+    noise = noise + marginal.noise if seen.process_noise else noise
+    batch = np.broadcast_shapes(covariance.shape[:-2], noise.shape[:-1])
+    residual = (
+        noise.new_zeros(noise.shape[-1]) if seen.values is None else seen.values - marginal.mean
+    )
+    return covariance.expand(*batch, -1, -1), noise, residual
+
+
+class ConditionedMarginal(Marginal):
+    """A functional under a :class:`Conditioned` process."""
+
+    process: Conditioned
+
+    def __init__(self, process: Conditioned, before: Marginal) -> None:
+        super().__init__(process, before.functional, max(before.method, process.observed.method))
+        self.before = before
+
+    @cached_property
+    def _observed_cross(self) -> Tensor:
+        return self.process.observed.cross(self.before)
+
+    @cached_property
+    def projection(self) -> Projection:
+        """What the observations explain of this functional."""
+        return self.process.solver.project(self._observed_cross, self.before.basis)
+
+    @cached_property
+    def mean(self) -> Tensor:
+        fit = self.process.fit
+        update = torch.einsum("...nt,...n->...t", self._observed_cross, fit.dual.squeeze(-1))
+        return self.before.mean + (self.before.basis @ fit.coefficients).squeeze(-1) + update
+
+    @property
+    def basis(self) -> Tensor:
+        return self.process.solver.undetermined(self.before.basis)
+
+    @property
+    def prior_variance(self) -> Tensor:
+        return self.before.prior_variance
+
+    def cross(self, other: Marginal | None) -> Tensor:
+        if other is None:
+            return self.before.cross(None) - self.projection.reduction()
+        if other is self and self.projection.explained.shape[-1] == 1:
+            return self.cross(None).unsqueeze(-1)  # a batch of 1 x n x 1 products is slow
+        assert isinstance(other, ConditionedMarginal)
+        return self.before.cross(other.before) - self.projection.reduction(other.projection)
+
+    @property
+    def weights(self) -> Tensor:
+        new = self.process.solver.weights(self.projection)
+        earlier = self.process.observed.weights
+        if not earlier.shape[-1]:
+            return new
+        return join([self.before.weights - new @ earlier, new], dim=-1)

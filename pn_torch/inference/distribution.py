@@ -1,0 +1,97 @@
+"""The distribution that a result describes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from scipy.special import stdtr, stdtrit
+from torch import Tensor
+
+from pn_torch.gp.process import check_proper
+from pn_torch.gp.solvers.cholesky import MAX_TRIES, cholesky
+
+
+def t_factor(dof: float) -> float:
+    """The half-width of a standard Student-t variable's 95% interval."""
+    return float(stdtrit(dof, 0.975))
+
+
+@dataclass(frozen=True, eq=False)
+class Distribution:
+    """A multivariate Student-t distribution, or an equal mixture of ``K`` of them.
+
+    Attributes:
+        center: ``[batch] x m``, or ``[batch] x K x m`` for a mixture.
+        spread: The squared scales, of the same shape. They may be infinite.
+        matrix: Computes the ``... x m x m`` scale matrices, whose diagonal is ``spread``.
+            ``None`` means uncorrelated outputs.
+        dof: The degrees of freedom; infinite for a Gaussian.
+        mixture: Whether the last batch dimension holds the members of a mixture.
+    """
+
+    center: Tensor
+    spread: Tensor
+    matrix: Callable[[], Tensor] | None = None
+    dof: float = math.inf
+    mixture: bool = False
+
+    @property
+    def _inflation(self) -> float:
+        """The variance of a standard Student-t variable."""
+        return 1 / (1 - 2 / self.dof) if self.dof > 2 else math.inf
+
+    @property
+    def half_width(self) -> Tensor:
+        """That of the 95% interval, without a graph; each member's, for a mixture."""
+        return t_factor(self.dof) * self.spread.detach().sqrt()
+
+    def scale_matrix(self) -> Tensor:
+        return torch.diag_embed(self.spread) if self.matrix is None else self.matrix()
+
+    def mean(self) -> Tensor:
+        return self.center.mean(-2) if self.mixture else self.center
+
+    def variance(self) -> Tensor:
+        within = torch.where(self.spread > 0, self.spread * self._inflation, 0.0)
+        return within.mean(-2) + self.center.var(-2, correction=0) if self.mixture else within
+
+    def covariance(self) -> Tensor:
+        matrix = self.scale_matrix()
+        within = torch.where(matrix != 0, matrix * self._inflation, 0.0)
+        if not self.mixture:
+            return within
+        deviations = self.center - self.center.mean(-2, keepdim=True)
+        return within.mean(-3) + deviations.mT @ deviations / deviations.shape[-2]
+
+    def quantile(self, p: float) -> Tensor:
+        own = self.center + float(stdtrit(self.dof, p)) * self.spread.sqrt()
+        if not self.mixture:
+            return own
+        # The mixture's quantile lies between those of its members.
+        lower, upper = own.detach().amin(-2), own.detach().amax(-2)
+        for _ in range(60):
+            middle = (lower + upper) / 2
+            z = ((middle.unsqueeze(-2) - self.center) / self.spread.sqrt()).detach()
+            below = z.new_tensor(stdtr(self.dof, z.cpu().numpy())).mean(-2) < p
+            lower, upper = middle.where(below, lower), upper.where(below, middle)
+        return (lower + upper) / 2
+
+    def rsample(self, shape: Sequence[int]) -> Tensor:
+        check_proper(self.spread)
+        noise = torch.randn(*shape, *self.center.shape).to(self.center)
+        if self.matrix is None:
+            noise = noise * self.spread.sqrt()
+        else:
+            root = cholesky(self.matrix(), tries=MAX_TRIES)
+            noise = torch.einsum("...ij,...j->...i", root, noise)
+        if math.isfinite(self.dof):
+            chi2 = torch.distributions.Chi2(noise.new_tensor(self.dof)).sample(noise.shape[:-1])
+            noise = noise * (self.dof / chi2).sqrt().unsqueeze(-1)
+        draws = self.center + noise
+        if not self.mixture:
+            return draws
+        member = torch.randint(draws.shape[-2], (*draws.shape[:-2], 1, 1), device=draws.device)
+        return draws.take_along_dim(member, dim=-2).squeeze(-2)

@@ -1,0 +1,150 @@
+"""What every entry point returns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from pn_torch.embeddings import Method
+from pn_torch.gp.process import Marginal
+from pn_torch.inference.distribution import Distribution
+
+_PRINTED_ROWS = 8
+_WINDOWED = (
+    "This is approximate: each output used only the values of its most correlated neighbours. "
+    "The variance is the true error of that rule."
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """One distribution over ``[batch] x m`` integrals, and how it was reached.
+
+    ``mean``, ``variance``, ``covariance``, ``interval`` and ``rsample`` all describe that
+    distribution, with its heavy tails and any allowance for a wrong model or an approximation.
+
+    Attributes:
+        distribution: The distribution itself.
+        model: The most probable fitted GP.
+        X: The nodes, ``n x d``.
+        Y: The values there, ``n x m``.
+        model_variance: The GP's own share of the variance.
+        method: How the integral was computed, such as ``"closed form"`` or ``"discretised"``.
+        converged: Whether a tolerance was asked for and met.
+        reason: Why the run stopped, if there was one.
+        flags: Plain-language cautions. An empty tuple means that nothing looked wrong.
+        diagnostics: Details of the fit, by name.
+        name: What the numbers are, for printing.
+        rule: Computes :attr:`weights`.
+    """
+
+    distribution: Distribution
+    model: Any
+    X: Tensor | None
+    Y: Tensor | None
+    model_variance: Tensor
+    method: str
+    converged: bool = False
+    reason: str = ""
+    flags: tuple[str, ...] = ()
+    diagnostics: Mapping[str, Any] = field(default_factory=dict)
+    name: str = "Integral"
+    rule: Callable[[], Tensor] | None = None
+
+    @classmethod
+    def of(cls, marginal: Marginal, model: Any, mixture: bool = False, **fields: Any) -> Result:
+        """The result that is exactly a Gaussian marginal, or the mixture over its last batch."""
+        center = marginal.mean.expand_as(marginal.variance)
+        distribution = Distribution(
+            center, marginal.variance, _Read(marginal, "covariance"), mixture=mixture
+        )
+        own = Distribution(center, marginal.model_variance.expand_as(center), mixture=mixture)
+        fields = {"X": None, "Y": None, "method": str(marginal.method), **fields}
+        if marginal.method is Method.WINDOWED:
+            fields = {"flags": (_WINDOWED,), **fields}
+        rule = _Read(marginal, "weights")
+        return cls(distribution, model, model_variance=own.variance(), rule=rule, **fields)
+
+    @cached_property
+    def mean(self) -> Tensor:
+        """The estimate, ``[batch] x m``."""
+        return self.distribution.mean()
+
+    @cached_property
+    def variance(self) -> Tensor:
+        """``[batch] x m``. It is infinite when the data say too little."""
+        return self.distribution.variance()
+
+    @property
+    def stddev(self) -> Tensor:
+        """``[batch] x m``."""
+        return self.variance.sqrt()
+
+    @cached_property
+    def covariance(self) -> Tensor:
+        """``[batch] x m x m``, computed on demand."""
+        return self.distribution.covariance()
+
+    def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
+        """The central interval with probability ``level``, as two ``[batch] x m`` tensors."""
+        if not 0 < level < 1:
+            raise ValueError(f"level must lie between 0 and 1, as 0.95 does, but is {level}.")
+        quantile = self.distribution.quantile
+        return quantile((1 - level) / 2), quantile((1 + level) / 2)
+
+    def rsample(self, shape: int | Sequence[int] = ()) -> Tensor:
+        """``shape x [batch] x m`` draws, from torch's generator."""
+        return self.distribution.rsample((shape,) if isinstance(shape, int) else tuple(shape))
+
+    @cached_property
+    def weights(self) -> Tensor:
+        """``[batch] x m x N`` quadrature weights on the ``N`` observed values, outputs fastest.
+
+        With an unknown or zero prior mean, ``weights @ Y.flatten()`` is ``mean``.
+        """
+        if self.rule is None:
+            raise ValueError(f"This estimate ({self.method}) is not a weighted sum of the values.")
+        return self.rule()
+
+    @property
+    def worst_case_error(self) -> Tensor:
+        """The rule's largest error over the unit ball of the model's kernel's Hilbert space."""
+        return self.model_variance.sqrt()
+
+    def __repr__(self) -> str:
+        columns = [t.detach().flatten().tolist() for t in (self.mean, *self.interval(0.95))]
+        count = len(columns[0])
+        lines = []
+        for i, row in enumerate(list(zip(*columns))[:_PRINTED_ROWS]):
+            mean, lower, upper = _rounded(*row)
+            label = self.name if count == 1 else f"{self.name} {i}"
+            lines.append(f"{label}: {mean}, 95% interval [{lower}, {upper}]")
+        if count > _PRINTED_ROWS:
+            lines.append(f"... and {count - _PRINTED_ROWS:,} more")
+        nodes = 0 if self.X is None else self.X.shape[-2]  # a PDE's solution has seen no values
+        details = [f"{nodes:,} evaluations"] if nodes else []
+        lines.append("; ".join([*details, self.method, *filter(None, [self.reason])]))
+        return "\n".join([*lines, *(f"Caution: {flag}" for flag in self.flags)])
+
+
+@dataclass(frozen=True)
+class _Read:
+    """Reads an attribute on demand. Unlike a lambda, it can be pickled."""
+
+    source: Any
+    name: str
+
+    def __call__(self) -> Tensor:
+        return getattr(self.source, self.name)
+
+
+def _rounded(mean: float, lower: float, upper: float) -> list[str]:
+    """The three numbers, with enough digits to show two of the interval's width."""
+    size, width = max(abs(lower), abs(upper)), upper - lower
+    digits = math.ceil(math.log10(size / width)) + 2 if 0 < width < math.inf else 6
+    return [f"{x:#.{min(max(digits, 3), 17)}g}".rstrip(".") for x in (mean, lower, upper)]

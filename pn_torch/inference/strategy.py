@@ -1,0 +1,103 @@
+"""What a study needs of a method: where to evaluate next, and what the values say."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pn_torch.inference.result import Result
+from pn_torch.measures import Measure
+
+
+class Nodes(NamedTuple):
+    """``n x d`` points, and for each the index of the simulator that evaluates it."""
+
+    X: Tensor
+    source: Tensor
+
+    @classmethod
+    def of(cls, X: Tensor) -> Nodes:
+        """Points for a run with one simulator."""
+        return cls(X, X.new_zeros(len(X), dtype=torch.long))
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """The state of a run, in the order in which its nodes were handed out.
+
+    Attributes:
+        done: The ``n`` nodes that have values.
+        Y: Their ``n x m`` values.
+        Yvar: The values' noise variances, if any were given.
+        pending: Nodes that are being evaluated.
+        failed: Nodes that gave no value.
+        precision: The relative rounding of the values as they arrived.
+    """
+
+    done: Nodes
+    Y: Tensor
+    Yvar: Tensor | None
+    pending: Nodes
+    failed: Nodes
+    precision: float
+
+    @property
+    def taken(self) -> Nodes:
+        """Every node so far: the done ones, then the pending and the failed."""
+        return Nodes(*map(torch.cat, zip(self.done, self.pending, self.failed)))
+
+
+class Strategy(ABC):
+    """A method that a study can run. Its answers depend only on its settings and the history.
+
+    A journal records ``kind``, ``seed``, the measure and the number of simulators, and refuses
+    to resume with others.
+
+    Attributes:
+        measure: What is integrated against.
+        seed: Fixes every random choice.
+        costs: The cost of one evaluation of each simulator, in the units of the budget.
+        kind: What the values mean, such as ``"integral"`` or ``"log evidence"``.
+        log_values: Whether each value is one logarithm, which may be minus infinity. Otherwise
+            it is ``m`` finite numbers.
+    """
+
+    measure: Measure
+    seed: int
+    costs: tuple[float, ...]
+    kind: ClassVar[str] = "integral"
+    log_values: ClassVar[bool] = False
+
+    @property
+    def adaptive(self) -> bool:
+        """Whether :meth:`propose` reads the values.
+
+        If not, it is shown every node that has not failed as pending, so that its nodes do not
+        depend on when values arrive.
+        """
+        return True
+
+    @property
+    def noisy(self) -> bool:
+        """Whether noise is learnt, so that one node may have different values."""
+        return False
+
+    @abstractmethod
+    def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
+        """The next stage: nodes that are worth evaluating before the next look at the result.
+
+        Args:
+            history: The run so far, in which any node may still be pending. None of its nodes
+                may be proposed again.
+            least: How many nodes are wanted now. Fewer come only if the budget or a finite
+                support allows no more, and none at all end the run.
+            remaining: The budget that is neither spent nor pending, if there is a budget.
+        """
+
+    @abstractmethod
+    def estimate(self, history: History) -> Result:
+        """The result from the values so far."""

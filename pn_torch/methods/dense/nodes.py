@@ -1,0 +1,91 @@
+"""The default nodes: optimised together, before any value is seen."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from gpytorch.means import Mean
+from torch import Tensor
+
+from pn_torch.design.acquisition import optimal_design, qBayesRisk
+from pn_torch.design.acquisition.space import candidates, nearest
+from pn_torch.embeddings import Method
+from pn_torch.gp.repeats import is_new
+from pn_torch.inference.families import families
+from pn_torch.inference.rule import affordable
+from pn_torch.measures import Gaussian, Measure, Mixture, Product, Uniform, UniformSphere
+from pn_torch.models import FunctionalGP
+from pn_torch.tensors import map_tensors
+
+# The most nodes that are moved together, and the most that are chosen one at a time.
+_JOINT, _GREEDY = 512, 2048
+
+# Each coordinate moves by up to this share of the gap to its neighbour.
+_SHAKE = 0.2
+
+
+def default_nodes(
+    measure: Measure, taken: Tensor, count: int, seed: int, mean: Mean | None = None
+) -> Tensor:
+    """``count`` nodes beside ``taken``; fewer if a finite support has no more.
+
+    They minimise the integral's variance under a product Matérn-3/2 prior in the measure's
+    standard coordinates, or under the Sobolev kernel on the sphere. An unknown ``mean`` in those
+    coordinates replaces the constant, and the nodes are then left at its optimum.
+    """
+    measure = map_tensors(measure, Tensor.detach)
+    total = len(taken) + count
+    pool = candidates(measure, max(4096, 4 * total), seed)
+    pool = pool[is_new(pool, taken)]
+    if len(pool) <= count or total > _GREEDY:
+        return pool[:count]
+    # Integrands tend to grow in a Gaussian's tails, which a stationary prior does not expect.
+    # Too few nodes to fit a quadratic act as a plain average, and must stay representative.
+    wider = partial(_widened, factor=1 + 0.3 * min(1, total / measure.dim**2) / measure.dim**0.5)
+    space, earlier = _map_parts(measure.standard(), wider), measure.standardize(taken)
+    kernel = families(space, earlier, charts=False)[not isinstance(space, UniformSphere)].kernel()
+    target = affordable(kernel, space, max(1024, 2 * total), Method.SCALE_MIXTURE)
+    prior = FunctionalGP(earlier[:0], earlier[:0, :1], covar_module=kernel, mean_module=mean)
+    risk = qBayesRisk(prior, target, X_pending=earlier)
+    steps = 0 if total > _JOINT else 100 if total <= 128 else 50 if total <= 256 else 25
+    inside = _map_parts(space, partial(_inside, margin=0.25 / total))
+    Z = optimal_design(risk, inside, count, seed=seed, maxiter=steps)
+    Z = nearest(inside, _shaken(Z, earlier, seed)) if mean is None else Z
+    X = nearest(measure, measure.unstandardize(Z))
+    # Rounding can merge nodes, or put one back on a point of a finite support that is taken.
+    X = torch.cat([X, pool])
+    return X[is_new(X, taken)][:count]
+
+
+def _map_parts(measure: Measure, function: Callable[[Measure], Measure]) -> Measure:
+    """``measure`` with ``function`` applied to each factor of a product and part of a mixture."""
+    if isinstance(measure, Product):
+        return Product(*(_map_parts(factor, function) for factor in measure.factors))
+    if isinstance(measure, Mixture):
+        return Mixture(measure.weights, [_map_parts(part, function) for part in measure.components])
+    return function(measure)
+
+
+def _widened(part: Measure, factor: float) -> Measure:
+    return Gaussian(part.mean, factor**2 * part.covariance) if isinstance(part, Gaussian) else part
+
+
+def _inside(part: Measure, margin: float) -> Measure:
+    """A box shrinks, because an integrand may be infinite on its faces."""
+    if isinstance(part, Uniform):
+        return Uniform(*part.bounds.lerp(part.bounds.flip(0), margin))
+    return part
+
+
+def _shaken(Z: Tensor, earlier: Tensor, seed: int) -> Tensor:
+    """On evenly spaced nodes, a fast oscillation would pass for a slow one."""
+    ordered, order = torch.cat([Z, earlier]).sort(0)
+    if len(ordered) < 2:
+        return Z
+    gaps = ordered.diff(dim=0)
+    gaps = torch.minimum(torch.cat([gaps[:1], gaps]), torch.cat([gaps, gaps[-1:]]))
+    moves = Z.new_tensor(np.random.default_rng(seed).uniform(-_SHAKE, _SHAKE, Z.shape))
+    return Z + moves * torch.empty_like(gaps).scatter(0, order, gaps)[: len(Z)]

@@ -1,0 +1,124 @@
+"""Batches of nodes that find a warped model's peaks and pin down its integral."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial, singledispatch
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.special import log_ndtr
+
+from pn_torch.design.acquisition.greedy import rank_one_greedy
+from pn_torch.design.acquisition.risk import qBayesRisk
+from pn_torch.gp.conditioned import Conditioned
+from pn_torch.gp.repeats import is_new
+from pn_torch.measures import Measure
+from pn_torch.methods.evidence import LogGP, WarpedGP
+from pn_torch.methods.evidence.depth import bulk_depth
+from pn_torch.methods.evidence.importance import concentrate, thin, weighted
+from pn_torch.methods.evidence.warped import latent_at
+from pn_torch.models import FunctionalGP
+
+_PARTICLES, _TARGET = 2048, 256
+
+# Standard deviations of optimism, the most that it adds in bulk depths, and the scouts' tempering.
+_OPTIMISM, _CEILING, _HEAT = 2.0, 0.3, 0.15
+
+# Once the best nodes predict each other to this many nats, more turns go to optimism.
+_KNOWN = 0.05
+
+
+class Aim(NamedTuple):
+    """Lower the variance of the integral of a latent GP, under weights that :class:`Aims` gives.
+
+    Attributes:
+        model: The latent GP.
+        noise: Maps points to the noise variances of what an evaluation tells about it.
+    """
+
+    model: FunctionalGP
+    noise: Callable[[Tensor], Tensor] | float = 0.0
+
+
+class Aims(NamedTuple):
+    """``F`` aims, their ``N x F`` log weights at ``N x d`` points, and their order of turns."""
+
+    each: Sequence[Aim]
+    log_weights: Callable[[Tensor], Tensor]
+    turns: Sequence[int]
+
+
+@torch.no_grad()
+def peak_design(model: WarpedGP, measure: Measure, n: int, pending: Tensor, seed: int) -> Tensor:
+    """At most ``n`` new nodes, which take turns among the model's aims.
+
+    The linearised variance alone would never leave the first peak that it finds. Fewer nodes
+    come if a finite support has no more where the weights are.
+    """
+    aims, first = _aims(model), len(model.train_X) + len(pending)
+    particles = concentrate(measure, aims.log_weights, _PARTICLES, seed)
+    shares = (aims.log_weights(particles.X) + particles.log_weights.unsqueeze(-1)).softmax(0)
+    X = pending
+    for k, count in Counter(aims.turns[(first + i) % len(aims.turns)] for i in range(n)).items():
+        rows, weights = thin(shares[:, k], max(_TARGET, 4 * count))
+        target, (latent, noise) = weighted(particles.X[rows], weights), aims.each[k]
+        pool = target.points[is_new(target.points, torch.cat([model.train_X, X]))]
+        if len(pool):
+            acqf = qBayesRisk(latent, target, X_pending=X, noise=noise)
+            X = torch.cat([X, rank_one_greedy(acqf, pool, min(count, len(pool)))])
+    return X[len(pending) :]
+
+
+@singledispatch
+def _aims(model: WarpedGP) -> Aims:
+    """For the square root: the integral's own weights |g|, and their upper bound."""
+
+    def log_weights(X: Tensor) -> Tensor:
+        mean, stddev = latent_at(model.base, X)
+        return torch.stack([mean.abs(), mean.abs() + _OPTIMISM * stddev], dim=-1).log()
+
+    return Aims([Aim(model.base)] * 2, log_weights, (1, 0))
+
+
+@_aims.register
+def _log_aims(model: LogGP) -> Aims:
+    """Where f may be large, where it surely is, its wider surroundings, and its boundary."""
+    # Until the model knows its best nodes to a nat, tempering keeps a batch from clumping.
+    process = model.base.process()
+    assert isinstance(process, Conditioned)
+    best = model.base.train_Y[:, 0].argsort(descending=True)[: 2 * process.dim + 2]
+    doubt = process.solver.precision().diagonal()[best].median().clamp_min(1e-300).rsqrt().item()
+    cooling = max(bulk_depth(process.dim) / model.bulk, min(1 / doubt, 1.0))
+
+    def log_weights(X: Tensor) -> Tensor:
+        mean, stddev = latent_at(model.base, X)
+        scores = X.new_tensor([[_OPTIMISM], [0], [-1], [-_OPTIMISM]])
+        high, middle, low, lowest = model.unwarp(mean + scores * stddev)[0]
+        # The width of the interval for f, per unit of the latent GP.
+        width = (-(lowest - high).clamp_max(-1e-12).expm1() / stddev).log()
+        ceiling = low.clamp_min(0) + _CEILING * model.bulk
+        columns = [
+            cooling**0.5 * high.clamp_max(ceiling) + width,
+            cooling * low,
+            cooling * _HEAT * middle.minimum(low.clamp_min(0)),
+        ]
+        if model.support is not None:
+            columns.append(cooling * middle.minimum(low.clamp_min(0)) + model.log_doubt(X))
+        return (torch.stack(columns) + model.log_possible(X)).mT
+
+    each = [Aim(model.base)] * 3
+    turns = (1, 0, 1, 2) if doubt > _KNOWN else (0, 1, 0, 2)
+    if model.support is None:
+        return Aims(each, log_weights, turns)
+    boundary = Aim(model.support, partial(_sign_noise, model.support))
+    return Aims([*each, boundary], log_weights, [k for turn in turns for k in (turn, 3)])
+
+
+def _sign_noise(model: FunctionalGP, X: Tensor) -> Tensor:
+    """The noise with which a value of the GP would tell as much as its sign does."""
+    mean, stddev = latent_at(model, X)
+    z = (mean / stddev).clamp(-5, 5)
+    return stddev.square() * (2 * torch.pi * (log_ndtr(z) + log_ndtr(-z) + z * z).exp() - 1)

@@ -1,0 +1,207 @@
+"""One result from a dense fit and from values on lattices.
+
+The dense fit g gives one estimate. The lattices give two more: from f - g, with the integral of g
+added back, and from f alone. The better of those two is averaged with the first by their
+variances, so further evaluations do not make the result worse.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pn_torch.functionals import Evaluation
+from pn_torch.gp.kronecker import check_weights
+from pn_torch.inference.distribution import Distribution, t_factor
+from pn_torch.inference.result import Result
+from pn_torch.inference.strategy import History
+from pn_torch.measures import Empirical, Measure
+from pn_torch.methods.lattice.control_variate import ControlVariate
+from pn_torch.methods.lattice.nodes import SHIFTS, LatticeNodes, margin, whole_lattices
+from pn_torch.methods.lattice.rule import lattice_rule
+from pn_torch.tensors import EPS, TINY
+
+#: The variance is the sum of two estimates, each of which rests on a few squares.
+DOF = 8.0
+#: g costs O(d) for each pair of nodes, so it is subtracted at only so many coordinates.
+_CONTROLLED = 2**18
+#: A residual of more standard deviations than this shows something that the dense fit has missed.
+_SURPRISE = 6.0
+
+
+class LatticeEstimate:
+    """The combined estimate. Its attributes are in the ``unit`` of each of the ``m`` outputs.
+
+    Args:
+        dense: The result of the dense fit.
+        dense_rows: A mask of the rows of ``history.done`` that it has seen.
+        measure: What is integrated against.
+        history: The run.
+        nodes: The ``n`` lattice nodes.
+        rows: Their rows in ``history.done``, or -1 where g stands in for a missing value.
+        lattices: Their whole lattices.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        dense: Result,
+        dense_rows: Tensor,
+        measure: Measure,
+        history: History,
+        nodes: LatticeNodes,
+        rows: Tensor,
+        lattices: list[Tensor],
+    ) -> None:
+        self.dense, self.dense_rows, self.history = dense, dense_rows, history
+        self.nodes, self.rows, self.missing = nodes, rows, rows < 0
+        self.measure, self.mass = measure.normalized(), float(measure.mass)
+        self.origin = history.Y.median(0).values
+        self.range = (history.Y - self.origin).abs().amax(0)
+        self.unit = torch.where(self.range > 0, self.range, 1.0)
+
+        seen = history.Y[dense_rows]
+        noise = (history.precision * seen) ** 2 / 3
+        noise = noise if history.Yvar is None else noise + history.Yvar[dense_rows]
+        X = history.done.X[dense_rows]
+        self.g = ControlVariate(dense.model, X, seen - self.origin, noise, self.unit)
+        self.draws_error = self.g.sampling_variance(self.measure)
+
+        Y = self._scaled(history.Y[rows])
+        Y[self.missing] = self.g(nodes.X[self.missing])
+        self.plain = lattice_rule(Y, nodes.jacobian, lattices, measure.unit_dim)
+
+        reach = max(_CONTROLLED // (measure.dim * len(self.g.groups)), 4096)
+        near = whole_lattices(min(len(Y), reach), Y.device)
+        size = sum(map(len, near))
+        self.residual = Y[:size] - self.g(nodes.X[:size])
+        self.controlled = lattice_rule(self.residual, nodes.jacobian, near, measure.unit_dim)
+
+        inexact = self._inexact_integral()
+        #: Which outputs use the control variate.
+        self.control = self.controlled.spread + inexact < self.plain.spread
+        shifted = self.controlled.mean + self.g.mean(self.measure)[0]
+        mean = torch.where(self.control, shifted, self.plain.mean)
+        rules = (self.controlled, self.control), (self.plain, ~self.control)
+        self.model_error = torch.cat([rule.model_error * used for rule, used in rules])
+        self.error = torch.cat([self.model_error, *(rule.scatter * used for rule, used in rules)])
+
+        lower, upper = dense.interval(0.95)
+        dense_spread = ((upper - lower) / (2 * t_factor(DOF) * self.mass * self.unit)) ** 2
+        spread = self.error.square().sum(0) + inexact * self.control + self._gaps(dense_spread)
+        gap = self._scaled(dense.mean / self.mass) - mean
+        # The dense fit loses its say where the new values contradict it.
+        dense_spread = dense_spread.maximum(self._unforeseen()).maximum(gap**2 - 4 * spread)
+        #: The weight of the dense estimate.
+        self.share = spread / (spread + dense_spread).clamp_min(TINY)
+        self.mean = mean + self.share * gap
+        self.spread = (1 - self.share) * spread + self._floor(Y)
+
+    def _scaled(self, values: Tensor) -> Tensor:
+        return (values - self.origin) / self.unit
+
+    def _inexact_integral(self) -> Tensor:
+        """The variance of g's computed integral, whose sum is rounded as each value of g is."""
+        X = self.nodes.X[:32]
+        step = 1e-10 * (X.roll(1, 0) - X)
+        bend = self.g(X + step) - 2 * self.g(X) + self.g(X - step)
+        return bend.square().mean(0) + self.draws_error
+
+    def _gaps(self, dense_spread: Tensor) -> Tensor:
+        """The variance from g standing in for missing values. Its errors there need not cancel."""
+        if not self.missing.any():
+            return torch.zeros_like(self.unit)
+        X, weights = self.nodes.X[self.missing], self.nodes.jacobian[self.missing]
+        some = slice(None, None, len(X) // 256 + 1)
+        region = self.g.variance(Empirical(X[some], weights[some] + TINY))[0]
+        share = weights.sum() / self.nodes.jacobian.sum()
+        finite = dense_spread.nan_to_num(posinf=1.0)
+        return share**2 * (region + finite)
+
+    def _unforeseen(self) -> Tensor:
+        """The variance that the dense rule has from residuals that its model rules out."""
+        weighted = self.nodes.jacobian[: len(self.residual), None] * self.residual
+        worst = (weighted.abs() / weighted.norm(dim=0).clamp_min(TINY)).amax(-1).topk(32).indices
+        variance = self.g.variance(Evaluation(self.nodes.X[worst])) + self.g.noise
+        surprising = self.residual[worst] ** 2 > _SURPRISE**2 * variance
+        squares = (weighted[worst] * surprising).square().sum(0)
+        return squares / (len(weighted) * self.dense_rows.sum())
+
+    def _floor(self, Y: Tensor) -> Tensor:
+        """What no number of nodes removes: rounding, the margin, and the error of given draws."""
+        size = (self.origin / self.unit).abs() + self.nodes.jacobian @ Y.abs() / len(Y)
+        rounding = (self.history.precision + 4 * EPS) * size
+        edges = 2 * self.measure.unit_dim * margin(self.measure)
+        return rounding**2 + edges**2 + self.measure.has_draws * self.draws_error
+
+    def result(self) -> Result:
+        """The result, in the user's units."""
+        scale = self.mass * self.unit
+        # Equal values say nothing about the scale.
+        spread = torch.where(self.range > 0, self.spread * scale**2, torch.inf)
+        center = self.mass * self.origin + scale * self.mean
+        own = (1 - self.share) ** 2 * self.model_error.square().sum(0) * scale**2
+        own = own + self.share**2 * self.dense.model_variance.nan_to_num(posinf=0.0)
+        sizes = [len(rows) for rows in self.plain.lattices]
+        span = " to ".join(f"{size:,}" for size in sorted({sizes[-1], sizes[0]}))
+        fitted = int(self.dense_rows.sum())
+        relevant = (self.share > 0.5).any() or not self.range.all()
+        return replace(
+            self.dense,
+            distribution=Distribution(center, spread, self._matrix, DOF),
+            model_variance=own.minimum(spread),
+            method=f"a dense fit on {fitted:,} nodes and {len(sizes)} lattices of {span}",
+            flags=(*(self.dense.flags if relevant else ()), *self._flags()),
+            diagnostics={
+                **self.dense.diagnostics,
+                "lattice_sizes": sizes,
+                "lattice_kernel": self.plain.kernel,
+                "control_variate": self.control,
+                "dense_share": self.share,
+            },
+            rule=self._weights,
+        )
+
+    def _flags(self) -> list[str]:
+        Y = self._scaled(self.history.Y[self.rows[~self.missing]])
+        squares = (self.nodes.jacobian[~self.missing, None] * (Y - self.mean)).square_()
+        if not (squares.topk(SHIFTS, dim=0).values.sum(0) > squares.sum(0) / 2).any():
+            return []
+        return [
+            "A few nodes carry most of the variation, as with a rare event, a strong singularity "
+            "or a heavy tail; the interval may be too narrow."
+        ]
+
+    @torch.no_grad()
+    def _matrix(self) -> Tensor:
+        """The scale matrix: the correlation of the two parts, at the final spread."""
+        error, matrix = (1 - self.share) * self.error, self.error.new_zeros(())
+        if self.share.any():
+            dense = self.dense.covariance.nan_to_num(0.0, 0.0, 0.0)
+            factor = (self.share * self.spread / dense.diagonal()).sqrt().nan_to_num(0.0, 0.0)
+            matrix = factor[:, None] * dense * factor
+        scale = self.mass * self.unit
+        matrix = scale[:, None] * (matrix + error.mT @ error) * scale
+        spread = torch.where(self.range > 0, self.spread * scale**2, torch.inf)
+        return matrix.diagonal_scatter(spread)
+
+    @torch.no_grad()
+    def _weights(self) -> Tensor:
+        """``m x (N m)`` weights on all the values of the run."""
+        (count, m), jacobian = self.history.Y.shape, self.nodes.jacobian
+        check_weights(m, count * m)
+        rules = self.controlled.weights(jacobian), self.plain.weights(jacobian)
+        own, seen = torch.where(self.control, *rules), ~self.missing
+        direct = own.new_zeros(count, m).index_add_(0, self.rows[seen], own[seen])
+        # g enters with a minus as the control variate, and with a plus for missing values.
+        on_g = own * (self.missing[:, None].double() - self.control.double())
+        fitted = self.g.weights(self.measure)[:, 0] * self.control[:, None]
+        for part in on_g.any(-1).nonzero()[:, 0].split(1024 // m + 1):
+            at_nodes = self.g.weights(Evaluation(self.nodes.X[part]))
+            fitted += torch.einsum("im,min->mn", on_g[part], at_nodes)
+        direct[self.dense_rows] += fitted.mT
+        weights = torch.diag_embed(direct * self.mass * (1 - self.share), dim1=0, dim2=2)
+        weights[:, self.dense_rows] += (self.share[:, None] * self.dense.weights).view(m, -1, m)
+        return weights.flatten(1)

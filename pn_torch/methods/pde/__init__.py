@@ -1,0 +1,16 @@
+"""Linear PDEs by collocation: conditions, nodes, the fit, and the one-call entry point."""
+
+from pn_torch.methods.pde.conditions import Condition, Dirichlet, Initial, Neumann, Robin
+from pn_torch.methods.pde.nodes import boundary_of
+from pn_torch.methods.pde.solve import PDESolution, solve_pde
+
+__all__ = [
+    "Condition",
+    "Dirichlet",
+    "Initial",
+    "Neumann",
+    "PDESolution",
+    "Robin",
+    "boundary_of",
+    "solve_pde",
+]

@@ -1,0 +1,116 @@
+"""A PDE as data: one row for each node of each condition and of the equation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pn_torch.functionals import Atom, Block, Evaluation, Functional, Term
+from pn_torch.gp.repeats import first_equal
+from pn_torch.tensors import EPS
+
+
+@dataclass(frozen=True, eq=False)
+class Collocation:
+    """The observed ``values`` of ``functional``, whose last block is the equation.
+
+    Attributes:
+        bounds: A ``2 x d`` box around the nodes.
+        probes: Points that fill the domain evenly.
+    """
+
+    functional: Functional
+    values: Tensor
+    bounds: Tensor
+    probes: Tensor
+
+    @property
+    def sizes(self) -> list[int]:
+        """The number of rows in each block."""
+        return [len(block[0].atom.X) for block in self.functional.blocks]
+
+    @property
+    def widths(self) -> Tensor:
+        """The box's ``d`` sides; 1 where it is flat."""
+        widths = self.bounds[1] - self.bounds[0]
+        return torch.where(widths > 0, widths, 1.0)
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether a constant solution explains every value, up to rounding."""
+        ones = self._coefficients((0,) * self.functional.dim)
+        level = self.values @ ones / (ones @ ones)
+        return bool(((self.values - level * ones).abs() <= 16 * EPS * self.values.abs()).all())
+
+    @cached_property
+    def trial(self) -> tuple[Tensor, Tensor, Tensor]:
+        """A known solution, prod_i (1 - z_i^2) for z in [-1, 1]^d: points, its rows, its values."""
+        scale, points = 2 / self.widths, self.probes[:: 1 + len(self.probes) // 32]
+
+        def bubble(atom: Atom, _: Tensor) -> Tensor:
+            z = (atom.X - self.bounds.mean(0)) * scale
+            slopes = [1 - z * z, -2 * z * scale, -2 * scale.expand_as(z) ** 2, 0 * z]
+            factors = [slopes[min(p, 3)][:, i] for i, p in enumerate(atom.order)]
+            return torch.stack(factors).prod(0)[:, None, None]
+
+        rows, values = (f.apply(bubble, 1)[:, 0] for f in (self.functional, Evaluation(points)))
+        return points, rows.detach(), values
+
+    def lines(self) -> Iterator[list[Tensor]]:
+        """For each input along which the equation's nodes form a grid, the rows of each line."""
+        X = self.functional.blocks[-1][0].atom.X
+        for column in ((X - self.bounds[0]) / self.widths).round(decimals=6).mT:
+            _, line, counts = column.unique(return_inverse=True, return_counts=True)
+            if 1 < len(counts) <= len(X) // 2:
+                yield list((len(self.values) - len(X) + line.argsort()).split(counts.tolist()))
+
+    def _coefficients(self, order: tuple[int, ...]) -> Tensor:
+        """Each row's coefficient on the derivative ``order``."""
+        found = self.functional.apply(
+            lambda atom, _: torch.full_like(atom.X[:, :1, None], atom.order == order), 1
+        )
+        return found[:, 0].detach()
+
+    def select(self, keep: Tensor) -> Collocation:
+        """The rows that the mask ``keep`` flags."""
+        parts = zip(self.functional.blocks, keep.split(self.sizes))
+        functional = Functional([_select(block, rows) for block, rows in parts if rows.any()])
+        return replace(self, functional=functional, values=self.values[keep])
+
+    def thinned(self, size: int) -> Collocation:
+        """About ``size`` rows: a fixed random share of each block, and all of a small one."""
+        share, random = size / len(self.values), np.random.default_rng(0)
+        if share >= 1:
+            return self
+        keep = np.concatenate([random.permutation(n) < max(share * n, 8) for n in self.sizes])
+        return self.select(torch.as_tensor(keep, device=self.values.device))
+
+    def without_repeats(self) -> Collocation:
+        """Each row once, as where two sides share a corner. A repeat would flatter any kernel."""
+        X = torch.cat([block[0].atom.X for block in self.functional.blocks])
+        orders = {term.atom.order for term in self.functional.terms()}
+        keys = torch.column_stack([X, *map(self._coefficients, orders)])
+        first, values = first_equal(keys), self.values.detach()
+        # Loose enough for sin(pi) in float32.
+        for i in ((values - values[first]).abs() > 1e-6 * values.abs().max()).nonzero()[:1, 0]:
+            raise ValueError(
+                f"The point {X[i].tolist()} has two different values, {values[first[i]].item()} "
+                f"and {values[i].item()}. Where the data jump, as at a corner, leave it out."
+            )
+        return self.select(first == torch.arange(len(X), device=X.device))
+
+
+def _select(block: Block, rows: Tensor) -> Block:
+    X = block[0].atom.X[rows]
+
+    def select(term: Term) -> Term:
+        c = term.coefficient
+        c = c[rows] if isinstance(c, Tensor) and len(c) > 1 else c
+        return Term(replace(term.atom, X=X), None, c)
+
+    return tuple(map(select, block))

@@ -1,0 +1,203 @@
+"""The one-call solver for linear PDEs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from gpytorch.kernels import Kernel
+from gpytorch.means import Mean
+from torch import Tensor
+
+from pn_torch.embeddings import covariance
+from pn_torch.functionals import Functional
+from pn_torch.measures import Empirical, Measure, MeasureLike, Uniform
+from pn_torch.methods.pde.collocation import Collocation
+from pn_torch.methods.pde.conditions import Condition, sides_of
+from pn_torch.methods.pde.fit import fit
+from pn_torch.methods.pde.nodes import METHODS, as_box, design_kernel, on_sides, place
+from pn_torch.models import FunctionalGP
+from pn_torch.operators import Field, Operator, field_at
+from pn_torch.tensors import ArrayLike, as_count, as_points, as_tensor, map_tensors
+
+#: The most nodes. Time grows with their cube, and memory with their square times the terms.
+MAX_NODES = 4000
+
+
+class PDESolution(FunctionalGP):
+    """The belief about a PDE's solution that :func:`solve_pde` returns: a BoTorch model.
+
+    Attributes:
+        interior: The ``n x d`` nodes at which the equation holds.
+        boundary: The nodes at which the conditions hold, one condition after another.
+        inflation: The factor, 1 or more, by which the check of the fit has widened the band.
+    """
+
+    interior: Tensor
+    boundary: Tensor
+    inflation: float
+
+
+def solve_pde(
+    operator: Operator,
+    rhs: Field,
+    domain: MeasureLike | ArrayLike,
+    conditions: Condition | Sequence[Condition],
+    n_interior: int | None = None,
+    n_boundary: int | None = None,
+    *,
+    nodes: str | ArrayLike = "optimal",
+    covar_module: Kernel | None = None,
+    mean_module: Mean | None = None,
+    seed: int = 0,
+) -> PDESolution:
+    """Solve ``operator u = rhs`` by conditioning a Gaussian process on it at a few nodes.
+
+    The kernel is chosen and fitted on those nodes alone. Its scale is then raised until the band
+    also covers what leaving out single nodes would change. The method is that of Oates et al.,
+    *Optimality Criteria for Probabilistic Numerical Methods*, Section 4.2.
+
+    Args:
+        operator: A linear differential operator from ``pn.operators``. Time is one more input.
+        rhs: A number, a function from ``n x d`` points to ``n`` numbers, or one number for each
+            of your own points. A function is called once.
+        domain: A box (``pn.Uniform``, ``pn.Lebesgue`` or ``2 x d`` bounds), or ``n x d`` points
+            that fill any other shape, at which the equation is imposed.
+        conditions: :class:`Dirichlet`, :class:`Neumann`, :class:`Robin`, :class:`Initial` or any
+            :class:`Condition`: one, or a list.
+        n_interior: The number of nodes in a box; 32, 200 or 400 in one, two or more dimensions.
+        n_boundary: The number on its sides; by default as dense as those inside.
+        nodes: How to place them: ``"optimal"`` (least Bayes risk; Sobol points beyond 1,000),
+            ``"grid"`` or ``"sobol"``; or your own ``n x d`` interior nodes.
+        covar_module: A kernel to use exactly as given, without fitting or widening.
+        mean_module: A mean to go with it. The default is an unknown constant.
+        seed: Fixes the nodes.
+
+    Example:
+        >>> u = pn.solve_pde(-pn.operators.Laplacian(), 2, pn.Uniform(0, 1), pn.Dirichlet(0), 10)
+        >>> round(u.posterior(torch.tensor([[0.5]])).mean.item(), 4)  # x (1 - x)
+        0.25
+    """
+    equation = Condition(operator, rhs)
+    conditions = list(conditions) if isinstance(conditions, list | tuple) else [conditions]  # type: ignore[list-item]
+    if not conditions or not all(isinstance(c, Condition) for c in conditions):
+        raise TypeError("conditions must be one or more conditions, such as pn.Dirichlet(0).")
+    if mean_module is not None and covar_module is None:
+        raise ValueError("A mean_module needs a covar_module: the default fit chooses both.")
+    box, interior = _domain(domain, nodes)
+    dim = box.dim if box else interior.shape[-1]  # type: ignore[union-attr]
+    if interior is None:
+        n = as_count(
+            {1: 32, 2: 200}.get(dim, 400) if n_interior is None else n_interior, "n_interior", 3
+        )
+        _check_callable(rhs, "rhs")
+    elif n_interior in (None, len(interior)):
+        n = as_count(len(interior), "The number of interior points", 3)
+    else:
+        raise ValueError(f"n_interior is {n_interior}, but {len(interior)} points are given.")
+    method = nodes if isinstance(nodes, str) else "optimal"
+    points, functionals = _boundary(conditions, box, dim, n, n_boundary, method, seed)
+
+    sample = box.sample(2, seed=0) if interior is None else interior  # type: ignore[union-attr]
+    known = Functional.stack(*functionals)
+    terms = [*known.terms(), *_scalar(equation, sample).terms()]
+    order = max(sum(term.atom.order) for term in terms)
+    if mean_module is None and not any(
+        torch.as_tensor(term.coefficient).any() for term in terms if term.atom.is_value
+    ):
+        raise ValueError(
+            "The solution is determined only up to a constant. Fix its value at one point, as in "
+            "pn.Dirichlet(0, on=[point])."
+        )
+    if covar_module is not None:
+        covariance(covar_module, Functional([(term,) for term in terms]))  # refuses a rough kernel
+    if interior is None:
+        assert box is not None
+        kernel = design_kernel(order, box, n) if covar_module is None else covar_module
+        known = map_tensors(known, Tensor.detach)
+        interior = place(method, box, n, seed, kernel, operator.at, known)
+
+    # Every check has passed, so the user's functions are called only now.
+    names = [f"The values of condition {i}" for i in range(len(conditions))] + ["rhs"]
+    parts = zip([*conditions, equation], [*points, interior], names)
+    values = torch.cat([field_at(c.values, X, name).expand(len(X)) for c, X, name in parts])
+    functional = Functional([b for f in (*functionals, operator.at(interior)) for b in f.blocks])
+    if box is None:
+        bounds = torch.stack(torch.cat([*points, interior]).aminmax(dim=0))
+        probes = interior[:: 1 + n // 512]
+    else:
+        bounds, probes = box.bounds, box.sample(256, seed, "sobol")
+    data, inflation = Collocation(functional, values, bounds, probes).without_repeats(), 1.0
+    if covar_module is None:
+        covar_module, mean_module, inflation = fit(data, order)
+    prior = PDESolution(interior[:0], [], covar_module=covar_module, mean_module=mean_module)
+    prior.interior, prior.boundary, prior.inflation = interior, torch.cat(points), inflation
+    return prior.condition(data.functional, data.values).eval()
+
+
+def _domain(
+    domain: MeasureLike | ArrayLike, nodes: str | ArrayLike
+) -> tuple[Uniform | None, Tensor | None]:
+    """The box and the user's interior nodes; either may be ``None``."""
+    if isinstance(nodes, str) and nodes not in METHODS:
+        raise ValueError(f"nodes must be one of {METHODS} or n x d points, but is {nodes!r}.")
+    if isinstance(domain, Empirical):
+        domain = domain.points
+    elif isinstance(domain, Measure) or len(torch.atleast_1d(as_tensor(domain, "domain"))) <= 2:
+        box = as_box(domain)
+        if isinstance(nodes, str):
+            return box, None
+        return box, as_points(nodes, "nodes", box.dim).detach().to(box.device)
+    if not isinstance(nodes, str):
+        raise ValueError("The domain is a set of points already; `nodes` is for a box.")
+    return None, as_points(domain, "domain").detach()
+
+
+def _boundary(
+    conditions: Sequence[Condition],
+    box: Uniform | None,
+    dim: int,
+    n_interior: int,
+    n_boundary: int | None,
+    method: str,
+    seed: int,
+) -> tuple[list[Tensor], list[Functional]]:
+    """Each condition's nodes, and its left-hand side there."""
+    if box is None and any(condition.points is None for condition in conditions):
+        raise ValueError("The domain is a set of points, so each condition needs on=points.")
+    sides = sides_of(conditions, dim)
+    used = sorted(set().union(*sides))
+    default = len(used) * round(n_interior ** (1 - 1 / dim))
+    n = default if n_boundary is None or dim == 1 else as_count(n_boundary, "n_boundary")
+    total = n_interior + n + sum(len(c.points) for c in conditions if c.points is not None)
+    if total > MAX_NODES:
+        raise ValueError(f"This problem has {total:,} nodes, and the limit is {MAX_NODES:,}.")
+    placed = {} if box is None else on_sides(method, box, used, n, seed)
+    points, functionals = [], []
+    for i, (condition, own) in enumerate(zip(conditions, sides)):
+        if condition.points is None:
+            X, outward = (torch.cat(part) for part in zip(*(placed[side] for side in own)))
+            if dim > 1:
+                _check_callable(condition.values, f"The values of condition {i}")
+        else:
+            X, outward = as_points(condition.points, f"`on` of condition {i}", dim), None
+        if not len(X):
+            raise ValueError(f"Condition {i} has no points.")
+        points.append(X)
+        functionals.append(_scalar(condition, X, outward))
+    return points, functionals
+
+
+def _scalar(condition: Condition, X: Tensor, outward: Tensor | None = None) -> Functional:
+    functional = condition.at(X, outward)
+    if functional.size() != len(X):
+        raise ValueError("An equation or a condition must have one component, unlike a Gradient.")
+    return functional
+
+
+def _check_callable(field: Field, name: str) -> None:
+    if not callable(field) and as_tensor(field, name).ndim:
+        raise ValueError(
+            f"{name} must be a number or a function, because solve_pde places the nodes. For "
+            "values at your own points, give those points too."
+        )
