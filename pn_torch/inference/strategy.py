@@ -17,7 +17,7 @@ class Nodes(NamedTuple):
     """``n x d`` points, and for each the index of the simulator that evaluates it."""
 
     X: Tensor
-    source: Tensor
+    fidelity: Tensor
 
     @classmethod
     def of(cls, X: Tensor) -> Nodes:

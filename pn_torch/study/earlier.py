@@ -16,7 +16,7 @@ def add(schedule: Schedule, X: np.ndarray, values: Values, fidelity: ArrayLike) 
     if not len(X):
         return
     ledger = schedule.ledger
-    source = _sources(fidelity, len(X), len(schedule.costs))
+    fidelity = _fidelities(fidelity, len(X), len(schedule.costs))
     good = schedule.acceptable(values)
     if not good.all():
         row = good.argmin()
@@ -24,7 +24,7 @@ def add(schedule: Schedule, X: np.ndarray, values: Values, fidelity: ArrayLike) 
     # Only trials with a new node's first coordinate can equal one, and they are few.
     near = np.flatnonzero(np.isin(ledger.X[: ledger.size, 0], X[:, 0]))
     done, waiting = near[ledger.status[near] == DONE], near[ledger.status[near] != DONE]
-    nodes, held = np.column_stack([X, source]), _nodes(ledger, done)
+    nodes, held = np.column_stack([X, fidelity]), _nodes(ledger, done)
     held_Y = ledger.Y[done].reshape(-1, values.Y.shape[1])
     if not schedule.strategy.noisy:
         noise = np.zeros(len(X)) if values.Yvar is None else values.Yvar.sum(1)
@@ -45,21 +45,21 @@ def add(schedule: Schedule, X: np.ndarray, values: Values, fidelity: ArrayLike) 
         schedule.save(waiting[found][first], values.rows(rows[answers]))
         rows = np.delete(rows, answers)
     if len(rows):
-        record = {"event": "add", "first": ledger.size, **schedule.nodes(X[rows], source[rows])}
+        record = {"event": "add", "first": ledger.size, **schedule.nodes(X[rows], fidelity[rows])}
         schedule.commit(record | values.rows(rows).record())
 
 
 def _nodes(ledger: Ledger, ids: np.ndarray) -> np.ndarray:
-    return np.column_stack([ledger.X[ids], ledger.source[ids]])
+    return np.column_stack([ledger.X[ids], ledger.fidelity[ids]])
 
 
-def _sources(fidelity: ArrayLike, n: int, simulators: int) -> np.ndarray:
-    if fidelity is None and simulators > 1:
+def _fidelities(given: ArrayLike, n: int, simulators: int) -> np.ndarray:
+    if given is None and simulators > 1:
         raise ValueError(f"This study has {simulators} simulators; give each value's fidelity.")
-    source = as_tensor(0 if fidelity is None else fidelity, "fidelity").cpu().numpy().reshape(-1)
-    if len(source) not in (1, n) or not np.isin(source, range(simulators)).all():
+    fidelity = as_tensor(0 if given is None else given, "fidelity").cpu().numpy().reshape(-1)
+    if len(fidelity) not in (1, n) or not np.isin(fidelity, range(simulators)).all():
         raise ValueError(f"fidelity must be one index below {simulators}, or one for each row.")
-    return np.broadcast_to(source.astype(np.int64), n)
+    return np.broadcast_to(fidelity.astype(np.int64), n)
 
 
 def _find(rows: np.ndarray, table: np.ndarray) -> np.ndarray:

@@ -32,7 +32,7 @@ class Ledger:
         self.budget: float | None = None
         self.precision = EPS
         self.X, self.Y, self.Yvar = np.zeros((0, dim)), np.zeros((0, 0)), np.zeros((0, 0))
-        self.source, self.status = np.zeros(0, np.int64), np.zeros(0, np.int8)
+        self.fidelity, self.status = np.zeros(0, np.int64), np.zeros(0, np.int8)
         self.reasons: dict[int, str] = {}
 
     @property
@@ -68,13 +68,13 @@ class Ledger:
 
     def _place(self, record: Record) -> int:
         rows = slice(record["first"], record["first"] + len(record["X"]))
-        for name in ("X", "Y", "Yvar", "source", "status"):
+        for name in ("X", "Y", "Yvar", "fidelity", "status"):
             old = getattr(self, name)
             if len(old) < rows.stop:
                 new = np.zeros((max(rows.stop, 2 * len(old)), *old.shape[1:]), old.dtype)
                 new[: len(old)] = old
                 setattr(self, name, new)
-        self.X[rows], self.source[rows] = record["X"], record.get("fidelity", 0)
+        self.X[rows], self.fidelity[rows] = record["X"], record.get("fidelity", 0)
         return rows.stop
 
     def _fill(self, ids: np.ndarray, record: Record) -> None:
@@ -99,7 +99,7 @@ class Ledger:
             return torch.as_tensor(array.take(ids, axis=0), device=device)
 
         def nodes(ids: np.ndarray) -> Nodes:
-            return Nodes(rows(self.X, ids), rows(self.source, ids))
+            return Nodes(rows(self.X, ids), rows(self.fidelity, ids))
 
         done, pending, failed = (self.ids(status, end) for status in (DONE, PENDING, FAILED))
         if blind:

@@ -50,7 +50,7 @@ class Loop:
             with schedule.synced() as ledger:
                 ids, spent = ledger.ids(PENDING), schedule.spent()
                 # What an earlier run left pending comes first, as far as the budget now goes.
-                self._queue(ids[: schedule.affordable(ledger.source[ids], spent)])
+                self._queue(ids[: schedule.affordable(ledger.fidelity[ids], spent)])
             with tqdm(
                 total=ledger.budget,
                 initial=spent,
@@ -98,34 +98,34 @@ class Loop:
     def _queue(self, ids: np.ndarray) -> None:
         """Cut ids into calls, each so small beside the run so far that a crash loses little."""
         careful = self.schedule.journal or self.pool or self.catch or self.simulators[0].pointwise
-        source = self.schedule.ledger.source[ids]
-        for run in np.split(ids, np.flatnonzero(np.diff(source)) + 1):
+        fidelity = self.schedule.ledger.fidelity[ids]
+        for run in np.split(ids, np.flatnonzero(np.diff(fidelity)) + 1):
             while len(run):
                 before = int(run[0])
                 size = max(before // 1024, 1) if careful else max(before // 16, 2)
                 size = min(self.batch_size or min(size, _LARGEST_BATCH), len(run))
                 # A function's first call has one node, where a wrong shape is never ambiguous.
                 # So has a batch of d nodes, on which a pointwise function would seem to work.
-                if self._source(run) not in self._started:
-                    self._started.add(self._source(run))
+                if self._fidelity(run) not in self._started:
+                    self._started.add(self._fidelity(run))
                     if not self.batch_size or size == self.schedule.ledger.X.shape[-1]:
                         size = 1
                 self._waiting.append(run[:size])
                 run = run[size:]
 
-    def _source(self, ids: np.ndarray) -> int:
-        return int(self.schedule.ledger.source[ids[0]])
+    def _fidelity(self, ids: np.ndarray) -> int:
+        return int(self.schedule.ledger.fidelity[ids[0]])
 
     def _evaluate(self) -> None:
         """Start what is waiting, and take in at least one call's outcome."""
         X, pool = self.schedule.ledger.X, self.pool
         if pool is None:
             ids = self._waiting.popleft()
-            self._take(ids, partial(self.simulators[self._source(ids)], X[ids]))
+            self._take(ids, partial(self.simulators[self._fidelity(ids)], X[ids]))
             return
         while self._waiting and not pool.full:
             ids = self._waiting.popleft()
-            pool.submit(self.simulators[self._source(ids)], X[ids], ids)
+            pool.submit(self.simulators[self._fidelity(ids)], X[ids], ids)
         for future in pool.finished():
             self._take(pool.running[future], future.result)
             del pool.running[future]
@@ -146,7 +146,7 @@ class Loop:
 
     def _explained(self, error: Exception, ids: np.ndarray) -> Exception:
         """A function that has never worked on such a shape may be written for another."""
-        simulator = self.simulators[self._source(ids)]
+        simulator = self.simulators[self._fidelity(ids)]
         batch = len(ids) > 1 and not simulator.pointwise
         if type(error) not in MISMATCHES or simulator.proven > batch:
             return error
@@ -156,12 +156,12 @@ class Loop:
 
     def _receive(self, ids: np.ndarray, values: Values) -> None:
         """Save the good values of one call, then object to the others."""
-        schedule, source = self.schedule, self._source(ids)
+        schedule, fidelity = self.schedule, self._fidelity(ids)
         good = schedule.acceptable(values)
         schedule.unsaved.append((ids, values) if good.all() else (ids[good], values.rows(good)))
         self._save()
-        if len(ids) > self.simulators[source].proven:
-            self.simulators[source] = replace(self.simulators[source], proven=len(ids))
+        if len(ids) > self.simulators[fidelity].proven:
+            self.simulators[fidelity] = replace(self.simulators[fidelity], proven=len(ids))
         if self.catch:
             self._fail(ids[~good], "The value was not finite.")
         elif not good.all():

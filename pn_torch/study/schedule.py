@@ -125,16 +125,16 @@ class Schedule:
             raise JournalError(f"{self.journal.path} belongs to {cause}.")
 
     def cost(self, ids: np.ndarray | slice) -> float:
-        return float(self.costs[self.ledger.source[ids]].sum())
+        return float(self.costs[self.ledger.fidelity[ids]].sum())
 
     def spent(self) -> float:
         """The cost of the trials that are done or have failed."""
         return self.cost(slice(self.ledger.size)) - self.cost(self.ledger.ids(PENDING))
 
-    def affordable(self, source: np.ndarray, spent: float) -> int:
+    def affordable(self, fidelity: np.ndarray, spent: float) -> int:
         """How many of these evaluations fit in the budget, in order, after ``spent``."""
         budget = np.inf if self.ledger.budget is None else self.ledger.budget
-        return int(np.searchsorted(spent + self.costs[source].cumsum(), budget * _SLACK, "right"))
+        return int(np.searchsorted(spent + self.costs[fidelity].cumsum(), budget * _SLACK, "right"))
 
     def _can_spend(self, spent: float) -> bool:
         return bool(self.affordable(self.costs.argmin(0, keepdims=True), spent))
@@ -147,16 +147,18 @@ class Schedule:
             return False
         history = ledger.history(ledger.planned, strategy.measure.device, not strategy.adaptive)
         remaining = None if ledger.budget is None else ledger.budget - spent
-        X, source = (t.detach().cpu().numpy() for t in strategy.propose(history, least, remaining))
-        count = self.affordable(source, spent)
+        X, fidelity = (
+            t.detach().cpu().numpy() for t in strategy.propose(history, least, remaining)
+        )
+        count = self.affordable(fidelity, spent)
         self.exhausted = not count
         if count:
             record = {"event": "plan", "first": ledger.planned}
-            self.commit(record | self.nodes(X[:count], source[:count]))
+            self.commit(record | self.nodes(X[:count], fidelity[:count]))
         return bool(count)
 
-    def nodes(self, X: np.ndarray, source: np.ndarray) -> Record:
-        return {"X": X, "fidelity": source} if len(self.costs) > 1 else {"X": X}
+    def nodes(self, X: np.ndarray, fidelity: np.ndarray) -> Record:
+        return {"X": X, "fidelity": fidelity} if len(self.costs) > 1 else {"X": X}
 
     def ask(self, n: int, whole: bool = False) -> np.ndarray:
         """Make up to ``n`` more nodes pending, unless the tolerance is met. Returns their ids.

@@ -294,7 +294,7 @@ class Study:
     def _trials(self, ids: np.ndarray) -> list[Trial]:
         ledger, device = self._schedule.ledger, self._schedule.strategy.measure.device
         return [
-            Trial(i, torch.tensor(ledger.X[i], device=device), int(ledger.source[i]))
+            Trial(i, torch.tensor(ledger.X[i], device=device), int(ledger.fidelity[i]))
             for i in ids.tolist()
         ]
 

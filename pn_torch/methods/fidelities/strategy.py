@@ -67,8 +67,8 @@ class MultiFidelity(Strategy):
         return self.inference.learn_noise
 
     def _fit(self, history: History) -> list[Fidelity]:
-        (X, source), levels = history.done, []
-        for rows in source == torch.arange(len(self.costs), device=X.device).unsqueeze(-1):
+        (X, fidelity), levels = history.done, []
+        for rows in fidelity == torch.arange(len(self.costs), device=X.device).unsqueeze(-1):
             Yvar = None if history.Yvar is None else history.Yvar[rows]
             levels.append(Table(X[rows], history.Y[rows], Yvar, history.precision))
         return fit_fidelities(levels, self.measure, self.inference)
@@ -79,8 +79,11 @@ class MultiFidelity(Strategy):
         return replace(result, diagnostics={**result.diagnostics, "cost": cost})
 
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
-        X, source = history.taken
-        counts, fits = source.bincount(minlength=len(self.costs)).cpu().numpy(), self._fit(history)
+        X, fidelity = history.taken
+        counts, fits = (
+            fidelity.bincount(minlength=len(self.costs)).cpu().numpy(),
+            self._fit(history),
+        )
         # Costs such as 0.1 do not add up exactly.
         least, remaining = max(least, 1), math.inf if remaining is None else remaining * (1 + 1e-9)
         added = self._pilot(counts, least, remaining)
@@ -88,13 +91,13 @@ class MultiFidelity(Strategy):
             added = self._allocate(fits, counts, added, least, remaining)
         stage = [X[:0]]
         for level in reversed(range(len(self.costs))):
-            taken = X[source == level]
+            taken = X[fidelity == level]
             new = stage[0][is_new(stage[0], taken)][: added[level]]
             if missing := int(added[level]) - len(new):
                 more = self._nodes(torch.cat([taken, new]), missing, fits[level].below)
                 new = torch.cat([new, more])
             stage.insert(0, new)
-        labels = [source.new_full((len(new),), level) for level, new in enumerate(stage)]
+        labels = [fidelity.new_full((len(new),), level) for level, new in enumerate(stage)]
         return Nodes(torch.cat(stage), torch.cat(labels))
 
     def _nodes(self, taken: Tensor, count: int, below: Fidelity | None) -> Tensor:

@@ -65,7 +65,7 @@ class WithLattices(Strategy):
             nodes = self.dense.propose(
                 history, min(least, room), remaining and min(remaining, room)
             )
-            return Nodes(nodes.X[:room], nodes.source[:room])
+            return Nodes(nodes.X[:room], nodes.fidelity[:room])
         # A stage ends where all lattices have the same size.
         count = 2 ** (max(max(least, 1) - room, self.switch, _SPARE) - 1).bit_length() + room
         if remaining is not None:
