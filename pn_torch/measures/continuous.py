@@ -4,37 +4,34 @@ from __future__ import annotations
 
 import copy
 import math
-from abc import ABC, abstractmethod
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from pn_torch.measures.base import Measure, panel_rule
 from pn_torch.measures.gaussian import Gaussian
-from pn_torch.tensors import EPS, TensorTree
+from pn_torch.measures.laws import Law
+from pn_torch.tensors import EPS
 
 # Mass beyond this many normal standard deviations (1e-15) joins the end panels of the rule.
 _TAIL = 7.9
 
+# Normal scores are tried out to here (1e-138), at this spacing, and must come back this closely.
+_FARTHEST, _STEP, _ROUND_TRIP = 25, 0.125, 1e-4
 
-class Law(TensorTree, ABC):
-    """The three functions that :class:`Continuous` needs of a distribution."""
-
-    @abstractmethod
-    def log_density(self, x: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def cdf(self, x: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def quantile(self, u: Tensor) -> Tensor: ...
+# Up to this score the CDF loses under three digits to rounding, and one call serves all points.
+_UPPER = 3.0
 
 
 class Continuous(Measure):
     """A 1-D probability measure with a density. :func:`as_measure` makes these.
 
-    Its standard coordinate is the normal score z = Phi^-1(F(x)), and its ``bounds`` are the
-    quantiles at z = -5 and 5.
+    Its standard coordinate is the normal score z = Phi^-1(F(x)), which is accurate in both
+    tails and clamped to :attr:`score_range`. Its ``bounds`` are the quantiles at z = -5 and 5.
     """
 
     dim = 1
@@ -43,7 +40,7 @@ class Continuous(Measure):
         self.law = law
         self.shift = torch.zeros(1, dtype=torch.float64, device=device)
         self.scale = torch.ones_like(self.shift)
-        with torch.no_grad():
+        with _probing():
             self._knots, self._masses = _panels(law, self.shift)
 
     def __repr__(self) -> str:
@@ -58,30 +55,71 @@ class Continuous(Measure):
         return self.shift.device
 
     def from_unit(self, U: Tensor) -> Tensor:
-        return self.shift + self.scale * self.law.quantile(U).clamp(*self._knots[[0, -1]])
+        return self.shift + self.scale * self.law.draw(U).clamp(*self._knots[[0, -1]])
 
     def standard(self) -> Measure:
         return Gaussian(torch.zeros_like(self.shift), 1.0)
 
+    @property
+    def support(self) -> tuple[float, float]:
+        """The ends of the interval on which the distribution lives, which may be infinite."""
+        lower, upper = (self.shift.item() + self.scale.item() * x for x in self.law.support)
+        return lower, upper
+
+    @cached_property
+    def score_range(self) -> tuple[float, float]:
+        """The normal scores, at most 25 in size, between which the two maps invert each other.
+
+        Their points are finite and strictly inside the support. What ends the range is rounding,
+        as next to an end of the support other than 0, or the distribution's own functions.
+        """
+        z = torch.arange(-_FARTHEST, _FARTHEST + _STEP, _STEP, dtype=torch.float64)
+        good, (lower, upper) = torch.zeros_like(z, dtype=torch.bool), self.support
+        # From the centre outwards, because some functions raise, or are slow, where they fail.
+        for near, far in ((-1, 5), (5, 10), (10, _FARTHEST)):
+            for side in (z <= 0, z > 0):
+                band = side & (near < z.abs()) & (z.abs() <= far)
+                if near > 0 and not good[side & (z.abs() == near)]:
+                    continue
+                with _probing(), suppress(ArithmeticError, ValueError, RuntimeError):
+                    X = self.shift + self.scale * _point(self.law, z[band].to(self.device))
+                    back = _score(self.law, (X - self.shift) / self.scale).cpu()
+                    inside = ((lower < X) & (X < upper)).cpu()
+                    good[band] = inside & ((back - z[band]).abs() <= _ROUND_TRIP)
+        return _main_run(z, good, self.law)
+
+    @cached_property
+    def _reach(self) -> list[float]:
+        """The law's points at the ends of :attr:`score_range`."""
+        with _probing():
+            return _point(self.law, self.shift.new_tensor(self.score_range)).tolist()
+
     def standardize(self, X: Tensor) -> Tensor:
         x = (X - self.shift) / self.scale
+        (lowest, highest), (first, last) = self.score_range, self._reach
         with torch.no_grad():
-            inside = x.clamp(*self._knots[[0, -1]])
-            z = torch.special.ndtri(self.law.cdf(inside).clamp(EPS, 1 - EPS))
+            inside = x.clamp(first, last)
+            z = _score(self.law, inside).clamp(lowest, highest)
+            z = z.masked_fill(x <= first, lowest).masked_fill(x >= last, highest)
         return z + self._slope(inside, z) * (x - x.detach()) if x.requires_grad else z
 
     def unstandardize(self, Z: Tensor) -> Tensor:
-        z = Z.detach()
-        x = self.law.quantile(_normal_cdf(z).clamp(EPS, 1 - EPS)).clamp(*self._knots[[0, -1]])
-        return self.shift + self.scale * (x + (Z - z) / self._slope(x, z) if Z.requires_grad else x)
+        with torch.no_grad():
+            z = Z.clamp(*self.score_range)
+            x = _point(self.law, z).clamp(*self._reach)
+        if Z.requires_grad:
+            x = x + (Z - Z.detach()) / self._slope(x, z)
+        return self.shift + self.scale * x
 
     def _slope(self, x: Tensor, z: Tensor) -> Tensor:
         """dz/dx, which SciPy's functions do not carry."""
         log_slope = self.law.log_density(x).detach() + z * z / 2
-        return log_slope.clamp(-300, 300).exp() * math.sqrt(2 * math.pi)
+        return log_slope.clamp(-700, 700).exp() * math.sqrt(2 * math.pi)
 
     def affine(self, shift: Tensor, scale: Tensor) -> Measure:
         new = copy.copy(self)
+        for cached in ("score_range", "_reach"):  # rounding differs in the new place
+            vars(new).pop(cached, None)
         new.shift, new.scale = shift + scale * self.shift, scale * self.scale
         return new
 
@@ -103,13 +141,46 @@ class Continuous(Measure):
         return self.shift + self.scale * nodes, weights * (log_density - log_density.detach()).exp()
 
 
-def _normal_cdf(z: Tensor) -> Tensor:
+@contextmanager
+def _probing() -> Iterator[None]:
+    """For calls that look for where a law's functions fail, about which these may warn."""
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def normal_cdf(z: Tensor) -> Tensor:
     return torch.erfc(-z / math.sqrt(2)) / 2  # torch's ndtr loses the left tail
+
+
+def _score(law: Law, x: Tensor) -> Tensor:
+    z = torch.special.ndtri(law.probability(x).clamp(0, 1))
+    if (high := z > _UPPER).any():
+        z[high] = -torch.special.ndtri(law.probability(x[high], upper=True).clamp(0, 1))
+    return z
+
+
+def _point(law: Law, z: Tensor) -> Tensor:
+    x = law.quantile(normal_cdf(z.clamp_max(_UPPER)))
+    if (high := z > _UPPER).any():
+        x[high] = law.quantile(normal_cdf(-z[high]), upper=True)
+    return x
+
+
+def _main_run(z: Tensor, good: Tensor, law: Law) -> tuple[float, float]:
+    """The ends of the most probable run of good scores. It may bridge a pole in the bulk."""
+    if good.sum() < 2:
+        raise ValueError(f"{law} is too narrow for its location: its values round to one another.")
+    between = (z[good][0] < z) & (z < z[good][-1])
+    good = good | (between & (z.abs() < 2))
+    runs = (~good).cumsum(0)
+    masses = torch.bincount(runs, weights=good * (-z * z / 2).exp())
+    scores = z[good & (runs == masses.argmax())]
+    return scores[0].item(), scores[-1].item()
 
 
 def _panels(law: Law, like: Tensor) -> tuple[Tensor, Tensor]:
     """Knots between which 16 Gauss nodes resolve the density, and the mass of each panel."""
-    knots = law.quantile(_normal_cdf(torch.linspace(-_TAIL, _TAIL, 41).to(like)))
+    knots = _point(law, torch.linspace(-_TAIL, _TAIL, 41).to(like))
     spread = knots[23] - knots[17]
     if not spread > 0:
         raise ValueError(f"{law} has no spread or has invalid parameters.")
@@ -120,11 +191,17 @@ def _panels(law: Law, like: Tensor) -> tuple[Tensor, Tensor]:
     for _ in range(40):
         nodes, weights = panel_rule(knots)
         measured = (weights * law.log_density(nodes).exp()).view(len(knots) - 1, -1).sum(-1)
-        error = (measured - law.cdf(knots).diff()).abs() * (knots.diff() / spread).clamp_max(1)
+        error = (measured - _masses(law, knots)[1:-1]).abs() * (knots.diff() / spread).clamp_max(1)
         coarse = error > 1e-13
         if not coarse.any() or len(knots) > 200:
             break
         knots = torch.cat([knots, (knots[1:] + knots[:-1])[coarse] / 2]).unique()
-    cdf = law.cdf(knots)
-    cdf[0], cdf[-1] = 0, 1
-    return knots, cdf.diff().clamp_min(0)
+    return knots, _masses(law, knots[1:-1])
+
+
+def _masses(law: Law, cuts: Tensor) -> Tensor:
+    """The masses into which sorted points cut the line, each from the nearer tail."""
+    zero, one = cuts.new_zeros(1), cuts.new_ones(1)
+    below = torch.cat([zero, law.probability(cuts), one])
+    above = torch.cat([one, law.probability(cuts, upper=True), zero])
+    return torch.where(below[:-1] < 0.5, below.diff(), -above.diff()).clamp_min(0)
