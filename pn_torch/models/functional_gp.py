@@ -8,11 +8,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from botorch.acquisition.objective import PosteriorTransform
 from botorch.fit import DEFAULT_WARNING_HANDLER, _fit_fallback
 from botorch.models.gpytorch import GPyTorchModel
-from botorch.models.model import FantasizeMixin
-from botorch.posteriors import Posterior
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
@@ -20,21 +17,20 @@ from gpytorch.models import GP
 from torch import Tensor
 
 from pn_torch import embeddings
-from pn_torch.functionals import Evaluation, Functional, as_functional, block_shape
+from pn_torch.functionals import Functional, as_functional, block_shape
 from pn_torch.gp.conditioned import Observation, condition
 from pn_torch.gp.means import PolynomialMean
 from pn_torch.gp.prior import Prior
-from pn_torch.gp.process import Marginal, Process
+from pn_torch.gp.process import Process
 from pn_torch.gp.repeats import check_agreement, first_rows
-from pn_torch.gp.tracked import Tracked
 from pn_torch.measures import MeasureLike
+from pn_torch.models.base import ProcessModel
 from pn_torch.models.hyperparameters import (
     NoiseLikelihood,
     default_kernel,
     default_kernel_of,
     output_variances,
 )
-from pn_torch.models.normal import as_posterior
 from pn_torch.tensors import (
     ArrayLike,
     as_points,
@@ -58,7 +54,7 @@ class _Cache(NamedTuple):
     length: int
 
 
-class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
+class FunctionalGP(ProcessModel, GPyTorchModel, GP):
     """A Gaussian process that observes and predicts values, derivatives and integrals.
 
     It conditions in float64 with a jitter at the level of rounding, so it interpolates.
@@ -81,7 +77,6 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
         1.0
     """
 
-    _supports_cache_root = False
     #: The state of a default kernel for which the data have not yet shown a scale.
     _placeholder: Tensor | None = None
     _nodes_may_repeat = True
@@ -101,27 +96,23 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
         Yvar = None if train_Yvar is None else as_variances(train_Yvar, Y, "train_Yvar")
         self.covar_module = default_kernel(X, Y) if covar_module is None else covar_module
         self.mean_module = PolynomialMean() if mean_module is None else mean_module
-        outputs = embeddings.num_outputs(self.covar_module)
-        if outputs > 1 and Y.shape[-1] != outputs:
+        nowhere = self.observe(X[..., :0, :])
+        num_outputs = embeddings.num_outputs(self.covar_module)
+        columns = block_shape(nowhere.blocks[0], num_outputs)[-1]
+        if num_outputs == 1:
+            num_outputs = Y.shape[-1]
+        elif Y.shape[-1] != columns:
             if X.shape[-2]:
-                raise ValueError(f"train_Y has {Y.shape[-1]} columns, but the kernel {outputs}.")
-            Y = Y.new_zeros(0, outputs)
-        self._setup(X, Y, Yvar, precision_of(train_Y), learn_noise, X.shape[-1], Y.shape[-1])
+                raise ValueError(f"train_Y has {Y.shape[-1]} columns, but the kernel {columns}.")
+            Y = Y.new_zeros(0, columns)
+        self.dim, self._num_outputs, self.learn_noise = nowhere.dim, num_outputs, learn_noise
+        self._take_data(X, Y, Yvar, precision_of(train_Y))
         if covar_module is None and (Y[..., :1, :] == Y).all():
             self._placeholder = _state(self.covar_module)
 
-    def _setup(
-        self,
-        X: Tensor,
-        Y: Tensor,
-        Yvar: Tensor | None,
-        precision: float,
-        learn_noise: bool,
-        dim: int,
-        num_outputs: int,
-    ) -> None:
-        """Take checked data, once ``covar_module`` and ``mean_module`` are set."""
-        self.dim, self._num_outputs, self.learn_noise = dim, num_outputs, learn_noise
+    def _take_data(self, X: Tensor, Y: Tensor, Yvar: Tensor | None, precision: float) -> None:
+        """Set the first observation, and the noise that later ones are taken to have."""
+        num_outputs, learn_noise = self.num_outputs, self.learn_noise
         self.train_X, self.train_Y, self.train_Yvar = X, Y, Yvar
         self._cache: _Cache | None = None
         if self._nodes_may_repeat and not learn_noise and X.ndim == Y.ndim == 2:
@@ -170,10 +161,6 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
         """``train_Y``, as GPyTorch names it: without its last dimension for one output."""
         return self.train_Y.squeeze(-1)
 
-    def observe(self, X: Tensor) -> Functional:
-        """The functional that rows of ``train_X`` and candidates stand for."""
-        return Evaluation(X)
-
     def _prior(self) -> Process:
         return Prior(self.covar_module, self.mean_module, self.dim, self.likelihood.noise.double())
 
@@ -203,28 +190,6 @@ class FunctionalGP(GPyTorchModel, GP, FantasizeMixin):
                 cache = _Cache(key, process, count + 1)
         self._cache = cache
         return process
-
-    def posterior_of(self, functional: Functional | MeasureLike) -> Marginal:
-        """The posterior of a functional, or of the integral against a measure.
-
-        Returns:
-            A distribution with ``mean`` and ``variance`` (``[batch] x t``), ``covariance``,
-            ``rsample`` and ``weights``, differentiable in the data and the hyperparameters.
-        """
-        process = Tracked(self.process(), self.live_process, self.parameters())
-        return process(as_functional(functional))
-
-    def posterior(
-        self,
-        X: Tensor,
-        output_indices: list[int] | None = None,
-        observation_noise: bool | Tensor = False,
-        posterior_transform: PosteriorTransform | None = None,
-    ) -> Posterior:
-        """BoTorch's posterior over the values at ``[batch] x q x d`` points."""
-        X = as_points(X)
-        wanted = self.observe(X) if output_indices is None else Evaluation(X, [output_indices])
-        return as_posterior(self.posterior_of(wanted), X, observation_noise, posterior_transform)
 
     def forward(self, X: Tensor) -> MultivariateNormal:
         """The posterior distribution at ``X``, in eval mode."""

@@ -6,22 +6,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from botorch.acquisition.objective import PosteriorTransform
-from botorch.models.model import Model
-from botorch.posteriors import Posterior
 from botorch.utils.transforms import is_ensemble
-from torch import Tensor
 
-from pn_torch.functionals import Atom, Evaluation, Term
+from pn_torch.functionals import Atom, Term
 from pn_torch.gp.combination import Combination, Member
 from pn_torch.gp.process import Process
 from pn_torch.measures import MeasureLike, Product, as_measure
-from pn_torch.models.normal import as_posterior
+from pn_torch.models.base import ProcessModel
 from pn_torch.models.view import as_process
-from pn_torch.tensors import as_points
 
 
-class IntegratedModel(Model):
+class IntegratedModel(ProcessModel):
     """g(x) = the integral of f(x, w) over w, as a BoTorch model of the remaining inputs x.
 
     Any acquisition function that reads a posterior can then maximise an expectation. The model
@@ -40,8 +35,6 @@ class IntegratedModel(Model):
         0.25
     """
 
-    _supports_cache_root = False
-
     def __init__(self, model: Any, measure: MeasureLike, dims: Sequence[int]) -> None:
         super().__init__()
         self._full, self.measure = as_process(model), as_measure(measure)
@@ -56,10 +49,6 @@ class IntegratedModel(Model):
             raise ValueError("No input would remain; use integrate_model for the whole integral.")
         self._is_ensemble = is_ensemble(model)
         self._batch_shape = torch.Size(getattr(model, "batch_shape", ()))
-
-    @property
-    def num_outputs(self) -> int:
-        return self._full.num_outputs
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -82,19 +71,3 @@ class IntegratedModel(Model):
     def process(self) -> Process:
         """The posterior of g."""
         return Combination([Member(self._full, self._lift)], len(self._kept), self._full.noise)
-
-    def posterior(
-        self,
-        X: Tensor,
-        output_indices: list[int] | None = None,
-        observation_noise: bool | Tensor = False,
-        posterior_transform: PosteriorTransform | None = None,
-    ) -> Posterior:
-        """BoTorch's posterior of g at ``[batch] x q x d'`` points in the remaining inputs."""
-        X = as_points(X)
-        wanted = Evaluation(
-            X.unsqueeze(-3) if self._is_ensemble else X,
-            None if output_indices is None else [output_indices],
-        )
-        marginal = self.process()(wanted)
-        return as_posterior(marginal, X, observation_noise, posterior_transform, self._is_ensemble)

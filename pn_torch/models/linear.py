@@ -14,7 +14,7 @@ from pn_torch.functionals import Evaluation, Functional
 from pn_torch.measures import Gaussian, MeasureLike, as_measure
 from pn_torch.models.functional_gp import FunctionalGP
 from pn_torch.models.hyperparameters import NoiseLikelihood
-from pn_torch.tensors import ArrayLike, as_points, as_values, as_variances, precision_of
+from pn_torch.tensors import ArrayLike, as_points, as_values, as_variances
 
 
 class LinearRegression(FunctionalGP):
@@ -45,7 +45,6 @@ class LinearRegression(FunctionalGP):
         prior: MeasureLike,
         features: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        super(FunctionalGP, self).__init__()
         prior = as_measure(prior)
         if not isinstance(prior, Gaussian):
             raise ValueError("prior must be a pn.Gaussian or a multivariate normal distribution.")
@@ -54,10 +53,12 @@ class LinearRegression(FunctionalGP):
         if Y.shape[-1] != 1:
             raise ValueError(f"train_Y must have one column, but has {Y.shape[-1]}.")
         variance = as_variances(noise, X.new_zeros(1, 1), "noise")
-        self.features, self.covar_module = features, _Covariance(prior.covariance)
-        self.mean_module = LinearMean(prior.dim, bias=False).requires_grad_(False)
-        self.mean_module.weights.data = prior.mean.detach().clone().unsqueeze(-1)
-        self._setup(X, Y, variance.expand_as(Y), precision_of(train_Y), False, prior.dim, 1)
+        mean = LinearMean(prior.dim, bias=False).requires_grad_(False)
+        mean.weights.data = prior.mean.detach().clone().unsqueeze(-1)
+        # Until `features` is set, the rows of the data are feature vectors.
+        kernel = _Covariance(prior.covariance)
+        super().__init__(_features(features, X, prior.dim), train_Y, variance, kernel, mean)
+        self.features, self.train_X = features, X
         self.likelihood = NoiseLikelihood(variance[0])
 
     @property
@@ -66,7 +67,11 @@ class LinearRegression(FunctionalGP):
         return Evaluation(torch.eye(self.dim).to(self.train_X))
 
     def observe(self, X: Tensor) -> Functional:
-        return Evaluation(as_points(self.features(X) if self.features else X, "features", self.dim))
+        return Evaluation(_features(getattr(self, "features", None), X, self.covar_module.dim))
+
+
+def _features(features: Callable[[Tensor], Tensor] | None, X: Tensor, dim: int) -> Tensor:
+    return as_points(features(X) if features else X, "features", dim)
 
 
 class _Covariance(Kernel):
@@ -74,6 +79,7 @@ class _Covariance(Kernel):
 
     def __init__(self, matrix: Tensor) -> None:
         super().__init__()
+        self.dim = len(matrix)
         self.register_buffer("matrix", matrix.detach())
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:

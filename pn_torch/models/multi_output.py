@@ -9,7 +9,6 @@ from botorch.acquisition.objective import PosteriorTransform
 from botorch.posteriors import Posterior
 from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
-from gpytorch.models import GP
 from torch import Tensor
 
 from pn_torch import embeddings
@@ -26,7 +25,6 @@ from pn_torch.gp.constants import (
     moments,
 )
 from pn_torch.gp.kronecker import Kronecker, is_separable
-from pn_torch.gp.means import PolynomialMean
 from pn_torch.gp.prior import Prior
 from pn_torch.gp.process import Process
 from pn_torch.gp.windows import Windows, neighbourhoods
@@ -51,9 +49,6 @@ EXACT, WINDOW = 6000, 1280
 
 class _RelatedGP(FunctionalGP):
     """What the two models share: a matrix-valued kernel, and constants that follow it."""
-
-    def __init__(self) -> None:
-        GP.__init__(self)
 
     def _prior(self) -> Prior:
         kernel, mean = self.covar_module, self.mean_module
@@ -153,7 +148,6 @@ class KroneckerGP(_RelatedGP):
         learn_noise: bool = False,
         rank: int | None = None,
     ) -> None:
-        super().__init__()
         X = as_points(train_X, "train_X")
         n, self._precision = X.shape[-2], precision_of(train_Y)
         Y = as_values(train_Y, n, "train_Y").to(X.device)
@@ -166,11 +160,10 @@ class KroneckerGP(_RelatedGP):
         values = Y.detach().flatten(-2).unsqueeze(0).flatten(end_dim=-2)
         sizes, *others = moments(outputs, values, D)
         variances = _variances(sizes, *others)
-        self.covar_module = _matrix_kernel(X, sizes, variances, B, covar_module, rank)
+        kernel = _matrix_kernel(X, sizes, variances, B, covar_module, rank)
         if mean_module is None and (learn_noise or (Yvar is not None and Yvar.any())):
-            mean_module = default_mean(self.covar_module, X, outputs, values, noisy=True)
-        self.mean_module = PolynomialMean() if mean_module is None else mean_module
-        self._setup(X, Y, Yvar, self._precision, learn_noise, X.shape[-1], D)
+            mean_module = default_mean(kernel, X, outputs, values, noisy=True)
+        super().__init__(X, train_Y if n else Y, Yvar, kernel, mean_module, learn_noise)
 
     def _condition(self, process: Process, observation: Observation) -> Process:
         X, D = _nodes(observation), self.num_outputs
@@ -245,7 +238,6 @@ class MultiOutputGP(_RelatedGP):
         num_outputs: int | None = None,
         window: int | None = None,
     ) -> None:
-        super().__init__()
         rows = as_points(train_X, "train_X")
         width = rows.shape[-1]
         if width < 2 or not -width <= task_feature < width:
@@ -276,12 +268,11 @@ class MultiOutputGP(_RelatedGP):
         outputs, values = outputs.flatten(), values.reshape(-1 if len(seen) else 1, outputs.numel())
         sizes, *others = moments(outputs, values, D)
         variances = _variances(sizes, *others)
-        self.covar_module = _matrix_kernel(X, sizes, variances, B, covar_module, rank)
+        kernel = _matrix_kernel(X, sizes, variances, B, covar_module, rank)
         noisy = learn_noise or (Yvar is not None and bool(Yvar.any()))
         if mean_module is None and (noisy or not _are_shared(X, D)):
-            mean_module = default_mean(self.covar_module, X, outputs, values, noisy)
-        self.mean_module = PolynomialMean() if mean_module is None else mean_module
-        self._setup(rows, Y, Yvar, precision_of(train_Y), learn_noise, width - 1, D)
+            mean_module = default_mean(kernel, X, outputs, values, noisy)
+        super().__init__(rows, train_Y, Yvar, kernel, mean_module, learn_noise)
         if learn_noise:
             self.likelihood = NoiseLikelihood(1e-2 * variances, learn=True)
         self.window = None if window is None else as_count(window, "window", least=1)

@@ -8,19 +8,16 @@ from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 import torch
-from botorch.acquisition.objective import PosteriorTransform
-from botorch.models.model import Model
-from botorch.posteriors import Posterior
 from torch import Tensor
 
 from pn_torch.embeddings import Method
-from pn_torch.functionals import Block, Evaluation, Functional, as_functional
+from pn_torch.functionals import Block, Evaluation, Functional
 from pn_torch.gp.prior import check_functional
 from pn_torch.gp.process import Marginal, Process
-from pn_torch.measures import Empirical, Measure, MeasureLike
+from pn_torch.measures import Empirical, Measure
 from pn_torch.methods.evidence.importance import Particles, concentrate
+from pn_torch.models.base import ProcessModel
 from pn_torch.models.functional_gp import FunctionalGP
-from pn_torch.models.normal import as_posterior
 from pn_torch.tensors import ArrayLike, as_points, as_tensor, as_variances, join
 
 _PARTICLES, _CHUNK = 2**15, 2048
@@ -48,7 +45,7 @@ class Tangent(NamedTuple):
     level: Tensor
 
 
-class WarpedGP(Model):
+class WarpedGP(ProcessModel):
     """The function f = offset + sign exp(log_scale + l(g)) of a latent GP g.
 
     Values and integrals of f are linearised around the posterior mean of g. That makes the model
@@ -74,37 +71,9 @@ class WarpedGP(Model):
     def unwarp(self, latent: Tensor) -> tuple[Tensor, Tensor]:
         """l(g) and its derivative l'(g)."""
 
-    @property
-    def num_outputs(self) -> int:
-        return 1
-
-    @property
-    def batch_shape(self) -> torch.Size:
-        return torch.Size()
-
-    def observe(self, X: Tensor) -> Functional:
-        """The functional that rows of ``train_X`` and candidates stand for."""
-        return Evaluation(X)
-
     def process(self) -> Process:
         """The linearised posterior."""
         return _Linearized(self)
-
-    def posterior_of(self, functional: Functional | MeasureLike) -> Marginal:
-        """The linearised posterior of values, or of the integral against a measure."""
-        return self.process()(as_functional(functional))
-
-    def posterior(
-        self,
-        X: Tensor,
-        output_indices: list[int] | None = None,
-        observation_noise: bool | Tensor = False,
-        posterior_transform: PosteriorTransform | None = None,
-    ) -> Posterior:
-        """BoTorch's posterior over the values at ``[batch] x q x d`` points."""
-        X = as_points(X)
-        marginal = self.posterior_of(Evaluation(X))
-        return as_posterior(marginal, X, observation_noise, posterior_transform)
 
     def at(self, X: Tensor) -> tuple[Tensor, Tensor]:
         """l and l' at the latent mean, for ``[batch] x n x d`` points."""

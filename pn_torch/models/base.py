@@ -1,0 +1,174 @@
+"""What makes a Gaussian process a BoTorch model."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from botorch.acquisition.objective import PosteriorTransform
+from botorch.models.model import FantasizeMixin, Model
+from botorch.posteriors import Posterior
+from torch import Tensor
+
+from pn_torch.functionals import Evaluation, Functional, Term, as_functional
+from pn_torch.gp.combination import Combination, Member
+from pn_torch.gp.conditioned import Conditioned, Observation
+from pn_torch.gp.process import Marginal, Process
+from pn_torch.gp.tracked import Tracked
+from pn_torch.measures import MeasureLike
+from pn_torch.models.normal import as_posterior, without_floors
+from pn_torch.tensors import as_points, as_values, as_variances
+
+
+class ProcessModel(Model, FantasizeMixin):
+    """A BoTorch model of whatever :meth:`process` returns.
+
+    A subclass gives that method. It gets posteriors, conditioning, fantasies and subsets of its
+    outputs, and can be a member of a ``ModelListGP``.
+    """
+
+    _supports_cache_root = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.likelihood: Any = None  # BoTorch asks for one, but the noise is the process's
+
+    @abstractmethod
+    def process(self) -> Process:
+        """The posterior at the present hyperparameters, which it keeps."""
+
+    def live_process(self) -> Process:
+        """The posterior with a graph back to the hyperparameters, if the model has any to fit."""
+        return self.process()
+
+    @property
+    def num_outputs(self) -> int:
+        return self.process().num_outputs
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return torch.Size()
+
+    def observe(self, X: Tensor) -> Functional:
+        """The functional that rows of ``train_X`` and candidates stand for."""
+        return Evaluation(X)
+
+    def _tracked(self) -> Process:
+        return Tracked(self.process(), self.live_process, self.parameters())
+
+    def posterior_of(self, functional: Functional | MeasureLike) -> Marginal:
+        """The posterior of a functional, or of the integral against a measure.
+
+        Returns:
+            A distribution with ``mean`` and ``variance`` (``[batch] x t``), ``covariance``,
+            ``rsample`` and ``weights``, differentiable in the data and the hyperparameters.
+        """
+        return self._tracked()(as_functional(functional))
+
+    def posterior(
+        self,
+        X: Tensor,
+        output_indices: list[int] | None = None,
+        observation_noise: bool | Tensor = False,
+        posterior_transform: PosteriorTransform | None = None,
+    ) -> Posterior:
+        """BoTorch's posterior over the values at ``[batch] x q x d`` points.
+
+        Means and variances take bounded memory for any q. The covariance is built on demand.
+        """
+        X, process, ensemble = as_points(X), self._tracked(), self._is_ensemble
+
+        def marginal_at(X: Tensor) -> Marginal:
+            X = X.unsqueeze(-3) if ensemble else X
+            every = output_indices is None
+            return process(self.observe(X) if every else Evaluation(X, [output_indices]))
+
+        posterior = as_posterior(marginal_at, X, observation_noise, ensemble)
+        if posterior_transform is None:
+            return posterior
+        return without_floors(posterior_transform(posterior=posterior, X=X))
+
+    def condition_on_observations(
+        self, X: Tensor, Y: Tensor, noise: Tensor | None = None, **kwargs: Any
+    ) -> ProcessModel:
+        """A new model that has also observed ``[batch] x q x m`` values ``Y`` at ``X``.
+
+        ``Y`` may have further leading dimensions, as fantasies do. ``noise`` is in its units.
+        The new model keeps the present hyperparameters.
+        """
+        if self._is_ensemble:
+            raise NotImplementedError("New values would change the weights of an ensemble.")
+        process = self.process()
+        X = as_points(X).to(process.noise.device)
+        observed, Y = self.observe(X), as_values(Y, X.shape[-2]).to(X.device)
+        if Y.shape[-2:].numel() != observed.size(process.num_outputs):
+            raise ValueError(f"Y has {Y.shape[-1]} columns, but the model {self.num_outputs}.")
+        variances = 0.0 if noise is None else as_variances(noise, Y, "noise").flatten(-2)
+        seen = Observation(observed, Y.flatten(-2), variances, noise is None)
+        batch = np.broadcast_shapes(self.batch_shape, X.shape[:-2], Y.shape[:-2])
+        return FrozenModel(Conditioned(process, seen), batch, self.observe)
+
+    def get_fantasy_model(
+        self, inputs: Tensor, targets: Tensor, noise: Tensor | None = None, **kwargs: Any
+    ) -> Model:
+        """:meth:`condition_on_observations` as a ``ModelListGP`` calls it: output after output."""
+        m = self.num_outputs
+        X, *others = inputs.unflatten(-2, (m, -1)).unbind(-3)
+        if not all(X.equal(other) for other in others):
+            raise ValueError("The outputs of one member of a list must share their new points.")
+        Y, Yvar = (t if t is None else t.unflatten(-1, (m, -1)).mT for t in (targets, noise))
+        assert Y is not None
+        return self.condition_on_observations(X, Y, Yvar)
+
+    def subset_output(self, idcs: Sequence[int]) -> ProcessModel:
+        """A model of the outputs ``idcs``, which keeps what the others' values say about them."""
+        process, m = self.process(), self.num_outputs
+        if not len(idcs) or not all(-m <= i < m for i in idcs):
+            raise ValueError(f"idcs must name some of the model's {m} outputs, but is {idcs}.")
+        if list(idcs) == list(range(m)):
+            return self
+        chosen = torch.tensor([i % m for i in idcs], device=process.noise.device)
+        member = Member(process, partial(_renumbered, chosen))
+        subset = Combination([member], process.dim, process.noise[..., chosen])
+        return FrozenModel(subset, self.batch_shape, ensemble=self._is_ensemble)
+
+
+def _renumbered(chosen: Tensor, term: Term) -> Term:
+    return replace(term, output=chosen[term.outputs(0)])
+
+
+class FrozenModel(ProcessModel):
+    """A process as a BoTorch model, with nothing to fit.
+
+    Args:
+        process: The posterior.
+        batch_shape: Its batch shape.
+        observe: Maps points to the functional that they stand for.
+        ensemble: Whether the last batch dimension holds the members of an equal mixture.
+    """
+
+    def __init__(
+        self,
+        process: Process,
+        batch_shape: Sequence[int] = (),
+        observe: Callable[[Tensor], Functional] = Evaluation,
+        ensemble: bool = False,
+    ) -> None:
+        super().__init__()
+        self._process, self._batch_shape = process, torch.Size(batch_shape)
+        self._observe, self._is_ensemble = observe, ensemble
+
+    def process(self) -> Process:
+        return self._process
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return self._batch_shape
+
+    def observe(self, X: Tensor) -> Functional:
+        return self._observe(X)
