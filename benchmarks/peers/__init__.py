@@ -1,7 +1,8 @@
 """Run other libraries beside pn_torch, each in an environment of its own.
 
-A peer is installed under ``benchmarks/.peers/`` on first use. Its tasks are the functions of a
-script, by default ``<name>_tasks.py`` in this folder, which runs in one long-lived process::
+A peer is installed on first use, under ``benchmarks/.peers/`` or the folder that the environment
+variable ``PN_PEERS`` names. Its tasks are the functions of a script, by default
+``<name>_tasks.py`` in this folder, which runs in one long-lived process::
 
     with Peer("emukit") as emukit:
         answer = emukit("integrate_sobol", f=problem, dim=2, budget=64, seed=0)
@@ -12,6 +13,7 @@ returns a function is timed: its dictionary comes back with ``seconds`` and ``me
 """
 
 import json
+import os
 import subprocess
 import sys
 import venv
@@ -21,13 +23,14 @@ import torch
 from filelock import FileLock
 
 HERE = Path(__file__).parent
-ENVIRONMENTS = HERE.parent / ".peers"
+ENVIRONMENTS = Path(os.environ.get("PN_PEERS") or HERE.parent / ".peers")
 
 #: One ``pip install`` for each string. Torch comes first so that its version is ours.
 REQUIREMENTS = {
     "emukit": ["emukit==0.5.1 GPy==1.13.2"],
     "probnum": ["probnum==0.1.25 numpy==1.26.* scipy==1.11.*"],
     "fastgps": ["torch==2.13.0", "fastgps==1.1.*"],
+    "openturns": ["openturns==1.28.* scipy"],
     "qmcpy": ["qmcpy==2.4.*"],
 }
 
@@ -41,7 +44,7 @@ def install(name):
     folder, wanted = ENVIRONMENTS / name, json.dumps(REQUIREMENTS[name])
     python = folder / ("Scripts" if sys.platform == "win32" else "bin") / "python"
     stamp = folder / "requirements.json"
-    ENVIRONMENTS.mkdir(exist_ok=True)
+    ENVIRONMENTS.mkdir(parents=True, exist_ok=True)
     with FileLock(ENVIRONMENTS / f"{name}.lock"):
         if not stamp.exists() or stamp.read_text() != wanted:
             print(f"Installing {name} in {folder}", file=sys.stderr)
