@@ -30,7 +30,7 @@ REQUIREMENTS = {
     "emukit": ["emukit==0.5.1 GPy==1.13.2"],
     "probnum": ["probnum==0.1.25 numpy==1.26.* scipy==1.11.*"],
     "fastgps": ["torch==2.13.0", "fastgps==1.1.*"],
-    "openturns": ["openturns==1.28.* scipy"],
+    "openturns": ["openturns==1.28.* numpy"],
     "qmcpy": ["qmcpy==2.4.*"],
 }
 
