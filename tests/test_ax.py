@@ -125,3 +125,74 @@ def test_measures_are_stored_as_json():
     assert loaded.sample(32, 0).equal(measure.sample(32, 0)) and loaded.mass == 2
     with pytest.raises(ValueError, match="not a distribution"):
         object_from_json(json.loads(text.replace("lognorm", "describe")))
+
+
+def design_of(client):
+    """The criterion with which Ax would choose the next trial."""
+    seen, original = [], pn.qBPN.forward
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pn.qBPN, "forward", lambda self, X: seen.append(self) or original(self, X))
+        client.get_next_trials(1)
+    return seen[0]
+
+
+def test_integers_and_choices_are_summed_over():
+    client = Client(random_seed=0)
+    client.configure_experiment(
+        [
+            RangeParameterConfig("a", (0, 3), "int"),
+            ChoiceParameterConfig("b", [1, 2, 9], "int", True),
+        ]
+    )
+    client.configure_optimization("y")
+    client.set_generation_strategy(generation_strategy(initial=0))
+    *first, last = [{"a": a, "b": b} for a in range(4) for b in (1, 2, 9)]
+    attach(client, first, lambda a, b: {"y": a * a + b})
+    assert design_of(client).belief.target.mean.item() == pytest.approx(3.5 + 4, abs=0.01)
+    attach(client, [last], lambda a, b: {"y": a * a + b})
+    assert integrate_experiment(client).mean.item() == pytest.approx(3.5 + 4, abs=1e-4)
+
+
+def test_the_design_sees_only_the_objective_of_completed_trials():
+    client = client_for(("x", (0, 1), "linear"))
+    client.configure_optimization("y", outcome_constraints=["c <= 5"])
+    client.set_generation_strategy(generation_strategy(initial=0))
+    points = [{"x": x} for x in (0.0, 0.2, 0.3, 1.0)]
+    attach(client, points, lambda x: {"y": (x, 0.1) if x < 0.25 else x, "c": 1e6 * x * x})
+    for x, finish in ((0.6, client.mark_trial_early_stopped), (0.8, lambda index: None)):
+        client.attach_data(index := client.attach_trial({"x": x}), {"y": 50.0, "c": 0.0}, 1)
+        finish(index)
+    model = design_of(client).model
+    assert model.num_outputs == 1
+    at = model.posterior(torch.tensor([[0.0], [0.3], [0.6], [0.8]]).double())
+    assert at.variance[0] > 1e-4 and at.variance[1] < 1e-10 and at.variance[2:].min() > 1e-5
+    assert at.mean.abs().max() < 2
+
+
+class Triangle(pn.measures.Measure):
+    dim, bounds = 1, torch.tensor([[0.0], [1.0]]).double()
+
+    def from_unit(self, U):
+        return U.sqrt()
+
+
+def stored(measure):
+    generation_strategy(measure)
+    return object_from_json(json.loads(json.dumps(object_to_json(pn.as_measure(measure)))))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_every_measure_that_is_saved_loads_again():
+    histogram = scipy.stats.rv_histogram(([1, 3, 2], [0, 1, 2, 4]), density=True)
+    for given in (
+        torch.distributions.ContinuousBernoulli(0.3),
+        histogram(loc=1),
+        pn.UniformSphere(3),
+    ):
+        torch.testing.assert_close(stored(given).sample(32, 0), pn.as_measure(given).sample(32, 0))
+    squared = torch.distributions.TransformedDistribution(
+        torch.distributions.Uniform(0.0, 1.0), torch.distributions.PowerTransform(torch.tensor(0.5))
+    )
+    for given in (squared, Triangle()):
+        with pytest.warns(UserWarning, match="draws from it are saved"):
+            assert stored(given).points.mean().item() == pytest.approx(2 / 3, abs=1e-4)

@@ -10,7 +10,7 @@ import numpy as np
 from gpytorch.kernels import AdditiveKernel, Kernel, LCMKernel, MultitaskKernel, ScaleKernel
 from torch import Tensor
 
-from pn_torch.embeddings.pair import Pair, Rule
+from pn_torch.embeddings.pair import Pair, Rule, on_inputs
 from pn_torch.embeddings.registry import active_inputs, embed, embed_forward
 from pn_torch.kernels import AutoregressiveKernel, SeparableKernel
 from pn_torch.kernels.matrix import MatrixKernel
@@ -57,9 +57,7 @@ def components(kernel: Kernel) -> list[Component]:
         return [Component(lambda i, j: i == j, partial(embed, kernel))]
 
     def on_active_inputs(rule: Rule, pair: Pair) -> Tensor:
-        columns = active_inputs(kernel, pair.dim)
-        vanishes = pair.differentiates_outside(columns)
-        return pair.a.X.new_zeros(pair.shape) if vanishes else rule(pair.select(columns))
+        return on_inputs(rule, active_inputs(kernel, pair.dim), pair)
 
     parts = _STRUCTURES[type(kernel)](kernel)
     parts = parts if num_outputs(kernel) > 1 else list(map(_folded, parts))

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from pn_torch.functionals import Atom
-from pn_torch.measures import Empirical, Mixture
+from pn_torch.measures import Empirical, Mixture, NoExactRule
 from pn_torch.tensors import sum_of
 
 #: Entries computed at a time, so that temporaries stay in the processor's cache.
@@ -116,6 +117,30 @@ def by_linearity(rule: Rule, pair: Pair) -> Tensor:
     if isinstance(pair.b.measure, Mixture | Empirical):
         return by_linearity(rule, pair.swapped()).mT
     return rule(pair)
+
+
+def on_inputs(rule: Rule, columns: Sequence[int], pair: Pair) -> Tensor:
+    """``rule`` for a kernel that reads the inputs ``columns``, among which some may repeat."""
+    if pair.differentiates_outside(columns):
+        return pair.a.X.new_zeros(pair.shape)
+    repeated = {i for i in columns if columns.count(i) > 1}
+    if not repeated:
+        return rule(pair.select(columns))
+
+    def chain_rule(atom: Atom) -> list[Atom]:
+        """Each derivative in an input falls on any one of its copies."""
+        if repeated & set(atom.dims):
+            raise NoExactRule("A kernel that reads an input twice has no exact integral over it.")
+        copies = [[k for k, column in enumerate(columns) if column == i] for i in range(atom.dim)]
+        choices = product(*(copies[i] for i, order in enumerate(atom.order) for _ in range(order)))
+        selected, places = atom.select(columns), range(len(columns))
+        return [replace(selected, order=tuple(map(choice.count, places))) for choice in choices]
+
+    def summed(part: Pair) -> Tensor:
+        atoms = product(chain_rule(part.a), chain_rule(part.b))
+        return sum_of(rule(replace(part, a=a, b=b)) for a, b in atoms)
+
+    return by_linearity(summed, pair)
 
 
 def _sum_over_points(rule: Rule, pair: Pair, measure: Empirical) -> Tensor:

@@ -43,9 +43,11 @@ def _linear(kernel: LinearKernel, pair: Pair) -> Tensor:
 
 @rule(PolynomialKernel)
 def _polynomial(kernel: PolynomialKernel, pair: Pair) -> Tensor:
-    offset, degree = kernel.offset.double().unsqueeze(-1), int(kernel.power)
+    offset, power = kernel.offset.double().unsqueeze(-1), float(kernel.power)
     if pair.is_value:
-        return (pair.a.X @ pair.b.X.mT + offset) ** degree
+        return (pair.a.X @ pair.b.X.mT + offset) ** power
+    if (degree := int(power)) != power or degree < 0:
+        raise NoExactRule(f"PolynomialKernel has no exact rule for the power {power}.")
     if math.comb(pair.dim + degree, degree) > _MAX_MONOMIALS:
         raise NoExactRule("PolynomialKernel has too many monomials for an exact rule.")
     # The multinomial theorem, with the offset as one more variable.

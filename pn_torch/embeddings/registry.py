@@ -6,13 +6,14 @@ Kernels match by exact type, because a subclass may change the formula.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from gpytorch.kernels import Kernel
 from linear_operator import to_dense
 from torch import Tensor
 
-from pn_torch.embeddings.pair import Pair, by_linearity
+from pn_torch.embeddings.pair import Pair, by_linearity, on_inputs
 from pn_torch.measures import Measure, NoExactRule
 from pn_torch.tensors import as_tensor
 
@@ -67,10 +68,7 @@ def active_inputs(kernel: Kernel, dim: int) -> list[int]:
 
 def embed(kernel: Kernel, pair: Pair) -> Tensor:
     """The covariance under ``kernel(...)``, which honours ``active_dims``."""
-    columns = active_inputs(kernel, pair.dim)
-    if pair.differentiates_outside(columns):
-        return pair.a.X.new_zeros(pair.shape)
-    return embed_forward(kernel, pair.select(columns))
+    return on_inputs(partial(embed_forward, kernel), active_inputs(kernel, pair.dim), pair)
 
 
 def embed_forward(kernel: Kernel, pair: Pair) -> Tensor:

@@ -39,6 +39,11 @@ def _inputs(kernel: Kernel, columns: list[int]) -> set[int]:
     return set() if type(kernel) is ConstantKernel else set(columns)
 
 
+def inputs_read(kernel: Kernel, dim: int) -> set[int]:
+    """Those of ``dim`` inputs on which ``kernel(...)`` depends."""
+    return _inputs(kernel, active_inputs(kernel, dim))
+
+
 def _active(kernel: Kernel, columns: list[int]) -> list[int]:
     return [columns[i] for i in active_inputs(kernel, len(columns))]
 
@@ -47,7 +52,7 @@ def _active(kernel: Kernel, columns: list[int]) -> list[int]:
 def _product(kernel: ProductKernel, pair: Pair) -> Tensor:
     """Embeddings multiply if no two factors share an input that is integrated or differentiated."""
     columns = list(range(pair.dim))
-    inputs = [_inputs(part, _active(part, columns)) for part in kernel.kernels]
+    inputs = [inputs_read(part, pair.dim) for part in kernel.kernels]
     if pair.differentiates_outside(list(set().union(*inputs))):
         return pair.a.X.new_zeros(pair.shape)
     touched = {i for a in (pair.a, pair.b) for i in columns if a.order[i] or i in a.dims}

@@ -25,6 +25,14 @@ class UnknownMean(Mean, ABC):
         raise TypeError(f"{type(self).__name__} has no values; it works in pn_torch's models only.")
 
 
+class DerivedMean(Mean, ABC):
+    """A known mean that is made from another, and gives its own functionals."""
+
+    @abstractmethod
+    def of(self, atom: Atom, outputs: Tensor) -> Tensor:
+        """What :func:`known_mean` returns."""
+
+
 class PolynomialMean(UnknownMean):
     """An unknown polynomial for each output. Quadrature is then exact for such polynomials.
 
@@ -58,6 +66,8 @@ class PolynomialMean(UnknownMean):
 
 def known_mean(mean: Mean, atom: Atom, outputs: Tensor) -> Tensor:
     """The atom applied to a mean with known values: broadcasts to ``[batch] x n x k``."""
+    if isinstance(mean, DerivedMean):
+        return mean.of(atom, outputs)
     if type(mean) is MultitaskMean:
         parts = (known_mean(part, atom, outputs) for part in mean.base_means)
         return sum_of(part * (outputs == i) for i, part in enumerate(parts))

@@ -17,49 +17,25 @@ from botorch.utils.transforms import is_ensemble
 from gpytorch.distributions import MultitaskMultivariateNormal
 from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import _GaussianLikelihoodBase
-from gpytorch.means import Mean
+from gpytorch.likelihoods.noise_models import FixedGaussianNoise
+from gpytorch.means import Mean, MultitaskMean
 from gpytorch.models import ExactGP
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from pn_torch import embeddings
-from pn_torch.embeddings.outputs import Component, entries
-from pn_torch.embeddings.pair import Pair
-from pn_torch.embeddings.registry import embed_forward
 from pn_torch.functionals import Evaluation, Functional, Term
 from pn_torch.gp.combination import Combination, Member, per_output
 from pn_torch.gp.conditioned import Conditioned, Observation
 from pn_torch.gp.prior import Prior
 from pn_torch.gp.process import Process
 from pn_torch.gp.solvers.cholesky import check_size
+from pn_torch.models.task_column import TaskColumnKernel, TaskColumnMean
 from pn_torch.models.transforms import input_map, outcome_map
 from pn_torch.tensors import tensors_in
 
-
-class _TaskColumnKernel(Kernel):
-    """``MultiTaskGP``'s product of a data kernel and a task kernel, as a matrix-valued kernel."""
-
-    def __init__(self, product: Any, task_feature: int) -> None:
-        super().__init__()
-        self.data_kernel, self.task_kernel = product.kernels
-        columns = self.data_kernel.active_dims.tolist()
-        if task_feature in columns:
-            raise ValueError("A MultiTaskGP whose covar_module reads the task is not supported.")
-        self.columns = [i - (i > task_feature) for i in columns]
-
-    def num_outputs_per_input(self, x1: Any, x2: Any) -> int:
-        return self.task_kernel.raw_var.shape[-1]
-
-    def rule(self, pair: Pair) -> Tensor:
-        if pair.differentiates_outside(self.columns):
-            return pair.a.X.new_zeros(pair.shape)
-        return embed_forward(self.data_kernel, pair.select(self.columns))
-
-
-@embeddings.output_structure(_TaskColumnKernel)
-def _task_column(kernel: _TaskColumnKernel) -> list[Component]:
-    B = kernel.task_kernel.covar_matrix.to_dense().double()
-    return [Component(partial(entries, B), kernel.rule)]
+# The noise of a new value is the likelihood's mean over this many rows of the data.
+_NOISE_ROWS = 64
 
 
 class StockModel:
@@ -150,17 +126,52 @@ class StockModel:
         return Evaluation(X[..., self.columns], self._task_indices(X).unsqueeze(-1))
 
     def _prior(self, modules: Any) -> Prior:
-        kernel = self._part(modules, Kernel)
+        kernel, mean = self._part(modules, Kernel), self._part(modules, Mean)
         if self.task_feature is not None:
-            kernel = _TaskColumnKernel(kernel, self.task_feature)
+            kernel = TaskColumnKernel(kernel, self.task_feature, len(self.columns))
+            if not isinstance(mean, MultitaskMean):
+                mean = TaskColumnMean(mean, self.task_feature, self.copy.num_tasks)
         noise = self.X.new_zeros(embeddings.num_outputs(kernel))
-        return Prior(kernel, self._part(modules, Mean), len(self.columns), noise)
+        return Prior(kernel, mean, len(self.columns), noise)
 
-    def _noise_covariance(self, likelihood: Any) -> Tensor:
-        """What the likelihood adds, which for ``MultiTaskGP`` is not what its parameters say."""
-        prior = self.copy.forward(self.copy.train_inputs[0].double())
-        nothing = type(prior)(prior.mean, DiagLinearOperator(torch.zeros_like(prior.loc)))
-        return likelihood(nothing, list(self.copy.train_inputs)).covariance_matrix.double()
+    def _added(self, likelihood: Any, X: Tensor, variances: Tensor | float = 0.0) -> Tensor:
+        """The covariance that the likelihood adds to values at ``X`` with these ``variances``.
+
+        A robust likelihood scales with them, and ``MultiTaskGP``'s differs from its parameters.
+        """
+        prior = self.copy.forward(X)
+        own = DiagLinearOperator(torch.zeros_like(prior.loc) + variances)
+        with warnings.catch_warnings(action="ignore"):  # that X is not the training data
+            noisy = likelihood(type(prior)(prior.mean, own), [X])
+        return noisy.covariance_matrix.double() - own.to_dense()
+
+    def _new_noise(self, likelihood: Any, observed: Functional) -> Tensor:
+        """``[batch] x m`` noise variances of new values."""
+        for module in likelihood.modules():
+            if isinstance(module, FixedGaussianNoise):
+                variances = module.noise + getattr(likelihood, "second_noise", 0.0)
+                return self._mean_noise(variances, observed)
+        # With another number of rows than the data, nothing applies that belongs to single rows.
+        train = self.copy.train_inputs[0].detach().double()
+        rows = torch.cat([train[..., :_NOISE_ROWS, :]] * 2, -2)
+        rows = rows[..., 1:, :] if rows.shape == train.shape else rows
+
+        def at(X: Tensor) -> Tensor:
+            variances = self._added(likelihood, X).diagonal(dim1=-2, dim2=-1)
+            return variances.unflatten(-1, (X.shape[-2], -1)).mean(-2)
+
+        if self.task_feature is None:
+            return at(rows).squeeze(-1) if self.batched else at(rows)
+        column = torch.arange(rows.shape[-1], device=rows.device) == self.task_feature
+        return torch.cat([at(rows.masked_fill(column, t)) for t in self.copy._output_tasks], -1)
+
+    def _mean_noise(self, variances: Tensor, observed: Functional) -> Tensor:
+        """Each output's mean of the variances that came with the data; of all, if it has none."""
+        if self.task_feature is None:
+            return variances.mean(-1, keepdim=not self.batched)
+        own = observed.outputs(self.copy.num_tasks).unsqueeze(-2) == self.tasks.unsqueeze(-1)
+        own = own | ~own.any(-1, keepdim=True)
+        return (own * variances.unsqueeze(-2)).sum(-1) / own.sum(-1)
 
     def _per_value(self, per_output_values: Tensor, observed: Functional, tasks: int) -> Tensor:
         """``[batch] x m`` numbers, laid out as the training targets are."""
@@ -195,15 +206,10 @@ class StockModel:
         modules = self.copy if modules is None else modules
         prior = self._prior(modules)
         observed = self._observed(self.copy.train_inputs[0].detach())
-        noise = self._noise_covariance(modules.likelihood)
+        train = self.copy.train_inputs[0].double()
+        noise = self._added(modules.likelihood, train, prior(observed).prior_variance)
         inner = Conditioned(prior, Observation(observed, self._targets(), noise_covariance=noise))
-
-        variances = noise.diagonal(dim1=-2, dim2=-1)
-        if self.batched:
-            new_noise = variances.mean(-1)
-        else:
-            own = observed.outputs(prior.num_outputs).unsqueeze(-2) == self.tasks.unsqueeze(-1)
-            new_noise = (own * variances.unsqueeze(-2)).sum(-1) / own.sum(-1).clamp_min(1)
+        new_noise = self._new_noise(modules.likelihood, observed)
         units = self._per_value(self.unit, observed, prior.num_outputs).unsqueeze(-2)
         members = [
             Member(inner, partial(self._lift, index), self.batched, units)

@@ -5,8 +5,10 @@ import math
 
 import pytest
 import torch
-from botorch.acquisition import qNegIntegratedPosteriorVariance
+from botorch.acquisition import FixedFeatureAcquisitionFunction, qNegIntegratedPosteriorVariance
+from botorch.acquisition.penalized import PenalizedAcquisitionFunction
 from botorch.models import MultiTaskGP, SingleTaskGP
+from botorch.optim import optimize_acqf_discrete
 from gpytorch.kernels import RBFKernel
 from gpytorch.means import ZeroMean
 from matplotlib.figure import Figure
@@ -229,3 +231,33 @@ def test_the_plot_marks_the_nodes_in_any_space(space):
     acqf = pn.qBPN(prior(space.dim, 1.0, RBFKernel()), space)
     ax = pn.plotting.criterion(acqf, space, space.sample(3, 0), Figure().subplots(), resolution=8)
     assert [len(dots.get_offsets()) for dots in ax.collections[-2:]] == [2, 1]
+
+
+def _wrapped_bpn():
+    X = pn.Uniform([0, 0], [1, 1]).sample(6, seed=0, method="sobol")
+    acqf = pn.qBPN(pn.FunctionalGP(X, X.sum(-1).sin()), pn.Uniform([0, 0], [1, 1]))
+    acqf.set_X_pending([[0.5, 0.5]])
+    return acqf, FixedFeatureAcquisitionFunction(acqf, 2, [1], torch.tensor([0.5]).double())
+
+
+def test_a_wrapper_that_assigns_pending_points_is_heard():
+    acqf, fixed = _wrapped_bpn()
+    acqf.X_pending = None
+    choices = torch.linspace(0, 1, 21, dtype=torch.float64).unsqueeze(-1)
+    X, values = optimize_acqf_discrete(fixed, 3, choices, unique=False)
+    assert len(X.unique()) == 3 and acqf.X_pending is None
+    torch.testing.assert_close(values[-1], fixed(X.unsqueeze(0))[0])
+
+
+def test_a_design_under_a_wrapper_leaves_the_users_function_alone():
+    acqf, fixed = _wrapped_bpn()
+    square, probe = pn.Uniform([0, 0], [1, 1]), torch.tensor([[[0.3, 0.8]]]).double()
+    before = acqf(probe)
+    penalised = PenalizedAcquisitionFunction(acqf, lambda X: X.sum((-2, -1)), 0.0)
+    designs = [pn.optimal_design(f, square, 3) for f in (penalised, acqf)]
+    assert acqf(designs[0]) > acqf(designs[1]) - 0.05
+    # The pending point lies on this line, so it is not chosen again.
+    line = pn.optimal_design(fixed, pn.Empirical([0.1, 0.5, 0.7, 0.9]), 3)
+    assert sorted(line.flatten().tolist()) == [0.1, 0.7, 0.9]
+    assert len(pn.optimal_design(fixed, pn.Uniform(0, 1), 3, sequential=True).unique()) == 3
+    assert acqf.X_pending.tolist() == [[0.5, 0.5]] and acqf(probe) == before

@@ -246,3 +246,28 @@ def test_derivatives_of_a_users_model_pass_through_its_transforms(outputs):
     joint = model.posterior(line).distribution.covariance_matrix[:3, :3]
     variance = pn.posterior_of(model, Partial(1, 1).at(T[:1], output=0)).variance.item()
     assert math.isclose(variance, (weights @ joint @ weights).item(), rel_tol=5e-4)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        gk.PolynomialKernel(2.5),
+        gk.RBFKernel(active_dims=[0, 0]),
+        gk.ScaleKernel(gk.RBFKernel(ard_num_dims=3, active_dims=[1, 0, 1])),
+        gk.LinearKernel(active_dims=[0, 0]) * gk.RBFKernel(active_dims=[1]),
+    ],
+)
+def test_no_closed_form_is_claimed_where_it_does_not_hold(kernel):
+    square, kernel = pn.Uniform([0, 0], [1, 1]), kernel.double()
+    X, dense = square.sample(3, seed=0), square.sample(2**14, seed=0, method="sobol")
+    assert pn.embedding_method(kernel, square) == "discretised"
+    expected = kernel(X, dense).to_dense().mean(-1)
+    torch.testing.assert_close(pn.kernel_mean(kernel, square, X), expected, rtol=3e-4, atol=0)
+
+
+def test_an_input_that_is_read_twice_is_differentiated_twice():
+    twice, once = gk.RBFKernel(active_dims=[0, 0]).double(), gk.RBFKernel(active_dims=[0]).double()
+    once.lengthscale = twice.lengthscale / 2**0.5
+    X = pn.Uniform([0, 0], [1, 1]).sample(3, seed=0)
+    both = pn.Functional.stack(pn.Evaluation(X), Laplacian().at(X))
+    torch.testing.assert_close(covariance(twice, both, both), covariance(once, both, both))

@@ -15,6 +15,7 @@ from botorch.models import (
     SingleTaskVariationalGP,
 )
 from botorch.models.map_saas import EnsembleMapSaasSingleTaskGP
+from botorch.models.robust_relevance_pursuit_model import RobustRelevancePursuitSingleTaskGP
 from botorch.models.transforms import Log, Normalize, Warp
 from botorch.models.transforms.input import ChainedInputTransform, InputStandardize
 from botorch.models.transforms.outcome import StratifiedStandardize
@@ -55,6 +56,12 @@ def single(Y=Y[:, :1], **options):
     return SingleTaskGP(X, Y, **{"input_transform": Normalize(2), **options})
 
 
+def robust(**options):
+    model = RobustRelevancePursuitSingleTaskGP(X, Y[:, :1], **options)
+    model.likelihood.noise_covar.expand_support([3, 8])
+    return model
+
+
 class Plain(gpytorch.models.ExactGP):
     def __init__(self, y, mean, kernel, likelihood, features=lambda x: x):
         super().__init__(X, y, likelihood)
@@ -88,6 +95,18 @@ MODELS = {
     "multitask, odd labels": lambda: MultiTaskGP(*long_format((1, 2), column=0)),
     "multitask, one output": lambda: MultiTaskGP(*long_format(column=1), output_tasks=[1]),
     "multitask, fixed noise": lambda: MultiTaskGP(*long_format(), train_Yvar=0.1 * Y[:, :1]),
+    "multitask, product": lambda: MultiTaskGP(
+        *long_format(), covar_module=RBFKernel(active_dims=[0]) * RBFKernel(active_dims=[1])
+    ),
+    "multitask, kernel of the task": lambda: MultiTaskGP(
+        *long_format((3, 7), column=1), covar_module=RBFKernel() * ScaleKernel(RBFKernel())
+    ),
+    "multitask, linear mean": lambda: MultiTaskGP(
+        *long_format(column=1), mean_module=LinearMean(3)
+    ),
+    "multitask, unobserved": lambda: MultiTaskGP(*long_format(), all_tasks=[0, 1, 2]),
+    "robust": robust,
+    "robust, fixed noise": lambda: robust(train_Yvar=0.01 * Y[:, :1]),
     "list": lambda: ModelListGP(single(), SingleTaskGP(X[:9], Y[:9, 1:])),
     "plain": lambda: Plain(Y[:, 0], LinearMean(2), ScaleKernel(RBFKernel()), GaussianLikelihood()),
     "plain multitask": lambda: Plain(
@@ -172,15 +191,31 @@ def test_an_ensemble_gives_a_mixture(draws):
     assert posterior.mean.shape == (5, 3, 1, 1)
 
 
-@pytest.mark.parametrize("name", ["default", "two outputs", "multitask", "list"])
+@pytest.mark.parametrize(
+    "name",
+    ["default", "fixed noise", "two outputs", "two outputs, fixed noise", "robust", "list"]
+    + ["multitask", "multitask, unobserved", "multitask, fixed noise"],
+)
 def test_noise_of_a_new_observation_and_data_are_in_the_users_units(name):
     model = perturbed(MODELS[name]())
-    points = long_format()[0][:2] if name == "multitask" else X[:1]
+    points = X[:1]
     own = (
         model.posterior(points, observation_noise=True).variance - model.posterior(points).variance
     )
     marginal = as_process(model)(default_observe(model)(points))
     torch.testing.assert_close(marginal.noise, own.flatten())
+
+
+def test_an_outlier_of_a_robust_model_is_not_its_noise():
+    x = torch.linspace(0, 1, 100, dtype=torch.float64).unsqueeze(-1)
+    y = (40 * x).sin() + 10 * (torch.arange(100) == 30).unsqueeze(-1)
+    model = RobustRelevancePursuitSingleTaskGP(x, y)
+    model.covar_module.lengthscale = 0.05
+    model.likelihood.noise_covar.expand_support([30]).raw_rho.data.fill_(0.99)
+    nodes, weights = map(torch.tensor, np.polynomial.legendre.leggauss(100))
+    own = weights / 2 @ model.posterior(nodes[:, None] / 2 + 0.5).mean
+    torch.testing.assert_close(pn.integrate_model(model, pn.Uniform(0, 1)).mean, own)
+    assert as_process(model).noise < 0.02
 
 
 def test_weights_are_the_derivative_in_the_values():

@@ -101,14 +101,23 @@ class DesignAcquisition(AcquisitionFunction):
         """How many vectors of the target's size one candidate holds in memory."""
         return 1
 
+    @property
+    def X_pending(self) -> Tensor | None:
+        """``n x d`` points that count as observed, though their values are not yet known."""
+        return self._pending
+
+    @X_pending.setter
+    def X_pending(self, X: ArrayLike) -> None:
+        # BoTorch's wrappers assign this directly.
+        pending = None if X is None else self._points(X, "X_pending").detach()
+        belief = self._present
+        if pending is not None and pending.shape[-2]:
+            belief = belief.planning(self.observation(pending))
+        self._pending, self.belief, self._before = pending, belief, None
+
     def set_X_pending(self, X_pending: ArrayLike = None) -> None:
-        """Count ``n x d`` points as observed, though their values are not yet known."""
-        self.X_pending = (
-            None if X_pending is None else self._points(X_pending, "X_pending").detach()
-        )
-        self.belief, self._before = self._present, None
-        if self.X_pending is not None and self.X_pending.shape[-2]:
-            self.belief = self._present.planning(self.observation(self.X_pending))
+        """Set :attr:`X_pending`."""
+        self.X_pending = X_pending
 
     def _points(self, X: ArrayLike, name: str = "X") -> Tensor:
         return as_points(X, name).to(self._present.process.noise.device)

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import copy
-import warnings
-
 import numpy as np
 import torch
 from botorch.acquisition import AcquisitionFunction
-from botorch.optim.utils import minimize_with_timeout
-from scipy.optimize import Bounds
 from torch import Tensor
 
 from pn_torch.design.acquisition.base import DesignAcquisition
 from pn_torch.design.acquisition.greedy import has_rank_one_updates, rank_one_greedy
+from pn_torch.design.acquisition.pending import taken_nodes, with_pending
 from pn_torch.design.acquisition.space import as_space, candidates, nearest, with_outputs
 from pn_torch.gp.repeats import is_new
 from pn_torch.measures import Empirical, Measure, MeasureLike
-from pn_torch.models.view import training_data
+from pn_torch.optimize import minimize
 from pn_torch.tensors import ArrayLike, as_count, map_tensors
 
 # Candidates for rank-one updates, for one greedy step otherwise, and for one exchange.
@@ -30,6 +26,9 @@ _SWEEPS = 6
 
 # A longer sequential design is not refined by default: the pool is then fine enough.
 _REFINED = 32
+
+# A refinement ends once a step gains this share of what the first one promised.
+_FLAT = 1e-10
 
 
 def optimal_design(
@@ -109,11 +108,7 @@ class _Search:
 
     def given(self, fixed: Tensor) -> AcquisitionFunction:
         """A copy of the acquisition function with ``fixed`` pending too."""
-        if not len(fixed):
-            return self.acqf
-        acqf, pending = copy.copy(self.acqf), getattr(self.acqf, "X_pending", None)
-        acqf.set_X_pending(fixed if pending is None else torch.cat([pending.to(fixed), fixed]))
-        return acqf
+        return with_pending(self.acqf, fixed) if len(fixed) else self.acqf
 
     def best(self, acqf: AcquisitionFunction, designs: Tensor) -> Tensor:
         """The best of ``b x q x d`` designs; the first, if there is a tie."""
@@ -152,51 +147,31 @@ class _Search:
     def descend(self, acqf: AcquisitionFunction, start: Tensor) -> Tensor | None:
         """L-BFGS-B on all of ``start``, or ``None`` if there is no useful gradient."""
         space = self.space
-        # In units of the nodes' spacing, the optimiser's first step is of a sensible size.
-        unit = 0.25 / (len(start) + len(self.taken)) ** (1 / space.dim)
+        # A quarter of the nodes' spacing is a sensible first step.
+        step = 0.25 / (len(start) + len(self.taken)) ** (1 / space.dim)
         origin = space.standardize(start)
         lower, upper = space.standard().bounds
-        box = (torch.minimum(lower, origin) - origin, torch.maximum(upper, origin) - origin)
 
-        def nodes(steps: Tensor) -> Tensor:
-            return nearest(space, space.unstandardize(origin + unit * steps.view_as(origin)))
+        def nodes(Z: Tensor) -> Tensor:
+            return nearest(space, space.unstandardize(Z))
 
-        @torch.enable_grad()
-        def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
-            steps = start.new_tensor(flat).requires_grad_()
-            value = -acqf(nodes(steps).unsqueeze(0)).sum() + 0 * steps.sum()
-            gradient = torch.autograd.grad(value, steps)[0].nan_to_num(0, 0, 0)
-            return value.item(), gradient.cpu().numpy()
+        def loss(Z: Tensor) -> Tensor:
+            return -acqf(nodes(Z).unsqueeze(0)).sum()
 
-        still = np.zeros(start.numel())
-        value, gradient = objective(still)
-        size = float(np.linalg.norm(gradient))
-        if not size > 0:
+        with torch.enable_grad():
+            Z = origin.clone().requires_grad_()
+            slope = torch.autograd.grad(loss(Z) + 0 * Z.sum(), Z)[0].nan_to_num(0, 0, 0)
+        if not (size := slope.norm().item()) > 0:
             return None
-
-        def relative(flat: np.ndarray) -> tuple[float, np.ndarray]:
-            now, slope = objective(flat)
-            return (now - value) / size, slope / size
-
         if not getattr(acqf, "is_analytic", True):
             # Where a loss has jumps, the gradient sees only the smooth part between them.
-            slope = start.new_tensor(gradient)
-            ends = torch.stack([nodes(h * slope / size) for h in (0.05, -0.05)])
-            expected = -space.standardize(ends).diff(dim=0).flatten() @ slope / unit
+            ends = torch.stack([nodes(origin + h * step * slope / size) for h in (0.05, -0.05)])
+            expected = -(space.standardize(ends).diff(dim=0) * slope).sum()
             if not 0.7 < acqf(ends).diff() / expected < 1.4:
                 return None
-
-        with warnings.catch_warnings():  # BoTorch would leave a filter behind
-            result = minimize_with_timeout(
-                relative,
-                still,
-                method="L-BFGS-B",
-                jac=True,
-                bounds=Bounds(*((edge / unit).flatten().cpu().numpy() for edge in box)),
-                options={"maxiter": self.maxiter, "maxfun": 2 * self.maxiter, "maxcor": 30}
-                | {"ftol": 1e-10, "gtol": 1e-7},
-            )
-        return nodes(start.new_tensor(result.x))
+        box = torch.minimum(lower, origin), torch.maximum(upper, origin)
+        calls, flat = 3 * self.maxiter // 2, _FLAT * step * size
+        return nodes(minimize(loss, origin, calls, bounds=box, first_step=step, tolerance=flat)[0])
 
     def exchange(self, fixed: Tensor, start: Tensor) -> Tensor:
         """Replace each node in turn by the best of some near and some far points."""
@@ -226,11 +201,7 @@ class _Search:
 
 def _taken(acqf: AcquisitionFunction, space: Measure) -> Tensor:
     """The nodes that are pending, or whose values the model knows exactly."""
-    nodes = [space.bounds[:0], getattr(acqf, "X_pending", None)]
-    if isinstance(acqf, DesignAcquisition) and acqf.observes_values:
-        exact = not (acqf.belief.process.noise.any() if acqf.noise is None else acqf.noise)
-        nodes.append(training_data(acqf.model)[0] if exact else None)
-    present = [X.detach().flatten(end_dim=-2).to(nodes[0]) for X in nodes if X is not None]
+    present = [space.bounds[:0], *(X.to(space.bounds) for X in taken_nodes(acqf))]
     if any(X.shape[-1] != space.dim for X in present):
         raise ValueError(
             f"The dimensions differ: the space has {space.dim}, but the nodes so far have "

@@ -7,34 +7,37 @@ that a generation strategy holds with Ax's storage.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from ax.adapter.registry import Generators
 from ax.adapter.transforms.base import Transform
 from ax.adapter.transforms.remove_fixed import RemoveFixed
-from ax.core.parameter import RangeParameter
+from ax.core.parameter import ParameterType, RangeParameter
 from ax.core.trial_status import TrialStatus
 from ax.generation_strategy.generation_node import GenerationNode
 from ax.generation_strategy.generation_strategy import GenerationStrategy
 from ax.generation_strategy.generator_spec import GeneratorSpec
 from ax.generation_strategy.transition_criterion import MinTrials
+from ax.generators.torch.botorch_modular.acquisition import Acquisition
 from ax.generators.torch.botorch_modular.surrogate import SurrogateSpec
 from ax.generators.torch.botorch_modular.utils import ModelConfig
-from ax.storage.botorch_modular_registry import register_acquisition_function, register_model
-from ax.storage.json_store.registry import CORE_DECODER_REGISTRY, CORE_ENCODER_REGISTRY
+from ax.storage.botorch_modular_registry import (
+    register_acquisition,
+    register_acquisition_function,
+    register_model,
+)
 from ax.storage.transform_registry import register_transform
 from botorch.acquisition.input_constructors import acqf_input_constructor
-from scipy import stats
 from torch import Tensor
 
-from pn_torch import measures
+from pn_torch.ax.storage import register_measures
 from pn_torch.design import acquisition as acquisitions
 from pn_torch.design.acquisition import DesignAcquisition, qBPN
 from pn_torch.functionals import Functional
 from pn_torch.inference.result import Result
-from pn_torch.measures import Continuous, Measure, MeasureLike, Uniform, as_measure
+from pn_torch.measures import Empirical, Measure, MeasureLike, Product, Uniform, as_measure
 from pn_torch.models import FunctionalGP
 from pn_torch.quadrature import integrate_data
 from pn_torch.tensors import as_count
@@ -43,6 +46,9 @@ __all__ = ["generation_strategy", "integrate_experiment", "register"]
 
 # A model is fitted to no fewer values than this.
 _FEWEST_VALUES = 3
+
+# A range of more integers than this counts as an interval, which changes a mean by about 1e-8.
+_MOST_INTEGERS = 4096
 
 
 def generation_strategy(
@@ -61,7 +67,7 @@ def generation_strategy(
 
     Args:
         measure: A measure on the tunable parameters, in their order and their own units. The
-            default is uniform on their ranges.
+            default is uniform on the values that they can take.
         acquisition: The criterion's class.
         initial: The number of Sobol trials.
         seed: Fixes those.
@@ -87,9 +93,11 @@ def generation_strategy(
         ],
     )
     model = ModelConfig(FunctionalGP, {"learn_noise": learn_noise}, input_transform_classes=None)
+    register_measures()  # a class of the user's may be newer than this module
     target = {} if measure is None else {"target": as_measure(measure)}
     settings = {
         "surrogate_spec": SurrogateSpec([model]),
+        "acquisition_class": OnSearchSpace,
         "botorch_acqf_class": acquisition,
         "botorch_acqf_options": target | options,
         "transforms": [RemoveFixed, OwnUnits],
@@ -119,9 +127,7 @@ def integrate_experiment(
     experiment = getattr(experiment, "_experiment", experiment)
     parameters = experiment.search_space.tunable_parameters
     if measure is None:
-        if not all(isinstance(p, RangeParameter) for p in parameters.values()):
-            raise ValueError("Some parameters are not ranges, so give the measure.")
-        measure = Uniform(*zip(*((p.lower, p.upper) for p in parameters.values())))
+        measure = _uniform([_values(parameter) for parameter in parameters.values()])
     metrics = [metrics] if isinstance(metrics, str) else metrics
     names = list(metrics or experiment.optimization_config.objective.metric_names)
     data = experiment.lookup_data(experiment.trial_indices_by_status[TrialStatus.COMPLETED]).df
@@ -134,6 +140,32 @@ def integrate_experiment(
     Y, errors = (table[column][names].to_numpy(float) for column in ("mean", "sem"))
     Yvar = np.nan_to_num(errors) ** 2
     return integrate_data(X, Y, measure, Yvar if Yvar.any() else None, **inference)
+
+
+def _values(parameter: Any) -> tuple[float, float] | Sequence[float]:
+    """The ends of a real parameter as a tuple, and the values of any other."""
+    if not parameter.is_numeric:
+        raise ValueError(f"The parameter {parameter.name} is not a number, so it has no integral.")
+    if not isinstance(parameter, RangeParameter):
+        return list(parameter.values)
+    if parameter.parameter_type is ParameterType.INT:
+        return range(int(parameter.lower), int(parameter.upper) + 1)
+    return parameter.lower, parameter.upper
+
+
+def _uniform(parameters: Sequence[Sequence[float]]) -> Measure:
+    """The uniform measure on what :func:`_values` gives for each parameter."""
+
+    def factor(values: Sequence[float]) -> Measure:
+        if isinstance(values, tuple):
+            return Uniform(*values)
+        if len(values) > _MOST_INTEGERS and values[-1] - values[0] + 1 == len(values):
+            return Uniform(values[0] - 0.5, values[-1] + 0.5)
+        return Empirical(list(values))
+
+    if all(isinstance(values, tuple) for values in parameters):
+        return Uniform(*zip(*parameters))
+    return Product(*map(factor, parameters))
 
 
 def register(acquisition: type[DesignAcquisition]) -> None:
@@ -154,6 +186,7 @@ def _inputs(
     transform: Any = None,
     sampler: Any = None,
     c: Any = None,
+    posterior_transform: Any = None,
 ) -> dict[str, Any]:
     """A criterion's arguments. BoTorch passes on only those that are named here."""
     box = Uniform(*zip(*bounds))
@@ -166,14 +199,32 @@ def _inputs(
                 f"The measure {target} does not lie in the model's search space {list(bounds)}. "
                 "It must be on the tunable parameters, in their order, after Ax's transforms."
             )
+        # Ax's model also holds the metrics of outcome constraints, which have no weight here.
+        weights = getattr(posterior_transform, "weights", None)
+        if weights is not None and not weights.all():
+            model = model.subset_output(weights.nonzero().flatten().tolist())
     optional = {"loss": loss, "observe": observe, "cost_model": cost_model, "noise": noise}
     optional |= {"transform": transform, "sampler": sampler, "c": c}
     given = {name: value for name, value in optional.items() if value is not None}
     return {"model": model, "target": target, "X_pending": X_pending, **given}
 
 
+class OnSearchSpace(Acquisition):
+    """Gives the criterion its default measure, since bounds do not tell discrete inputs."""
+
+    def __init__(self, *, search_space_digest: Any, **options: Any) -> None:
+        choices, bounds = search_space_digest.discrete_choices, search_space_digest.bounds
+        default = _uniform([choices.get(i, tuple(ends)) for i, ends in enumerate(bounds)])
+        given = options.pop("botorch_acqf_options", None) or {}
+        options["botorch_acqf_options"] = {"target": default} | given
+        super().__init__(search_space_digest=search_space_digest, **options)
+
+
 class OwnUnits(Transform):
-    """Shows log-scale and logit-scale parameters to the model as they are."""
+    """Shows the model the data that :func:`integrate_experiment` reads.
+
+    Those are the completed trials, with log-scale and logit-scale parameters as they are.
+    """
 
     def transform_search_space(self, search_space: Any) -> Any:
         for parameter in search_space.parameters.values():
@@ -182,35 +233,14 @@ class OwnUnits(Transform):
         return search_space
 
     def transform_experiment_data(self, experiment_data: Any) -> Any:
-        return experiment_data
-
-
-def _store(kind: type, fields: Callable[[Any], dict], build: Callable[..., Any]) -> None:
-    name = f"pn_torch.{kind.__name__}"
-    CORE_ENCODER_REGISTRY[kind] = lambda measure: {"__type": name, **fields(measure)}
-    CORE_DECODER_REGISTRY[name] = build
-
-
-def _attributes(*names: str) -> Callable[[Measure], dict]:
-    return lambda measure: {name: getattr(measure, name) for name in names}
-
-
-def _law(measure: Any) -> dict:
-    if frozen := getattr(measure.law, "frozen", None):
-        return {"name": frozen.dist.name, "args": list(frozen.args), "kwds": frozen.kwds}
-    law = measure.law.distribution
-    kwds = {name: getattr(law, name) for name in law.arg_constraints}
-    return {"name": type(law).__name__, "args": [], "kwds": kwds}
-
-
-def _from_law(name: str, args: list, kwds: dict) -> Measure:
-    # The name comes from a file, so it may select nothing but a distribution.
-    if isinstance(family := getattr(stats, name, None), stats.rv_continuous):
-        return as_measure(family(*args, **kwds))
-    family = getattr(torch.distributions, name, None)
-    if not isinstance(family, type) or not issubclass(family, torch.distributions.Distribution):
-        raise ValueError(f"{name!r} is not a distribution of SciPy or torch.")
-    return as_measure(family(**kwds))
+        statuses = self.adapter._experiment.trial_indices_by_status
+        values, arms = (
+            table[table.index.isin(statuses[TrialStatus.COMPLETED], level="trial_index")].copy()
+            for table in (experiment_data.observation_data, experiment_data.arm_data)
+        )
+        if not values.empty and values["sem"].notna().any(axis=None):
+            values["sem"] = values["sem"].fillna(0.0)
+        return replace(experiment_data, observation_data=values, arm_data=arms)
 
 
 for _kind in vars(acquisitions).values():
@@ -218,13 +248,4 @@ for _kind in vars(acquisitions).values():
         register(_kind)
 register_model(FunctionalGP)
 register_transform(OwnUnits)
-for _kind, _names in {
-    measures.Uniform: ("lower", "upper"),
-    measures.Lebesgue: ("lower", "upper"),
-    measures.Gaussian: ("mean", "covariance"),
-    measures.Empirical: ("points", "weights", "sampling_error"),
-    measures.Mixture: ("weights", "components"),
-}.items():
-    _store(_kind, _attributes(*_names), _kind)
-_store(measures.Product, _attributes("factors"), lambda factors: measures.Product(*factors))
-_store(Continuous, _law, _from_law)
+register_acquisition(OnSearchSpace)
