@@ -26,7 +26,7 @@ def log_evidence(
     path: str | os.PathLike[str] | None = None,
     resume: Result | None = None,
     warp: str = "log",
-    asynchronous: bool = False,
+    asynchronous: bool | None = None,
     **options: Any,
 ) -> Result:
     r"""The log evidence :math:`\log Z = \log \int e^{\ell(x)} \, d\pi(x)`, with its uncertainty.
@@ -46,7 +46,7 @@ def log_evidence(
         resume: The result of an earlier call with the same likelihood, whose values are used again.
         warp: ``"log"``, or ``"square root"`` for WSABI-L; see :class:`Evidence`.
         asynchronous: Whether free workers go on without waiting for a stage to end. The result
-            then depends on their timing.
+            then depends on their timing, so by default they wait.
         **options: ``pointwise``, ``numpy``, ``batch_size``, ``workers``, ``catch`` and
             ``progress``, as in :func:`integrate`.
 

@@ -37,7 +37,7 @@ def integrate(
     numpy: bool = False,
     batch_size: int | None = None,
     workers: int | None = None,
-    asynchronous: bool = True,
+    asynchronous: bool | None = None,
     catch: Exceptions = (),
     progress: bool = True,
     acquisition: type | None = None,
@@ -64,8 +64,8 @@ def integrate(
         numpy: Whether ``f`` takes NumPy arrays rather than tensors.
         batch_size: The number of points in a call of ``f``; see :meth:`Study.run`.
         workers: The most calls to give the executor at once.
-        asynchronous: Whether free workers go on without waiting for a stage to end. With a
-            tolerance or an ``acquisition``, the result then depends on their timing.
+        asynchronous: Whether free workers go on without waiting for a stage to end. The result
+            can then depend on their timing. By default they do only if the nodes ignore the values.
         catch: Exceptions from ``f`` that skip a node, as NaN then does, rather than end the run.
         progress: Whether a run that lasts shows a bar.
         acquisition: A class such as :class:`~pn_torch.qBPN`, to choose nodes from the values.

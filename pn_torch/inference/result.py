@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from pn_torch.autograd import detached_copy
 from pn_torch.embeddings import Method
 from pn_torch.gp.process import Marginal
 from pn_torch.inference.distribution import Distribution
@@ -41,6 +42,7 @@ class Result:
         diagnostics: Details of the fit, by name.
         name: What the numbers are, for printing.
         rule: Computes :attr:`weights`.
+        origin: The fingerprints of the functions that gave ``Y``, which ``resume=`` checks.
     """
 
     distribution: Distribution
@@ -55,6 +57,12 @@ class Result:
     diagnostics: Mapping[str, Any] = field(default_factory=dict)
     name: str = "Integral"
     rule: Callable[[], Tensor] | None = None
+    origin: Mapping[int, Any] = field(default_factory=dict)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Result:
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(detached_copy(vars(self), memo))
+        return twin
 
     @classmethod
     def of(cls, marginal: Marginal, model: Any, mixture: bool = False, **fields: Any) -> Result:

@@ -76,8 +76,9 @@ class Strategy(ABC):
     def adaptive(self) -> bool:
         """Whether :meth:`propose` reads the values.
 
-        If not, it is shown every node that has not failed as pending, so that its nodes do not
-        depend on when values arrive.
+        If so, a run by default asks for a stage only when no node is pending, and with
+        ``least=1``. If not, it is shown every node that has not failed as pending. Either way its
+        nodes do not depend on the workers, or on when values arrive.
         """
         return True
 
@@ -93,8 +94,8 @@ class Strategy(ABC):
         Args:
             history: The run so far, in which any node may still be pending. None of its nodes
                 may be proposed again.
-            least: How many nodes are wanted now. Fewer come only if the budget or a finite
-                support allows no more, and none at all end the run.
+            least: How many nodes are wanted now, even if none has a value yet. The study asks
+                again if fewer come, and none at all end the run.
             remaining: The budget that is neither spent nor pending, if there is a budget.
         """
 

@@ -92,7 +92,8 @@ class Loop:
         idle = (self.pool.workers if self.pool else 1) - busy
         if idle > 0 and (self.asynchronous or not busy):
             with self.schedule.synced():
-                self._queue(self.schedule.ask(idle, whole=True))
+                # Workers that wait for each other have no say in the size of a stage.
+                self._queue(self.schedule.ask(idle if self.asynchronous else 1, whole=True))
         return bool(busy or self._waiting)
 
     def _queue(self, ids: np.ndarray) -> None:

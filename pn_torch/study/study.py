@@ -232,7 +232,7 @@ class Study:
         numpy: bool = False,
         batch_size: int | None = None,
         workers: int | None = None,
-        asynchronous: bool = True,
+        asynchronous: bool | None = None,
         catch: Exceptions = (),
         progress: bool = True,
     ) -> Result:
@@ -251,7 +251,7 @@ class Study:
             workers: The most calls to give the executor at once. By default, as many as it runs.
             asynchronous: Whether a free worker starts on the next stage before the last has ended.
                 Where a tolerance stops the run, and nodes that are chosen from the values, then
-                depend on timing.
+                depend on timing. By default it does so only if the nodes ignore the values.
             catch: Exceptions from ``f`` that fail a trial rather than end the run. With any, a
                 value that is not finite fails its trial too.
             progress: Whether a run that lasts shows a bar.
@@ -268,6 +268,7 @@ class Study:
         workers = None if workers is None else as_count(workers, "workers", least=1)
         batch_size = None if batch_size is None else as_count(batch_size, "batch_size", least=1)
         simulators = [Simulator(g, pointwise, numpy, strategy.measure.device) for g in functions]
+        asynchronous = not strategy.adaptive if asynchronous is None else asynchronous
         pool = None if executor is None else Pool(executor, workers)
         try:
             return Loop(schedule, simulators, pool, batch_size, asynchronous, catch, progress).run()

@@ -58,7 +58,7 @@ def test_nobody_waits_for_a_straggler(adaptive, atol):
 
     with ThreadPoolExecutor(3) as pool:
         study = pn.Study(Averaging(stage=5, reads_values=adaptive), 30, atol=atol)
-        assert study.run(f, pool).Y.equal(serial(30).Y)
+        assert study.run(f, pool, asynchronous=adaptive or None).Y.equal(serial(30).Y)
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])
