@@ -1,6 +1,6 @@
 """What we integrate against."""
 
-from pn_torch.measures import distributions  # noqa: F401  (registers the conversions)
+from pn_torch.measures import from_scipy, from_torch  # noqa: F401  (they register conversions)
 from pn_torch.measures.base import (
     BATCHES,
     Measure,

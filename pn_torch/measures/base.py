@@ -183,6 +183,16 @@ def as_measure(measure: MeasureLike) -> Measure:
             f"scipy.stats distribution, but got {type(measure).__name__}. For several "
             "independent inputs, write pn.Product(a, b)."
         )
+    # Our own classes check their parameters, and on a GPU this would wait for the host.
+    if not type(measure).__module__.startswith("pn_torch."):
+        bounds = measure.bounds
+        if bounds.shape != (2, measure.dim) or not bounds.isfinite().all():
+            raise ValueError(
+                f"The bounds of {type(measure).__name__} are {bounds.tolist()}, but must be a "
+                f"finite 2 x {measure.dim} box in which to search for nodes. For an unbounded "
+                "measure, give one that holds nearly all the mass, such as [[-5.0], [5.0]] for a "
+                "standard normal."
+            )
     return measure
 
 

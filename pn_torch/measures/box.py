@@ -23,7 +23,13 @@ class Uniform(Measure):
         torch.Size([5, 2])
     """
 
-    def __init__(self, lower: ArrayLike, upper: ArrayLike) -> None:
+    def __init__(self, lower: ArrayLike, upper: ArrayLike = None) -> None:
+        if upper is None:
+            kind = type(self).__name__
+            raise ValueError(
+                f"{kind} takes the lower bounds and then the upper ones, not a pair for each "
+                f"input: for x in [0, 1] and y in [2, 3], write pn.{kind}([0, 2], [1, 3])."
+            )
         lower, upper = torch.atleast_1d(as_tensor(lower, "lower"), as_tensor(upper, "upper"))
         if lower.ndim > 1 or upper.ndim > 1 or not len(lower) or not len(upper):
             raise ValueError("lower and upper must be scalars or vectors that are not empty.")

@@ -5,18 +5,30 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from numbers import Real
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pn_torch.measures.base import Measure, MeasureLike, NoExactRule, as_measure
-from pn_torch.measures.empirical import as_weights, choose
-from pn_torch.tensors import EPS, ArrayLike
+from pn_torch.measures.empirical import Empirical, as_weights, choose
+from pn_torch.tensors import EPS, ArrayLike, as_tensor, check_finite
+
+
+def as_input(part: MeasureLike) -> Measure:
+    """One of several inputs: a measure, or a number at which it is held fixed.
+
+    A number alone is no measure, or ``integrate(f, 0, 1)`` would be taken for one value of f.
+    """
+    if isinstance(part, Real) or (isinstance(part, Tensor | np.ndarray) and not part.ndim):
+        return Empirical(check_finite(as_tensor(part, "A fixed input"), "A fixed input"))
+    return as_measure(part)
 
 
 def _on_one_device(parts: Sequence[MeasureLike]) -> list[Measure]:
     """Parts on the CPU, as SciPy's always are, join any that are on another device."""
-    measures = [as_measure(part) for part in parts]
+    measures = [as_input(part) for part in parts]
     others = [measure.device for measure in measures if measure.device.type != "cpu"]
     return [m.to(others[0]) if others and m.device != others[0] else m for m in measures]
 

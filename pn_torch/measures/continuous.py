@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cached_property
 
 import torch
@@ -14,7 +12,7 @@ from torch import Tensor
 
 from pn_torch.measures.base import Measure, panel_rule
 from pn_torch.measures.gaussian import Gaussian
-from pn_torch.measures.laws import Law
+from pn_torch.measures.laws import Law, probing
 from pn_torch.tensors import EPS
 
 # Mass beyond this many normal standard deviations (1e-15) joins the end panels of the rule.
@@ -40,7 +38,7 @@ class Continuous(Measure):
         self.law = law
         self.shift = torch.zeros(1, dtype=torch.float64, device=device)
         self.scale = torch.ones_like(self.shift)
-        with _probing():
+        with probing():
             self._knots, self._masses = _panels(law, self.shift)
 
     def __repr__(self) -> str:
@@ -76,22 +74,24 @@ class Continuous(Measure):
         z = torch.arange(-_FARTHEST, _FARTHEST + _STEP, _STEP, dtype=torch.float64)
         good, (lower, upper) = torch.zeros_like(z, dtype=torch.bool), self.support
         # From the centre outwards, because some functions raise, or are slow, where they fail.
-        for near, far in ((-1, 5), (5, 10), (10, _FARTHEST)):
+        for near, far in ((-1, 5), (5, 10), (10, 15), (15, _FARTHEST)):
             for side in (z <= 0, z > 0):
                 band = side & (near < z.abs()) & (z.abs() <= far)
                 if near > 0 and not good[side & (z.abs() == near)]:
                     continue
-                with _probing(), suppress(ArithmeticError, ValueError, RuntimeError):
+                with probing() as warned, suppress(ArithmeticError, ValueError, RuntimeError):
                     X = self.shift + self.scale * _point(self.law, z[band].to(self.device))
                     back = _score(self.law, (X - self.shift) / self.scale).cpu()
                     inside = ((lower < X) & (X < upper)).cpu()
-                    good[band] = inside & ((back - z[band]).abs() <= _ROUND_TRIP)
+                    # SciPy's solvers warn where they give up.
+                    if near < 0 or not any(w.category is RuntimeWarning for w in warned):
+                        good[band] = inside & ((back - z[band]).abs() <= _ROUND_TRIP)
         return _main_run(z, good, self.law)
 
     @cached_property
     def _reach(self) -> list[float]:
         """The law's points at the ends of :attr:`score_range`."""
-        with _probing():
+        with probing():
             return _point(self.law, self.shift.new_tensor(self.score_range)).tolist()
 
     def standardize(self, X: Tensor) -> Tensor:
@@ -125,7 +125,24 @@ class Continuous(Measure):
 
     def moments(self, powers: Tensor) -> Tensor:
         nodes, weights = self.rule(self.shift[:0])
-        return nodes**powers @ weights
+        values = nodes**powers
+        total = values @ weights
+        for side, panel in ((0, slice(16)), (-1, slice(-16, None))):
+            counted = values[:, panel] @ weights[panel] / weights[panel].sum()
+            total = total + self._beyond(powers, side, counted.detach())
+        return total
+
+    def _beyond(self, powers: Tensor, side: int, counted: Tensor) -> Tensor:
+        """What a heavy tail adds to the values ``counted`` for it by the rule, if finite."""
+        end = self.score_range[side]
+        if math.isfinite(self.law.support[side]) or abs(end) < _TAIL + 1:
+            return self.shift.new_zeros(len(powers))
+        z, weights = panel_rule(torch.linspace(_TAIL, abs(end), 7).to(self.shift))
+        with torch.no_grad():
+            x = self.unstandardize(math.copysign(1, end) * z)
+            terms = (x**powers - counted.unsqueeze(-1)) * weights * (-z * z / 2).exp()
+        converged = terms[:, -1].abs() < 1e-6 * terms.sum(-1).abs()
+        return torch.where(converged, terms.sum(-1), 0) / math.sqrt(2 * math.pi)
 
     def knots(self) -> Tensor:
         return self.shift + self.scale * self._knots
@@ -141,14 +158,7 @@ class Continuous(Measure):
         return self.shift + self.scale * nodes, weights * (log_density - log_density.detach()).exp()
 
 
-@contextmanager
-def _probing() -> Iterator[None]:
-    """For calls that look for where a law's functions fail, about which these may warn."""
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        yield
-
-
-def normal_cdf(z: Tensor) -> Tensor:
+def _normal_cdf(z: Tensor) -> Tensor:
     return torch.erfc(-z / math.sqrt(2)) / 2  # torch's ndtr loses the left tail
 
 
@@ -160,9 +170,9 @@ def _score(law: Law, x: Tensor) -> Tensor:
 
 
 def _point(law: Law, z: Tensor) -> Tensor:
-    x = law.quantile(normal_cdf(z.clamp_max(_UPPER)))
+    x = law.quantile(_normal_cdf(z.clamp_max(_UPPER)))
     if (high := z > _UPPER).any():
-        x[high] = law.quantile(normal_cdf(-z[high]), upper=True)
+        x[high] = law.quantile(_normal_cdf(-z[high]), upper=True)
     return x
 
 
@@ -184,7 +194,7 @@ def _panels(law: Law, like: Tensor) -> tuple[Tensor, Tensor]:
     spread = knots[23] - knots[17]
     if not spread > 0:
         raise ValueError(f"{law} has no spread or has invalid parameters.")
-    knots = knots[knots.isfinite()].unique()
+    knots = torch.cat([knots[knots.isfinite()], like.new_tensor(law.breaks)]).unique()
     # Stay inside the support, where the density is finite, and keep panels wider than rounding.
     knots[0], knots[-1] = knots[0].nextafter(knots[-1]), knots[-1].nextafter(knots[0])
     knots = torch.cat([knots[:1], knots[1:][knots.diff() > 256 * EPS * knots[1:].abs()]])

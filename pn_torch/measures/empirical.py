@@ -36,7 +36,8 @@ class Empirical(Measure):
             raise ValueError(f"sampling_error needs weight in each of {BATCHES} batches of draws.")
 
     def __repr__(self) -> str:
-        return f"Empirical({len(self.points)} points in {self.dim}-D)"
+        kind = "draws" if self.sampling_error else "points"
+        return f"Empirical({len(self.points)} {kind} in {self.dim}-D)"
 
     @property
     def bounds(self) -> Tensor:
