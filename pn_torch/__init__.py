@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         qDOptimality,
         qEOptimality,
         qInformationGain,
+        qIntegratedKnowledgeGradient,
         qSimulated,
         qUncertaintySampling,
     )
@@ -132,6 +133,7 @@ __all__ = [
     "qDOptimality",
     "qEOptimality",
     "qInformationGain",
+    "qIntegratedKnowledgeGradient",
     "qSimulated",
     "qUncertaintySampling",
     "register_embedding",

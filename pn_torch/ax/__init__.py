@@ -244,7 +244,11 @@ class OwnUnits(Transform):
 
 
 for _kind in vars(acquisitions).values():
-    if isinstance(_kind, type) and DesignAcquisition in _kind.__mro__[1:]:
+    _is_criterion = isinstance(_kind, type) and issubclass(_kind, DesignAcquisition)
+    if _is_criterion and _kind not in (
+        DesignAcquisition,
+        acquisitions.qIntegratedKnowledgeGradient,
+    ):
         register(_kind)
 register_model(FunctionalGP)
 register_transform(OwnUnits)

@@ -11,9 +11,22 @@ from botorch.utils.transforms import is_ensemble
 from pn_torch.functionals import Atom, Term
 from pn_torch.gp.combination import Combination, Member
 from pn_torch.gp.process import Process
-from pn_torch.measures import MeasureLike, Product, as_measure
+from pn_torch.measures import Measure, MeasureLike, Product, as_measure
 from pn_torch.models.base import ProcessModel
 from pn_torch.models.view import as_process
+
+
+def split_inputs(
+    dims: Sequence[int], measure: Measure, dim: int
+) -> tuple[tuple[int, ...], list[int]]:
+    """The inputs ``dims`` that ``measure`` covers, counted from 0, and the others among ``dim``."""
+    covered = tuple(int(i) + dim * (i < 0) for i in dims)
+    kept = [i for i in range(dim) if i not in covered]
+    if len(covered) != measure.dim or len(kept) != dim - measure.dim:
+        raise ValueError(
+            f"dims must name {measure.dim} different inputs out of {dim}, but is {dims}."
+        )
+    return covered, kept
 
 
 class IntegratedModel(ProcessModel):
@@ -38,13 +51,7 @@ class IntegratedModel(ProcessModel):
     def __init__(self, model: Any, measure: MeasureLike, dims: Sequence[int]) -> None:
         super().__init__()
         self._full, self.measure = as_process(model), as_measure(measure)
-        dim = self._full.dim
-        self.dims = tuple(int(i) + dim * (i < 0) for i in dims)
-        self._kept = [i for i in range(dim) if i not in self.dims]
-        if len(self.dims) != self.measure.dim or len(self._kept) != dim - self.measure.dim:
-            raise ValueError(
-                f"dims must name {self.measure.dim} different inputs out of {dim}, but is {dims}."
-            )
+        self.dims, self._kept = split_inputs(dims, self.measure, self._full.dim)
         if not self._kept:
             raise ValueError("No input would remain; use integrate_model for the whole integral.")
         self._is_ensemble = is_ensemble(model)

@@ -9,6 +9,7 @@ from pn_torch.design.acquisition.classical import (
     qInformationGain,
     qUncertaintySampling,
 )
+from pn_torch.design.acquisition.knowledge import qIntegratedKnowledgeGradient
 from pn_torch.design.acquisition.risk import qBayesRisk, qBPN
 from pn_torch.design.acquisition.search import optimal_design
 from pn_torch.design.acquisition.simulated import qSimulated
@@ -23,6 +24,7 @@ __all__ = [
     "qDOptimality",
     "qEOptimality",
     "qInformationGain",
+    "qIntegratedKnowledgeGradient",
     "qSimulated",
     "qUncertaintySampling",
 ]

@@ -19,6 +19,7 @@ from pn_torch.design.criteria.estimate import Estimate
 from pn_torch.design.criteria.forecast import Belief, Forecast
 from pn_torch.functionals import Functional, as_functional
 from pn_torch.gp.conditioned import Observation
+from pn_torch.gp.process import Process
 from pn_torch.losses import LossLike, SquaredError, as_loss
 from pn_torch.measures import MeasureLike
 from pn_torch.models.view import as_process, default_observe
@@ -59,6 +60,9 @@ class DesignAcquisition(AcquisitionFunction):
     #: or transform may have jumps.
     is_analytic = True
 
+    #: Differences in ``acqf(X)`` below this are not worth a search.
+    resolution = 0.0
+
     _before: Tensor | None
 
     def __init__(
@@ -77,12 +81,20 @@ class DesignAcquisition(AcquisitionFunction):
         self.observes_values = observe is None
         self.observe = default_observe(model) if observe is None else observe
         process = Pooled(as_process(model)) if is_ensemble(model) else as_process(model)
-        marginal = process(map_tensors(as_functional(target), Tensor.detach))
+        marginal = process(map_tensors(self._target(process, target), Tensor.detach))
         self._present = Belief(process, marginal, self._root())
         self.batch_shape = np.broadcast_shapes(
             marginal.mean.shape[:-1], self._present.variances.shape[:-1]
         )
         self.set_X_pending(X_pending)
+
+    def _target(self, process: Process, target: Functional | MeasureLike) -> Functional:
+        """The functional that the criterion is about."""
+        return as_functional(target)
+
+    def suggestions(self, count: int, seed: int) -> Tensor | None:
+        """``count x d`` points that a search should try first, if the criterion knows of any."""
+        return None
 
     def _root(self) -> Tensor | None:
         """The weights that the criterion applies to the target."""
@@ -173,18 +185,20 @@ class DesignAcquisition(AcquisitionFunction):
     def forward(self, X: ArrayLike) -> Tensor:
         """The ``batch`` values of ``batch x q x d`` candidates. Larger is better."""
         X = self._points(X)
-        X = X if X.ndim > 2 else X.unsqueeze(0)
+        value = self._value(X if X.ndim > 2 else X.unsqueeze(0))
+        # BoTorch's optimisers need a graph, even from a loss that has no gradient.
+        return value if value.requires_grad else value + 0 * X.sum((-2, -1))
+
+    def _value(self, X: Tensor) -> Tensor:
         logs, improper = self._evaluate(X)
-        value = -_log_mean(logs)
+        value = -log_mean(logs)
         if self.cost_model is not None:
             now = self.belief.unchanged
             if self._before is None:
-                self._before = _log_mean(self._log_criterion(now))
+                self._before = log_mean(self._log_criterion(now))
             fall = self._log_fall(self._before, -value)
             value = torch.where(self._improper(now), value, fall) - self.cost(X).sum(-1).log()
-        value = value - LOG_INFINITY * improper
-        # BoTorch's optimisers need a graph, even from a loss that has no gradient.
-        return value if value.requires_grad else value + 0 * X.sum((-2, -1))
+        return value - LOG_INFINITY * improper
 
     def _log_fall(self, before: Tensor, after: Tensor) -> Tensor:
         """The log of what is gained, from the log criterion before and after."""
@@ -203,5 +217,6 @@ class DesignAcquisition(AcquisitionFunction):
         return self.estimate(X).mean
 
 
-def _log_mean(logs: Tensor) -> Tensor:
+def log_mean(logs: Tensor) -> Tensor:
+    """The logarithm of the mean of replicates, from their ``R x [batch]`` logarithms."""
     return logs[0] if len(logs) == 1 else logs.logsumexp(0) - math.log(len(logs))

@@ -96,6 +96,8 @@ class _Search:
         self.random = np.random.default_rng(seed)
         self.taken = _taken(acqf, space)
         pool = candidates(space, max(_POOL, 4 * n + len(self.taken)), seed)
+        if isinstance(acqf, DesignAcquisition) and not isinstance(space, Empirical):
+            pool = _with_suggestions(pool, acqf, space, seed)
         self.pool = pool[is_new(pool, self.taken)]
         if len(self.pool) < n:
             raise ValueError(
@@ -170,7 +172,10 @@ class _Search:
             if not 0.7 < acqf(ends).diff() / expected < 1.4:
                 return None
         box = torch.minimum(lower, origin), torch.maximum(upper, origin)
-        calls, flat = 3 * self.maxiter // 2, _FLAT * step * size
+        calls, flat = (
+            3 * self.maxiter // 2,
+            max(_FLAT * step * size, getattr(acqf, "resolution", 0)),
+        )
         return nodes(minimize(loss, origin, calls, bounds=box, first_step=step, tolerance=flat)[0])
 
     def exchange(self, fixed: Tensor, start: Tensor) -> Tensor:
@@ -197,6 +202,15 @@ class _Search:
         near = self.space.unstandardize(self.space.standardize(x) + steps)
         far = self.pool[self.random.integers(len(self.pool), size=_NEIGHBOURS).tolist()]
         return torch.cat([nearest(self.space, near), far])
+
+
+def _with_suggestions(pool: Tensor, acqf: DesignAcquisition, space: Measure, seed: int) -> Tensor:
+    """The pool with three points in four replaced by those that ``acqf`` suggests."""
+    suggested = acqf.suggestions(len(pool), seed)
+    if suggested is None or suggested.shape != pool.shape:
+        return pool
+    kept = torch.arange(len(pool), device=pool.device).unsqueeze(-1) % 4 == 0
+    return torch.where(kept, pool, nearest(space, suggested))
 
 
 def _taken(acqf: AcquisitionFunction, space: Measure) -> Tensor:

@@ -6,12 +6,10 @@ import math
 from collections.abc import Callable
 
 import torch
-from botorch.posteriors import GPyTorchPosterior
-from botorch.sampling import MCSampler, SobolQMCNormalSampler
-from gpytorch.distributions import MultivariateNormal
-from linear_operator.operators import DiagLinearOperator
+from botorch.sampling import MCSampler
 from torch import Tensor
 
+from pn_torch.design.criteria.draws import Normals
 from pn_torch.design.criteria.estimate import REPLICATES
 from pn_torch.design.criteria.forecast import Belief, Forecast
 from pn_torch.losses import Custom, ErrorLoss, Loss, as_quantity
@@ -40,14 +38,13 @@ class Risk:
         sampler: MCSampler | None,
     ) -> None:
         self.loss, self.bpn, self.transform = loss, bpn, transform
-        self.sampler = sampler or SobolQMCNormalSampler(torch.Size([1024]), seed=0)
+        self._normal = Normals(sampler, default_size=1024)
         #: Draws of the error, and of the future mean, in each replicate.
-        self.count = math.ceil(self.sampler.sample_shape.numel() / REPLICATES)
+        self.count = self._normal.count
         self.sets = 2 ** math.ceil(1 + math.log2(self.count) / 2)
         #: The loss, if it is one whose Gaussian Bayes act is known.
         self.of_error = loss if isinstance(loss, ErrorLoss) and transform is None else None
         self._ignores_mean = False
-        self._normals: dict[tuple[int, int, int], Tensor] = {}
 
     def probe(self, belief: Belief) -> None:
         """Try a user's function on errors of every size, to see whether it needs the mean."""
@@ -120,16 +117,3 @@ class Risk:
         draws = (means + errors.unsqueeze(-3) for errors in self._errors(forecast, replicate))
         quantities = (as_quantity(self.transform, values, "transform") for values in draws)
         return self._losses(*quantities).mean((-2, -1))
-
-    def _normal(self, count: int, dim: int, stream: int, like: Tensor) -> Tensor:
-        """``R x count x dim`` fixed standard normal draws, from R independently seeded samplers."""
-        if (count, dim, stream) not in self._normals:
-            ones = like.new_ones(dim)
-            standard = GPyTorchPosterior(MultivariateNormal(0 * ones, DiagLinearOperator(ones)))
-            first = (2 * self.sampler.seed + stream) * REPLICATES
-            samplers = (
-                type(self.sampler)(torch.Size([count]), seed=first + i) for i in range(REPLICATES)
-            )
-            draws = [sampler(standard).squeeze(-1) for sampler in samplers]
-            self._normals[count, dim, stream] = torch.stack(draws)
-        return self._normals[count, dim, stream]
