@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from pn_torch.measures import (
         Empirical,
         Gaussian,
+        GaussianCopula,
         Lebesgue,
         Measure,
         Mixture,
@@ -84,6 +85,7 @@ __all__ = [
     "Functional",
     "FunctionalGP",
     "Gaussian",
+    "GaussianCopula",
     "Initial",
     "Integral",
     "IntegrandError",

@@ -58,7 +58,10 @@ def embeddings(t):
 
 def distributions(t):
     parts = td.LogNormal(t(0), t(0.5)), td.Poisson(t(2)), scipy.stats.beta(2, 3)
-    return [pn.Product(*parts).sample(4, seed=0)]
+    copula = pn.GaussianCopula([parts[0], square(t).marginal([0]), parts[2], 3], 0.4)
+    angle = pn.as_measure(td.VonMises(t(0), t(2)))
+    X = copula.sample(4, seed=0)
+    return [pn.Product(*parts).sample(4, seed=0), X, copula.standardize(X), angle.bounds]
 
 
 def model(t):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pn_torch.measures import Measure
+from pn_torch.measures import Measure, aligned
 from pn_torch.tensors import EPS, ArrayLike, as_values, as_variances, precision_of
 
 
@@ -24,6 +24,7 @@ def as_table(
     measure: Measure, X: ArrayLike, Y: ArrayLike, Yvar: ArrayLike = None, where: str = ""
 ) -> Table:
     """The checked arrays, on the device of ``X``. In an error, ``where`` follows their names."""
+    X, Y, Yvar = aligned(measure.names, X, Y, Yvar, where)
     node_precision, X = precision_of(X), measure.check_points(X, f"X{where}")
     values = as_values(Y, X.shape[-2], f"Y{where}").to(X.device)
     Yvar = None if Yvar is None else as_variances(Yvar, values, f"Yvar{where}")

@@ -12,8 +12,10 @@ from pn_torch.measures.base import (
 from pn_torch.measures.box import Lebesgue, Uniform
 from pn_torch.measures.composite import Mixture, Product
 from pn_torch.measures.continuous import Continuous
+from pn_torch.measures.copula import GaussianCopula
 from pn_torch.measures.empirical import Empirical, discretize
 from pn_torch.measures.gaussian import Gaussian
+from pn_torch.measures.labels import aligned
 from pn_torch.measures.sphere import UniformSphere
 
 __all__ = [
@@ -21,6 +23,7 @@ __all__ = [
     "Continuous",
     "Empirical",
     "Gaussian",
+    "GaussianCopula",
     "Lebesgue",
     "Measure",
     "MeasureLike",
@@ -29,6 +32,7 @@ __all__ = [
     "Product",
     "Uniform",
     "UniformSphere",
+    "aligned",
     "as_measure",
     "batch_error",
     "discretize",

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import singledispatch
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import torch
 from scipy.stats import qmc
 from torch import Tensor
 
+from pn_torch.measures.labels import read_table
 from pn_torch.measures.lattice import lattice_points
 from pn_torch.tensors import EPS, ArrayLike, TensorTree, as_count, as_points, join, tensors_in
 
-#: A :class:`Measure`, a ``torch.distributions.Distribution`` or a frozen SciPy distribution.
+#: A :class:`Measure`, a torch or SciPy distribution, or a dict of them that names the inputs.
 MeasureLike: TypeAlias = Any
 
 #: Draws that stand for a distribution are cut into this many batches to estimate their error.
@@ -33,9 +35,14 @@ class Measure(TensorTree, ABC):
 
     A subclass sets ``dim`` and gives :attr:`bounds` and :meth:`from_unit`. That is enough for
     every feature, through discretisation; the other methods open the exact paths.
+
+    Attributes:
+        dim: The number of inputs.
+        names: Their names, or ``None``. Tables are matched to them by label.
     """
 
     dim: int
+    names: tuple[str, ...] | None = None
 
     @property
     @abstractmethod
@@ -61,6 +68,24 @@ class Measure(TensorTree, ABC):
         """The integral of 1."""
         return 1.0
 
+    def named(self, names: Sequence[str] | None) -> Self:
+        """The same measure with these names for its inputs, or with none."""
+        if names is None and self.names is None:
+            return self
+        if names is not None and len(names) != self.dim:
+            raise ValueError(f"{self.dim} inputs cannot have the {len(names)} names {names}.")
+        new = copy.copy(self)
+        new.names = None if names is None else tuple(names)
+        return new
+
+    def names_of(self, dims: Sequence[int]) -> list[str] | None:
+        """The names of the inputs ``dims``, if they have any."""
+        return None if self.names is None else [self.names[i] for i in dims]
+
+    def label(self, i: int) -> str:
+        """What to call an input in a message: its name, or "input i"."""
+        return f"input {i}" if self.names is None else self.names[i]
+
     def normalized(self) -> Measure:
         """The probability measure that is proportional to this one."""
         return self
@@ -77,8 +102,12 @@ class Measure(TensorTree, ABC):
         return self.from_unit(unit_points(n, self.unit_dim, seed, method).to(self.device))
 
     def check_points(self, X: ArrayLike, name: str = "X") -> Tensor:
-        """``X`` as ``n x d`` finite points of the space on which the measure lives."""
-        return as_points(X, name, self.dim)
+        """``X`` as ``n x d`` finite points of the space on which the measure lives.
+
+        A table with labelled columns is matched to :attr:`names`. Without names, and for an
+        array, the columns are the inputs in order.
+        """
+        return as_points(read_table(X, name, self.names), name, self.dim)
 
     def matches(self, other: Measure) -> bool:
         """Whether ``other`` has the same class and the same parameters."""
@@ -92,7 +121,7 @@ class Measure(TensorTree, ABC):
     def standard(self) -> Measure:
         """The law of :meth:`standardize` of a draw: a probability measure free of units."""
         lower, width = self._frame()
-        return self.normalized().affine(-lower / width, 1 / width)
+        return self.normalized().affine(-lower / width, 1 / width).named(self.names)
 
     def standardize(self, X: Tensor) -> Tensor:
         """Map points ``... x d`` to the coordinates of :meth:`standard`."""
@@ -161,6 +190,7 @@ class _Affine(Measure):
 
     def __init__(self, base: Measure, shift: Tensor, scale: Tensor) -> None:
         self.base, self.shift, self.scale, self.dim = base, shift, scale, base.dim
+        self.names = base.names
 
     @property
     def bounds(self) -> Tensor:
@@ -176,12 +206,16 @@ class _Affine(Measure):
 
 @singledispatch
 def as_measure(measure: MeasureLike) -> Measure:
-    """``measure`` as a :class:`Measure`; torch and frozen SciPy distributions are converted."""
+    """``measure`` as a :class:`Measure`; torch and SciPy distributions are converted.
+
+    A dict of them is their product, with its keys as the inputs' names. Each conversion is checked
+    against the distribution's own CDF or draws, and refused if it differs.
+    """
     if not isinstance(measure, Measure):
         raise TypeError(
             "Expected a measure such as pn.Uniform(0, 1), a torch distribution or a frozen "
             f"scipy.stats distribution, but got {type(measure).__name__}. For several "
-            "independent inputs, write pn.Product(a, b)."
+            "independent inputs, write pn.Product(a, b) or a dict of them."
         )
     # Our own classes check their parameters, and on a GPU this would wait for the host.
     if not type(measure).__module__.startswith("pn_torch."):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.measures.base import Measure, panel_rule, unit_points
+from pn_torch.measures.labels import by_label
 from pn_torch.tensors import ArrayLike, as_tensor
 
 
@@ -16,7 +17,7 @@ class Uniform(Measure):
 
     Args:
         lower: The ``d`` lower bounds. A scalar serves every dimension; two scalars mean d = 1.
-        upper: The ``d`` upper bounds.
+        upper: The ``d`` upper bounds. Dicts and series are matched by label, and name the inputs.
 
     Example:
         >>> pn.Uniform([0, 0], [1, 2]).sample(5, seed=0, method="sobol").shape
@@ -30,6 +31,7 @@ class Uniform(Measure):
                 f"{kind} takes the lower bounds and then the upper ones, not a pair for each "
                 f"input: for x in [0, 1] and y in [2, 3], write pn.{kind}([0, 2], [1, 3])."
             )
+        self.names, (lower, upper) = by_label(lower=lower, upper=upper)
         lower, upper = torch.atleast_1d(as_tensor(lower, "lower"), as_tensor(upper, "upper"))
         if lower.ndim > 1 or upper.ndim > 1 or not len(lower) or not len(upper):
             raise ValueError("lower and upper must be scalars or vectors that are not empty.")
@@ -42,7 +44,7 @@ class Uniform(Measure):
             if not 0 < b - a < torch.inf:
                 fault = "reversed" if a > b else "empty" if a == b else "not finite"
                 raise ValueError(
-                    f"The bounds ({a}, {b}) of dimension {i} are {fault}: "
+                    f"The bounds ({a}, {b}) of {self.label(i)} are {fault}: "
                     "lower and upper must be finite, with lower < upper."
                 )
         self.lower, self.upper, self.dim = lower, upper, len(lower)
@@ -65,7 +67,7 @@ class Uniform(Measure):
         return torch.addcmul(self.lower, self.upper - self.lower, U, out=U).clamp_(*self.bounds)
 
     def standard(self) -> Measure:
-        return Uniform(torch.zeros_like(self.lower), torch.ones_like(self.upper))
+        return Uniform(torch.zeros_like(self.lower), torch.ones_like(self.upper)).named(self.names)
 
     def blocks(self) -> list[list[int]]:
         return [[i] for i in range(self.dim)]
@@ -74,10 +76,10 @@ class Uniform(Measure):
         # A part of a checked box needs no check, which on a GPU would wait for the host.
         part = Uniform.__new__(Uniform)
         part.lower, part.upper, part.dim = self.lower[list(dims)], self.upper[list(dims)], len(dims)
-        return part
+        return part.named(self.names_of(dims))
 
     def affine(self, shift: Tensor, scale: Tensor) -> Measure:
-        return Uniform(shift + scale * self.lower, shift + scale * self.upper)
+        return Uniform(shift + scale * self.lower, shift + scale * self.upper).named(self.names)
 
     def moments(self, powers: Tensor) -> Tensor:
         # (b^(p+1) - a^(p+1)) / (b - a), expanded so that a narrow box does not cancel.

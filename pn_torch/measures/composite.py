@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from numbers import Real
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pn_torch.measures.base import Measure, MeasureLike, NoExactRule, as_measure
+from pn_torch.measures.box import Lebesgue, Uniform
 from pn_torch.measures.empirical import Empirical, as_weights, choose
+from pn_torch.measures.labels import positions
 from pn_torch.tensors import EPS, ArrayLike, as_tensor, check_finite
 
 
@@ -34,7 +38,10 @@ def _on_one_device(parts: Sequence[MeasureLike]) -> list[Measure]:
 
 
 class Product(Measure):
-    """Independent inputs: the product of measures, torch or frozen SciPy distributions.
+    """Independent inputs: the product of measures, torch or SciPy distributions.
+
+    A number is an input that is held fixed. Where only some inputs have names, the others are
+    called "input 0", "input 1" and so on, by their place.
 
     Example:
         >>> import scipy.stats
@@ -50,6 +57,19 @@ class Product(Measure):
             part for m in measures for part in (m.factors if isinstance(m, Product) else [m])
         ]
         self.dim = sum(factor.dim for factor in self.factors)
+        if any(factor.names for factor in self.factors):
+            given = [name for f in self.factors for name in f.names or [None] * f.dim]
+            self.names = tuple(name or f"input {i}" for i, name in enumerate(given))
+            counts = Counter(name for f in self.factors for name in set(f.names or ()))
+            if repeated := [name for name, count in counts.items() if count > 1]:
+                raise ValueError(f"More than one input is named {repeated[0]!r}.")
+
+    def named(self, names: Sequence[str] | None) -> Self:
+        new = super().named(names)
+        if new is not self:
+            columns = self.split(torch.arange(self.dim))
+            new.factors = [factor.named(new.names_of(dims.tolist())) for factor, dims in columns]
+        return new
 
     def __repr__(self) -> str:
         return f"Product({', '.join(map(repr, self.factors))})"
@@ -75,7 +95,7 @@ class Product(Measure):
         return math.prod(factor.mass for factor in self.factors)
 
     def normalized(self) -> Measure:
-        return product([factor.normalized() for factor in self.factors])
+        return product([factor.normalized().named(factor.names) for factor in self.factors])
 
     def from_unit(self, U: Tensor) -> Tensor:
         columns = U.split([factor.unit_dim for factor in self.factors], dim=-1)
@@ -125,12 +145,38 @@ def product(factors: Sequence[Measure]) -> Measure:
     return factors[0] if len(factors) == 1 else Product(*factors)
 
 
+@as_measure.register(Mapping)
+def _from_dict(inputs: Mapping[Any, MeasureLike]) -> Measure:
+    """A part with several inputs takes a tuple of names, or numbers them as "x[0]", "x[1]"."""
+    parts = []
+    for key, value in inputs.items():
+        try:
+            part = as_input(value)
+            parts.append(part.named(_names_for(key, part)))
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"Input {key!r}: {error}") from error
+    joint = Product(*parts)
+    if (box := {type(factor) for factor in joint.factors}) in ({Uniform}, {Lebesgue}):
+        return box.pop()(*joint.bounds).named(joint.names)
+    return product(joint.factors)
+
+
+def _names_for(key: Any, part: Measure) -> Sequence[str]:
+    if isinstance(key, tuple):
+        names = [str(name) for name in key]
+        if len(set(names)) < len(names) or (part.names and list(part.names) != names):
+            raise ValueError(f"The names repeat, or differ from the measure's own, {part.names}.")
+        return names
+    return [str(key)] if part.dim == 1 else part.names or [f"{key}[{i}]" for i in range(part.dim)]
+
+
 class Mixture(Measure):
     """The measure sum_k w_k mu_k.
 
     Args:
         weights: One non-negative weight per component; they are normalised.
-        components: Measures or distributions of the same dimension.
+        components: Measures or distributions of the same dimension. Named inputs are matched.
     """
 
     def __init__(self, weights: ArrayLike, components: Sequence[MeasureLike]) -> None:
@@ -139,6 +185,14 @@ class Mixture(Measure):
         if len(dims) != 1:
             raise ValueError(f"A Mixture's components need one dimension, but have {sorted(dims)}.")
         self.dim = dims.pop()
+        self.names = next((part.names for part in self.components if part.names), None)
+        for k, part in enumerate(self.components):
+            if self.names and part.names and part.names != self.names:
+                order = positions(part.names, self.names, f"Component {k}", "input")
+                if part.mass != 1:  # which a marginal would lose
+                    raise ValueError(f"Component {k} must list its inputs as {self.names}.")
+                self.components[k] = part.marginal(order)
+            self.components[k] = self.components[k].named(None)
         self.weights = as_weights(weights, len(self.components)).to(self.components[0].device)
 
     def __repr__(self) -> str:
@@ -161,7 +215,8 @@ class Mixture(Measure):
         return self._masses().sum()
 
     def normalized(self) -> Measure:
-        return Mixture(self._masses(), [component.normalized() for component in self.components])
+        parts = [component.normalized() for component in self.components]
+        return Mixture(self._masses(), parts).named(self.names)
 
     def from_unit(self, U: Tensor) -> Tensor:
         shares = (self._masses() / self.mass).detach()
@@ -175,14 +230,17 @@ class Mixture(Measure):
         return X
 
     def marginal(self, dims: Sequence[int]) -> Measure:
-        return Mixture(self.weights, [part.marginal(dims) for part in self.components])
+        parts = [component.marginal(dims) for component in self.components]
+        return Mixture(self.weights, parts).named(self.names_of(dims))
 
     def affine(self, shift: Tensor, scale: Tensor) -> Measure:
-        return Mixture(self.weights, [part.affine(shift, scale) for part in self.components])
+        parts = [component.affine(shift, scale) for component in self.components]
+        return Mixture(self.weights, parts).named(self.names)
 
     def moments(self, powers: Tensor) -> Tensor:
         return self.weights @ torch.stack([part.moments(powers) for part in self.components])
 
     def batch(self, index: int) -> Measure:
         batches = [component.batch(index) for component in self.components]
-        return self if batches == self.components else Mixture(self.weights, batches)
+        same = batches == self.components
+        return self if same else Mixture(self.weights, batches).named(self.names)

@@ -56,7 +56,7 @@ class Continuous(Measure):
         return self.shift + self.scale * self.law.draw(U).clamp(*self._knots[[0, -1]])
 
     def standard(self) -> Measure:
-        return Gaussian(torch.zeros_like(self.shift), 1.0)
+        return Gaussian(torch.zeros_like(self.shift), 1.0).named(self.names)
 
     @property
     def support(self) -> tuple[float, float]:
@@ -110,6 +110,12 @@ class Continuous(Measure):
         if Z.requires_grad:
             x = x + (Z - Z.detach()) / self._slope(x, z)
         return self.shift + self.scale * x
+
+    def log_density(self, x: Tensor) -> Tensor:
+        """The logarithm of the density at each entry of ``x``."""
+        lower, upper = self.support
+        inside = self.law.log_density((x - self.shift) / self.scale) - self.scale.log()
+        return inside.masked_fill((x < lower) | (x > upper), -math.inf)
 
     def _slope(self, x: Tensor, z: Tensor) -> Tensor:
         """dz/dx, which SciPy's functions do not carry."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.measures.base import BATCHES, Measure
+from pn_torch.measures.labels import as_names, column_labels, read_table, read_values, row_labels
 from pn_torch.tensors import ArrayLike, as_points, as_tensor, check_finite
 
 
@@ -16,7 +17,7 @@ class Empirical(Measure):
     """The probability measure sum_i w_i delta(x_i).
 
     Args:
-        points: ``N x d`` points.
+        points: ``N x d`` points. The columns of a table name the inputs.
         weights: ``N`` non-negative weights, which are normalised. Equal by default.
         sampling_error: Whether the points are draws that stand for a distribution, in the order
             drawn. A result's variance then includes the draws' own error, estimated from the
@@ -26,7 +27,9 @@ class Empirical(Measure):
     def __init__(
         self, points: ArrayLike, weights: ArrayLike = None, sampling_error: bool = False
     ) -> None:
-        self.points = as_points(points, "points")
+        self.names = as_names(column_labels(points) or [getattr(points, "name", None)])
+        weights = read_values(weights, row_labels(points), "weights", "points")
+        self.points = as_points(read_table(points, "points", self.names), "points")
         count, self.dim = self.points.shape[-2:]
         if self.points.ndim > 2 or not count:
             raise ValueError(f"points must be N x d and not empty: {tuple(self.points.shape)}.")
@@ -68,7 +71,7 @@ class Empirical(Measure):
         return new
 
     def marginal(self, dims: Sequence[int]) -> Measure:
-        return self._like(self.points[:, list(dims)])
+        return self._like(self.points[:, list(dims)]).named(self.names_of(dims))
 
     def affine(self, shift: Tensor, scale: Tensor) -> Measure:
         return self._like(shift + scale * self.points)
@@ -80,7 +83,7 @@ class Empirical(Measure):
         if not self.sampling_error:
             return self
         points, weights = (t.tensor_split(BATCHES)[index] for t in (self.points, self.weights))
-        return Empirical(points, weights)
+        return Empirical(points, weights).named(self.names)
 
 
 def discretize(measure: Measure, size: int = 4096) -> Empirical:
@@ -90,7 +93,7 @@ def discretize(measure: Measure, size: int = 4096) -> Empirical:
     """
     # The seeds differ from any that a user would choose for the nodes.
     sets = [measure.sample(size // BATCHES, 2**41 + i, "sobol") for i in range(BATCHES)]
-    return Empirical(torch.cat(sets), sampling_error=True)
+    return Empirical(torch.cat(sets), sampling_error=True).named(measure.names)
 
 
 def as_weights(weights: ArrayLike, count: int) -> Tensor:

@@ -11,13 +11,15 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from pn_torch.measures.base import Measure, panel_rule
+from pn_torch.measures.labels import by_label
 from pn_torch.tensors import TINY, ArrayLike, as_covariance, as_tensor, check_finite
 
 
 class Gaussian(Measure):
     """The normal distribution N(mean, covariance) on R^d.
 
-    Its ``bounds`` are five standard deviations either side of the mean.
+    Its ``bounds`` are five standard deviations either side of the mean. Labelled arguments, such
+    as a series and a data frame, are matched by label and name the inputs.
 
     Args:
         mean: ``d`` values, or one for every dimension.
@@ -25,6 +27,7 @@ class Gaussian(Measure):
     """
 
     def __init__(self, mean: ArrayLike, covariance: ArrayLike) -> None:
+        self.names, (mean, covariance) = by_label(mean=mean, covariance=covariance)
         mean = check_finite(torch.atleast_1d(as_tensor(mean, "mean")), "mean")
         matrix = torch.atleast_1d(as_tensor(covariance, "covariance", dtype=None))
         self.dim = max(len(mean), len(matrix))
@@ -68,7 +71,8 @@ class Gaussian(Measure):
 
     def standard(self) -> Measure:
         # A direction without variance has a coordinate that is always 0.
-        return Gaussian(torch.zeros_like(self.mean), self._root().detach().any(0).to(self.mean))
+        variances = self._root().detach().any(0).to(self.mean)
+        return Gaussian(torch.zeros_like(self.mean), variances).named(self.names)
 
     def standardize(self, X: Tensor) -> Tensor:
         return (X - self.mean) / self.stddev @ torch.linalg.pinv(self._root()).mT
@@ -88,11 +92,13 @@ class Gaussian(Measure):
     def marginal(self, dims: Sequence[int]) -> Measure:
         dims = list(dims)
         labels = [self._labels[i] for i in dims]
-        return self._like(self.mean[dims], self.covariance[dims][:, dims], labels)
+        return self._like(self.mean[dims], self.covariance[dims][:, dims], labels).named(
+            self.names_of(dims)
+        )
 
     def affine(self, shift: Tensor, scale: Tensor) -> Measure:
         covariance = self.covariance * scale * scale.unsqueeze(-1)
-        return self._like(shift + scale * self.mean, covariance, self._labels)
+        return self._like(shift + scale * self.mean, covariance, self._labels).named(self.names)
 
     def moments(self, powers: Tensor) -> Tensor:
         @cache
