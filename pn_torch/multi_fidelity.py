@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from typing import Any
 
-from pn_torch.inference import Inference
 from pn_torch.inference.result import Result
 from pn_torch.inference.table import Table, as_table
 from pn_torch.measures import Measure, MeasureLike, as_measure
+from pn_torch.methods.dense import Inference
 from pn_torch.methods.fidelities import best_fidelity, fit_fidelities, multilevel
 from pn_torch.study import Study
 from pn_torch.tensors import ArrayLike

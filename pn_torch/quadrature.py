@@ -10,10 +10,10 @@ from typing import Any
 from botorch.utils.transforms import is_ensemble
 
 from pn_torch.functionals import Functional, as_functional
-from pn_torch.inference import Inference
 from pn_torch.inference.result import Result
 from pn_torch.inference.table import as_table
 from pn_torch.measures import MeasureLike, as_measure
+from pn_torch.methods.dense import Inference, TableFit, integral_of
 from pn_torch.models.view import posterior_of, training_data
 from pn_torch.study import Study
 from pn_torch.study.loop import Exceptions
@@ -40,6 +40,7 @@ def integrate(
     asynchronous: bool | None = None,
     catch: Exceptions = (),
     progress: bool = True,
+    adaptive: bool = True,
     acquisition: type | None = None,
     learn_noise: bool = False,
     calibration: str = "average",
@@ -68,7 +69,9 @@ def integrate(
             can then depend on their timing. By default they do only if the nodes ignore the values.
         catch: Exceptions from ``f`` that skip a node, as NaN then does, rather than end the run.
         progress: Whether a run that lasts shows a bar.
-        acquisition: A class such as :class:`~pn_torch.qBPN`, to choose nodes from the values.
+        adaptive: Whether later nodes follow the values, in about five stages. ``False`` plans all
+            nodes at once, so that they can all run in parallel.
+        acquisition: A class such as :class:`~pn_torch.qBPN`, to choose the adaptive nodes.
         learn_noise: Whether the values are noisy.
         calibration: As in :func:`integrate_data`.
         degree: As in :func:`integrate_data`.
@@ -85,6 +88,7 @@ def integrate(
         seed,
         rtol=rtol,
         atol=atol,
+        adaptive=adaptive,
         acquisition=acquisition,
         learn_noise=learn_noise,
         calibration=calibration,
@@ -135,7 +139,7 @@ def integrate_data(
     measure = as_measure(measure)
     table = as_table(measure, X, Y, Yvar)
     measure = measure if measure.device == table.X.device else measure.to(table.X.device)
-    return inference(table, measure)
+    return integral_of(TableFit(inference, table, measure))
 
 
 def integrate_model(

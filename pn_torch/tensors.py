@@ -139,6 +139,12 @@ def join(tensors: list[Tensor], dim: int, event_dims: int = 2) -> Tensor:
     return torch.cat([t.expand(*batch, *t.shape[-event_dims:]) for t in tensors], dim=dim)
 
 
+def root_sum_of_squares(values: Tensor, dim: int) -> Tensor:
+    """The Euclidean norm along ``dim``, also of numbers whose squares overflow or underflow."""
+    largest = values.detach().abs().amax(dim, keepdim=True).clamp(TINY, 1 / TINY)
+    return torch.linalg.vector_norm(values / largest, dim=dim) * largest.squeeze(dim)
+
+
 def sum_of(terms: Iterable[Tensor]) -> Tensor:
     """``sum``, whose own type allows for the 0 of an empty sum."""
     return cast(Tensor, sum(terms))

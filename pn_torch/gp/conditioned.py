@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,9 +14,12 @@ from torch import Tensor
 
 from pn_torch.functionals import Functional
 from pn_torch.gp.process import Marginal, Process
-from pn_torch.gp.solvers.cholesky import check_size, cholesky
+from pn_torch.gp.solvers.cholesky import MAX_TRIES, check_size, cholesky
 from pn_torch.gp.solvers.dense import DenseSolver, Fit, Projection
 from pn_torch.tensors import TensorTree, join
+
+# A row whose precision is below this share of its prior precision only fixes the mean.
+_NO_PREDICTION = 1e-10
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +40,13 @@ class Observation(TensorTree):
     noise: Tensor | float = 0.0
     process_noise: bool = True
     noise_covariance: Tensor | None = None
+
+
+class Residuals(NamedTuple):
+    """``[batch] x n`` observed values less their predictions from others, and their variances."""
+
+    values: Tensor
+    variances: Tensor
 
 
 class Conditioned(Process):
@@ -75,6 +87,34 @@ class Conditioned(Process):
         """The ``[batch]`` log density of the observed values, with any that ``base`` has seen."""
         earlier = self.base.log_likelihood() if hasattr(self.base, "log_likelihood") else 0.0
         return earlier + self.solver.log_likelihood(self.fit)
+
+    def leave_one_out(self, groups: Sequence[Tensor] | None = None) -> Residuals:
+        """What predicting each observation from the others gets wrong, from the one factor.
+
+        With the precision P and a = P y, leaving out the rows g gives the residuals P_gg^-1 a_g
+        with the covariance P_gg^-1 (Dubrule, 1983). A row that the unknown mean cannot do without
+        has no prediction: its residual is 0 and its variance very large.
+
+        Args:
+            groups: Indices of rows that are left out together, such as the lines of a grid. Any
+                other row is left out alone.
+        """
+        dual, least = self.fit.dual[..., 0], _NO_PREDICTION / self._own_variance()
+        precision = self.solver.precision_diagonal()
+        variances = 1 / precision.maximum(least)
+        values = dual * variances * (precision > least)
+        matrix = self.solver.precision() if groups else None
+        for rows in groups or ():
+            assert matrix is not None
+            block = matrix[..., rows, :][..., rows]
+            inverse = torch.cholesky_inverse(cholesky(block, noise=least[rows], tries=MAX_TRIES))
+            values[..., rows] = (inverse @ dual[..., rows, None])[..., 0]
+            variances[..., rows] = inverse.diagonal(dim1=-2, dim2=-1)
+        return Residuals(values, variances)
+
+    def _own_variance(self) -> Tensor:
+        """``[batch] x n`` variances of the observations, with their noise."""
+        return torch.linalg.vector_norm(self.solver.factor, dim=-1).square()
 
     def __call__(self, functional: Functional) -> ConditionedMarginal:
         return self.update(self.base(functional))
@@ -118,18 +158,19 @@ class ConditionedMarginal(Marginal):
         self.before = before
 
     @cached_property
-    def _observed_cross(self) -> Tensor:
+    def observed_cross(self) -> Tensor:
+        """``[batch] x n x t``, the covariance with the observations before they were made."""
         return self.process.observed.cross(self.before)
 
     @cached_property
     def projection(self) -> Projection:
         """What the observations explain of this functional."""
-        return self.process.solver.project(self._observed_cross, self.before.basis)
+        return self.process.solver.project(self.observed_cross, self.before.basis)
 
     @cached_property
     def mean(self) -> Tensor:
         fit = self.process.fit
-        update = torch.einsum("...nt,...n->...t", self._observed_cross, fit.dual.squeeze(-1))
+        update = torch.einsum("...nt,...n->...t", self.observed_cross, fit.dual.squeeze(-1))
         return self.before.mean + (self.before.basis @ fit.coefficients).squeeze(-1) + update
 
     @property

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
+from scipy.spatial import KDTree
 from torch import Tensor
 
 from pn_torch.functionals import block_shape
@@ -18,6 +20,13 @@ def first_equal(X: Tensor) -> Tensor:
         return rows
     group = X.unique(dim=0, return_inverse=True)[1]
     return torch.full_like(rows, len(X)).scatter_reduce(0, group, rows, "amin")[group]
+
+
+def first_close(X: Tensor, tolerance: Tensor) -> Tensor:
+    """For each row of ``X``, the first that is within ``d`` tolerances of it in every column."""
+    Z = ((X - X[:1]) / tolerance).detach().cpu().numpy()
+    near = KDTree(Z).query_ball_point(Z, 1.0, p=math.inf) if len(Z) else []
+    return torch.tensor([min(rows) for rows in near], dtype=torch.long, device=X.device)
 
 
 def is_new(X: Tensor, taken: Tensor) -> Tensor:

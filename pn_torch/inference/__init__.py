@@ -1,11 +1,9 @@
-"""The default inference, from a table of values to a result.
+"""From observed values to one calibrated belief about the function, and results from it.
 
-``fit`` standardises the ``data`` and makes a ``candidate`` of each of the kernel ``families``.
-``averaging`` weighs them, ``rule`` integrates each, and ``allowance`` and ``tails`` add what
-they all miss.
+``fit`` takes ``data`` and a list of ``family`` objects. Each gives a ``candidate`` at its best
+parameters. Their ``average`` and an ``allowance`` for all of them being wrong make a ``posterior``.
 """
 
-from pn_torch.inference.fit import Inference
 from pn_torch.inference.result import Result
 
-__all__ = ["Inference", "Result"]
+__all__ = ["Result"]

@@ -1,31 +1,89 @@
-"""The allowance for a wrong model, from residuals that the model does not expect."""
+"""The allowance for a wrong model: two error processes, scaled by the residuals nearby.
+
+A fitted kernel gives every place the same scale, and believes its own smoothness. The leave-one-out
+residuals r_i show where either is wrong. So the error of the posterior mean is taken to be
+
+    a(x) e(x) + b(x) e_rough(x),
+
+where e is the error process of the most probable member, and e_rough that of the roughest kernel of
+its family. At node i, a^2 is the scale under which r_i is of a typical size. b^2 is the scale under
+which e_rough explains the part of r_i^2 that the member does not expect. Between the nodes both are
+averaged with the rough process's weights, which are local whatever the coordinates and the spacing.
+"""
 
 from __future__ import annotations
 
+import os
+from functools import cached_property
+
 import torch
-from torch import Tensor
 
+from pn_torch.functionals import Evaluation
+from pn_torch.gp.conditioned import ConditionedMarginal
+from pn_torch.inference.candidate import Candidate, Hypothesis
 from pn_torch.inference.data import Data
-from pn_torch.inference.rule import Rule
+from pn_torch.inference.posterior import Error, Fitted
+from pn_torch.tensors import TINY
+
+# Each fitted hyperparameter flatters the residuals, as this many fewer degrees of freedom would.
+_OPTIMISM = float(os.environ.get("OPT", 2.0))
+
+# The weight of the median residual in each node's scale, so that a lucky residual proves nothing.
+_TYPICAL = float(os.environ.get("TYP", 0.3))
+
+# The median of a squared standard normal variable.
+_MEDIAN_SQUARE = 0.455
+
+# A residual within this many standard deviations of the noise is no sign of a wrong model.
+_NOISE_REACH = 2.0
 
 
-def allowance(rule: Rule, data: Data, kappa: Tensor) -> Tensor:
-    """``k`` variances to add to the model's own.
+class LocalAllowance:
+    """The errors of a fit to values, in the units of its latent process.
 
-    Leaving out node i changes the estimate by w_i r_i, its weight times its leave-one-out
-    residual. The model expects r_i^2 to be s_i^2. The excess e_i = w_i sign(r_i) (r_i^2 - s_i^2)^½
-    is put down to a rough part of the integrand that the model lacks, and the allowance is
+    Args:
+        fitted: The fit.
+        groups: Rows that vouch for each other, as on a line of a grid, and are left out together.
 
-        max(kappa sum_i e_i^2, kappa (sum_i e_i)^2):
-
-    a jackknife variance or, if the residuals agree in sign, a squared bias. kappa turns
-    a jackknife sum into a squared error, as it does for jumps at random places.
+    Attributes:
+        residuals: ``k x n`` leave-one-out residuals of the members' average.
+        standardized: The same, over the standard deviations that the best member expects.
+        scales: ``k x n`` values of a^2.
+        excess: ``k x n`` parts of the residuals that the best member does not expect.
     """
-    residuals, Y = rule.residuals, data.Y
-    size = (residuals.square() - rule.expected).clamp_min(0).sqrt()
-    excess = rule.weights.unsqueeze(-1) * residuals.sign() * size
-    # A jump is bounded by its neighbours, but a peak at the edge of the data may be a pole.
-    edge = ((data.X == data.X.amax(0)) | (data.X == data.X.amin(0))).any(-1, keepdim=True)
-    outward = residuals * ((Y == Y.amax(0)).to(Y) - (Y == Y.amin(0)).to(Y))
-    factor = torch.maximum(kappa, (edge * outward).clamp_max(1) * (kappa > 0))
-    return torch.maximum((factor * excess.square()).sum(0), kappa * excess.sum(0).square())
+
+    def __init__(self, fitted: Fitted) -> None:
+        self.best = best = fitted.best
+        self.residuals = fitted.average([m.candidate.left_out.values for m in fitted.members])
+        variances, scale = best.left_out.variances, best.scale.unsqueeze(-1)
+        self.standardized = self.residuals / (scale * variances).sqrt()
+
+        noisy = (best.noise / variances).clamp_max(1)
+        free = max(float(best.process.solver.dof), 1.0)
+        inflation = 1 + _OPTIMISM * fitted.parameters / free
+        squares = self.standardized.square()
+        typical = squares.median(-1, keepdim=True).values / _MEDIAN_SQUARE
+        local = squares.lerp(typical, _TYPICAL).lerp(torch.ones_like(squares), noisy)
+        self.scales = inflation * scale * local
+        unexpected = (squares - 1 - (_NOISE_REACH**2 - 1) * noisy).clamp_min(0)
+        self.excess = self.residuals.sign() * (inflation * unexpected * scale * variances).sqrt()
+
+    def rough_on(self, data: Data) -> Candidate:
+        """The roughest kernel of the best family, at the best parameters, given ``data``."""
+        return Hypothesis(self.best.family.roughest(), data).like(self.best.theta)
+
+    @cached_property
+    @torch.no_grad()
+    def rough(self) -> Candidate:
+        """That kernel given all the data. A large fit pays for it only if a point is predicted."""
+        if self.best.family.roughest().name == self.best.family.name:
+            return self.best
+        return self.rough_on(self.best.hypothesis.data)
+
+    def at(self, points: Evaluation, best: ConditionedMarginal) -> list[Error]:
+        rough = self.rough(points)
+        near = rough.weights[..., 0, :, :].abs() ** float(os.environ.get("POW", 1.0))
+        near = (near / near.sum(-1, keepdim=True).clamp_min(TINY)).mT
+        own = self.scales @ near
+        extra = (self.excess.square() / self.rough.left_out.variances) @ near
+        return [Error((own + TINY).sqrt(), best), Error((extra + TINY).sqrt(), rough)]

@@ -1,171 +1,190 @@
-"""One family's posterior over its hyperparameters."""
+"""One family on the data: its likelihood, and its process at given parameters."""
 
 from __future__ import annotations
 
-import math
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
 
-import numpy as np
 import torch
-from scipy.optimize import minimize
 from torch import Tensor
 
-from pn_torch.embeddings import covariance
-from pn_torch.functionals import Evaluation, Functional
-from pn_torch.gp.means import PolynomialMean
-from pn_torch.gp.solvers.cholesky import cholesky
-from pn_torch.gp.solvers.dense import DenseSolver, Fit
+from pn_torch.functionals import Functional
+from pn_torch.gp.conditioned import Conditioned, ConditionedMarginal, Observation, Residuals
 from pn_torch.inference.data import Data
-from pn_torch.inference.families import Family
-from pn_torch.measures import Gaussian
-from pn_torch.tensors import EPS
+from pn_torch.inference.family import Family
+from pn_torch.tensors import TINY
 
-# Prior standard deviations of the logarithms. Lengthscales share one factor and each has its own.
-_SHARED, _OWN, _NUGGET, _SCALE = 1.0, 1.0, 4.0, 8.0
-_LOG_NUGGET = -5.0
-_BOUND = 25.0
-_METROPOLIS_STEPS = 60
+# Noise below this share of the values' variance is lost in the solver's jitter.
+_NEGLIGIBLE = 1e-18
 
+# The most that the log scale is in doubt, where it is a parameter.
+_SCALE_WIDTH = 8.0
 
-class Solution(NamedTuple):
-    """The data, solved under K = scale (R + nugget I) + noise, for a correlation matrix R."""
-
-    solver: DenseSolver
-    fit: Fit
-    nugget: Tensor
-    scale: Tensor
+# The step in theta over which the curvature is measured. Rounding would spoil a much smaller one.
+_STEP = 0.05
 
 
-class Candidate:
-    """The posterior of theta under one family, with the mean and the scale integrated out.
+class Hypothesis:
+    """That the data come from a family. Calling it on theta gives a :class:`Candidate`.
 
-    theta holds the logarithms of the lengthscales (over their prior medians), of a nugget if the
-    family has one, and of the scale if the noise is known, since it is not conjugate then.
+    The covariance is scale x kernel + noise. The mean's coefficients and the scale are integrated
+    out. With known noise the scale is not conjugate, so its logarithm is a last entry of theta.
+
+    Attributes:
+        values: The ``k x n`` values, as the family's process sees them.
+        noise: ``n`` variances in those units, or ``None``.
+        log_slope: The ``k`` means of log |dy/dg|, which return a density to the user's units.
+        root: The root of the prior covariance of theta.
     """
 
     def __init__(self, family: Family, data: Data) -> None:
-        self.family, self.data = family, data
-        self.nodes = Evaluation(Z := family.coordinates(data.X))
-        self.mean = PolynomialMean(data.degree, torch.stack([Z.amin(0), Z.amax(0)]))
-        self.basis = self.basis_of(self.nodes)
-        if data.control is not None:
-            self.basis[:, -1:] = data.control
-        self.count = d = len(family.lengthscale)
-        others = Z.new_tensor([_NUGGET] * family.nugget + [_SCALE] * (data.noise is not None))
-        lengthscales = _SHARED**2 + _OWN**2 * torch.eye(d).to(Z)
-        self.prior_root = torch.block_diag(torch.linalg.cholesky(lengthscales), others.diag())
-        self.whitener = self.prior_root.inverse().mT
+        self.family, self.data, self.warp = family, data, family.warp(data.Y)
+        self.observed, self.values = family.pull(data.functional), self.warp.latent(data.Y).mT
+        slope = self.warp.slope(data.Y).abs()
+        self.noise, self.root, self.log_slope = None, family.root, slope.log().mean(0)
+        if data.error is not None:
+            noise = (data.error / slope).amax(-1).clamp_max(1e50).square()
+            if noise.max() > _NEGLIGIBLE * self.values.square().mean():
+                width = self.root.new_full((1, 1), _SCALE_WIDTH)
+                self.noise, self.root = noise, torch.block_diag(self.root, width)
+        self._whitener = family.root.inverse()
 
-    def basis_of(self, functional: Functional) -> Tensor:
-        """``functional`` applied to the monomials of the mean, then 0 for a control's integral."""
-        basis = functional.apply(lambda atom, outputs: self.mean.basis(atom, outputs, 1), 1)
-        return basis if self.data.control is None else torch.nn.functional.pad(basis, (0, 1))
+    def __call__(self, theta: Tensor) -> Candidate:
+        own = theta[: len(self.family.root)]
+        noise = 0.0 if self.noise is None else self.noise / theta[-1].exp()
+        seen = Observation(self.observed, self.values, noise)
+        return Candidate(self, theta, Conditioned(self.family.process(own), seen))
 
-    def solve(self, theta: Tensor) -> Solution:
-        """Factorise at ``[batch] x P`` hyperparameters."""
-        data = self.data
-        matrix = covariance(self.family.kernel(theta[..., : self.count]), self.nodes, self.nodes)
-        noise = nugget = theta.new_zeros(*theta.shape[:-1], 1)
-        if self.family.nugget:
-            noise = nugget = (_LOG_NUGGET + theta[..., self.count, None]).exp()
-        if data.noise is not None:
-            noise = nugget + data.noise / theta[..., -1:].exp()
-        factor = cholesky(matrix.expand(*theta.shape[:-1], -1, -1), noise=noise)
-        solver = DenseSolver(factor, self.basis)
-        fit = solver.fit(data.Y)
-        scale = fit.quadratic / solver.dof + EPS**2
-        return Solution(solver, fit, nugget, scale if data.noise is None else theta[..., -1:].exp())
+    def like(self, theta: Tensor) -> Candidate:
+        """The candidate at parameters that were fitted to other data, or for another smoothness."""
+        same = len(self.root) == len(theta)
+        return self(theta if same else self.completed(theta[: len(self.family.root)]))
+
+    def completed(self, own: Tensor) -> Tensor:
+        """theta, from the family's own parameters and, if it is needed, a likely scale."""
+        if self.noise is None:
+            return own
+        theta = torch.cat([own, self.values.square().mean().clamp_min(TINY).log().reshape(1)])
+        for _ in range(2):
+            theta[-1] = self(theta).likeliest_scale.mean().log()
+        return theta
 
     def log_prior(self, theta: Tensor) -> Tensor:
-        """``[batch] x 1``, up to a constant."""
-        return -0.5 * (theta @ self.whitener).square().sum(-1, keepdim=True)
+        """Up to a constant. That of the log scale is flat."""
+        return -0.5 * (self._whitener @ theta[: len(self._whitener)]).square().sum()
 
-    def log_posterior(self, theta: Tensor, solution: Solution | None = None) -> Tensor:
-        """``[batch] x k``: the log of marginal likelihood times prior, for each output."""
-        solver, fit, _, scale = solution or self.solve(theta)
-        misfit = solver.log_det.unsqueeze(-1) + solver.dof * scale.log() + fit.quadratic / scale
-        return self.log_prior(theta) - 0.5 * misfit
+    def covariance(self, theta: Tensor) -> Tensor:
+        """The ``n x n`` covariance of the values, at unit scale unless that is a parameter."""
+        marginal = self.family.process(theta[: len(self.family.root)])(self.observed)
+        matrix = marginal.cross(marginal) + marginal.noise.diag()
+        return matrix if self.noise is None else matrix * theta[-1].exp() + self.noise.diag()
 
-    def cross_validation(self, theta: Tensor) -> Tensor:
-        """``[batch] x k``: the log of the leave-one-out predictive densities times the prior."""
-        solver, fit, _, scale = self.solve(theta)
-        precision = solver.precision_diagonal().clamp_min(EPS).unsqueeze(-1)
-        squares = fit.dual.square() / precision
-        scale = (squares.mean(-2) + EPS**2 if self.data.noise is None else scale).unsqueeze(-2)
-        return self.log_prior(theta) - 0.5 * (squares / scale + (scale / precision).log()).sum(-2)
 
-    def optimize(self, hint: Tensor | None, cross_validate: bool = False) -> Tensor:
-        """The mode, by L-BFGS-B from a coarse scan around the prior's and around ``hint``."""
-        density = self.cross_validation if cross_validate else self.log_posterior
-        size = len(self.prior_root)
-        if not size:
-            return self.prior_root.new_zeros(0)
-        scan = self.prior_root.new_zeros(8, size)
-        scan[:, : self.count] = scan.new_tensor([0, -1, -2, -3.5, 1, 0, -0.5, -1]).unsqueeze(-1)
-        if hint is not None and len(hint) == self.count:
-            scan[5:, : self.count] += hint
-        for _ in range(2 * (self.data.noise is not None)):
-            solver, fit, *_ = self.solve(scan)
-            scan[:, -1] = (fit.quadratic.mean(-1) / solver.dof).log().clamp(-_BOUND, _BOUND)
-        values = density(scan).mean(-1).nan_to_num(-math.inf)
-        best = [0.0, scan[values.argmax()]]
-        # Scaled so that the first step is of order 1, and offset so that ftol acts on differences.
-        weight, origin = len(self.data.X) ** -0.5, values.max()
+class Curvature(NamedTuple):
+    """The Gaussian approximation to the posterior of theta.
 
-        @torch.enable_grad()
-        def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
-            theta = scan.new_tensor(flat).requires_grad_()
-            value = weight * (origin - density(theta).mean())
-            best[:] = min(best, [value.item(), theta.detach()], key=lambda pair: pair[0])
-            return value.item(), torch.autograd.grad(value, theta)[0].cpu().numpy()
+    Attributes:
+        root: A ``P x P`` root of its covariance.
+        log_occam: The log of its volume over the prior's.
+        count: The effective number of parameters that the data have fixed, from 0 to ``P``.
+    """
 
-        options = {"maxfun": 40, "maxls": 6, "ftol": 1e-2 * weight, "gtol": 0.03 * weight}
-        start, bounds = scan[values.argmax()].cpu().numpy(), [(-_BOUND, _BOUND)] * size
-        minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
-        return torch.as_tensor(best[1])
+    root: Tensor
+    log_occam: Tensor
+    count: float
 
-    def laplace(self, mode: Tensor) -> tuple[Tensor, Tensor]:
-        """A root of the posterior covariance near ``mode``, and the log of the Occam factor.
 
-        The curvature comes from gradients a finite step apart, which rounding cannot spoil, and
-        is never taken to be below the prior's.
-        """
-        if not len(mode):
-            return self.prior_root, mode.new_zeros(())
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A family at the parameters ``theta``, given the data.
 
-        @torch.enable_grad()
-        def gradient(theta: Tensor) -> Tensor:
-            theta = theta.clone().requires_grad_()
-            return torch.autograd.grad(self.log_posterior(theta).mean(-1).sum(), theta)[0]
+    Attributes:
+        process: The posterior at unit scale. Its batch dimension holds the ``k`` functions, which
+            share one factorisation.
+    """
 
-        steps = 0.1 * torch.eye(len(mode)).to(mode)
-        thetas = torch.cat([mode + steps, mode[None]]).split(self.batch_size)
-        gradients = torch.cat([gradient(theta) for theta in thetas])
-        curvature = self.prior_root.mT @ (gradients[-1] - gradients[:-1]) @ self.prior_root / 0.1
-        values, vectors = torch.linalg.eigh((curvature + curvature.mT) / 2)
-        values = values.clamp_min(1)
-        return self.prior_root @ vectors * values.rsqrt(), -0.5 * values.log().sum()
+    hypothesis: Hypothesis
+    theta: Tensor
+    process: Conditioned
 
     @property
-    def batch_size(self) -> int:
-        """How many hyperparameter vectors to differentiate at once, in bounded memory."""
-        return max(1, 2**20 // (len(self.data.X) * self.data.X.numel()))
+    def family(self) -> Family:
+        return self.hypothesis.family
 
-    def draws(self, mode: Tensor, root: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """The mode and ``count`` antithetic draws from N(mode, root root^T), with log densities."""
-        z = Gaussian(torch.zeros_like(mode), 1.0).sample(count // 2, seed=0, method="sobol")
-        z = torch.cat([torch.zeros_like(z[:1]), z, -z])
-        return (mode + z @ root.mT).clamp(-_BOUND, _BOUND), -0.5 * z.square().sum(-1)
+    @property
+    def likeliest_scale(self) -> Tensor:
+        """The ``k`` scales that suit the residuals best."""
+        return self.process.fit.quadratic[:, 0] / max(float(self.process.solver.dof), 1.0) + TINY
 
-    def sample(self, mode: Tensor, root: Tensor, count: int) -> Tensor:
-        """Posterior draws: the ends of ``count`` Metropolis chains that start from ``draws``."""
-        random = np.random.default_rng(0)
-        theta = self.draws(mode, root, 2 * count)[0][1 : count + 1]
-        density = self.log_posterior(theta).mean(-1)
-        for _ in range(_METROPOLIS_STEPS):
-            moves = theta.new_tensor(random.standard_normal(theta.shape)) @ root.mT
-            proposal = (theta + 2 * moves / len(mode) ** 0.5).clamp(-_BOUND, _BOUND)
-            proposed = self.log_posterior(proposal).mean(-1)
-            accept = proposed - density > theta.new_tensor(random.random(count)).log()
-            theta, density = proposal.where(accept[:, None], theta), proposed.where(accept, density)
-        return theta
+    @cached_property
+    def scale(self) -> Tensor:
+        """The ``k`` factors on the process's covariance."""
+        if self.hypothesis.noise is None:
+            return self.likeliest_scale
+        return self.theta[-1].exp().expand(len(self.hypothesis.values))
+
+    @cached_property
+    def noise(self) -> Tensor:
+        """The ``n`` noise variances of the values, known and learnt, at unit scale."""
+        known = 0.0 if self.hypothesis.noise is None else self.hypothesis.noise / self.scale[0]
+        return (self.process.noise + known).expand(len(self.hypothesis.data.Y))
+
+    @cached_property
+    def left_out(self) -> Residuals:
+        """``k x n`` leave-one-out residuals of the process, and ``n`` variances at unit scale."""
+        return self.process.leave_one_out()
+
+    def __call__(self, functional: Functional) -> ConditionedMarginal:
+        """The process's marginal for a functional in the user's coordinates."""
+        return self.process(self.family.pull(functional))
+
+    @cached_property
+    def curvature(self) -> Curvature:
+        """From the average information, which needs no second derivative and no further solve.
+
+        With a = K^-1 y and v_p = (dK/dtheta_p) a, the entries are v_p^T K^-1 v_q / 2, less the
+        part that the scale takes up. Source: Gilmour, Thompson and Cullis (1995), *Average
+        Information REML*.
+        """
+        hypothesis, theta, solver = self.hypothesis, self.theta, self.process.solver
+        if not len(theta):
+            return Curvature(hypothesis.root, theta.new_zeros(()), 0.0)
+        dual = (self.process.fit.dual[..., 0] / self.scale.sqrt().unsqueeze(-1))[:4].mT
+        base, steps = hypothesis.covariance(theta), _STEP * torch.eye(len(theta)).to(theta)
+        changes = torch.stack([(hypothesis.covariance(theta + s) - base) @ dual for s in steps], -1)
+        unit = 1.0 if hypothesis.noise is None else self.scale[0]
+        changes = changes.movedim(1, 0) @ hypothesis.root / (_STEP * unit)
+        information = changes.mT @ solver.fit(changes).dual
+        if hypothesis.noise is None:
+            along = dual.mT.unsqueeze(-2) @ changes
+            information = information - along.mT @ along / max(float(solver.dof), 1.0)
+        values, vectors = torch.linalg.eigh(information.mean(0).nan_to_num(0, 0, 0) / 2)
+        values = 1 + values.clamp_min(0)
+        root = hypothesis.root @ vectors * values.rsqrt()
+        return Curvature(root, -0.5 * values.log().sum(), (1 - 1 / values).sum().item())
+
+
+#: How well a candidate does for each of the ``k`` functions, as a logarithm. Larger is better.
+Score: TypeAlias = Callable[[Candidate], Tensor]
+
+
+def marginal_likelihood(candidate: Candidate) -> Tensor:
+    """The log of the marginal likelihood times the prior of theta."""
+    solver, scale = candidate.process.solver, candidate.scale
+    quadratic = candidate.process.fit.quadratic[:, 0]
+    log_unit = scale.log() + 2 * candidate.hypothesis.log_slope
+    misfit = solver.log_det + solver.dof * log_unit + quadratic / scale
+    return candidate.hypothesis.log_prior(candidate.theta) - 0.5 * misfit
+
+
+def cross_validation(candidate: Candidate) -> Tensor:
+    """The log of the leave-one-out predictive densities times the prior of theta."""
+    residuals, variances = candidate.left_out
+    squares, scale = residuals.square() / variances, candidate.scale
+    if candidate.hypothesis.noise is None:
+        scale = squares.mean(-1) + TINY
+    log_unit = scale.log() + 2 * candidate.hypothesis.log_slope
+    misfit = squares.sum(-1) / scale + variances.log().sum() + len(variances) * log_unit
+    return candidate.hypothesis.log_prior(candidate.theta) - 0.5 * misfit

@@ -14,6 +14,10 @@ from pn_torch.autograd import detached_copy
 from pn_torch.embeddings import Method
 from pn_torch.gp.process import Marginal
 from pn_torch.inference.distribution import Distribution
+from pn_torch.inference.model import ModelPosterior
+from pn_torch.inference.posterior import Posterior
+from pn_torch.measures import Measure
+from pn_torch.tensors import ArrayLike, as_count, as_points
 
 _PRINTED_ROWS = 8
 _WINDOWED = (
@@ -31,7 +35,7 @@ class Result:
 
     Attributes:
         distribution: The distribution itself.
-        model: The most probable fitted GP.
+        model: The fitted function as a BoTorch model, as unsure as :meth:`predict` is.
         X: The nodes, ``n x d``.
         Y: The values there, ``n x m``.
         model_variance: The GP's own share of the variance.
@@ -42,6 +46,8 @@ class Result:
         diagnostics: Details of the fit, by name.
         name: What the numbers are, for printing.
         rule: Computes :attr:`weights`.
+        posterior: The belief about the function, which :meth:`predict` and :meth:`paths` ask.
+        measure: What the function was integrated against, if that is one measure.
         origin: The fingerprints of the functions that gave ``Y``, which ``resume=`` checks.
     """
 
@@ -57,6 +63,8 @@ class Result:
     diagnostics: Mapping[str, Any] = field(default_factory=dict)
     name: str = "Integral"
     rule: Callable[[], Tensor] | None = None
+    posterior: Posterior | None = None
+    measure: Measure | None = None
     origin: Mapping[int, Any] = field(default_factory=dict)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Result:
@@ -91,7 +99,7 @@ class Result:
     @property
     def stddev(self) -> Tensor:
         """``[batch] x m``."""
-        return self.variance.sqrt()
+        return self.distribution.stddev()
 
     @cached_property
     def covariance(self) -> Tensor:
@@ -118,6 +126,41 @@ class Result:
         if self.rule is None:
             raise ValueError(f"This estimate ({self.method}) is not a weighted sum of the values.")
         return self.rule()
+
+    def predict(self, X: ArrayLike) -> Result:
+        """The belief about the function at ``n x d`` points, in bounded memory for any ``n``.
+
+        Returns:
+            A result whose ``mean``, ``stddev`` and ``interval()`` are each ``n x m``. Its band
+            holds at each point by itself; :meth:`paths` has their joint distribution.
+
+        Example:
+            >>> result = pn.integrate(torch.sin, pn.Uniform(0, 3), budget=12)
+            >>> result.predict([1.0, 2.0]).mean.round(decimals=3).tolist()
+            [[0.841], [0.909]]
+        """
+        posterior, X = self._function(X)
+        band = posterior.predict(X)
+        return Result(band, self.model, None, None, band.variance(), "prediction", name="Value")
+
+    def paths(self, X: ArrayLike, count: int, seed: int = 0) -> Tensor:
+        """``count x n x m`` joint draws of the function at ``n x d`` points, fixed by ``seed``."""
+        posterior, X = self._function(X)
+        return posterior.paths(X, as_count(count, "count"), as_count(seed, "seed"))
+
+    def _function(self, X: ArrayLike) -> tuple[Posterior, Tensor]:
+        """The posterior, and the checked points."""
+        if self.posterior is None and (self.model is None or self.method == "prediction"):
+            raise ValueError(f"This result ({self.method}) has no function behind it.")
+        posterior = self.posterior or ModelPosterior(self.model)
+        X = (
+            as_points(X, "X", posterior.dim)
+            if self.measure is None
+            else self.measure.check_points(X)
+        )
+        if X.ndim > 2:
+            raise ValueError(f"X must be n x {posterior.dim}, but has shape {tuple(X.shape)}.")
+        return posterior, X.to(self.distribution.center.device)
 
     @property
     def worst_case_error(self) -> Tensor:

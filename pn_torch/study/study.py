@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pn_torch.inference import Inference
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import Strategy
 from pn_torch.measures import MeasureLike, as_measure
+from pn_torch.methods.dense import Inference
 from pn_torch.methods.dense.strategy import Integration
 from pn_torch.methods.fidelities import MultiFidelity
-from pn_torch.methods.lattice import WithLattices
+from pn_torch.methods.lattice import SWITCH, WithLattices
 from pn_torch.study.earlier import add
 from pn_torch.study.header import recorded_seed
 from pn_torch.study.ledger import DONE, FAILED, PENDING
@@ -60,7 +60,8 @@ class Study:
         seed: Fixes the nodes. The default is the journal's own, or 0.
         rtol: Stop when each 95% interval's half-width is at most this share of its estimate.
         atol: Or when it is at most this.
-        acquisition: A class such as :class:`~pn_torch.qBPN`, to choose nodes from the values.
+        adaptive: Whether later nodes follow the values that have been told.
+        acquisition: A class such as :class:`~pn_torch.qBPN`, to choose the adaptive nodes.
         costs: The costs of several simulators, from the cheapest to the best, as in
             :func:`~pn_torch.integrate_multi_fidelity`. Each trial then names its ``fidelity``.
         **inference: ``learn_noise``, ``calibration`` and ``degree``, as in
@@ -87,6 +88,7 @@ class Study:
         *,
         rtol: float | None = None,
         atol: float | None = None,
+        adaptive: bool = True,
         acquisition: type | None = None,
         costs: Sequence[float] | None = None,
         **inference: Any,
@@ -98,8 +100,8 @@ class Study:
             measure, seed, fit = as_measure(measure), as_count(seed, "seed"), Inference(**inference)
             strategy: Strategy
             if costs is None:
-                dense = Integration(measure, seed, bool(tolerance), fit, acquisition)
-                strategy = WithLattices(dense)
+                dense = Integration(measure, seed, bool(tolerance), fit, acquisition, adaptive)
+                strategy = dense if budget is not None and budget <= SWITCH else WithLattices(dense)
             elif acquisition is None:
                 strategy = MultiFidelity(measure, costs, seed, fit)  # type: ignore[arg-type]
             else:

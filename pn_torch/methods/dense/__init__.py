@@ -1,5 +1,7 @@
-"""The default method: chosen nodes and a dense fit."""
+"""The default method: adaptive nodes, and a dense fit over several families of kernels."""
 
+from pn_torch.methods.dense.inference import Inference, TableFit
+from pn_torch.methods.dense.result import integral_of
 from pn_torch.methods.dense.strategy import Integration
 
-__all__ = ["Integration"]
+__all__ = ["Inference", "Integration", "TableFit", "integral_of"]

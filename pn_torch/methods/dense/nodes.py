@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -14,10 +13,13 @@ from pn_torch.design.acquisition import optimal_design, qBayesRisk
 from pn_torch.design.acquisition.space import candidates, nearest
 from pn_torch.embeddings import Method
 from pn_torch.gp.repeats import is_new
-from pn_torch.inference.families import families
-from pn_torch.inference.rule import affordable
-from pn_torch.measures import Gaussian, Measure, Mixture, Product, Uniform, UniformSphere
+from pn_torch.kernels import SphereSobolevKernel
+from pn_torch.measures import Gaussian, Measure, Uniform, UniformSphere
+from pn_torch.measures.scores import map_parts
+from pn_torch.methods.dense.families.base import typical_lengthscale
+from pn_torch.methods.dense.integral import affordable
 from pn_torch.models import FunctionalGP
+from pn_torch.models.hyperparameters import stationary_kernel
 from pn_torch.tensors import map_tensors
 
 # The most nodes that are moved together, and the most that are chosen one at a time.
@@ -28,7 +30,12 @@ _SHAKE = 0.2
 
 
 def default_nodes(
-    measure: Measure, taken: Tensor, count: int, seed: int, mean: Mean | None = None
+    measure: Measure,
+    taken: Tensor,
+    count: int,
+    seed: int,
+    mean: Mean | None = None,
+    polish: bool = True,
 ) -> Tensor:
     """``count`` nodes beside ``taken``; fewer if a finite support has no more.
 
@@ -45,28 +52,24 @@ def default_nodes(
     # Integrands tend to grow in a Gaussian's tails, which a stationary prior does not expect.
     # Too few nodes to fit a quadratic act as a plain average, and must stay representative.
     wider = partial(_widened, factor=1 + 0.3 * min(1, total / measure.dim**2) / measure.dim**0.5)
-    space, earlier = _map_parts(measure.standard(), wider), measure.standardize(taken)
-    kernel = families(space, earlier, charts=False)[not isinstance(space, UniformSphere)].kernel()
+    space, earlier = map_parts(measure.standard(), wider), measure.standardize(taken)
+    on_sphere = isinstance(space, UniformSphere) and space.dim == 3
+    kernel = (
+        SphereSobolevKernel() if on_sphere else stationary_kernel(1.5, typical_lengthscale(space))
+    )
     target = affordable(kernel, space, max(1024, 2 * total), Method.SCALE_MIXTURE)
     prior = FunctionalGP(earlier[:0], earlier[:0, :1], covar_module=kernel, mean_module=mean)
     risk = qBayesRisk(prior, target, X_pending=earlier)
-    steps = 0 if total > _JOINT else 100 if total <= 128 else 50 if total <= 256 else 25
-    inside = _map_parts(space, partial(_inside, margin=0.25 / total))
+    steps = (
+        0 if total > _JOINT or not polish else 100 if total <= 128 else 50 if total <= 256 else 25
+    )
+    inside = map_parts(space, partial(_inside, margin=0.25 / total))
     Z = optimal_design(risk, inside, count, seed=seed, maxiter=steps)
     Z = nearest(inside, _shaken(Z, earlier, seed)) if mean is None else Z
     X = nearest(measure, measure.unstandardize(Z))
     # Rounding can merge nodes, or put one back on a point of a finite support that is taken.
     X = torch.cat([X, pool])
     return X[is_new(X, taken)][:count]
-
-
-def _map_parts(measure: Measure, function: Callable[[Measure], Measure]) -> Measure:
-    """``measure`` with ``function`` applied to each factor of a product and part of a mixture."""
-    if isinstance(measure, Product):
-        return Product(*(_map_parts(factor, function) for factor in measure.factors))
-    if isinstance(measure, Mixture):
-        return Mixture(measure.weights, [_map_parts(part, function) for part in measure.components])
-    return function(measure)
 
 
 def _widened(part: Measure, factor: float) -> Measure:

@@ -4,93 +4,113 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
+from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from pn_torch.functionals import Evaluation
-from pn_torch.gp.repeats import first_equal
-from pn_torch.inference import Inference
+from pn_torch.inference.combined import Sum
+from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.result import Result
 from pn_torch.inference.table import Table
 from pn_torch.kernels import AutoregressiveKernel
 from pn_torch.measures import Measure
+from pn_torch.methods.dense import Inference, TableFit, integral_of
 from pn_torch.methods.fidelities.levels import labelled, weighted_sum
-from pn_torch.models import MultiOutputGP, PolynomialMean, as_process
+from pn_torch.models import MultiOutputGP, PolynomialMean
+from pn_torch.models.hyperparameters import scaled
 from pn_torch.models.view import join_outputs, split_outputs
 
+# A level's kernel in the joint model is widened to cover its band at this share of so many points.
+_COVERED, _PROBES = 0.8, 128
 
-class Fidelity(NamedTuple):
+
+class Fidelity:
     """A fitted level f = rho (f_below - its average) + d, for each of ``m`` outputs.
 
-    Attributes:
+    The fitted level below is a control variate, so that rho is integrated out. With too few values
+    to learn rho, it is 1. The nodes need not be nested: what the fit below misses then counts as
+    part of d.
+
+    Args:
         level: Its data.
-        part: The fit, whose mean is the integral of f and whose model describes d.
-        rho: ``m`` factors.
         below: The nearest lower level that has values.
+        measure: What is integrated against.
+        inference: The options of its fit.
+
+    Attributes:
+        fit: Its fit.
+        part: The fit's result, whose mean is the integral of f. Its error is that of d alone.
+        rho: The ``m`` factors.
         average: The ``m`` estimates of f's mean under the measure.
-        exact: Whether the values are free of noise.
+        posterior: The belief about f, with the errors of the levels below.
     """
 
-    level: Table
-    part: Result
-    rho: Tensor
-    below: Fidelity | None
-    average: Tensor
-    exact: bool
+    def __init__(
+        self, level: Table, below: Fidelity | None, measure: Measure, inference: Inference
+    ) -> None:
+        self.level, self.below = level, below
+        self._last: tuple[Tensor, Tensor] | None = None
+        X, Y, ones = level.X, level.Y, level.Y.new_ones(level.Y.shape[-1])
+        needed = math.comb(measure.dim + inference.degree, inference.degree) + 2
+        fixed, control = below is not None and len(X.unique(dim=0)) < needed, None
+        if below is not None and fixed:
+            Y = Y - below.variation(X).detach()
+        elif below is not None:
+            values = below.variation(X)
+            useful = below.is_informative() & (values != values[0]).any(0)
+            control = partial(below.variation, used=useful) if useful.any() else None
+        self.fit = TableFit(inference, level._replace(Y=Y), measure, control)
+        self.part = integral_of(self.fit)
+        self.rho = self.fit.control_factors() if control else fixed * ones
+        self.average = (
+            below.average if below and not len(X) else (self.part.mean / measure.mass).detach()
+        )
+        self.posterior: Posterior = self.fit.posterior
+        if below is not None:
+            means, errors = torch.stack([ones, fixed * ones]), torch.stack([ones, self.rho])
+            offset = -below.average * (fixed and len(X) > 0)
+            self.posterior = Sum([self.fit.posterior, below.posterior], means, errors, offset)
 
-    def predict(self, X: Tensor) -> Tensor:
-        """The fitted f less its average, ``[batch] x n x m``."""
-        values = as_process(self.part.model)(Evaluation(X)).mean.unflatten(-1, (-1, len(self.rho)))
-        values = values if self.below is None else values + self.rho * self.below.predict(X)
-        return values - self.average
-
-    def control(self, X: Tensor) -> Tensor:
-        """As :meth:`predict`, but with the values themselves where they are known."""
-        values, n = self.predict(X), len(self.level.X)
-        if not self.exact:
-            return values
-        rows = first_equal(torch.cat([self.level.X, X]))
-        table = values.new_empty(len(rows), len(self.rho))
-        table[rows[n:]] = values
-        table[rows[:n]] = self.level.Y.detach() - self.average
-        return table[rows[n:]]
+    def variation(self, X: Tensor, used: Tensor | float = 1.0) -> Tensor:
+        """The fitted f less its average, ``[batch] x n x m``, times the ``m`` flags ``used``."""
+        # Each kernel of the level above asks for the same points.
+        if self._last is None or self._last[0] is not X:
+            values = self.posterior.mean(X.flatten(end_dim=-2)) - self.average
+            self._last = X, values.reshape(*X.shape[:-1], len(self.average))
+        return self._last[1] * used
 
     def is_informative(self) -> Tensor:
         """``m`` flags for outputs that vary, by a known scale."""
-        return self.part.distribution.half_width.isfinite() & (self.level.Y[0] != self.level.Y).any(
-            0
-        )
+        varies = (self.level.Y[0] != self.level.Y).any(0)
+        return varies & self.part.distribution.half_width.isfinite()
+
+    @torch.no_grad()
+    def kernels(self) -> list[Kernel]:
+        """For each output, the ordinary GP's kernel for d, as wide as the level's own band."""
+        kernels = [model.covar_module for model in split_outputs(self.part.model)]
+        probes = self.fit.probability.sample(_PROBES, seed=0, method="sobol")
+        for outputs, fitted, plain in self.fit.groups:
+            own, warp, at = plain(Evaluation(probes)), plain.hypothesis.warp, fitted.at(probes)
+            squares = at.stddev().square() + (at.mean - warp.values(own.mean.mT).mT).square()
+            ratios = (squares / own.model_variance).nan_to_num().quantile(_COVERED, dim=-1)
+            for j, scale in zip(outputs.tolist(), ratios):
+                kernels[j] = scaled(kernels[j].base_kernel, scale.maximum(kernels[j].outputscale))
+        return kernels
 
 
 def fit_fidelities(
     levels: Sequence[Table], measure: Measure, inference: Inference
 ) -> list[Fidelity]:
-    """Fit f_l = rho_l f_(l-1) + d_l from the bottom up.
-
-    Each level takes the fitted one below as a control variate, so that rho is integrated out. With
-    too few values to learn rho, it is 1. The nodes need not be nested: what the fit below misses
-    then counts as part of d_l.
-    """
+    """Fit f_l = rho_l f_(l-1) + d_l from the bottom up."""
     fits: list[Fidelity] = []
-    below, needed = None, math.comb(measure.dim + inference.degree, inference.degree) + 2
+    below = None
     for level in levels:
-        X, Y, Yvar, *_ = level
-        rho, control = Y.new_zeros(Y.shape[-1]), None
-        if below is not None and len(X.unique(dim=0)) < needed:
-            rho, Y = rho + 1, Y - below.control(X)
-        elif below is not None:
-            control = below.control(X)
-            useful = below.is_informative() & (control != control[0]).any(0)
-            control = control * useful if useful.any() else None
-        part = inference(level._replace(Y=Y), measure, control=control)
-        average = below.average if below and not len(X) else (part.mean / measure.mass).detach()
-        exact = not (inference.learn_noise or (Yvar is not None and Yvar.any()))
-        fits.append(
-            Fidelity(level, part, part.diagnostics.get("control", rho), below, average, exact)
-        )
-        below = fits[-1] if len(X) else below
+        fits.append(Fidelity(level, below, measure, inference))
+        below = fits[-1] if len(level.X) else below
     return fits
 
 
@@ -105,18 +125,19 @@ def best_fidelity(fits: Sequence[Fidelity], measure: Measure) -> Result:
         parts[-1].mean if len(levels[-1].X) else measure.mass * fits[-1].average,
         parts,
         factors,
-        _joint_model(parts, levels, rho),
+        _joint_model(fits, rho),
         "Fidelity",
         Y=torch.cat([level.Y for level in levels]),
         diagnostics={"rho": rho[1:]},
+        posterior=fits[-1].posterior,
     )
 
 
-def _joint_model(parts: Sequence[Result], levels: Sequence[Table], rho: Tensor) -> Any:
+def _joint_model(fits: Sequence[Fidelity], rho: Tensor) -> Any:
     """The levels' own GPs as one autoregressive model, with the ``L x m`` factors ``rho``."""
-    models = []
+    models, levels, kernels = [], [fit.level for fit in fits], [fit.kernels() for fit in fits]
     for j in range(rho.shape[-1]):
-        own = [split_outputs(part.model)[j] for part in parts]
+        own = [split_outputs(fit.part.model)[j] for fit in fits]
         nuggets = [model.likelihood.noise.detach() * model.learn_noise for model in own]
         noise = [
             nugget + (torch.zeros_like(level.Y) if level.Yvar is None else level.Yvar)[:, j]
@@ -127,7 +148,7 @@ def _joint_model(parts: Sequence[Result], levels: Sequence[Table], rho: Tensor) 
             labelled([level.X for level in levels]),
             torch.cat([level.Y[:, j] for level in levels]),
             train_Yvar=torch.cat(noise),
-            covar_module=AutoregressiveKernel([model.covar_module for model in own], rho[1:, j]),
+            covar_module=AutoregressiveKernel([level[j] for level in kernels], rho[1:, j]),
             mean_module=mean,
         )
         models.append(joint.eval())

@@ -10,11 +10,12 @@ import torch
 from botorch.models import ModelListGP
 from torch import Tensor
 
-from pn_torch.inference import Inference
+from pn_torch.inference.combined import Sum
 from pn_torch.inference.distribution import Distribution, t_factor
 from pn_torch.inference.result import Result
 from pn_torch.inference.table import Table
 from pn_torch.measures import Measure
+from pn_torch.methods.dense import Inference, TableFit, integral_of
 from pn_torch.models.view import split_outputs
 
 
@@ -70,6 +71,7 @@ def weighted_sum(
         model_variance=own.sum(0),
         method=", ".join(dict.fromkeys(part.method for part in parts)),
         flags=tuple(flags),
+        measure=parts[0].measure,
         diagnostics=diagnostics | fields.pop("diagnostics", {}),
         **fields,
     )
@@ -82,16 +84,19 @@ def labelled(nodes: Sequence[Tensor]) -> Tensor:
 
 def multilevel(levels: Sequence[Table], measure: Measure, inference: Inference) -> Result:
     """The sum of the integrals of independent levels."""
-    parts = [inference(level, measure) for level in levels]
+    parts = [integral_of(TableFit(inference, level, measure)) for level in levels]
     means = torch.stack([part.mean for part in parts])
+    ones = torch.ones_like(means)
+    posteriors: list[Any] = [part.posterior for part in parts]
     return weighted_sum(
         means.sum(0),
         parts,
-        torch.ones_like(means),
+        ones,
         ModelListGP(*(m for part in parts for m in split_outputs(part.model))),
         "Level",
         Y=torch.cat([level.Y for level in levels]),
         rule=partial(_side_by_side, parts),
+        posterior=Sum(posteriors, ones, ones, 0 * ones[0]),
     )
 
 

@@ -15,11 +15,11 @@ from pn_torch.functionals import Atom
 from pn_torch.gp.means import UnknownMean
 from pn_torch.gp.repeats import is_new
 from pn_torch.gp.solvers.cholesky import check_size
-from pn_torch.inference import Inference
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import History, Nodes, Strategy
 from pn_torch.inference.table import Table
 from pn_torch.measures import Measure
+from pn_torch.methods.dense import Inference
 from pn_torch.methods.dense.nodes import default_nodes
 from pn_torch.methods.fidelities.autoregression import Fidelity, best_fidelity, fit_fidelities
 from pn_torch.tensors import as_tensor
@@ -106,7 +106,7 @@ class MultiFidelity(Strategy):
         if below and len(below.rho) + 2 <= total <= _FEW and below.is_informative().all():
             unit = below.level.Y.detach().std(0)
             mean = _ControlMean(
-                lambda Z: below.predict(self.measure.unstandardize(Z)) / unit, len(unit)
+                lambda Z: below.variation(self.measure.unstandardize(Z)) / unit, len(unit)
             )
         return default_nodes(self.measure, taken, count, self.seed, mean)
 

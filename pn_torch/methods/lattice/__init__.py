@@ -1,5 +1,5 @@
 """Large budgets: a dense fit on the first nodes, and shifted lattices for the rest."""
 
-from pn_torch.methods.lattice.strategy import WithLattices
+from pn_torch.methods.lattice.strategy import SWITCH, WithLattices
 
-__all__ = ["WithLattices"]
+__all__ = ["SWITCH", "WithLattices"]

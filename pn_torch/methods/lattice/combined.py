@@ -12,12 +12,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pn_torch.functionals import Evaluation
 from pn_torch.gp.kronecker import check_weights
 from pn_torch.inference.distribution import Distribution, t_factor
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import History
-from pn_torch.measures import Empirical, Measure
+from pn_torch.measures import Empirical
+from pn_torch.methods.dense import TableFit
 from pn_torch.methods.lattice.control_variate import ControlVariate
 from pn_torch.methods.lattice.nodes import SHIFTS, LatticeNodes, margin, whole_lattices
 from pn_torch.methods.lattice.rule import lattice_rule
@@ -35,9 +35,9 @@ class LatticeEstimate:
     """The combined estimate. Its attributes are in the ``unit`` of each of the ``m`` outputs.
 
     Args:
-        dense: The result of the dense fit.
+        fit: The dense fit.
+        dense: Its result.
         dense_rows: A mask of the rows of ``history.done`` that it has seen.
-        measure: What is integrated against.
         history: The run.
         nodes: The ``n`` lattice nodes.
         rows: Their rows in ``history.done``, or -1 where g stands in for a missing value.
@@ -47,33 +47,30 @@ class LatticeEstimate:
     @torch.no_grad()
     def __init__(
         self,
+        fit: TableFit,
         dense: Result,
         dense_rows: Tensor,
-        measure: Measure,
         history: History,
         nodes: LatticeNodes,
         rows: Tensor,
         lattices: list[Tensor],
     ) -> None:
-        self.dense, self.dense_rows, self.history = dense, dense_rows, history
+        self.dense, self.dense_rows, self.history, measure = dense, dense_rows, history, fit.measure
+        self.fitted_rows = dense_rows.nonzero()[fit.kept, 0]
         self.nodes, self.rows, self.missing = nodes, rows, rows < 0
         self.measure, self.mass = measure.normalized(), float(measure.mass)
         self.origin = history.Y.median(0).values
         self.range = (history.Y - self.origin).abs().amax(0)
         self.unit = torch.where(self.range > 0, self.range, 1.0)
 
-        seen = history.Y[dense_rows]
-        noise = (history.precision * seen) ** 2 / 3
-        noise = noise if history.Yvar is None else noise + history.Yvar[dense_rows]
-        X = history.done.X[dense_rows]
-        self.g = ControlVariate(dense.model, X, seen - self.origin, noise, self.unit)
-        self.draws_error = self.g.sampling_variance(self.measure)
+        self.g = ControlVariate(fit, self.origin, self.unit)
+        self.draws_error = self.g.sampling_variance()
 
         Y = self._scaled(history.Y[rows])
         Y[self.missing] = self.g(nodes.X[self.missing])
         self.plain = lattice_rule(Y, nodes.jacobian, lattices, measure.unit_dim)
 
-        reach = max(_CONTROLLED // (measure.dim * len(self.g.groups)), 4096)
+        reach = max(_CONTROLLED // (measure.dim * max(len(fit.groups), 1)), 4096)
         near = whole_lattices(min(len(Y), reach), Y.device)
         size = sum(map(len, near))
         self.residual = Y[:size] - self.g(nodes.X[:size])
@@ -82,7 +79,7 @@ class LatticeEstimate:
         inexact = self._inexact_integral()
         #: Which outputs use the control variate.
         self.control = self.controlled.spread + inexact < self.plain.spread
-        shifted = self.controlled.mean + self.g.mean(self.measure)[0]
+        shifted = self.controlled.mean + self.g.mean(None)[0]
         mean = torch.where(self.control, shifted, self.plain.mean)
         rules = (self.controlled, self.control), (self.plain, ~self.control)
         self.model_error = torch.cat([rule.model_error * used for rule, used in rules])
@@ -124,7 +121,7 @@ class LatticeEstimate:
         """The variance that the dense rule has from residuals that its model rules out."""
         weighted = self.nodes.jacobian[: len(self.residual), None] * self.residual
         worst = (weighted.abs() / weighted.norm(dim=0).clamp_min(TINY)).amax(-1).topk(32).indices
-        variance = self.g.variance(Evaluation(self.nodes.X[worst])) + self.g.noise
+        variance = self.g.variance(self.nodes.X[worst]) + self.g.noise
         surprising = self.residual[worst] ** 2 > _SURPRISE**2 * variance
         squares = (weighted[worst] * surprising).square().sum(0)
         return squares / (len(weighted) * self.dense_rows.sum())
@@ -136,18 +133,21 @@ class LatticeEstimate:
         edges = 2 * self.measure.unit_dim * margin(self.measure)
         return rounding**2 + edges**2 + self.measure.has_draws * self.draws_error
 
+    def _unless_equal(self, spread: Tensor) -> Tensor:
+        """Values that are all equal say nothing about the scale."""
+        return spread if self.range.any() else torch.full_like(spread, torch.inf)
+
     def result(self) -> Result:
         """The result, in the user's units."""
         scale = self.mass * self.unit
-        # Equal values say nothing about the scale.
-        spread = torch.where(self.range > 0, self.spread * scale**2, torch.inf)
+        spread = self._unless_equal(self.spread * scale**2)
         center = self.mass * self.origin + scale * self.mean
         own = (1 - self.share) ** 2 * self.model_error.square().sum(0) * scale**2
         own = own + self.share**2 * self.dense.model_variance.nan_to_num(posinf=0.0)
         sizes = [len(rows) for rows in self.plain.lattices]
         span = " to ".join(f"{size:,}" for size in sorted({sizes[-1], sizes[0]}))
         fitted = int(self.dense_rows.sum())
-        relevant = (self.share > 0.5).any() or not self.range.all()
+        relevant = (self.share > 0.5).any() or not self.range.any()
         return replace(
             self.dense,
             distribution=Distribution(center, spread, self._matrix, DOF),
@@ -184,7 +184,7 @@ class LatticeEstimate:
             matrix = factor[:, None] * dense * factor
         scale = self.mass * self.unit
         matrix = scale[:, None] * (matrix + error.mT @ error) * scale
-        spread = torch.where(self.range > 0, self.spread * scale**2, torch.inf)
+        spread = self._unless_equal(self.spread * scale**2)
         return matrix.diagonal_scatter(spread)
 
     @torch.no_grad()
@@ -197,11 +197,11 @@ class LatticeEstimate:
         direct = own.new_zeros(count, m).index_add_(0, self.rows[seen], own[seen])
         # g enters with a minus as the control variate, and with a plus for missing values.
         on_g = own * (self.missing[:, None].double() - self.control.double())
-        fitted = self.g.weights(self.measure)[:, 0] * self.control[:, None]
+        fitted = self.g.weights(None)[:, 0] * self.control[:, None]
         for part in on_g.any(-1).nonzero()[:, 0].split(1024 // m + 1):
-            at_nodes = self.g.weights(Evaluation(self.nodes.X[part]))
+            at_nodes = self.g.weights(self.nodes.X[part])
             fitted += torch.einsum("im,min->mn", on_g[part], at_nodes)
-        direct[self.dense_rows] += fitted.mT
+        direct[self.fitted_rows] += fitted.mT
         weights = torch.diag_embed(direct * self.mass * (1 - self.share), dim1=0, dim2=2)
         weights[:, self.dense_rows] += (self.share[:, None] * self.dense.weights).view(m, -1, m)
         return weights.flatten(1)

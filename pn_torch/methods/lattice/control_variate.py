@@ -8,77 +8,78 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pn_torch.functionals import Evaluation, Functional, as_functional
-from pn_torch.gp.process import Marginal, Process
-from pn_torch.measures import Measure
-from pn_torch.models import FunctionalGP
-from pn_torch.models.view import split_outputs
-from pn_torch.tensors import TINY
+from pn_torch.functionals import Evaluation
+from pn_torch.gp.conditioned import Conditioned, Observation
+from pn_torch.gp.process import Marginal
+from pn_torch.measures import Empirical
+from pn_torch.methods.dense import TableFit
 
 _CHUNK = 1024
 #: A share of the prior variance. Without it, g's integral is rounded as badly as the dense result.
 _NUGGET = 1e-11
 
+#: ``t x d`` points, an ``Empirical`` measure, or ``None`` for the fit's own measure.
+Target = Tensor | Empirical | None
+
 
 class ControlVariate:
-    """The posterior g of ``m`` outputs. Those with the same kernel share every solve.
+    """The most probable ordinary GP g of a fit's ``m`` outputs.
 
     Args:
-        model: The default inference's model: a scaled kernel for each output.
-        X: ``n x d`` nodes.
-        Y: ``n x m`` values, in the user's units less any constant.
-        Yvar: ``n x m`` known noise variances.
+        fit: The dense fit.
+        origin: ``m`` constants to take from g.
         unit: The ``m`` units in which to answer.
 
     Attributes:
         noise: The ``m`` largest noise variances.
     """
 
-    def __init__(self, model: Any, X: Tensor, Y: Tensor, Yvar: Tensor, unit: Tensor) -> None:
-        members = split_outputs(model)
-        scales = torch.stack([member.covar_module.outputscale for member in members]).sqrt()
-        nuggets = torch.cat([member.likelihood.noise * member.learn_noise for member in members])
-        Yvar = (Yvar + nuggets) / scales.square().clamp_min(TINY)
-        self.scales = scales / unit
-        self.noise = Yvar.amax(0) * self.scales**2
-        alike: dict[tuple[Any, ...], list[int]] = {}
-        for output, member in enumerate(members):
-            kernel = member.covar_module.base_kernel
-            forms = [(type(part), getattr(part, "nu", None)) for part in kernel.modules()]
-            values = [value for part in kernel.parameters() for value in part.flatten().tolist()]
-            alike.setdefault((*forms, *values), []).append(output)
-        self.groups: list[tuple[list[int], Process]] = []
-        for outputs in alike.values():
-            batch, first = (Y / scales).mT[outputs, :, None], members[outputs[0]]
-            kernel, noise = first.covar_module.base_kernel, Yvar[:, outputs].amax(-1) + _NUGGET
-            shared = FunctionalGP(X, batch, noise, kernel, first.mean_module)
-            self.groups.append((outputs, shared.process()))
+    def __init__(self, fit: TableFit, origin: Tensor, unit: Tensor) -> None:
+        self.size, self.groups = len(fit.X), []
+        self.offset = (fit.Y.median(0).values - origin) / unit
+        self.units, self.scales, self.noise = (torch.zeros_like(unit) for _ in range(3))
+        for outputs, _, plain in fit.groups:
+            hypothesis, process = plain.hypothesis, plain.process
+            noise = plain.noise - process.noise + _NUGGET * process.observed.prior_variance
+            seen = Observation(hypothesis.observed, hypothesis.values, noise)
+            self.groups.append((outputs, plain.family, Conditioned(process.base, seen)))
+            self.units[outputs] = hypothesis.warp.unit / unit[outputs]
+            self.scales[outputs] = plain.scale * self.units[outputs] ** 2
+            self.noise[outputs] = plain.noise.max() * self.scales[outputs]
 
-    def _read(self, target: Functional | Measure, read: Callable[[Marginal], Tensor]) -> Tensor:
-        """``m x t x ...``, from ``read``, which gives ``(k or 1) x t x ...`` for each group."""
-        rows: dict[int, Tensor] = {}
-        for outputs, process in self.groups:
-            value = read(process(as_functional(target)))
-            rows.update(zip(outputs, value.expand(len(outputs), *value.shape[1:])))
-        return torch.stack([rows[output] for output in sorted(rows)])
+    def _read(self, target: Target, read: Callable[[Marginal], Tensor], *shape: int) -> Tensor:
+        """``m x t x shape``, from ``read``, which gives ``[k] x t x shape`` for each group."""
+        t = len(target) if isinstance(target, Tensor) else 1
+        found = self.units.new_zeros(len(self.units), t, *shape)
+        for outputs, family, process in self.groups:
+            found[outputs] = read(process(_functional(family, target)))
+        return found
 
     def __call__(self, X: Tensor) -> Tensor:
         """g at ``t x d`` points, ``t x m``."""
-        return torch.cat([self.mean(Evaluation(part)) for part in X.split(_CHUNK)])
+        return torch.cat([self.mean(part) for part in X.split(_CHUNK)])
 
-    def mean(self, target: Functional | Measure) -> Tensor:
+    def mean(self, target: Target) -> Tensor:
         """``t x m``."""
-        return self._read(target, lambda marginal: marginal.mean).mT * self.scales
+        return self.offset + self._read(target, lambda marginal: marginal.mean).mT * self.units
 
-    def variance(self, target: Functional | Measure) -> Tensor:
+    def variance(self, target: Target) -> Tensor:
         """``t x m``."""
-        return self._read(target, lambda marginal: marginal.variance).mT * self.scales**2
+        return self._read(target, lambda marginal: marginal.model_variance).mT * self.scales
 
-    def sampling_variance(self, measure: Measure) -> Tensor:
+    def sampling_variance(self) -> Tensor:
         """``m``, the part of the integral's variance from draws, given or from a discretisation."""
-        errors = self._read(measure, lambda own: own.sampling_error + 0 * own.mean.unsqueeze(-1))
-        return errors.square().sum((-2, -1)) * self.scales**2
+        squares = self._read(None, lambda marginal: marginal.sampling_error.square().sum(-1))
+        return squares[:, 0] * self.units**2
 
-    def weights(self, target: Functional | Measure) -> Tensor:
+    def weights(self, target: Target) -> Tensor:
         """``m x t x n`` weights, each output's on its own values."""
-        return self._read(target, lambda marginal: marginal.weights.unsqueeze(0))
+        return self._read(target, lambda marginal: marginal.weights, self.size)
+
+
+def _functional(family: Any, target: Target) -> Any:
+    if isinstance(target, Tensor):
+        return family.pull(Evaluation(target))
+    if target is None:
+        return family.integral(family.chart.space)
+    return family.integral(Empirical(family.coordinates(target.points), target.weights))

@@ -12,8 +12,9 @@ from torch import Tensor
 from pn_torch.inference.distribution import Distribution
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import History, Nodes, Strategy
+from pn_torch.inference.table import Table
 from pn_torch.measures import BATCHES, Empirical, Measure, Uniform, batch_error
-from pn_torch.methods.dense.strategy import Integration
+from pn_torch.methods.dense import Integration, TableFit, integral_of
 from pn_torch.methods.lattice.combined import LatticeEstimate
 from pn_torch.methods.lattice.matching import find_rows, new_rows
 from pn_torch.methods.lattice.nodes import (
@@ -25,6 +26,8 @@ from pn_torch.methods.lattice.nodes import (
 )
 from pn_torch.tensors import EPS
 
+#: The number of evaluations after which a run moves to lattices.
+SWITCH = 2048
 #: The dense fit takes in up to so many lattice nodes that make no whole lattice.
 _SPARE = SHIFTS * SMALLEST
 #: The most coordinates that a stage may hold: 4 GB.
@@ -41,10 +44,10 @@ class WithLattices(Strategy):
         switch: The number of dense nodes.
     """
 
-    def __init__(self, dense: Integration, switch: int = 2048) -> None:
+    def __init__(self, dense: Integration, switch: int = SWITCH) -> None:
         self.dense, self.staged, self.switch = dense, dense.staged, switch
         self.measure, self.seed, self.costs = dense.measure, dense.seed, dense.costs
-        self._last_fit: tuple[Tensor, Result] | None = None
+        self._last_fit: tuple[Tensor, TableFit, Result] | None = None
 
     @property
     def adaptive(self) -> bool:
@@ -79,7 +82,11 @@ class WithLattices(Strategy):
     def _skips_design(self, remaining: float | None) -> bool:
         """On a box, Sobol nodes give as good a control variate, and take no time to choose."""
         large = remaining is not None and remaining >= 2 * self.switch
-        return large and isinstance(self.measure, Uniform) and not (self.staged or self.adaptive)
+        return (
+            large
+            and isinstance(self.measure, Uniform)
+            and not (self.staged or self.dense.acquisition)
+        )
 
     def estimate(self, history: History) -> Result:
         done, measure = history.done.X, self.measure
@@ -87,7 +94,7 @@ class WithLattices(Strategy):
             return self.dense.estimate(history)
         dense = torch.arange(len(done), device=done.device) < self.switch
         if (rest := self._rest_of_support(done)) is not None and not len(rest):
-            return _exact_sum(self._fit(history, dense), measure, history)
+            return _exact_sum(self._fit(history, dense)[1], measure, history)
         nodes = self._survey(history.taken.X, 0)[0]
         rows = find_rows(nodes.X, done, measure)
         # The lattices reach as far as nine in ten of their nodes have come back.
@@ -99,21 +106,24 @@ class WithLattices(Strategy):
         dense |= dense.new_ones(len(done)).index_fill_(0, rows[rows >= 0], False)
         spare = rows[size:][rows[size:] >= 0]
         dense[spare[spare >= self.switch][:_SPARE]] = True
-        fit = self._fit(history, dense)
+        fit, result = self._fit(history, dense)
         if lattices:
             nodes = LatticeNodes(nodes.X[:size], nodes.jacobian[:size])
-            estimate = LatticeEstimate(fit, dense, measure, history, nodes, rows[:size], lattices)
-            fit = estimate.result()
-        return replace(fit, X=done, Y=history.Y)
+            result = LatticeEstimate(
+                fit, result, dense, history, nodes, rows[:size], lattices
+            ).result()
+        return replace(result, X=done, Y=history.Y)
 
-    def _fit(self, history: History, rows: Tensor) -> Result:
-        """The dense result for some of the values. Later stages reuse it."""
-        done, Y = Nodes(*(part[rows] for part in history.done)), history.Y[rows]
+    def _fit(self, history: History, rows: Tensor) -> tuple[TableFit, Result]:
+        """The dense fit of some of the values, and its result. Later stages reuse them."""
+        X, Y = history.done.X[rows], history.Y[rows]
         Yvar = None if history.Yvar is None else history.Yvar[rows]
-        key = torch.cat([done.X, Y] if Yvar is None else [done.X, Y, Yvar], dim=-1)
+        key = torch.cat([X, Y] if Yvar is None else [X, Y, Yvar], dim=-1)
         if self._last_fit is None or not self._last_fit[0].equal(key):
-            self._last_fit = key, self.dense.estimate(replace(history, done=done, Y=Y, Yvar=Yvar))
-        return self._last_fit[1]
+            options = replace(self.dense.inference, closed_forms=True)
+            fit = TableFit(options, Table(X, Y, Yvar, history.precision), self.measure)
+            self._last_fit = key, fit, integral_of(fit)
+        return self._last_fit[1:]
 
     def _survey(self, known: Tensor, count: int) -> tuple[LatticeNodes, Tensor]:
         """The sequence, far enough to hold more than ``count`` new nodes, and those nodes."""

@@ -1,0 +1,51 @@
+"""What a fit chooses among."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+
+from torch import Tensor
+
+from pn_torch.functionals import Functional
+from pn_torch.gp.process import Process
+from pn_torch.inference.warps import Warp
+
+
+class Family(ABC):
+    """Gaussian processes of unit scale, with ``P`` parameters theta ~ N(0, root root^T).
+
+    Attributes:
+        name: What the diagnostics call it.
+        kind: Families of one kind differ only in smoothness. A fit climbs from one to the next,
+            and so passes over those that cannot win.
+        nu: Its smoothness.
+        root: The ``P x P`` lower triangular root of the prior covariance. ``P`` may be 0.
+        bounds: The least and the largest theta.
+    """
+
+    name: str
+    kind: str
+    nu: float = math.inf
+    root: Tensor
+    bounds: tuple[Tensor | float, Tensor | float] = (-25.0, 25.0)
+
+    @abstractmethod
+    def process(self, theta: Tensor) -> Process:
+        """The prior, on the coordinates of :meth:`pull`. It is differentiable in ``theta``."""
+
+    def pull(self, functional: Functional) -> Functional:
+        """A functional of the user's function, as one of the process: a change of coordinates."""
+        return functional
+
+    def warp(self, Y: Tensor) -> Warp:
+        """The map between the ``n x k`` values and those of the process."""
+        return Warp(Y)
+
+    def roughest(self) -> Family:
+        """The family with the same parameters whose paths are continuous and no more."""
+        return self
+
+    def starts(self, best: tuple[Family, Tensor] | None) -> Tensor:
+        """``S x P`` values of theta to try first, given the best family so far and its theta."""
+        return self.root.new_zeros(1, len(self.root))

@@ -1,0 +1,78 @@
+"""A posterior as a BoTorch model, and a model as a posterior."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from botorch.utils.transforms import is_ensemble
+from torch import Tensor
+
+from pn_torch.functionals import Evaluation
+from pn_torch.gp.conditioned import Observation, condition
+from pn_torch.gp.process import Process
+from pn_torch.inference.calibrated import Calibrated, KnownIntegral
+from pn_torch.inference.distribution import Distribution
+from pn_torch.inference.posterior import Error, Pointwise, Posterior
+from pn_torch.models import FunctionalGP, as_process
+
+
+class CalibratedGP(FunctionalGP):
+    """The model that a result hands out: one output of its posterior, allowance included.
+
+    ``covar_module`` and ``mean_module`` are those of the most probable ordinary GP. Changing or
+    refitting them makes this model that GP, with no allowance.
+    """
+
+    _belief: Callable[[Tensor, Process], Process] | None = None
+
+    def calibrate(self, posterior: Posterior, output: int, known: KnownIntegral | None) -> None:
+        """Stand for ``posterior`` while the hyperparameters keep their present values."""
+        self._belief = partial(Calibrated, posterior, output, self.train_X, known=known)
+        self._fitted = self._hyperparameters(), self.train_X.device
+
+    def _hyperparameters(self) -> Tensor:
+        values = [p.detach().flatten().double().cpu() for p in self.parameters()]
+        return torch.cat(values) if values else torch.zeros(0)
+
+    def _condition(self, process: Process, observation: Observation) -> Process:
+        process = condition(process, observation)
+        if self._belief is None or self.training or observation is not self.observations[0]:
+            return process
+        (fitted, device), now = self._fitted, self._hyperparameters()
+        same = fitted.shape == now.shape and fitted.allclose(now, rtol=1e-6, atol=1e-6)
+        return (
+            self._belief(process.noise, process)
+            if same and device == self.train_X.device
+            else process
+        )
+
+
+class ModelPosterior(Posterior):
+    """A model's own posterior, with no allowance."""
+
+    def __init__(self, model: Any) -> None:
+        self.process, self.mixture = as_process(model), is_ensemble(model)
+        self.dim, self.size = self.process.dim, 256
+        self.signed = self.process.noise.new_zeros(self.process.num_outputs, dtype=torch.bool)
+
+    def predict(self, X: Tensor) -> Distribution:
+        def moments(part: Tensor) -> list[Tensor]:
+            marginal = self.process(Evaluation(part))
+            both = torch.broadcast_tensors(marginal.mean, marginal.variance)
+            return [moment.unflatten(-1, (len(part), -1)) for moment in both]
+
+        mean, variance = (torch.cat(t, -2) for t in zip(*map(moments, self.chunks(X))))
+        if self.mixture:
+            return Distribution(mean.transpose(-3, -2), variance.transpose(-3, -2), mixture=True)
+        return Distribution(mean, variance)
+
+    def at(self, X: Tensor) -> Pointwise:
+        marginals = [self.process(Evaluation(X.unsqueeze(-3), j)) for j in range(len(self.signed))]
+        mean = torch.cat([marginal.mean for marginal in marginals], -2)
+        if self.mixture or mean.shape[:-1] != (*X.shape[:-2], len(marginals)):
+            raise ValueError("Joint draws need one model, not a batch or an ensemble of them.")
+        own = torch.eye(len(marginals)).to(mean).unsqueeze(-1)
+        return Pointwise(mean, [Error(j.expand_as(mean), part) for j, part in zip(own, marginals)])

@@ -1,0 +1,132 @@
+"""Sums over points that stand for a measure, where a posterior has no closed form."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pn_torch.measures import BATCHES, Empirical, Measure, batch_error
+from pn_torch.measures.scores import LARGEST_SCORE, normal_inputs, scored
+from pn_torch.tensors import TINY
+
+# Differs from any seed that a user would choose for the nodes.
+_SEED = 2**40
+
+# In d normal scores, points are drawn 1 + _WIDENING / d^(3/4) times wider than they are wanted.
+_WIDENING = 0.6
+
+# The points of each pass that moves the scores towards a function's mass, and the passes.
+_PILOT, _PASSES = 512, 2
+
+# The order of the Gauss rule on each panel of a line, at most.
+_ORDER = 8
+
+
+class Rule(NamedTuple):
+    """``N x d`` points with ``N`` weights that sum to 1.
+
+    Attributes:
+        sampled: Whether the points are a Sobol sequence, whose every beginning is a rule too.
+    """
+
+    points: Tensor
+    weights: Tensor
+    sampled: bool
+
+    def first(self, size: int) -> Rule:
+        """A coarser rule of ``size`` points, if this one is sampled."""
+        weights = self.weights[:size]
+        return Rule(self.points[:size], weights / weights.sum(), True) if self.sampled else self
+
+    def error(self, values: Tensor) -> Tensor:
+        """A ``... x r`` root of the variance of the rule's sum of ``... x N`` values."""
+        if not self.sampled:
+            return values[..., :0]
+        pairs = zip(values.tensor_split(BATCHES, -1), self.weights.tensor_split(BATCHES))
+        return batch_error(torch.stack([part @ w / w.sum() for part, w in pairs], -1), -1)
+
+    def thinned(self, importance: Tensor, size: int) -> Rule:
+        """About ``size`` of the points, denser where ``N`` values of ``importance`` are larger.
+
+        Each place keeps a beginning of the sequence, so the points stay even there.
+        """
+        mass = importance * self.weights
+        if len(mass) <= size or not self.sampled:
+            kept = mass.topk(min(size, len(mass))).indices.sort().values
+            return Rule(self.points[kept], self.weights[kept], False)
+        chance = mass * (size / mass.sum().clamp_min(TINY))
+        for _ in range(4):  # what is cut off at 1 goes to the others
+            chance = chance.clamp_max(1) * (size / chance.clamp_max(1).sum().clamp_min(TINY))
+        chance = chance.clamp(size / len(mass) / 16, 1)
+        kept = torch.arange(len(mass), device=mass.device) + 0.5 < len(mass) * chance
+        return Rule(self.points[kept], (self.weights / chance)[kept], False)
+
+    def as_measure(self) -> Empirical:
+        return Empirical(self.points, self.weights)
+
+
+def inner_rule(
+    measure: Measure,
+    nodes: Tensor,
+    size: int,
+    magnitude: Callable[[Tensor], Tensor] | None = None,
+    seed: int = 0,
+) -> Rule:
+    """A rule of at most about ``size`` points for a function that was fitted at ``nodes``.
+
+    A small finite measure is its own rule. A line gets Gauss rules between the nodes' normal
+    scores, which reach any jump or pole that the nodes have. Anything else gets Sobol points.
+
+    Args:
+        measure: A probability measure.
+        nodes: ``n x d`` points.
+        size: The number of points.
+        magnitude: Maps ``t x d`` points to ``t`` sizes of the function. Any normal scores of the
+            measure are then drawn where most of its integral lies, and weighted back.
+        seed: Scrambles the points.
+    """
+    if isinstance(measure, Empirical) and len(measure.points) <= size:
+        return Rule(measure.points, measure.weights, False)
+    if measure.dim == 1 and normal_inputs(line := scored(measure)).all():
+        return _line_rule(line, nodes, size)
+    normal = normal_inputs(measure)
+    if not normal.any():
+        points = measure.sample(size, _SEED + seed, "sobol")
+        return Rule(points, torch.full_like(points[:, 0], 1 / size), True)
+
+    draws = measure.standard().sample(size, _SEED + seed, "sobol")
+    widening = 1 + _WIDENING / float(normal.sum()) ** 0.75
+
+    def moved(Z: Tensor, mean: Tensor, stddev: Tensor) -> tuple[Tensor, Rule]:
+        there = torch.where(normal, mean + widening * stddev * Z, Z)
+        weights = ((Z.square() - there.square()).sum(-1) / 2).softmax(0)
+        return there, Rule(measure.unstandardize(there), weights, True)
+
+    mean, stddev = torch.zeros_like(draws[0]), torch.ones_like(draws[0])
+    for _ in range(_PASSES if magnitude else 0):
+        assert magnitude is not None
+        Z, pilot = moved(draws[:_PILOT], mean, stddev)
+        shares = pilot.weights * magnitude(pilot.points) + TINY
+        shares = shares / shares.sum()
+        trust = 1 / (1 + len(mean) * shares.square().sum())  # few effective points say little
+        mean = trust * (shares @ Z)
+        stddev = (1 + trust * (shares @ (Z - mean).square() - 1)).clamp_min(1).sqrt()
+    return moved(draws, mean, stddev)[1]
+
+
+def _line_rule(line: Measure, nodes: Tensor, size: int) -> Rule:
+    scores = line.standardize(nodes)[:, 0].sort().values
+    scores = scores[:: math.ceil(3 * len(scores) / size) or 1]
+    steps = torch.arange(-LARGEST_SCORE, LARGEST_SCORE + 1).to(scores)
+    edges = torch.cat([scores.clamp(steps[0], steps[-1]), steps]).unique()
+    order = min(max(size // len(edges), 2), _ORDER)
+    offsets, weights = map(edges.new_tensor, np.polynomial.legendre.leggauss(order))
+    half = edges.diff().unsqueeze(-1) / 2
+    z = (edges[:-1, None] + half * (1 + offsets)).flatten()
+    weights = (half * weights).flatten() * (-z * z / 2).exp()
+    return Rule(line.unstandardize(z.unsqueeze(-1)), weights / weights.sum(), False)

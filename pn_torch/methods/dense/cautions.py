@@ -1,0 +1,5 @@
+import torch
+
+
+def cautions(fit, quadratures, residuals):
+    return (), torch.zeros(fit.Y.shape[-1], dtype=torch.bool)

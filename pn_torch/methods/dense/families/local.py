@@ -1,0 +1,101 @@
+"""Jumps, kinks, peaks and fronts: a lengthscale that varies in space, along axes at any angle.
+
+Adaptive nodes crowd where the function is hard, so their spacing shows where the lengthscale is
+short. The kernel is that of Paciorek and Schervish (2004), *Nonstationary Covariance Functions for
+Gaussian Process Regression*, with the local factor rho(x) = (spacing near x)^power exp(slope . x).
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from functools import cached_property
+from typing import Any
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from pn_torch.kernels.distance import coordinates, squared_distance
+from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
+from pn_torch.methods.dense.families.base import Stationary
+from pn_torch.tensors import TINY
+
+# The prior medians and standard deviations of the power, and the latter of the slopes and shears.
+_POWER, _POWER_WIDTH, _SLOPE_WIDTH, _SHEAR_WIDTH = 0.7, 0.6, float(os.environ.get("SLW", 1.0)), 1.0
+
+
+class LocalKernel(Kernel):
+    """k = (rho rho' / r^2)^(d/2) Matérn(‖A (x - x')‖ / r), with r^2 = (rho^2 + rho'^2) / 2.
+
+    Its points have ``d + 1`` coordinates, the last of which is the log of the local spacing.
+
+    Args:
+        nu: The smoothness.
+        metric: The ``d x d`` matrix A.
+        loadings: ``d + 1`` factors, whose product with a point is log rho.
+    """
+
+    def __init__(self, nu: float, metric: Tensor, loadings: Tensor) -> None:
+        super().__init__()
+        self.nu, self.metric, self.loadings = nu, metric, loadings
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        ((a, b),) = coordinates(*((x @ self.loadings[:, None]).exp() for x in (x1, x2)), diag)
+        inverse = 2 / (a * a + b * b)
+        squares = squared_distance(
+            x1[..., :-1] @ self.metric, x2[..., :-1] @ self.metric, 1.0, diag
+        )
+        overlap = (a * b * inverse) ** (len(self.metric) / 2)
+        if math.isinf(self.nu):
+            return overlap * (-0.5 * squares * inverse).exp()
+        r = (2 * self.nu * squares * inverse).clamp(TINY, 1e6).sqrt()
+        return overlap * polynomial_decay(MATERN_POLYNOMIALS[self.nu], r)
+
+
+class Local(Stationary):
+    """The extra parameters are the ``d`` slopes, the power, and the shears that turn the axes."""
+
+    label = "with a local lengthscale"
+    has_embeddings = False
+
+    def extra_root(self) -> Tensor:
+        d = len(self.lengthscale)
+        widths = [_SLOPE_WIDTH] * d + [_POWER_WIDTH] + [_SHEAR_WIDTH] * math.comb(d, 2)
+        return self.lengthscale.new_tensor(widths).diag()
+
+    def kernel(self, theta: Tensor) -> Kernel:
+        (ratios, extra, _), d = self.split(theta), len(self.lengthscale)
+        above = tuple(torch.triu_indices(d, d, 1, device=theta.device))
+        shears = theta.new_zeros(d, d).index_put(above, extra[d + 1 :])
+        metric = torch.matrix_exp(shears + shears.mT - ratios.diag())
+        loadings = torch.cat([extra[:d], _POWER + extra[d : d + 1]])
+        return LocalKernel(self.nu, metric, loadings)
+
+    @cached_property
+    def _width(self) -> int:
+        return len(self.lengthscale) + 1
+
+    @cached_property
+    def _nodes(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The nodes' centre, the nodes in lengthscales from it, and their squared gaps."""
+        Z = self.chart(self.setting.X) / self.lengthscale
+        squares = squared_distance(Z, Z, 1.0, False)
+        gaps = squares.topk(min(Z.shape[-1] + 2, len(Z)), largest=False).values[:, 1:].mean(-1)
+        center = Z.mean(0)
+        return center, Z - center, gaps * float(os.environ.get("GAP", 1.0)) + TINY**0.25
+
+    @cached_property
+    def _typical(self) -> Tensor:
+        return self._log_spacing(self._nodes[1]).quantile(0.75)
+
+    def _log_spacing(self, Z: Tensor) -> Tensor:
+        """A smooth minimum over the nodes of sqrt(distance^2 + that node's gap^2)."""
+        _, nodes, gaps = self._nodes
+        sharpness = 1 if Z.shape[-1] == 1 else 2
+        inverse = (squared_distance(Z, nodes, 1.0, False) + gaps).reciprocal()
+        return (inverse**sharpness).sum(-1).log() / (-2 * sharpness)
+
+    def coordinates(self, X: Tensor) -> Tensor:
+        Z = self.chart(X) / self.lengthscale - self._nodes[0]
+        return torch.cat([Z, (self._log_spacing(Z) - self._typical).unsqueeze(-1)], -1)

@@ -1,0 +1,48 @@
+"""Exact values that also vary on scales below the spacing of the nodes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from pn_torch.embeddings.pair import Pair
+from pn_torch.embeddings.registry import embed, rule
+from pn_torch.kernels.distance import coordinates
+from pn_torch.methods.dense.families.base import LOG_NOISE, NOISE_WIDTH, Stationary
+
+
+class NuggetKernel(Kernel):
+    """k(x, x') = base(x, x') + nugget [x = x']. The nugget has no integral and no derivative."""
+
+    def __init__(self, base_kernel: Kernel, nugget: Tensor) -> None:
+        super().__init__()
+        self.base_kernel = base_kernel
+        self.register_buffer("nugget", nugget)
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        return self.base_kernel.forward(x1, x2, diag=diag) + self.nugget * _same(x1, x2, diag)
+
+
+def _same(x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
+    return torch.stack([a == b for a, b in coordinates(x1, x2, diag)]).all(0)
+
+
+@rule(NuggetKernel)
+def _embed(kernel: NuggetKernel, pair: Pair) -> Tensor:
+    value = embed(kernel.base_kernel, pair)
+    return value + kernel.nugget * _same(pair.a.X, pair.b.X, False) if pair.is_value else value
+
+
+class Nugget(Stationary):
+    """A stationary kernel plus a nugget, whose logarithm is the extra parameter."""
+
+    label = "with a nugget"
+
+    def extra_root(self) -> Tensor:
+        return self.lengthscale.new_full((1, 1), NOISE_WIDTH)
+
+    def shaped(self, kernel: Kernel, extra: Tensor) -> Kernel:
+        return NuggetKernel(kernel, (LOG_NOISE + extra[0]).exp())

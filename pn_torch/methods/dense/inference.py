@@ -1,0 +1,219 @@
+"""The default inference: from a table of values to a posterior, and its integral."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pn_torch.functionals import Evaluation
+from pn_torch.gp.repeats import first_equal, is_new
+from pn_torch.gp.solvers.cholesky import check_size
+from pn_torch.inference.allowance import LocalAllowance
+from pn_torch.inference.average import best_only, by_evidence, by_sampling
+from pn_torch.inference.candidate import (
+    Candidate,
+    Hypothesis,
+    cross_validation,
+    marginal_likelihood,
+)
+from pn_torch.inference.combined import Constant, SideBySide
+from pn_torch.inference.data import Data
+from pn_torch.inference.fit import fit
+from pn_torch.inference.posterior import Fitted, Posterior
+from pn_torch.inference.table import Table
+from pn_torch.measures import Empirical, Measure
+from pn_torch.measures.scores import factors_of
+from pn_torch.methods.dense.data import distinct_rows, groups, known_errors, subset, varying
+from pn_torch.methods.dense.families import Catalogue
+from pn_torch.methods.dense.families.base import Setting
+from pn_torch.tensors import TINY, as_count, map_tensors
+
+CALIBRATIONS = ("average", "marginal_likelihood", "cross_validation", "full_bayes")
+
+# The most nodes on which hyperparameters are fitted, families ranked, and several families solved.
+_FITTED, _RANKED, _AVERAGED = 256, 1024, 2048
+
+# Evidence overstates its case when every model is wrong, so it counts by this power.
+_TEMPERING = float(os.environ.get("TEMP", 0.5))
+
+
+@dataclass(frozen=True)
+class Inference:
+    """The options of the default inference, as :func:`~pn_torch.integrate_data` describes them.
+
+    Attributes:
+        closed_forms: Whether to keep to the families that have them, as a control variate must.
+    """
+
+    learn_noise: bool = False
+    calibration: str = "average"
+    degree: int = 0
+    closed_forms: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "degree", as_count(self.degree, "degree"))
+        if self.calibration not in CALIBRATIONS:
+            raise ValueError(
+                f"calibration must be one of {CALIBRATIONS}, but is {self.calibration!r}."
+            )
+
+
+class Group(NamedTuple):
+    """Outputs that share their hyperparameters.
+
+    Attributes:
+        outputs: Their ``k`` indices.
+        fitted: Their posterior.
+        plain: The most probable ordinary GP: no warp, and closed forms.
+    """
+
+    outputs: Tensor
+    fitted: Fitted
+    plain: Candidate
+
+
+class TableFit:
+    """The default inference on a table's ``m`` outputs.
+
+    Args:
+        options: How to fit.
+        table: The nodes and the values.
+        measure: What they will be integrated against.
+        control: Maps points to ``m`` functions whose integrals are 0, one for each output. Their
+            coefficients are integrated out.
+
+    Attributes:
+        kept: A mask of the table's rows that are fitted.
+        dof: Their number, less that of the mean's coefficients.
+        exhausted: Whether exact values cover every point of a finite measure.
+        groups: The fits of the outputs that vary.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        options: Inference,
+        table: Table,
+        measure: Measure,
+        control: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        check_size(len(table.X))
+        self.options, self.table, self.control = options, table, control
+        self.measure, self.probability = measure, map_tensors(measure, Tensor.detach).normalized()
+        self.catalogue = Catalogue(self.probability)
+        table = Table(*map_tensors(tuple(table), Tensor.detach))
+        self.kept = (
+            distinct_rows(table, self.catalogue.own.lengthscale)
+            if not options.learn_noise
+            else torch.ones(len(table.X), dtype=torch.bool, device=table.X.device)
+        )
+        self.X, self.Y = table.X[self.kept], table.Y[self.kept]
+        self.Yvar = None if table.Yvar is None or not table.Yvar.any() else table.Yvar[self.kept]
+        self.noisy = options.learn_noise or self.Yvar is not None
+        self.exhausted = not self.noisy and _exhausts(self.X, self.probability)
+        coefficients = math.comb(measure.dim + options.degree, options.degree)
+        self.dof = len(self.X) - coefficients - (control is not None)
+
+        rows = table._replace(X=self.X, Y=self.Y, Yvar=self.Yvar)
+        errors = known_errors(rows, self.catalogue.own.lengthscale)
+        outputs = (varying(self.Y, self.Yvar) & (self.dof > 0)).nonzero()[:, 0]
+        self.groups = [
+            self._fit(own, Data(Evaluation(self.X), self.Y[:, own], errors[:, own]))
+            for own in groups(self.Y, errors, outputs, separate=control is not None)
+        ]
+
+    def _fit(self, outputs: Tensor, data: Data) -> Group:
+        options, control = self.options, None
+        if self.control is not None:
+            unit = self.control(self.X)[:, outputs].abs().mean().clamp_min(TINY**0.5)
+            control = _Control(self.control, outputs, unit)
+        setting = Setting(self.X, options.degree, options.learn_noise, control)
+        families = self.catalogue(setting, data.Y, self.noisy, not options.closed_forms)
+        average: Any = {"marginal_likelihood": best_only, "cross_validation": best_only}
+        average["average"] = partial(by_evidence, power=_TEMPERING)
+        average["full_bayes"] = by_sampling
+        fitted = fit(
+            families[:1] if self.exhausted else families,
+            data,
+            LocalAllowance,
+            score=cross_validation
+            if options.calibration == "cross_validation"
+            else marginal_likelihood,
+            average=best_only if len(self.X) > _AVERAGED else average[options.calibration],
+            subsets=(subset(data, _FITTED), subset(data, _RANKED)),
+        )
+        return Group(outputs, fitted, _plain(fitted))
+
+    def control_factors(self) -> Tensor:
+        """The ``m`` coefficients of the controls, in the user's units."""
+        factors = self.Y.new_zeros(self.Y.shape[-1])
+        for outputs, fitted, _ in self.groups:
+            family: Any = fitted.best.family
+            latent = fitted.average(
+                [m.candidate.process.fit.coefficients[:, -1] for m in fitted.members]
+            )
+            factors[outputs] = latent[:, 0] * fitted.warp.unit / family.setting.control.unit
+        return factors
+
+    @cached_property
+    def constant(self) -> Tensor:
+        """The indices of the outputs that were not fitted."""
+        rest = torch.ones(self.Y.shape[-1], dtype=torch.bool, device=self.Y.device)
+        for group in self.groups:
+            rest[group.outputs] = False
+        return rest.nonzero()[:, 0]
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        """The belief about all outputs."""
+        parts: list[tuple[Tensor, Posterior]] = [(g.outputs, g.fitted) for g in self.groups]
+        if len(self.constant):
+            values = self.Y[:, self.constant].mean(0).nan_to_num(0)
+            stddev = torch.full_like(values, 0.0 if self.groups or self.exhausted else math.inf)
+            parts.append((self.constant, Constant(values, stddev, self.measure.dim)))
+        return parts[0][1] if len(parts) == 1 else SideBySide(parts)
+
+
+class _Control(NamedTuple):
+    """One output's control, in units of its typical size."""
+
+    function: Callable[[Tensor], Tensor]
+    output: Tensor
+    unit: Tensor
+
+    def __call__(self, X: Tensor) -> Tensor:
+        return self.function(X)[..., self.output] / self.unit
+
+
+def _plain(fitted: Fitted) -> Candidate:
+    """The most probable candidate that is an ordinary GP."""
+
+    def is_plain(family: Any) -> bool:
+        return family.has_embeddings and not family.logarithm
+
+    for member in fitted.members:
+        if is_plain(member.candidate.family):
+            return member.candidate
+    family, theta = next(pair for pair in fitted.ranking if is_plain(pair[0]))
+    return Hypothesis(family, fitted.data).like(theta)
+
+
+def _exhausts(X: Tensor, measure: Measure) -> bool:
+    """Whether the nodes hold all of the measure's mass, up to rounding."""
+    factors = factors_of(measure)
+    if not len(X) or not all(isinstance(factor, Empirical) for factor in factors):
+        return False
+    X, mass = X[is_new(X, X[:0])], X.new_ones(1)
+    for factor, columns in zip(factors, X.split([factor.dim for factor in factors], -1)):
+        assert isinstance(factor, Empirical)
+        first = first_equal(torch.cat([factor.points, columns]))
+        weights = X.new_zeros(len(first)).index_add(0, first[: len(factor.points)], factor.weights)
+        mass = mass * weights[first[len(factor.points) :]]
+    return bool(mass.sum() > 1 - 1e-12)

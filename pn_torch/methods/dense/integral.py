@@ -1,0 +1,220 @@
+"""The integral of a fitted posterior, and the parts of its variance."""
+
+from __future__ import annotations
+
+import os
+from functools import cached_property
+from typing import Any
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from pn_torch.embeddings import Method, make_exact
+from pn_torch.functionals import Functional, Integral
+from pn_torch.gp.conditioned import ConditionedMarginal
+from pn_torch.inference.allowance import LocalAllowance
+from pn_torch.inference.candidate import Candidate
+from pn_torch.inference.posterior import CHUNK, Fitted
+from pn_torch.inference.rules import Rule, inner_rule
+from pn_torch.measures import BATCHES, Empirical, Measure, Mixture, Product, batch_error
+from pn_torch.methods.dense.data import subset
+from pn_torch.tensors import TINY, root_sum_of_squares, sum_of
+
+# The points in a single sum over the measure: in few inputs, and otherwise.
+_FINE, _COARSE = 2**14, 2**13
+
+# The least and the most points in a double sum. Between them there are four for each node.
+_DOUBLE = 1024, 4096
+
+# The most nodes on which the rough kernel's ratio is computed.
+_REFERENCE_NODES = 1024
+
+
+def points_in(measure: Measure) -> int:
+    """The length of the longest sum that integrating against ``measure`` takes."""
+    if isinstance(measure, Product):
+        return max(map(points_in, measure.factors))
+    if isinstance(measure, Mixture):
+        return sum(map(points_in, measure.components))
+    return len(measure.points) if isinstance(measure, Empirical) else 1
+
+
+def affordable(kernel: Kernel, measure: Measure, points: int, worst: Method) -> Measure:
+    """``measure``, or if its double integral is costly, ``points`` quasi-random draws from it."""
+    if points_in(measure) <= points and make_exact(kernel, Integral(measure))[1] <= worst:
+        return measure
+    return inner_rule(measure, measure.bounds[:0], points).as_measure()
+
+
+class Quadrature:
+    """The integrals of a fit's ``k`` outputs against a probability measure.
+
+    A member with closed forms uses them. Any other is summed over an inner rule, with the ordinary
+    GP ``plain`` as a control variate where that helps.
+
+    Leaving out node i would change the estimate by w_i r_i, its weight times its residual. An error
+    process whose scale varies slowly gives the integral the variance kappa sum_i (w_i r_i)^2. The
+    ratio kappa is that process's own variance of the integral over its expected sum. It is 1/6 for
+    a rough process at even nodes on a line, 1/2 at random ones, and large if the nodes leave a part
+    of the measure empty. Residuals of one sign add up to a bias, kappa (sum_i w_i r_i)^2, which
+    counts for the rough process if it is the larger.
+
+    Attributes:
+        mean: The ``k`` estimates.
+        weights: ``k x n`` weights, whose product with the values is the mean, and its derivative.
+        unit: The ``k`` units of the variances.
+        parts: The ``k`` variances that add up to the result's, by their cause.
+        model_variance: The best member's own, with its fitted scale.
+        kappa: The rough process's ratio.
+        method: The least exact way in which a member was integrated.
+    """
+
+    def __init__(self, fitted: Fitted, measure: Measure, plain: Candidate) -> None:
+        self.fitted, self.measure, self.plain = fitted, measure, plain
+        Y = fitted.data.Y.mT
+        self.origin, self.linear = Y.median(-1, keepdim=True).values, not fitted.signed.any()
+        self.unit = root_sum_of_squares(Y - self.origin, -1).clamp_min(TINY) / len(Y.mT) ** 0.5
+        self.scaled = (Y - self.origin) / self.unit.unsqueeze(-1)
+        exact = [self._exact(member.candidate) for member in fitted.members]
+        self.method = max(Method.DISCRETIZED if m is None else m.method for m in exact)
+        self.parts: dict[str, Tensor] = {}
+        #: For each member, the ``(k or 1) x n`` derivatives of the integral in the latent values.
+        self.slopes = [
+            self._summed(member.candidate) if marginal is None else marginal.weights
+            for member, marginal in zip(fitted.members, exact)
+        ]
+        self._estimate([marginal is None for marginal in exact])
+        self._variances(exact[0])
+
+    def _exact(self, candidate: Candidate) -> ConditionedMarginal | None:
+        """The marginal of the integral, if the candidate has closed forms."""
+        family: Any = candidate.family
+        if family.logarithm or not family.has_embeddings:
+            return None
+        marginal = candidate.process(family.integral(family.chart.space))
+        return None if marginal.method is Method.DISCRETIZED else marginal
+
+    @cached_property
+    def rule(self) -> Rule:
+        X = self.fitted.data.X
+        size = _FINE if X.shape[-1] <= 3 and len(X) <= 256 else _COARSE
+        return inner_rule(self.measure, X, size, None if self.linear else self._magnitude)
+
+    def _magnitude(self, X: Tensor) -> Tensor:
+        return (self.fitted.mean(X) / self.unit).abs().mean(-1)
+
+    def _on_rule(self, candidate: Candidate) -> list[ConditionedMarginal]:
+        """The candidate at the rule's points, in chunks."""
+        if (key := id(candidate)) not in self._marginals:
+            family: Any = candidate.family
+            chunks = self.rule.points.split(max(CHUNK // 8 // self.fitted.size, 256))
+            self._marginals[key] = [candidate.process(family.summands(X)) for X in chunks]
+        return self._marginals[key]
+
+    @cached_property
+    def _marginals(self) -> dict[int, list[ConditionedMarginal]]:
+        return {}
+
+    def _latent(self, candidate: Candidate) -> Tensor:
+        """The candidate's ``k x N`` means at the rule's points."""
+        return torch.cat([marginal.mean for marginal in self._on_rule(candidate)], -1)
+
+    @cached_property
+    def _values(self) -> Tensor:
+        """The posterior's ``k x N`` values at the rule's points."""
+        latent = self.fitted.average([self._latent(m.candidate) for m in self.fitted.members])
+        return self.fitted.warp.values(latent.mT).mT
+
+    @cached_property
+    def _loadings(self) -> Tensor:
+        """The ``(k or 1) x N`` derivatives of the rule's sum in the latent process, in units."""
+        weights = self.rule.weights.unsqueeze(0)
+        return weights if self.linear else weights * self._values / self.unit.unsqueeze(-1)
+
+    def _summed(self, candidate: Candidate, loadings: Tensor | None = None) -> Tensor:
+        """The weights on the latent values for the sum of ``loadings`` times the process."""
+        marginals = self._on_rule(candidate)
+        loadings = self._loadings if loadings is None else loadings
+        parts = loadings.split([marginal.mean.shape[-1] for marginal in marginals], -1)
+        cross = sum_of(m.observed_cross @ part.mT for m, part in zip(marginals, parts))
+        basis = sum_of(part @ m.before.basis for m, part in zip(marginals, parts))
+        solver = candidate.process.solver
+        return solver.weights(solver.project(cross, basis))
+
+    def _estimate(self, summed: list[bool]) -> None:
+        """Set the mean and the weights, and the variance from the inner rule."""
+        fitted, unit = self.fitted, self.unit.unsqueeze(-1)
+        self.slope = fitted.average(self.slopes)
+        if self.linear:
+            self.weights, relative = self.slope, (self.slope * self.scaled).sum(-1)
+        else:
+            self.weights = self.slope * unit / fitted.data.Y.mT
+            relative = (self._values - self.origin) / unit @ self.rule.weights
+        if any(summed):
+            share = sum_of(m.share for m, on_rule in zip(fitted.members, summed) if on_rule)
+            values = (self._values - self.origin) / unit
+            error = self.rule.error(values).square().sum(-1)
+            if self.rule.sampled and (exact := self._exact(self.plain)) is not None:
+                controlled = self.rule.error(values - self._latent(self.plain)).square().sum(-1)
+                used = share * (controlled < error)
+                change = exact.weights - self._summed(self.plain, self.rule.weights.unsqueeze(0))
+                self.weights = self.weights + used.unsqueeze(-1) * change
+                relative = relative + used * (change * self.scaled).sum(-1)
+                error = error.minimum(controlled)
+            self.parts["inner rule"] = share.square() * error
+        self.mean = self.origin[:, 0] + self.unit * relative
+        if not self.linear:  # an integral far below the median value keeps its digits
+            self.mean = (self.weights * fitted.data.Y.mT).sum(-1)
+
+    def _variances(self, best_exact: ConditionedMarginal | None) -> None:
+        fitted, best = self.fitted, self.fitted.best
+        errors: LocalAllowance = fitted.errors
+        expected = self.slopes[0].square() * best.left_out.variances
+        kappa = self._kappa(best, best_exact)
+        self.model_variance = kappa * expected.sum(-1) * best.scale
+        self.parts["model"] = kappa * (expected * errors.scales).sum(-1)
+
+        few = subset(fitted.data, _REFERENCE_NODES, at_random=True)
+        rough = errors.rough if few is fitted.data else errors.rough_on(few)
+        self.kappa = kappa if rough is best else self._kappa(rough, self._exact(rough))
+        changes = self.slope * errors.excess
+        jackknife = (
+            changes.square()
+            .sum(-1)
+            .maximum(float(os.environ.get("BIAS", 1)) * changes.sum(-1).square())
+        )
+        self.parts["allowance"] = self.kappa * jackknife
+
+        def estimate(candidate: Candidate, slope: Tensor) -> Tensor:
+            return (slope * candidate.hypothesis.values).sum(-1)
+
+        means = [
+            estimate(m.candidate, s).unsqueeze(-1) for m, s in zip(fitted.members, self.slopes)
+        ]
+        center = fitted.average(means)
+        self.parts["members"] = fitted.average([(mean - center).square() for mean in means])[:, 0]
+        if self.measure.has_draws:
+            self.parts["draws"] = self._draws()
+
+    def _kappa(self, candidate: Candidate, exact: ConditionedMarginal | None) -> Tensor:
+        """The candidate's variance of the integral, over its expected jackknife sum."""
+        family: Any = candidate.family
+        size = min(max(_DOUBLE[0], 4 * len(candidate.hypothesis.data.Y)), _DOUBLE[1])
+        if exact is None or points_in(family.chart.space) > 2 * size:
+            rule = self.rule.first(size)
+            weights = rule.weights
+            if not self.linear:
+                shape = self._values[:, : len(weights)].abs()
+                weights = weights * (shape / shape.amax(-1, keepdim=True)).mean(0)
+            kept = weights.topk(min(2 * size, len(weights))).indices
+            points = Empirical(family.coordinates(rule.points[kept]), weights[kept])
+            exact = candidate.process(family.integral(points))
+        jackknife = exact.weights[0].square() @ candidate.left_out.variances
+        return exact.model_variance[0] / jackknife
+
+    def _draws(self) -> Tensor:
+        """The variance from draws that stand for the measure, by the ordinary GP's batch means."""
+        family: Any = self.plain.family
+        batches = [family.integral(family.chart.space.batch(i)) for i in range(BATCHES)]
+        return batch_error(self.plain.process(Functional.stack(*batches)).mean, -1).square().sum(-1)

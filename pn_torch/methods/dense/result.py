@@ -1,0 +1,162 @@
+"""The result of the default inference: the integral, its cautions and its model."""
+
+from __future__ import annotations
+
+import math
+import os
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pn_torch.embeddings import Method
+from pn_torch.inference.calibrated import KnownIntegral
+from pn_torch.inference.distribution import Distribution, t_factor
+from pn_torch.inference.model import CalibratedGP
+from pn_torch.inference.result import Result
+from pn_torch.methods.dense.cautions import cautions
+from pn_torch.methods.dense.inference import Group, TableFit
+from pn_torch.methods.dense.integral import Quadrature
+from pn_torch.models import FunctionalGP
+from pn_torch.models.hyperparameters import scaled
+from pn_torch.models.view import join_outputs
+from pn_torch.tensors import EPS, TINY, sum_of
+
+# The relative error of the 1-D rule for a density.
+_LINE_RULE = 1e-10
+
+# A variance that comes from residuals rests on few of them, and has about this many degrees of
+# freedom. They shape the tails; the 95% half-width does not depend on them.
+_RESIDUAL_DOF = float(os.environ.get("DOF", 4.0))
+
+
+class Integrals:
+    """The integrals of a fit's ``m`` outputs against its probability measure.
+
+    Attributes:
+        mean: The ``m`` estimates.
+        weights: ``m x n`` weights on the rows that were fitted.
+        unit: The ``m`` units of the variances.
+        variance: The ``m`` sums of all parts. It is infinite where nothing is known.
+        allowance: The part that allows for a wrong model.
+        model_variance: The best member's own.
+        residuals: ``n x m`` standardised leave-one-out residuals.
+        quadratures: Each group's integrals.
+    """
+
+    @torch.no_grad()
+    def __init__(self, fit: TableFit) -> None:
+        (n, m), Y = fit.Y.shape, fit.Y
+        self.mean, self.weights = Y.mean(0).nan_to_num(0), Y.new_full((m, n), 1 / max(n, 1))
+        # An output that stays the same while others vary is taken to be constant.
+        known = bool(fit.groups) or fit.exhausted
+        self.unit, self.variance = Y.new_ones(m), Y.new_full((m,), 0.0 if known else math.inf)
+        self.allowance, self.model_variance = Y.new_zeros(m), self.variance.clone()
+        self.residuals, self.method = torch.zeros_like(Y), Method.CLOSED_FORM
+        self.quadratures = [Quadrature(g.fitted, fit.probability, g.plain) for g in fit.groups]
+        for (outputs, fitted, _), own in zip(fit.groups, self.quadratures):
+            self.mean[outputs], self.weights[outputs] = own.mean, own.weights
+            self.unit[outputs], self.variance[outputs] = own.unit, sum_of(own.parts.values())
+            self.allowance[outputs] = own.parts["allowance"]
+            self.model_variance[outputs] = own.model_variance
+            self.residuals[:, outputs] = fitted.errors.standardized.mT
+            self.method = max(self.method, own.method)
+        digits = _LINE_RULE if self.method is Method.LINE_RULE else 2 * EPS
+        size = self.mean.abs().maximum((self.weights * Y.mT).norm(dim=-1).nan_to_num(posinf=0))
+        self.variance += (max(fit.table.precision, digits) * size / self.unit).square()
+        self.variance = self.variance.nan_to_num(math.inf, math.inf).clamp_min(TINY)
+
+
+def integral_of(fit: TableFit) -> Result:
+    """The result for the fit's measure. Its mean is differentiable in the table's values."""
+    found, (X, Y, *_), mass = Integrals(fit), fit.table, fit.measure.mass
+    mass = mass.detach() if isinstance(mass, Tensor) else mass
+    flags, unknown = cautions(fit, found.quadratures, found.residuals)
+    variance = found.variance.masked_fill(unknown, math.inf)
+    weights = Y.new_zeros(Y.shape[::-1])
+    weights[:, fit.kept] = mass * found.weights
+    center = mass * found.mean + (weights * (Y - Y.detach()).mT).sum(-1)
+
+    # The half-width is Student's for the values' own degrees of freedom.
+    free = max(fit.dof, 1)
+    dof = free if fit.noisy else min(free, _RESIDUAL_DOF)
+    spread = variance * (t_factor(free) / t_factor(dof)) ** 2
+    matrix = partial(_scale_matrix, spread, found.residuals)
+    distribution = Distribution(center, spread, matrix, dof, unit=mass * found.unit)
+    residuals = torch.zeros_like(Y.detach())
+    residuals[fit.kept] = found.residuals
+    return Result(
+        distribution,
+        _model(fit, found, distribution.variance().detach() / mass**2),
+        X,
+        Y,
+        (found.model_variance.sqrt() * mass * found.unit).square(),
+        str(found.method),
+        flags=flags,
+        diagnostics={
+            "residuals": residuals,
+            "allowance": (found.allowance / variance).nan_to_num(0),
+            **_kernels(fit),
+        },
+        rule=partial(_block_weights, weights),
+        posterior=fit.posterior,
+        measure=fit.measure,
+    )
+
+
+def _kernels(fit: TableFit) -> dict[str, Any]:
+    """For each output, the weight of each family and the smoothness of the best."""
+    kernels: list[dict[str, float]] = [{} for _ in range(fit.Y.shape[-1])]
+    smoothness = fit.Y.new_full((len(kernels),), math.nan)
+    for outputs, fitted, _ in fit.groups:
+        smoothness[outputs] = fitted.best.family.nu
+        for candidate, shares in fitted.members:
+            for output, share in zip(outputs.tolist(), shares.tolist()):
+                name = candidate.family.name
+                kernels[output][name] = kernels[output].get(name, 0.0) + share
+    return {"kernels": kernels, "smoothness": smoothness}
+
+
+@torch.no_grad()
+def _model(fit: TableFit, found: Integrals, variance: Tensor) -> Any:
+    """The posterior as a BoTorch model; a list of them for several outputs."""
+    models = {}
+    for j in fit.constant.tolist():
+        Yvar = None if fit.Yvar is None else fit.Yvar[:, [j]]
+        models[j] = FunctionalGP(fit.X, fit.Y[:, [j]], Yvar, learn_noise=fit.options.learn_noise)
+    for group in fit.groups:
+        for column, j in enumerate(group.outputs.tolist()):
+            models[j] = model = _plain_model(fit, group, column)
+            weights = found.method
+            known = KnownIntegral(
+                fit.probability, found.mean[j], variance[j], found.weights[j], weights
+            )
+            model.calibrate(group.fitted, column, known if variance[j].isfinite() else None)
+    return join_outputs([models[j].eval() for j in sorted(models)])
+
+
+def _plain_model(fit: TableFit, group: Group, column: int) -> CalibratedGP:
+    """The most probable ordinary GP for one output, in the user's units."""
+    plain, output = group.plain, group.outputs[column : column + 1]
+    family: Any = plain.family
+    theta = plain.theta[: len(family.root)]
+    variance = (plain.scale[column] * plain.hypothesis.warp.unit[column] ** 2).clamp(TINY, 1e300)
+    Yvar = None if fit.Yvar is None else fit.Yvar[:, output]
+    kernel, mean = scaled(family.module(theta), variance), family.setting.polynomial()
+    model = CalibratedGP(fit.X, fit.Y[:, output], Yvar, kernel, mean, fit.options.learn_noise)
+    if fit.options.learn_noise:
+        model.likelihood.noise_covar.noise = (family.noise(theta) * variance).clamp_min(TINY)
+    return model
+
+
+def _scale_matrix(spread: Tensor, residuals: Tensor) -> Tensor:
+    """The errors of two integrals are as correlated as their leave-one-out residuals."""
+    directions = torch.nn.functional.normalize(residuals, dim=0, eps=TINY)
+    roots = directions * spread.nan_to_num(posinf=0).sqrt()
+    return (roots.mT @ roots).diagonal_scatter(spread)
+
+
+def _block_weights(weights: Tensor) -> Tensor:
+    """``m x n`` weights, each output's on its own values, as ``m x n m``."""
+    return torch.diag_embed(weights.mT, dim1=0, dim2=2).flatten(1)
