@@ -16,6 +16,7 @@ from pn_torch.inference.candidate import Candidate, Hypothesis, Score, marginal_
 from pn_torch.inference.data import Data
 from pn_torch.inference.family import Family
 from pn_torch.inference.posterior import Allowance, Fitted
+from pn_torch.inference.warps import Warp
 from pn_torch.optimize import minimize
 from pn_torch.tensors import TINY
 
@@ -28,12 +29,14 @@ class Effort(NamedTuple):
         tolerance: The gain in the score at which a search stops.
         margin: A family that trails the best by more is not followed up.
         first_nu: The smoothness that is tried first.
+        settled: No other kind is tried once all leave-one-out residuals are below this.
     """
 
     evaluations: int = 30
     tolerance: float = 0.03
     margin: float = 12.0
     first_nu: float = 2.5
+    settled: float = 1e-5
 
 
 class _Mode(NamedTuple):
@@ -100,8 +103,21 @@ class _Search:
 
     def over(self, families: Sequence[Family]) -> list[_Mode]:
         for _, ladder in groupby(families, key=lambda family: family.kind):
-            self._climb(list(ladder))
+            rungs = list(ladder)
+            if not self._is_settled(rungs[0]):
+                self._climb(rungs)
         return [mode for mode in self.modes if mode.score > -math.inf] or self.modes[:1]
+
+    def _is_settled(self, rival: Family) -> bool:
+        """Whether the best family predicts every value to rounding, and ``rival`` has no new warp.
+
+        Scores would then compare nothing but the solver's jitter.
+        """
+        if self.best is None:
+            return False
+        best = self.best.candidate
+        known = type(rival.warp(self.data.Y)) in (Warp, type(best.hypothesis.warp))
+        return known and bool(best.left_out.values.abs().max() < self.effort.settled)
 
     def _climb(self, ladder: list[Family]) -> None:
         """Start at the smoothness of the best family so far, and go each way while that pays."""

@@ -90,6 +90,8 @@ class Catalogue:
         )
         charts = [standard, self.own] if standard else [self.own]
         found = [family for chart in charts for family in ladder(Stationary, chart)]
+        if logarithm:
+            found += [family for chart in charts for family in ladder(Stationary, chart, log=True)]
         if (
             not setting.degree
             and self.scores.normal.any()
@@ -97,8 +99,6 @@ class Catalogue:
             and not os.environ.get("NOGROW")
         ):
             found += ladder(Growth, self.scores, _SMOOTHNESS[1:])
-        if logarithm:
-            found += [family for chart in charts for family in ladder(Stationary, chart, log=True)]
         if sums and d <= _LOCAL_DIM and not os.environ.get("NOLOCAL"):
             found += ladder(Local, charts[0])
             found += ladder(Local, charts[0], log=True) if logarithm else []
