@@ -41,7 +41,7 @@ def _ordinary(value: Any) -> Any:
     if type(value) is dict:
         old = list(value.values())
         return value if (new := _ordinary(old)) is old else dict(zip(value, new))
-    if isinstance(value, torch.nn.Module):
+    if isinstance(value, torch.nn.Module) and vars(value):  # `self` is empty in `__init__`
         held = [*value.parameters(), *value.buffers()]
         held += tensors_in([list(vars(module).values()) for module in value.modules()])
         return detached_copy(value) if any(t.is_inference() for t in held) else value

@@ -47,8 +47,8 @@ def log_evidence(
         warp: ``"log"``, or ``"square root"`` for WSABI-L; see :class:`Evidence`.
         asynchronous: Whether free workers go on without waiting for a stage to end. The result
             then depends on their timing, so by default they wait.
-        **options: ``pointwise``, ``numpy``, ``batch_size``, ``workers``, ``catch`` and
-            ``progress``, as in :func:`integrate`.
+        **options: ``pointwise``, ``numpy``, ``batch_size``, ``workers``, ``catch``,
+            ``progress`` and ``recheck``, as in :func:`integrate`.
 
     Example:
         >>> result = pn.log_evidence(lambda X: -1000 - 4 * X**2, pn.Gaussian(0, 1), budget=16)
@@ -56,6 +56,4 @@ def log_evidence(
         -1001.1
     """
     study = Study(Evidence(prior, seed, warp), budget, path, atol=atol)
-    if resume is not None:
-        study.add(resume.X, resume.Y)
-    return study.run(log_likelihood, executor, asynchronous=asynchronous, **options)
+    return study.run(log_likelihood, executor, resume=resume, asynchronous=asynchronous, **options)

@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from typing import Any
 
+from pn_torch.autograd import any_grad_mode
 from pn_torch.inference.result import Result
 from pn_torch.inference.table import Table, as_table
 from pn_torch.measures import Measure, MeasureLike, as_measure
 from pn_torch.methods.dense import Inference
 from pn_torch.methods.fidelities import best_fidelity, fit_fidelities, multilevel
 from pn_torch.study import Study
+from pn_torch.study.gradients import guarded
 from pn_torch.tensors import ArrayLike
 
 __all__ = ["integrate_multi_fidelity", "integrate_multi_fidelity_data", "integrate_multilevel"]
@@ -60,11 +62,10 @@ def integrate_multi_fidelity(
         "degree": degree,
     }
     study = Study(measure, budget, path, seed, rtol=rtol, atol=atol, costs=costs, **inference)
-    if resume is not None and resume.X is not None:
-        study.add(resume.X[:, :-1], resume.Y, fidelity=resume.X[:, -1])
-    return study.run(list(simulators), executor, **options)
+    return study.run(list(simulators), executor, resume=resume, **options)
 
 
+@any_grad_mode
 def integrate_multi_fidelity_data(
     levels: Sequence[Sequence[ArrayLike]], measure: MeasureLike, **options: Any
 ) -> Result:
@@ -89,9 +90,12 @@ def integrate_multi_fidelity_data(
         0.92
     """
     checked, measure = _checked(levels, as_measure(measure))
-    return best_fidelity(fit_fidelities(checked, measure, Inference(**options)), measure)
+    result = best_fidelity(fit_fidelities(checked, measure, Inference(**options)), measure)
+    # The lower levels enter as controls, through which no gradient passes.
+    return guarded(result, measure, [level.Y for level in checked[:-1]])
 
 
+@any_grad_mode
 def integrate_multilevel(
     levels: Sequence[Sequence[ArrayLike]], measure: MeasureLike, **options: Any
 ) -> Result:
@@ -115,7 +119,8 @@ def integrate_multilevel(
         >>> round(pn.integrate_multilevel(levels, pn.Uniform(0, 1)).mean.item(), 3)
         1.1
     """
-    return multilevel(*_checked(levels, as_measure(measure)), Inference(**options))
+    checked, measure = _checked(levels, as_measure(measure))
+    return guarded(multilevel(checked, measure, Inference(**options)), measure)
 
 
 def _checked(levels: Sequence[Any], measure: Measure) -> tuple[list[Table], Measure]:

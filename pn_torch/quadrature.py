@@ -9,6 +9,7 @@ from typing import Any
 
 from botorch.utils.transforms import is_ensemble
 
+from pn_torch.autograd import any_grad_mode
 from pn_torch.functionals import Functional, as_functional
 from pn_torch.inference.result import Result
 from pn_torch.inference.table import as_table
@@ -16,6 +17,7 @@ from pn_torch.measures import MeasureLike, as_measure
 from pn_torch.methods.dense import Inference, TableFit, integral_of
 from pn_torch.models.view import posterior_of, training_data
 from pn_torch.study import Study
+from pn_torch.study.gradients import guarded
 from pn_torch.study.loop import Exceptions
 from pn_torch.tensors import ArrayLike
 
@@ -33,6 +35,7 @@ def integrate(
     *,
     path: str | os.PathLike[str] | None = None,
     resume: Result | None = None,
+    recheck: int | None = None,
     pointwise: bool = False,
     numpy: bool = False,
     batch_size: int | None = None,
@@ -51,6 +54,8 @@ def integrate(
     If ``f`` raises or returns NaN, or the run is interrupted, the exception's ``study`` attribute
     is a :class:`Study` that holds the values so far, and its ``run(f)`` goes on from there.
 
+    If the values have a graph, the mean is differentiable through them, with its weights fixed.
+
     Args:
         f: Maps an ``n x d`` float64 tensor to ``n`` values, or ``n x m`` for ``m`` integrals.
         measure: A measure or a distribution.
@@ -61,6 +66,8 @@ def integrate(
         executor: A ``concurrent.futures.Executor`` that runs the evaluations in parallel.
         path: A journal that saves each value as it comes. The same call resumes from it.
         resume: The result of an earlier call with the same ``f``, whose values are used again.
+        recheck: How many stored values to compute again, to see that they are those of ``f``. By
+            default none if ``f`` is unchanged, and otherwise a few.
         pointwise: Whether ``f`` takes one point of length ``d``.
         numpy: Whether ``f`` takes NumPy arrays rather than tensors.
         batch_size: The number of points in a call of ``f``; see :meth:`Study.run`.
@@ -94,8 +101,6 @@ def integrate(
         calibration=calibration,
         degree=degree,
     )
-    if resume is not None:
-        study.add(resume.X, resume.Y)
     return study.run(
         f,
         executor,
@@ -106,9 +111,12 @@ def integrate(
         asynchronous=asynchronous,
         catch=catch,
         progress=progress,
+        resume=resume,
+        recheck=recheck,
     )
 
 
+@any_grad_mode
 def integrate_data(
     X: ArrayLike,
     Y: ArrayLike,
@@ -139,9 +147,10 @@ def integrate_data(
     measure = as_measure(measure)
     table = as_table(measure, X, Y, Yvar)
     measure = measure if measure.device == table.X.device else measure.to(table.X.device)
-    return integral_of(TableFit(inference, table, measure))
+    return guarded(integral_of(TableFit(inference, table, measure)), measure)
 
 
+@any_grad_mode
 def integrate_model(
     model: Any, measure: MeasureLike | Functional | Sequence[MeasureLike | Functional]
 ) -> Result:

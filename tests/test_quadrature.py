@@ -65,10 +65,10 @@ def test_an_interrupted_run_resumes_to_the_same_result(tmp_path):
     assert resumed.reason == "spent the budget without meeting rtol=1e-12"
 
 
-def test_a_finished_run_goes_on(plain):
-    f = Counted()
+def test_a_finished_run_goes_on():
+    plain = pn.integrate(f := Counted(), UNIT, 12)
     longer = pn.integrate(f, UNIT, 24, resume=plain)
-    assert longer.X.equal(torch.cat([plain.X, f.X])) and len(longer.X.unique()) == 24
+    assert longer.X.equal(f.X) and len(longer.X.unique()) == 24
     assert longer.variance < plain.variance and covers(longer, 1 / 6)
 
 

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 import torch
+from scipy.spatial import KDTree
 
 from pn_torch.gp.repeats import first_rows
-from pn_torch.study.ledger import DONE, Ledger
-from pn_torch.study.schedule import Schedule, Values
+from pn_torch.study.digits import rounding
+from pn_torch.study.ledger import DONE, Ledger, Values
+from pn_torch.study.schedule import Schedule
 from pn_torch.tensors import ArrayLike, as_tensor
+
+# Copied nodes have this many digits, or as few as the second number if every row then fits a trial.
+_DIGITS, _FEWEST_DIGITS = 6, 3
+# The values' slope, in their standard deviations per standard deviation of a node's coordinate.
+_SLOPE = 4.0
 
 
 def add(schedule: Schedule, X: np.ndarray, values: Values, fidelity: ArrayLike) -> None:
@@ -21,6 +28,9 @@ def add(schedule: Schedule, X: np.ndarray, values: Values, fidelity: ArrayLike) 
     if not good.all():
         row = good.argmin()
         raise ValueError(f"Y must be finite, but has {values.Y[row].tolist()} in row {row}.")
+    X, values, fidelity = _recognised(schedule, X, values, fidelity)
+    if not len(X):
+        return
     # Only trials with a new node's first coordinate can equal one, and they are few.
     near = np.flatnonzero(np.isin(ledger.X[: ledger.size, 0], X[:, 0]))
     done, waiting = near[ledger.status[near] == DONE], near[ledger.status[near] != DONE]
@@ -47,6 +57,60 @@ def add(schedule: Schedule, X: np.ndarray, values: Values, fidelity: ArrayLike) 
     if len(rows):
         record = {"event": "add", "first": ledger.size, **schedule.nodes(X[rows], fidelity[rows])}
         schedule.commit(record | values.rows(rows).record())
+        schedule.graphs.take(np.arange(ledger.size - len(rows), ledger.size), values.rows(rows))
+
+
+def _recognised(
+    schedule: Schedule, X: np.ndarray, values: Values, fidelity: np.ndarray
+) -> tuple[np.ndarray, Values, np.ndarray]:
+    """The rows, with each rounded copy of a trial's node restored, less those already held.
+
+    Such a value may have been computed at either node, so their distance counts as noise.
+    """
+    ledger = schedule.ledger
+    given, X = X, X.astype(np.float64)
+    for fewest in (_FEWEST_DIGITS, _DIGITS):
+        reach = rounding(given, fewest)
+        if not ledger.size or not reach.any():
+            return X, values, fidelity
+        reach += np.spacing(np.abs(given))
+        ids = _within(ledger, X, fidelity, reach)
+        if (ids >= 0).all():
+            break
+    moved = (ids >= 0) & (ledger.X[ids] != X).any(1)
+    if not moved.any():
+        return X, values, fidelity
+    X[moved], done = ledger.X[ids[moved]], ledger.ids(DONE)
+    Y = np.nan_to_num(
+        np.vstack([values.Y, ledger.Y[done].reshape(-1, values.Y.shape[1])]), neginf=0
+    )
+    scale = np.where(Y.std(0) > 0, Y.std(0), np.abs(Y).max(0))
+    widths = schedule.strategy.measure.sample(256, 0, "sobol").detach().cpu().numpy().std(0)
+    shift = np.linalg.norm(reach / np.where(widths > 0, widths, np.inf), axis=1, keepdims=True)
+    error = (_SLOPE * shift * scale + rounding(values.Y, _DIGITS)) * moved[:, None]
+    repeat = moved & (ledger.status[ids] == DONE)
+    for row in np.flatnonzero(repeat):
+        held = ledger.Y[ids[row]]
+        repeat[row] = np.isclose(values.Y[row], held, 0, 2 * error[row]).all()
+        if not (repeat[row] or schedule.strategy.noisy or values.Yvar is not None):
+            raise ValueError(
+                f"Row {row} of X is the node of trial {ids[row]}, rounded, but its value "
+                f"{values.Y[row].tolist()} is not that trial's {held.tolist()}. To replace the "
+                f"latter, call retract({ids[row]}) first."
+            )
+    Yvar = error**2 / 3 + (0.0 if values.Yvar is None else values.Yvar)
+    return X[~repeat], values._replace(Yvar=Yvar).rows(~repeat), fidelity[~repeat]
+
+
+def _within(ledger: Ledger, X: np.ndarray, fidelity: np.ndarray, reach: np.ndarray) -> np.ndarray:
+    """For each row, the nearest trial of its fidelity that is within ``reach``, or -1."""
+    unit, trials = np.maximum(reach.max(0), 1e-100), slice(ledger.size)
+    tree = KDTree(np.column_stack([ledger.X[trials] / unit, 4 * ledger.fidelity[trials]]))
+    near = tree.query(np.column_stack([X / unit, 4 * fidelity]), p=np.inf, distance_upper_bound=2)[
+        1
+    ]
+    ids = np.minimum(near, ledger.size - 1)
+    return np.where((near == ids) & (np.abs(ledger.X[ids] - X) <= reach).all(1), ids, -1)
 
 
 def _nodes(ledger: Ledger, ids: np.ndarray) -> np.ndarray:

@@ -29,8 +29,8 @@ def describe(strategy: Strategy) -> Record:
 def recorded_seed(path: str | os.PathLike[str]) -> int:
     """A journal's seed, or 0 if it has none. Opening the journal reports what is wrong with it."""
     try:
-        with Path(path).expanduser().open("rb") as file:
-            return abs(int(json.loads(file.readline())["seed"]))
+        with Path(path).expanduser().open(encoding="utf-8-sig", errors="replace") as file:
+            return abs(int(json.loads(next(filter(str.strip, file), ""))["seed"]))
     except (OSError, ValueError, LookupError, TypeError):
         return 0
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import re
 import zlib
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -16,14 +18,18 @@ from filelock import BaseFileLock, FileLock
 
 Record: TypeAlias = dict[str, Any]
 
-FORMAT, VERSION = "pn_torch.study", 1
+FORMAT, VERSION = "pn_torch.study", 2
 
 _START = f'{{"format":"{FORMAT}"'.encode()
 _CHECKSUM = re.compile(rb',"crc":"([0-9a-f]{8})"}')
 
 
 class JournalError(ValueError):
-    """A journal is damaged, too new, or from another kind of run. The file is left as it is."""
+    """Stored values are damaged, too new, or from another run or function. None is lost."""
+
+
+class JournalLost(JournalError):
+    """A journal went away while it was in use."""
 
 
 class Journal:
@@ -75,7 +81,8 @@ class Journal:
                 file.flush()
                 os.fsync(file.fileno())
             if not count:
-                _sync(self.path.parent)  # a new file is also an entry in its folder
+                for folder in self.path.parents:  # each is an entry in the next, and may be new
+                    _sync(folder)
         except OSError:
             if self.path.exists():
                 os.truncate(self.path, min(offset + bool(count), self.path.stat().st_size))
@@ -89,14 +96,19 @@ class Journal:
         if size == 0 and not count:
             return
         if size < offset:
-            raise JournalError(f"{self.path} was deleted or cut short while it was in use.")
+            raise self._lost("deleted or cut short")
         with open(self.path, "rb") as file:
             if count:
                 file.seek(offset - len(ending := b'%08x"}' % checksum))
                 if file.readline().rstrip() != ending:
-                    raise JournalError(f"{self.path} was replaced while it was in use.")
-            start = file.tell()
-            for line in file:
+                    raise self._lost("replaced")
+            end = file.tell()
+            for raw in file:
+                # Editors add a byte-order mark and blank lines, which the checksums leave out.
+                end, line = end + len(raw), raw.removeprefix(BOM_UTF8).lstrip()
+                start = end - len(line)
+                if not line:
+                    continue
                 if not count:
                     self._check_format(line)
                 found = _CHECKSUM.search(line)
@@ -104,14 +116,13 @@ class Journal:
                     break
                 checksum = zlib.crc32(line[: found.start()] if found else b"", checksum)
                 if not found or int(found[1], 16) != checksum or line[found.end() :].strip():
-                    raise self._damaged(count + 1, "its checksum is missing or wrong")
+                    raise self._damaged(start, "its checksum is missing or wrong")
                 try:
                     apply(json.loads(line))
                 except (LookupError, TypeError, json.JSONDecodeError) as error:
-                    raise self._damaged(count + 1, f"it is not a record ({error!r})") from error
+                    raise self._damaged(start, f"it is not a record ({error!r})") from error
                 count += 1
                 self._position = (start + found.end(), count, checksum)
-                start += len(line)
             if self._position[0] != offset:
                 # The writer may have been killed before it synced what now counts as known.
                 _sync(self.path)
@@ -128,7 +139,14 @@ class Journal:
         elif not _START.startswith(line):
             raise JournalError(f"{self.path} is not a study's journal, or its line 1 is damaged.")
 
-    def _damaged(self, number: int, cause: str) -> JournalError:
+    def _lost(self, how: str) -> JournalLost:
+        return JournalLost(
+            f"{self.path} was {how} while it was in use. The study still holds its values: to go "
+            "on, pass resume=study.result() with a new path."
+        )
+
+    def _damaged(self, offset: int, cause: str) -> JournalError:
+        number = self.path.read_bytes().count(b"\n", 0, offset) + 1
         return JournalError(
             f"{self.path} is damaged at line {number}: {cause}. The file was left as it is; "
             "a copy of the lines before that one is a valid journal."
@@ -145,8 +163,13 @@ def _as_lists(array: np.ndarray) -> Any:
 def _sync(path: Path) -> None:
     if os.name != "posix":
         return
-    descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # Some file systems refuse to sync a folder, or a file that is only read.
+        if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
+            raise

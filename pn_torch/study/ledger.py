@@ -3,15 +3,39 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pn_torch.inference.strategy import History, Nodes
 from pn_torch.study.journal import Record
 from pn_torch.tensors import EPS
 
 PENDING, DONE, FAILED = range(3)
+
+
+class Values(NamedTuple):
+    """``n x m`` values, their noise variances if any, and the rounding with which they came.
+
+    ``graph`` is the values as autograd knows them, or else says what became of their graph.
+    """
+
+    Y: np.ndarray
+    Yvar: np.ndarray | None = None
+    precision: float = EPS
+    graph: Tensor | Literal["none", "cut", "unknown"] = "unknown"
+
+    def rows(self, rows: np.ndarray) -> Values:
+        graph = self.graph if isinstance(self.graph, str) else self.graph[torch.as_tensor(rows)]
+        Yvar = None if self.Yvar is None else self.Yvar[rows]
+        return Values(self.Y[rows], Yvar, self.precision, graph)
+
+    def record(self) -> Record:
+        noise = {} if self.Yvar is None else {"Yvar": self.Yvar}
+        rounding = {} if self.precision == EPS else {"precision": self.precision}
+        return {"Y": self.Y, **noise, **rounding}
 
 
 class Ledger:
@@ -24,15 +48,18 @@ class Ledger:
         stages: Zero, and the row at which each stage ends.
         outputs: The number of outputs, or 0 until a value has arrived.
         budget: The total cost allowed.
+        functions: For each fidelity that has been run, the record of its function.
+        retractions: Rises whenever a value is taken back.
     """
 
     def __init__(self, dim: int) -> None:
-        self.size = self.outputs = 0
+        self.size = self.outputs = self.retractions = 0
         self.stages = [0]
         self.budget: float | None = None
-        self.precision = EPS
+        self.functions: dict[int, Record] = {}
         self.X, self.Y, self.Yvar = np.zeros((0, dim)), np.zeros((0, 0)), np.zeros((0, 0))
         self.fidelity, self.status = np.zeros(0, np.int64), np.zeros(0, np.int8)
+        self.precisions = np.zeros(0, np.float32)
         self.reasons: dict[int, str] = {}
 
     @property
@@ -54,6 +81,12 @@ class Ledger:
                 self._fill(np.asarray(record["ids"]), record)
             case "fail":
                 self.status[record["id"]], self.reasons[record["id"]] = FAILED, record["reason"]
+            case "retract":
+                self.status[record["id"]], self.Yvar[record["id"]] = PENDING, 0
+                self.retractions += 1
+                self.outputs *= bool(len(self.ids(DONE)))  # its width may have been the mistake
+            case "function":
+                self.functions[record["fidelity"]] = record["function"]
             case "add":
                 end = self._place(record)
                 self._fill(np.arange(record["first"], end), record)
@@ -68,7 +101,7 @@ class Ledger:
 
     def _place(self, record: Record) -> int:
         rows = slice(record["first"], record["first"] + len(record["X"]))
-        for name in ("X", "Y", "Yvar", "fidelity", "status"):
+        for name in ("X", "Y", "Yvar", "fidelity", "status", "precisions"):
             old = getattr(self, name)
             if len(old) < rows.stop:
                 new = np.zeros((max(rows.stop, 2 * len(old)), *old.shape[1:]), old.dtype)
@@ -85,12 +118,17 @@ class Ledger:
         self.Y[ids] = Y
         if "Yvar" in record:
             self.Yvar[ids] = record["Yvar"]
-        self.precision = max(self.precision, record.get("precision", EPS))
+        self.precisions[ids] = record.get("precision", EPS)
         self.status[ids] = DONE
 
     def ids(self, status: int, end: int | None = None) -> np.ndarray:
         """The trials that have this status, among the first ``end``."""
         return np.flatnonzero(self.status[: self.size if end is None else end] == status)
+
+    def values(self, ids: np.ndarray) -> Values:
+        """A copy of the values of trials that are done."""
+        Y, Yvar = self.Y[ids] if len(ids) else np.zeros((0, 1)), self.Yvar[ids]
+        return Values(Y, Yvar if Yvar.any() else None, float(self.precisions[ids].max(initial=EPS)))
 
     def history(self, end: int, device: torch.device, blind: bool = False) -> History:
         """A copy of the first ``end`` rows. With ``blind``, those with values show as pending."""
@@ -104,13 +142,12 @@ class Ledger:
         done, pending, failed = (self.ids(status, end) for status in (DONE, PENDING, FAILED))
         if blind:
             done, pending = done[:0], np.flatnonzero(self.status[:end] != FAILED)
-        Y = rows(self.Y, done) if len(done) else rows(np.zeros((0, 1)), done)
-        Yvar = rows(self.Yvar, done)
+        Y, Yvar, precision, _ = self.values(done)
         return History(
             nodes(done),
-            Y,
-            Yvar if Yvar.any() else None,
+            torch.as_tensor(Y, device=device),
+            None if Yvar is None else torch.as_tensor(Yvar, device=device),
             nodes(pending),
             nodes(failed),
-            self.precision,
+            precision,
         )

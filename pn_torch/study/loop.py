@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -16,9 +16,12 @@ from filelock import Timeout
 from tqdm import tqdm
 
 from pn_torch.inference.result import Result
-from pn_torch.study.ledger import PENDING
+from pn_torch.study.earlier import add
+from pn_torch.study.identity import Identity, Stored
+from pn_torch.study.journal import JournalError
+from pn_torch.study.ledger import DONE, PENDING, Values
 from pn_torch.study.pool import Pool
-from pn_torch.study.schedule import Schedule, Values
+from pn_torch.study.schedule import Schedule
 from pn_torch.study.simulator import MISMATCHES, IntegrandError, Simulator
 
 #: What an ``except`` clause takes.
@@ -39,6 +42,9 @@ class Loop:
     asynchronous: bool
     catch: Exceptions
     progress: bool
+    resumed: Sequence[Stored]
+    recheck: int | None
+    _identities: list[Identity] = field(default_factory=list)
     _waiting: deque[np.ndarray] = field(default_factory=deque)
     _started: set[int] = field(default_factory=set)
     _bar: Any = None
@@ -47,6 +53,7 @@ class Loop:
         schedule = self.schedule
         with self._alone():
             self._save()
+            self._claim()
             with schedule.synced() as ledger:
                 ids, spent = ledger.ids(PENDING), schedule.spent()
                 # What an earlier run left pending comes first, as far as the budget now goes.
@@ -64,6 +71,7 @@ class Loop:
                         self._evaluate()
                 finally:
                     self._drain()
+                    self._part()
             with schedule.synced():
                 return schedule.result()
 
@@ -81,6 +89,69 @@ class Loop:
             held = lock.acquire()
         with held:
             yield
+
+    def _claim(self) -> None:
+        """See that the stored values are these functions', before any is added to them."""
+        schedule, several = self.schedule, len(self.simulators) > 1
+        for fidelity, simulator in enumerate(self.simulators):
+            identity = Identity(simulator.function, f"Simulator {fidelity}" if several else "f")
+            self._identities.append(identity)
+            for stored in (*self._held(fidelity), *self.resumed[fidelity : fidelity + 1]):
+                if len(stored.X):
+                    probe = partial(self._probe, fidelity)
+                    identity.claim(stored, probe, self.recheck, schedule.strategy.noisy)
+        schedule.graphs.parameters = [t for i in self._identities for t in i.moments[0].parameters]
+        if self.resumed:
+            with schedule.synced():
+                X, Y = map(np.vstack, zip(*((s.X, s.values.Y) for s in self.resumed)))
+                counts = [len(stored.X) for stored in self.resumed]
+                add(schedule, X, Values(Y), np.arange(len(counts)).repeat(counts))
+        self._record(range(len(self.simulators)))
+
+    def _held(self, fidelity: int) -> list[Stored]:
+        """The study's values, unless no function gave any and the caller has just supplied them."""
+        schedule = self.schedule
+        with schedule.synced() as ledger:
+            record, done = ledger.functions.get(fidelity), ledger.ids(DONE)
+            if record is None and not schedule.inherited and not self.recheck:
+                return []
+            done = done[ledger.fidelity[done] == fidelity]
+            where = str(schedule.journal.path) if schedule.journal else "this study"
+            return [Stored(ledger.X[done], ledger.values(done), record, where)]
+
+    def _probe(self, fidelity: int, X: np.ndarray) -> list[Values | None]:
+        """New values at nodes that have one, or ``None`` for a failure that the run would catch."""
+        simulator, pool = replace(self.simulators[fidelity], graphs=False), self.pool
+        found: list[Values | None] = []
+        size = pool.workers if pool else 1
+        for nodes in np.split(X[:, None], range(size, len(X), size)):
+            calls = [
+                pool.start(simulator, x).result if pool else partial(simulator, x) for x in nodes
+            ]
+            for x, call in zip(nodes, calls):
+                outcome = self._outcome(call, simulator, x)
+                found.append(None if isinstance(outcome, Exception) else outcome)
+        return found
+
+    def _watch(self, fidelities: Sequence[int]) -> None:
+        for fidelity in fidelities:
+            self._identities[fidelity].watch()
+        self._record(fidelities)
+
+    def _part(self) -> None:
+        """Record the functions as the run leaves them. That only spares the next a few calls."""
+        try:
+            self._watch(range(len(self.simulators)))
+        except (JournalError, OSError):
+            self.schedule.ledger.functions.update(enumerate(i.record() for i in self._identities))
+
+    def _record(self, fidelities: Sequence[int]) -> None:
+        with self.schedule.synced() as ledger:
+            for fidelity in fidelities:
+                function = self._identities[fidelity].record()
+                if function != ledger.functions.get(fidelity):
+                    record = {"event": "function", "fidelity": fidelity, "function": function}
+                    self.schedule.commit(record)
 
     def _say(self, message: str) -> None:
         if self.progress:
@@ -131,35 +202,40 @@ class Loop:
             self._take(pool.running[future], future.result)
             del pool.running[future]
 
-    def _take(self, ids: np.ndarray, outcome: Callable[[], Values]) -> None:
+    def _take(self, ids: np.ndarray, call: Callable[[], Values]) -> None:
         """Record the values of one call, or its failure."""
+        simulator = self.simulators[self._fidelity(ids)]
+        outcome = self._outcome(call, simulator, self.schedule.ledger.X[ids])
+        if isinstance(outcome, Exception):
+            self._fail(ids, repr(outcome))
+        else:
+            self._receive(ids, outcome)
+        self._bar.update(self.schedule.cost(ids))
+
+    def _outcome(
+        self, call: Callable[[], Values], simulator: Simulator, X: np.ndarray
+    ) -> Values | Exception:
+        """The values of a call at ``X``, or its exception if that is one to catch."""
         try:
-            values = outcome()
+            return call()
         except (IntegrandError, BrokenExecutor, CancelledError):
             raise  # these say nothing about the nodes
         except self.catch as error:
-            self._fail(ids, repr(error))
-        except MISMATCHES as error:
-            raise self._explained(error, ids)  # noqa: B904  (it keeps or sets the cause)
-        else:
-            self._receive(ids, values)
-        self._bar.update(self.schedule.cost(ids))
-
-    def _explained(self, error: Exception, ids: np.ndarray) -> Exception:
-        """A function that has never worked on such a shape may be written for another."""
-        simulator = self.simulators[self._fidelity(ids)]
-        batch = len(ids) > 1 and not simulator.pointwise
-        if type(error) not in MISMATCHES or simulator.proven > batch:
             return error
-        mismatch = simulator.mismatch(self.schedule.ledger.X[ids], f"raised {error!r}")
-        mismatch.__cause__ = error
-        return mismatch
+        except MISMATCHES as error:
+            # A function that has never worked on such a shape may be written for another.
+            batch = len(X) > 1 and not simulator.pointwise
+            if type(error) not in MISMATCHES or simulator.proven > batch:
+                raise
+            raise simulator.mismatch(X, f"raised {error!r}") from error
 
     def _receive(self, ids: np.ndarray, values: Values) -> None:
         """Save the good values of one call, then object to the others."""
         schedule, fidelity = self.schedule, self._fidelity(ids)
         good = schedule.acceptable(values)
         schedule.unsaved.append((ids, values) if good.all() else (ids[good], values.rows(good)))
+        if len(self._identities[fidelity].moments) == 1:
+            self._watch([fidelity])  # now, because a run that is killed has no end
         self._save()
         if len(ids) > self.simulators[fidelity].proven:
             self.simulators[fidelity] = replace(self.simulators[fidelity], proven=len(ids))
@@ -179,11 +255,8 @@ class Loop:
                 self.schedule.fail(id, reason)
 
     def _save(self) -> None:
-        unsaved = self.schedule.unsaved
         with self.schedule.synced():
-            while unsaved:
-                self.schedule.save(*unsaved[0])
-                unsaved.popleft()
+            self.schedule.save_waiting()
 
     def _drain(self) -> None:
         """After an exception, keep the values of the calls that had started."""

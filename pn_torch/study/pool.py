@@ -5,10 +5,11 @@ from __future__ import annotations
 import threading
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 
-from pn_torch.study.schedule import Values
+from pn_torch.study.ledger import Values
 from pn_torch.study.simulator import Simulator
 
 _ASSUMED_WORKERS = 8
@@ -49,8 +50,12 @@ class Pool:
     def full(self) -> bool:
         return self._size is not None and len(self.running) >= self._size
 
+    def start(self, simulator: Simulator, X: np.ndarray) -> Future[Values]:
+        # Dask takes equal arguments for one task, and would repeat its failure without a call.
+        return self._executor.submit(simulator, X, uuid4().int)
+
     def submit(self, simulator: Simulator, X: np.ndarray, ids: np.ndarray) -> None:
-        future = self._executor.submit(simulator, X)
+        future = self.start(simulator, X)
         self.running[future] = ids
         future.add_done_callback(lambda _: self._arrival.set())
 

@@ -7,19 +7,20 @@ import threading
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
+from pn_torch.autograd import any_grad_mode
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import History, Strategy
+from pn_torch.study.gradients import Graphs, guarded
 from pn_torch.study.header import describe, difference
-from pn_torch.study.journal import Journal, JournalError, Record
-from pn_torch.study.ledger import DONE, FAILED, PENDING, Ledger
-from pn_torch.tensors import EPS
+from pn_torch.study.journal import Journal, JournalError, JournalLost, Record
+from pn_torch.study.ledger import DONE, FAILED, PENDING, Ledger, Values
 
 # Costs such as 0.1 do not add up exactly.
 _SLACK = 1 + 1e-9
@@ -52,22 +53,6 @@ class Tolerance:
         return bool((((upper - lower) / 2 <= allowed) & (upper - lower).isfinite()).all())
 
 
-class Values(NamedTuple):
-    """``n x m`` values, their noise variances if any, and the rounding with which they came."""
-
-    Y: np.ndarray
-    Yvar: np.ndarray | None = None
-    precision: float = EPS
-
-    def rows(self, rows: np.ndarray) -> Values:
-        return Values(self.Y[rows], None if self.Yvar is None else self.Yvar[rows], self.precision)
-
-    def record(self) -> Record:
-        noise = {} if self.Yvar is None else {"Yvar": self.Yvar}
-        rounding = {} if self.precision == EPS else {"precision": self.precision}
-        return {"Y": self.Y, **noise, **rounding}
-
-
 class Schedule:
     """A strategy, its ledger and their journal.
 
@@ -77,6 +62,8 @@ class Schedule:
     Attributes:
         unsaved: Ids and values that the loop has paid for and the journal has not yet taken.
         exhausted: Whether the strategy had no nodes left when it was last asked.
+        inherited: Whether the journal had values when it was opened.
+        graphs: What autograd knows about the values.
     """
 
     def __init__(
@@ -92,28 +79,43 @@ class Schedule:
         self.journal = None if path is None else Journal(path)
         self.unsaved: deque[tuple[np.ndarray, Values]] = deque()
         self.exhausted = False
+        self.graphs = Graphs()
+        self._lost: str | None = None
         self._lock = threading.RLock()
-        self._estimates: dict[tuple[int, int, int], Result] = {}
+        self._estimates: dict[tuple[int, ...], Result] = {}
         with self.synced() as ledger:
+            self.inherited = bool(ledger.outputs)
             if self.journal and self.journal.empty:
                 self.commit(describe(strategy))
             if budget is not None and budget != ledger.budget:
                 self.commit({"event": "budget", "budget": budget})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_lock": None, "_estimates": {}}
+        return {**vars(self), "_lock": None, "_estimates": {}, "graphs": Graphs()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
 
     @contextmanager
-    def synced(self) -> Iterator[Ledger]:
-        """The ledger, up to date and closed to other threads and processes."""
-        with self._lock, self.journal.locked(self._apply) if self.journal else nullcontext():
+    def synced(self, reading: bool = False) -> Iterator[Ledger]:
+        """The ledger, up to date and closed to other threads and processes.
+
+        If the journal has gone, what is in memory can still be read, but nothing can change.
+        """
+        with self._lock, ExitStack() as stack:
+            if self.journal and not self._lost:
+                try:
+                    stack.enter_context(self.journal.locked(self._apply))
+                except JournalLost as error:
+                    self._lost = str(error)
+            if self._lost and not reading:
+                raise JournalLost(self._lost)
+            if self._lost:
+                self.save_waiting()
             yield self.ledger
 
     def commit(self, record: Record) -> None:
-        if self.journal:
+        if self.journal and not self._lost:
             self.journal.append(record, self._apply)
         else:
             self._apply(record)
@@ -139,6 +141,7 @@ class Schedule:
     def _can_spend(self, spent: float) -> bool:
         return bool(self.affordable(self.costs.argmin(0, keepdims=True), spent))
 
+    @any_grad_mode
     def _plan(self, least: int) -> bool:
         """Queue the next stage, if there is one."""
         ledger, strategy = self.ledger, self.strategy
@@ -192,6 +195,21 @@ class Schedule:
         if len(ids):
             self.acceptable(values)
             self.commit({"event": "tell", "ids": ids, **values.record()})
+            self.graphs.take(ids, values)
+
+    def save_waiting(self) -> None:
+        """Record the values that are ``unsaved``."""
+        while self.unsaved:
+            self.save(*self.unsaved[0])
+            self.unsaved.popleft()
+
+    def retract(self, id: int, reason: str) -> None:
+        ledger = self.ledger
+        if self.strategy.adaptive and ledger.planned > ledger.size:
+            # This drops the nodes that wait, which may have been chosen for the wrong value.
+            self.commit({"event": "budget", "budget": ledger.budget})
+        self.commit({"event": "retract", "id": id, "reason": reason})
+        self.graphs.forget(id)
 
     def fail(self, id: int, reason: str) -> None:
         if self.ledger.status[id] == PENDING:
@@ -217,11 +235,13 @@ class Schedule:
             return False
         return all(self.tolerance.met(self._estimated(e)) for e in (end, self.ledger.size))
 
+    @any_grad_mode
     def _estimated(self, end: int) -> Result:
         """The estimate from the first ``end`` trials. The last two that were wanted are kept."""
         done = self.ledger.ids(DONE, end)
-        # Values are never taken back, so their count and the last one's id tell which they are.
-        key = len(done), int(done[-1]) if len(done) else 0, len(self.ledger.ids(FAILED, end))
+        # Between retractions, the values' count and the last one's id tell which they are.
+        last, failed = int(done[-1]) if len(done) else 0, len(self.ledger.ids(FAILED, end))
+        key = self.ledger.retractions, len(done), last, failed
         result = self._estimates.pop(key, None) or self.strategy.estimate(self.history(end))
         self._estimates = dict([*self._estimates.items(), (key, result)][-2:])
         return result
@@ -229,11 +249,31 @@ class Schedule:
     def history(self, end: int) -> History:
         return self.ledger.history(end, self.strategy.measure.device)
 
+    def _differentiable(self) -> Result:
+        """The estimate from every value, with its whole gradient or a refusal to give any."""
+        strategy = self.strategy
+        if not (self.graphs and torch.is_grad_enabled()):
+            return guarded(self._estimated(self.ledger.size), strategy.measure)
+        done, history = self.ledger.ids(DONE), self.history(self.ledger.size)
+        Y = self.graphs.attached(done, history.Y)
+        if Y.requires_grad and len(self.costs) == 1:
+            result = strategy.estimate(replace(history, Y=Y))
+            result = replace(result, Y=None if result.Y is None else result.Y.detach())
+        else:
+            result = self._estimated(self.ledger.size)
+        follows = len(self.costs) == 1 and result.mean.requires_grad
+        result = guarded(result, strategy.measure, [] if follows else [Y])
+        return self.graphs.guarded(result, done, Y)
+
+    @any_grad_mode
     def result(self) -> Result:
         """The result from every value so far."""
         ledger, converged = self.ledger, self.converged()
         reason = f"met {self.tolerance}" if converged else self._standing()
-        result = replace(self._estimated(ledger.size), converged=converged, reason=reason)
+        result, origin = self._differentiable(), dict(ledger.functions)
+        cautions = [self._lost, *(function.get("caution") for function in origin.values())]
+        flags = (*result.flags, *filter(None, cautions))
+        result = replace(result, converged=converged, reason=reason, flags=flags, origin=origin)
         failed = ledger.ids(FAILED)
         if not len(failed):
             return result

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pn_torch.study.schedule import Values
+from pn_torch.study.ledger import Values
 from pn_torch.tensors import as_tensor, precision_of
 
 #: What a function raises when it is given a shape or a type that it was not written for.
@@ -34,6 +34,8 @@ class Simulator:
         numpy: Whether it takes NumPy arrays rather than tensors.
         device: Where its tensors go.
         proven: The most points for which it has returned a right shape.
+        graphs: Whether the caller wants the values' graphs.
+        remote: Whether this is a copy, whose graphs do not lead to the caller's tensors.
     """
 
     function: Callable[[Any], Any]
@@ -41,8 +43,14 @@ class Simulator:
     numpy: bool
     device: torch.device
     proven: int = 0
+    graphs: bool = False
+    remote: bool = False
 
-    def __call__(self, X: np.ndarray) -> Values:
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "remote": True}
+
+    def __call__(self, X: np.ndarray, nonce: int = 0) -> Values:
+        """The values at ``X``. A new ``nonce`` keeps an executor from answering from its cache."""
         if self.pointwise:
             rows = [self._call(x) for x in X]
             for row in rows:
@@ -56,12 +64,15 @@ class Simulator:
             if not fits and not (len(X) == 1 and Y.ndim < 2 and self._squeezes(X)):
                 raise self.mismatch(X, f"returned shape {tuple(Y.shape)}")
             precision = precision_of(Y)
-        return Values(Y.double().reshape(len(X), -1).numpy().copy(), None, precision)
+        Y = Y.double().reshape(len(X), -1)
+        values = Values(Y.detach().numpy(), None, precision, "none" if self.graphs else "unknown")
+        return values._replace(graph="cut" if self.remote else Y) if Y.requires_grad else values
 
     def _call(self, X: np.ndarray) -> Tensor:
-        # A copy, because the function may change its argument.
+        # Copies, because the function may change its argument, and write to its value again.
         value = self.function(X.copy() if self.numpy else torch.tensor(X, device=self.device))
-        return as_tensor(value, "The integrand's value", dtype=None).detach().cpu()
+        value = as_tensor(value, "The integrand's value", dtype=None)
+        return (value if self.graphs else value.detach()).to("cpu", copy=True)
 
     def _squeezes(self, X: np.ndarray) -> bool:
         """Whether the function is batched, and only dropped the dimension of a batch of one.

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pn_torch.autograd import any_grad_mode
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import Strategy
 from pn_torch.measures import MeasureLike, as_measure
@@ -22,10 +23,12 @@ from pn_torch.methods.fidelities import MultiFidelity
 from pn_torch.methods.lattice import SWITCH, WithLattices
 from pn_torch.study.earlier import add
 from pn_torch.study.header import recorded_seed
-from pn_torch.study.ledger import DONE, FAILED, PENDING
+from pn_torch.study.identity import Stored
+from pn_torch.study.journal import JournalError
+from pn_torch.study.ledger import DONE, FAILED, PENDING, Values
 from pn_torch.study.loop import Exceptions, Loop
 from pn_torch.study.pool import Pool
-from pn_torch.study.schedule import Schedule, Tolerance, Values
+from pn_torch.study.schedule import Schedule, Tolerance
 from pn_torch.study.simulator import Simulator
 from pn_torch.tensors import ArrayLike, as_count, as_tensor, as_variances, precision_of
 
@@ -79,6 +82,7 @@ class Study:
         1.0
     """
 
+    @any_grad_mode
     def __init__(
         self,
         measure: MeasureLike | Strategy,
@@ -117,7 +121,7 @@ class Study:
         self._schedule = Schedule(strategy, budget, tolerance, path)
 
     def __repr__(self) -> str:
-        with self._schedule.synced() as ledger:
+        with self._schedule.synced(reading=True) as ledger:
             done, pending, failed = (len(ledger.ids(s)) for s in (DONE, PENDING, FAILED))
         return f"Study({done} done, {pending} pending, {failed} failed, budget={ledger.budget})"
 
@@ -160,7 +164,7 @@ class Study:
             ):
                 raise ValueError(
                     f"Trial {id} already has a different value or noise: {ledger.Y[id].tolist()} "
-                    f"with variance {ledger.Yvar[id].tolist()}."
+                    f"with variance {ledger.Yvar[id].tolist()}. To replace it, call retract({id})."
                 )
             self._schedule.save(np.array([id]), values)
 
@@ -172,12 +176,34 @@ class Study:
                 raise ValueError(f"Trial {id} already has a value, so it cannot fail.")
             self._schedule.fail(id, str(reason))
 
+    def retract(self, id: int, reason: str = "") -> None:
+        """Take back a trial's value, or its failure. The journal keeps both records.
+
+        The trial is pending again: :meth:`tell` the right value, :meth:`fail` it, or leave it to
+        :meth:`run`. :attr:`done` has the ids of values that were added.
+
+        Example:
+            >>> study = pn.Study(pn.Uniform(0, 1), budget=8)
+            >>> trial = study.ask()[0]
+            >>> study.tell(trial.id, 1000.0)
+            >>> study.retract(trial.id, "in grams")
+            >>> study.tell(trial.id, 1.0)
+            >>> study.Y.item()
+            1.0
+        """
+        with self._schedule.synced() as ledger:
+            id = self._known(id)
+            if ledger.status[id] == PENDING:
+                raise ValueError(f"Trial {id} is pending, so there is nothing to retract.")
+            self._schedule.retract(id, str(reason))
+
     def add(
         self, X: ArrayLike, Y: ArrayLike, Yvar: ArrayLike = None, fidelity: ArrayLike = None
     ) -> None:
         """Take in values that were computed earlier. They count towards the budget.
 
         Rows that the study already holds are skipped, so a script may add them at every start.
+        A row at a pending trial's node answers that trial, even if the node was rounded.
 
         Args:
             X: ``n x d`` nodes.
@@ -185,6 +211,7 @@ class Study:
             Yvar: Their noise variances, if they have any.
             fidelity: With several simulators, the index of one, or one index per row.
         """
+        single = precision_of(X) == torch.finfo(torch.float32).eps
         X = self._schedule.strategy.measure.check_points(X).detach().cpu()
         Y = as_tensor(Y, "Y", dtype=None)
         Y = Y.reshape(-1, 1) if Y.ndim < 2 else Y
@@ -194,35 +221,41 @@ class Study:
                 f"{tuple(Y.shape)}: the lengths differ."
             )
         with self._schedule.synced():
-            add(self._schedule, X.numpy(), _values(Y, Yvar), fidelity)
+            add(self._schedule, (X.float() if single else X).numpy(), _values(Y, Yvar), fidelity)
 
     @property
     def pending(self) -> list[Trial]:
         """The trials that were asked for and neither told nor failed, also before a restart."""
-        with self._schedule.synced() as ledger:
+        with self._schedule.synced(reading=True) as ledger:
             return self._trials(ledger.ids(PENDING))
+
+    @property
+    def done(self) -> list[Trial]:
+        """The trials that have values, in the order of :attr:`X` and :attr:`Y`."""
+        with self._schedule.synced(reading=True) as ledger:
+            return self._trials(ledger.ids(DONE))
 
     @property
     def failed(self) -> list[Trial]:
         """The trials that were given up."""
-        with self._schedule.synced() as ledger:
+        with self._schedule.synced(reading=True) as ledger:
             return self._trials(ledger.ids(FAILED))
 
     @property
     def X(self) -> Tensor:
         """The ``n x d`` nodes that have values, in the order of their ids."""
-        with self._schedule.synced() as ledger:
+        with self._schedule.synced(reading=True) as ledger:
             return self._schedule.history(ledger.size).done.X
 
     @property
     def Y(self) -> Tensor:
         """Their ``n x m`` values."""
-        with self._schedule.synced() as ledger:
+        with self._schedule.synced(reading=True) as ledger:
             return self._schedule.history(ledger.size).Y
 
     def result(self) -> Result:
         """The result from the values so far, whatever the order in which they came."""
-        with self._schedule.synced():
+        with self._schedule.synced(reading=True):
             return self._schedule.result()
 
     def run(
@@ -237,6 +270,8 @@ class Study:
         asynchronous: bool | None = None,
         catch: Exceptions = (),
         progress: bool = True,
+        resume: Result | None = None,
+        recheck: int | None = None,
     ) -> Result:
         """Evaluate the pending trials and then new ones, to the tolerance or the budget's end.
 
@@ -257,6 +292,12 @@ class Study:
             catch: Exceptions from ``f`` that fail a trial rather than end the run. With any, a
                 value that is not finite fails its trial too.
             progress: Whether a run that lasts shows a bar.
+            resume: The result of an earlier run of ``f``, whose values are used again.
+            recheck: How many stored values of each function to compute again and compare, on top
+                of the budget. By default none if ``f`` is unchanged, and otherwise a few.
+
+        Raises:
+            JournalError: If the stored values are those of another function.
         """
         schedule, strategy = self._schedule, self._schedule.strategy
         functions: list[Any] = list(f) if isinstance(f, list | tuple) else [f]
@@ -269,13 +310,19 @@ class Study:
             raise ValueError(f"catch must be a class of Exception or a tuple of them: {catch!r}.")
         workers = None if workers is None else as_count(workers, "workers", least=1)
         batch_size = None if batch_size is None else as_count(batch_size, "batch_size", least=1)
-        simulators = [Simulator(g, pointwise, numpy, strategy.measure.device) for g in functions]
+        recheck = None if recheck is None else as_count(recheck, "recheck")
+        resumed = [] if resume is None else _stored(resume, strategy)
+        device, graphs = strategy.measure.device, torch.is_grad_enabled()
+        simulators = [Simulator(g, pointwise, numpy, device, graphs=graphs) for g in functions]
         asynchronous = not strategy.adaptive if asynchronous is None else asynchronous
         pool = None if executor is None else Pool(executor, workers)
+        options = batch_size, asynchronous, catch, progress, resumed, recheck
         try:
-            return Loop(schedule, simulators, pool, batch_size, asynchronous, catch, progress).run()
+            return Loop(schedule, simulators, pool, *options).run()
         except BaseException as error:
             error.study = self  # type: ignore[attr-defined]
+            if isinstance(error, JournalError):
+                raise  # its message has the way on
             if schedule.ledger.outputs:
                 error.add_note(
                     "The values so far are kept in this exception's `study` (at a prompt, "
@@ -307,4 +354,27 @@ def _values(Y: Tensor, Yvar: ArrayLike) -> Values:
     noise = None if Yvar is None else as_variances(Yvar, Y).detach().cpu().numpy()
     if noise is not None and noise.ndim > 2:
         raise ValueError(f"Yvar has shape {noise.shape}, but the values {tuple(Y.shape)}.")
-    return Values(Y.detach().double().cpu().numpy(), noise, precision_of(Y))
+    values = Values(Y.detach().double().cpu().numpy(), noise, precision_of(Y))
+    live = Y.requires_grad and torch.is_grad_enabled()
+    return values._replace(graph=Y.to("cpu", torch.float64, copy=True)) if live else values
+
+
+def _stored(result: Result, strategy: Strategy) -> list[Stored]:
+    """An earlier result's values for each simulator. With costs, its nodes end in the fidelity."""
+    if not isinstance(result, Result) or result.X is None or result.Y is None:
+        raise ValueError(f"resume must be the result of an earlier run, not {result!r}.")
+    X, Y = result.X.detach().cpu(), result.Y.detach().cpu().numpy()
+    labelled = isinstance(strategy, MultiFidelity) or len(strategy.costs) > 1
+    fidelity = X[:, -1].numpy() if labelled else np.zeros(len(X))
+    if not np.isin(fidelity, range(len(strategy.costs))).all():
+        raise ValueError(f"resume is not from a run with these {len(strategy.costs)} simulators.")
+    nodes = strategy.measure.check_points(X[:, :-1] if labelled else X, "resume.X").cpu().numpy()
+    return [
+        Stored(
+            nodes[fidelity == i],
+            Values(Y[fidelity == i]),
+            result.origin.get(i),
+            "the result to resume",
+        )
+        for i in range(len(strategy.costs))
+    ]

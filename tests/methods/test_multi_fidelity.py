@@ -213,8 +213,8 @@ def test_bad_levels_are_named(levels, message):
 
 def test_a_finished_run_is_resumed_without_evaluating_anything_again():
     low, high = forrester_pair()
-    first = pn.integrate_multi_fidelity([low, high], LINE, [1, 4], 24)
     simulators = [Counted(low), Counted(high)]
+    first = pn.integrate_multi_fidelity(simulators, LINE, [1, 4], 24)
     longer = pn.integrate_multi_fidelity(simulators, LINE, [1, 4], 48, resume=first)
-    assert sum(len(X) for f in simulators for X in f.calls) == len(longer.X) - len(first.X) > 0
+    assert sum(len(X) for f in simulators for X in f.calls) == len(longer.X) > len(first.X)
     assert longer.diagnostics["cost"] <= 48 and covers(longer, high.integral)

@@ -122,10 +122,11 @@ def test_a_broken_pool_fails_no_trial(tmp_path):
     with processes(1) as pool, pytest.raises(BrokenExecutor):
         pn.Study(Averaging(), 40, path).run(f, pool, catch=Exception)
     rest = Counted()
-    assert pn.Study(Averaging(), 40, path).run(rest).Y.equal(serial(40).Y) and len(rest.X) == 20
+    assert pn.Study(Averaging(), 40, path).run(rest, recheck=0).Y.equal(serial(40).Y)
+    assert len(rest.X) == 20
 
 
-def test_a_dask_cluster_that_loses_a_worker(tmp_path):
+def test_a_dask_cluster_that_loses_a_worker_or_has_a_passing_error(tmp_path):
     victim, marker = serial(24).X[9].item(), tmp_path / "killed"
 
     def f(X):
@@ -150,3 +151,14 @@ def test_a_dask_cluster_that_loses_a_worker(tmp_path):
         assert result.Y.equal(serial(24).Y)
         # The client itself will do too.
         assert pn.Study(Averaging(), 30, path).run(f, client).Y.equal(serial(30).Y)
+
+        def flaky(X):
+            if not (tmp_path / "mounted").exists():
+                raise OSError("not mounted")
+            return X * (1 - X)
+
+        # Dask remembers a task's failure for as long as the exception holds its future.
+        with pytest.raises(OSError, match="not mounted") as caught:
+            pn.Study(Averaging(), 1).run(flaky, client.get_executor())
+        (tmp_path / "mounted").touch()
+        assert caught.value.study.run(flaky, client.get_executor()).Y.equal(serial(1).Y)

@@ -5,6 +5,9 @@ import json
 import os
 import resource
 import shutil
+import stat
+import threading
+import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -64,7 +67,7 @@ def test_the_file_is_as_documented(path):
         assert record["crc"] == f"{checksum:08x}"
         events.append(record["event"])
     assert events == ["start", "budget", "add", "plan", "ask", "fail", "tell", "tell"]
-    assert path.read_bytes().startswith(b'{"format":"pn_torch.study","version":1,')
+    assert path.read_bytes().startswith(b'{"format":"pn_torch.study","version":2,')
 
 
 def test_a_file_that_is_cut_anywhere_goes_on(path, monkeypatch):
@@ -102,9 +105,10 @@ DAMAGE = {
     "line 7.*checksum": lambda lines: [*lines[:6], lines[7], lines[6]],
     "line 8.*checksum": lambda lines: [*lines[:7], lines[7].replace(b"[2]", b"[4]")],
     "line 2.*checksum": lambda lines: [lines[0], lines[1][:-1], *lines[2:]],
+    "line 9.*checksum": lambda lines: [b"\n", *lines[:4], b"\n \n", *lines[4:5], *lines[6:]],
     "not a study's journal": lambda lines: [b"x,y\n", b"1,2\n"],
     "line 1 is damaged": lambda lines: [b"a note without a line break"],
-    "version 2, which is newer": lambda lines: [lines[0].replace(b'"version":1', b'"version":2')],
+    "version 3, which is newer": lambda lines: [lines[0].replace(b'"version":2', b'"version":3')],
 }
 
 
@@ -136,6 +140,66 @@ def test_a_journal_that_is_taken_away_is_noticed(path, change):
     change(path)
     with pytest.raises(pn.JournalError, match="while it was in use"):
         study.tell(4, 1.0)
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.parametrize("remove", [os.remove, lambda path: shutil.rmtree(path.parent)])
+def test_the_values_outlive_a_journal_that_is_deleted_during_a_run(tmp_path, workers, remove):
+    path, paid, lock = tmp_path / "runs" / "run.jsonl", [], threading.Lock()
+
+    def f(X):
+        with lock:
+            paid.append(X.item())
+            if len(paid) == 9:
+                time.sleep(0.05)  # the earlier values are saved meanwhile
+                remove(path)
+        return wave(X)
+
+    with ThreadPoolExecutor(3) as pool, pytest.raises(pn.JournalError, match="deleted") as caught:
+        opened(path, 20).run(f, pool if workers else None)
+    study = caught.value.study
+    assert sorted(study.X[:, 0].tolist()) == sorted(paid) and study.Y[:, 0].equal(wave(study.X))
+    assert "was deleted" in study.result().flags[0] and f"{len(paid)} done" in repr(study)
+    with pytest.raises(pn.JournalError, match="resume="):
+        study.ask()
+    assert len(opened(path, 20).run(f, resume=study.result()).X) == len(paid) == 20
+
+
+RESAVED = {
+    "byte-order mark": lambda text: b"\xef\xbb\xbf" + text,
+    "blank lines": lambda text: b"\n" + text.replace(b"\n", b"\n\n") + b"  \n",
+    "indented": lambda text: text.replace(b"\n", b"\t\n  "),
+    "all, on Windows": lambda text: b"\xef\xbb\xbf\r\n" + text.replace(b"\n", b"\r\n\r\n"),
+}
+
+
+@pytest.mark.parametrize("name", RESAVED)
+def test_a_journal_that_an_editor_saved_goes_on(path, name):
+    study = pn.Study(pn.Uniform(0, 1), 8, path, seed=3)
+    study.add([0.1, 0.2], [1, 2])
+    path.write_bytes(RESAVED[name](path.read_bytes()))
+    first, second = (pn.Study(pn.Uniform(0, 1), path=path) for _ in range(2))
+    first.add([0.3], [3])
+    second.add([0.4], [4])
+    for study in (first, second, pn.Study(pn.Uniform(0, 1), path=path)):
+        assert study.Y[:, 0].tolist() == [1, 2, 3, 4]
+
+
+def test_every_new_folder_is_synced(tmp_path, monkeypatch):
+    synced = set()
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.add(os.fstat(fd).st_ino))
+    opened(tmp_path / "a" / "b" / "run.jsonl")
+    assert {(tmp_path / name).stat().st_ino for name in (".", "a", "a/b")} <= synced
+
+
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.ENOTSUP, errno.EACCES])
+def test_a_file_system_need_not_sync_folders(path, monkeypatch, code):
+    def sync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", sync)
+    assert opened(path, 9).run(wave).Y.equal(opened(path).Y)
 
 
 MEASURES = [
@@ -239,7 +303,7 @@ def test_a_failed_sync_is_not_acknowledged(path, monkeypatch):
 @pytest.mark.parametrize("workers", [0, 3])
 def test_a_run_holds_on_to_values_that_a_full_disk_refused(path, workers):
     f = Counted()
-    with ThreadPoolExecutor(3) as pool, pytest.raises(OSError) as caught, room_for(1600):
+    with ThreadPoolExecutor(3) as pool, pytest.raises(OSError) as caught, room_for(2400):
         pn.Study(Averaging(), 20, path).run(f, pool if workers else None)
     assert "did not reach the journal" in caught.value.__notes__[-1]
     caught.value.study.run(f)

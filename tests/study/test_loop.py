@@ -103,6 +103,17 @@ def test_a_pointwise_function_may_have_several_outputs():
     assert result.Y.equal(result.X[:, [1, 0, 0]])
 
 
+@pytest.mark.parametrize("pointwise", [False, True])
+@pytest.mark.parametrize("buffer", [torch.zeros(4, dtype=torch.float64), np.zeros(4)])
+def test_a_function_may_return_the_same_buffer_each_time(buffer, pointwise):
+    def f(X):
+        buffer[: len(X)] = X.reshape(-1) ** 2
+        return buffer[: len(X)]
+
+    result = study_in(budget=16).run(f, pointwise=pointwise, batch_size=4)
+    assert result.Y.equal(result.X**2)
+
+
 FOR_ONE_POINT = [
     (1, lambda x: math.sin(x)),
     (1, lambda x: x[0] ** 2),

@@ -79,6 +79,9 @@ REFUSED = {
     "not shape": lambda study: study.tell(1, np.ones((2, 2))),
     "real numbers": lambda study: study.tell(1, None),
     "negative": lambda study: study.tell(1, 1.0, Yvar=-1),
+    "nothing to retract": lambda study: study.retract(1),
+    "Unknown trial id 7": lambda study: study.retract(7),
+    r"rounded.*retract\(0\)": lambda study: study.add([0.414214], [2.0]),
     "cannot fail": lambda study: study.fail(0),
     "Y must be finite.*row 1": lambda study: study.add([0.1, 0.2], [1, np.nan]),
     "X must be finite.*row 0": lambda study: study.add([np.inf, 0.2], [1, 2]),
@@ -135,6 +138,80 @@ def test_an_added_value_answers_the_trial_that_waits_for_it(path):
     first, second = study.ask(2)
     study.add(torch.stack([second.x, torch.tensor([0.5])]), [3, 4])
     assert ids(study.pending) == [first.id] and study.Y.tolist() == [[3], [4]]
+
+
+WRITTEN = {
+    "6 digits": lambda x: float(f"{x:.6g}"),
+    "6 decimals": lambda x: round(x, 6),
+    "4 digits": lambda x: float(f"{x:.4g}"),
+    "10 digits": lambda x: float(f"{x:.9e}"),
+    "float32": np.float32,
+}
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+@pytest.mark.parametrize("measure", [pn.Uniform(0, 1), pn.Gaussian([0, 300], 1)], ids=str)
+def test_rounded_nodes_answer_their_trials(path, name, measure):
+    study = pn.Study(Averaging(measure), budget=20, path=path)
+    X = torch.stack([trial.x for trial in study.ask(20)])
+    copied = np.array([[WRITTEN[name](x) for x in row] for row in X.tolist()])[::-1]
+    study.add(copied[:12], np.sin(copied[:12, 0]))
+    for _ in range(2):
+        study.add(copied, np.sin(copied[:, 0]))
+        assert repr(study) == "Study(20 done, 0 pending, 0 failed, budget=20)"
+    # The values were computed at the rounded nodes, and their noise allows for that.
+    history = study.result().diagnostics["history"]
+    assert study.X.equal(X) and ((study.Y - X[:, :1].sin()).abs() <= 2 * history.Yvar.sqrt()).all()
+    assert name == "4 digits" or history.Yvar.max() < 1e-5
+
+
+def test_a_round_number_near_a_trial_is_a_node_of_its_own():
+    study = pn.Study(Averaging(), budget=20)
+    study.ask(3)  # 0.41421, 0.82843 and 0.24264
+    study.add([0.414, 0.5, 0.8], [1, 2, 3])
+    assert len(study.pending) == 3 and study.X[:, 0].tolist() == [0.414, 0.5, 0.8]
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [{"value": 9.0}, {"value": np.float32(9)}, {"value": 9.0, "Yvar": 4.0}, {"value": [1.0, 2.0]}],
+    ids=str,
+)
+def test_a_retracted_value_leaves_no_trace_but_in_the_journal(path, mistake):
+    study, twin = pn.Study(Averaging(), 4, path), pn.Study(Averaging(), 4)
+    trials = study.ask(4)
+    study.tell(0, **mistake)
+    study.result()
+    study.retract(0, "wrong job")
+    assert ids(study.pending) == [0, 1, 2, 3] and not len(study.X)
+    answer(study, trials[:1])
+    assert study.result().mean.item() == wave(trials[0].x)
+    result = (pn.Study(Averaging(), path=path) if path else study).run(wave)
+    history = result.diagnostics["history"]
+    assert result.Y.equal(twin.run(wave).Y) and history.Yvar is None and history.precision < 1e-15
+    assert not path or '"event":"retract","id":0,"reason":"wrong job"' in path.read_text()
+
+
+def test_added_values_and_failures_can_be_retracted(path):
+    study = pn.Study(Averaging(), 3, path, atol=10)
+    study.add([0.1, 0.2], [1, 200])
+    study.fail(study.ask()[0].id)
+    assert study.result().converged
+    study.retract(study.done[1].id)
+    study.retract(study.failed[0].id)
+    study.add([0.1, 0.2], [1, 2])
+    study.tell(2, 3)
+    assert study.result().mean.item() == 2 and not study.result().flags
+
+
+def test_nodes_that_were_planned_for_a_retracted_value_are_dropped():
+    strategy = Averaging(stage=3, reads_values=True)
+    study = pn.Study(strategy, 9)
+    answer(study, study.ask(3))
+    study.ask()
+    study.retract(1)
+    study.ask()
+    assert [len(seen.Y) for seen in strategy.seen] == [0, 3, 2]
 
 
 def test_outputs_noise_and_rounding_reach_the_strategy(path):

@@ -7,6 +7,7 @@ import torch
 from botorch.acquisition import AcquisitionFunction
 from torch import Tensor
 
+from pn_torch.autograd import any_grad_mode
 from pn_torch.design.acquisition.base import DesignAcquisition
 from pn_torch.design.acquisition.greedy import has_rank_one_updates, rank_one_greedy
 from pn_torch.design.acquisition.pending import taken_nodes, with_pending
@@ -31,6 +32,7 @@ _REFINED = 32
 _FLAT = 1e-10
 
 
+@any_grad_mode
 def optimal_design(
     acqf: AcquisitionFunction,
     space: MeasureLike | ArrayLike,

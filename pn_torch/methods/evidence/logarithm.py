@@ -10,6 +10,7 @@ from gpytorch.means import ZeroMean
 from torch import Tensor
 from torch.special import log_ndtr
 
+from pn_torch.autograd import any_grad_mode
 from pn_torch.functionals import Integral
 from pn_torch.gp.repeats import first_rows
 from pn_torch.kernels import StandardizedKernel
@@ -62,6 +63,7 @@ class LogGP(WarpedGP):
 
     log_values = True
 
+    @any_grad_mode
     @torch.no_grad()
     def __init__(
         self,

@@ -11,6 +11,7 @@ from gpytorch.kernels import Kernel
 from gpytorch.means import ZeroMean
 from torch import Tensor
 
+from pn_torch.autograd import any_grad_mode
 from pn_torch.methods.evidence.warped import WarpedGP, as_scalar_data
 from pn_torch.models.functional_gp import FunctionalGP
 from pn_torch.models.hyperparameters import input_spans, scaled, stationary_kernel
@@ -44,6 +45,7 @@ class SquareRootGP(WarpedGP):
         0.333
     """
 
+    @any_grad_mode
     def __init__(
         self,
         train_X: ArrayLike,

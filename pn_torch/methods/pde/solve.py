@@ -9,6 +9,7 @@ from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 from torch import Tensor
 
+from pn_torch.autograd import any_grad_mode
 from pn_torch.embeddings import covariance
 from pn_torch.functionals import Functional
 from pn_torch.measures import Empirical, Measure, MeasureLike, Uniform
@@ -38,6 +39,7 @@ class PDESolution(FunctionalGP):
     inflation: float
 
 
+@any_grad_mode
 def solve_pde(
     operator: Operator,
     rhs: Field,
