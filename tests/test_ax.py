@@ -111,6 +111,14 @@ def test_an_experiment_is_integrated_from_its_raw_data():
     assert both.Y.equal(Y) and both.variance.equal(direct.variance)
 
 
+def test_named_inputs_are_matched_to_the_parameters():
+    client = client_for(("z", (0, 1), "linear"), ("a", (0, 1), "linear"))
+    X = pn.Uniform([0, 0], 1).sample(10, seed=0, method="sobol").tolist()
+    attach(client, [{"z": z, "a": a} for z, a in X], lambda z, a: {"y": z})
+    result = integrate_experiment(client, {"a": pn.Uniform(0, 1), "z": pn.Uniform(0.6, 1)})
+    assert result.mean.item() == pytest.approx(0.8, abs=0.02)
+
+
 def test_measures_are_stored_as_json():
     box = pn.Lebesgue(0, 2)
     measure = pn.Product(

@@ -136,7 +136,7 @@ def integrate_experiment(
     table = data.pivot(index=["trial_index", "arm_name"], columns="metric_name")
     table = table[table["mean"][names].notna().all(axis=1)]
     arms = [experiment.arms_by_name[name] for _, name in table.index]
-    X = [[arm.parameters[name] for name in parameters] for arm in arms]
+    X = [{name: arm.parameters[name] for name in parameters} for arm in arms]
     Y, errors = (table[column][names].to_numpy(float) for column in ("mean", "sem"))
     Yvar = np.nan_to_num(errors) ** 2
     return integrate_data(X, Y, measure, Yvar if Yvar.any() else None, **inference)

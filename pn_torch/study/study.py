@@ -16,7 +16,7 @@ from torch import Tensor
 from pn_torch.autograd import any_grad_mode
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import Strategy
-from pn_torch.measures import MeasureLike, as_measure
+from pn_torch.measures import MeasureLike, aligned, as_measure
 from pn_torch.methods.dense import Inference
 from pn_torch.methods.dense.strategy import Integration
 from pn_torch.methods.fidelities import MultiFidelity
@@ -211,6 +211,7 @@ class Study:
             Yvar: Their noise variances, if they have any.
             fidelity: With several simulators, the index of one, or one index per row.
         """
+        X, Y, Yvar = aligned(self._schedule.strategy.measure.names, X, Y, Yvar)
         single = precision_of(X) == torch.finfo(torch.float32).eps
         X = self._schedule.strategy.measure.check_points(X).detach().cpu()
         Y = as_tensor(Y, "Y", dtype=None)

@@ -129,6 +129,12 @@ def test_values_follow_the_rows_of_the_nodes():
     assert aligned(None, X, Y, pd.Series({"q": 2.0, "p": 1.0}))[2].tolist() == [[1, 2]]
 
 
+def test_a_study_takes_a_table():
+    study = pn.Study(INPUTS, 16)
+    study.add(SHUFFLED, FRAME["load"][::-1])
+    assert study.X.equal(X) and study.Y.equal(X[:, :1])
+
+
 @pytest.mark.parametrize(
     "nodes, values, cause",
     [
