@@ -35,6 +35,8 @@ def any_grad_mode(function: Callable[P, T]) -> Callable[P, T]:
 
 def _ordinary(value: Any) -> Any:
     """``value`` itself, or a copy if it holds tensors that autograd refuses."""
+    if type(value) in (int, float):  # a list may hold millions
+        return value
     if type(value) in (list, tuple):
         items = [_ordinary(item) for item in value]
         return value if all(a is b for a, b in zip(items, value)) else type(value)(items)

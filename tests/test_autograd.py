@@ -70,6 +70,16 @@ def test_tensors_from_inference_mode_can_be_used_after_it():
     assert pn.integrate_data(X, Y, measure).mean.equal(pn.integrate_data(*data(), line()).mean)
 
 
+def test_a_result_predicts_in_inference_mode_and_after_it():
+    result = pn.integrate_data(*data(), line())
+    with torch.inference_mode():
+        found = result.predict([0.3]).stddev, result.paths([0.3], 2), result.weights
+    twin = copy.deepcopy(result)
+    for own in (result, twin):
+        expected = own.predict([0.3]).stddev, own.paths([0.3], 2), own.weights
+        torch.testing.assert_close(found, expected)
+
+
 def test_the_integrand_runs_in_the_callers_mode():
     with torch.inference_mode():
         calls = torch.zeros(())

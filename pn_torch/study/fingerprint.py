@@ -103,7 +103,8 @@ class Fingerprint:
             if counts(place):
                 groups.setdefault(place[0] if place else "code", []).append((place, part.value))
                 reals.update(part.reals)
-                hidden = part.kind == "alias" and not counts(part.value)
+                # An object that was first seen within a log is not part of the log.
+                hidden = part.kind == "alias" and not counts(part.value[:-1])
                 whole = whole and not hidden and part.kind != "unreadable"
                 whole = whole and not (part.kind == "list" and part.value > _MOST_ITEMS)
         names = {name: _checksum(group) for name, group in groups.items()}

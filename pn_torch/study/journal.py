@@ -116,7 +116,7 @@ class Journal:
                     break
                 checksum = zlib.crc32(line[: found.start()] if found else b"", checksum)
                 if not found or int(found[1], 16) != checksum or line[found.end() :].strip():
-                    raise self._damaged(start, "its checksum is missing or wrong")
+                    raise self._damaged(start, "its checksum is missing or wrong, as after an edit")
                 try:
                     apply(json.loads(line))
                 except (LookupError, TypeError, json.JSONDecodeError) as error:

@@ -232,6 +232,7 @@ def meter():
 
 STATEFUL = {
     "list": "calls = []\ndef f(X):\n calls.append(X)\n return paid(X)",
+    "shared": "c = []\ndef g(X):\n c.append(X)\n return paid(X)\nf = lambda X: g(X) + 0 * len(c)",
     "global": "n = 0\ndef f(X):\n global n\n n += len(X)\n return paid(X)",
     "attribute": "def f(X):\n f.n += 1\n return paid(X)\nf.n = 0",
     "dict": "d = {}\ndef f(X):\n d['n'] = d.get('n', 0) + 1\n return paid(X)",
