@@ -32,6 +32,7 @@ REQUIREMENTS = {
     "fastgps": ["torch==2.13.0", "fastgps==1.1.*"],
     "openturns": ["openturns==1.28.* numpy"],
     "qmcpy": ["qmcpy==2.4.*"],
+    "pyvbmc": ["pyvbmc==1.5.*"],
 }
 
 
