@@ -54,7 +54,7 @@ class Hypothesis:
     def __call__(self, theta: Tensor) -> Candidate:
         own = theta[: len(self.family.root)]
         noise = 0.0 if self.noise is None else self.noise / theta[-1].exp()
-        seen = Observation(self.observed, self.values, noise)
+        seen = self.family.observation(own, Observation(self.observed, self.values, noise))
         return Candidate(self, theta, Conditioned(self.family.process(own), seen))
 
     def like(self, theta: Tensor) -> Candidate:

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from torch import Tensor
 
 from pn_torch.functionals import Functional
+from pn_torch.gp.conditioned import Observation
 from pn_torch.gp.process import Process
 from pn_torch.inference.warps import Warp
 
@@ -41,6 +42,13 @@ class Family(ABC):
     def warp(self, Y: Tensor) -> Warp:
         """The map between the ``n x k`` values and those of the process."""
         return Warp(Y)
+
+    def observation(self, theta: Tensor, seen: Observation) -> Observation:
+        """What the process is given, if the warp or the noise depends on ``theta``.
+
+        The family's score must then account for that warp's Jacobian.
+        """
+        return seen
 
     def roughest(self) -> Family:
         """The family with the same parameters whose paths are continuous and no more."""

@@ -48,7 +48,7 @@ class _Mode(NamedTuple):
 def fit(
     families: Sequence[Family],
     data: Data,
-    allowance: Allowance,
+    allowance: Allowance | None = None,
     *,
     score: Score = marginal_likelihood,
     average: Average = by_evidence,
@@ -60,7 +60,8 @@ def fit(
     Args:
         families: What to choose among. Those of one kind stand together, the roughest first.
         data: The observations.
-        allowance: Gives the errors of the members' average, without trusting their scale.
+        allowance: Gives the errors of the members' average, without trusting their scale. A
+            caller that only wants the members needs none.
         score: What theta maximises, and what ranks the families.
         average: Turns the ranking into weighted members.
         subsets: For large data, a part on which to search theta and a part on which to rank.
@@ -80,7 +81,7 @@ def fit(
     shares, fitted = weights / weights.sum(0), [_on(data, member.candidate) for member in members]
     order = scores.mean(-1).argsort(descending=True).tolist()
     ranking = [(candidates[i].family, candidates[i].theta) for i in order]
-    return Fitted(list(map(Member, fitted, shares)), allowance, best.curvature.count, ranking)
+    return Fitted(list(map(Member, fitted, shares)), allowance, best, ranking)
 
 
 def _on(data: Data, candidate: Candidate) -> Candidate:

@@ -15,6 +15,7 @@ from pn_torch.functionals import Evaluation
 from pn_torch.gp.conditioned import ConditionedMarginal
 from pn_torch.gp.process import ROUNDING_FLOOR, Marginal, check_proper
 from pn_torch.inference.average import Member
+from pn_torch.inference.candidate import Candidate
 from pn_torch.inference.distribution import Band, Distribution
 from pn_torch.inference.family import Family
 from pn_torch.tensors import TINY, as_count, root_sum_of_squares, sum_of
@@ -167,7 +168,6 @@ class Fitted(Posterior):
     Attributes:
         members: The processes, the most probable first. They share their warp.
         best: The first one's candidate.
-        parameters: The effective number of hyperparameters that were fitted to the data.
         ranking: Every family that was fitted, with its theta, the highest score first.
         errors: The allowance.
     """
@@ -175,15 +175,20 @@ class Fitted(Posterior):
     def __init__(
         self,
         members: list[Member],
-        allowance: Allowance,
-        parameters: float,
+        allowance: Allowance | None,
+        ranked: Candidate,
         ranking: list[tuple[Family, Tensor]],
     ) -> None:
-        self.members, self.best, self.parameters = members, members[0].candidate, parameters
+        self.members, self.best, self._ranked = members, members[0].candidate, ranked
         self.data, self.warp = self.best.hypothesis.data, self.best.hypothesis.warp
         self.dim, self.size = self.data.functional.dim, len(self.data.Y)
         self.signed, self.ranking = self.warp.sign != 0, ranking
-        self.errors: Any = allowance(self)
+        self.errors: Any = allowance and allowance(self)
+
+    @property
+    def parameters(self) -> float:
+        """The effective number of hyperparameters that were fitted to the data."""
+        return self._ranked.curvature.count
 
     @property
     def noise(self) -> Tensor:

@@ -73,6 +73,16 @@ def test_the_result_is_one_distribution(plain):
     torch.testing.assert_close(own.model_variance, plain.model_variance)
 
 
+def test_predict_describes_the_log_likelihood(plain):
+    X = plain.X.mean(0) + 0.4 * PLANE.sample(500, seed=1)
+    belief, truth = plain.predict(X), skewed(X).unsqueeze(-1)
+    lower, upper = belief.interval()
+    assert ((lower < truth) & (truth < upper)).double().mean() > 0.93
+    assert (upper - lower).median() < 0.2
+    draws = plain.paths(X[:20], 4000)
+    torch.testing.assert_close(draws.std(0), belief.stddev[:20], rtol=0.1, atol=0)
+
+
 def test_a_correlated_gaussian_in_three_dimensions():
     axes = stats.ortho_group.rvs(3, random_state=0)
     mean, covariance = np.array([0.5, -1, 0.2]), axes * [0.25, 0.04, 1e-4] @ axes.T

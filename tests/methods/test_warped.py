@@ -12,10 +12,11 @@ from scipy import stats
 
 import pn_torch as pn
 from pn_torch.methods.evidence.boundary import propagate
-from pn_torch.methods.evidence.depth import TailWarp, _surprise
+from pn_torch.methods.evidence.depth import TailWarp
 from pn_torch.methods.evidence.design import _sign_noise
 from pn_torch.methods.evidence.importance import concentrate
 from pn_torch.methods.evidence.kernel import PeakKernel
+from pn_torch.methods.evidence.tuning import TUNING
 
 NORMAL = pn.Gaussian(0, 1)
 X = torch.tensor([-1.5, -0.8, -0.1, 0.4, 1.1, 1.8], dtype=torch.float64).unsqueeze(-1)
@@ -102,7 +103,7 @@ def test_log_integral_is_linearised_in_the_posterior(rough):
 def test_vague_predictions_move_from_the_estimate_to_its_error(rough, monkeypatch):
     box = pn.Uniform(-1, 1.5)
     before = pn.integrate_model(rough, box)
-    monkeypatch.setattr("pn_torch.methods.evidence.logarithm._VAGUE", 0.05)
+    monkeypatch.setattr("pn_torch.methods.evidence.logarithm.TUNING", TUNING._replace(vague=0.05))
     after = pn.integrate_model(rough, box)
     fall = (before.mean - after.mean).item()
     assert fall > 0.1
@@ -135,13 +136,6 @@ def test_peak_kernel():
     expected += 25 * (1 + s + s**2 / 3) * (-s).exp()
     assert k.forward(x[None], y[None]).item() == approx(expected)
     assert k.forward(x[None], y[None], diag=True).item() == approx(expected)
-
-
-def test_the_fit_has_the_gaussian_likelihood_and_its_gradient():
-    values, root = torch.randn(4).double().requires_grad_(), torch.randn(4, 6).double()
-    exact = stats.multivariate_normal(cov=root @ root.mT).logpdf(values.detach())
-    assert _surprise(values, root @ root.mT).item() == approx(-exact - 2 * math.log(2 * math.pi))
-    torch.autograd.gradcheck(lambda v, R: _surprise(v, R @ R.mT), (values, root.requires_grad_()))
 
 
 def test_expectation_propagation_matches_rejection_sampling():

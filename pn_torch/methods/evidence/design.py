@@ -19,16 +19,11 @@ from pn_torch.measures import Measure
 from pn_torch.methods.evidence import LogGP, WarpedGP
 from pn_torch.methods.evidence.depth import bulk_depth
 from pn_torch.methods.evidence.importance import concentrate, thin, weighted
+from pn_torch.methods.evidence.tuning import TUNING
 from pn_torch.methods.evidence.warped import latent_at
 from pn_torch.models import FunctionalGP
 
 _PARTICLES, _TARGET = 2048, 256
-
-# Standard deviations of optimism, the most that it adds in bulk depths, and the scouts' tempering.
-_OPTIMISM, _CEILING, _HEAT = 2.0, 0.3, 0.15
-
-# Once the best nodes predict each other to this many nats, more turns go to optimism.
-_KNOWN = 0.05
 
 
 class Aim(NamedTuple):
@@ -78,7 +73,7 @@ def _aims(model: WarpedGP) -> Aims:
 
     def log_weights(X: Tensor) -> Tensor:
         mean, stddev = latent_at(model.base, X)
-        return torch.stack([mean.abs(), mean.abs() + _OPTIMISM * stddev], dim=-1).log()
+        return torch.stack([mean.abs(), mean.abs() + TUNING.optimism * stddev], dim=-1).log()
 
     return Aims([Aim(model.base)] * 2, log_weights, (1, 0))
 
@@ -90,27 +85,27 @@ def _log_aims(model: LogGP) -> Aims:
     process = model.base.process()
     assert isinstance(process, Conditioned)
     best = model.base.train_Y[:, 0].argsort(descending=True)[: 2 * process.dim + 2]
-    doubt = process.solver.precision().diagonal()[best].median().clamp_min(1e-300).rsqrt().item()
+    doubt = process.leave_one_out().variances[best].median().sqrt().item()
     cooling = max(bulk_depth(process.dim) / model.bulk, min(1 / doubt, 1.0))
 
     def log_weights(X: Tensor) -> Tensor:
         mean, stddev = latent_at(model.base, X)
-        scores = X.new_tensor([[_OPTIMISM], [0], [-1], [-_OPTIMISM]])
+        scores = X.new_tensor([[TUNING.optimism], [0], [-1], [-TUNING.optimism]])
         high, middle, low, lowest = model.unwarp(mean + scores * stddev)[0]
         # The width of the interval for f, per unit of the latent GP.
         width = (-(lowest - high).clamp_max(-1e-12).expm1() / stddev).log()
-        ceiling = low.clamp_min(0) + _CEILING * model.bulk
+        ceiling = low.clamp_min(0) + TUNING.ceiling * model.bulk
         columns = [
             cooling**0.5 * high.clamp_max(ceiling) + width,
             cooling * low,
-            cooling * _HEAT * middle.minimum(low.clamp_min(0)),
+            cooling * TUNING.heat * middle.minimum(low.clamp_min(0)),
         ]
         if model.support is not None:
             columns.append(cooling * middle.minimum(low.clamp_min(0)) + model.log_doubt(X))
         return (torch.stack(columns) + model.log_possible(X)).mT
 
     each = [Aim(model.base)] * 3
-    turns = (1, 0, 1, 2) if doubt > _KNOWN else (0, 1, 0, 2)
+    turns = (1, 0, 1, 2) if doubt > TUNING.known else (0, 1, 0, 2)
     if model.support is None:
         return Aims(each, log_weights, turns)
     boundary = Aim(model.support, partial(_sign_noise, model.support))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import torch
 from gpytorch.kernels import Kernel
@@ -16,7 +17,9 @@ from pn_torch.gp.repeats import first_rows
 from pn_torch.kernels import StandardizedKernel
 from pn_torch.measures import Measure, MeasureLike, as_measure
 from pn_torch.methods.evidence.boundary import classify
-from pn_torch.methods.evidence.depth import Frame, TailWarp, depths, fit_depths
+from pn_torch.methods.evidence.depth import Frame, TailWarp, depths
+from pn_torch.methods.evidence.family import Misfit, fit_peak
+from pn_torch.methods.evidence.tuning import TUNING
 from pn_torch.methods.evidence.warped import Tangent, WarpedGP, as_scalar_data, latent_at
 from pn_torch.models.functional_gp import FunctionalGP
 from pn_torch.tensors import ArrayLike, as_count, precision_of
@@ -24,11 +27,8 @@ from pn_torch.tensors import ArrayLike, as_count, precision_of
 #: The most nodes: a fit factorises their covariance about a hundred times.
 MAX_NODES = 2000
 
-# A value counts as minus infinity below this many nats, or this many times the frame's depth.
-_BOTTOM, _FAR = 1e30, 1e3
-
-# A prediction is vague if its standard deviation is more than this many nats.
-_VAGUE = 3.0
+# A value so many nats down is a floor that stands for minus infinity, whatever the others are.
+_FLOOR = 1e30
 
 
 class LogGP(WarpedGP):
@@ -45,13 +45,15 @@ class LogGP(WarpedGP):
     Args:
         train_X: ``n x d`` nodes.
         train_Y: ``n`` values of log f. Some may be minus infinity.
-        train_Yvar: Their noise variances. A further one is learnt.
+        train_Yvar: Their noise variances.
         measure: The prior. If it is given, the GP works in its standard coordinates, such as
             the logarithm of a log-normal input.
+        learn_noise: Whether the values have further noise, of an unknown variance.
         steps: About how often the fit may evaluate its loss.
 
     Attributes:
         bulk: The depth below the best value, in nats, down to which the fit is close.
+        misfit: Maps depths below the best value to the variances that the GP leaves unexplained.
         support: ``None``, or a ``FunctionalGP`` that is positive where f is.
 
     Example:
@@ -72,41 +74,22 @@ class LogGP(WarpedGP):
         train_Yvar: ArrayLike = None,
         *,
         measure: MeasureLike | None = None,
-        steps: int = 80,
+        learn_noise: bool = False,
+        steps: int = TUNING.thorough,
     ) -> None:
         super().__init__()
         X, Y, Yvar = as_scalar_data(train_X, train_Y, train_Yvar)
         _check_logs(Y)
         self.train_X, self.train_Y, self.log_scale = X, Y, Y.max().item()
         measure = None if measure is None else as_measure(measure).to(X.device)
-        steps = as_count(steps, "steps", least=1)
-        noise = torch.zeros_like(Y) if Yvar is None else Yvar
-        comparable = Y.nan_to_num(neginf=0.0)
-        rows = first_rows(X, comparable, noise[:, 0] == 0, precision_of(train_Y), "train_X")
-        X, depth, noise = X[rows], depths(Y[rows, 0]), noise[rows, 0]
-        Z = X if measure is None else measure.standardize(measure.check_points(X, "train_X"))
-
-        def model(kernel: Kernel, rows: Tensor, values: Tensor, variances: Tensor) -> FunctionalGP:
-            kernel = kernel if measure is None else StandardizedKernel(kernel, measure)
-            return FunctionalGP(X[rows], values, variances, kernel, ZeroMean())
-
-        frame = Frame.of(Z, depth.where(depth < _BOTTOM, math.inf))
-        self.bulk, kept = frame.depth, depth < _FAR * frame.depth
-        for last in (False, True):
-            fit = fit_depths(Z[kept], depth[kept], noise[kept], frame, steps)
-            self.register_buffer("warp", torch.stack(fit.warp))
-            latent, slope = fit.warp.forward(depth[kept])
-            self.base = model(fit.kernel, kept, latent, fit.noise * slope.square())
-            # A deep value that the fit overrules lies at the foot of a cliff. Fit again without.
-            expected = -self.unwarp(latent_at(self.base, X)[0])[0]
-            cliff = kept & (depth - expected > (expected / 2).clamp_min(self.bulk - Z.shape[-1]))
-            if last or not (cliff & (expected < self.bulk / 2)).any():
-                break
-            kept = kept & ~cliff
-        self.support = None
-        if (~kept & (expected < 3 * self.bulk)).any():
-            sites = classify(Z, kept, frame)
-            self.support = model(sites.kernel, torch.ones_like(kept), sites.values, sites.noise)
+        noise = torch.zeros_like(Y[:, 0]) if Yvar is None else Yvar[:, 0]
+        exact = (noise == 0) & (not learn_noise)
+        rows = first_rows(X, Y.nan_to_num(neginf=0.0), exact, precision_of(train_Y), "train_X")
+        values = _Values(X[rows], depths(Y[rows, 0]), noise[rows], measure)
+        surface = _surface(values, learn_noise, as_count(steps, "steps", least=1))
+        self.base, self.misfit, self.bulk = surface.base, surface.misfit, surface.frame.depth
+        self.register_buffer("warp", torch.stack(surface.warp))
+        self.support, self.learn_noise = _support(values, surface), learn_noise
 
     def unwarp(self, latent: Tensor) -> tuple[Tensor, Tensor]:
         return TailWarp(*self.warp).inverse(latent)
@@ -119,6 +102,12 @@ class LogGP(WarpedGP):
         log, slope = super().at(X)
         return log + self.log_possible(X), slope
 
+    def unexplained(self, X: Tensor, log: Tensor) -> Tensor:
+        # A learnt noise belongs to the values, and not to f.
+        misfit = self.misfit._replace(nugget=self.misfit.nugget * (not self.learn_noise))
+        possible = self.log_possible(X) + torch.zeros_like(log) > math.log(0.95)
+        return misfit(-log).sqrt().where(possible, math.inf)
+
     def _summand(self, X: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         mean, stddev = latent_at(self.base, X)
         log, slope = self.unwarp(mean)
@@ -128,7 +117,7 @@ class LogGP(WarpedGP):
         ceiling = (mean - 2 * stddev).relu() + 1
         log = expected.minimum(ceiling) + self.log_possible(X)
         # No linearisation holds over many nats. Such regions move from the sum to its error.
-        return log - (slope * stddev / _VAGUE).pow(4).log1p(), slope, log
+        return log - (slope * stddev / TUNING.vague).pow(4).log1p(), slope, log
 
     def log_doubt(self, X: Tensor) -> Tensor:
         """The log of sd(1[f > 0]) / P(f > 0) at ``n x d`` points, per unit of the support's GP."""
@@ -147,6 +136,67 @@ class LogGP(WarpedGP):
         return tangent._replace(
             error=tangent.error + self.support.process()(Integral(rule)).variance[0]
         )
+
+
+class _Values(NamedTuple):
+    """``n x d`` distinct nodes, their depths and noise variances, and the prior if it is known."""
+
+    X: Tensor
+    depth: Tensor
+    noise: Tensor
+    measure: Measure | None
+
+    @property
+    def Z(self) -> Tensor:
+        """The nodes in the prior's standard coordinates."""
+        measure = self.measure
+        return measure.standardize(measure.check_points(self.X, "train_X")) if measure else self.X
+
+    def model(self, kernel: Kernel, rows: Tensor, latent: Tensor, noise: Tensor) -> FunctionalGP:
+        """A GP on the user's inputs, from a kernel on the standard coordinates."""
+        kernel = StandardizedKernel(kernel, self.measure) if self.measure else kernel
+        return FunctionalGP(self.X[rows], latent, noise, kernel, ZeroMean())
+
+
+class _Surface(NamedTuple):
+    """A fit to the ``kept`` ones of ``n`` values, and the depths that it expects of them all."""
+
+    base: FunctionalGP
+    warp: TailWarp
+    misfit: Misfit
+    frame: Frame
+    kept: Tensor
+    expected: Tensor
+
+
+def _surface(values: _Values, learn_noise: bool, steps: int) -> _Surface:
+    """The fit to the values that are neither minus infinity nor at the foot of a cliff."""
+    Z, depth = values.Z, values.depth
+    frame = Frame.of(Z, depth.where(depth < _FLOOR, math.inf))
+
+    def fitted(kept: Tensor) -> _Surface:
+        own, noise = depth[kept], values.noise[kept]
+        kernel, warp, misfit = fit_peak(Z[kept], own, noise, frame, learn_noise, steps)
+        latent, slope = warp.forward(own)
+        base = values.model(kernel, kept, latent, (noise + misfit(own)) * slope.square())
+        expected = -warp.inverse(latent_at(base, values.X)[0])[0]
+        return _Surface(base, warp, misfit, frame, kept, expected)
+
+    first = fitted(depth < TUNING.bottomless * frame.depth)
+    # A deep value that the fit overrules lies at the foot of a cliff.
+    least = (first.expected / 2).clamp_min(frame.depth - Z.shape[-1])
+    cliff = first.kept & (depth - first.expected > least)
+    near = first.expected < frame.depth / 2
+    return fitted(first.kept & ~cliff) if (cliff & near).any() else first
+
+
+def _support(values: _Values, surface: _Surface) -> FunctionalGP | None:
+    """A GP that is positive where f is, if f drops to zero near its peak."""
+    kept = surface.kept
+    if not (~kept & (surface.expected < 3 * surface.frame.depth)).any():
+        return None
+    sites = classify(values.Z, kept, surface.frame)
+    return values.model(sites.kernel, torch.ones_like(kept), sites.values, sites.noise)
 
 
 def _check_logs(Y: Tensor) -> None:

@@ -6,15 +6,24 @@ import copy
 import math
 
 import torch
-from botorch.optim.core import scipy_minimize
 from gpytorch.kernels import Kernel
 from gpytorch.means import ZeroMean
 from torch import Tensor
 
 from pn_torch.autograd import any_grad_mode
+from pn_torch.functionals import Evaluation
+from pn_torch.gp.prior import Prior
+from pn_torch.gp.repeats import is_new
+from pn_torch.inference.average import best_only
+from pn_torch.inference.data import Data
+from pn_torch.inference.fit import Effort, fit
+from pn_torch.inference.warps import Warp
+from pn_torch.measures import Empirical
+from pn_torch.methods.dense.families.base import Chart, Setting, Stationary
+from pn_torch.methods.evidence.tuning import TUNING
 from pn_torch.methods.evidence.warped import WarpedGP, as_scalar_data
 from pn_torch.models.functional_gp import FunctionalGP
-from pn_torch.models.hyperparameters import input_spans, scaled, stationary_kernel
+from pn_torch.models.hyperparameters import input_spans, scaled
 from pn_torch.tensors import TINY, ArrayLike, check_finite
 
 # A value may pass the bound by this many standard deviations of its noise.
@@ -74,11 +83,8 @@ class SquareRootGP(WarpedGP):
         latent = (2 * excess.clamp_min(0)).sqrt()
         # The delta method, kept finite at the bound, where g is about the root of the noise.
         noise = None if Yvar is None else Yvar / (latent.square() + spread).clamp_min(TINY)
-        if covar_module is None:
-            fits = (_fitted(X, latent, noise, nu) for nu in (math.inf, 2.5))
-            self.base = min(fits, key=lambda fit: fit[0])[1]
-        else:
-            self.base = FunctionalGP(X, latent, noise, copy.deepcopy(covar_module), ZeroMean())
+        kernel = _kernel(X, latent, noise) if covar_module is None else copy.deepcopy(covar_module)
+        self.base = FunctionalGP(X, latent, noise, kernel, ZeroMean())
         self.requires_grad_(False)
 
     def unwarp(self, latent: Tensor) -> tuple[Tensor, Tensor]:
@@ -86,15 +92,28 @@ class SquareRootGP(WarpedGP):
         return (latent.square() / 2).log(), 2 / latent
 
 
-def _fitted(X: Tensor, G: Tensor, noise: Tensor | None, nu: float) -> tuple[float, FunctionalGP]:
-    """A zero-mean model at its most probable hyperparameters, and its loss there."""
-    kernel = scaled(stationary_kernel(nu, input_spans(X) / 4), G.square().mean())
-    model = FunctionalGP(X, G, noise, kernel, ZeroMean())
-    parameters = dict(model.named_parameters())
+class _AroundZero(Stationary):
+    """A stationary kernel with a mean of zero, which is the bound."""
 
-    @torch.enable_grad()
-    def closure() -> tuple[Tensor, tuple[Tensor, ...]]:
-        loss = model.compute_custom_loss()
-        return loss.detach(), torch.autograd.grad(loss, list(parameters.values()))
+    @property
+    def lengthscale(self) -> Tensor:
+        return input_spans(self.setting.X) / 4
 
-    return scipy_minimize(closure, parameters, options={"maxfun": 40, "ftol": 1e-6}).fval, model
+    def process(self, theta: Tensor) -> Prior:
+        return Prior(self.kernel(theta), ZeroMean(), self._width, self.noise(theta))
+
+    def warp(self, Y: Tensor) -> Warp:
+        return Warp(Y, centered=False)
+
+
+def _kernel(X: Tensor, G: Tensor, noise: Tensor | None) -> Kernel:
+    """The more probable of a product Matérn-5/2 and an RBF kernel for the ``n x 1`` values of g."""
+    rows = is_new(X, X[:0])
+    data = Data(Evaluation(X[rows]), G[rows], None if noise is None else noise[rows].sqrt())
+    setting, chart = Setting(X), Chart(Empirical(X))
+    families = [_AroundZero(setting, chart, nu) for nu in (2.5, math.inf)]
+    fitted = fit(families, data, average=best_only, effort=Effort(40, TUNING.gain))
+    best, family = fitted.best, fitted.best.family
+    assert isinstance(family, Stationary)
+    kernel = family.module(best.theta[: len(family.root)])
+    return scaled(kernel, (best.scale * fitted.warp.unit.square())[0])

@@ -22,14 +22,10 @@ from pn_torch.methods.evidence import LogGP, SquareRootGP, WarpedGP
 from pn_torch.methods.evidence.depth import bulk_depth, depths
 from pn_torch.methods.evidence.design import peak_design
 from pn_torch.methods.evidence.logarithm import MAX_NODES
+from pn_torch.methods.evidence.posterior import LogLikelihood
+from pn_torch.methods.evidence.tuning import TUNING
 from pn_torch.methods.evidence.warped import Tangent, latent_at
 from pn_torch.tensors import as_count
-
-# Trials of the fit when it only chooses nodes, and when it gives the result.
-_QUICK, _THOROUGH = 25, 80
-
-# The share of the pointwise errors that may all have one sign, and the result's degrees of freedom.
-_COMMON, _DOF = 0.2, 5.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +75,7 @@ class Evidence(Strategy):
         count = count if remaining is None else min(count, total - n)
         X = taken[:0]
         if n >= start and len(history.Y) > d and _varies(history.Y):
-            model = self._model(history, _QUICK)
+            model = self._model(history, TUNING.quick)
             X = peak_design(model, self.measure, count, waiting, self.seed * MAX_NODES + n)
         if len(X) < count:
             sobol = self.measure.sample(8 * (n + count), self.seed, "sobol")
@@ -90,22 +86,27 @@ class Evidence(Strategy):
     @torch.no_grad()
     def estimate(self, history: History) -> Result:
         X, Y = history.done.X, history.Y.reshape(-1, 1)
-        result = partial(Result, X=X, Y=Y, name="Log evidence", method=f"{self.warp} warp")
+        result = partial(
+            Result, X=X, Y=Y, name="Log evidence", method=f"{self.warp} warp", measure=self.measure
+        )
         if len(X) <= self.measure.dim + 1 or not _varies(Y):
             mean = (Y.logsumexp(0) - math.log(max(len(Y), 1))) + math.log(self.measure.mass)
             infinite = torch.full_like(mean, math.inf)
             flag = "The values are too few or all equal, so the likelihood's scale is unknown."
             return result(_Unknown(mean, infinite), None, model_variance=infinite, flags=(flag,))
-        model = self._model(history, _THOROUGH)
+        model = self._model(history, TUNING.thorough)
         tangent = model.tangent(self.measure, self.seed)
         parts = error_budget(model, tangent, depths(Y[:, 0]))
         variance = torch.stack(list(parts.values())).square().sum(0, keepdim=True)
-        distribution = Distribution(Y.amax(0) + tangent.value, variance * (1 - 2 / _DOF), dof=_DOF)
+        distribution = Distribution(
+            Y.amax(0) + tangent.value, variance * (1 - 2 / TUNING.dof), dof=TUNING.dof
+        )
         return result(
             distribution,
             model,
             model_variance=parts["model"].square().reshape(1),
             flags=_flags(parts),
+            posterior=LogLikelihood(model, Y.max()),
             diagnostics={"errors": {name: part.item() for name, part in parts.items()}},
         )
 
@@ -126,13 +127,13 @@ def error_budget(model: WarpedGP, tangent: Tangent, depth: Tensor) -> dict[str, 
     process, rule, d = model.base.process(), tangent.rule, model.base.dim
     assert isinstance(process, Conditioned)
     marginal = process(Integral(rule))
-    residuals = process.fit.dual[:, 0] / process.solver.precision().diagonal()
+    residuals = process.leave_one_out().values
     # A peak is found once d + 1 nodes lie in its bulk, and little of it above the best of them.
     reach = depth[depth.isfinite()].sort().values[: d + 1][-1] - bulk_depth(d)
     return {
         "model": marginal.stddev[0],
         "leave-one-out": (marginal.weights[0] * residuals).norm(),
-        "common bias": _COMMON * rule.weights.abs() @ latent_at(model.base, rule.points)[1],
+        "common bias": TUNING.common * rule.weights.abs() @ latent_at(model.base, rule.points)[1],
         "peak not reached": reach.relu() + tangent.level.relu(),
         "summation": tangent.error.sqrt(),
     }

@@ -79,6 +79,10 @@ class WarpedGP(ProcessModel):
         """l and l' at the latent mean, for ``[batch] x n x d`` points."""
         return self.unwarp(self.base.process()(Evaluation(X)).mean)
 
+    def unexplained(self, X: Tensor, log: Tensor) -> Tensor:
+        """The standard deviation of what g says nothing about, at points where l is ``log``."""
+        return torch.zeros_like(log)
+
     def _summand(self, X: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The logarithms that :meth:`tangent` sums, their slopes, and what they may be instead."""
         logs, slopes = self.at(X)
