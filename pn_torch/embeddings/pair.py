@@ -30,9 +30,11 @@ class Method(IntEnum):
     LINE_RULE = 2
     DISCRETIZED = 3
     WINDOWED = 4
+    QUERIED = 5
 
     def __str__(self) -> str:
-        return ("closed form", "scale mixture", "1-D rule", "discretised", "approximate")[self]
+        exact = "closed form", "scale mixture", "1-D rule"
+        return (*exact, "discretised", "approximate", "discretised posterior")[self]
 
 
 @dataclass(frozen=True)

@@ -27,17 +27,30 @@ from pn_torch.embeddings.separable import Factor, factors_of, multiply, separabl
 from pn_torch.kernels import RadialMaternKernel
 from pn_torch.kernels.distance import differences, distance, squared_distance
 from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
-from pn_torch.measures import Continuous, NoExactRule
+from pn_torch.measures import Empirical, Gaussian, Measure, Mixture, Product, Uniform
 from pn_torch.tensors import sum_of
+
+# With a density, each scale costs a 1-D rule. So scales lie up to this far apart in log g, and
+# end at this logarithm of their share. Either leaves about 1e-11 of the prior variance.
+_DENSITY_STEP, _DENSITY_TAIL = 0.3, -25.0
+
+
+def _needs_rule(measure: Measure | None) -> bool:
+    """Whether a part of ``measure`` is a 1-D density against which the RBF has no closed form."""
+    if isinstance(measure, Product | Mixture):
+        parts = measure.factors if isinstance(measure, Product) else measure.components
+        return any(map(_needs_rule, parts))
+    return not isinstance(measure, Uniform | Gaussian | Empirical | None) and measure.dim == 1
+
+
+def _has_density(pair: Pair) -> bool:
+    return _needs_rule(pair.a.measure) or _needs_rule(pair.b.measure)
 
 
 def _mixture(
     shape: Tensor, lengthscale: Tensor, sign: int, step: float, left: float, pair: Pair
 ) -> Tensor:
     """E RBF(lengthscale (g / shape)^(sign / 2)), from log(g / shape) = ``left`` upwards."""
-    for measure in (pair.a.measure, pair.b.measure):
-        if any(isinstance(m, Continuous) for m in getattr(measure, "factors", [measure])):
-            raise NoExactRule("A 1-D rule for each scale of a radial kernel would be too slow.")
     pair.methods.add(Method.SCALE_MIXTURE)
     smallest = shape.min().item()
     right = math.log(1 + (50 + 12 * math.sqrt(smallest)) / smallest)
@@ -45,7 +58,7 @@ def _mixture(
     batch = np.broadcast_shapes(pair.shape[:-2], lengthscale.shape[:-2])
     t = t.view(-1, *[1] * len(batch), 1, 1)
     weights = step * (shape * (shape.log() - 1 + t - t.expm1()) - shape.lgamma()).exp()
-    if left < -160:
+    if left < -160 or (sign < 0 and _has_density(pair)):
         # Further left the RBF kernel is constant, so the remaining mass can sit on one node.
         weights = torch.cat([1 - weights[1:].sum(0, keepdim=True), weights[1:]])
     count = max(1, 4 * CHUNK // max(math.prod((*batch, *pair.shape[-2:])), 1))
@@ -121,7 +134,11 @@ def _matern(kernel: MaternKernel, pair: Pair) -> Tensor:
         return _differentiate(kernel, pair)
     # Derivatives, and one more for a gradient, weigh the short scales more heavily.
     decay = max(nu - (sum(orders) + 1) / 2, 0.5)
-    return _mixture(lengthscale.new_tensor(nu), lengthscale, 1, 0.14, -34 / decay - 1, pair)
+    step, left = 0.14, -34 / decay - 1
+    if _has_density(pair):
+        # The integral over a density shrinks a short scale's share by its length.
+        step, left = min(_DENSITY_STEP, 0.55 / math.sqrt(nu)), _DENSITY_TAIL / (decay + 0.5) - 1
+    return _mixture(lengthscale.new_tensor(nu), lengthscale, 1, step, left, pair)
 
 
 @rule(RQKernel)
@@ -134,4 +151,7 @@ def _rational_quadratic(kernel: RQKernel, pair: Pair) -> Tensor:
         return _differentiate(kernel, pair)
     smallest, largest = alpha.min().item(), alpha.max().item()
     step = min(0.25, 0.4 / math.sqrt(largest))
-    return _mixture(alpha, lengthscale, -1, step, -80 / smallest - 13 / math.sqrt(smallest), pair)
+    left = -80 / smallest - 13 / math.sqrt(smallest)
+    if _has_density(pair):
+        left = max(left, 1.5 * _DENSITY_TAIL / (smallest + 1) - 13 / math.sqrt(smallest + 1))
+    return _mixture(alpha, lengthscale, -1, step, left, pair)

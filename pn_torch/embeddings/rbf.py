@@ -23,9 +23,12 @@ from pn_torch.embeddings.separable import (
 )
 from pn_torch.functionals import Atom
 from pn_torch.kernels.distance import coordinates, squared_distance
-from pn_torch.measures import Gaussian, NoExactRule, UniformSphere
+from pn_torch.measures import Gaussian, Measure, NoExactRule, UniformSphere
 
 _HALF_INTEGRAL = math.sqrt(math.pi / 2)
+
+# A batch of lengthscales whose reach is this many of its narrowest panels gets graded ones.
+_MANY_SCALES = 30
 
 
 class RBFFactor(Stationary):
@@ -38,6 +41,17 @@ class RBFFactor(Stationary):
 
     def scales(self) -> tuple[float, float]:
         return 3 * self.unit.min().item(), 10 * self.unit.max().item()
+
+    def cuts(self, x: Tensor, measure: Measure) -> Tensor:
+        width, reach = self.scales()
+        if reach < _MANY_SCALES * width:
+            return super().cuts(x, measure)
+        # Panels that triple in width away from x resolve the kernel at every scale at once.
+        x = x.detach()
+        farthest = (x - measure.knots()[[0, -1]].detach()).abs().max().item()
+        count = math.ceil(math.log(max(min(reach, farthest) / width, 1), 3)) + 1
+        steps = width * 3.0 ** torch.arange(count).to(x)
+        return x + torch.cat([-steps, 0 * steps[:1], steps])
 
     def profile(self, tau: Tensor, order: int) -> Tensor:
         value = (-0.5 * tau * tau).exp()

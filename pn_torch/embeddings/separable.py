@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from pn_torch.embeddings.pair import Method, Pair, by_linearity
 from pn_torch.embeddings.registry import rule
@@ -20,6 +21,9 @@ from pn_torch.tensors import join, product_of, sum_of
 
 # A factor that needs more panels than this is discretised.
 _MAX_PANELS = 512
+
+# The most 1-D rules that are held in memory at a time.
+_RULES_AT_ONCE = 512
 
 FactorRule = Callable[[Any, int], "list[Factor] | None"]
 _FACTORS: dict[type, FactorRule] = {}
@@ -62,15 +66,24 @@ class Factor(ABC):
     def mean(self, x: Tensor, p: int, measure: Measure, pair: Pair) -> Tensor:
         """E d^p/dx^p k(x, t) over t, for ``[batch] x n x 1`` points."""
         pair.methods.add(Method.LINE_RULE)
-        nodes, weights = measure.rule(self._cuts(x, measure))
-        return (self.derivative(x, nodes, p, 0) * weights).sum(-1, keepdim=True)
+
+        def rule_at(x: Tensor) -> Tensor:
+            nodes, weights = measure.rule(self.cuts(x, measure))
+            return (self.derivative(x, nodes, p, 0) * weights).sum(-1, keepdim=True)
+
+        # A rule has about a thousand nodes for each point and each member of the kernel's batch.
+        probe = self.value(x[..., :1, :], x[..., :1, :])
+        first, *others = x.split(max(1, _RULES_AT_ONCE // max(probe.numel(), 1)), dim=-2)
+        if others and probe.requires_grad:
+            rule_at = partial(checkpoint, rule_at, use_reentrant=False, preserve_rng_state=False)
+        return torch.cat([rule_at(part) for part in (first, *others)], -2)
 
     def variance(self, first: Measure, second: Measure, pair: Pair) -> Tensor:
         """E k(s, t) over s from ``first`` and t from ``second``, ``[batch] x 1 x 1``."""
         pair.methods.add(Method.LINE_RULE)
         # The inner mean is smooth, except within the kernel's reach of the ends of the support.
         knots = second.knots().detach()
-        ends = self._cuts(knots[[0, -1], None], first).flatten()
+        ends = self.cuts(knots[[0, -1], None], first).flatten()
         nodes, weights = first.rule(torch.cat([knots, ends]).unique())
         keep = (weights > 0).nonzero()[: 1 if pair.probe else None, 0]
         return sum_of(
@@ -78,7 +91,7 @@ class Factor(ABC):
             for rows in keep.split(256)
         )
 
-    def _cuts(self, x: Tensor, measure: Measure) -> Tensor:
+    def cuts(self, x: Tensor, measure: Measure) -> Tensor:
         """Where to split the rule for each of the points ``x``."""
         (width, reach), x = self.scales(), x.detach()
         lower, upper = measure.knots()[[0, -1]].tolist()

@@ -1,6 +1,7 @@
 """BoTorch models that condition on functionals, and the read-only view of a user's model."""
 
 from pn_torch.gp.means import PolynomialMean
+from pn_torch.models import paths  # noqa: F401  (registers them with BoTorch)
 from pn_torch.models.base import ProcessModel
 from pn_torch.models.functional_gp import FunctionalGP
 from pn_torch.models.integrated import IntegratedModel

@@ -21,6 +21,7 @@ from pn_torch.gp.conditioned import Conditioned, Observation
 from pn_torch.gp.process import Marginal, Process
 from pn_torch.gp.tracked import Tracked
 from pn_torch.measures import MeasureLike
+from pn_torch.models.access import box_around
 from pn_torch.models.normal import as_posterior, without_floors
 from pn_torch.tensors import as_points, as_values, as_variances
 
@@ -28,8 +29,8 @@ from pn_torch.tensors import as_points, as_values, as_variances
 class ProcessModel(Model, FantasizeMixin):
     """A BoTorch model of whatever :meth:`process` returns.
 
-    A subclass gives that method. It gets posteriors, conditioning, fantasies and subsets of its
-    outputs, and can be a member of a ``ModelListGP``.
+    A subclass gives that method. It gets posteriors, conditioning, fantasies, pathwise draws and
+    subsets of its outputs, and can be a member of a ``ModelListGP``.
     """
 
     _supports_cache_root = False
@@ -57,6 +58,13 @@ class ProcessModel(Model, FantasizeMixin):
     def observe(self, X: Tensor) -> Functional:
         """The functional that rows of ``train_X`` and candidates stand for."""
         return Evaluation(X)
+
+    def region(self) -> Tensor:
+        """The ``2 x d`` box around the data, within which draws of functions are most exact."""
+        if (X := getattr(self, "train_X", None)) is not None:
+            return box_around(next(self.observe(X).terms()).atom.X)
+        process = self.process()
+        return box_around(process.noise.new_zeros(0, process.dim))
 
     def _tracked(self) -> Process:
         return Tracked(self.process(), self.live_process, self.parameters())
@@ -111,7 +119,7 @@ class ProcessModel(Model, FantasizeMixin):
         variances = 0.0 if noise is None else as_variances(noise, Y, "noise").flatten(-2)
         seen = Observation(observed, Y.flatten(-2), variances, noise is None)
         batch = np.broadcast_shapes(self.batch_shape, X.shape[:-2], Y.shape[:-2])
-        return FrozenModel(Conditioned(process, seen), batch, self.observe)
+        return FrozenModel(Conditioned(process, seen), batch, self.observe, self.region())
 
     def get_fantasy_model(
         self, inputs: Tensor, targets: Tensor, noise: Tensor | None = None, **kwargs: Any
@@ -135,7 +143,7 @@ class ProcessModel(Model, FantasizeMixin):
         chosen = torch.tensor([i % m for i in idcs], device=process.noise.device)
         member = Member(process, partial(_renumbered, chosen))
         subset = Combination([member], process.dim, process.noise[..., chosen])
-        return FrozenModel(subset, self.batch_shape, ensemble=self._is_ensemble)
+        return FrozenModel(subset, self.batch_shape, Evaluation, self.region(), self._is_ensemble)
 
 
 def _renumbered(chosen: Tensor, term: Term) -> Term:
@@ -149,6 +157,7 @@ class FrozenModel(ProcessModel):
         process: The posterior.
         batch_shape: Its batch shape.
         observe: Maps points to the functional that they stand for.
+        region: The box around its data.
         ensemble: Whether the last batch dimension holds the members of an equal mixture.
     """
 
@@ -157,11 +166,12 @@ class FrozenModel(ProcessModel):
         process: Process,
         batch_shape: Sequence[int] = (),
         observe: Callable[[Tensor], Functional] = Evaluation,
+        region: Tensor | None = None,
         ensemble: bool = False,
     ) -> None:
         super().__init__()
         self._process, self._batch_shape = process, torch.Size(batch_shape)
-        self._observe, self._is_ensemble = observe, ensemble
+        self._observe, self._region, self._is_ensemble = observe, region, ensemble
 
     def process(self) -> Process:
         return self._process
@@ -172,3 +182,6 @@ class FrozenModel(ProcessModel):
 
     def observe(self, X: Tensor) -> Functional:
         return self._observe(X)
+
+    def region(self) -> Tensor:
+        return super().region() if self._region is None else self._region

@@ -7,13 +7,16 @@ from typing import Any
 
 import torch
 from botorch.utils.transforms import is_ensemble
+from torch import Tensor
 
 from pn_torch.functionals import Atom, Term
 from pn_torch.gp.combination import Combination, Member
 from pn_torch.gp.process import Process
 from pn_torch.measures import Measure, MeasureLike, Product, as_measure
-from pn_torch.models.base import ProcessModel
-from pn_torch.models.view import as_process
+from pn_torch.models.access import batch_shape_of
+from pn_torch.models.base import FrozenModel, ProcessModel
+from pn_torch.models.view import as_process, default_observe, region_of
+from pn_torch.tensors import as_points
 
 
 def split_inputs(
@@ -39,6 +42,7 @@ class IntegratedModel(ProcessModel):
         model: A model of f that :func:`~pn_torch.integrate_model` accepts.
         measure: The distribution of w.
         dims: The inputs of ``model`` that w occupies, in the order of the measure's coordinates.
+        dim: The number of inputs of ``model``. It is needed only for a model that keeps no data.
 
     Example:
         >>> X = pn.Uniform([0, 0], [1, 1]).sample(32, seed=0, method="sobol")
@@ -48,21 +52,42 @@ class IntegratedModel(ProcessModel):
         0.25
     """
 
-    def __init__(self, model: Any, measure: MeasureLike, dims: Sequence[int]) -> None:
+    def __init__(
+        self, model: Any, measure: MeasureLike, dims: Sequence[int], *, dim: int | None = None
+    ) -> None:
         super().__init__()
-        self._full, self.measure = as_process(model), as_measure(measure)
-        self.dims, self._kept = split_inputs(dims, self.measure, self._full.dim)
+        process, self.measure = as_process(model, dim), as_measure(measure)
+        self.dims, self._kept = split_inputs(dims, self.measure, process.dim)
         if not self._kept:
             raise ValueError("No input would remain; use integrate_model for the whole integral.")
         self._is_ensemble = is_ensemble(model)
-        self._batch_shape = torch.Size(getattr(model, "batch_shape", ()))
+        parts = batch_shape_of(model), default_observe(model), region_of(model)
+        self._full = FrozenModel(process, *parts, self._is_ensemble)
 
     @property
     def batch_shape(self) -> torch.Size:
-        return self._batch_shape
+        return self._full.batch_shape
+
+    def region(self) -> Tensor:
+        return self._full.region()[:, self._kept]
+
+    def condition_on_observations(
+        self, X: Tensor, Y: Tensor, noise: Tensor | None = None, **kwargs: Any
+    ) -> ProcessModel:
+        """The model of g after values of f at points (x, w), or of g itself at points x."""
+        if as_points(X).shape[-1] == len(self._kept):
+            return super().condition_on_observations(X, Y, noise)
+        conditioned = self._full.condition_on_observations(X, Y, noise)
+        return IntegratedModel(conditioned, self.measure, self.dims)
+
+    def fantasize(self, X: Tensor, *args: Any, **kwargs: Any) -> ProcessModel:
+        """Models of g after draws of the values of f at points (x, w), or of g at points x."""
+        if X.shape[-1] == len(self._kept):
+            return super().fantasize(X, *args, **kwargs)
+        return IntegratedModel(self._full.fantasize(X, *args, **kwargs), self.measure, self.dims)
 
     def _lift(self, term: Term) -> Term:
-        atom, dim = term.atom, self._full.dim
+        atom, dim = term.atom, len(self._kept) + len(self.dims)
         X = atom.X.new_zeros(*atom.X.shape[:-1], dim)
         X[..., self._kept] = atom.X
         orders = dict(zip(self._kept, atom.order))
@@ -77,4 +102,5 @@ class IntegratedModel(ProcessModel):
 
     def process(self) -> Process:
         """The posterior of g."""
-        return Combination([Member(self._full, self._lift)], len(self._kept), self._full.noise)
+        full = self._full.process()
+        return Combination([Member(full, self._lift)], len(self._kept), full.noise)

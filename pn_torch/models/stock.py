@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -12,7 +11,6 @@ import gpytorch
 import numpy as np
 import torch
 from botorch.models import KroneckerMultiTaskGP, MultiTaskGP
-from botorch.models.gpytorch import BatchedMultiOutputGPyTorchModel
 from botorch.utils.transforms import is_ensemble
 from gpytorch.distributions import MultitaskMultivariateNormal
 from gpytorch.kernels import Kernel
@@ -30,9 +28,10 @@ from pn_torch.gp.conditioned import Conditioned, Observation
 from pn_torch.gp.prior import Prior
 from pn_torch.gp.process import Process
 from pn_torch.gp.solvers.cholesky import check_size
+from pn_torch.models.access import outputs_are_batched, private_copy, raw_inputs
 from pn_torch.models.task_column import TaskColumnKernel, TaskColumnMean
 from pn_torch.models.transforms import input_map, outcome_map
-from pn_torch.tensors import tensors_in
+from pn_torch.models.warping import Warping, bends
 
 # The noise of a new value is the likelihood's mean over this many rows of the data.
 _NOISE_ROWS = 64
@@ -42,33 +41,24 @@ class StockModel:
     """The data, transforms and layout of an exact GP, read from a private float64 copy.
 
     The kernel's coordinates are those after the input transform and before the outcome
-    transform is undone.
+    transform is undone. The constructor raises a ``ValueError`` for a model of any other kind.
     """
 
     def __init__(self, model: Any) -> None:
-        self.name = type(model).__name__
-        if not isinstance(model, ExactGP) or not model.train_inputs:
-            raise ValueError(
-                f"{self.name} is not supported: only an exact GP with training data has an "
-                "integral that is exactly Gaussian."
-            )
-        if not isinstance(model.likelihood, _GaussianLikelihoodBase) or len(model.train_inputs) > 1:
-            raise ValueError(
-                f"{self.name} needs to be fitted, with one input tensor and Gaussian noise."
-            )
-        raw: Any = getattr(model, "_original_train_inputs", None)
-        raw = raw if getattr(model, "_has_transformed_inputs", False) else model.train_inputs[0]
-        self.copy = model = _detached_copy(model).double().requires_grad_(False).eval()
-        #: Whether the outputs are the members of the kernel's last batch dimension.
-        self.batched = isinstance(model, BatchedMultiOutputGPyTorchModel) and model.num_outputs > 1
+        X = raw_inputs(model)
+        if not isinstance(model, ExactGP) or X is None:
+            raise ValueError("Only an exact GP with one tensor of inputs is read this way.")
+        if not isinstance(model.likelihood, _GaussianLikelihoodBase):
+            raise ValueError("Only an exact GP with Gaussian noise is read this way.")
+        self.X, self.copy = X, (model := private_copy(model))
+        self.batched = outputs_are_batched(model)
         self.task_feature = model._task_feature if isinstance(model, MultiTaskGP) else None
-        self.X = (raw[..., 0, :, :] if self.batched else raw).detach().double()
         self.columns = [i for i in range(self.X.shape[-1]) if i != self.task_feature]
         check_size(model.train_targets.numel() // model.train_inputs[0].shape[:-2].numel())
 
-        shift, scale = input_map(
-            getattr(model, "input_transform", None), self.X.new_zeros(self.X.shape[-1])
-        )
+        transform = getattr(model, "input_transform", None)
+        self.bends = bends(transform) and self.task_feature is None and X.ndim == 2
+        shift, scale = input_map(None if self.bends else transform, X.new_zeros(X.shape[-1]))
         self.shift, self.scale = shift[..., self.columns], scale[..., self.columns]
         if self.task_feature is None:
             labelled = None
@@ -87,16 +77,11 @@ class StockModel:
         affine = None if outcome is None else outcome_map(outcome, labelled, self.task_feature)
         zeros = self.X.new_zeros(len(self.tasks))
         self.offset, self.unit = (zeros + t for t in affine or (0.0, 1.0))
-        if is_ensemble(model) and self.X.ndim > 2:
-            self.X = self.X[..., 0, :, :]  # every member holds a copy
 
     def _part(self, model: Any, kind: type) -> Any:
         parts = [child for child in model.children() if isinstance(child, kind)]
         if len(parts) != 1:
-            raise ValueError(
-                f"{self.name} is not supported: it needs one {kind.__name__} module, "
-                f"but has {len(parts)}."
-            )
+            raise ValueError(f"The model has {len(parts)} {kind.__name__} modules, not one.")
         return parts[0]
 
     def _task_indices(self, X: Tensor) -> Tensor:
@@ -109,15 +94,6 @@ class StockModel:
         return torch.cat(
             [X[..., :column], labels.expand(X.shape[:-1])[..., None], X[..., column:]], -1
         )
-
-    def observe(self, X: Tensor) -> Functional:
-        """The values that candidates stand for: one output's if they have the task column."""
-        if self.task_feature is None or X.shape[-1] == len(self.columns):
-            return Evaluation(X)
-        matches = X[..., self.task_feature, None] == X.new_tensor(self.copy._output_tasks)
-        if not matches.any(-1).all():
-            raise ValueError(f"Tasks must be among the output_tasks {self.copy._output_tasks}.")
-        return Evaluation(X[..., self.columns], matches.long().argmax(-1, keepdim=True))
 
     def _observed(self, X: Tensor) -> Functional:
         """The functional of training inputs, in the kernel's coordinates."""
@@ -205,21 +181,31 @@ class StockModel:
         """The posterior in the user's units, at the hyperparameters of ``modules`` or the copy."""
         modules = self.copy if modules is None else modules
         prior = self._prior(modules)
-        observed = self._observed(self.copy.train_inputs[0].detach())
-        train = self.copy.train_inputs[0].double()
+        train, warping = self.copy.train_inputs[0].detach().double(), None
+        if self.bends:
+            own = modules is self.copy
+            transform = (
+                modules.input_transform if own else private_copy(modules, True).input_transform
+            )
+            warping = Warping.of(transform, self.X[0])
+            train = warping.forward(self.X).expand_as(train)
+        observed = self._observed(train)
         noise = self._added(modules.likelihood, train, prior(observed).prior_variance)
         inner = Conditioned(prior, Observation(observed, self._targets(), noise_covariance=noise))
         new_noise = self._new_noise(modules.likelihood, observed)
         units = self._per_value(self.unit, observed, prior.num_outputs).unsqueeze(-2)
         members = [
-            Member(inner, partial(self._lift, index), self.batched, units)
+            Member(inner, partial(self._lift, warping, index), self.batched, units)
             for index in np.ndindex(self.shift.shape[:-1])
         ]
         return Combination(members, len(self.columns), new_noise * self.unit**2, self.offset)
 
-    def _lift(self, index: tuple[int, ...], term: Term) -> Term:
+    def _lift(self, warping: Warping | None, index: tuple[int, ...], term: Term) -> Term:
         """A term in the kernel's coordinates, for the batch member ``index`` of the transform."""
-        atom, factor = term.atom.affine(self.shift[index], self.scale[index])
+        if warping is None:
+            atom, factor = term.atom.affine(self.shift[index], self.scale[index])
+        else:
+            atom, factor = warping(term.atom), self.scale.new_ones(())
         outputs = term.outputs(0)
         chosen = torch.zeros_like(self.shift[..., :1, None])
         chosen[index] = 1
@@ -258,10 +244,7 @@ class StockModel:
                 if not isinstance(self.copy, KroneckerMultiTaskGP):
                     agree = agree and _close(variance, marginal.variance, 1e-3 * scale**2 + 1e-10)
         if not agree:
-            raise ValueError(
-                f"{self.name} is not supported: its own predictions differ from those of its mean, "
-                "kernel and likelihood, so it does more than a plain exact GP."
-            )
+            raise ValueError("The model does more than a plain exact GP.")
 
     def _predict(self, X: Tensor) -> tuple[Tensor, Tensor]:
         """The model's own means and variances, outputs fastest."""
@@ -277,10 +260,3 @@ class StockModel:
 
 def _close(own: Tensor, ours: Tensor, tolerance: Tensor) -> bool:
     return own.shape[-1] == ours.shape[-1] and bool(((own - ours).abs() <= tolerance).all())
-
-
-def _detached_copy(model: Any) -> Any:
-    """``deepcopy``, which by itself refuses tensors that have a graph, as a fantasy's data do."""
-    held = [item for module in model.modules() for item in vars(module).values()]
-    tensors = tensors_in([*held, *model.buffers()])
-    return copy.deepcopy(model, {id(t): t.detach().clone() for t in tensors if not t.is_leaf})

@@ -1,4 +1,4 @@
-"""Read BoTorch's input and outcome transforms as affine maps, or refuse them by name."""
+"""Read BoTorch's transforms as affine maps. Any other raises a ``ValueError``."""
 
 from __future__ import annotations
 
@@ -29,10 +29,7 @@ def input_map(transform: Any, like: Tensor) -> tuple[Tensor, Tensor]:
     elif transform is not None and transform.transform_on_eval:
         name = type(transform).__name__
         if type(transform) not in (AffineInputTransform, Normalize, InputStandardize):
-            raise ValueError(
-                f"The input transform {name} is not supported: only affine ones such as Normalize "
-                "keep an integral exact. Put the transform into the measure instead."
-            )
+            raise ValueError(f"The input transform {name} is not affine.")
         offset, coefficient = (
             torch.atleast_2d(tensor).squeeze(-2).to(like)
             for tensor in torch.broadcast_tensors(transform.offset, transform.coefficient)
@@ -68,8 +65,4 @@ def outcome_map(
             step_offset, step_unit = outcome_map(step, tasks, task_feature)
             offset, unit = offset + unit * step_offset, unit * step_unit
         return offset, unit
-    raise ValueError(
-        f"The outcome transform {type(transform).__name__} is not supported: it is not affine, so "
-        "the model's integral is not Gaussian. Use Standardize, or for a positive integrand "
-        "pn.log_evidence."
-    )
+    raise ValueError(f"The outcome transform {type(transform).__name__} is not affine.")

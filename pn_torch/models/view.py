@@ -1,56 +1,108 @@
-"""Any supported model as a process: ours, the user's own exact GP, or a list of them."""
+"""Any model as a process: ours, the user's own, or a list of them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, cast
 
 import torch
 from botorch.models import ModelListGP
-from botorch.models.model import ModelList
+from botorch.models.approximate_gp import ApproximateGPyTorchModel
+from botorch.models.model import Model, ModelList
+from gpytorch.models import GP, ApproximateGP
 from torch import Tensor
+from torch.nn import Module
 
 from pn_torch.functionals import Evaluation, Functional, as_functional
-from pn_torch.gp.combination import side_by_side
+from pn_torch.gp.combination import Combination, side_by_side
 from pn_torch.gp.process import Marginal, Process
 from pn_torch.gp.tracked import Tracked
 from pn_torch.measures import MeasureLike
+from pn_torch.models.access import at_tasks, box_around, private_copy, raw_inputs
+from pn_torch.models.queried import Queried
 from pn_torch.models.stock import StockModel
+from pn_torch.models.variational import VariationalModel
 
 
-def as_process(model: Any) -> Process:
+def as_process(model: Any, dim: int | None = None) -> Process:
     """The model's posterior, frozen at its present hyperparameters. The model is not changed.
 
-    For an ensemble, the last batch dimension holds the members.
+    Exact and variational GPs are read part by part, which gives exact rules. Any other model, and
+    any whose own predictions contradict that reading, is asked for its posterior at points. For an
+    ensemble, the last batch dimension holds the members.
+
+    Args:
+        model: The model.
+        dim: Its number of inputs, which is needed only if it keeps no data.
     """
     if hasattr(model, "process"):
         return model.process()
     if isinstance(model, ModelList):
-        return side_by_side([as_process(member) for member in model.models])
-    stock = StockModel(model)
-    process = stock.process()
-    stock.check(process)
+        return side_by_side([as_process(member, dim) for member in model.models])
+    if not isinstance(model, Model | GP):
+        raise TypeError(f"Expected a BoTorch or GPyTorch model, but got {type(model).__name__}.")
+    try:
+        reading = _reading(model)
+        process = reading.process()
+        reading.check(process)
+    except (ValueError, RuntimeError):  # the latter if its parts do not even fit together
+        return Queried(private_copy(model), _typical_inputs(model, dim))
     return process
 
 
-def _live_process(model: Any) -> Process:
+def _reading(model: Any) -> StockModel | VariationalModel:
+    variational = isinstance(model, ApproximateGP | ApproximateGPyTorchModel)
+    return VariationalModel(model) if variational else StockModel(model)
+
+
+def _typical_inputs(model: Any, dim: int | None) -> Tensor:
+    """``n x d`` points at which the model can predict all its outputs; none if it keeps none."""
+    if (X := raw_inputs(model)) is not None:
+        return _inputs_of(default_observe(model)(X))
+    like = next(chain(model.parameters(), model.buffers()), torch.zeros(())).detach().double()
+    for module in model.modules():
+        if dim is None and getattr(module, "train_inputs", None):
+            dim = module.train_inputs[0].shape[-1]  # these may have been transformed
+    if dim is None:
+        raise ValueError(
+            f"{type(model).__name__} keeps no data, so give its number of inputs, dim."
+        )
+    return like.new_zeros(0 if hasattr(model, "posterior") else 1, dim)
+
+
+def _inputs_of(values: Functional) -> Tensor:
+    return next(values.terms()).atom.X.detach().flatten(end_dim=-2)
+
+
+def _live_process(model: Any, frozen: Process) -> Process:
+    """``frozen`` again, with a graph back to the model's parameters."""
     if hasattr(model, "live_process"):
         return model.live_process()
     if isinstance(model, ModelList):
-        return side_by_side([_live_process(member) for member in model.models])
-    return StockModel(model).process(model)
+        parts = zip(model.models, cast(Combination, frozen).members)
+        return side_by_side([_live_process(member, part.process) for member, part in parts])
+    if not isinstance(frozen, Queried):
+        return _reading(model).process(model)
+    if any(p.requires_grad for p in getattr(model, "input_transform", Module()).parameters()):
+        raise RuntimeError(
+            f"The posterior of this {type(model).__name__} has only a part of the gradient in the "
+            "parameters of its input transform. Call model.input_transform.requires_grad_(False)."
+        )
+    return Queried(private_copy(model, live=True), _typical_inputs(model, frozen.dim))
 
 
 def posterior_of(model: Any, functional: Functional | MeasureLike) -> Marginal:
-    """The posterior of a functional, or of an integral, under any supported model.
+    """The posterior of a functional, or of an integral, under any model.
 
     Returns:
         A distribution with ``mean``, ``variance``, ``covariance`` and ``rsample``, which is
         differentiable in the hyperparameters.
     """
-    process = Tracked(as_process(model), partial(_live_process, model), model.parameters())
-    return process(as_functional(functional))
+    functional = as_functional(functional)
+    frozen = as_process(model, functional.dim)
+    return Tracked(frozen, partial(_live_process, model, frozen), model.parameters())(functional)
 
 
 def join_outputs(models: Sequence[Any]) -> Any:
@@ -67,7 +119,9 @@ def default_observe(model: Any) -> Callable[[Tensor], Functional]:
     """The map from candidates to what evaluating them reveals."""
     if hasattr(model, "observe"):
         return model.observe
-    return StockModel(model).observe if hasattr(model, "_task_feature") else Evaluation
+    if not hasattr(model, "_task_feature"):
+        return Evaluation
+    return partial(at_tasks, model._task_feature, model._output_tasks, model.num_non_task_features)
 
 
 def training_data(model: Any) -> tuple[Tensor | None, Tensor | None]:
@@ -75,9 +129,22 @@ def training_data(model: Any) -> tuple[Tensor | None, Tensor | None]:
     if hasattr(model, "process"):
         return getattr(model, "train_X", None), getattr(model, "train_Y", None)
     if not isinstance(model, ModelList):
-        stock = StockModel(model)
-        return stock.X, stock.training_values()
+        try:
+            return raw_inputs(model), StockModel(model).training_values()
+        except (ValueError, RuntimeError):
+            return raw_inputs(model), None
     Xs, Ys = zip(*map(training_data, model.models))
     if all(X is not None and X.equal(Xs[0]) for X in Xs):
-        return Xs[0], torch.cat(Ys, dim=-1)
+        return Xs[0], None if any(Y is None for Y in Ys) else torch.cat(Ys, dim=-1)
     return None, None
+
+
+def region_of(model: Any) -> Tensor | None:
+    """The ``2 x d`` box around the model's data, if it has any."""
+    if hasattr(model, "region"):
+        return model.region()
+    if isinstance(model, ModelList):
+        boxes = [box for box in map(region_of, model.models) if box is not None]
+        return box_around(torch.cat(boxes)) if boxes else None
+    X = raw_inputs(model)
+    return None if X is None else box_around(_inputs_of(default_observe(model)(X)))

@@ -345,3 +345,19 @@ def test_draws_of_a_chain_bring_their_own_error():
         covered.append(bool(lower < 0 < upper))
     assert sum(covered) >= 35
     assert pn.integrate_model(model, pn.Empirical(draws)).stddev < 1e-5
+
+
+@pytest.mark.parametrize("nu", [0.5, 2.5, "rq"])
+def test_radial_kernels_are_exact_on_products_of_densities(nu):
+    kernel = gk.RQKernel(ard_num_dims=2) if nu == "rq" else gk.MaternKernel(nu, ard_num_dims=2)
+    kernel.double().lengthscale = torch.tensor([0.3, 1.1]).double()
+    # Densities that are uniform and normal, but do not say so, have the closed forms' values.
+    box, normal = scipy.stats.beta(1, 1, scale=2), scipy.stats.gennorm(2, scale=2**0.5)
+    hidden, known = pn.Product(box, normal), pn.Product(pn.Uniform(0, 2), pn.Gaussian(0, 1))
+    X = torch.tensor([[0.3, 0.2], [2.0, -1.0], [3.0, 4.0]]).double()
+    assert pn.embedding_method(kernel, hidden) == "1-D rule"
+    with torch.no_grad():
+        means = [pn.kernel_mean(kernel, measure, X) for measure in (hidden, known)]
+        variances = [pn.kernel_variance(kernel, measure) for measure in (hidden, known)]
+    torch.testing.assert_close(*means, rtol=0, atol=1e-10)
+    torch.testing.assert_close(*variances, rtol=0, atol=1e-10)

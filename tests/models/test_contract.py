@@ -2,9 +2,14 @@
 
 import pytest
 import torch
+from botorch.acquisition import qKnowledgeGradient
 from botorch.acquisition.objective import ScalarizedPosteriorTransform
+from botorch.acquisition.thompson_sampling import PathwiseThompsonSampling
+from botorch.generation import MaxPosteriorSampling
 from botorch.models import ModelListGP, SingleTaskGP
+from botorch.optim import optimize_acqf
 from botorch.sampling import SobolQMCNormalSampler
+from botorch.sampling.pathwise import draw_matheron_paths, get_matheron_path_model
 from gpytorch.kernels import RBFKernel
 from torch.testing import assert_close
 
@@ -108,3 +113,74 @@ def test_a_subset_of_the_outputs_keeps_what_the_others_say():
     assert_same(model.subset_output([0, 2]).posterior(PROBES), single.posterior(PROBES, [0, 2]))
     with pytest.raises(ValueError, match="3 outputs"):
         single.subset_output([3])
+
+
+def expectation(model):
+    return pn.IntegratedModel(model, pn.Uniform(0, 1), [1])
+
+
+def test_an_expectation_learns_from_values_of_f_and_of_itself():
+    model, every, x = expectation(gp(X, f(X)[:, 0])), torch.cat([X, NEW]), PROBES[:, :1]
+    direct = expectation(gp(every, f(every)[:, 0]))
+    assert_same(
+        model.condition_on_observations(NEW, f(NEW)[:, :1]).posterior(x), direct.posterior(x)
+    )
+    told = model.condition_on_observations(x[:1], torch.ones(1, 1)).posterior(x)
+    assert told.mean[0].item() == pytest.approx(1) and told.variance[0] < 1e-12
+    before, sampler = model.posterior(x), SobolQMCNormalSampler(torch.Size([256]), seed=0)
+    for points in (NEW, NEW[:, :1]):
+        after = model.fantasize(points, sampler).posterior(x)
+        assert after.mean.shape == (256, 4, 1) and (after.variance < before.variance).all()
+        assert_close(after.variance[0] + after.mean.var(0), before.variance, rtol=0.05, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:Optimization failed")
+def test_botorchs_own_policies_maximise_an_expectation():
+    nodes, line = SQUARE.sample(40, seed=0, method="sobol"), SQUARE.bounds[:, :1]
+    model = expectation(gp(nodes, -((nodes[:, 0] - nodes[:, 1] ** 2) ** 2)))
+    options = {"num_restarts": 2, "raw_samples": 16, "options": {"maxiter": 20}}
+    pair, _ = optimize_acqf(PathwiseThompsonSampling(model), line, 2, **options)
+    chosen = MaxPosteriorSampling(model)(torch.linspace(0, 1, 51).double()[:, None], 3)
+    assert (torch.cat([pair, chosen]) - 1 / 3).abs().max() < 0.1 and pair[0] != pair[1]
+    _, value = optimize_acqf(qKnowledgeGradient(model, 4), line, 1, **options)
+    assert value.item() == pytest.approx(-4 / 45, abs=5e-3)
+
+
+def rough(dim):
+    nodes = pn.Uniform([0] * dim, 1).sample(20, seed=0)
+    kernel = pn.kernels.ProductMaternKernel(1.5).double()
+    kernel.lengthscale = 0.6
+    return pn.FunctionalGP(nodes, nodes.sum(-1), covar_module=kernel)
+
+
+@pytest.mark.parametrize(
+    ("build", "dim"),
+    [
+        (lambda: gp(X, f(X)[:, 0]), 2),
+        (lambda: expectation(SingleTaskGP(X, f(X)[:, :1])), 1),
+        (lambda: pn.KroneckerGP(X, f(X)[:, :2], 0.01, [[1, 0.9], [0.9, 1]]), 2),
+        (lambda: ModelListGP(gp(X, f(X)[:, 0]), gp(X, f(X)[:, 1])), 2),
+        (lambda: pn.integrate_data(X, f(X)[:, 0], SQUARE).model, 2),
+        (lambda: rough(8), 8),
+    ],
+)
+def test_paths_have_the_posteriors_mean_and_covariance(build, dim):
+    model, points = build(), pn.Uniform([0] * dim, 1).sample(3, seed=5)
+    points = torch.cat([points, points + 0.05, points[:1] + 1])
+    paths = get_matheron_path_model(model, torch.Size([4000]))
+    draws, posterior = paths(points), model.posterior(points)
+    assert draws.shape == (4000, *posterior.mean.shape) and draws.equal(paths(points))
+    spread = posterior.variance.sqrt()
+    exact = ((posterior.rsample(torch.Size([4000])) - posterior.mean) / spread).flatten(1)
+    draws = ((draws - posterior.mean) / spread).flatten(1)
+    assert draws.mean(0).abs().max() < 0.07 and (draws.var(0) - 1).abs().max() < 0.1
+    assert (draws.T.cov() - exact.T.cov()).abs().max() < 0.2
+
+
+def test_paths_pass_through_the_data_and_have_gradients():
+    path = draw_matheron_paths(gp(X, f(X)[:, 0]), torch.Size([3]))
+    assert_close(path(X), f(X)[:, 0].expand(3, -1), rtol=0, atol=1e-5)
+    assert torch.autograd.gradcheck(path, PROBES.clone().requires_grad_(), eps=1e-4, atol=1e-2)
+    fantasies = gp(X, f(X)[:, 0]).fantasize(NEW, SobolQMCNormalSampler(torch.Size([5]), seed=0))
+    values = draw_matheron_paths(fantasies, torch.Size([3]))(NEW)
+    assert_close(values, fantasies.posterior(NEW).mean[..., 0].expand(3, -1, -1), rtol=0, atol=1e-5)

@@ -12,11 +12,10 @@ from botorch.models import (
     ModelListGP,
     MultiTaskGP,
     SingleTaskGP,
-    SingleTaskVariationalGP,
 )
 from botorch.models.map_saas import EnsembleMapSaasSingleTaskGP
 from botorch.models.robust_relevance_pursuit_model import RobustRelevancePursuitSingleTaskGP
-from botorch.models.transforms import Log, Normalize, Warp
+from botorch.models.transforms import Normalize
 from botorch.models.transforms.input import ChainedInputTransform, InputStandardize
 from botorch.models.transforms.outcome import StratifiedStandardize
 from botorch.optim import optimize_acqf
@@ -63,14 +62,14 @@ def robust(**options):
 
 
 class Plain(gpytorch.models.ExactGP):
-    def __init__(self, y, mean, kernel, likelihood, features=lambda x: x):
+    def __init__(self, y, mean, kernel, likelihood):
         super().__init__(X, y, likelihood)
-        self.trend, self.kernel, self.features = mean, kernel, features
+        self.trend, self.kernel = mean, kernel
         self.double()
 
     def forward(self, x):
         normal = MultivariateNormal if self.train_targets.ndim == 1 else MultitaskMultivariateNormal
-        return normal(self.trend(x), self.kernel(self.features(x)))
+        return normal(self.trend(x), self.kernel(x))
 
 
 BATCH_X, BATCH_Y = torch.stack([X, X.flip(0) * 0.9 + 0.1]), torch.stack([Y, 2 * Y])
@@ -134,7 +133,7 @@ def test_integral_is_that_of_the_models_own_posterior(name, training):
     model = perturbed(MODELS[name]()).train(training)
     before = copy.deepcopy(model.state_dict())
     result = pn.integrate_model(model, BOX)
-    assert model.training == training
+    assert model.training == training and result.method in ("closed form", "1-D rule")
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0, equal_nan=True)
 
     model.eval()
@@ -246,23 +245,6 @@ def test_a_float32_model_stays_float32():
     assert model.covar_module.raw_lengthscale.dtype == torch.float32
     own = WEIGHTS @ model.posterior(NODES.float()).mean.double()
     torch.testing.assert_close(result.mean, own, rtol=1e-5, atol=0)
-
-
-@pytest.mark.parametrize(
-    ("build", "name"),
-    [
-        (lambda: single(outcome_transform=Log()), "Log"),
-        (lambda: single(input_transform=Warp(2, [0], bounds=BOX.bounds)), "Warp"),
-        (lambda: SingleTaskVariationalGP(X, Y[:, :1]), "SingleTaskVariationalGP"),
-        (
-            lambda: Plain(Y[:, 0], ConstantMean(), RBFKernel(), GaussianLikelihood(), torch.tanh),
-            "Plain .* predictions differ",
-        ),
-    ],
-)
-def test_what_is_not_gaussian_is_refused_by_name(build, name):
-    with pytest.raises(ValueError, match=name):
-        pn.integrate_model(build(), BOX)
 
 
 def test_a_subclassed_kernel_and_a_custom_mean_are_discretised():

@@ -40,7 +40,7 @@ class DesignAcquisition(AcquisitionFunction):
     The model's hyperparameters and data are read once, here.
 
     Args:
-        model: A model of this package, or an exact BoTorch or GPyTorch GP.
+        model: Any model that :func:`~pn_torch.integrate_model` accepts.
         target: A functional, or a measure for its integral.
         loss: The loss over the target's components; squared error by default.
         observe: Maps ``[batch] x q x d`` points to the functional that is observed there, such as
@@ -80,7 +80,9 @@ class DesignAcquisition(AcquisitionFunction):
         self.loss, self.cost_model, self.noise = as_loss(loss), cost_model, noise
         self.observes_values = observe is None
         self.observe = default_observe(model) if observe is None else observe
-        process = Pooled(as_process(model)) if is_ensemble(model) else as_process(model)
+        target = as_functional(target)
+        process = as_process(model, target.dim)
+        process = Pooled(process) if is_ensemble(model) else process
         marginal = process(map_tensors(self._target(process, target), Tensor.detach))
         self._present = Belief(process, marginal, self._root())
         self.batch_shape = np.broadcast_shapes(
@@ -88,9 +90,9 @@ class DesignAcquisition(AcquisitionFunction):
         )
         self.set_X_pending(X_pending)
 
-    def _target(self, process: Process, target: Functional | MeasureLike) -> Functional:
+    def _target(self, process: Process, target: Functional) -> Functional:
         """The functional that the criterion is about."""
-        return as_functional(target)
+        return target
 
     def suggestions(self, count: int, seed: int) -> Tensor | None:
         """``count x d`` points that a search should try first, if the criterion knows of any."""
