@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -103,14 +103,18 @@ class Conditioned(Process):
         precision = self.solver.precision_diagonal()
         variances = 1 / precision.maximum(least)
         values = dual * variances * (precision > least)
-        matrix = self.solver.precision() if groups else None
-        for rows in groups or ():
-            assert matrix is not None
+        for rows, (residuals, covariance) in zip(groups or (), self.leave_groups_out(groups or ())):
+            values[..., rows] = residuals
+            variances[..., rows] = covariance.diagonal(dim1=-2, dim2=-1)
+        return Residuals(values, variances)
+
+    def leave_groups_out(self, groups: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each group of rows, the residuals of :meth:`leave_one_out` and their covariance."""
+        matrix, least = self.solver.precision(), _NO_PREDICTION / self._own_variance()
+        for rows in groups:
             block = matrix[..., rows, :][..., rows]
             inverse = torch.cholesky_inverse(cholesky(block, noise=least[rows], tries=MAX_TRIES))
-            values[..., rows] = (inverse @ dual[..., rows, None])[..., 0]
-            variances[..., rows] = inverse.diagonal(dim1=-2, dim2=-1)
-        return Residuals(values, variances)
+            yield (inverse @ self.fit.dual[..., rows, :])[..., 0], inverse
 
     def _own_variance(self) -> Tensor:
         """``[batch] x n`` variances of the observations, with their noise."""

@@ -30,7 +30,11 @@ class CalibratedGP(FunctionalGP):
 
     def calibrate(self, posterior: Posterior, output: int, known: KnownIntegral | None) -> None:
         """Stand for ``posterior`` while the hyperparameters keep their present values."""
-        self._belief = partial(Calibrated, posterior, output, self.train_X, known=known)
+        self.stand_for(partial(Calibrated, posterior, output, self.train_X, known=known))
+
+    def stand_for(self, belief: Callable[[Tensor, Process], Process]) -> None:
+        """Likewise for any ``belief``, made from the noise and the GP on the data so far."""
+        self._belief, self._last, self._cache = belief, len(self.observations) - 1, None
         self._fitted = self._hyperparameters(), self.train_X.device
 
     def _hyperparameters(self) -> Tensor:
@@ -39,7 +43,7 @@ class CalibratedGP(FunctionalGP):
 
     def _condition(self, process: Process, observation: Observation) -> Process:
         process = condition(process, observation)
-        if self._belief is None or self.training or observation is not self.observations[0]:
+        if not self._belief or self.training or observation is not self.observations[self._last]:
             return process
         (fitted, device), now = self._fitted, self._hyperparameters()
         same = fitted.shape == now.shape and fitted.allclose(now, rtol=1e-6, atol=1e-6)

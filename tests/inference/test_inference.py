@@ -6,13 +6,13 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from pn_torch.inference.averaging import CALIBRATIONS
+from pn_torch.inference.families import families
+from pn_torch.inference.rule import kappa
 from scipy import stats
 from torch.testing import assert_close
 
 import pn_torch as pn
-from pn_torch.inference.averaging import CALIBRATIONS
-from pn_torch.inference.families import families
-from pn_torch.inference.rule import kappa
 from pn_torch.methods.dense.nodes import default_nodes
 
 UNIT, SQUARE, problems = pn.Uniform(0, 1), pn.Uniform([0, 0], 1), pn.test_functions

@@ -1,7 +1,8 @@
 """``solve_pde`` against exact solutions and finite elements."""
 
 import copy
-from math import pi
+import pickle
+from math import inf, pi
 
 import numpy as np
 import pytest
@@ -13,8 +14,10 @@ from gpytorch.means import ZeroMean
 from skfem.helpers import dot, grad
 
 import pn_torch as pn
-from pn_torch.methods.pde.candidate import Candidate
+from pn_torch.inference.candidate import Hypothesis
+from pn_torch.methods.pde.allowance import Jackknife
 from pn_torch.methods.pde.collocation import Collocation
+from pn_torch.methods.pde.families import Radial
 from pn_torch.operators import Gradient, Identity, Laplacian, Partial
 
 LINE, SQUARE = pn.Uniform(0, 1), pn.Uniform([0, 0], [1, 1])
@@ -136,17 +139,19 @@ def test_a_jump_in_the_source_against_finite_elements(solved, f):
         assert error < largest * size and covered >= 0.9 and width < widest * size
 
 
-def test_the_band_holds_where_the_boundary_values_jump(solved):
+def test_the_band_holds_and_is_widest_where_the_boundary_values_jump(solved):
     corner = xy(lambda x, y: torch.atan2(y, x) * 2 / pi)
     model = pn.solve_pde(POISSON, 0, SQUARE, pn.Dirichlet(corner), nodes=solved.interior)
     assert score(model, corner)[1] >= 0.9
+    near, far = (score(model, corner, X)[2] for X in (PROBES / 5, 1 - PROBES / 5))
+    assert near > 2 * far
 
 
 def test_the_band_is_widened_where_the_likelihood_is_too_sure():
     kink = xy(lambda x, t: (x - t / 2 - 0.3).abs())
     conditions = [pn.Initial(kink, time=1), pn.Dirichlet(kink, on=(0, "lower"))]
     model = pn.solve_pde(dy + dx / 2, 0, SQUARE, conditions, 50)
-    assert score(model, kink)[1] >= 0.9
+    assert score(model, kink)[1] >= 0.95
     model.covar_module.outputscale = model.covar_module.outputscale / model.inflation**2
     assert score(model, kink)[1] < 0.9
 
@@ -155,15 +160,41 @@ def test_the_jackknife_is_that_of_leaving_nodes_out():
     ticks = torch.tensor([0.2, 0.5, 0.8], dtype=torch.float64)
     edge, grid = pn.boundary_of(SQUARE).sample(12, 0, "sobol"), torch.cartesian_prod(ticks, ticks)
     functional = pn.Functional.stack(pn.Evaluation(edge), POISSON.at(grid))
-    data = Collocation(functional, torch.randn(21).double(), SQUARE.bounds, PROBES[:4])
-    kernel = RBFKernel().double().initialize(lengthscale=0.15)
-    whole, rows = Candidate(data, kernel), torch.arange(21)
+    values = torch.cat([0 * edge[:, :1], (grid[:, :1] == 0.5).double()])
+    data = Collocation(functional, values, bounds=SQUARE.bounds, probes=PROBES)
+    family, rows, points = Radial(data, inf), torch.arange(21), pn.Evaluation(PROBES[:4] / 2 + 0.25)
+
+    def given(data):
+        return Hypothesis(family, data)(torch.tensor([0.12, 0.3]).double().log())
+
+    def mean(data):
+        return given(data)(points).mean[0] * family.warp(data.Y).unit
+
+    def changes(groups):
+        return sum((mean(data.select(~torch.isin(rows, out))) - mean(data)) ** 2 for out in groups)
+
     lines = [[12 + torch.arange(9)[grid[:, i] == tick] for tick in ticks] for i in range(2)]
-    checks = zip([rows[:, None], *lines], [1, 1 / 2, 1 / 2], whole.jackknives(), strict=True)
-    for groups, share, found in checks:
-        parts = (Candidate(data.select(~torch.isin(rows, out)), kernel) for out in groups)
-        expected = sum((part.solution.mean - whole.solution.mean) ** 2 for part in parts)
-        torch.testing.assert_close(found, share * expected)
+    expected = torch.stack([changes(rows[:, None]), *(changes(own) / 2 for own in lines)])
+    assert expected.argmax(0).any()
+    found = Jackknife(given(data)).variance(given(data)(points)) * family.warp(data.Y).unit ** 2
+    torch.testing.assert_close(found, expected.amax(0))
+
+
+def test_predictions_paths_and_the_model_share_one_band():
+    def step(X):
+        return (X[:, 0] > 0.8).double()
+
+    model, X = pn.solve_pde(POISSON, step, LINE, pn.Dirichlet(0), 16), PROBES[:40, :1]
+    band, own = model.predict(X), model.posterior(X)
+    assert band.mean.shape == band.stddev.shape == band.interval()[0].shape == (40, 1)
+    torch.testing.assert_close((band.mean, band.variance), (own.mean, own.variance))
+    z = (model.paths(X, 2000, seed=1) - band.mean) / band.stddev
+    assert z.mean(0).abs().max() < 0.1 and (z.std(0) - 1).abs().max() < 0.1
+    assert model.predict([0.0, 1.0]).stddev.max() < 1e-3 * band.stddev.max()
+    assert pickle.loads(pickle.dumps(model)).predict(X).stddev.equal(band.stddev)
+    more = model.condition(pn.Evaluation([0.5]), [0.01]).predict([0.5])
+    assert more.mean.item() == pytest.approx(0.01) and more.stddev < 1e-3 * band.stddev.max()
+    assert pn.optimal_design(pn.qBPN(model, LINE, observe=POISSON.at), LINE, 2).shape == (2, 1)
 
 
 def test_own_points_on_a_disc_with_a_robin_condition():

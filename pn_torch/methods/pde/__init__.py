@@ -2,7 +2,8 @@
 
 from pn_torch.methods.pde.conditions import Condition, Dirichlet, Initial, Neumann, Robin
 from pn_torch.methods.pde.nodes import boundary_of
-from pn_torch.methods.pde.solve import PDESolution, solve_pde
+from pn_torch.methods.pde.solution import PDESolution
+from pn_torch.methods.pde.solve import solve_pde
 
 __all__ = [
     "Condition",

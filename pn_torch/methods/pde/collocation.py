@@ -12,22 +12,30 @@ from torch import Tensor
 
 from pn_torch.functionals import Atom, Block, Evaluation, Functional, Term
 from pn_torch.gp.repeats import first_equal
-from pn_torch.tensors import EPS
+from pn_torch.inference.data import Data
+from pn_torch.tensors import EPS, map_tensors
 
 
-@dataclass(frozen=True, eq=False)
-class Collocation:
-    """The observed ``values`` of ``functional``, whose last block is the equation.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Collocation(Data):
+    """The ``N x 1`` observed values ``Y`` of ``functional``, whose last block is the equation.
 
     Attributes:
         bounds: A ``2 x d`` box around the nodes.
         probes: Points that fill the domain evenly.
     """
 
-    functional: Functional
-    values: Tensor
     bounds: Tensor
     probes: Tensor
+
+    @property
+    def values(self) -> Tensor:
+        return self.Y[:, 0]
+
+    @property
+    def order(self) -> int:
+        """The highest order of a derivative in any row."""
+        return max(sum(term.atom.order) for term in self.functional.terms())
 
     @property
     def sizes(self) -> list[int]:
@@ -76,11 +84,16 @@ class Collocation:
         )
         return found[:, 0].detach()
 
+    def detached(self) -> Collocation:
+        """The same rows with no graph."""
+        functional = map_tensors(self.functional, Tensor.detach)
+        return replace(self, functional=functional, Y=self.Y.detach())
+
     def select(self, keep: Tensor) -> Collocation:
         """The rows that the mask ``keep`` flags."""
         parts = zip(self.functional.blocks, keep.split(self.sizes))
         functional = Functional([_select(block, rows) for block, rows in parts if rows.any()])
-        return replace(self, functional=functional, values=self.values[keep])
+        return replace(self, functional=functional, Y=self.Y[keep])
 
     def thinned(self, size: int) -> Collocation:
         """About ``size`` rows: a fixed random share of each block, and all of a small one."""

@@ -15,28 +15,14 @@ from pn_torch.functionals import Functional
 from pn_torch.measures import Empirical, Measure, MeasureLike, Uniform
 from pn_torch.methods.pde.collocation import Collocation
 from pn_torch.methods.pde.conditions import Condition, sides_of
-from pn_torch.methods.pde.fit import fit
+from pn_torch.methods.pde.inference import solved
 from pn_torch.methods.pde.nodes import METHODS, as_box, design_kernel, on_sides, place
-from pn_torch.models import FunctionalGP
+from pn_torch.methods.pde.solution import PDESolution
 from pn_torch.operators import Field, Operator, field_at
 from pn_torch.tensors import ArrayLike, as_count, as_points, as_tensor, map_tensors
 
 #: The most nodes. Time grows with their cube, and memory with their square times the terms.
 MAX_NODES = 4000
-
-
-class PDESolution(FunctionalGP):
-    """The belief about a PDE's solution that :func:`solve_pde` returns: a BoTorch model.
-
-    Attributes:
-        interior: The ``n x d`` nodes at which the equation holds.
-        boundary: The nodes at which the conditions hold, one condition after another.
-        inflation: The factor, 1 or more, by which the check of the fit has widened the band.
-    """
-
-    interior: Tensor
-    boundary: Tensor
-    inflation: float
 
 
 @any_grad_mode
@@ -55,8 +41,8 @@ def solve_pde(
 ) -> PDESolution:
     """Solve ``operator u = rhs`` by conditioning a Gaussian process on it at a few nodes.
 
-    The kernel is chosen and fitted on those nodes alone. Its scale is then raised until the band
-    also covers what leaving out single nodes would change. The method is that of Oates et al.,
+    The kernel is chosen and fitted on those nodes alone. The band is then widened wherever
+    leaving out single nodes would change more. The method is that of Oates et al.,
     *Optimality Criteria for Probabilistic Numerical Methods*, Section 4.2.
 
     Args:
@@ -129,12 +115,10 @@ def solve_pde(
         probes = interior[:: 1 + n // 512]
     else:
         bounds, probes = box.bounds, box.sample(256, seed, "sobol")
-    data, inflation = Collocation(functional, values, bounds, probes).without_repeats(), 1.0
-    if covar_module is None:
-        covar_module, mean_module, inflation = fit(data, order)
-    prior = PDESolution(interior[:0], [], covar_module=covar_module, mean_module=mean_module)
-    prior.interior, prior.boundary, prior.inflation = interior, torch.cat(points), inflation
-    return prior.condition(data.functional, data.values).eval()
+    data = Collocation(functional, values[:, None], bounds=bounds, probes=probes).without_repeats()
+    solution = solved(data, covar_module, mean_module)
+    solution.interior, solution.boundary = interior, torch.cat(points)
+    return solution
 
 
 def _domain(

@@ -1,0 +1,87 @@
+"""How wrong a PDE's solution may be, for any functional of it.
+
+Leaving out row i would change the functional by w_i r_i, for its weight w_i and the row's
+leave-one-out residual r_i. The kernel's own error is scaled, for each functional by itself, until
+its variance has grown by the sum of their squares. So the band widens where, and for what, the
+rows that the model predicts badly matter. It still vanishes at the nodes of a Dirichlet condition.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pn_torch.functionals import Evaluation, Functional
+from pn_torch.gp.conditioned import ConditionedMarginal
+from pn_torch.inference.candidate import Candidate
+from pn_torch.inference.family import Family
+from pn_torch.inference.posterior import Error, Fitted
+from pn_torch.methods.pde.tuning import TUNING
+from pn_torch.tensors import TINY
+
+
+def influence(candidate: Candidate, marginal: ConditionedMarginal) -> Tensor:
+    """``[batch] x t x N`` squared weights on the rows, each with a limited leverage."""
+    most = TUNING.leverage * marginal.model_variance.unsqueeze(-1) / candidate.left_out.variances
+    return marginal.weights.square().minimum(most)
+
+
+class Jackknife:
+    """The changes that leaving out rows would make to one candidate."""
+
+    def __init__(self, candidate: Candidate) -> None:
+        data: Any = candidate.hypothesis.data
+        self.candidate = candidate
+        self.lines = [
+            list(zip(lines, candidate.process.leave_groups_out(lines))) for lines in data.lines()
+        ]
+
+    def variance(self, marginal: ConditionedMarginal) -> Tensor:
+        """The ``[batch] x t`` sums of the squared changes, one for each row.
+
+        On a grid, the nodes of a line vouch for each other and share their errors, so then whole
+        lines are left out too, in each direction. That doubles a gap, so half the sum counts.
+        """
+        weights, most = marginal.weights, TUNING.leverage * marginal.model_variance
+        largest = influence(self.candidate, marginal) @ self.candidate.left_out.values[0].square()
+        for lines in self.lines:
+            total = torch.zeros_like(most)
+            for rows, (residuals, covariance) in lines:
+                own = weights[..., rows]
+                expected = (own @ covariance * own).sum(-1)
+                total = total + (own @ residuals[0]).square() * most / expected.maximum(most)
+            largest = largest.maximum(total / 2)
+        return largest
+
+
+class Doubt:
+    """The errors of a fit to collocation data, in the units of its process.
+
+    Args:
+        fitted: The fit.
+        says: How much each other member's family counts, from 0 to 1.
+    """
+
+    def __init__(self, fitted: Fitted, says: Mapping[Family, Tensor]) -> None:
+        data: Any = fitted.data
+        self.jackknife, probes = Jackknife(fitted.best), Evaluation(data.probes)
+        self.rivals = [(says[rival.family], rival) for rival, _ in fitted.members[1:]]
+        # A small residual may be luck, so what is typical of any good kernel counts everywhere.
+        doubts = [say * Jackknife(rival).variance(rival(probes)) for say, rival in self.rivals]
+        own = fitted.best(probes)
+        doubt = torch.stack([self.jackknife.variance(own), *doubts]).amax(0)
+        share = TUNING.typical_on_grid if self.jackknife.lines else TUNING.typical
+        self.factor = (1 + TUNING.few / data.sizes[-1]) ** 2
+        self.scale = fitted.best.scale + share * self.factor * (doubt / own.model_variance).median()
+
+    def at(self, functional: Functional, best: ConditionedMarginal) -> list[Error]:
+        local = self.factor * self.jackknife.variance(best) / best.model_variance.clamp_min(TINY)
+        errors = [Error((self.scale + local).sqrt(), best)]
+        # A bias that all rows share hides from a jackknife, but not from a rival.
+        for say, rival in self.rivals:
+            gap = (rival(functional).mean - best.mean).reshape(local.shape)
+            errors.append(Error(say.sqrt() * gap))
+        return errors

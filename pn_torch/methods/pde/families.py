@@ -1,0 +1,102 @@
+"""The priors that a PDE's fit chooses among."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from gpytorch.kernels import Kernel, RBFKernel
+from torch import Tensor
+
+from pn_torch.gp.means import PolynomialMean
+from pn_torch.gp.prior import Prior
+from pn_torch.inference.family import Family
+from pn_torch.inference.warps import Warp
+from pn_torch.kernels import RadialMaternKernel
+from pn_torch.kernels.matern import MATERN_POLYNOMIALS
+from pn_torch.methods.pde.collocation import Collocation
+from pn_torch.methods.pde.nodes import spacing
+from pn_torch.methods.pde.tuning import TUNING
+from pn_torch.models.hyperparameters import log_normal, log_scale
+
+
+class Radial(Family):
+    """A Matérn kernel, or RBF beyond the smoothest, with an unknown polynomial mean of ``degree``.
+
+    theta holds the logarithms of the ``d`` lengthscales over the widths of the box.
+    """
+
+    def __init__(self, data: Collocation, nu: float, degree: int = 0) -> None:
+        self.nu = nu if nu in MATERN_POLYNOMIALS else math.inf
+        self.kind = "RBF" if math.isinf(self.nu) else f"Matérn {nu}"
+        self.name = f"{self.kind}, degree {degree}"
+        self.widths, self.mean = data.widths, PolynomialMean(degree, data.bounds)
+        self.root = torch.full_like(self.widths, TUNING.prior_width).diag()
+        self.shortest = _shortest(data, self.nu)
+        self.bounds = self.shortest, math.log(TUNING.longest)
+
+    def lengthscale(self, theta: Tensor) -> Tensor:
+        return self.widths * theta.exp()
+
+    def process(self, theta: Tensor) -> Prior:
+        kernel = self._kernel(lengthscale_constraint=log_scale())
+        del kernel.raw_lengthscale  # a parameter would cut the graph
+        kernel.raw_lengthscale = self.lengthscale(theta).log().unsqueeze(0)
+        return Prior(kernel, self.mean, len(self.widths), theta.new_zeros(1))
+
+    def module(self, theta: Tensor) -> Kernel:
+        """The kernel as an ordinary module, which can be fitted further."""
+        kernel = self._kernel(**log_normal("lengthscale", self.widths, TUNING.prior_width))
+        return kernel.to(theta).initialize(lengthscale=self.lengthscale(theta))
+
+    def _kernel(self, **options: Any) -> Kernel:
+        options["ard_num_dims"] = len(self.widths)
+        smooth = math.isinf(self.nu)
+        return RBFKernel(**options) if smooth else RadialMaternKernel(self.nu, **options)
+
+    def warp(self, Y: Tensor) -> Warp:
+        return Warp(Y, centered=False)
+
+    def starts(self, best: tuple[Family, Tensor] | None) -> Tensor:
+        steps = torch.linspace(self.shortest, math.log(TUNING.longest), TUNING.starts + 2)
+        return steps[1:-1, None].to(self.widths).expand(-1, len(self.widths))
+
+
+class Reference(Radial):
+    """A stable kernel with nothing to fit. It measures how much each row matters."""
+
+    def __init__(self, data: Collocation) -> None:
+        super().__init__(data, data.order + 1.5)
+        self.name = self.kind = "reference"
+        self.root = self.root[:0, :0]
+
+    def lengthscale(self, theta: Tensor) -> Tensor:
+        return self.widths * math.exp(self.shortest + TUNING.reference)
+
+    def starts(self, best: tuple[Family, Tensor] | None) -> Tensor:
+        return self.root.new_zeros(1, 0)
+
+
+def families(data: Collocation) -> list[Radial]:
+    """The reference, Matérn kernels that are just smooth enough, and RBF; last with a polynomial.
+
+    A very smooth solution is limited by rounding, in proportion to the kernel's scale. A polynomial
+    mean takes most of that scale away.
+    """
+    nus = [nu for nu in (data.order + 0.5, data.order + 2.5) if nu in MATERN_POLYNOMIALS]
+    dim, most = len(data.widths), min(len(data.Y), TUNING.searched) / TUNING.rows_per_coefficient
+    degree = sum(math.comb(dim + p, p) <= most for p in range(1, TUNING.degree + 1))
+    plain = [Radial(data, nu) for nu in (*nus, math.inf)]
+    return [Reference(data), *plain, Radial(data, math.inf, degree)]
+
+
+def _shortest(data: Collocation, nu: float) -> float:
+    """The least theta. Below it, wiggles between the nodes can satisfy the equation.
+
+    For a Matérn kernel, the spectral mass of the right-hand side at the spacing h of the nodes is
+    (h / l)^a with a = 2 (nu - order) + d. It must stay below the mass l^(2 order) of a trend.
+    """
+    spare, dim, (least, more) = nu - data.order, len(data.widths), TUNING.shortest
+    power = 1 / (1 + 2 * data.order / (2 * spare + dim))
+    return math.log((least + more / spare) * spacing(data.sizes[-1], dim) ** power)

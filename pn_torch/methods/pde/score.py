@@ -1,0 +1,82 @@
+"""How a prior is judged on collocation data.
+
+The marginal likelihood alone is a poor guide here. It counts all rows alike, whatever they do to
+the solution, and it is easily flattered by a right-hand side or boundary values that are constant.
+So a kernel is also judged by its leave-one-out residuals, weighted by their effect on the solution.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pn_torch.functionals import Evaluation
+from pn_torch.inference.average import Member
+from pn_torch.inference.candidate import Candidate, Hypothesis, marginal_likelihood
+from pn_torch.methods.pde.allowance import influence
+from pn_torch.methods.pde.collocation import Collocation
+from pn_torch.methods.pde.families import Reference
+from pn_torch.methods.pde.tuning import TUNING
+from pn_torch.tensors import EPS, TINY
+
+
+class Judge:
+    """Scores candidates on ``data`` and on its ``parts``, each by one yardstick for all."""
+
+    def __init__(self, *parts: Collocation) -> None:
+        self.yardsticks = {data: _yardstick(data) for data in set(parts)}
+
+    def __call__(self, candidate: Candidate) -> Tensor:
+        """The log posterior per row, less :meth:`error`."""
+        data: Any = candidate.hypothesis.data
+        score = marginal_likelihood(candidate) / len(data.Y) - self.error(candidate)
+        if not (len(candidate.theta) and any(data.lines())):
+            return score
+        # On a grid, a kernel that ignores an input would count each line's values as many.
+        stretch = (candidate.theta.max() - candidate.theta.min()).exp() / TUNING.anisotropy
+        return score - (stretch**16).log1p()
+
+    def error(self, candidate: Candidate) -> Tensor:
+        """The log of the solution's error as the residuals suggest it, plus two steep penalties."""
+        data: Any = candidate.hypothesis.data
+        (importance, variance), process = self.yardsticks[data], candidate.process
+        # A kernel that is far too smooth can pass the data off as its own rounding errors.
+        jitter = EPS * len(importance) * process.observed.prior_variance
+        ignored = importance @ (jitter * process.fit.dual[0, :, 0]).square() / variance
+        # One that is too short, even in one input, satisfies the equation at the nodes by wiggles.
+        points, rows, truth = data.trial
+        found = process(Evaluation(points)).weights @ rows
+        missed = (found - truth).square().mean() / truth.var()
+        penalty = ((ignored / TUNING.interpolation**2) ** 2).log1p()
+        penalty = penalty + ((missed / TUNING.consistency**2) ** 4).log1p()
+        return (importance @ candidate.left_out.values[0].square() + TINY).log() / 2 + penalty
+
+    def choose(self, candidates: Sequence[Candidate], scores: Tensor) -> list[Member]:
+        """The best candidate, then the rivals that do nearly as well. They have no share."""
+        errors = torch.stack([self.error(candidate) for candidate in candidates])
+        families: list[Any] = [candidate.family for candidate in candidates]
+        # Likelihoods under different unknown means do not compare, so a polynomial has no score.
+        plain = scores.new_tensor([not family.mean.degree for family in families]).bool()
+        scores = scores[:, 0].where(plain, -math.inf)
+        best = int(scores.argmax())
+        if not plain[-1] and errors[-1] < errors[best]:
+            solver = candidates[-1].process.solver
+            determined = solver.dof == len(solver.basis) - solver.basis.shape[-1]
+            best = len(candidates) - 1 if determined else best
+        gaps = (errors - errors[best]).maximum(scores.max() - scores - TUNING.decisive)
+        says = (-gaps.clamp_min(0).square()).exp()
+        rivals = [i for i in range(len(says)) if i != best and says[i] > 1e-3]
+        self.says = {families[i]: says[i] for i in rivals}
+        return [Member(candidates[i], scores.new_full((1,), i == best)) for i in (best, *rivals)]
+
+
+def _yardstick(data: Collocation) -> tuple[Tensor, Tensor]:
+    """How much each row matters to the solution, and how much the solution varies."""
+    reference = Hypothesis(Reference(data), data)(data.Y.new_zeros(0))
+    solution = reference(Evaluation(data.probes))
+    variance = solution.mean.var() + (1e6 * EPS * solution.mean.norm()).square() + TINY / EPS**2
+    return influence(reference, solution).mean(0), variance
