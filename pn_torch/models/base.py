@@ -66,6 +66,10 @@ class ProcessModel(Model, FantasizeMixin):
         process = self.process()
         return box_around(process.noise.new_zeros(0, process.dim))
 
+    def for_draws(self) -> tuple[Process, int]:
+        """The process whose covariance paths follow, and how many values one of its own sums."""
+        return self.process(), 1
+
     def _tracked(self) -> Process:
         return Tracked(self.process(), self.live_process, self.parameters())
 

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from botorch.utils.transforms import is_ensemble
 from torch import Tensor
 
-from pn_torch.functionals import Atom, Term
+from pn_torch.embeddings import Method
+from pn_torch.functionals import Atom, Evaluation, Term
 from pn_torch.gp.combination import Combination, Member
 from pn_torch.gp.process import Process
-from pn_torch.measures import Measure, MeasureLike, Product, as_measure
+from pn_torch.measures import Empirical, Measure, MeasureLike, Product, as_measure
 from pn_torch.models.access import batch_shape_of
 from pn_torch.models.base import FrozenModel, ProcessModel
 from pn_torch.models.view import as_process, default_observe, region_of
 from pn_torch.tensors import as_points
+
+# Where an integral over w would cost as much as many values, this many points stand for w, or
+# twice as many in several dimensions. A finite w of up to `_MOST_POINTS` is summed exactly.
+_RULE, _MOST_POINTS = 32, 128
 
 
 def split_inputs(
@@ -30,6 +36,17 @@ def split_inputs(
             f"dims must name {measure.dim} different inputs out of {dim}, but is {dims}."
         )
     return covered, kept
+
+
+def cheap_rule(measure: Measure, method: Method, seed: int = 0) -> Measure:
+    """The normalised ``measure``, or a few points in its place if its own rule is a long sum."""
+    if isinstance(measure, Empirical):
+        if len(measure.points) <= _MOST_POINTS:
+            return Empirical(measure.points, measure.weights)
+        return Empirical(measure.sample(_MOST_POINTS, seed, "sobol"))
+    if method in (Method.CLOSED_FORM, Method.LINE_RULE):
+        return measure.normalized()
+    return Empirical(measure.sample(_RULE * min(measure.dim, 2), seed, "sobol"))
 
 
 class IntegratedModel(ProcessModel):
@@ -86,12 +103,15 @@ class IntegratedModel(ProcessModel):
             return super().fantasize(X, *args, **kwargs)
         return IntegratedModel(self._full.fantasize(X, *args, **kwargs), self.measure, self.dims)
 
-    def _lift(self, term: Term) -> Term:
+    def for_draws(self) -> tuple[Process, int]:
+        rule = cheap_rule(self.measure, self.process()(Evaluation(self.region()[:1])).method)
+        return self._over(rule), len(rule.points) if isinstance(rule, Empirical) else 1
+
+    def _lift(self, measure: Measure, term: Term) -> Term:
         atom, dim = term.atom, len(self._kept) + len(self.dims)
         X = atom.X.new_zeros(*atom.X.shape[:-1], dim)
         X[..., self._kept] = atom.X
         orders = dict(zip(self._kept, atom.order))
-        measure = self.measure.normalized()
         lifted = Atom(
             X,
             tuple(orders.get(i, 0) for i in range(dim)),
@@ -102,5 +122,10 @@ class IntegratedModel(ProcessModel):
 
     def process(self) -> Process:
         """The posterior of g."""
+        return self._over(self.measure.normalized())
+
+    def _over(self, measure: Measure) -> Process:
         full = self._full.process()
-        return Combination([Member(full, self._lift)], len(self._kept), full.noise)
+        return Combination(
+            [Member(full, partial(self._lift, measure))], len(self._kept), full.noise
+        )

@@ -20,8 +20,8 @@ from pn_torch.measures import Uniform
 from pn_torch.models.base import ProcessModel
 from pn_torch.tensors import TINY, as_points
 
-# A draw is exact at this many points, or at fewer if it would have more than `_VALUES` values.
-_ANCHORS, _VALUES = 256, 2048
+# A draw is exact at this many points, or at fewer if they rest on more than `_VALUES` values.
+_ANCHORS, _VALUES = 256, 3072
 
 # Random Fourier features of what the anchors leave open, and points that measure its lengthscales.
 _FEATURES, _PROBES = 256, 16
@@ -41,12 +41,13 @@ class ProcessPaths(SamplePath):
 
     def __init__(self, model: ProcessModel, sample_shape: torch.Size) -> None:
         super().__init__()
-        self.process, self.observe = model.process(), model.observe
+        self.center, self.observe = model.process(), model.observe
+        self.process, summed = model.for_draws()
         self.is_ensemble, self.ensemble_as_batch = model._is_ensemble, False
         m, (lower, upper) = self.process.num_outputs, model.region()
         widths = torch.where(upper > lower, upper - lower, 1.0)
         unit = Uniform(torch.zeros_like(lower), torch.ones_like(upper))
-        count = max(min(_ANCHORS, _VALUES // m), 2)
+        count = max(min(_ANCHORS, _VALUES // (m * summed)), 2)
         with torch.no_grad():
             self.anchors = self.process(Evaluation(lower + widths * unit.sample(count, 0, "sobol")))
             check_proper(self.anchors.model_variance)
@@ -109,7 +110,8 @@ class ProcessPaths(SamplePath):
         phases = next(functional.terms()).atom.X @ self.frequencies
         field = _times(torch.cat([phases.cos(), phases.sin()], -1), self.amplitudes)
         shape = X.shape[-2], -1
-        carried = (marginal.mean + _times(loadings, self.weights).squeeze(-1)).unflatten(-1, shape)
+        mean = self.center(functional).mean
+        carried = (mean + _times(loadings, self.weights).squeeze(-1)).unflatten(-1, shape)
         values = carried + missing.sqrt().unflatten(-1, shape) * field[..., : carried.shape[-1]]
         return values.mT if several else values.squeeze(-1)
 

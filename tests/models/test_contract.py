@@ -161,6 +161,7 @@ def rough(dim):
         (lambda: pn.KroneckerGP(X, f(X)[:, :2], 0.01, [[1, 0.9], [0.9, 1]]), 2),
         (lambda: ModelListGP(gp(X, f(X)[:, 0]), gp(X, f(X)[:, 1])), 2),
         (lambda: pn.integrate_data(X, f(X)[:, 0], SQUARE).model, 2),
+        (lambda: expectation(pn.integrate_data(X, (9 * X).sin().sum(-1), SQUARE).model), 1),
         (lambda: rough(8), 8),
     ],
 )

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from pn_torch.design.acquisition.base import DesignAcquisition
 from pn_torch.design.acquisition.classical import qUncertaintySampling
+from pn_torch.functionals import Functional, Term
 from pn_torch.gp.process import ROUNDING_FLOOR
 from pn_torch.losses import weigh
 from pn_torch.tensors import EPS, TINY
+
+# The host looks at the gains only this often, since on a GPU each look is a wait.
+_STEPS_PER_READ = 32
 
 
 def has_rank_one_updates(acqf: object, pool: Tensor) -> bool:
@@ -36,20 +43,39 @@ def rank_one_greedy(acqf: DesignAcquisition, pool: Tensor, n: int) -> Tensor:
     rounding = 4 * EPS * max(n, 32) * marginal.prior_variance + TINY
     variances = marginal.cross(None) + noise + rounding
     price = torch.ones_like(variances) if acqf.cost_model is None else 1 / acqf.cost(pool)
-    left, floor = belief.variances.sum().item(), ROUNDING_FLOOR * belief.scale.sum().item()
-    factor, chosen = pool.new_empty(n, len(pool)), []
+    left, floor = belief.variances.sum(), ROUNDING_FLOOR * belief.scale.sum()
+    factor, chosen, gains = pool.new_empty(n, len(pool)), [], list[Tensor]()
+
+    def useful() -> int:
+        """How many of the steps so far came before the first that gained nothing."""
+        gain = torch.cat(gains)
+        return int(((gain > EPS * floor) & (left - gain.cumsum(0) + gain > floor)).cumprod(0).sum())
+
     for step in range(n):
-        gains = cross.square().sum(0).div_(variances)
-        best = int(gains.mul(price).argmax())
-        gain = gains[best].item()
-        if left <= floor or not gain > EPS * floor or not price[best]:
+        if step and not step % _STEPS_PER_READ and useful() < step:
             break
-        chosen.append(best)
-        column = belief.process(acqf.observe(pool[best : best + 1])).cross(marginal)[0]
-        pivot = variances[best].sqrt()
-        column = torch.addmv(column, factor[:step].mT, factor[:step, best], alpha=-1)
-        column = torch.div(column, pivot, out=factor[step])
-        cross.addr_(cross[:, best] / pivot, column, alpha=-1)
-        variances = torch.maximum(variances.addcmul_(column, column, value=-1), rounding)
-        left, price[best] = left - gain, 0
-    return torch.cat([pool[chosen], pool[price > 0][: n - len(chosen)]])
+        falls = cross.square().sum(0).div_(variances)
+        chosen.append(best := falls.mul(price).argmax(0, keepdim=True))
+        gains.append(falls[best] * price[best].sign())
+        column = belief.process(_rows(seen.functional, best)).cross(marginal)[0]
+        pivot = variances[best].rsqrt()
+        column = torch.addmv(column, factor[:step].mT, factor[:step, best][:, 0], alpha=-1)
+        column = torch.mul(column, pivot, out=factor[step])
+        cross.addr_(cross[:, best][:, 0] * pivot, column, alpha=-1)
+        variances.addcmul_(column, column, value=-1).clamp_(min=rounding)
+        price.index_fill_(0, best, 0)
+    rows = torch.cat(chosen)[: useful()] if n else pool.new_zeros(0, dtype=torch.long)
+    unused = torch.ones_like(price, dtype=torch.bool).index_fill_(0, rows, False)
+    return torch.cat([pool[rows], pool[unused][: n - len(rows)]])
+
+
+def _rows(functional: Functional, rows: Tensor) -> Functional:
+    """A functional of one block at some of its points, without the checks of a new one."""
+
+    def cut(value: Any) -> Any:
+        per_point = isinstance(value, Tensor) and value.ndim > 1 and value.shape[-2] > 1
+        return value[..., rows, :] if per_point else value
+
+    return functional.map(
+        lambda t: Term(replace(t.atom, X=cut(t.atom.X)), cut(t.output), cut(t.coefficient))
+    )

@@ -17,19 +17,12 @@ from pn_torch.design.criteria.draws import Normals
 from pn_torch.design.criteria.estimate import REPLICATES, Estimate
 from pn_torch.design.criteria.forecast import Forecast
 from pn_torch.design.criteria.knowledge import log_rise, log_rise_by_draws
-from pn_torch.embeddings import Method
 from pn_torch.functionals import Functional, Integral
 from pn_torch.gp.process import Process
-from pn_torch.measures import Empirical, Measure, MeasureLike, Product, as_measure
-from pn_torch.models.integrated import split_inputs
+from pn_torch.measures import Measure, MeasureLike, Product, as_measure
+from pn_torch.models.integrated import cheap_rule, split_inputs
 from pn_torch.models.view import training_data
 from pn_torch.tensors import ArrayLike, as_count, join, map_tensors
-
-# Where each integral over w would cost as much as many values, this many points stand for w.
-_RULE = 32
-
-# A finite w with up to this many points is always summed exactly.
-_MOST_POINTS = 128
 
 
 class qIntegratedKnowledgeGradient(DesignAcquisition):
@@ -123,7 +116,7 @@ class qIntegratedKnowledgeGradient(DesignAcquisition):
             )
         if probe.variance.isinf().any():
             raise ValueError("The data do not determine the model's unknown mean. Add some.")
-        self._rule = _affordable(self.measure, probe.method, self._seed)
+        self._rule = cheap_rule(self.measure, probe.method, self._seed)
         nodes = training_data(self.model)[0]
         fits = nodes is not None and nodes.shape[1:] == (process.dim,)
         known = (
@@ -202,14 +195,3 @@ class qIntegratedKnowledgeGradient(DesignAcquisition):
 
     def estimate(self, X: ArrayLike) -> Estimate:
         return Estimate(-self._evaluate(self._points(X))[0].exp())
-
-
-def _affordable(measure: Measure, method: Method, seed: int) -> Measure:
-    """``measure``, or a few points in its place where its own rule is a long sum."""
-    if isinstance(measure, Empirical):
-        if len(measure.points) <= _MOST_POINTS:
-            return Empirical(measure.points, measure.weights)
-        return Empirical(measure.sample(_MOST_POINTS, seed, "sobol"))
-    if method in (Method.CLOSED_FORM, Method.LINE_RULE):
-        return measure.normalized()
-    return Empirical(measure.sample(_RULE * min(measure.dim, 2), seed, "sobol"))
