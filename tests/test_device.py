@@ -12,7 +12,7 @@ import scipy.stats
 import torch
 import torch.distributions as td
 from botorch.models import SingleTaskGP
-from botorch.models.transforms import Normalize
+from botorch.models.transforms import Log, Normalize
 from elsewhere import elsewhere
 from gpytorch import kernels as gk
 
@@ -95,6 +95,13 @@ def design(t):
     return [pn.optimal_design(criterion, square(t), 3, s, maxiter=3) for s in (True, False)]
 
 
+def expectation(t):
+    (X, y), w = data(t), pn.Empirical(t([0.2, 0.7]))
+    model = SingleTaskGP(X, y.exp().unsqueeze(-1), outcome_transform=Log())
+    acqf = pn.qIntegratedKnowledgeGradient(model, w, [1], t([[0], [1]]), num_decisions=8)
+    return acqf.best, acqf(0.9 * X[:2, None]), acqf(0.9 * X[:2])
+
+
 def default_inference(t):
     return everything(pn.integrate_data(*data(t), square(t)))
 
@@ -148,7 +155,7 @@ def evidence(t):
 
 QUICK = distributions, model, moved_model, outputs, lattice_model, criteria
 SLOW = embeddings, stock_model, design, default_inference, lattice_path, other_measures
-SLOW += levels, pde, evidence
+SLOW += levels, pde, evidence, expectation
 
 
 @pytest.fixture(params=["cuda", "simulated"])

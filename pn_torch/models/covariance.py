@@ -83,7 +83,8 @@ class Covariance(DenseLinearOperator):
             diagonal = self.recipe.variances()[..., self.rows]
         else:
             diagonal = super()._diagonal()
-        return diagonal.as_subclass(_Unfloored) if self._stacked else diagonal
+        marked = self._stacked and type(diagonal) is Tensor  # a tensor has only one subclass
+        return diagonal.as_subclass(_Unfloored) if marked else diagonal
 
     def _mapped(self, change: Callable[[Tensor], Tensor]) -> Covariance:
         """The operator after ``change``, which acts on the batch of a ``[batch] x r x c`` array."""
