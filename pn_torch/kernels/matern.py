@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from pn_torch.kernels.distance import differences, distance
+from pn_torch.kernels.distance import distance
 
 #: The coefficients of p in the 1-D Matérn kernel p(r) exp(-r), with r = sqrt(2 nu) |x - x'| / l.
 MATERN_POLYNOMIALS: dict[float, tuple[float, ...]] = {
     p + 0.5: tuple(2**j * math.comb(p, j) / math.perm(2 * p, j) for j in range(p + 1))
     for p in range(7)
 }
+
+# Beyond so many units the kernel is 0. Then the most entries, and inputs, to compute at a time.
+_FAR, _CACHED, _GROUP = 750.0, 2**16, 8
 
 
 def horner(coefficients: Sequence[float], r: Tensor) -> Tensor:
@@ -64,6 +68,59 @@ class ProductMaternKernel(_Matern):
     """
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
-        taus = differences(x1, x2, self.lengthscale.to(x1) / math.sqrt(2 * self.nu), diag)
-        factors = (polynomial_decay(MATERN_POLYNOMIALS[self.nu], tau.abs()) for tau in taus)
-        return math.prod(factors, start=next(factors))
+        unit = self.lengthscale.to(x1) / math.sqrt(2 * self.nu)
+        # Centring first keeps the digits of a small domain that lies far from the origin.
+        origin = x2.detach().flatten(end_dim=-2)[0] if x2.numel() else 0.0
+        a, b = (x1 - origin) / unit, (x2 - origin) / unit
+        a, b = (a, b) if diag else (a.unsqueeze(-2), b.unsqueeze(-3))
+        rank = max(a.ndim, b.ndim)
+        a, b = (t[(None,) * (rank - t.ndim)].movedim(-1, 0).contiguous() for t in (a, b))
+        return _Product.apply(a, b, MATERN_POLYNOMIALS[self.nu])
+
+
+class _Product(torch.autograd.Function):
+    """prod_i p(r_i) exp(-r_i) for r_i = |a_i - b_i|, with the inputs in the first dimension.
+
+    A group of inputs shares one exponential, and the gradient keeps no temporary for any input.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, polynomial: tuple[float, ...]) -> Tensor:
+        value, far = None, -math.log(torch.finfo(a.dtype).tiny)
+        for x, y in _groups(a, b):
+            r = (x - y).abs_().clamp_max_(far)
+            part = r.sum(0).neg_().exp_()
+            if len(polynomial) > 1:
+                factors = torch.mul(r, polynomial[-1])
+                for coefficient in polynomial[-2:0:-1]:
+                    factors.add_(coefficient).mul_(r)
+                for factor in factors.add_(polynomial[0]):
+                    part.mul_(factor)
+            value = part if value is None else value.mul_(part)
+        ctx.save_for_backward(a, b, value)
+        ctx.polynomial = polynomial
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (a, b, value), p = ctx.saved_tensors, ctx.polynomial
+        # (p' - p) / r, a polynomial except for the roughest kernel.
+        slope = [(j + 1) * c - p[j] for j, c in enumerate([*p[1:], 0.0])][1:]
+        weights, left, right = gradients[0] * value, [], []
+        for x, y in _groups(a, b):
+            tau = x - y
+            if slope:
+                r = tau.abs().clamp_max(_FAR)
+                change = weights * tau * horner(slope, r) / horner(p, r)
+            else:
+                change = -weights * tau.sign()
+            left.append(change.sum_to_size(x.shape))
+            right.append(change.sum_to_size(y.shape))
+        return torch.cat(left), -torch.cat(right), None
+
+
+def _groups(a: Tensor, b: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """A few inputs at a time: few enough to stay in the cache, and for no product to overflow."""
+    entries = max(math.prod(map(max, a.shape[1:], b.shape[1:])), 1)
+    size = min(max(_CACHED // entries, 1), _GROUP)
+    return zip(a.split(size), b.split(size))
