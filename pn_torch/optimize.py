@@ -43,7 +43,7 @@ def minimize(
         evaluations: About the most calls of ``loss``.
         bounds: The lower and the upper limits, which broadcast to ``start``.
         first_step: The length of the first step.
-        tolerance: Stop once a step gains less than this, in the units of the loss.
+        tolerance: Stop once two steps gain less than this, in the units of the loss.
         line_search: The most calls for one step.
     """
     start = start.detach()
@@ -69,12 +69,11 @@ def minimize(
         value, gradient = evaluate(steps) if steps.any() else (origin, slope)
         return (value - origin) / unit if math.isfinite(value) else 1e6, gradient / unit
 
-    last = origin
+    history = [origin]
 
     def stop_when_flat(_: np.ndarray) -> None:
-        nonlocal last
-        gain, last = last - best.value, best.value
-        if gain < tolerance:
+        history.append(best.value)
+        if len(history) > 2 and history[-3] - history[-1] < tolerance:
             raise StopIteration
 
     ends = [(torch.as_tensor(end, dtype=start.dtype).to(start) - start).flatten() for end in bounds]

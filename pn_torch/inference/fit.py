@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
@@ -32,8 +33,8 @@ class Effort(NamedTuple):
         settled: No other kind is tried once all leave-one-out residuals are below this.
     """
 
-    evaluations: int = 30
-    tolerance: float = 0.03
+    evaluations: int = int(os.environ.get('EV', 40))
+    tolerance: float = float(os.environ.get('TOL', 0.15))
     margin: float = 12.0
     first_nu: float = 2.5
     settled: float = 1e-5

@@ -6,10 +6,12 @@ import math
 import os
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from pn_torch.measures import Gaussian, Measure, Uniform, UniformSphere
 from pn_torch.measures.scores import factors_of, scored
+from pn_torch.methods.dense.families.additive import Additive
 from pn_torch.methods.dense.families.base import Chart, Setting, Stationary
 from pn_torch.methods.dense.families.growth import Growth
 from pn_torch.methods.dense.families.local import Local
@@ -25,7 +27,11 @@ _SUMMED = 2048
 _LOCAL_DIM, _POLE_DIM = 4, 6
 
 # A family is tried with at least so many nodes for each of its extra parameters.
-_NODES_PER_EXTRA = 3
+_NODES_PER_EXTRA = 2
+
+# A pole is suspected if a value is so many times the usual distance from the median, at a node
+# that is within this share of the nodes from an end.
+_OUTLYING, _OUTERMOST = 4.0, 0.03
 
 # Values whose sizes differ by less than this factor gain nothing from a logarithm.
 _LEAST_RATIO = 1.3
@@ -65,18 +71,11 @@ class Catalogue:
         logarithm = sums and not noisy and bool(signed.all()) and not os.environ.get("NOLOG")
 
         def ladder(
-            family: type[Stationary],
-            chart: Chart,
-            nus: Sequence[float] = _SMOOTHNESS,
-            log: bool = False,
+            family: type[Stationary], chart: Chart, nus: Sequence[float] = _SMOOTHNESS, log: bool = False
         ) -> list[Stationary]:
             found = [family(setting, chart, nu, log) for nu in nus]
-            return (
-                found
-                if n >= _NODES_PER_EXTRA * (len(found[0].extra_root()) + 1)
-                or family in (Stationary, Sphere, Nugget)
-                else []
-            )
+            extra = len(found[0].extra_root())
+            return found if not extra or n >= _NODES_PER_EXTRA * (extra + 1) else []
 
         if isinstance(self.measure, UniformSphere) and d == 3:
             nus = (0.5, 1.5, 2.5, math.inf)
@@ -92,13 +91,12 @@ class Catalogue:
         found = [family for chart in charts for family in ladder(Stationary, chart)]
         if logarithm:
             found += [family for chart in charts for family in ladder(Stationary, chart, log=True)]
-        if (
-            not setting.degree
-            and self.scores.normal.any()
-            and self._covers(self.scores, setting.X)
-            and not os.environ.get("NOGROW")
-        ):
-            found += ladder(Growth, self.scores, _SMOOTHNESS[1:])
+        scores = self.scores if d == 1 or _has_pole(setting.X, Y) else self.standard or self.own
+        if not setting.degree and scores.normal.any() and self._covers(scores, setting.X) and not os.environ.get("NOGROW"):
+            found += ladder(Growth, scores, _SMOOTHNESS[1:])
+        if d > 1 and len(charts[0].space.blocks()) == d and not os.environ.get("NOADD"):
+            found += ladder(Additive, charts[0])
+            found += ladder(Additive, charts[0], log=True) if logarithm else []
         if sums and d <= _LOCAL_DIM and not os.environ.get("NOLOCAL"):
             found += ladder(Local, charts[0])
             found += ladder(Local, charts[0], log=True) if logarithm else []
@@ -112,3 +110,12 @@ class Catalogue:
         close = (chart.measure.unstandardize(Z) - X).abs() <= 1e-3 * self.own.lengthscale
         at_end = Z[:, chart.normal].abs() >= 15.99
         return bool(close.all() and not at_end.any())
+
+
+def _has_pole(X: Tensor, Y: Tensor) -> bool:
+    """Whether an outlying value lies among the outermost nodes of some input."""
+    sizes = (Y - Y.median(0).values).abs()
+    largest, rows = sizes.max(0)
+    ranks = (X[rows].unsqueeze(1) > X).double().mean(1)
+    outermost = torch.minimum(ranks, 1 - ranks).amin(-1) <= _OUTERMOST + 1 / len(X)
+    return bool((outermost & (largest > _OUTLYING * sizes.quantile(0.75, dim=0))).any())

@@ -1,0 +1,104 @@
+"""Functions that are nearly sums of functions of one input, however wiggly each of those is.
+
+Under a product kernel an input matters little only if its lengthscale is long, which also makes its
+effect nearly linear. Here each input has a weight of its own, and an interaction of j inputs has
+the product of j weights (Sloan and Woźniakowski, 1998).
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Any
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from pn_torch.embeddings.pair import Pair
+from pn_torch.embeddings.registry import rule
+from pn_torch.embeddings.separable import Factor, factors_of, multiply
+from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
+from pn_torch.methods.dense.families.base import Stationary, shared_and_own
+from pn_torch.tensors import product_of
+
+# The weights' logits: their prior median, and the standard deviations of a shared and an own part.
+_LOGIT, _SHARED, _OWN = -2.0, 2.0, float(os.environ.get("AOWN", 1.5))
+
+# Entries computed at a time, so that temporaries stay in the processor's cache.
+_CACHED = 2**17
+
+
+class WeightedKernel(Kernel):
+    """k(x, x') = prod_i (1 - w_i + w_i k_i(x_i, x'_i)), for the factors k_i of ``base_kernel``."""
+
+    def __init__(self, base_kernel: Kernel, weights: Tensor) -> None:
+        super().__init__()
+        self.base_kernel = base_kernel
+        self.register_buffer("weights", weights)
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        nu = getattr(self.base_kernel, "nu", None)
+        unit = self.base_kernel.lengthscale.to(x1) / math.sqrt(2 * nu if nu else 0.5)
+        origin = x2.detach().flatten(end_dim=-2)[:1].sum(0)
+        a, b = (x1 - origin) / unit, (x2 - origin) / unit
+        a, b = (a, b) if diag else (a.unsqueeze(-2), b.unsqueeze(-3))
+        a, b = (t.movedim(-1, 0) for t in torch.broadcast_tensors(a, b))
+        step = max(_CACHED // max(a[0].numel(), 1), 1)
+
+        def group(x: Tensor, y: Tensor, w: Tensor) -> Tensor:
+            tau = x - y
+            k = polynomial_decay(MATERN_POLYNOMIALS[nu], tau.abs()) if nu else (-tau * tau).exp()
+            w = w.view(-1, *[1] * (k.ndim - 1))
+            return product_of(torch.addcmul(1 - w, w, k).unbind(0))
+
+        return product_of(map(group, a.split(step), b.split(step), self.weights.split(step)))
+
+
+class _WeightedFactor(Factor):
+    """1 - w + w k. The measure is a probability, so the constant integrates to itself."""
+
+    def __init__(self, factor: Factor, weight: Tensor) -> None:
+        self.factor, self.weight = factor, weight
+
+    def value(self, x: Tensor, y: Tensor) -> Tensor:
+        return 1 - self.weight + self.weight * self.factor.value(x, y)
+
+    def scales(self) -> tuple[float, float]:
+        return self.factor.scales()
+
+    def __call__(self, pair: Pair) -> Tensor:
+        constant = not any(pair.a.order + pair.b.order)
+        return constant * (1 - self.weight) + self.weight * self.factor(pair)
+
+
+@rule(WeightedKernel)
+def _embed(kernel: WeightedKernel, pair: Pair) -> Tensor:
+    if pair.is_value:
+        return kernel.forward(pair.a.X, pair.b.X)
+    factors = factors_of(kernel.base_kernel, pair.dim)
+    return multiply(list(map(_WeightedFactor, factors, kernel.weights)), pair)
+
+
+class Additive(Stationary):
+    """The extra parameters are the logits of the ``d`` weights."""
+
+    label = "with weighted inputs"
+
+    def extra_root(self) -> Tensor:
+        return shared_and_own(self.lengthscale, _SHARED, _OWN)
+
+    def shaped(self, kernel: Kernel, extra: Tensor) -> Kernel:
+        return WeightedKernel(kernel, (_LOGIT + extra).sigmoid())
+
+    @property
+    def lengthscale(self) -> Tensor:
+        return self.chart.lengthscale / len(self.chart.lengthscale) ** 0.5 * float(os.environ.get("AL", 1.5))
+
+    def starts(self, best: Any) -> Tensor:
+        if best is None or best[0].kind == self.kind or not isinstance(best[0], Stationary):
+            return super().starts(best)
+        # An input that had a long lengthscale gets a small weight.
+        ratios, _, noise = best[0].split(best[1][: len(best[0].root)])
+        logits = -2 * (ratios - ratios.quantile(0.25)).clamp_min(0)
+        return torch.stack([torch.cat([0 * ratios + s, logits + t, noise]) for s in (0.0, -1.0) for t in (-2.0, 1.0)])
