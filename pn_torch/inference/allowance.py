@@ -47,6 +47,7 @@ class LocalAllowance:
 
     Attributes:
         residuals: ``k x n`` leave-one-out residuals of the members' average.
+        doubt: Their ``k`` root mean squares.
         standardized: The same, over the standard deviations that the best member expects.
         scales: ``k x n`` values of a^2.
         excess: ``k x n`` parts of the residuals that the best member does not expect.
@@ -55,6 +56,7 @@ class LocalAllowance:
     def __init__(self, fitted: Fitted) -> None:
         self.best = best = fitted.best
         self.residuals = fitted.average([m.candidate.left_out.values for m in fitted.members])
+        self.doubt = self.residuals.square().mean(-1).sqrt()
         variances, scale = best.left_out.variances, best.scale.unsqueeze(-1)
         self.standardized = self.residuals / (scale * variances).sqrt()
 
@@ -82,8 +84,11 @@ class LocalAllowance:
 
     def at(self, points: Evaluation, best: ConditionedMarginal) -> list[Error]:
         rough = self.rough(points)
-        near = rough.weights[..., 0, :, :].abs() ** float(os.environ.get("POW", 1.0))
-        near = (near / near.sum(-1, keepdim=True).clamp_min(TINY)).mT
+        solver, prior = self.rough.process.solver, self.rough.process.observed.prior_variance
+        # The kernel's own weights: those of the unknown mean would reach every node.
+        near = solver.whiten(rough.projection.explained[..., 0, :, :], transposed=True).abs()
+        near = near * prior.sqrt().unsqueeze(-1) + TINY**0.5
+        near = near / near.sum(-2, keepdim=True)
         own = self.scales @ near
         extra = (self.excess.square() / self.rough.left_out.variances) @ near
         return [Error((own + TINY).sqrt(), best), Error((extra + TINY).sqrt(), rough)]

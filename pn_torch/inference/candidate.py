@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pn_torch.functionals import Functional
 from pn_torch.gp.conditioned import Conditioned, ConditionedMarginal, Observation, Residuals
+from pn_torch.gp.solvers.likelihood import Misfit, column_space
 from pn_torch.inference.data import Data
 from pn_torch.inference.family import Family
 from pn_torch.tensors import TINY
@@ -52,10 +53,7 @@ class Hypothesis:
         self._whitener = family.root.inverse()
 
     def __call__(self, theta: Tensor) -> Candidate:
-        own = theta[: len(self.family.root)]
-        noise = 0.0 if self.noise is None else self.noise / theta[-1].exp()
-        seen = self.family.observation(own, Observation(self.observed, self.values, noise))
-        return Candidate(self, theta, Conditioned(self.family.process(own), seen))
+        return Candidate(self, theta)
 
     def like(self, theta: Tensor) -> Candidate:
         """The candidate at parameters that were fitted to other data, or for another smoothness."""
@@ -75,11 +73,20 @@ class Hypothesis:
         """Up to a constant. That of the log scale is flat."""
         return -0.5 * (self._whitener @ theta[: len(self._whitener)]).square().sum()
 
+    def known_noise(self, theta: Tensor) -> Tensor | float:
+        """The ``n`` known noise variances, over the scale."""
+        return 0.0 if self.noise is None else self.noise / theta[-1].exp()
+
     def covariance(self, theta: Tensor) -> Tensor:
-        """The ``n x n`` covariance of the values, at unit scale unless that is a parameter."""
-        marginal = self.family.process(theta[: len(self.family.root)])(self.observed)
-        matrix = marginal.cross(marginal) + marginal.noise.diag()
-        return matrix if self.noise is None else matrix * theta[-1].exp() + self.noise.diag()
+        """The ``n x n`` covariance of the values, over the scale."""
+        matrix, noise = self.family.gram(theta[: len(self.family.root)], self.observed)
+        return matrix + (noise + self.known_noise(theta)).expand(len(matrix)).diag()
+
+    @cached_property
+    def basis(self) -> Tensor:
+        """``n x r`` orthonormal columns that span the unknown mean at the observations."""
+        prior = self.family.process(self.root.new_zeros(len(self.family.root)))
+        return column_space(prior(self.observed).basis.detach())
 
 
 class Curvature(NamedTuple):
@@ -98,16 +105,18 @@ class Curvature(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """A family at the parameters ``theta``, given the data.
-
-    Attributes:
-        process: The posterior at unit scale. Its batch dimension holds the ``k`` functions, which
-            share one factorisation.
-    """
+    """A family at the parameters ``theta``, given the data."""
 
     hypothesis: Hypothesis
     theta: Tensor
-    process: Conditioned
+
+    @cached_property
+    def process(self) -> Conditioned:
+        """The posterior at unit scale. Its batch holds the ``k`` functions, with one factor."""
+        hypothesis, own = self.hypothesis, self.theta[: len(self.family.root)]
+        noise = hypothesis.known_noise(self.theta)
+        seen = Observation(hypothesis.observed, hypothesis.values, noise)
+        return Conditioned(self.family.process(own), self.family.observation(own, seen))
 
     @property
     def family(self) -> Family:
@@ -128,7 +137,7 @@ class Candidate:
     @cached_property
     def noise(self) -> Tensor:
         """The ``n`` noise variances of the values, known and learnt, at unit scale."""
-        known = 0.0 if self.hypothesis.noise is None else self.hypothesis.noise / self.scale[0]
+        known = self.hypothesis.known_noise(self.theta)
         return (self.process.noise + known).expand(len(self.hypothesis.data.Y))
 
     @cached_property
@@ -152,10 +161,14 @@ class Candidate:
         if not len(theta):
             return Curvature(hypothesis.root, theta.new_zeros(()), 0.0)
         dual = (self.process.fit.dual[..., 0] / self.scale.sqrt().unsqueeze(-1))[:4].mT
-        base, steps = hypothesis.covariance(theta), _STEP * torch.eye(len(theta)).to(theta)
-        changes = torch.stack([(hypothesis.covariance(theta + s) - base) @ dual for s in steps], -1)
-        unit = 1.0 if hypothesis.noise is None else self.scale[0]
-        changes = changes.movedim(1, 0) @ hypothesis.root / (_STEP * unit)
+
+        def product(theta: Tensor) -> Tensor:
+            scale = 1.0 if hypothesis.noise is None else theta[-1].exp() / self.scale[0]
+            return scale * hypothesis.covariance(theta) @ dual
+
+        moved = theta + _STEP * torch.eye(len(theta)).to(theta)
+        changes = torch.stack([*map(product, moved)], -1) - product(theta).unsqueeze(-1)
+        changes = changes.movedim(1, 0) @ hypothesis.root / _STEP
         information = changes.mT @ solver.fit(changes).dual
         if hypothesis.noise is None:
             along = dual.mT.unsqueeze(-2) @ changes
@@ -172,11 +185,15 @@ Score: TypeAlias = Callable[[Candidate], Tensor]
 
 def marginal_likelihood(candidate: Candidate) -> Tensor:
     """The log of the marginal likelihood times the prior of theta."""
-    solver, scale = candidate.process.solver, candidate.scale
-    quadratic = candidate.process.fit.quadratic[:, 0]
-    log_unit = scale.log() + 2 * candidate.hypothesis.log_slope
-    misfit = solver.log_det + solver.dof * log_unit + quadratic / scale
-    return candidate.hypothesis.log_prior(candidate.theta) - 0.5 * misfit
+    hypothesis, theta = candidate.hypothesis, candidate.theta
+    basis, values = hypothesis.basis, hypothesis.values.mT
+    log_det, squares = Misfit.apply(hypothesis.covariance(theta), basis, values)
+    dof = len(basis) - basis.shape[-1]
+    if hypothesis.noise is None:
+        misfit = dof * (1 + (squares / max(dof, 1) + TINY).log())
+    else:
+        misfit = dof * theta[-1] + squares / theta[-1].exp()
+    return hypothesis.log_prior(theta) - (log_det + misfit) / 2 - dof * hypothesis.log_slope
 
 
 def cross_validation(candidate: Candidate) -> Tensor:

@@ -22,6 +22,7 @@ class Family(ABC):
             and so passes over those that cannot win.
         nu: Its smoothness.
         root: The ``P x P`` lower triangular root of the prior covariance. ``P`` may be 0.
+        refines: Whether it is worth a try only if its warp has done about as well as any.
         bounds: The least and the largest theta.
     """
 
@@ -29,11 +30,17 @@ class Family(ABC):
     kind: str
     nu: float = math.inf
     root: Tensor
+    refines = False
     bounds: tuple[Tensor | float, Tensor | float] = (-25.0, 25.0)
 
     @abstractmethod
     def process(self, theta: Tensor) -> Process:
         """The prior, on the coordinates of :meth:`pull`. It is differentiable in ``theta``."""
+
+    def gram(self, theta: Tensor, observed: Functional) -> tuple[Tensor, Tensor]:
+        """The prior's ``n x n`` covariance of pulled observations, and its noise variances."""
+        marginal = self.process(theta)(observed)
+        return marginal.cross(marginal), marginal.noise
 
     def pull(self, functional: Functional) -> Functional:
         """A functional of the user's function, as one of the process: a change of coordinates."""

@@ -33,8 +33,8 @@ class Effort(NamedTuple):
         settled: No other kind is tried once all leave-one-out residuals are below this.
     """
 
-    evaluations: int = int(os.environ.get('EV', 40))
-    tolerance: float = float(os.environ.get('TOL', 0.15))
+    evaluations: int = int(os.environ.get("EV", 40))
+    tolerance: float = float(os.environ.get("TOL", 0.15))
     margin: float = 12.0
     first_nu: float = 2.5
     settled: float = 1e-5
@@ -106,20 +106,20 @@ class _Search:
     def over(self, families: Sequence[Family]) -> list[_Mode]:
         for _, ladder in groupby(families, key=lambda family: family.kind):
             rungs = list(ladder)
-            if not self._is_settled(rungs[0]):
+            if self._could_win(rungs[0]):
                 self._climb(rungs)
         return [mode for mode in self.modes if mode.score > -math.inf] or self.modes[:1]
 
-    def _is_settled(self, rival: Family) -> bool:
-        """Whether the best family predicts every value to rounding, and ``rival`` has no new warp.
-
-        Scores would then compare nothing but the solver's jitter.
-        """
+    def _could_win(self, family: Family) -> bool:
         if self.best is None:
+            return True
+        best, warp = self.best.candidate, type(family.warp(self.data.Y))
+        alike = [mode.score for mode in self.modes if type(mode.candidate.hypothesis.warp) is warp]
+        if family.refines and max(alike, default=math.inf) < self.best.score - self.margin / 2:
             return False
-        best = self.best.candidate
-        known = type(rival.warp(self.data.Y)) in (Warp, type(best.hypothesis.warp))
-        return known and bool(best.left_out.values.abs().max() < self.effort.settled)
+        # Once every value is predicted to rounding, scores compare nothing but the solver's jitter.
+        settled = best.left_out.values.abs().max() < self.effort.settled
+        return not settled or warp not in (Warp, type(best.hypothesis.warp))
 
     def _climb(self, ladder: list[Family]) -> None:
         """Start at the smoothness of the best family so far, and go each way while that pays."""
@@ -131,7 +131,7 @@ class _Search:
             for family in rungs:
                 assert self.best is not None
                 # A first step may gain much, but never from a family that the other way beat.
-                hopeless = last.score < self.best.score - (4 if last is start else 1) * self.margin
+                hopeless = last.score < self.best.score - (3 if last is start else 1) * self.margin
                 if hopeless or last.score < top.score - 1:
                     break
                 last = self._mode(family, last)

@@ -59,15 +59,20 @@ class Pointwise:
         return root_sum_of_squares(torch.stack([error.stddev() for error in self.errors]), 0)
 
     def covariance(self, other: Pointwise, output: int, unit: Tensor | float = 1.0) -> Tensor:
-        """``[batch] x t x t'`` for one output, in the square of ``unit``."""
-
-        def part(a: Error, b: Error) -> Tensor:
-            outer = (a.scale[..., output, :, None] / unit) * (b.scale[..., output, None, :] / unit)
-            return (
-                outer if a.marginal is None else outer * a.marginal.cross(b.marginal)[..., 0, :, :]
-            )
-
-        return sum_of(map(part, self.errors, other.errors))
+        """``[batch] x t x t'`` for one output. Both sides are divided by ``unit``, or ``t`` units."""
+        pairs = [
+            (a.scale[..., output, :] / unit, b.scale[..., output, :] / unit, a.marginal, b.marginal)
+            for a, b in zip(self.errors, other.errors)
+        ]
+        shared = [(a, b) for a, b, marginal, _ in pairs if marginal is None]
+        total: Any = 0.0
+        if shared:
+            left, right = (torch.stack(side, -1) for side in zip(*shared))
+            total = left @ right.mT
+        for a, b, mine, theirs in pairs:
+            if mine is not None:
+                total = total + a.unsqueeze(-1) * mine.cross(theirs)[..., 0, :, :] * b.unsqueeze(-2)
+        return total
 
 
 class Posterior(ABC):

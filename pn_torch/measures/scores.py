@@ -56,7 +56,10 @@ def map_parts(measure: Measure, function: Callable[[Measure], Measure]) -> Measu
 
 def scored(measure: Measure) -> Measure:
     """The same probability measure, with normal scores as the standard coordinates of its boxes."""
-    parts = [ScoredBox(*f.bounds) if isinstance(f, Uniform) else f for f in factors_of(measure)]
+    parts = [
+        ScoredBox(*f.bounds).named(f.names) if isinstance(f, Uniform) else f
+        for f in factors_of(measure)
+    ]
     return Product(*parts) if isinstance(measure, Product) else parts[0]
 
 

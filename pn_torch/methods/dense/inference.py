@@ -30,6 +30,7 @@ from pn_torch.inference.posterior import Fitted, Posterior
 from pn_torch.inference.table import Table
 from pn_torch.measures import Empirical, Measure
 from pn_torch.measures.scores import factors_of
+from pn_torch.methods.dense.choice import checked
 from pn_torch.methods.dense.data import distinct_rows, groups, known_errors, subset, varying
 from pn_torch.methods.dense.families import Catalogue
 from pn_torch.methods.dense.families.base import Setting
@@ -146,7 +147,11 @@ class TableFit:
             score=cross_validation
             if options.calibration == "cross_validation"
             else marginal_likelihood,
-            average=best_only if len(self.X) > _AVERAGED else average[options.calibration],
+            average=partial(
+                checked,
+                measure=self.probability,
+                average=best_only if len(self.X) > _AVERAGED else average[options.calibration],
+            ),
             subsets=(subset(data, _FITTED), subset(data, _RANKED)),
         )
         return Group(outputs, fitted, _plain(fitted))

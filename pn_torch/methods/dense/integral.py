@@ -13,12 +13,14 @@ from torch import Tensor
 from pn_torch.embeddings import Method, make_exact
 from pn_torch.functionals import Functional, Integral
 from pn_torch.gp.conditioned import ConditionedMarginal
+from pn_torch.gp.process import ROUNDING_FLOOR
 from pn_torch.inference.allowance import LocalAllowance
 from pn_torch.inference.candidate import Candidate
 from pn_torch.inference.posterior import CHUNK, Fitted
 from pn_torch.inference.rules import Rule, inner_rule
 from pn_torch.measures import BATCHES, Empirical, Measure, Mixture, Product, batch_error
 from pn_torch.methods.dense.data import subset
+from pn_torch.methods.dense.tails import tail_variance
 from pn_torch.tensors import TINY, root_sum_of_squares, sum_of
 
 # The points in a single sum over the measure: in few inputs, and otherwise.
@@ -194,8 +196,15 @@ class Quadrature:
         ]
         center = fitted.average(means)
         self.parts["members"] = fitted.average([(mean - center).square() for mean in means])[:, 0]
+        if best_exact is not None:
+            self.parts["rounding"] = ROUNDING_FLOOR * best_exact.prior_variance * best.scale
+        if not best.family.chart.label:
+            self.parts["tails"] = tail_variance(self._relative, self.measure, fitted.data.X)
         if self.measure.has_draws:
             self.parts["draws"] = self._draws()
+
+    def _relative(self, X: Tensor) -> Tensor:
+        return (self.fitted.mean(X) - self.origin[:, 0]) / self.unit
 
     def _kappa(self, candidate: Candidate, exact: ConditionedMarginal | None) -> Tensor:
         """The candidate's variance of the integral, over its expected jackknife sum."""

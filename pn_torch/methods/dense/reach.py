@@ -10,9 +10,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from pn_torch.measures import Gaussian
+from pn_torch.measures import Gaussian, Measure
 from pn_torch.measures.scores import LARGEST_SCORE, factors_of, normal_inputs, scored, tail_mass
-from pn_torch.methods.dense.inference import TableFit
 
 # In normal scores: the usual limit, the least, and the usual step beyond the outermost node.
 _USUAL, _LEAST, _STEP = 5.0, 3.0, 1.2
@@ -40,10 +39,10 @@ def growth(z: Tensor, y: Tensor) -> float:
     return (rise / (tail_mass(z[before]) / tail_mass(z[last])).log()).item()
 
 
-def within_reach(fit: TableFit, output: Tensor, X: Tensor) -> Tensor:
-    """A mask of the ``t x d`` points at which the next stage may evaluate."""
-    chart = scored(fit.probability)
-    seen, Z, y = chart.standardize(fit.X), chart.standardize(X), fit.Y[:, output]
+def within_reach(measure: Measure, nodes: Tensor, y: Tensor, X: Tensor) -> Tensor:
+    """A mask of the ``t x d`` points ``X`` that may follow the ``n`` values ``y`` at ``nodes``."""
+    chart = scored(measure)
+    seen, Z = chart.standardize(nodes), chart.standardize(X)
     gaussian = [isinstance(f, Gaussian) for f in factors_of(chart) for _ in range(f.dim)]
     allowed = torch.ones_like(X[:, 0], dtype=torch.bool)
     for i in normal_inputs(chart).nonzero()[:, 0].tolist():

@@ -99,7 +99,7 @@ class Integration(Strategy):
             acqf = self.acquisition(integral_of(fit).model, self.measure, X_pending=pending)
             X = optimal_design(acqf, self.measure, count, seed=self.seed, maxiter=50)
             return X[is_new(X, taken)]
-        return risk_nodes(fit, fit.groups[0], 0, pending, count, self.seed + len(taken))
+        return risk_nodes(fit, pending, count, self.seed + len(taken))
 
     def _fit(self, history: History) -> TableFit:
         table = Table(history.done.X, history.Y, history.Yvar, history.precision)

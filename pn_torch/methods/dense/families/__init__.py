@@ -16,6 +16,7 @@ from pn_torch.methods.dense.families.base import Chart, Setting, Stationary
 from pn_torch.methods.dense.families.growth import Growth
 from pn_torch.methods.dense.families.local import Local
 from pn_torch.methods.dense.families.nugget import Nugget
+from pn_torch.methods.dense.families.piecewise import Piecewise, breaks
 from pn_torch.methods.dense.families.sphere import Sphere
 
 _SMOOTHNESS = (0.5, 1.5, 2.5, 3.5, math.inf)
@@ -71,7 +72,10 @@ class Catalogue:
         logarithm = sums and not noisy and bool(signed.all()) and not os.environ.get("NOLOG")
 
         def ladder(
-            family: type[Stationary], chart: Chart, nus: Sequence[float] = _SMOOTHNESS, log: bool = False
+            family: type[Stationary],
+            chart: Chart,
+            nus: Sequence[float] = _SMOOTHNESS,
+            log: bool = False,
         ) -> list[Stationary]:
             found = [family(setting, chart, nu, log) for nu in nus]
             extra = len(found[0].extra_root())
@@ -92,11 +96,18 @@ class Catalogue:
         if logarithm:
             found += [family for chart in charts for family in ladder(Stationary, chart, log=True)]
         scores = self.scores if d == 1 or _has_pole(setting.X, Y) else self.standard or self.own
-        if not setting.degree and scores.normal.any() and self._covers(scores, setting.X) and not os.environ.get("NOGROW"):
+        if (
+            not setting.degree
+            and scores.normal.any()
+            and self._covers(scores, setting.X)
+            and not os.environ.get("NOGROW")
+        ):
             found += ladder(Growth, scores, _SMOOTHNESS[1:])
         if d > 1 and len(charts[0].space.blocks()) == d and not os.environ.get("NOADD"):
             found += ladder(Additive, charts[0])
             found += ladder(Additive, charts[0], log=True) if logarithm else []
+        if sums and d == 1 and not noisy and len(gaps := breaks(setting.X[:, 0], Y)):
+            found += [Piecewise(setting, charts[0], nu, gaps=gaps) for nu in _SMOOTHNESS[1:]]
         if sums and d <= _LOCAL_DIM and not os.environ.get("NOLOCAL"):
             found += ladder(Local, charts[0])
             found += ladder(Local, charts[0], log=True) if logarithm else []

@@ -84,6 +84,7 @@ class Additive(Stationary):
     """The extra parameters are the logits of the ``d`` weights."""
 
     label = "with weighted inputs"
+    refines = True
 
     def extra_root(self) -> Tensor:
         return shared_and_own(self.lengthscale, _SHARED, _OWN)
@@ -93,7 +94,11 @@ class Additive(Stationary):
 
     @property
     def lengthscale(self) -> Tensor:
-        return self.chart.lengthscale / len(self.chart.lengthscale) ** 0.5 * float(os.environ.get("AL", 1.5))
+        return (
+            self.chart.lengthscale
+            / len(self.chart.lengthscale) ** 0.5
+            * float(os.environ.get("AL", 1.5))
+        )
 
     def starts(self, best: Any) -> Tensor:
         if best is None or best[0].kind == self.kind or not isinstance(best[0], Stationary):
@@ -101,4 +106,10 @@ class Additive(Stationary):
         # An input that had a long lengthscale gets a small weight.
         ratios, _, noise = best[0].split(best[1][: len(best[0].root)])
         logits = -2 * (ratios - ratios.quantile(0.25)).clamp_min(0)
-        return torch.stack([torch.cat([0 * ratios + s, logits + t, noise]) for s in (0.0, -1.0) for t in (-2.0, 1.0)])
+        return torch.stack(
+            [
+                torch.cat([0 * ratios + s, logits + t, noise])
+                for s in (0.0, -1.0)
+                for t in (-2.0, 1.0)
+            ]
+        )

@@ -13,6 +13,8 @@ import torch
 from gpytorch.kernels import Kernel, RBFKernel
 from torch import Tensor
 
+from pn_torch.embeddings.pair import Pair
+from pn_torch.embeddings.registry import embed_forward
 from pn_torch.functionals import Atom, Evaluation, Functional, Integral
 from pn_torch.gp.means import PolynomialMean
 from pn_torch.gp.prior import Prior
@@ -200,6 +202,10 @@ class Stationary(Family):
             kernel.active_dims = torch.arange(dim, device=theta.device)
             dim += 1
         return Prior(kernel, self.setting.mean, dim, self.noise(theta))
+
+    def gram(self, theta: Tensor, observed: Functional) -> tuple[Tensor, Tensor]:
+        atom = observed.blocks[0][0].atom.select(range(self._width))
+        return embed_forward(self.kernel(theta), Pair(atom, atom)), self.noise(theta)
 
     @cached_property
     def _width(self) -> int:

@@ -57,6 +57,7 @@ class Local(Stationary):
     """The extra parameters are the ``d`` slopes, the power, and the shears that turn the axes."""
 
     label = "with a local lengthscale"
+    refines = True
     has_embeddings = False
 
     def extra_root(self) -> Tensor:

@@ -40,6 +40,7 @@ class Nugget(Stationary):
     """A stationary kernel plus a nugget, whose logarithm is the extra parameter."""
 
     label = "with a nugget"
+    refines = True
 
     def extra_root(self) -> Tensor:
         return self.lengthscale.new_full((1, 1), NOISE_WIDTH)

@@ -1,0 +1,60 @@
+"""Rank families by their evidence, unless that misleads about the integral.
+
+The likelihood counts every node alike. It can prefer a family that predicts the negligible values
+far better, as in a tail or beside a peak, and those that make up the integral far worse.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pn_torch.functionals import Evaluation
+from pn_torch.inference.average import Average, Member
+from pn_torch.inference.candidate import Candidate
+from pn_torch.inference.rules import Rule, inner_rule
+from pn_torch.measures import Measure
+from pn_torch.tensors import TINY, root_sum_of_squares
+
+# A jackknife up to this many times the least is no argument against a family.
+_TOLERATED = float(os.environ.get("TOLR", 3.0))
+
+# Beyond that, each factor of e costs this many nats for each node.
+_PENALTY = float(os.environ.get("PEN", 1.0))
+
+# The points of the rule that gives each family's weights, and the most nodes for which it serves.
+_POINTS, _MOST_NODES = 1024, 512
+
+
+def checked(
+    candidates: Sequence[Candidate], scores: Tensor, measure: Measure, average: Average
+) -> list[Member]:
+    """``average`` of the candidates, less a penalty on those whose integral is far more in doubt."""
+    X = candidates[0].hypothesis.data.X
+    if len(X) <= _MOST_NODES and len({c.family.kind for c in candidates}) > 1:
+        rule = inner_rule(measure, X, max(_POINTS // (1 + (measure.dim == 1)), 4 * len(X)))
+        logs = torch.stack([_jackknife(candidate, rule) for candidate in candidates]).log()
+        # A family that is far behind may fit so little that it has no residual where it matters.
+        excess = (logs - logs.amin(0)).sub(logs.new_tensor(_TOLERATED).log()).clamp(0, 1e3)
+        if os.environ.get("DBG"):
+            for c, s, l in zip(candidates, scores, logs):
+                print(
+                    f"   {c.family.name:55} {s[0]:9.1f} {l[0].exp():.1e}", c.theta.numpy().round(2)
+                )
+        scores = scores - _PENALTY * len(X) * excess
+    return average(candidates, scores)
+
+
+def _jackknife(candidate: Candidate, rule: Rule) -> Tensor:
+    """The ``k`` root sums of the squared changes in the integral that leaving out a node makes."""
+    family: Any = candidate.family
+    marginal, warp = candidate.process(family.summands(rule.points)), candidate.hypothesis.warp
+    loadings = rule.weights * warp.slope(warp.values(marginal.mean.mT)).mT
+    solver = candidate.process.solver
+    cross, basis = marginal.observed_cross @ loadings.mT, loadings @ marginal.before.basis
+    changes = solver.weights(solver.project(cross, basis)) * candidate.left_out.values
+    return root_sum_of_squares(changes, -1).nan_to_num(torch.inf).clamp(TINY, 1 / TINY)
