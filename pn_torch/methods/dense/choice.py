@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pn_torch.functionals import Evaluation
 from pn_torch.inference.average import Average, Member
 from pn_torch.inference.candidate import Candidate
 from pn_torch.inference.rules import Rule, inner_rule

@@ -15,7 +15,6 @@ from torch import Tensor
 from pn_torch.functionals import Evaluation
 from pn_torch.gp.repeats import first_equal, is_new
 from pn_torch.gp.solvers.cholesky import check_size
-from pn_torch.inference.allowance import LocalAllowance
 from pn_torch.inference.average import best_only, by_evidence, by_sampling
 from pn_torch.inference.candidate import (
     Candidate,
@@ -31,9 +30,11 @@ from pn_torch.inference.table import Table
 from pn_torch.measures import Empirical, Measure
 from pn_torch.measures.scores import factors_of
 from pn_torch.methods.dense.choice import checked
+from pn_torch.methods.dense.coverage import Coverage, Unexplored
 from pn_torch.methods.dense.data import distinct_rows, groups, known_errors, subset, varying
 from pn_torch.methods.dense.families import Catalogue
 from pn_torch.methods.dense.families.base import Setting
+from pn_torch.methods.dense.families.piecewise import WithBreaks
 from pn_torch.tensors import TINY, as_count, map_tensors
 
 CALIBRATIONS = ("average", "marginal_likelihood", "cross_validation", "full_bayes")
@@ -143,7 +144,7 @@ class TableFit:
         fitted = fit(
             families[:1] if self.exhausted else families,
             data,
-            LocalAllowance,
+            WithBreaks,
             score=cross_validation
             if options.calibration == "cross_validation"
             else marginal_likelihood,
@@ -183,7 +184,13 @@ class TableFit:
             values = self.Y[:, self.constant].mean(0).nan_to_num(0)
             stddev = torch.full_like(values, 0.0 if self.groups or self.exhausted else math.inf)
             parts.append((self.constant, Constant(values, stddev, self.measure.dim)))
-        return parts[0][1] if len(parts) == 1 else SideBySide(parts)
+        posterior = parts[0][1] if len(parts) == 1 else SideBySide(parts)
+        return Unexplored(posterior, self.coverage) if self.coverage.gaps else posterior
+
+    @cached_property
+    def coverage(self) -> Coverage:
+        """What the nodes leave unexplored."""
+        return Coverage(self.probability, self.X[: 0 if self.exhausted else None])
 
 
 class _Control(NamedTuple):

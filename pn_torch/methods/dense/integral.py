@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,12 +15,12 @@ from pn_torch.embeddings import Method, make_exact
 from pn_torch.functionals import Functional, Integral
 from pn_torch.gp.conditioned import ConditionedMarginal
 from pn_torch.gp.process import ROUNDING_FLOOR
-from pn_torch.inference.allowance import LocalAllowance
 from pn_torch.inference.candidate import Candidate
 from pn_torch.inference.posterior import CHUNK, Fitted
 from pn_torch.inference.rules import Rule, inner_rule
 from pn_torch.measures import BATCHES, Empirical, Measure, Mixture, Product, batch_error
 from pn_torch.methods.dense.data import subset
+from pn_torch.methods.dense.families.piecewise import WithBreaks
 from pn_torch.methods.dense.tails import tail_variance
 from pn_torch.tensors import TINY, root_sum_of_squares, sum_of
 
@@ -31,6 +32,9 @@ _DOUBLE = 1024, 4096
 
 # The most nodes on which the rough kernel's ratio is computed.
 _REFERENCE_NODES = 1024
+
+# The rough process's ratio at even nodes on a line, and the most nodes for a grid's own check.
+_EVEN_KAPPA, _GRID_NODES = 1 / 6, 4096
 
 
 def points_in(measure: Measure) -> int:
@@ -72,7 +76,7 @@ class Quadrature:
         method: The least exact way in which a member was integrated.
     """
 
-    def __init__(self, fitted: Fitted, measure: Measure, plain: Candidate) -> None:
+    def __init__(self, fitted: Fitted, measure: Measure, plain: Candidate, grids: Sequence[Sequence[Tensor]]) -> None:
         self.fitted, self.measure, self.plain = fitted, measure, plain
         Y = fitted.data.Y.mT
         self.origin, self.linear = Y.median(-1, keepdim=True).values, not fitted.signed.any()
@@ -88,6 +92,18 @@ class Quadrature:
         ]
         self._estimate([marginal is None for marginal in exact])
         self._variances(exact[0])
+        if grids and fitted.size <= _GRID_NODES:
+            self.parts["grid"] = sum_of(map(self._without_levels, grids))
+
+    def share_of(self, row: int) -> Tensor:
+        """The ``k`` shares of the variance that one node's residual accounts for."""
+        change = self.slope[:, row] * self.fitted.errors.excess[:, row]
+        return self.kappa * change.square() / sum_of(self.parts.values())
+
+    def _without_levels(self, levels: Sequence[Tensor]) -> Tensor:
+        """The jackknife over one input's levels. On a grid, a level's nodes vouch for each other."""
+        changes = self.slopes[0] * self.fitted.best.process.leave_one_out(levels).values
+        return _EVEN_KAPPA * sum_of(changes[:, rows].sum(-1).square() for rows in levels)
 
     def _exact(self, candidate: Candidate) -> ConditionedMarginal | None:
         """The marginal of the integral, if the candidate has closed forms."""
@@ -171,7 +187,7 @@ class Quadrature:
 
     def _variances(self, best_exact: ConditionedMarginal | None) -> None:
         fitted, best = self.fitted, self.fitted.best
-        errors: LocalAllowance = fitted.errors
+        errors: WithBreaks = fitted.errors
         expected = self.slopes[0].square() * best.left_out.variances
         kappa = self._kappa(best, best_exact)
         self.model_variance = kappa * expected.sum(-1) * best.scale
@@ -196,6 +212,8 @@ class Quadrature:
         ]
         center = fitted.average(means)
         self.parts["members"] = fitted.average([(mean - center).square() for mean in means])[:, 0]
+        if errors.pieces is not None:
+            self.parts["breaks"] = errors.pieces.unseen_variance(self.rule)
         if best_exact is not None:
             self.parts["rounding"] = ROUNDING_FLOOR * best_exact.prior_variance * best.scale
         if not best.family.chart.label:

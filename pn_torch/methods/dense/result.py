@@ -54,7 +54,7 @@ class Integrals:
         self.unit, self.variance = Y.new_ones(m), Y.new_full((m,), 0.0 if known else math.inf)
         self.allowance, self.model_variance = Y.new_zeros(m), self.variance.clone()
         self.residuals, self.method = torch.zeros_like(Y), Method.CLOSED_FORM
-        self.quadratures = [Quadrature(g.fitted, fit.probability, g.plain) for g in fit.groups]
+        self.quadratures = [Quadrature(g.fitted, fit.probability, g.plain, fit.coverage.grids) for g in fit.groups]
         for (outputs, fitted, _), own in zip(fit.groups, self.quadratures):
             self.mean[outputs], self.weights[outputs] = own.mean, own.weights
             self.unit[outputs], self.variance[outputs] = own.unit, sum_of(own.parts.values())
@@ -72,7 +72,7 @@ def integral_of(fit: TableFit) -> Result:
     """The result for the fit's measure. Its mean is differentiable in the table's values."""
     found, (X, Y, *_), mass = Integrals(fit), fit.table, fit.measure.mass
     mass = mass.detach() if isinstance(mass, Tensor) else mass
-    flags, unknown = cautions(fit, found.quadratures, found.residuals)
+    flags, unknown = cautions(fit, found.quadratures)
     variance = found.variance.masked_fill(unknown, math.inf)
     weights = Y.new_zeros(Y.shape[::-1])
     weights[:, fit.kept] = mass * found.weights

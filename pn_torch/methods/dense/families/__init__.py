@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from pn_torch.inference.warps import Warp
 from pn_torch.measures import Gaussian, Measure, Uniform, UniformSphere
 from pn_torch.measures.scores import factors_of, scored
 from pn_torch.methods.dense.families.additive import Additive
@@ -16,7 +17,7 @@ from pn_torch.methods.dense.families.base import Chart, Setting, Stationary
 from pn_torch.methods.dense.families.growth import Growth
 from pn_torch.methods.dense.families.local import Local
 from pn_torch.methods.dense.families.nugget import Nugget
-from pn_torch.methods.dense.families.piecewise import Piecewise, breaks
+from pn_torch.methods.dense.families.piecewise import Piecewise, find_breaks
 from pn_torch.methods.dense.families.sphere import Sphere
 
 _SMOOTHNESS = (0.5, 1.5, 2.5, 3.5, math.inf)
@@ -29,6 +30,9 @@ _LOCAL_DIM, _POLE_DIM = 4, 6
 
 # A family is tried with at least so many nodes for each of its extra parameters.
 _NODES_PER_EXTRA = 2
+
+# The fewest nodes among which a break stands out.
+_FEWEST_IN_PIECES = 8
 
 # A pole is suspected if a value is so many times the usual distance from the median, at a node
 # that is within this share of the nodes from an end.
@@ -106,8 +110,12 @@ class Catalogue:
         if d > 1 and len(charts[0].space.blocks()) == d and not os.environ.get("NOADD"):
             found += ladder(Additive, charts[0])
             found += ladder(Additive, charts[0], log=True) if logarithm else []
-        if sums and d == 1 and not noisy and len(gaps := breaks(setting.X[:, 0], Y)):
-            found += [Piecewise(setting, charts[0], nu, gaps=gaps) for nu in _SMOOTHNESS[1:]]
+        if sums and d == 1 and not noisy and n >= _FEWEST_IN_PIECES:
+            breaks = find_breaks(setting.X[:, 0], Warp(Y).latent(Y))
+            if len(breaks.lower):
+                found += [
+                    Piecewise(setting, charts[0], nu, breaks=breaks) for nu in _SMOOTHNESS[1:]
+                ]
         if sums and d <= _LOCAL_DIM and not os.environ.get("NOLOCAL"):
             found += ladder(Local, charts[0])
             found += ladder(Local, charts[0], log=True) if logarithm else []

@@ -1,0 +1,147 @@
+"""Directions in which a table's nodes do not vary, though the measure does.
+
+A kernel that looks smooth along the data says nothing of those, and neither does any residual.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pn_torch.inference.posterior import Error, Pointwise, Posterior
+from pn_torch.measures import Measure
+
+# A polynomial is unexplored if its variance over the nodes is below this share of that under the
+# measure. Few nodes can come near that by chance, so they must do so exactly.
+_UNEXPLORED, _EXACTLY = 1e-4, 1e-9
+
+# An input at up to so many values, each in several rows, shows nothing of what lies between them.
+_FEW_LEVELS = 3
+
+# Inputs are measured in standard deviations, up to this many.
+_FARTHEST = 4.0
+
+# The most inputs among which pairs are examined, and the draws that stand for the measure.
+_PAIRED, _DRAWS = 100, 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Gap:
+    """Some columns, and the cause in words."""
+
+    columns: tuple[int, ...]
+    cause: str
+
+
+class Coverage:
+    """How ``n x d`` nodes cover a probability measure.
+
+    Attributes:
+        gaps: What they leave unexplored.
+        grids: For each input that has a few more levels, the rows of each level.
+    """
+
+    def __init__(self, measure: Measure, X: Tensor) -> None:
+        self.measure, self.X = measure, X
+        self.draws = measure.sample(_DRAWS, seed=0, method="sobol")
+        self.grids: list[list[Tensor]] = []
+        self.gaps = [gap for i in range(measure.dim) if (gap := self._column(i))]
+        if not self.gaps and len(X) > 2:
+            self.gaps = [*self._pairs()] or [*self._collinear()]
+
+    def _scaled(self, X: Tensor) -> Tensor:
+        lower, center, upper = self.draws.quantile(X.new_tensor([0.16, 0.5, 0.84]), dim=0)
+        unit = torch.where(upper > lower, (upper - lower) / 2, self.draws.std(0).clamp_min(1e-150))
+        return ((X - center) / unit).clamp(-_FARTHEST, _FARTHEST)
+
+    def _column(self, i: int) -> Gap | None:
+        x, draws = self.X[:, i], self.draws[:, i]
+        step = 1e-9 * (draws.max() - draws.min())
+        if len(x) < 3 or not step:
+            return None
+        levels, level, counts = (x / step).round().unique(return_inverse=True, return_counts=True)
+        if len(levels) > len(x) / 2 or torch.isin((draws / step).round(), levels).double().mean() > 0.9:
+            share = ((x.min() - step <= draws) & (draws <= x.max() + step)).double().mean()
+            narrow = share < 0.1 and len(x) >= 6
+            return Gap((i,), f"covers only {share:.0%} of its distribution") if narrow else None
+        if len(levels) > _FEW_LEVELS:
+            self.grids.append(list(level.argsort().split(counts.tolist())))
+            return None
+        return Gap((i,), "is held fixed" if len(levels) == 1 else f"takes only {len(levels)} values")
+
+    def _pairs(self) -> Iterator[Gap]:
+        """Pairs that lie on a conic, such as a line or the cross of a one-at-a-time sweep."""
+        d = self.measure.dim
+        if not 2 <= d <= _PAIRED or len(self.X) < 7:
+            return
+        first, second = torch.triu_indices(d, d, 1, device=self.X.device)
+
+        def quadratics(X: Tensor) -> Tensor:
+            a, b = (self._scaled(X[:_DRAWS]).mT[rows] for rows in (first, second))
+            return torch.stack([a, b, a * a, b * b, a * b], -1)
+
+        rows = torch.linspace(0, len(self.X) - 1, min(len(self.X), _DRAWS)).long()
+        ratios, _ = _least_ratio(quadratics(self.X[rows]), quadratics(self.draws[:256]))
+        found = ratios < (_UNEXPLORED if len(self.X) >= 16 else _EXACTLY)
+        columns = torch.cat([first[found], second[found]]).unique().tolist()
+        if columns:
+            yield Gap(tuple(columns), "do not vary independently, as when one is swept at a time")
+
+    def _collinear(self) -> Iterator[Gap]:
+        if 2 < self.measure.dim <= min(len(self.X) / 2, _PAIRED):
+            ratio, direction = _least_ratio(self._scaled(self.X), self._scaled(self.draws))
+            if ratio < _UNEXPLORED:
+                columns = (direction.abs() > 0.05 * direction.abs().max()).nonzero()[:, 0]
+                yield Gap(tuple(columns.tolist()), "are tied by a linear relation")
+
+    def messages(self) -> list[str]:
+        """One for each gap."""
+        return [
+            f"In the table, {' and '.join(map(self.measure.label, gap.columns))} {gap.cause}, so "
+            "it cannot tell the integral. Add rows that vary all inputs together, such as "
+            "measure.sample(n, method='sobol'), or integrate under a measure that the table covers."
+            for gap in self.gaps
+        ]
+
+    def hides(self, X: Tensor) -> Tensor:
+        """``... x t`` flags for the points that differ from every node in some gap's columns."""
+        hidden = torch.zeros_like(X[..., 0], dtype=torch.bool)
+        for gap in self.gaps:
+            columns = list(gap.columns)
+            seen, wanted = (self._scaled(x.detach())[..., columns] for x in (self.X, X))
+            hidden |= torch.cdist(wanted, seen).amin(-1) > 0.05
+        return hidden
+
+
+def _least_ratio(seen: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """The combination of ``F`` features whose variance is least in ``seen`` beside ``wanted``.
+
+    Returns:
+        The ``[batch]`` ratios of the variances, and the ``[batch] x F`` combinations.
+    """
+    a, b = (t - t.mean(-2, keepdim=True) for t in (seen, wanted))
+    values, vectors = torch.linalg.eigh(b.mT @ b / b.shape[-2])
+    varies = values > 1e-3 * values[..., -1:]  # what the measure holds fixed needs no nodes
+    whitener = vectors * torch.where(varies, values, torch.inf).rsqrt().unsqueeze(-2)
+    whitened = a @ whitener
+    ratios, turns = torch.linalg.eigh(whitened.mT @ whitened / a.shape[-2] + (~varies).diag_embed())
+    return ratios[..., 0], (whitener @ turns)[..., 0]
+
+
+class Unexplored(Posterior):
+    """A posterior that knows nothing where the table has gaps."""
+
+    def __init__(self, posterior: Posterior, coverage: Coverage) -> None:
+        self.posterior, self.coverage = posterior, coverage
+        self.dim, self.signed, self.size = posterior.dim, posterior.signed, posterior.size
+
+    def mean(self, X: Tensor) -> Tensor:
+        return self.posterior.mean(X)
+
+    def at(self, X: Tensor) -> Pointwise:
+        at = self.posterior.at(X)
+        unknown = torch.zeros_like(at.mean).masked_fill(self.coverage.hides(X).unsqueeze(-2), torch.inf)
+        return Pointwise(at.mean, [*at.errors, Error(unknown)])
