@@ -29,7 +29,7 @@ _TARGET, _SURPLUS = int(os.environ.get("TARGET", 768)), 8
 
 # A new value is taken to leave this share of the variance at its node. No model is so good that
 # the slope between two close nodes would be worth a node.
-_DISTRUST = float(os.environ.get("DIS", 0.01))
+_DISTRUST = float(os.environ.get("DIS", 0.05))
 
 # The most outputs that choose nodes in one stage.
 _TURNS = 4
@@ -87,8 +87,13 @@ def _greedy(
     # The function is measured in its own standard deviations, which span decades beside a pole.
     unit = at.stddev()[column].clamp_min(TINY)
     table = _Table(at.covariance(at, column, unit).fill_diagonal_(1.0).nan_to_num_(0).clamp_(-1, 1))
-    noise = _DISTRUST + (fitted.noise[column].sqrt() / unit).clamp_max(1e6).square()
     rows, size = torch.arange(len(X)).to(X).unsqueeze(-1), len(rule.points)
+    links = table.matrix[:, :size].square() * rule.weights + TINY
+    around = links @ unit[:size] / links.sum(-1)
+    noise = (
+        _DISTRUST * (around / unit).clamp(1, 1e6).square()
+        + (fitted.noise[column].sqrt() / unit).clamp_max(1e6).square()
+    )
     risk = qBayesRisk(
         FrozenModel(Prior(table, ZeroMean(), 1, X.new_zeros(1))),
         Empirical(rows[:size], rule.weights * unit[:size] / unit.max() + TINY),

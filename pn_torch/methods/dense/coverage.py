@@ -63,14 +63,19 @@ class Coverage:
         if len(x) < 3 or not step:
             return None
         levels, level, counts = (x / step).round().unique(return_inverse=True, return_counts=True)
-        if len(levels) > len(x) / 2 or torch.isin((draws / step).round(), levels).double().mean() > 0.9:
+        if (
+            len(levels) > len(x) / 2
+            or torch.isin((draws / step).round(), levels).double().mean() > 0.9
+        ):
             share = ((x.min() - step <= draws) & (draws <= x.max() + step)).double().mean()
             narrow = share < 0.1 and len(x) >= 6
             return Gap((i,), f"covers only {share:.0%} of its distribution") if narrow else None
         if len(levels) > _FEW_LEVELS:
             self.grids.append(list(level.argsort().split(counts.tolist())))
             return None
-        return Gap((i,), "is held fixed" if len(levels) == 1 else f"takes only {len(levels)} values")
+        return Gap(
+            (i,), "is held fixed" if len(levels) == 1 else f"takes only {len(levels)} values"
+        )
 
     def _pairs(self) -> Iterator[Gap]:
         """Pairs that lie on a conic, such as a line or the cross of a one-at-a-time sweep."""
@@ -143,5 +148,7 @@ class Unexplored(Posterior):
 
     def at(self, X: Tensor) -> Pointwise:
         at = self.posterior.at(X)
-        unknown = torch.zeros_like(at.mean).masked_fill(self.coverage.hides(X).unsqueeze(-2), torch.inf)
+        unknown = torch.zeros_like(at.mean).masked_fill(
+            self.coverage.hides(X).unsqueeze(-2), torch.inf
+        )
         return Pointwise(at.mean, [*at.errors, Error(unknown)])

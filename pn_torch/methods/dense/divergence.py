@@ -71,7 +71,12 @@ def unresolved_peak(measure: Measure, X: Tensor, y: Tensor) -> int | None:
     (n, d), sizes = X.shape, (y - y.median()).abs()
     top = int(sizes.argmax())
     inner = ((X[top] > X.amin(0)) & (X[top] < X.amax(0))).all()
-    if d > _PEAK_DIM or n < 12 or not inner or sizes[top] < _OVER_OTHERS * sizes.quantile(0.5 if d == 1 else 0.75):
+    if (
+        d > _PEAK_DIM
+        or n < 12
+        or not inner
+        or sizes[top] < _OVER_OTHERS * sizes.quantile(0.5 if d == 1 else 0.75)
+    ):
         return None
     Z = measure.standardize(X)
     distances, order = (Z - Z[top]).norm(dim=-1).sort()

@@ -32,9 +32,9 @@ from pn_torch.measures.scores import factors_of
 from pn_torch.methods.dense.choice import checked
 from pn_torch.methods.dense.coverage import Coverage, Unexplored
 from pn_torch.methods.dense.data import distinct_rows, groups, known_errors, subset, varying
-from pn_torch.methods.dense.families import Catalogue
+from pn_torch.methods.dense.families import Charts, families
 from pn_torch.methods.dense.families.base import Setting
-from pn_torch.methods.dense.families.piecewise import WithBreaks
+from pn_torch.methods.dense.families.pieces import WithBreaks
 from pn_torch.tensors import TINY, as_count, map_tensors
 
 CALIBRATIONS = ("average", "marginal_likelihood", "cross_validation", "full_bayes")
@@ -109,10 +109,10 @@ class TableFit:
         check_size(len(table.X))
         self.options, self.table, self.control = options, table, control
         self.measure, self.probability = measure, map_tensors(measure, Tensor.detach).normalized()
-        self.catalogue = Catalogue(self.probability)
+        self.charts = Charts(self.probability)
         table = Table(*map_tensors(tuple(table), Tensor.detach))
         self.kept = (
-            distinct_rows(table, self.catalogue.own.lengthscale)
+            distinct_rows(table, self.charts.own.lengthscale)
             if not options.learn_noise
             else torch.ones(len(table.X), dtype=torch.bool, device=table.X.device)
         )
@@ -124,7 +124,7 @@ class TableFit:
         self.dof = len(self.X) - coefficients - (control is not None)
 
         rows = table._replace(X=self.X, Y=self.Y, Yvar=self.Yvar)
-        errors = known_errors(rows, self.catalogue.own.lengthscale)
+        errors = known_errors(rows, self.charts.own.lengthscale)
         outputs = (varying(self.Y, self.Yvar) & (self.dof > 0)).nonzero()[:, 0]
         self.groups = [
             self._fit(own, Data(Evaluation(self.X), self.Y[:, own], errors[:, own]))
@@ -137,12 +137,12 @@ class TableFit:
             unit = self.control(self.X)[:, outputs].abs().mean().clamp_min(TINY**0.5)
             control = _Control(self.control, outputs, unit)
         setting = Setting(self.X, options.degree, options.learn_noise, control)
-        families = self.catalogue(setting, data.Y, self.noisy, not options.closed_forms)
+        found = families(self.charts, setting, data.Y, self.noisy, not options.closed_forms)
         average: Any = {"marginal_likelihood": best_only, "cross_validation": best_only}
         average["average"] = partial(by_evidence, power=_TEMPERING)
         average["full_bayes"] = by_sampling
         fitted = fit(
-            families[:1] if self.exhausted else families,
+            found[:1] if self.exhausted else found,
             data,
             WithBreaks,
             score=cross_validation

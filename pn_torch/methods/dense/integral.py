@@ -20,7 +20,7 @@ from pn_torch.inference.posterior import CHUNK, Fitted
 from pn_torch.inference.rules import Rule, inner_rule
 from pn_torch.measures import BATCHES, Empirical, Measure, Mixture, Product, batch_error
 from pn_torch.methods.dense.data import subset
-from pn_torch.methods.dense.families.piecewise import WithBreaks
+from pn_torch.methods.dense.families.pieces import WithBreaks
 from pn_torch.methods.dense.tails import tail_variance
 from pn_torch.tensors import TINY, root_sum_of_squares, sum_of
 
@@ -76,7 +76,9 @@ class Quadrature:
         method: The least exact way in which a member was integrated.
     """
 
-    def __init__(self, fitted: Fitted, measure: Measure, plain: Candidate, grids: Sequence[Sequence[Tensor]]) -> None:
+    def __init__(
+        self, fitted: Fitted, measure: Measure, plain: Candidate, grids: Sequence[Sequence[Tensor]]
+    ) -> None:
         self.fitted, self.measure, self.plain = fitted, measure, plain
         Y = fitted.data.Y.mT
         self.origin, self.linear = Y.median(-1, keepdim=True).values, not fitted.signed.any()

@@ -54,7 +54,9 @@ class Integrals:
         self.unit, self.variance = Y.new_ones(m), Y.new_full((m,), 0.0 if known else math.inf)
         self.allowance, self.model_variance = Y.new_zeros(m), self.variance.clone()
         self.residuals, self.method = torch.zeros_like(Y), Method.CLOSED_FORM
-        self.quadratures = [Quadrature(g.fitted, fit.probability, g.plain, fit.coverage.grids) for g in fit.groups]
+        self.quadratures = [
+            Quadrature(g.fitted, fit.probability, g.plain, fit.coverage.grids) for g in fit.groups
+        ]
         for (outputs, fitted, _), own in zip(fit.groups, self.quadratures):
             self.mean[outputs], self.weights[outputs] = own.mean, own.weights
             self.unit[outputs], self.variance[outputs] = own.unit, sum_of(own.parts.values())

@@ -3,36 +3,37 @@
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pn_torch.inference.warps import Warp
 from pn_torch.measures import Gaussian, Measure, Uniform, UniformSphere
-from pn_torch.measures.scores import factors_of, scored
+from pn_torch.measures.scores import LARGEST_SCORE, factors_of, scored
 from pn_torch.methods.dense.families.additive import Additive
 from pn_torch.methods.dense.families.base import Chart, Setting, Stationary
+from pn_torch.methods.dense.families.breaks import Broken, find_breaks
 from pn_torch.methods.dense.families.growth import Growth
 from pn_torch.methods.dense.families.local import Local
 from pn_torch.methods.dense.families.nugget import Nugget
-from pn_torch.methods.dense.families.piecewise import Piecewise, find_breaks
+from pn_torch.methods.dense.families.sides import Jump, TwoSided
 from pn_torch.methods.dense.families.sphere import Sphere
 
 _SMOOTHNESS = (0.5, 1.5, 2.5, 3.5, math.inf)
 
-# The most nodes for a family whose integral takes a sum over points.
-_SUMMED = 2048
+# The most nodes for a family whose integral takes a sum over points, and for one in pieces.
+_SUMMED, _CLASSIFIED = 2048, 512
 
-# The most inputs for a local lengthscale, and for poles at the faces of a box.
-_LOCAL_DIM, _POLE_DIM = 4, 6
+# The most inputs for a local lengthscale, and for a jump or a pole at a face of a box.
+_LOCAL_DIM, _FEATURE_DIM = 4, 6
 
-# A family is tried with at least so many nodes for each of its extra parameters.
+# A family with extra parameters needs this many nodes for each of them, and for one more.
 _NODES_PER_EXTRA = 2
 
-# The fewest nodes among which a break stands out.
-_FEWEST_IN_PIECES = 8
+# A break or a jump stands out only among so many nodes for each input.
+_NODES_PER_INPUT = 8
 
 # A pole is suspected if a value is so many times the usual distance from the median, at a node
 # that is within this share of the nodes from an end.
@@ -42,93 +43,107 @@ _OUTLYING, _OUTERMOST = 4.0, 0.03
 _LEAST_RATIO = 1.3
 
 
-class Catalogue:
-    """The families for one probability measure, with the charts that they share."""
+class Charts:
+    """The coordinates in which families may see a probability measure.
+
+    Attributes:
+        own: The user's.
+        standard: Independent normal scores for densities and correlated Gaussians, if there are any.
+        tails: The same, and Gaussians in their standard deviations.
+        scores: Normal scores for boxes too.
+    """
 
     def __init__(self, measure: Measure) -> None:
-        self.measure, self.own = measure, Chart(measure)
-        factors = factors_of(measure)
-        curved = any(
-            len(f.blocks()) < f.dim
-            if isinstance(f, Gaussian)
-            else isinstance(f.standard(), Gaussian)
-            for f in factors
+        self.own, factors = Chart(measure), factors_of(measure)
+        curved = any(map(_is_curved, factors))
+        self.standard = Chart(measure, "standard coordinates") if curved else self.own
+        self.tails = self.scores = (
+            self.standard if curved else Chart(measure, "standard coordinates")
         )
-        self.standard = Chart(measure, "standard coordinates") if curved else None
-        self.scores = self.standard or Chart(measure, "standard coordinates")
-        if any(isinstance(f, Uniform) for f in factors) and measure.dim <= _POLE_DIM:
+        if any(isinstance(f, Uniform) for f in factors) and measure.dim <= _FEATURE_DIM:
             self.scores = Chart(scored(measure), "normal scores")
 
-    def __call__(self, setting: Setting, Y: Tensor, noisy: bool, sums: bool) -> list[Stationary]:
-        """The families for ``n x k`` values, in the order in which to try them.
 
-        Args:
-            setting: The nodes and the options.
-            Y: The values.
-            noisy: Whether they have noise, which a logarithm would turn into a bias.
-            sums: Whether families without closed forms may take part.
-        """
-        n, d = setting.X.shape
-        plain = not setting.degree and setting.control is None
-        sums = sums and plain and n <= _SUMMED
-        size = Y.abs()
-        signed = ((Y > 0).all(0) | (Y < 0).all(0)) & (size.amax(0) > _LEAST_RATIO * size.amin(0))
-        logarithm = sums and not noisy and bool(signed.all()) and not os.environ.get("NOLOG")
+def families(
+    charts: Charts, setting: Setting, Y: Tensor, noisy: bool, sums: bool
+) -> list[Stationary]:
+    """The families for ``n x k`` values, in the order in which to try them.
 
-        def ladder(
-            family: type[Stationary],
-            chart: Chart,
-            nus: Sequence[float] = _SMOOTHNESS,
-            log: bool = False,
-        ) -> list[Stationary]:
-            found = [family(setting, chart, nu, log) for nu in nus]
-            extra = len(found[0].extra_root())
-            return found if not extra or n >= _NODES_PER_EXTRA * (extra + 1) else []
+    Args:
+        charts: The measure's coordinates.
+        setting: The nodes and the options.
+        Y: The values.
+        noisy: Whether they have noise, which a logarithm would turn into a bias.
+        sums: Whether families without closed forms may take part.
+    """
+    X, own, (n, d) = setting.X, charts.own, setting.X.shape
+    sums = sums and not setting.degree and setting.control is None and n <= _SUMMED
+    warps = [False, True] if sums and not noisy and _keeps_sign(Y) else [False]
 
-        if isinstance(self.measure, UniformSphere) and d == 3:
-            nus = (0.5, 1.5, 2.5, math.inf)
-            found = ladder(Sphere, self.own, nus)
-            found += ladder(Sphere, self.own, nus, True) if logarithm else []
-            return found + (ladder(Local, self.own, (1.5, 2.5)) if sums else [])
+    def ladder(
+        family: type[Stationary],
+        chart: Chart,
+        log: bool = False,
+        nus: Sequence[float] = _SMOOTHNESS,
+        **fields: Any,
+    ) -> Iterator[Stationary]:
+        rungs = [family(setting, chart, nu, log, **fields) for nu in nus]
+        extra = len(rungs[0].extra_root())
+        yield from rungs if not extra or n >= _NODES_PER_EXTRA * (extra + 1) else ()
 
-        # Whether f is simpler in the user's coordinates or in others is for the data to say.
-        standard = (
-            self.standard if not setting.degree and self._covers(self.standard, setting.X) else None
-        )
-        charts = [standard, self.own] if standard else [self.own]
-        found = [family for chart in charts for family in ladder(Stationary, chart)]
-        if logarithm:
-            found += [family for chart in charts for family in ladder(Stationary, chart, log=True)]
-        scores = self.scores if d == 1 or _has_pole(setting.X, Y) else self.standard or self.own
-        if (
-            not setting.degree
-            and scores.normal.any()
-            and self._covers(scores, setting.X)
-            and not os.environ.get("NOGROW")
+    def usable(chart: Chart) -> Chart:
+        return chart if not setting.degree and _keeps_apart(chart, own, X) else own
+
+    found: list[Stationary] = []
+    main, on_sphere = usable(charts.standard), isinstance(own.measure, UniformSphere) and d == 3
+    # Whether f is simpler in the user's coordinates or in standard ones is for the data to say.
+    for log in warps:
+        for chart in dict.fromkeys([main, own]):
+            found += (
+                ladder(Sphere, chart, log, (0.5, 1.5, 2.5, math.inf))
+                if on_sphere
+                else ladder(Stationary, chart, log)
+            )
+    if sums and not noisy and _NODES_PER_INPUT * d <= n <= _CLASSIFIED:
+        latent = Warp(Y).latent(Y)
+        if d == 1 and len((breaks := find_breaks(X[:, 0], latent)).lower):
+            found += ladder(Broken, main, nus=_SMOOTHNESS[1:], breaks=breaks)
+        elif (
+            1 < d <= _FEATURE_DIM
+            and Y.shape[-1] == 1
+            and (jump := Jump(main, X, latent[:, 0])).is_clear
         ):
-            found += ladder(Growth, scores, _SMOOTHNESS[1:])
-        if d > 1 and len(charts[0].space.blocks()) == d and not os.environ.get("NOADD"):
-            found += ladder(Additive, charts[0])
-            found += ladder(Additive, charts[0], log=True) if logarithm else []
-        if sums and d == 1 and not noisy and n >= _FEWEST_IN_PIECES:
-            breaks = find_breaks(setting.X[:, 0], Warp(Y).latent(Y))
-            if len(breaks.lower):
-                found += [
-                    Piecewise(setting, charts[0], nu, breaks=breaks) for nu in _SMOOTHNESS[1:]
-                ]
-        if sums and d <= _LOCAL_DIM and not os.environ.get("NOLOCAL"):
-            found += ladder(Local, charts[0])
-            found += ladder(Local, charts[0], log=True) if logarithm else []
-        return found + ([] if setting.learn_noise else ladder(Nugget, charts[0], [2.5]))
+            found += ladder(TwoSided, main, jump=jump, classifier=jump.classifier())
+    scores = usable(charts.scores if d == 1 or _has_pole(X, Y) else charts.tails)
+    if scores.label and scores.normal.any():
+        found += ladder(Growth, scores, nus=_SMOOTHNESS[1:])
+    for log in warps if d > 1 and len(main.space.blocks()) == d else ():
+        found += ladder(Additive, main, log)
+    for log in warps if sums and d <= _LOCAL_DIM else ():
+        found += ladder(Local, main, log)
+    if not setting.learn_noise:
+        found += ladder(Nugget, main, nus=[math.inf if on_sphere else 2.5])
+    return found
 
-    def _covers(self, chart: Chart | None, X: Tensor) -> bool:
-        """Whether a chart keeps the nodes apart, as it does strictly inside the support."""
-        if chart is None:
-            return False
-        Z = chart(X)
-        close = (chart.measure.unstandardize(Z) - X).abs() <= 1e-3 * self.own.lengthscale
-        at_end = Z[:, chart.normal].abs() >= 15.99
-        return bool(close.all() and not at_end.any())
+
+def _is_curved(factor: Measure) -> bool:
+    if isinstance(factor, Gaussian):
+        return len(factor.blocks()) < factor.dim
+    return isinstance(factor.standard(), Gaussian)
+
+
+def _keeps_sign(Y: Tensor) -> bool:
+    signed, sizes = (Y > 0).all(0) | (Y < 0).all(0), Y.abs()
+    return bool((signed & (sizes.amax(0) > _LEAST_RATIO * sizes.amin(0))).all())
+
+
+def _keeps_apart(chart: Chart, own: Chart, X: Tensor) -> bool:
+    """Whether the nodes stay distinct in a chart, as they do strictly inside the support."""
+    if not chart.label:
+        return True
+    Z = chart(X)
+    close = (chart.measure.unstandardize(Z) - X).abs() <= 1e-3 * own.lengthscale
+    return bool(close.all() and (Z[:, chart.normal].abs() < 0.999 * LARGEST_SCORE).all())
 
 
 def _has_pole(X: Tensor, Y: Tensor) -> bool:

@@ -197,18 +197,18 @@ class Stationary(Family):
         return StandardizedKernel(kernel, self.chart.measure) if self.chart.label else kernel
 
     def process(self, theta: Tensor) -> Prior:
-        kernel, dim = self.kernel(theta), self._width
+        kernel, dim = self.kernel(theta), self.width
         if self.setting.control is not None:
             kernel.active_dims = torch.arange(dim, device=theta.device)
             dim += 1
         return Prior(kernel, self.setting.mean, dim, self.noise(theta))
 
     def gram(self, theta: Tensor, observed: Functional) -> tuple[Tensor, Tensor]:
-        atom = observed.blocks[0][0].atom.select(range(self._width))
+        atom = observed.blocks[0][0].atom.select(range(self.width))
         return embed_forward(self.kernel(theta), Pair(atom, atom)), self.noise(theta)
 
     @cached_property
-    def _width(self) -> int:
+    def width(self) -> int:
         return self.setting.X.shape[-1]
 
     def coordinates(self, X: Tensor) -> Tensor:

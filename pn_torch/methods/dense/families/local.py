@@ -21,8 +21,11 @@ from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
 from pn_torch.methods.dense.families.base import Stationary
 from pn_torch.tensors import TINY
 
-# The prior medians and standard deviations of the power, and the latter of the slopes and shears.
-_POWER, _POWER_WIDTH, _SLOPE_WIDTH, _SHEAR_WIDTH = 0.7, 0.6, float(os.environ.get("SLW", 1.0)), 1.0
+# A larger power would let sparse nodes pass for a sign that the function is smooth there.
+_MOST_POWER = float(os.environ.get("MP", 1.3))
+
+# The prior standard deviations of the power's logit, the slopes and the shears.
+_POWER_WIDTH, _SLOPE_WIDTH, _SHEAR_WIDTH = 1.5, float(os.environ.get("SLW", 0.7)), 1.0
 
 
 class LocalKernel(Kernel):
@@ -70,11 +73,11 @@ class Local(Stationary):
         above = tuple(torch.triu_indices(d, d, 1, device=theta.device))
         shears = theta.new_zeros(d, d).index_put(above, extra[d + 1 :])
         metric = torch.matrix_exp(shears + shears.mT - ratios.diag())
-        loadings = torch.cat([extra[:d], _POWER + extra[d : d + 1]])
+        loadings = torch.cat([extra[:d], _MOST_POWER * extra[d : d + 1].sigmoid()])
         return LocalKernel(self.nu, metric, loadings)
 
     @cached_property
-    def _width(self) -> int:
+    def width(self) -> int:
         return len(self.lengthscale) + 1
 
     @cached_property

@@ -1,0 +1,172 @@
+"""A function of several inputs that is smooth on each side of one jump.
+
+The values say on which side each node lies, and a classifier carries that to other points as a
+probability p. It is the last coordinate, which blends the two pieces. Whether a point lies on the
+other side is an error of its own, with the variance (size of the jump)^2 p (1 - p).
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from gpytorch.kernels import Kernel
+from gpytorch.means import ZeroMean
+from torch import Tensor
+
+from pn_torch.functionals import Evaluation, Integral
+from pn_torch.gp.classifier import propagate
+from pn_torch.gp.conditioned import Conditioned, Observation
+from pn_torch.gp.prior import Prior
+from pn_torch.gp.process import Marginal
+from pn_torch.inference.posterior import Error
+from pn_torch.inference.rules import Rule
+from pn_torch.kernels.distance import distance, squared_distance
+from pn_torch.measures import Empirical
+from pn_torch.measures.scores import tail_mass
+from pn_torch.methods.dense.families.base import Chart
+from pn_torch.methods.dense.families.pieces import InPieces
+from pn_torch.tensors import TINY
+
+# Every node must be this many times nearer to its own side's trend than the trends are apart.
+_SEPARATION = 3.0
+
+# The most rounds in which nodes change sides, and the penalty on a trend's squared coefficients.
+_ROUNDS, _RIDGE = 8, 0.03
+
+# For a flat, a quadric, a wavy and a ragged boundary: the variances of the classifier's quadratic
+# and rough parts, and the lengthscale of the latter.
+_SHAPES = ((1e-4, 1e-5, 1.0), (3.0, 1e-3, 1.0), (1.0, 0.3, 1.0), (1.0, 1.0, 0.35))
+
+# What the classifier does not explain of a side is correlated over this share of a lengthscale.
+_COHERENCE = 0.02
+
+# The boundary need not have the classifier's shape, so the integral's variance counts this much.
+_MISPLACED = 1.5
+
+
+class _BoundaryKernel(Kernel):
+    """1 + z . z' + quadratic (z . z')^2 + rough Matérn-3/2(‖z - z'‖ / lengthscale), or its last term."""
+
+    def __init__(self, quadratic: float | None, rough: float, lengthscale: float) -> None:
+        super().__init__()
+        self.quadratic, self.rough, self.unit = quadratic, rough, lengthscale / math.sqrt(3)
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        inner, r = x1 @ x2.mT, distance(x1, x2, self.unit, False)
+        trend = 0.0 if self.quadratic is None else 1 + inner * (1 + self.quadratic * inner)
+        return trend + self.rough * (1 + r) * (-r).exp()
+
+
+class Jump:
+    """The split of ``n`` values at ``n x d`` nodes into two sides that each follow a trend.
+
+    Attributes:
+        upper: ``n`` flags for the nodes of one side.
+        is_clear: Whether the sides are far apart, beside the scatter about their trends.
+    """
+
+    def __init__(self, chart: Chart, X: Tensor, y: Tensor) -> None:
+        self.chart, self.X, self.center = chart, X, chart(X).mean(0)
+        ordered = y.sort().values
+        # Either the widest gap between the values or their middle starts the split.
+        splits = [ordered[ordered.diff().argmax()], (ordered[0] + ordered[-1]) / 2]
+        found = [self._regress(y, y > level) for level in splits]
+        scatter, self.upper, self._step = min(found, key=lambda entry: entry[0])
+        self.is_clear = scatter < 1 / _SEPARATION
+        self.sizes = (self._linear(X) @ self._step).abs()
+
+    def scaled(self, X: Tensor) -> Tensor:
+        """Points in typical lengthscales from the middle of the nodes."""
+        return (self.chart(X) - self.center) / self.chart.lengthscale
+
+    def _linear(self, X: Tensor) -> Tensor:
+        return torch.nn.functional.pad(self.scaled(X), (1, 0), value=1.0)
+
+    def _regress(self, y: Tensor, upper: Tensor) -> tuple[float, Tensor, Tensor]:
+        """Fit a quadratic plus a linear step, and move each node to the nearer side, until stable.
+
+        Returns:
+            The largest residual over the step there, the sides, and the step's coefficients.
+        """
+        linear = self._linear(self.X)
+        rows, columns = torch.triu_indices(*2 * [linear.shape[-1]], device=y.device)
+        shared = linear[:, rows] * linear[:, columns]
+        # The two constants go free, so the penalty favours a jump over a steep trend.
+        penalty = y.new_full((len(rows) + linear.shape[-1],), _RIDGE)
+        penalty[[0, len(rows)]] = 1e-9
+        for _ in range(_ROUNDS):
+            basis = torch.cat([shared, linear * upper.unsqueeze(-1)], -1)
+            trend, step = torch.linalg.solve(
+                basis.mT @ basis + penalty.diag(), basis.mT @ y
+            ).tensor_split([len(rows)])
+            rest, sizes = y - shared @ trend, linear @ step
+            upper, before = (rest - sizes).abs() < rest.abs(), upper
+            if upper.equal(before):
+                break
+        both = upper.any() and not upper.all()
+        scatter = ((rest - sizes * upper).abs() / sizes.abs().clamp_min(TINY)).max().item()
+        return scatter if both else math.inf, upper, step
+
+    def size(self, X: Tensor) -> Tensor:
+        """The ``... x t`` heights of the jump, were it at these points."""
+        return (self._linear(X) @ self._step).abs().clamp(self.sizes.min(), self.sizes.max())
+
+    def classifier(self) -> Conditioned:
+        """A GP that is positive on the upper side, with the shape that predicts the sides best."""
+        Z, signs = self.scaled(self.X), 2 * self.upper.to(self.X) - 1
+        kernels = [_BoundaryKernel(*shape) for shape in _SHAPES]
+        fits = [(propagate(kernel.forward(Z, Z), signs), kernel) for kernel in kernels]
+        sites, kernel = max(fits, key=lambda pair: pair[0].score)
+        prior = Prior(kernel, ZeroMean(), Z.shape[-1], Z.new_zeros(1))
+        return Conditioned(prior, Observation(Evaluation(Z), sites.values, sites.noise))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TwoSided(InPieces):
+    """Two pieces, the jump between them, and its classifier."""
+
+    jump: Jump
+    classifier: Conditioned
+
+    @property
+    def pieces(self) -> int:
+        return 2
+
+    @property
+    def largest_break(self) -> Tensor:
+        return self.jump.sizes.max().reshape(1)
+
+    def _score(self, X: Tensor) -> tuple[Tensor, Marginal]:
+        """The ``... x t`` normal scores of p, and the classifier. At a node, the side is certain."""
+        marginal = self.classifier(Evaluation(self.jump.scaled(X)))
+        at_node = squared_distance(X.detach(), self.jump.X, 1.0, False) == 0
+        known = at_node.to(X) @ (2 * self.jump.upper.to(X) - 1)
+        return torch.where(known != 0, 30 * known, marginal.mean / marginal.stddev), marginal
+
+    def piece(self, X: Tensor) -> Tensor:
+        return torch.special.ndtr(self._score(X)[0])
+
+    def unseen_errors(self, X: Tensor) -> list[Error]:
+        """The part of the side's error that is linear in the classifier, and the rest."""
+        (z, marginal), size = self._score(X), self.jump.size(X)
+        density = (-z * z / 2).exp() / math.sqrt(2 * math.pi)
+        rest = (tail_mass(z) * tail_mass(-z) - density.square()).clamp_min(TINY).sqrt()
+        field = Prior(
+            _BoundaryKernel(None, 1.0, _COHERENCE), ZeroMean(), X.shape[-1], X.new_zeros(1)
+        )
+        return [
+            Error(size * density / marginal.stddev, marginal),
+            Error(size * rest, field(marginal.functional)),
+        ]
+
+    def unseen_variance(self, rule: Rule) -> Tensor:
+        def scale(X: Tensor) -> Tensor:
+            return self.unseen_errors(X.unsqueeze(0))[0].scale[0]
+
+        weights = rule.weights * torch.cat([*map(scale, rule.points.split(2048))]) + TINY
+        near = Rule(rule.points, weights, True).thinned(torch.ones_like(weights), 1024)
+        mean = Integral(Empirical(self.jump.scaled(near.points), near.weights))
+        return _MISPLACED * weights.sum().square() * self.classifier(mean).model_variance
