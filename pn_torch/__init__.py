@@ -8,7 +8,7 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pn_torch import kernels, losses, operators, test_functions
+    from pn_torch import kernels, losses, operators, quantities, test_functions
     from pn_torch.design.acquisition import (
         optimal_design,
         qAOptimality,
@@ -70,7 +70,9 @@ if TYPE_CHECKING:
         integrate_multi_fidelity_data,
         integrate_multilevel,
     )
+    from pn_torch.propagation import propagate
     from pn_torch.quadrature import integrate, integrate_data, integrate_model
+    from pn_torch.quantities.acquisition import qQuantityRisk
     from pn_torch.study import IntegrandError, JournalError, Study, Trial
 
 __version__ = "0.1.0"
@@ -128,6 +130,7 @@ __all__ = [
     "operators",
     "optimal_design",
     "posterior_of",
+    "propagate",
     "qAOptimality",
     "qBPN",
     "qBayesRisk",
@@ -136,8 +139,10 @@ __all__ = [
     "qEOptimality",
     "qInformationGain",
     "qIntegratedKnowledgeGradient",
+    "qQuantityRisk",
     "qSimulated",
     "qUncertaintySampling",
+    "quantities",
     "register_embedding",
     "solve_pde",
     "test_functions",
@@ -146,7 +151,8 @@ __all__ = [
 # The modules that the names above come from, lowest layer first.
 _HOMES = (
     "measures functionals embeddings models design.criteria design.acquisition inference "
-    "methods.evidence methods.pde study quadrature multi_fidelity evidence"
+    "quantities.acquisition methods.evidence methods.pde study quadrature propagation "
+    "multi_fidelity evidence"
 )
 
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any
 
 from pn_torch.autograd import any_grad_mode
 from pn_torch.inference.result import Result
-from pn_torch.inference.table import Table, as_table
+from pn_torch.inference.table import Table, as_table, output_names
 from pn_torch.measures import Measure, MeasureLike, as_measure
+from pn_torch.measures.labels import positions
 from pn_torch.methods.dense import Inference
 from pn_torch.methods.fidelities import best_fidelity, fit_fidelities, multilevel
 from pn_torch.study import Study
@@ -91,6 +93,7 @@ def integrate_multi_fidelity_data(
     """
     checked, measure = _checked(levels, as_measure(measure))
     result = best_fidelity(fit_fidelities(checked, measure, Inference(**options)), measure)
+    result = replace(result, outputs=output_names(levels[-1][1]))
     # The lower levels enter as controls, through which no gradient passes.
     return guarded(result, measure, [level.Y for level in checked[:-1]])
 
@@ -120,7 +123,8 @@ def integrate_multilevel(
         1.1
     """
     checked, measure = _checked(levels, as_measure(measure))
-    return guarded(multilevel(checked, measure, Inference(**options)), measure)
+    result = guarded(multilevel(checked, measure, Inference(**options)), measure)
+    return replace(result, outputs=output_names(levels[-1][1]))
 
 
 def _checked(levels: Sequence[Any], measure: Measure) -> tuple[list[Table], Measure]:
@@ -134,6 +138,11 @@ def _checked(levels: Sequence[Any], measure: Measure) -> tuple[list[Table], Meas
         first, own = checked[0].Y.shape[-1], checked[i].Y.shape[-1]
         if own != first:
             raise ValueError(f"Level {i} must have n x {first} values, but has {own} columns.")
+        if own > 1 and (labels := output_names(Y)) and (names := output_names(levels[-1][1])):
+            order = positions(labels, names, f"Y of level {i}", "column")
+            _, Y, Yvar, *_ = checked[i]
+            Yvar = None if Yvar is None else Yvar.expand_as(Y)[:, order]
+            checked[i] = checked[i]._replace(Y=Y[:, order], Yvar=Yvar)
     if not checked:
         raise ValueError("levels is empty; give at least one (X, Y).")
     return checked, measure.to(checked[0].X.device)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any
 
 from botorch.utils.transforms import is_ensemble
@@ -12,7 +13,7 @@ from botorch.utils.transforms import is_ensemble
 from pn_torch.autograd import any_grad_mode
 from pn_torch.functionals import Functional, as_functional
 from pn_torch.inference.result import Result
-from pn_torch.inference.table import as_table
+from pn_torch.inference.table import as_table, named_by, output_names
 from pn_torch.measures import MeasureLike, as_measure
 from pn_torch.methods.dense import Inference, TableFit, integral_of
 from pn_torch.models.view import posterior_of, training_data
@@ -144,10 +145,11 @@ def integrate_data(
         1.0
     """
     inference = Inference(learn_noise=learn_noise, calibration=calibration, degree=degree)
-    measure = as_measure(measure)
+    measure = named_by(as_measure(measure), X)
     table = as_table(measure, X, Y, Yvar)
     measure = measure if measure.device == table.X.device else measure.to(table.X.device)
-    return guarded(integral_of(TableFit(inference, table, measure)), measure)
+    result = guarded(integral_of(TableFit(inference, table, measure)), measure)
+    return replace(result, outputs=output_names(Y))
 
 
 @any_grad_mode

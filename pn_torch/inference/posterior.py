@@ -109,19 +109,19 @@ class Posterior(ABC):
         return Band(center, spread, unit=stddev.where(known, 1.0), signed=self.signed)
 
     @torch.no_grad()
-    def paths(self, X: Tensor, count: int, seed: int = 0) -> Tensor:
+    def paths(self, X: Tensor, count: int, seed: int = 0, exact: int = _ANCHORS) -> Tensor:
         """``count x t x m`` joint draws of the function at ``t x d`` points.
 
-        Each error is drawn exactly at up to 1,024 of the points, and carried to the others by its
-        conditional mean. What that leaves out is drawn independently, so time and memory are
-        linear in ``t``, and every point has its right variance. Outputs are independent.
+        Each error is drawn exactly at up to ``exact`` of the points, and carried to the others by
+        its conditional mean. What that leaves out is drawn independently, so time and memory
+        are linear in ``t``, and every point has its right variance. Outputs are independent.
         """
         random, m = np.random.default_rng(seed), len(self.signed)
 
         def normal(size: int) -> Tensor:
             return X.new_tensor(random.standard_normal((as_count(count, "count"), m, size)))
 
-        anchors = self.at(X[random.permutation(len(X))[:_ANCHORS]])
+        anchors = self.at(X[random.permutation(len(X))[:exact]])
         bases = [None if e.marginal is None else _whitener(e.marginal) for e in anchors.errors]
         shared = [normal(1 if basis is None else basis.shape[-1]) for basis in bases]
         draws = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -49,6 +49,10 @@ class Result:
         posterior: The belief about the function, which :meth:`predict` and :meth:`paths` ask.
         measure: What the function was integrated against, if that is one measure.
         origin: The fingerprints of the functions that gave ``Y``, which ``resume=`` checks.
+        outputs: The outputs' names, if ``Y`` was a table that has any.
+        labels: What each of the numbers is, where they differ in more than their output.
+        source: For a quantity, the result for the integral of the same function.
+        summarize: Makes the :meth:`summary`.
     """
 
     distribution: Distribution
@@ -66,6 +70,10 @@ class Result:
     posterior: Posterior | None = None
     measure: Measure | None = None
     origin: Mapping[int, Any] = field(default_factory=dict)
+    outputs: tuple[str, ...] | None = None
+    labels: tuple[str, ...] | None = None
+    source: Result | None = None
+    summarize: Callable[..., Any] | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Result:
         twin = memo[id(self)] = object.__new__(type(self))
@@ -141,12 +149,52 @@ class Result:
         """
         posterior, X = self._function(X)
         band = posterior.predict(X)
-        return Result(band, self.model, None, None, band.variance(), "prediction", name="Value")
+        value = Result(band, self.model, None, None, band.variance(), "prediction", name="Value")
+        return replace(value, outputs=self.outputs)
 
     def paths(self, X: ArrayLike, count: int, seed: int = 0) -> Tensor:
         """``count x n x m`` joint draws of the function at ``n x d`` points, fixed by ``seed``."""
         posterior, X = self._function(X)
         return posterior.paths(X, as_count(count, "count"), as_count(seed, "seed"))
+
+    def estimate(self, quantity: Any) -> Result:
+        """A quantity of f(X), for X from the normalised measure, from the values in hand.
+
+        Args:
+            quantity: One of :mod:`pn_torch.quantities`, or a list of them for their joint result.
+
+        Returns:
+            A result with each quantity's components in order, and the outputs fastest. Its
+            ``labels`` name them.
+
+        Example:
+            >>> result = pn.integrate(lambda X: 3 * X, pn.Gaussian(0, 1), budget=16)
+            >>> round(result.estimate(pn.quantities.StdDev()).mean.item(), 2)
+            3.0
+        """
+        first, *others = quantity if isinstance(quantity, list | tuple) and quantity else [quantity]
+        if not hasattr(first, "estimate") or isinstance(first, type):
+            raise TypeError(
+                "Expected a quantity such as pn.quantities.StdDev(), with its brackets, or a list "
+                f"of them, but got {quantity!r}."
+            )
+        return first.estimate(self, *others)
+
+    def summary(self, *quantities: Any, level: float = 0.95) -> Any:
+        """A :class:`~pn_torch.quantities.Summary`: a table of the usual quantities, and any others.
+
+        Args:
+            *quantities: Further rows, such as a probability.
+            level: The probability of each estimate's interval.
+        """
+        if self.summarize is None:
+            raise ValueError(f"This result ({self.method}) has no output's distribution behind it.")
+        return self.summarize(self, quantities, level)
+
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        """The inputs' names, in the order of the columns of ``X``, if the measure has any."""
+        return None if self.measure is None else self.measure.names
 
     def _function(self, X: ArrayLike) -> tuple[Posterior, Tensor]:
         """The posterior, and the checked points."""
@@ -167,16 +215,25 @@ class Result:
         """The rule's largest error over the unit ball of the model's kernel's Hilbert space."""
         return self.model_variance.sqrt()
 
+    def _label(self, i: int) -> str:
+        """What to call entry ``i`` of the flattened numbers."""
+        if self.labels:
+            return self.labels[i]
+        if not self.outputs:
+            return self.name if self.mean.numel() == 1 else f"{self.name} {i}"
+        row, output = divmod(i, len(self.outputs))
+        return f"{self.name}{f' {row}' * (self.mean.ndim > 1)} ({self.outputs[output]})"
+
     def __repr__(self) -> str:
         columns = [t.detach().flatten().tolist() for t in (self.mean, *self.interval(0.95))]
-        count = len(columns[0])
-        lines = []
-        for i, row in enumerate(list(zip(*columns))[:_PRINTED_ROWS]):
-            mean, lower, upper = _rounded(*row)
-            label = self.name if count == 1 else f"{self.name} {i}"
-            lines.append(f"{label}: {mean}, 95% interval [{lower}, {upper}]")
-        if count > _PRINTED_ROWS:
-            lines.append(f"... and {count - _PRINTED_ROWS:,} more")
+        count, lines = len(columns[0]), []
+        # Labelled rows are each a different answer, so more of them are worth their space.
+        shown = _PRINTED_ROWS * (5 if self.labels else 1)
+        for i, row in enumerate(list(zip(*columns))[:shown]):
+            mean, lower, upper = rounded(*row)
+            lines.append(f"{self._label(i)}: {mean}, 95% interval [{lower}, {upper}]")
+        if count > shown:
+            lines.append(f"... and {count - shown:,} more")
         nodes = 0 if self.X is None else self.X.shape[-2]  # a PDE's solution has seen no values
         details = [f"{nodes:,} evaluations"] if nodes else []
         lines.append("; ".join([*details, self.method, *filter(None, [self.reason])]))
@@ -194,7 +251,7 @@ class _Read:
         return getattr(self.source, self.name)
 
 
-def _rounded(mean: float, lower: float, upper: float) -> list[str]:
+def rounded(mean: float, lower: float, upper: float) -> list[str]:
     """The three numbers, with enough digits to show two of the interval's width."""
     size, width = max(abs(lower), abs(upper)), upper - lower
     digits = math.ceil(math.log10(size / width)) + 2 if 0 < width < math.inf else 6

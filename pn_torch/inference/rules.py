@@ -76,6 +76,7 @@ def inner_rule(
     size: int,
     magnitude: Callable[[Tensor], Tensor] | None = None,
     seed: int = 0,
+    scrambles: int = 1,
 ) -> Rule:
     """A rule of at most about ``size`` points for a function that was fitted at ``nodes``.
 
@@ -89,17 +90,23 @@ def inner_rule(
         magnitude: Maps ``t x d`` points to ``t`` sizes of the function. Any normal scores of the
             measure are then drawn where most of its integral lies, and weighted back.
         seed: Scrambles the points.
+        scrambles: The number of independent sets. Batches of one set can share an error.
     """
+
+    def sobol(own: Measure) -> Tensor:
+        seeds = range(_SEED + seed * scrambles, _SEED + (seed + 1) * scrambles)
+        return torch.cat([own.sample(size // scrambles, each, "sobol") for each in seeds])
+
     if isinstance(measure, Empirical) and len(measure.points) <= size:
         return Rule(measure.points, measure.weights, False)
     if measure.dim == 1 and normal_inputs(line := scored(measure)).all():
         return _line_rule(line, nodes, size)
     normal = normal_inputs(measure)
     if not normal.any():
-        points = measure.sample(size, _SEED + seed, "sobol")
+        points = sobol(measure)
         return Rule(points, torch.full_like(points[:, 0], 1 / size), True)
 
-    draws = measure.standard().sample(size, _SEED + seed, "sobol")
+    draws = sobol(measure.standard())
     widening = 1 + _WIDENING / float(normal.sum()) ** 0.75
 
     def moved(Z: Tensor, mean: Tensor, stddev: Tensor) -> tuple[Tensor, Rule]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from pn_torch.measures import Measure, aligned
+from pn_torch.measures.labels import as_names, column_labels
 from pn_torch.tensors import EPS, ArrayLike, as_values, as_variances, precision_of
 
 
@@ -35,3 +36,15 @@ def as_table(
                 f"shape {tuple(array.shape)}."
             )
     return Table(X, values, Yvar, precision_of(Y), node_precision)
+
+
+def named_by(measure: Measure, X: ArrayLike) -> Measure:
+    """``measure``, with the labels of a table's columns as its inputs' names if it has none."""
+    names = as_names(column_labels(X))
+    usable = measure.names is None and names and len(set(names)) == len(names) == measure.dim
+    return measure.named(names) if usable else measure
+
+
+def output_names(Y: ArrayLike) -> tuple[str, ...] | None:
+    """The labels of a table's columns, or the name of a series."""
+    return as_names(column_labels(Y) or [getattr(Y, "name", None)])

@@ -86,6 +86,10 @@ class Measure(TensorTree, ABC):
         """What to call an input in a message: its name, or "input i"."""
         return f"input {i}" if self.names is None else self.names[i]
 
+    def by_name(self, point: Sequence[float]) -> Any:
+        """A point as a dict of the inputs' names, or as it is if they have none."""
+        return point if self.names is None else dict(zip(self.names, point))
+
     def normalized(self) -> Measure:
         """The probability measure that is proportional to this one."""
         return self

@@ -3,5 +3,14 @@
 from pn_torch.plotting.design import criterion
 from pn_torch.plotting.pde import solution
 from pn_torch.plotting.quadrature import calibration, convergence, posterior
+from pn_torch.plotting.quantities import distribution, sensitivity
 
-__all__ = ["calibration", "convergence", "criterion", "posterior", "solution"]
+__all__ = [
+    "calibration",
+    "convergence",
+    "criterion",
+    "distribution",
+    "posterior",
+    "sensitivity",
+    "solution",
+]

@@ -46,7 +46,7 @@ def posterior(
     """
     if axes is None:
         axes = plt.subplots(1, 2, figsize=(9, 3.2), width_ratios=(2, 1), layout="constrained")[1]
-    (left, right), measure = axes, as_measure(measure)
+    (left, right), measure, result = axes, as_measure(measure), result.source or result
     if measure.dim == 2 or (isinstance(measure, UniformSphere) and measure.dim == 3):
         _map(left, result, measure, output)
     else:
@@ -83,8 +83,9 @@ def _band(ax: Axes, result: Result, measure: Measure, output: int, f: Callable |
         ax.plot(x, _numpy(f(X)).reshape(len(X), -1)[:, output], "k--", lw=1, label="true")
     if result.X is not None and result.Y is not None and result.X.shape[-1] == 1:
         ax.plot(_numpy(result.X), _numpy(result.Y[:, output]), "ko", ms=4, label="evaluations")
-    where = "x" if measure.dim == 1 else "x₀, with the other inputs at their medians"
-    ax.set(xlabel=where, ylabel="f(x)", title="Integrand")
+    first = measure.names[0] if measure.names else "x" if measure.dim == 1 else "x₀"
+    where = first + ", with the other inputs at their medians" * (measure.dim > 1)
+    _label(ax, where, result.outputs[output] if result.outputs else "f(x)", "Integrand")
     ax.legend(fontsize="small", frameon=False)
 
 
@@ -100,8 +101,15 @@ def _map(ax: Axes, result: Result, measure: Measure, output: int) -> None:
     if result.X is not None:
         x, y, *z = _numpy(result.X).T
         ax.scatter(*((x, y) if flat else (np.arctan2(y, x), z[0])), 12, "white", edgecolors="k")
-    labels = ("x₀", "x₁") if flat else ("azimuth", "height")
-    ax.set(xlabel=labels[0], ylabel=labels[1], title="Integrand (posterior mean)")
+    labels = (measure.names or ("x₀", "x₁")) if flat else ("azimuth", "height")
+    _label(ax, labels[0], labels[1], "Integrand (posterior mean)")
+
+
+def _label(ax: Axes, x: str, y: str, title: str) -> None:
+    """A user's names are text, even with dollar signs in them."""
+    ax.set_xlabel(x, parse_math=False)
+    ax.set_ylabel(y, parse_math=False)
+    ax.set_title(title)
 
 
 def _density(ax: Axes, result: Result, output: int, truth: float | None) -> None:

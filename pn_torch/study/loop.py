@@ -243,10 +243,10 @@ class Loop:
             self._fail(ids[~good], "The value was not finite.")
         elif not good.all():
             row = good.argmin()
+            x = schedule.strategy.measure.by_name(schedule.ledger.X[ids[row]].tolist())
             raise ValueError(
                 f"The integrand must be finite, but returned {values.Y[row].squeeze().tolist()} at "
-                f"x = {schedule.ledger.X[ids[row]].tolist()} (trial {ids[row]}). To go on without "
-                "such nodes, pass catch=ValueError."
+                f"x = {x} (trial {ids[row]}). To go on without such nodes, pass catch=ValueError."
             )
 
     def _fail(self, ids: np.ndarray, reason: str) -> None:

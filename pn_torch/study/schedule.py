@@ -280,7 +280,7 @@ class Schedule:
         X = torch.as_tensor(ledger.X[failed], device=self.strategy.measure.device)
         reasons = [ledger.reasons[i] for i in failed.tolist()]
         diagnostics = {**result.diagnostics, "failed": X, "failure_reasons": reasons}
-        flag = _failure_flag(ledger.X[failed], ledger.size)
+        flag = _failure_flag(ledger.X[failed], ledger.size, self.strategy.measure.names)
         return replace(result, flags=(*result.flags, flag), diagnostics=diagnostics)
 
     def _standing(self) -> str:
@@ -296,9 +296,12 @@ class Schedule:
         return f"{stop} without meeting {self.tolerance}" if self.tolerance else stop
 
 
-def _failure_flag(X: np.ndarray, total: int) -> str:
+def _failure_flag(X: np.ndarray, total: int, names: tuple[str, ...] | None) -> str:
     ends = [(f"{a:.6g}", f"{b:.6g}") for a, b in zip(X.min(0), X.max(0))]
-    if len(X) == 1:
+    if names:
+        sides = [f"= {a}" if a == b else f"in [{a}, {b}]" for a, b in ends]
+        where = "with " + ", ".join(f"{name} {side}" for name, side in zip(names, sides))
+    elif len(X) == 1:
         where = f"at ({', '.join(a for a, _ in ends)})"
     else:
         where = "within " + " x ".join(f"[{a}, {b}]" for a, b in ends)

@@ -21,6 +21,8 @@ from pn_torch.methods.dense import Inference
 from pn_torch.methods.dense.strategy import Integration
 from pn_torch.methods.fidelities import MultiFidelity
 from pn_torch.methods.lattice import SWITCH, WithLattices
+from pn_torch.methods.propagation import Propagation
+from pn_torch.quantities.base import Quantity, as_quantities
 from pn_torch.study.earlier import add
 from pn_torch.study.header import recorded_seed
 from pn_torch.study.identity import Stored
@@ -41,11 +43,13 @@ class Trial:
         id: Names the trial in :meth:`Study.tell`, in any process. Ids count up from 0.
         x: The node, of length ``d``.
         fidelity: The index of the simulator to use.
+        inputs: The node by the inputs' names, if the measure has any.
     """
 
     id: int
     x: Tensor
     fidelity: int = 0
+    inputs: dict[str, float] | None = None
 
 
 class Study:
@@ -67,6 +71,8 @@ class Study:
         acquisition: A class such as :class:`~pn_torch.qBPN`, to choose the adaptive nodes.
         costs: The costs of several simulators, from the cheapest to the best, as in
             :func:`~pn_torch.integrate_multi_fidelity`. Each trial then names its ``fidelity``.
+        quantity: What to aim at and report in place of the integral, as in
+            :func:`~pn_torch.propagate`.
         **inference: ``learn_noise``, ``calibration`` and ``degree``, as in
             :func:`~pn_torch.integrate_data`.
 
@@ -95,6 +101,7 @@ class Study:
         adaptive: bool = True,
         acquisition: type | None = None,
         costs: Sequence[float] | None = None,
+        quantity: Quantity | Sequence[Quantity] | None = None,
         **inference: Any,
     ) -> None:
         tolerance = Tolerance(rtol, atol)
@@ -103,14 +110,19 @@ class Study:
                 seed = 0 if path is None else recorded_seed(path)
             measure, seed, fit = as_measure(measure), as_count(seed, "seed"), Inference(**inference)
             strategy: Strategy
-            if costs is None:
-                dense = Integration(measure, seed, bool(tolerance), fit, acquisition, adaptive)
+            staging = measure, seed, bool(tolerance), fit, acquisition, adaptive
+            if quantity is not None and costs is not None:
+                raise ValueError("With costs, omit quantity and call result().estimate(quantity).")
+            if quantity is not None:
+                strategy = Propagation(*staging, quantities=as_quantities(quantity))
+            elif costs is None:
+                dense = Integration(*staging)
                 strategy = dense if budget is not None and budget <= SWITCH else WithLattices(dense)
             elif acquisition is None:
                 strategy = MultiFidelity(measure, costs, seed, fit)  # type: ignore[arg-type]
             else:
                 raise ValueError("With costs the study chooses its own nodes; omit acquisition.")
-        elif seed or acquisition or inference or costs is not None:
+        elif seed or acquisition or inference or costs is not None or quantity is not None:
             raise ValueError("A strategy has its own seed and options; set them there.")
         else:
             strategy = measure
@@ -343,9 +355,15 @@ class Study:
         return int(id)
 
     def _trials(self, ids: np.ndarray) -> list[Trial]:
-        ledger, device = self._schedule.ledger, self._schedule.strategy.measure.device
+        ledger, measure = self._schedule.ledger, self._schedule.strategy.measure
+        device = measure.device
         return [
-            Trial(i, torch.tensor(ledger.X[i], device=device), int(ledger.fidelity[i]))
+            Trial(
+                i,
+                torch.tensor(ledger.X[i], device=device),
+                int(ledger.fidelity[i]),
+                measure.by_name(ledger.X[i].tolist()) if measure.names else None,
+            )
             for i in ids.tolist()
         ]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -29,11 +30,15 @@ def has_rank_one_updates(acqf: object, pool: Tensor) -> bool:
     return (acqf.is_trace or scalar) and size == 1 and not belief.target.basis.shape[-1]
 
 
-def rank_one_greedy(acqf: DesignAcquisition, pool: Tensor, n: int) -> Tensor:
+def rank_one_greedy(
+    acqf: DesignAcquisition, pool: Tensor, n: int, worth: Callable[[Tensor], Tensor] | None = None
+) -> Tensor:
     """The best ``n`` of ``N x d`` candidates, one at a time, in O(n (n + t) N).
 
     This is a Cholesky factorisation of the candidates' covariance that pivots on the fall in the
-    target's variance. Once that is lost in rounding, the pool's own order decides.
+    target's variance. Once that is lost in rounding, the pool's own order decides. A criterion
+    that is no sum of variances gives its ``worth``: ``N`` positive scores of the ``N x t``
+    variances that each candidate would leave.
     """
     pool = pool.mT.contiguous().mT  # kernels read one input at a time
     belief, seen = acqf.belief, acqf.observation(pool)
@@ -45,6 +50,7 @@ def rank_one_greedy(acqf: DesignAcquisition, pool: Tensor, n: int) -> Tensor:
     price = torch.ones_like(variances) if acqf.cost_model is None else 1 / acqf.cost(pool)
     left, floor = belief.variances.sum(), ROUNDING_FLOOR * belief.scale.sum()
     factor, chosen, gains = pool.new_empty(n, len(pool)), [], list[Tensor]()
+    each = belief.variances
 
     def useful() -> int:
         """How many of the steps so far came before the first that gained nothing."""
@@ -55,7 +61,10 @@ def rank_one_greedy(acqf: DesignAcquisition, pool: Tensor, n: int) -> Tensor:
         if step and not step % _STEPS_PER_READ and useful() < step:
             break
         falls = cross.square().sum(0).div_(variances)
-        chosen.append(best := falls.mul(price).argmax(0, keepdim=True))
+        after = None if worth is None else each - (cross.square() / variances).mT
+        scores = falls if worth is None or after is None else worth(after)
+        chosen.append(best := scores.mul(price).argmax(0, keepdim=True))
+        each = each if after is None else after[best][0]
         gains.append(falls[best] * price[best].sign())
         column = belief.process(_rows(seen.functional, best)).cross(marginal)[0]
         pivot = variances[best].rsqrt()

@@ -21,6 +21,7 @@ from pn_torch.methods.dense.integral import Quadrature
 from pn_torch.models import FunctionalGP
 from pn_torch.models.hyperparameters import scaled
 from pn_torch.models.view import join_outputs
+from pn_torch.quantities.summary import summarize
 from pn_torch.tensors import EPS, TINY, sum_of
 
 # The relative error of the 1-D rule for a density.
@@ -104,6 +105,7 @@ def integral_of(fit: TableFit) -> Result:
         rule=partial(_block_weights, weights),
         posterior=fit.posterior,
         measure=fit.measure,
+        summarize=summarize,
     )
 
 

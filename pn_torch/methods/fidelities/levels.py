@@ -72,6 +72,7 @@ def weighted_sum(
         method=", ".join(dict.fromkeys(part.method for part in parts)),
         flags=tuple(flags),
         measure=parts[0].measure,
+        summarize=parts[0].summarize,
         diagnostics=diagnostics | fields.pop("diagnostics", {}),
         **fields,
     )

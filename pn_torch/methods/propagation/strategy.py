@@ -1,0 +1,127 @@
+"""The strategy behind ``propagate``."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from pn_torch.design.acquisition import qBayesRisk, qBPN
+from pn_torch.design.acquisition.space import nearest
+from pn_torch.gp.repeats import is_new
+from pn_torch.gp.solvers.cholesky import check_size
+from pn_torch.inference.result import Result
+from pn_torch.inference.strategy import History, Nodes
+from pn_torch.measures.scores import normal_inputs
+from pn_torch.methods.dense import Integration, TableFit
+from pn_torch.methods.dense.nodes import default_nodes
+from pn_torch.methods.dense.reach import within_reach
+from pn_torch.quantities import Mean, Quantity
+from pn_torch.quantities.acquisition import DESIGN_SIZE, TargetRisk
+from pn_torch.quantities.base import checked_inputs
+from pn_torch.quantities.output import Output
+
+# The share of each later stage that does not depend on the values, and so finds what they hide.
+_BLIND = 0.25
+
+# No normal score of such a node is larger.
+_FARTHEST = 4.0
+
+# A level moves as nodes come, so a stage that aims at one adds this many, or this share, at most.
+_STAGE, _GROWTH = 8, 1 / 6
+
+# A candidate that is out of reach is moved towards the centre, to these shares of its scores.
+_NEARER = (0.85, 0.7, 0.5)
+
+
+@dataclass(frozen=True, eq=False)
+class Propagation(Integration):
+    """The stages of :class:`Integration`, with nodes that minimise the risk of some quantities.
+
+    Attributes:
+        quantities: What is wanted. They, and the outputs, take turns at each stage's nodes.
+    """
+
+    quantities: tuple[Quantity, ...] = field(kw_only=True)
+
+    def __post_init__(self) -> None:
+        checked_inputs(self.measure, self.quantities)
+        if self.acquisition not in (None, qBayesRisk, qBPN):
+            raise ValueError(
+                "For a quantity, acquisition must be pn.qBayesRisk, which is the default, or "
+                f"pn.qBPN, but is {self.acquisition!r}."
+            )
+
+    @property
+    def _radius(self) -> float:
+        return max(quantity.radius for quantity in self.quantities)
+
+    def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
+        if all(isinstance(quantity, Mean) for quantity in self.quantities):
+            return super().propose(history, least, remaining)
+        taken = history.taken.X
+        n, most = len(taken), None if remaining is None else int(remaining)
+        check_size(n + (most or 0))
+        count = self._stage_end(n, None if most is None else n + most) - n
+        aims = self.adapts and len(history.Y) > 2
+        if aims and self._radius and count > 1.5 * (step := max(_STAGE, int(_GROWTH * n))):
+            count = step
+        count = max(least, count) if most is None else min(max(least, count), most)
+        X = self._aimed(history, count - int(_BLIND * count)) if aims else taken[:0]
+        return Nodes.of(
+            torch.cat([X, self._blind(torch.cat([taken, X]), count - len(X), not aims)])
+        )
+
+    def _scaled(self, X: Tensor, factor: float, limit: float = torch.inf) -> Tensor:
+        """``X`` with its normal scores times ``factor``, and a point's largest within ``limit``."""
+        normal, Z = normal_inputs(self.measure), self.measure.standardize(X)
+        if factor == 1 or not normal.any():
+            return X
+        factors = (limit / Z[:, normal].abs().amax(-1, keepdim=True)).clamp_max(factor)
+        return nearest(self.measure, self.measure.unstandardize(Z * factors.where(normal, 1.0)))
+
+    def _blind(self, taken: Tensor, count: int, polish: bool) -> Tensor:
+        """The default nodes, spread as far out as the quantities may lie."""
+        if not count:
+            return taken[:0]
+        spread = max(1.0, self._radius / (self.measure.dim + 0.5) ** 0.5)
+        inner = self._scaled(taken, 1 / spread)
+        X = default_nodes(self.measure, inner, count, self.seed, polish=polish)
+        X = self._scaled(X, spread, _FARTHEST)
+        return X[is_new(X, taken)]
+
+    @torch.no_grad()
+    def _aimed(self, history: History, count: int) -> Tensor:
+        """At most ``count`` nodes, each the best for one quantity of one output."""
+        fit, taken = self._fit(history), history.taken.X
+        inputs, X = checked_inputs(self.measure, self.quantities), taken[:0]
+        varying = [j for group in fit.groups for j in group.outputs.tolist()]
+        turns = [(j, quantity) for j in varying for quantity in self.quantities]
+        # With more turns than nodes, each stage goes on through the list, by even steps.
+        step = max(len(turns) / count, 1)
+        turns = [turns[int(len(taken) + i * step) % len(turns)] for i in range(len(turns))][:count]
+        outputs = {j: Output(fit.posterior, fit.X, inputs, j, DESIGN_SIZE) for j, _ in turns}
+        for i, (j, quantity) in enumerate(turns):
+            known = torch.cat([taken, X])
+            target = quantity.target(outputs[j])
+            risk = TargetRisk(target, self.acquisition is qBPN, known[len(history.Y) :])
+            pool = self._reachable(fit, j, nearest(self.measure, risk.points))
+            pool = pool[is_new(pool, known)]
+            if share := min((count - len(X)) // (len(turns) - i), len(pool)):
+                X = torch.cat([X, risk.greedy(pool, share)])
+        return X
+
+    def _reachable(self, fit: TableFit, output: int, X: Tensor) -> Tensor:
+        """The points at which the next stage may evaluate, and steps towards the others."""
+        kept = []
+        for factor in (1.0, *_NEARER):
+            moved = self._scaled(X, factor)
+            near = within_reach(fit, torch.tensor(output), moved)
+            kept.append(moved[near])
+            if not len(X := X[~near]):
+                break
+        return torch.cat(kept)
+
+    def estimate(self, history: History) -> Result:
+        return super().estimate(history).estimate(self.quantities)

@@ -1,0 +1,21 @@
+"""What can be asked about an output f(X) beyond its mean, for X from a measure.
+
+``result.estimate(quantity)`` answers from the values in hand, and :func:`~pn_torch.propagate`
+chooses the nodes for the answer.
+"""
+
+from pn_torch.quantities.base import Quantity
+from pn_torch.quantities.levels import ExpectedShortfall, Probability, Quantile
+from pn_torch.quantities.moments import Mean, SobolIndices, StdDev
+from pn_torch.quantities.summary import Summary
+
+__all__ = [
+    "ExpectedShortfall",
+    "Mean",
+    "Probability",
+    "Quantile",
+    "Quantity",
+    "SobolIndices",
+    "StdDev",
+    "Summary",
+]

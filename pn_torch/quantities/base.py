@@ -1,0 +1,270 @@
+"""What a quantity is, and how a result estimates it.
+
+The best guess is the quantity of the posterior mean, on many points. Its error has two parts: how
+much the quantity changes on draws of the function, at fewer points, and the error of the sum.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pn_torch.autograd import any_grad_mode, refusing
+from pn_torch.inference.result import Result
+from pn_torch.measures import Measure
+from pn_torch.quantities.draws import Sampled, around
+from pn_torch.quantities.inputs import Inputs
+from pn_torch.quantities.output import SIZE, Output, Sample
+from pn_torch.tensors import EPS, TINY
+
+# The draws of the function.
+_PATHS = 128
+
+_UNKNOWN = "The values do not bound the mean of {}, so they bound no other quantity of it."
+_NO_GRADIENT = "Only the mean of a result has a gradient; quantities such as a quantile have none."
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A quantity with ``k`` components, for one output.
+
+    Attributes:
+        output: The belief that it was made under.
+        center: The ``k`` best guesses.
+        error: A ``k x r`` root of the variance that their own sums have.
+        samples: The points at which to draw the function.
+        of: Maps ``... x N`` values at each sample to the ``... x k`` quantity. Only its changes
+            count, so it may be off by a constant.
+        half_width: That of the 95% interval, if it is known better than draws show it.
+    """
+
+    output: Output
+    center: Tensor
+    error: Tensor
+    samples: Sequence[Sample]
+    of: Callable[..., Tensor]
+    half_width: Tensor | None = None
+
+
+class Target(NamedTuple):
+    """What new nodes should pin down, for one quantity of one output.
+
+    Attributes:
+        output: The belief.
+        points: ``N x d`` coordinates.
+        weights: ``k x N`` weights, of ``k`` sums of the values whose squared errors are the loss.
+            With ``scores``, ``N`` losses for putting a point on the wrong side of a level.
+        scores: The points' ``N`` distances from that level, in standard deviations.
+    """
+
+    output: Output
+    points: Tensor
+    weights: Tensor
+    scores: Tensor | None = None
+
+
+class Quantity:
+    """A number, or ``k`` numbers, that describe the distribution of an output f(X).
+
+    A new quantity is a subclass with the method :meth:`of`. It then works in
+    :meth:`Result.estimate` and in :func:`~pn_torch.propagate`.
+
+    Attributes:
+        bounds: The least and the largest value that it can have.
+        relative: Whether it is positive, and its errors are best thought of as factors.
+        radius: How far from the centre it may be decided, in normal scores. A design for it
+            starts that wide.
+
+    Example:
+        >>> class MeanAbsolute(pn.quantities.Quantity):
+        ...     def of(self, values, weights):
+        ...         return values.abs() @ weights
+        >>> result = pn.integrate(lambda X: X, pn.Uniform(-1, 1), budget=8)
+        >>> round(result.estimate(MeanAbsolute()).mean.item(), 3)
+        0.5
+    """
+
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+    relative: bool = False
+    radius: float = 0.0
+
+    @property
+    def name(self) -> str:
+        """What to call it in print."""
+        return type(self).__name__
+
+    def of(self, values: Tensor, weights: Tensor) -> Tensor:
+        """The ``...`` or ``... x k`` quantity of ``... x N`` values, whose weights sum to 1."""
+        raise NotImplementedError(f"{type(self).__name__} must define of(values, weights).")
+
+    def labels(self, inputs: Inputs, count: int) -> list[str]:
+        """What to call each of its ``count`` components."""
+        return [self.name] if count == 1 else [f"{self.name} {i}" for i in range(count)]
+
+    def check(self, inputs: Inputs) -> None:
+        """Raise a ``ValueError`` if it has no meaning for these inputs."""
+
+    def plan(self, output: Output) -> Plan:
+        """How to estimate it. A subclass may know better points than the shared ones."""
+        sample, drawn = output.sample, output.drawn
+
+        def of(values: Tensor, weights: Tensor = drawn.weights) -> Tensor:
+            found = self.of(values, weights / weights.sum())
+            if found.shape[: values.ndim - 1] != values.shape[:-1] or found.ndim > values.ndim:
+                raise ValueError(
+                    f"{type(self).__name__}.of must reduce the last dimension of its values, but "
+                    f"from shape {tuple(values.shape)} it returned {tuple(found.shape)}."
+                )
+            return found.reshape(*values.shape[:-1], -1).to(values)
+
+        error = sample.error(lambda rows, weights: of(sample.values[rows], weights))
+        return Plan(output, of(sample.values, sample.weights), error, [drawn], of)
+
+    def target(self, output: Output) -> Target:
+        """The quantity to first order in the function. Without a gradient, the mean stands in."""
+        plan = self.plan(output)
+        with torch.enable_grad():
+            values = tuple(sample.values for sample in plan.samples)
+            slopes = torch.cat(torch.autograd.functional.jacobian(plan.of, values), -1)
+        if not (slopes := slopes.nan_to_num(0, 0, 0)).any():
+            return Target(output, output.drawn.points, output.drawn.weights.unsqueeze(0))
+        return Target(output, torch.cat([sample.points for sample in plan.samples]), slopes)
+
+    def estimate(self, result: Result, *others: Quantity) -> Result:
+        """What :meth:`Result.estimate` returns for this quantity, followed by ``others``."""
+        return estimate(result, as_quantities([self, *others]))
+
+
+def as_quantities(given: Any) -> tuple[Quantity, ...]:
+    """One quantity or a list of them, checked."""
+    found = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if not found or not all(isinstance(quantity, Quantity) for quantity in found):
+        raise TypeError(
+            "Expected a quantity such as pn.quantities.StdDev(), with its brackets, or a list of "
+            f"them, but got {given!r}."
+        )
+    return found
+
+
+def checked_inputs(measure: Measure, quantities: Sequence[Quantity]) -> Inputs:
+    """The measure's inputs, unless one of the quantities has no meaning under it."""
+    if not math.isfinite(measure.mass):
+        raise ValueError("A measure of infinite mass gives the output no distribution.")
+    inputs = Inputs(measure)
+    for quantity in quantities:
+        quantity.check(inputs)
+    return inputs
+
+
+def integral_behind(result: Result) -> Any:
+    """The result for the integral of the same function, which has a posterior and a measure."""
+    integral = result.source or result
+    if integral.posterior is None or integral.measure is None:
+        raise ValueError(
+            f"This result ({integral.method}) has no function of random inputs behind it. "
+            "Quantities come from integrate, integrate_data, propagate, a Study, or fidelities."
+        )
+    return integral
+
+
+def output_label(integral: Result, index: int) -> str:
+    """What to call an output."""
+    if integral.outputs:
+        return integral.outputs[index]
+    return f"output {index}" if len(integral.mean) > 1 else "the output"
+
+
+def estimate(
+    result: Result,
+    quantities: Sequence[Quantity],
+    size: int = SIZE,
+    outputs: Sequence[int] | None = None,
+) -> Result:
+    """The joint result for ``quantities``: their components in order, with the outputs fastest."""
+    integral = integral_behind(result)
+    outputs = list(range(len(integral.mean)) if outputs is None else outputs)
+    distribution, labels = joint(integral, quantities, size, outputs)
+    center = refusing(distribution.center, [integral.mean], _NO_GRADIENT)
+    if len(outputs) > 1 or integral.outputs:
+        labels = [f"{label} ({output_label(integral, j)})" for label in labels for j in outputs]
+    return replace(
+        result,
+        distribution=replace(distribution, center=center),
+        model_variance=distribution.variance(),
+        method="draws from the posterior",
+        converged=False,
+        reason="",
+        flags=cautions(result),
+        name=", ".join(quantity.name for quantity in quantities),
+        labels=tuple(labels),
+        rule=None,
+        source=integral,
+        summarize=integral.summarize and partial(integral.summarize, asked=quantities),
+    )
+
+
+def cautions(result: Result) -> tuple[str, ...]:
+    """The result's own, and one for the outputs of which nothing is known."""
+    integral = integral_behind(result)
+    unknown = (~integral.distribution.half_width.isfinite()).nonzero()[:8, 0].tolist()
+    own = _UNKNOWN.format(", ".join(output_label(integral, j) for j in unknown))
+    return tuple(dict.fromkeys([*result.flags, *[own] * bool(unknown)]))
+
+
+@any_grad_mode
+@torch.no_grad()
+def joint(
+    integral: Any, quantities: Sequence[Quantity], size: int, outputs: Sequence[int]
+) -> tuple[Sampled, list[str]]:
+    """The distribution of the quantities of ``outputs``, and the labels of one output's."""
+    inputs = checked_inputs(integral.measure, quantities)
+    known, found = integral.distribution.half_width.isfinite()[list(outputs)], []
+    for j, is_known in zip(outputs, known.tolist()):
+        output = Output(integral.posterior, integral.X, inputs, j, size)
+        output.integral = integral
+        found.append(_draws(quantities, output, is_known))
+    counts = [part.shape[-1] for part in found[0]]
+    draws = torch.stack([torch.cat(parts, -1) for parts in found], -1).flatten(-2)
+    limits = [q.bounds for q, count in zip(quantities, counts) for _ in range(count * len(known))]
+    bounds, valid = draws.new_tensor(limits).mT, known.repeat(sum(counts)) & draws.isfinite().all(0)
+    labels = [label for q, count in zip(quantities, counts) for label in q.labels(inputs, count)]
+    return Sampled.of(draws.clamp(*bounds), bounds, valid), labels
+
+
+def _draws(quantities: Sequence[Quantity], output: Output, known: bool) -> list[Tensor]:
+    """``S x k`` joint draws of each quantity. They are all equal if the output is not known."""
+    plans, random = [q.plan(output) for q in quantities], np.random.default_rng(output.index)
+    paths: dict[int, Tensor] = {}
+    for belief in dict.fromkeys(plan.output for plan in plans) if known else ():
+        samples = {id(s): s for plan in plans if plan.output is belief for s in plan.samples}
+        X = output.inputs.points(torch.cat([sample.points for sample in samples.values()]))
+        values = belief.posterior.paths(X, _PATHS, output.index, output.few * 3 // 5)[..., 0]
+        paths.update(zip(samples, values.split([len(s.points) for s in samples.values()], -1)))
+    draws = []
+    for quantity, plan in zip(quantities, plans):
+        deviations = plan.center.new_zeros(_PATHS, len(plan.center))
+        if known:
+            guess = plan.of(*(sample.values for sample in plan.samples))
+            deviations = plan.of(*(paths[id(sample)] for sample in plan.samples)) - guess
+            deviations = _with_error(plan, deviations, random)
+        own = around(plan.center, deviations, quantity.relative)
+        if known and plan.half_width is not None:
+            changes = around(0 * plan.center, deviations, False)
+            size = changes.abs().quantile(0.95, 0).clamp_min(TINY)
+            own = plan.center + changes / size * plan.half_width
+        draws.append(own)
+    return draws
+
+
+def _with_error(plan: Plan, deviations: Tensor, random: np.random.Generator) -> Tensor:
+    """``S x k`` deviations, with the error of the plan's own sums and of rounding."""
+    error = torch.cat([plan.error, 16 * EPS * plan.center.unsqueeze(-1)], -1)
+    normal = error.new_tensor(random.standard_normal((len(deviations), error.shape[-1])))
+    return deviations + normal @ error.mT

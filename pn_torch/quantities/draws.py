@@ -1,0 +1,76 @@
+"""The distribution of a quantity, from its deviations on draws of the function."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from scipy import stats
+from torch import Tensor
+
+from pn_torch.gp.process import check_proper
+from pn_torch.inference.distribution import Distribution
+from pn_torch.tensors import TINY, root_sum_of_squares
+
+# The scale of the errors comes from a few residuals, so it is itself in doubt: each deviation is
+# stretched by so many factors, as Student's t with these degrees of freedom would be.
+_STRETCHES, _DOF = 4, 5.0
+
+
+@dataclass(frozen=True, eq=False)
+class Sampled(Distribution):
+    """Equally likely draws. Where ``spread`` is infinite, anything within ``bounds`` may be.
+
+    Attributes:
+        draws: ``S x m``.
+        bounds: ``2 x m``.
+    """
+
+    draws: Tensor = field(kw_only=True)
+    bounds: Tensor = field(kw_only=True)
+
+    @classmethod
+    def of(cls, draws: Tensor, bounds: Tensor, known: Tensor) -> Sampled:
+        """From ``S x m`` draws, of which only the ``known`` columns say more than their mean."""
+        center = draws[0] + (draws - draws[0]).mean(0)
+        unit = root_sum_of_squares(draws - center, 0) / len(draws) ** 0.5
+        spread = torch.where(known, 1.0, math.inf).to(center)
+        return cls(center, spread, unit=unit.where(known, 1.0), draws=draws, bounds=bounds)
+
+    @property
+    def half_width(self) -> Tensor:
+        return (self.quantile(0.975) - self.quantile(0.025)) / 2
+
+    def scale_matrix(self) -> Tensor:
+        deviations = (self.draws - self.center) * self.spread.isfinite()
+        return (deviations.mT @ deviations / len(deviations)).diagonal_scatter(self.variance())
+
+    def quantile(self, p: float) -> Tensor:
+        rank = min(int(p * len(self.draws)), len(self.draws) - 1) + 1
+        own = self.draws.kthvalue(rank, 0).values
+        return own.where(self.spread.isfinite(), self.bounds[int(p > 0.5)])
+
+    def rsample(self, shape: Sequence[int]) -> Tensor:
+        check_proper(self.spread)
+        return self.draws[torch.randint(len(self.draws), tuple(shape), device=self.draws.device)]
+
+
+def around(center: Tensor, deviations: Tensor, relative: bool) -> Tensor:
+    """Draws of a quantity whose best guess, ``k`` values, is off by ``S x k`` ``deviations``.
+
+    Each deviation counts with both signs. Its own sign mostly says that a drawn function is rougher
+    than the mean, which is so only if the posterior is no wider than it need be. A ``relative``
+    quantity is positive, and falls by the factor by which it rose.
+    """
+    count = _STRETCHES * len(deviations)
+    levels = (torch.arange(count) * (5**0.5 - 1) / 2 + 0.5 / count) % 1
+    stretches = center.new_tensor((_DOF / stats.chi2.ppf(levels, _DOF)) ** 0.5).unsqueeze(-1)
+    deviations = deviations.repeat_interleave(_STRETCHES, 0)
+    own, mirrored = center + stretches * deviations, center - stretches * deviations
+    if not relative:
+        return torch.cat([own, mirrored])
+    ratios = (1 + deviations / center.clamp_min(TINY)).clamp_min(TINY).log().abs()
+    lower = center * (-stretches * ratios).exp()
+    return torch.cat([own.where(deviations > 0, lower), mirrored.where(deviations < 0, lower)])

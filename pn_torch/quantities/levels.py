@@ -1,0 +1,309 @@
+"""Quantities that turn on where the output passes a level: probabilities, quantiles, shortfalls."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import KW_ONLY, dataclass, replace
+
+import torch
+from scipy.special import ndtri
+from torch import Tensor
+from torch.special import ndtr
+
+from pn_torch.quantities.base import Plan, Quantity, Target
+from pn_torch.quantities.expansion import Expansion
+from pn_torch.quantities.output import Output, Sample, frame_of
+from pn_torch.quantities.rare import DOUBT, Proposal, toward
+from pn_torch.tensors import TINY, as_tensor
+
+# An event with less probability than this gets points of its own.
+_RARE = 0.02
+
+# Such an event gets this many times the usual number of points.
+_AIMED = 4
+
+# The expansion screens up to this many times more points than the posterior mean is asked at.
+_SCREENED = 8
+
+# A center this near the origin only gives a direction.
+_NUDGE = 1e-9
+
+# A screened point is safely on one side beyond this many of the expansion's typical errors.
+_SAFE = 3.5
+
+# On a draw of the function, a quantile is the mean of about so many points on either side.
+_SMOOTHED = 6
+
+
+class Level(Quantity):
+    """A quantity of an event, lower < f(X) < upper, whose ends may depend on the distribution."""
+
+    #: Whether the values within the event count, and not only which points lie in it.
+    weighs_values = False
+
+    def ends(self, values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The ends of the event, for ``N`` weighted values."""
+        raise NotImplementedError
+
+    def on_draws(self, drawn: Sample, values: Tensor) -> Tensor:
+        """The quantity of ``... x N`` values at a few points."""
+        return self.of(values, drawn.weights)
+
+    def depth(self, output: Output, sample: Sample) -> Tensor:
+        """How far each point lies inside the event, or its complement if that is the rarer."""
+        lower, upper = map(output.latent, self.ends(sample.values, sample.weights))
+        latent = output.latent(sample.values)
+        depth = torch.minimum(latent - lower, upper - latent)
+        inside = sample.weights @ (depth > 0).double()
+        return -depth if 2 * inside > sample.weights.sum() else depth
+
+    def sample(self, output: Output) -> Sample:
+        """Points that give the quantity of the posterior mean closely."""
+        if output.inputs.finite is not None:
+            return output.sample
+        base = output.sample
+        rare = base.weights @ (self.depth(output, base) > 0).double() < _RARE
+        if rare or self.weighs_values:
+            size = output.many(_AIMED)
+            return toward(output, lambda sample: self.depth(output, sample), size)
+        if (screen := output.shared.get(_Screen)) is None:
+            screen = output.shared[_Screen] = _Screen(output)
+        return screen.sample(self)
+
+    def focus(self, output: Output, sample: Sample) -> tuple[Sample, Tensor]:
+        """The few points whose side is most in doubt, and their depths in standard deviations."""
+        depth = self.depth(output, sample)
+        inside, order = depth > 0, depth.abs().argsort()
+        # Each tenfold distance from the level gets as many points, whatever the doubt may be.
+        nearer = torch.empty_like(depth).scatter(0, order, sample.weights[order].cumsum(0))
+        even = 1 / (len(depth) * sample.weights.clamp_min(TINY))
+        importance = 1 / (nearer + 16 * sample.weights[order[:16]].mean()) + 4 * even
+        some = sample._replace(values=torch.stack([sample.values, depth], -1))
+        some = some.thinned(importance, 2 * output.few)
+        (values, stddev), depth = output.predict(some.points), some.values[:, 1]
+        scores = depth / stddev
+        doubt = ndtr((scores if self.weighs_values else -scores.abs()) / DOUBT)
+        doubt = doubt / (doubt @ some.weights).clamp_min(TINY)
+        doubt = doubt + 0.2 / (len(doubt) * some.weights)
+        some = some._replace(values=torch.stack([values, scores], -1))
+        some = some.thinned(doubt, output.few * 2 // 3)
+        values, scores = some.values.unbind(-1)
+        # The points far from the level are few, so each side is given its right mass again.
+        weights = some.weights
+        for side, own in ((inside, scores > 0), (~inside, scores <= 0)):
+            factor = sample.weights[side].sum() / weights[own].sum().clamp_min(TINY)
+            weights = torch.where(own, factor * weights, weights)
+        return some._replace(weights=weights, values=values), scores
+
+    def belief(self, output: Output) -> Output:
+        """The belief to ask."""
+        return output
+
+    def plan(self, output: Output) -> Plan:
+        output = self.belief(output)
+        sample = self.sample(output)
+        drawn, center = self.focus(output, sample)[0], self.of(sample.values, sample.weights)
+        error = sample.error(lambda rows, weights: self.of(sample.values[rows], weights))
+        return Plan(
+            output, center.reshape(1), error, [drawn], lambda y: self.on_draws(drawn, y)[..., None]
+        )
+
+    def target(self, output: Output) -> Target:
+        output = self.belief(output)
+        drawn, scores = self.focus(output, self.sample(output))
+        if self.weighs_values:
+            return Target(output, drawn.points, (drawn.weights * ndtr(scores)).unsqueeze(0))
+        return Target(output, drawn.points, drawn.weights, scores.abs())
+
+
+class _Screen:
+    """Very many points that the expansion values, and the posterior mean only near a level."""
+
+    def __init__(self, output: Output) -> None:
+        self.output, base = output, output.sample
+        latent = output.latent(base.values)
+        self.origin, self.unit = frame_of(latent, base.weights)
+        self.expansion = (
+            Expansion(output.polynomials, base.rule, (latent - self.origin) / self.unit)
+            if output.sign
+            else output.expansion
+        )
+        self.points = base._replace(values=base.values[:0])
+        # Sobol points are evenest in their first coordinate, which is turned along the trend.
+        center = Proposal(
+            output.nodes.new_zeros(1, output.inputs.standard.unit_dim), latent[:1] ** 0
+        )
+        scores, pilot = center.draw(output.inputs, 1024, 0.0, 1)
+        trend = (self.expansion(pilot.points) @ scores).unsqueeze(0)
+        self.proposal = center._replace(centers=_NUDGE * torch.nn.functional.normalize(trend))
+
+    def sample(self, quantity: Level) -> Sample:
+        output, base = self.output, self.output.sample
+        distance = quantity.depth(output, base).abs() / self.unit
+        near = distance.topk(max(len(distance) // 16, 1), largest=False).indices
+        weights = base.weights[near] / base.weights[near].sum().clamp_min(TINY)
+        width = _SAFE * (self.expansion.residual[near].square() @ weights).sqrt()
+        share = max(float(base.weights @ (distance <= width).double()), 1 / _SCREENED)
+        budget = output.many(1)
+        size = 2 ** int(math.log2(budget / share))
+        sample = self._guessed(budget if output.inputs.standard.has_draws else size)
+        distance = quantity.depth(output, sample).abs() / self.unit
+        count = len(distance) if len(distance) <= budget else int((distance <= width).sum())
+        rows = distance.topk(min(max(count, 64), 2 * budget), largest=False).indices
+        values = sample.values.index_copy(0, rows, output.mean(sample.points[rows]))
+        return sample._replace(values=values)
+
+    def _guessed(self, size: int) -> Sample:
+        """The first ``size`` points, with the expansion's values."""
+        if len(self.points.values) < size:
+            rule = self.proposal.draw(self.output.inputs, size, 0.0, 0)[1]
+            latent = self.origin + self.unit * self.expansion(rule.points)
+            self.points = Sample(*rule, self.output.from_latent(latent))
+        return Sample(*self.points.rule.first(size), self.points.values[:size])
+
+
+def _number(value: float, name: str) -> float:
+    number = as_tensor(value, name)
+    if number.numel() != 1 or not number.isfinite().all():
+        raise ValueError(f"{name} must be one finite number, but is {value!r}.")
+    return number.item()
+
+
+@dataclass(frozen=True)
+class Probability(Level):
+    """P(f(X) < below), or P(f(X) > above). With both, the chance that f(X) lies between them."""
+
+    _: KW_ONLY
+    below: float | None = None
+    above: float | None = None
+    bounds = (0.0, 1.0)
+    relative = True
+    radius = 3.5
+
+    def __post_init__(self) -> None:
+        given = {name: _number(v, name) for name, v in vars(self).items() if v is not None}
+        vars(self).update(given)
+        if not given:
+            raise ValueError("Give a limit, as in Probability(below=0) or Probability(above=3).")
+        if self._ends[0] >= self._ends[1]:
+            raise ValueError(
+                f"Nothing is both above {self.above:g} and below {self.below:g}. For the chance of "
+                "either, estimate the two probabilities in a list."
+            )
+
+    @property
+    def _ends(self) -> tuple[float, float]:
+        lower = -math.inf if self.above is None else self.above
+        return lower, math.inf if self.below is None else self.below
+
+    @property
+    def name(self) -> str:
+        sides = {"above": self.above, "below": self.below}.items()
+        return "Probability " + " and ".join(f"{k} {v:g}" for k, v in sides if v is not None)
+
+    def ends(self, values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        return values.new_tensor(self._ends[0]), values.new_tensor(self._ends[1])
+
+    def of(self, values: Tensor, weights: Tensor) -> Tensor:
+        event = ((self._ends[0] < values) & (values < self._ends[1])).double()
+        # Weights that sum to 1 only on average are exact enough on the rarer side alone.
+        inside, outside = event @ weights, (1 - event) @ weights
+        return torch.where(inside < outside, inside, 1 - outside)
+
+    def belief(self, output: Output) -> Output:
+        # That no run has changed sign yet is no proof that none can.
+        crosses = any(math.isfinite(end) and end * output.sign <= 0 for end in self._ends)
+        return output.either_sign if output.sign and crosses else output
+
+    def plan(self, output: Output) -> Plan:
+        plan = super().plan(output)
+        if not plan.error.numel():
+            return plan
+        # Batches that agree, as they do with no point in the event, resolve one point's weight.
+        drawn = plan.samples[0]
+        near = self.depth(plan.output, drawn).abs().topk(8, largest=False).indices
+        return replace(
+            plan, error=torch.cat([plan.error, drawn.weights[near].amin()[None, None]], 1)
+        )
+
+
+@dataclass(frozen=True)
+class _Tail(Level):
+    """A quantity of the values beyond a quantile, on the side of it that has less mass."""
+
+    level: float
+
+    def __post_init__(self) -> None:
+        if not 0 < (level := _number(self.level, "level")) < 1:
+            raise ValueError(f"level must lie between 0 and 1, as 0.95 does, but is {level:g}.")
+        vars(self).update(level=level)
+
+    @property
+    def _upper(self) -> bool:
+        return self.level >= 0.5
+
+    @property
+    def _mass(self) -> float:
+        return min(self.level, 1 - self.level)
+
+    @property
+    def radius(self) -> float:  # type: ignore[override]
+        return 0.5 - float(ndtri(self._mass))
+
+    def _inwards(self, values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The values from the tail's end inwards, and the mass up to and with each."""
+        ordered, order = values.sort(-1, descending=self._upper)
+        return ordered, weights[order].cumsum(-1)
+
+    def _between(self, values: Tensor, weights: Tensor, start: float, stop: float) -> Tensor:
+        """The mean of the values between two masses from the tail's end."""
+        ordered, mass = self._inwards(values, weights)
+        shares = mass.clamp(start, stop).diff(prepend=torch.full_like(mass[..., :1], start))
+        return (ordered * (shares / shares.sum(-1, keepdim=True))).sum(-1)
+
+    def _quantile(self, values: Tensor, weights: Tensor) -> Tensor:
+        ordered, mass = self._inwards(values, weights)
+        # The least value with at least the level's mass at or below it, whatever the rounding.
+        passed = (mass < self._mass * (1 + (1e-9 if self._upper else -1e-9))).sum(-1, keepdim=True)
+        return ordered.gather(-1, passed.clamp_max(values.shape[-1] - 1))[..., 0]
+
+    def ends(self, values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        end, far = self._quantile(values, weights), values.new_tensor(math.inf)
+        return (end, far) if self._upper else (-far, end)
+
+
+@dataclass(frozen=True)
+class Quantile(_Tail):
+    """The value that f(X) stays at or below with probability ``level``."""
+
+    @property
+    def name(self) -> str:
+        return f"{100 * self.level:.10g}% quantile"
+
+    def of(self, values: Tensor, weights: Tensor) -> Tensor:
+        return self._quantile(values, weights)
+
+    def on_draws(self, drawn: Sample, values: Tensor) -> Tensor:
+        # One point's error would stand for that of the whole level set, whose errors average out.
+        gaps = (self._inwards(drawn.values, drawn.weights)[1] - self._mass).abs()
+        width = gaps.kthvalue(min(2 * _SMOOTHED, len(gaps) // 16 + 1)).values.item()
+        if not 0 < width < self._mass / 4:
+            return self._quantile(values, drawn.weights)
+        return self._between(values, drawn.weights, self._mass - width, self._mass + width)
+
+
+@dataclass(frozen=True)
+class ExpectedShortfall(_Tail):
+    """The mean of f(X) beyond its ``level`` quantile, or its conditional value at risk.
+
+    A level of 0.95 gives the mean of the highest 5%, and one of 0.05 that of the lowest 5%.
+    """
+
+    weighs_values = True
+
+    @property
+    def name(self) -> str:
+        return f"{100 * self.level:.10g}% expected shortfall"
+
+    def of(self, values: Tensor, weights: Tensor) -> Tensor:
+        return self._between(values, weights, 0.0, self._mass)

@@ -1,0 +1,221 @@
+"""One output of a result, with the samples of it that several quantities share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, singledispatch
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pn_torch.inference.average import Member
+from pn_torch.inference.candidate import Hypothesis
+from pn_torch.inference.combined import Constant, SideBySide, Sum
+from pn_torch.inference.posterior import Fitted, Pointwise, Posterior
+from pn_torch.inference.result import Result
+from pn_torch.inference.rules import Rule
+from pn_torch.measures import BATCHES, batch_error
+from pn_torch.quantities.expansion import Expansion, Polynomials
+from pn_torch.quantities.inputs import Inputs, thinned
+from pn_torch.tensors import TINY, root_sum_of_squares
+
+#: The points of a rule for the posterior mean, where an expansion does most of the work.
+SIZE = 2**13
+
+# The points at which the function is drawn, for one quantity.
+_DRAWN = 640
+
+
+class Sample(NamedTuple):
+    """``N x d`` coordinates with their weights, and the posterior mean's ``N`` values there."""
+
+    points: Tensor
+    weights: Tensor
+    sampled: bool
+    values: Tensor
+
+    @property
+    def rule(self) -> Rule:
+        return Rule(*self[:3])
+
+    def thinned(self, importance: Tensor, size: int) -> Sample:
+        """About ``size`` points, denser where the ``N`` values of ``importance`` are larger."""
+        rows, weights = thinned(self.weights, importance, size, self.sampled)
+        return Sample(self.points[rows], weights, True, self.values[rows])
+
+    def error(self, of: Callable[[slice, Tensor], Tensor]) -> Tensor:
+        """A ``k x r`` root of the sampling variance of ``of(rows, weights)``, from its batches."""
+        if not self.sampled:
+            return of(slice(None), self.weights).reshape(-1, 1)[:, :0]
+        ends = [len(self.weights) * i // BATCHES for i in range(BATCHES + 1)]
+        batches = [of(rows, BATCHES * self.weights[rows]) for rows in map(slice, ends, ends[1:])]
+        return batch_error(torch.stack(batches, -1).reshape(-1, BATCHES), -1)
+
+
+class Output:
+    """The belief about f_j(X), for X from a result's measure. Points are ``inputs``' coordinates.
+
+    Args:
+        whole: The belief about all outputs.
+        X: The nodes behind it. Any further column, such as a fidelity, is left out.
+        inputs: The measure.
+        index: j.
+        size: The number of points in :attr:`sample`, which sets the effort throughout.
+        signed: Whether the output may be taken to keep the sign of its values so far.
+
+    Attributes:
+        posterior: That output alone.
+        integral: The result for its integral, where that is at hand.
+        varies: Whether anything was fitted.
+        noise: The variance of a new value's noise, of length 1.
+        few: The number of points at which to draw the function, for one quantity.
+        shared: What several quantities use, by its class.
+        sign: The sign that it keeps if it is normal in its logarithm, and otherwise 0.
+    """
+
+    posterior: Any
+    integral: Result | None
+
+    def __init__(
+        self,
+        whole: Posterior,
+        X: Tensor,
+        inputs: Inputs,
+        index: int,
+        size: int = SIZE,
+        signed: bool = True,
+    ) -> None:
+        self.whole, self.inputs, self.index, self.size = whole, inputs, index, size
+        self.posterior, self.X = _one_output(whole, index, signed), X.detach()[:, : inputs.dim]
+        self.nodes, self.integral = inputs.coordinates(self.X), None
+        fit = getattr(self.posterior, "whole", None)
+        self.varies = not isinstance(fit, Constant)
+        self.noise = fit.noise[self.posterior.kept] if isinstance(fit, Fitted) else X.new_zeros(1)
+        self.few = _DRAWN if size >= SIZE else _DRAWN * 2 // 3
+        self.shared: dict[type, Any] = {}
+        self._pilot = self.mean(inputs.even(64).points)
+        self.sign = int(self._pilot[0].sign()) if self.posterior.signed[0] else 0
+
+    @cached_property
+    def either_sign(self) -> Output:
+        """The same output, without the belief that it keeps the sign of its values so far."""
+        return Output(self.whole, self.X, self.inputs, self.index, self.size, signed=False)
+
+    def many(self, factor: int) -> int:
+        """``factor`` times the size, and for a full estimate more where points cost less."""
+        cheap = 4 if self.inputs.dim <= 3 else 2 if self.inputs.dim <= 6 else 1
+        return factor * self.size * (cheap if self.size >= SIZE else 1)
+
+    def mean(self, Z: Tensor) -> Tensor:
+        """The best guess at ``N x d`` coordinates."""
+        return self.posterior.mean(self.inputs.points(Z))[:, 0] if len(Z) else Z[:, 0]
+
+    def latent(self, values: Tensor) -> Tensor:
+        """The increasing function of ``values`` that is normally distributed."""
+        return self.sign * (self.sign * values).clamp_min(0).log() if self.sign else values
+
+    def from_latent(self, latent: Tensor) -> Tensor:
+        """The inverse of :meth:`latent`."""
+        return self.sign * (self.sign * latent).exp() if self.sign else latent
+
+    def predict(self, Z: Tensor) -> tuple[Tensor, Tensor]:
+        """The best guess, and the standard deviation of its :meth:`latent`."""
+        band = self.posterior.predict(self.inputs.points(Z))
+        values, stddev = band.center[:, 0], band.scale[:, 0]
+        return values, (stddev / values.abs() if self.sign else stddev).clamp_min(TINY)
+
+    @cached_property
+    def sample(self) -> Sample:
+        """A rule for moments, which reaches as far into the tails as the variance does."""
+        middle = self._pilot.median()
+        unit = (self._pilot - middle).abs().max().clamp_min(TINY)
+        rule = self.inputs.rule(
+            self.size, self.nodes, lambda Z: ((self.mean(Z) - middle) / unit).square()
+        )
+        return Sample(*rule, self.mean(rule.points))
+
+    @cached_property
+    def frame(self) -> tuple[Tensor, Tensor]:
+        """The sample's mean and its standard deviation, which is never 0."""
+        return frame_of(self.sample.values, self.sample.weights)
+
+    def scaled(self, values: Tensor) -> Tensor:
+        """``values`` in that frame."""
+        return (values - self.frame[0]) / self.frame[1]
+
+    @cached_property
+    def polynomials(self) -> Polynomials:
+        return Polynomials(self.inputs.standard)
+
+    @cached_property
+    def expansion(self) -> Expansion:
+        """A polynomial that follows the :meth:`scaled` mean."""
+        return Expansion(self.polynomials, self.sample.rule, self.scaled(self.sample.values))
+
+    @property
+    def validated(self) -> Sample:
+        """The sample, with values that the expansion misses by as much as it would new ones."""
+        values = self.sample.values + self.frame[1] * self.expansion.optimism * self.sample.sampled
+        return self.sample._replace(values=values)
+
+    @cached_property
+    def drawn(self) -> Sample:
+        """The part of the sample at which to draw the function: where errors would matter."""
+        some = self.sample.thinned(1 + self.scaled(self.sample.values).abs(), 2 * self.few)
+        stddev = self.predict(some.points)[1] * (some.values.abs() if self.sign else 1)
+        stddev = stddev / stddev.max().clamp_min(TINY) + TINY
+        some = some.thinned(stddev * (1 + self.scaled(some.values).abs()), self.few)
+        return some._replace(weights=some.weights / some.weights.sum())
+
+
+def frame_of(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the standard deviation of weighted values. A constant's is 1."""
+    mean = values[0] + weights @ (values - values[0])
+    stddev = root_sum_of_squares(weights.sqrt() * (values - mean), 0)
+    return mean, torch.where(stddev > TINY, stddev, 1.0)
+
+
+class _Selected(Posterior):
+    def __init__(self, whole: Posterior, index: int) -> None:
+        self.whole, self.kept = whole, slice(index, index + 1)
+        self.dim, self.signed = whole.dim, whole.signed[self.kept]
+        self.size = max(whole.size, len(whole.signed))
+
+    def mean(self, X: Tensor) -> Tensor:
+        return torch.cat([self.whole.mean(part)[:, self.kept] for part in self.chunks(X)])
+
+    def at(self, X: Tensor) -> Pointwise:
+        at = self.whole.at(X)
+        errors = [error._replace(scale=error.scale[..., self.kept, :]) for error in at.errors]
+        return replace(at, mean=at.mean[..., self.kept, :], errors=errors)
+
+
+@singledispatch
+def _one_output(posterior: Any, index: int, signed: bool) -> Posterior:
+    """One output, at a cost that does not grow with the number of fits beside its own."""
+    return _Selected(posterior, index)
+
+
+@_one_output.register
+def _of_groups(posterior: SideBySide, index: int, signed: bool) -> Posterior:
+    outputs, own = next(group for group in posterior.groups if index in group[0])
+    return _one_output(own, outputs.tolist().index(index), signed)
+
+
+@_one_output.register
+def _of_sum(posterior: Sum, index: int, signed: bool) -> Posterior:
+    factors = (t[..., [index]] for t in (posterior.means, posterior.errors, posterior.offset))
+    return Sum([_one_output(term, index, signed) for term in posterior.terms], *factors)
+
+
+@_one_output.register
+def _of_fit(posterior: Fitted, index: int, signed: bool) -> Posterior:
+    if not signed and posterior.signed.any():
+        data, ranking = posterior.data, posterior.ranking
+        family, theta = next(pair for pair in ranking if not pair[0].warp(data.Y).sign.any())
+        best = Hypothesis(family, data).like(theta)
+        members = [Member(best, torch.ones_like(data.Y[0]))]
+        posterior = Fitted(members, type(posterior.errors), best, ranking)
+    return _Selected(posterior, index)
