@@ -120,7 +120,7 @@ def _density(ax: Axes, result: Result, output: int, truth: float | None) -> None
         return
     law, marks = result.distribution, [lower, upper, *([] if truth is None else [truth])]
     x = np.linspace(min(marks) - (upper - lower) / 2, max(marks) + (upper - lower) / 2, 400)
-    center, scale = (_numpy(t[..., output]).reshape(-1, 1) for t in (law.center, law.spread.sqrt()))
+    center, scale = (_numpy(t[..., output]).reshape(-1, 1) for t in (law.center, law.scale))
     density = stats.t.pdf(x, law.dof, center, scale).mean(0)
     ax.plot(x, density, color="C0")
     inside = (lower <= x) & (x <= upper)
