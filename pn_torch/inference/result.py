@@ -53,6 +53,7 @@ class Result:
         labels: What each of the numbers is, where they differ in more than their output.
         source: For a quantity, the result for the integral of the same function.
         summarize: Makes the :meth:`summary`.
+        moments: Maps an output's index to how many of its first two moments seem to be finite.
     """
 
     distribution: Distribution
@@ -74,6 +75,7 @@ class Result:
     labels: tuple[str, ...] | None = None
     source: Result | None = None
     summarize: Callable[..., Any] | None = None
+    moments: Callable[[int], int] | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Result:
         twin = memo[id(self)] = object.__new__(type(self))

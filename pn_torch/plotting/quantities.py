@@ -26,6 +26,7 @@ class _Below(Quantity):
     edges: Tensor
     between: bool
     bounds = (0.0, 1.0)
+    moments = 0
 
     def of(self, values: Tensor, weights: Tensor) -> Tensor:
         bins = torch.bucketize(values.contiguous(), self.edges)

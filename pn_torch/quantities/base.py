@@ -27,7 +27,11 @@ from pn_torch.tensors import EPS, TINY
 # The draws of the function.
 _PATHS = 128
 
-_UNKNOWN = "The values do not bound the mean of {}, so they bound no other quantity of it."
+_UNBOUNDED = {
+    -1: "The values do not bound the mean of {}, so they bound no other quantity of it.",
+    0: "The values of {} grow too fast to bound more than its quantiles and probabilities.",
+    1: "The values of {} grow so fast that its variance may be infinite.",
+}
 _NO_GRADIENT = "Only the mean of a result has a gradient; quantities such as a quantile have none."
 
 
@@ -81,6 +85,7 @@ class Quantity:
         relative: Whether it is positive, and its errors are best thought of as factors.
         radius: How far from the centre it may be decided, in normal scores. A design for it
             starts that wide.
+        moments: How many moments the output must have for it to exist, up to 2.
 
     Example:
         >>> class MeanAbsolute(pn.quantities.Quantity):
@@ -94,6 +99,7 @@ class Quantity:
     bounds: tuple[float, float] = (-math.inf, math.inf)
     relative: bool = False
     radius: float = 0.0
+    moments: int = 2
 
     @property
     def name(self) -> str:
@@ -201,7 +207,7 @@ def estimate(
         method="draws from the posterior",
         converged=False,
         reason="",
-        flags=cautions(result),
+        flags=cautions(result, quantities),
         name=", ".join(quantity.name for quantity in quantities),
         labels=tuple(labels),
         rule=None,
@@ -210,12 +216,23 @@ def estimate(
     )
 
 
-def cautions(result: Result) -> tuple[str, ...]:
-    """The result's own, and one for the outputs of which nothing is known."""
-    integral = integral_behind(result)
-    unknown = (~integral.distribution.half_width.isfinite()).nonzero()[:8, 0].tolist()
-    own = _UNKNOWN.format(", ".join(output_label(integral, j) for j in unknown))
-    return tuple(dict.fromkeys([*result.flags, *[own] * bool(unknown)]))
+def _most_moments(integral: Result, output: int) -> int:
+    """The highest moment that the values bound, up to 2; -1 if they do not even bound quantiles."""
+    found = 2 if integral.moments is None else integral.moments(output)
+    if integral.distribution.half_width[output].isfinite():
+        return max(found, 1)
+    return 0 if found == 0 else -1
+
+
+def cautions(result: Result, quantities: Sequence[Quantity]) -> tuple[str, ...]:
+    """The result's own, and one for each reason why a quantity has no bounds."""
+    integral, needed = integral_behind(result), max(quantity.moments for quantity in quantities)
+    found = [_most_moments(integral, j) for j in range(len(integral.mean))]
+    flags = list(result.flags)
+    for most in range(-1, needed):
+        if names := [output_label(integral, j) for j, own in enumerate(found) if own == most]:
+            flags.append(_UNBOUNDED[most].format(", ".join(names[:8])))
+    return tuple(dict.fromkeys(flags))
 
 
 @any_grad_mode
@@ -225,24 +242,26 @@ def joint(
 ) -> tuple[Sampled, list[str]]:
     """The distribution of the quantities of ``outputs``, and the labels of one output's."""
     inputs = checked_inputs(integral.measure, quantities)
-    known, found = integral.distribution.half_width.isfinite()[list(outputs)], []
-    for j, is_known in zip(outputs, known.tolist()):
+    most, found = [_most_moments(integral, j) for j in outputs], []
+    for j, own in zip(outputs, most):
         output = Output(integral.posterior, integral.X, inputs, j, size)
         output.integral = integral
-        found.append(_draws(quantities, output, is_known))
+        found.append(_draws(quantities, output, own))
     counts = [part.shape[-1] for part in found[0]]
     draws = torch.stack([torch.cat(parts, -1) for parts in found], -1).flatten(-2)
-    limits = [q.bounds for q, count in zip(quantities, counts) for _ in range(count * len(known))]
-    bounds, valid = draws.new_tensor(limits).mT, known.repeat(sum(counts)) & draws.isfinite().all(0)
+    columns = [(q, own) for q, n in zip(quantities, counts) for _ in range(n) for own in most]
+    bounds = draws.new_tensor([q.bounds for q, _ in columns]).mT
+    valid = draws.new_tensor([q.moments <= own for q, own in columns]).bool()
+    valid &= draws.isfinite().all(0)
     labels = [label for q, count in zip(quantities, counts) for label in q.labels(inputs, count)]
     return Sampled.of(draws.clamp(*bounds), bounds, valid), labels
 
 
-def _draws(quantities: Sequence[Quantity], output: Output, known: bool) -> list[Tensor]:
-    """``S x k`` joint draws of each quantity. They are all equal if the output is not known."""
+def _draws(quantities: Sequence[Quantity], output: Output, moments: int) -> list[Tensor]:
+    """``S x k`` joint draws of each quantity. All are equal if it needs more ``moments``."""
     plans, random = [q.plan(output) for q in quantities], np.random.default_rng(output.index)
     paths: dict[int, Tensor] = {}
-    for belief in dict.fromkeys(plan.output for plan in plans) if known else ():
+    for belief in dict.fromkeys(plan.output for plan in plans) if moments >= 0 else ():
         samples = {id(s): s for plan in plans if plan.output is belief for s in plan.samples}
         X = output.inputs.points(torch.cat([sample.points for sample in samples.values()]))
         values = belief.posterior.paths(X, _PATHS, output.index, output.few * 3 // 5)[..., 0]
@@ -250,7 +269,7 @@ def _draws(quantities: Sequence[Quantity], output: Output, known: bool) -> list[
     draws = []
     for quantity, plan in zip(quantities, plans):
         deviations = plan.center.new_zeros(_PATHS, len(plan.center))
-        if known:
+        if known := quantity.moments <= moments:
             guess = plan.of(*(sample.values for sample in plan.samples))
             deviations = plan.of(*(paths[id(sample)] for sample in plan.samples)) - guess
             deviations = _with_error(plan, deviations, random)

@@ -31,12 +31,17 @@ _NUDGE = 1e-9
 # A screened point is safely on one side beyond this many of the expansion's typical errors.
 _SAFE = 3.5
 
+# A point with less than this share of the usual weight does not move a level.
+_NEGLIGIBLE = 0.05
+
 # On a draw of the function, a quantile is the mean of about so many points on either side.
 _SMOOTHED = 6
 
 
 class Level(Quantity):
     """A quantity of an event, lower < f(X) < upper, whose ends may depend on the distribution."""
+
+    moments = 0
 
     #: Whether the values within the event count, and not only which points lie in it.
     weighs_values = False
@@ -63,7 +68,7 @@ class Level(Quantity):
             return output.sample
         base = output.sample
         rare = base.weights @ (self.depth(output, base) > 0).double() < _RARE
-        if rare or self.weighs_values:
+        if rare or self.weighs_values or output.heaviness == 1:
             size = output.many(_AIMED)
             return toward(output, lambda sample: self.depth(output, sample), size)
         if (screen := output.shared.get(_Screen)) is None:
@@ -143,6 +148,10 @@ class _Screen:
         near = distance.topk(max(len(distance) // 16, 1), largest=False).indices
         weights = base.weights[near] / base.weights[near].sum().clamp_min(TINY)
         width = _SAFE * (self.expansion.residual[near].square() @ weights).sqrt()
+        # Elsewhere the errors may be larger, so the width takes in all that could cross the level.
+        errors = self.expansion.residual.abs()
+        crossing = (errors > distance) & (base.weights > _NEGLIGIBLE / len(errors))
+        width = width.maximum((errors * crossing).max())
         share = max(float(base.weights @ (distance <= width).double()), 1 / _SCREENED)
         budget = output.many(1)
         size = 2 ** int(math.log2(budget / share))
@@ -300,6 +309,7 @@ class ExpectedShortfall(_Tail):
     """
 
     weighs_values = True
+    moments = 1
 
     @property
     def name(self) -> str:

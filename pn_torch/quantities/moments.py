@@ -20,15 +20,13 @@ from pn_torch.tensors import TINY
 # The pairs of points for draws of the function, and the least for its mean.
 _DRAWN_PAIRS, _LEAST_PAIRS = 32, 256
 
-# From this kurtosis on, the expansion's correction of the variance is as likely to be its error.
-_HEAVY = 300.0
-
 
 @dataclass(frozen=True)
 class Mean(Quantity):
     """E f(X). It is the result's own integral over the measure's mass, with its closed forms."""
 
     name = "Mean"
+    moments = 1
 
     def of(self, values: Tensor, weights: Tensor) -> Tensor:
         return values @ weights
@@ -81,10 +79,9 @@ def _with_unseen(output: Output, error: Tensor, sizes: Tensor) -> Tensor:
     """
     sample = output.sample
     values = output.scaled(sample.values)
-    kurtosis = (sample.weights * values.square() * values.square()).sum().nan_to_num(math.inf)
     variance = _variance(output, sample, _fitted(output, sample.points), values)
     change = variance - sample.weights @ values.square()
-    unseen = change * (kurtosis / _HEAVY).clamp_max(1) * sample.sampled
+    unseen = change * output.heaviness * sample.sampled
     return torch.cat([error, unseen * sizes.unsqueeze(-1)], -1)
 
 

@@ -27,6 +27,9 @@ SIZE = 2**13
 # The points at which the function is drawn, for one quantity.
 _DRAWN = 640
 
+# From this kurtosis on, an expansion is no guide to the output.
+_HEAVY = 300.0
+
 
 class Sample(NamedTuple):
     """``N x d`` coordinates with their weights, and the posterior mean's ``N`` values there."""
@@ -144,6 +147,12 @@ class Output:
     def scaled(self, values: Tensor) -> Tensor:
         """``values`` in that frame."""
         return (values - self.frame[0]) / self.frame[1]
+
+    @cached_property
+    def heaviness(self) -> float:
+        """From 0, for tails that a polynomial can follow, up to 1."""
+        squares = self.scaled(self.sample.values).square()
+        return min(float((self.sample.weights * squares @ squares).nan_to_num(_HEAVY)) / _HEAVY, 1)
 
     @cached_property
     def polynomials(self) -> Polynomials:

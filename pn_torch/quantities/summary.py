@@ -132,4 +132,4 @@ def summarize(
     ]
     notes = [f"From {len(integral.X):,} evaluations."]
     notes += [*_READING, *[_DEPENDENT] * (inputs.dim > 1 and not indices)]
-    return Summary(rows, level, (*notes, *(f"Caution: {flag}" for flag in cautions(result))))
+    return Summary(rows, level, (*notes, *(f"Caution: {flag}" for flag in cautions(result, own))))

@@ -151,6 +151,16 @@ def test_an_unknown_integral_leaves_every_quantity_unknown(plane):
         assert found.mean.isfinite().all() and "do not bound" in found.flags[-1]
 
 
+@pytest.mark.parametrize("dof, bounded", [(1, [1, 0, 0]), (1.8, [1, 1, 0])])
+def test_heavy_tails_have_quantiles_but_not_every_moment(dof, bounded):
+    law = stats.t(dof)
+    X = law.ppf(stats.norm.cdf(np.linspace(-4.5, 4.5, 25)))
+    found = pn.integrate_data(X, X, law).estimate([Q.Quantile(0.9), Q.Mean(), Q.StdDev()])
+    lower, upper = found.interval()
+    assert upper.isfinite().tolist() == bounded and "grow" in found.flags[-1]
+    assert lower[0] < law.ppf(0.9) < upper[0] < lower[0] + 0.5
+
+
 def test_fidelities_and_a_measure_with_mass():
     X = torch.linspace(0, 2, 17, dtype=torch.float64)
     result = pn.integrate_multi_fidelity_data([(X, X), (X[::3], 3 * X[::3] + 1)], pn.Lebesgue(0, 2))

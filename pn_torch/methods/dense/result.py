@@ -18,6 +18,7 @@ from pn_torch.inference.result import Result
 from pn_torch.methods.dense.cautions import cautions
 from pn_torch.methods.dense.inference import Group, TableFit
 from pn_torch.methods.dense.integral import Quadrature
+from pn_torch.methods.dense.moments import finite_moments
 from pn_torch.models import FunctionalGP
 from pn_torch.models.hyperparameters import scaled
 from pn_torch.models.view import join_outputs
@@ -89,6 +90,7 @@ def integral_of(fit: TableFit) -> Result:
     distribution = Distribution(center, spread, matrix, dof, unit=mass * found.unit)
     residuals = torch.zeros_like(Y.detach())
     residuals[fit.kept] = found.residuals
+    explored = bool(fit.groups) and not any(fit.coverage.messages())
     return Result(
         distribution,
         _model(fit, found, distribution.variance().detach() / mass**2),
@@ -106,6 +108,7 @@ def integral_of(fit: TableFit) -> Result:
         posterior=fit.posterior,
         measure=fit.measure,
         summarize=summarize,
+        moments=partial(finite_moments, fit.probability, fit.X, fit.Y, explored),
     )
 
 

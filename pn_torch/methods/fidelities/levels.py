@@ -73,9 +73,15 @@ def weighted_sum(
         flags=tuple(flags),
         measure=parts[0].measure,
         summarize=parts[0].summarize,
+        moments=partial(_fewest_moments, parts),
         diagnostics=diagnostics | fields.pop("diagnostics", {}),
         **fields,
     )
+
+
+def _fewest_moments(parts: Sequence[Result], output: int) -> int:
+    """Never 0, since another level may be what leaves the mean unknown."""
+    return max(1, min(part.moments(output) if part.moments else 2 for part in parts))
 
 
 def labelled(nodes: Sequence[Tensor]) -> Tensor:

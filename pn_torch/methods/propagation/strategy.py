@@ -117,7 +117,7 @@ class Propagation(Integration):
         kept = []
         for factor in (1.0, *_NEARER):
             moved = self._scaled(X, factor)
-            near = within_reach(fit, torch.tensor(output), moved)
+            near = within_reach(fit.probability, fit.X, fit.Y[:, output], moved)
             kept.append(moved[near])
             if not len(X := X[~near]):
                 break

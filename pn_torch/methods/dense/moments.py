@@ -1,0 +1,24 @@
+"""How many moments an output seems to have, which decides what can be said of its distribution."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from pn_torch.measures import Measure
+from pn_torch.methods.dense.divergence import diverging_end, unresolved_peak
+from pn_torch.tensors import TINY
+
+
+def finite_moments(measure: Measure, X: Tensor, Y: Tensor, explored: bool, output: int) -> int:
+    """0 if the values grow too fast for a mean, 1 if they do for a variance, and otherwise 2.
+
+    Nodes that have not ``explored`` the measure never give 0, which would pass for the only reason
+    why the mean is unknown.
+    """
+    if len(X) < 4:
+        return 2
+    y = Y[:, output] - Y[:, output].median()
+    y = y / y.abs().max().clamp_min(TINY)
+    if explored and (diverging_end(measure, X, y) or unresolved_peak(measure, X, y) is not None):
+        return 0
+    return 1 if diverging_end(measure, X, y.square()) else 2
