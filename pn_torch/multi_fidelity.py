@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pn_torch.autograd import any_grad_mode
@@ -15,6 +16,7 @@ from pn_torch.measures import Measure, MeasureLike, as_measure
 from pn_torch.measures.labels import positions
 from pn_torch.methods.dense import Inference
 from pn_torch.methods.fidelities import best_fidelity, fit_fidelities, multilevel
+from pn_torch.methods.regions import from_tables
 from pn_torch.study import Study
 from pn_torch.study.gradients import guarded
 from pn_torch.tensors import ArrayLike
@@ -92,7 +94,11 @@ def integrate_multi_fidelity_data(
         0.92
     """
     checked, measure = _checked(levels, as_measure(measure))
-    result = best_fidelity(fit_fidelities(checked, measure, Inference(**options)), measure)
+
+    def method(tables: list[Table], plain: Measure) -> Result:
+        return best_fidelity(fit_fidelities(tables, plain, Inference(**options)), plain)
+
+    result = from_tables(method, checked, measure)
     result = replace(result, outputs=output_names(levels[-1][1]))
     # The lower levels enter as controls, through which no gradient passes.
     return guarded(result, measure, [level.Y for level in checked[:-1]])
@@ -123,7 +129,8 @@ def integrate_multilevel(
         1.1
     """
     checked, measure = _checked(levels, as_measure(measure))
-    result = guarded(multilevel(checked, measure, Inference(**options)), measure)
+    method = partial(multilevel, inference=Inference(**options))
+    result = guarded(from_tables(method, checked, measure), measure)
     return replace(result, outputs=output_names(levels[-1][1]))
 
 

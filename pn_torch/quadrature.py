@@ -13,9 +13,10 @@ from botorch.utils.transforms import is_ensemble
 from pn_torch.autograd import any_grad_mode
 from pn_torch.functionals import Functional, as_functional
 from pn_torch.inference.result import Result
-from pn_torch.inference.table import as_table, named_by, output_names
-from pn_torch.measures import MeasureLike, as_measure
+from pn_torch.inference.table import Table, as_table, named_by, output_names
+from pn_torch.measures import Measure, MeasureLike, as_measure
 from pn_torch.methods.dense import Inference, TableFit, integral_of
+from pn_torch.methods.regions import from_tables
 from pn_torch.models.view import posterior_of, training_data
 from pn_torch.study import Study
 from pn_torch.study.gradients import guarded
@@ -148,7 +149,11 @@ def integrate_data(
     measure = named_by(as_measure(measure), X)
     table = as_table(measure, X, Y, Yvar)
     measure = measure if measure.device == table.X.device else measure.to(table.X.device)
-    result = guarded(integral_of(TableFit(inference, table, measure)), measure)
+
+    def method(tables: list[Table], plain: Measure) -> Result:
+        return integral_of(TableFit(inference, tables[0], plain))
+
+    result = guarded(from_tables(method, [table], measure), measure)
     return replace(result, outputs=output_names(Y))
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pn_torch.measures.base import Measure, panel_rule, unit_points
 from pn_torch.measures.labels import by_label
+from pn_torch.measures.region import Region, entries, is_region
 from pn_torch.tensors import ArrayLike, as_tensor
 
 
@@ -31,6 +33,8 @@ class Uniform(Measure):
                 f"{kind} takes the lower bounds and then the upper ones, not a pair for each "
                 f"input: for x in [0, 1] and y in [2, 3], write pn.{kind}([0, 2], [1, 3])."
             )
+        if any(map(callable, [*entries(lower), *entries(upper)])):
+            raise ValueError("Only pn.Lebesgue takes functions as limits; pn.Uniform needs a box.")
         self.names, (lower, upper) = by_label(lower=lower, upper=upper)
         lower, upper = torch.atleast_1d(as_tensor(lower, "lower"), as_tensor(upper, "upper"))
         if lower.ndim > 1 or upper.ndim > 1 or not len(lower) or not len(upper):
@@ -46,6 +50,8 @@ class Uniform(Measure):
                 raise ValueError(
                     f"The bounds ({a}, {b}) of {self.label(i)} are {fault}: "
                     "lower and upper must be finite, with lower < upper."
+                    + " For an integral to infinity, use pn.Lebesgue."
+                    * (b - a == torch.inf)
                 )
         self.lower, self.upper, self.dim = lower, upper, len(lower)
 
@@ -98,7 +104,20 @@ class Uniform(Measure):
 
 
 class Lebesgue(Uniform):
-    """Volume on a box, so the integral of 1 is the box's volume. Arguments as :class:`Uniform`."""
+    """Volume between limits, so the integral is the ordinary one. Arguments as :class:`Uniform`.
+
+    A limit may also be infinite, or a function that takes the earlier inputs as its arguments.
+
+    Example:
+        >>> wedge = pn.Lebesgue([1, lambda x: x], [2, lambda x: 2 * x])
+        >>> round(pn.integrate(lambda X: X[:, 0] ** 2 * X[:, 1], wedge, 24).mean.item(), 2)
+        9.3
+    """
+
+    def __new__(cls, lower: Any = None, upper: Any = None) -> Any:
+        if upper is not None and is_region(lower, upper):
+            return Region(lower, upper)
+        return super().__new__(cls)
 
     @property
     def mass(self) -> Tensor:

@@ -15,8 +15,13 @@ from torch import Tensor
 from pn_torch.functionals import Evaluation
 from pn_torch.inference import Result
 from pn_torch.measures import Measure, MeasureLike, UniformSphere, as_measure
+from pn_torch.measures.base import unit_points
+from pn_torch.measures.substitution import Substitution, has_region, landmarks
 from pn_torch.models import posterior_of
 from pn_torch.tensors import ArrayLike, as_tensor
+
+# The share of the box next to a face at infinity that a picture leaves out.
+_UNSHOWN = 0.2
 
 
 def _numpy(values: ArrayLike) -> np.ndarray:
@@ -58,6 +63,9 @@ def posterior(
 def _predict(result: Result, X: Tensor, output: int) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the standard deviation, over the members of an ensemble too."""
     with torch.no_grad():
+        if result.measure is not None and has_region(result.measure):  # blank outside it
+            band = result.predict(X)
+            return _numpy(band.mean[:, output]), _numpy(band.stddev[:, output])
         marginal = posterior_of(result.model, Evaluation(X, output))
         means, variances = (t.reshape(-1, len(X)) for t in (marginal.mean, marginal.variance))
     return _numpy(means.mean(0)), _numpy((variances.mean(0) + means.var(0, correction=0)).sqrt())
@@ -65,6 +73,14 @@ def _predict(result: Result, X: Tensor, output: int) -> tuple[np.ndarray, np.nda
 
 def _window(result: Result, measure: Measure) -> Tensor:
     """The ``2 x d`` box that holds nearly all of the measure, and the nodes."""
+    if has_region(measure) and result.X is not None and result.Y is not None:
+        # The farthest nodes would squeeze an integrand that decays into a corner.
+        change = Substitution(measure).fitted(result.X[:, : measure.dim], result.Y)
+        Z, margins = change.plain.sample(1024, seed=0, method="sobol"), _UNSHOWN * change.open
+        lower, upper = change.plain.bounds.where(change.open, Z.new_tensor([[-np.inf], [np.inf]]))
+        return torch.stack(
+            change.points(Z.clamp(lower + margins[0], upper - margins[1])).aminmax(dim=0)
+        )
     points = measure.sample(1024, seed=0, method="sobol").detach()
     if result.X is not None and result.X.shape[-1] == measure.dim:
         points = torch.cat([points, result.X.detach()])
@@ -72,7 +88,9 @@ def _window(result: Result, measure: Measure) -> Tensor:
 
 
 def _band(ax: Axes, result: Result, measure: Measure, output: int, f: Callable | None) -> None:
-    X = measure.sample(255, seed=0, method="sobol").detach().median(0).values.repeat(400, 1)
+    U = unit_points(255, measure.unit_dim, 0, "sobol").to(measure.device)
+    points = landmarks(measure, U) if has_region(measure) else measure.sample(255, 0, "sobol")
+    X = points.detach().median(0).values.repeat(400, 1)
     lower, upper = _window(result, measure)[:, 0].tolist()
     X[:, 0] = torch.linspace(lower, upper, len(X), dtype=X.dtype)
     x, (mean, stddev) = _numpy(X[:, 0]), _predict(result, X, output)
@@ -83,6 +101,8 @@ def _band(ax: Axes, result: Result, measure: Measure, output: int, f: Callable |
         ax.plot(x, _numpy(f(X)).reshape(len(X), -1)[:, output], "k--", lw=1, label="true")
     if result.X is not None and result.Y is not None and result.X.shape[-1] == 1:
         ax.plot(_numpy(result.X), _numpy(result.Y[:, output]), "ko", ms=4, label="evaluations")
+    if has_region(measure):
+        ax.set_xlim(lower, upper)
     first = measure.names[0] if measure.names else "x" if measure.dim == 1 else "x₀"
     where = first + ", with the other inputs at their medians" * (measure.dim > 1)
     _label(ax, where, result.outputs[output] if result.outputs else "f(x)", "Integrand")
@@ -101,6 +121,8 @@ def _map(ax: Axes, result: Result, measure: Measure, output: int) -> None:
     if result.X is not None:
         x, y, *z = _numpy(result.X).T
         ax.scatter(*((x, y) if flat else (np.arctan2(y, x), z[0])), 12, "white", edgecolors="k")
+    if has_region(measure):
+        ax.set(xlim=limits[0], ylim=limits[1])
     labels = (measure.names or ("x₀", "x₁")) if flat else ("azimuth", "height")
     _label(ax, labels[0], labels[1], "Integrand (posterior mean)")
 

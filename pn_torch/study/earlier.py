@@ -7,6 +7,8 @@ import torch
 from scipy.spatial import KDTree
 
 from pn_torch.gp.repeats import first_rows
+from pn_torch.measures.base import unit_points
+from pn_torch.measures.substitution import landmarks
 from pn_torch.study.digits import rounding
 from pn_torch.study.ledger import DONE, Ledger, Values
 from pn_torch.study.schedule import Schedule
@@ -85,7 +87,9 @@ def _recognised(
         np.vstack([values.Y, ledger.Y[done].reshape(-1, values.Y.shape[1])]), neginf=0
     )
     scale = np.where(Y.std(0) > 0, Y.std(0), np.abs(Y).max(0))
-    widths = schedule.strategy.measure.sample(256, 0, "sobol").detach().cpu().numpy().std(0)
+    measure = schedule.strategy.measure
+    U = unit_points(256, measure.unit_dim, 0, "sobol").to(measure.device)
+    widths = landmarks(measure, U).detach().cpu().numpy().std(0)
     shift = np.linalg.norm(reach / np.where(widths > 0, widths, np.inf), axis=1, keepdims=True)
     error = (_SLOPE * shift * scale + rounding(values.Y, _DIGITS)) * moved[:, None]
     repeat = moved & (ledger.status[ids] == DONE)

@@ -11,6 +11,7 @@ import torch
 
 from pn_torch.inference.strategy import Strategy
 from pn_torch.measures import Measure
+from pn_torch.measures.substitution import has_region, landmarks
 from pn_torch.study.journal import Record
 from pn_torch.tensors import EPS
 
@@ -52,8 +53,8 @@ def _fingerprint(measure: Measure) -> Record:
     # NumPy guarantees that this generator's stream never changes.
     U = np.random.RandomState(0).random_sample((1024, measure.unit_dim))
     with torch.no_grad():
-        X = measure.from_unit(torch.as_tensor(U, device=measure.device)).cpu().numpy()
-        mass = float(measure.mass)
+        X = landmarks(measure, torch.as_tensor(U, device=measure.device)).cpu().numpy()
+        mass = 0.0 if has_region(measure) else float(measure.mass)  # 0 marks a region
     return {
         "name": repr(measure)[:200],
         "mass": mass,

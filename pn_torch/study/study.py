@@ -22,6 +22,7 @@ from pn_torch.methods.dense.strategy import Integration
 from pn_torch.methods.fidelities import MultiFidelity
 from pn_torch.methods.lattice import SWITCH, WithLattices
 from pn_torch.methods.propagation import Propagation
+from pn_torch.methods.regions import on_region
 from pn_torch.quantities.base import Quantity, as_quantities
 from pn_torch.study.earlier import add
 from pn_torch.study.header import recorded_seed
@@ -122,6 +123,7 @@ class Study:
                 strategy = MultiFidelity(measure, costs, seed, fit)  # type: ignore[arg-type]
             else:
                 raise ValueError("With costs the study chooses its own nodes; omit acquisition.")
+            strategy = on_region(strategy)
         elif seed or acquisition or inference or costs is not None or quantity is not None:
             raise ValueError("A strategy has its own seed and options; set them there.")
         else:
@@ -383,7 +385,7 @@ def _stored(result: Result, strategy: Strategy) -> list[Stored]:
     if not isinstance(result, Result) or result.X is None or result.Y is None:
         raise ValueError(f"resume must be the result of an earlier run, not {result!r}.")
     X, Y = result.X.detach().cpu(), result.Y.detach().cpu().numpy()
-    labelled = isinstance(strategy, MultiFidelity) or len(strategy.costs) > 1
+    labelled = strategy.kind == MultiFidelity.kind or len(strategy.costs) > 1
     fidelity = X[:, -1].numpy() if labelled else np.zeros(len(X))
     if not np.isin(fidelity, range(len(strategy.costs))).all():
         raise ValueError(f"resume is not from a run with these {len(strategy.costs)} simulators.")
