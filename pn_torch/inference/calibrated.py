@@ -84,7 +84,8 @@ class Calibrated(Process):
 
     @torch.no_grad()
     def _stddev(self, X: Tensor) -> Tensor:
-        return self.posterior.predict(X).scale[:, self.output]
+        stddev = self.posterior.predict(X).scale[:, self.output]
+        return stddev if stddev.isfinite().all() else torch.ones_like(stddev)
 
 
 class _Stencil:

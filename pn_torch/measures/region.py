@@ -92,7 +92,8 @@ def entries(side: Any) -> list[Any]:
     """The limits on one side, which may be labelled, a sequence or only one."""
     if (labels := entry_labels(side)) is not None:
         return [side[label] for label in labels]
-    return list(side) if isinstance(side, list | tuple) or getattr(side, "ndim", 0) else [side]
+    several = isinstance(side, list | tuple) or getattr(side, "ndim", 0) > 0
+    return list(side) if several else [side]
 
 
 def _limits(side: Any, order: Sequence[Any] | None, name: str) -> list[Limit]:

@@ -79,8 +79,8 @@ class Substitution:
         for factor in factors_of(measure):
             if isinstance(factor, Region):
                 first = sum(part.dim for part in parts)
-                for i, limits in enumerate(zip(factor.lower, factor.upper)):
-                    self._inputs.append(_Input(first + i, first, *limits))
+                for i, (lower, upper) in enumerate(zip(factor.lower, factor.upper)):
+                    self._inputs.append(_Input(first + i, first, lower, upper))
                 corner = torch.full((factor.dim,), CORNER, dtype=torch.float64)
                 factor = Uniform(corner, corner + 1).to(measure.device)
             parts.append(map_tensors(factor, Tensor.detach))

@@ -31,9 +31,9 @@ from pn_torch.models.view import join_outputs
 # this far towards infinity, or so many times as far as the last that holds this share of the most.
 _REACH, _LEAP, _MATTERS = 300.0, 10.0, 1e-8
 
-# Beside the largest value, this share is 0. A tail that falls by hundreds of decades would make
+# Beside the upper quartile, this share is 0. A tail that falls by hundreds of decades would make
 # the fit of a logarithm seem best, for its accuracy where nothing is to be gained.
-_NEGLIGIBLE = 1e-20
+_NEGLIGIBLE = 1e-13
 
 _NO_GRADIENT = (
     "This result has no whole gradient, because it does not follow the limits of the region. To "
@@ -71,7 +71,7 @@ def _plain_table(table: Table, change: Substitution) -> tuple[Table, Tensor]:
     Yvar = None if table.Yvar is None else table.Yvar[inside] * factor.square()
     Y = table.Y[inside] * factor
     if len(Y) and change.open.any():
-        Y = Y - Y.detach() * (Y.abs() < _NEGLIGIBLE * Y.abs().amax(0))
+        Y = Y - Y.detach() * (Y.abs() < _NEGLIGIBLE * Y.abs().quantile(0.75, dim=0))
     return table._replace(X=Z[inside], Y=Y, Yvar=Yvar), jacobian
 
 

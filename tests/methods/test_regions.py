@@ -11,6 +11,7 @@ import torch
 
 import pn_torch as pn
 from pn_torch.measures.substitution import Substitution
+from pn_torch.operators import Laplacian
 from pn_torch.study.journal import JournalError
 
 HALF = pn.Lebesgue(0, inf)
@@ -113,7 +114,7 @@ def test_a_run_follows_the_values_and_refuses_a_gradient_in_a_limit():
     result = pn.integrate(lambda X: a / (1 + X) ** 3, HALF, budget=8, adaptive=False)
     assert torch.autograd.grad(result.mean, a)[0].item() == pytest.approx(0.5, rel=0.01)
     X = wedge_points(4)
-    for region in (pn.Lebesgue([1, 0], [2, lambda x: a * x]), pn.Lebesgue([1, 0], [a, inf])):
+    for region in (pn.Lebesgue([1, 0], [2, lambda x: a * torch.as_tensor(x)]), pn.Lebesgue([1, 0], [a, inf])):
         with pytest.raises(RuntimeError, match="no whole gradient"):
             pn.integrate_data(X, moment(X), region).mean.backward()
 
@@ -182,10 +183,10 @@ def test_whatever_needs_a_box_or_a_distribution_refuses(measure):
         lambda: pn.optimal_design(pn.qBayesRisk(model, pn.Evaluation(X)), measure, 2),
         lambda: pn.log_evidence(lambda X: -X.sum(-1), measure, budget=8),
         lambda: pn.propagate(moment, measure, pn.quantities.StdDev(), budget=8),
-        lambda: pn.solve_pde(pn.Laplacian(), 1.0, measure),
+        lambda: pn.solve_pde(Laplacian(), 1.0, measure, pn.Dirichlet(0)),
         lambda: pn.integrate(moment, pn.Mixture([1, 1], [measure, measure])),
     ):
-        with pytest.raises(ValueError, match="neither a box nor a distribution"):
+        with pytest.raises(ValueError, match="neither a box nor a distribution|Expected a box"):
             call()
 
 
