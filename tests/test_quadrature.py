@@ -39,7 +39,7 @@ def test_the_seed_fixes_the_result_and_no_global_state_changes(plain):
 
 def test_every_way_in_gives_the_same_result(plain, tmp_path):
     study = pn.Study(UNIT, 12, tmp_path / "run.jsonl")
-    while trials := pn.Study(UNIT, path=tmp_path / "run.jsonl").ask(5):
+    while trials := pn.Study(UNIT, path=tmp_path / "run.jsonl").ask(4):
         answer(study, trials[::-1])
     assert same(plain, study.result())
     assert same(plain, pn.integrate_data(plain.X, plain.Y, UNIT))
@@ -116,8 +116,8 @@ def test_an_acquisition_function_sees_the_values_so_far():
             seen.append(len(model.train_X))
             super().__init__(model, *args, **kwargs)
 
-    result = pn.integrate(wave, UNIT, 6, acquisition=Watched)
-    assert seen == [3, 4, 5] and len(result.X.unique()) == 6 and covers(result, 1 / 6)
+    result = pn.integrate(lambda X: (X - 0.5).abs(), UNIT, 8, acquisition=Watched)
+    assert seen == [4, 6] and len(result.X.unique()) == 8 and covers(result, 1 / 4)
 
 
 def test_a_budget_that_could_never_be_fitted_is_refused_before_any_evaluation():

@@ -197,7 +197,10 @@ class _CalibratedMarginal(Marginal):
         """The ordinary GP's marginal, if it has a rule for the functional."""
         with suppress(NoExactRule):
             if (plain := self.process.plain) and (marginal := plain(self.functional)).mean.numel():
-                return marginal
+                # On a line, the inner rule is finer than any discretisation.
+                return (
+                    None if marginal.method is Method.DISCRETIZED and plain.dim == 1 else marginal
+                )
         return None
 
     @property

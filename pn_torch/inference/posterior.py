@@ -199,7 +199,7 @@ class Fitted(Posterior):
     def noise(self) -> Tensor:
         """The ``k`` variances of a typical value's noise, in the user's units."""
         slope = self.warp.slope(self.data.Y).abs().median(0).values
-        return self.best.noise.median() * self.best.scale * slope * slope
+        return ((self.best.noise.median() * self.best.scale).sqrt() * slope).square()
 
     def average(self, values: Sequence[Tensor]) -> Tensor:
         """The weighted mean of one ``[batch] x (k or 1) x t`` tensor for each member."""

@@ -12,27 +12,36 @@ from pn_torch.measures.base import Measure
 from pn_torch.measures.box import Uniform
 from pn_torch.measures.composite import Mixture, Product
 from pn_torch.measures.gaussian import Gaussian
+from pn_torch.tensors import EPS
 
 #: No score is larger. The mass beyond it is 1e-57, and exp(z^2) is still a number.
 LARGEST_SCORE = 16.0
 
 
 class ScoredBox(Uniform):
-    """A uniform measure whose standard coordinates are z = Phi^-1((x - lower) / (upper - lower))."""
+    """A uniform measure whose standard coordinates are z = Phi^-1((x - lower) / width)."""
 
     def standard(self) -> Measure:
         return Gaussian(torch.zeros_like(self.lower), 1.0)
 
+    def _least(self, face: Tensor) -> Tensor:
+        """The least share of the width that can be told from a face."""
+        share = EPS * face.abs() / (self.upper - self.lower)
+        return share.clamp(tail_mass(face.new_tensor(LARGEST_SCORE)), face.new_tensor(1e-3))
+
     def standardize(self, X: Tensor) -> Tensor:
         # Measured from the nearer face, which keeps the digits next to it.
-        below, above = X - self.lower, self.upper - X
-        share = torch.minimum(below, above) / (self.upper - self.lower)
-        z = torch.special.ndtri(share.clamp_min(tail_mass(share.new_tensor(LARGEST_SCORE))))
+        width = self.upper - self.lower
+        below = ((X - self.lower) / width).maximum(self._least(self.lower))
+        above = ((self.upper - X) / width).maximum(self._least(self.upper))
+        z = torch.special.ndtri(torch.minimum(below, above))
         return torch.where(below < above, z, -z)
 
     def unstandardize(self, Z: Tensor) -> Tensor:
-        gap = (self.upper - self.lower) * tail_mass(Z.abs().clamp_max(LARGEST_SCORE))
-        return torch.where(Z < 0, self.lower + gap, self.upper - gap)
+        width, share = self.upper - self.lower, tail_mass(Z.abs())
+        below = self.lower + width * share.maximum(self._least(self.lower))
+        above = self.upper - width * share.maximum(self._least(self.upper))
+        return torch.where(Z < 0, below, above)
 
 
 def tail_mass(z: Tensor) -> Tensor:

@@ -18,89 +18,132 @@ from pn_torch.gp.repeats import is_new
 from pn_torch.inference.posterior import Fitted
 from pn_torch.inference.rules import Rule, inner_rule
 from pn_torch.measures import Empirical
+from pn_torch.methods.dense.families.base import Stationary
 from pn_torch.methods.dense.inference import TableFit
 from pn_torch.methods.dense.reach import within_reach
 from pn_torch.models.base import FrozenModel
-from pn_torch.tensors import TINY
+from pn_torch.tensors import TINY, root_sum_of_squares
 
 # The points that stand for the measure, which are also the candidates. They are chosen from so many
 # times more, where the error is largest.
 _TARGET, _SURPLUS = int(os.environ.get("TARGET", 768)), 8
 
-# A new value is taken to leave this share of the variance at its node. No model is so good that
-# the slope between two close nodes would be worth a node.
+# With more inputs than this the error is spread too evenly for a large surplus to pay.
+_FOCUSED_DIM = 4
+
+# A new value is taken to leave this share of the variance around its node. So the slope between two
+# close nodes is not worth a node, nor is a value where the error is much smaller than nearby.
 _DISTRUST = float(os.environ.get("DIS", 0.05))
+
+# The error is even if, at so many points, its mean is at least this share of its root mean square.
+_PROBES, _EVEN = 512, float(os.environ.get("EVEN", 0.6))
+
+# The share of a fitted log lengthscale's excess over the shortest that counts, and the most.
+_TRUSTED, _LONGEST = float(os.environ.get("TRU", 0.7)), 2.0
 
 # The most outputs that choose nodes in one stage.
 _TURNS = 4
 
+# Residuals below this share of the values' spread are rounding, and no guide to where to go.
+_SETTLED = 1e-6
+
 
 @torch.no_grad()
 def risk_nodes(fit: TableFit, pending: Tensor, count: int, seed: int) -> Tensor:
-    """At most ``count`` nodes beside the fit's and ``pending``.
+    """At most ``count`` nodes beside the fit's and ``pending``. The outputs take turns."""
+    outputs, X = _in_doubt(fit)[: min(_TURNS, count)], pending
+    for turn, (fitted, column) in enumerate(outputs):
+        share = (count - len(X) + len(pending)) // (len(outputs) - turn)
+        rule, allowed = _focused_rule(fit, fitted, column, X, share, seed + turn)
+        X = torch.cat(
+            [X, _greedy(fitted, column, rule, allowed, X, min(share, int(allowed.sum())))]
+        )
+    return X[len(pending) :]
 
-    The outputs whose values are predicted worst take turns. One that is known to rounding has
-    nothing to go by, and leaves its turn to the others.
+
+@torch.no_grad()
+def stretch_if_even(fit: TableFit) -> Tensor | None:
+    """``d`` factors on the default lengthscales, unless the error is concentrated somewhere.
+
+    Where it is spread evenly, nodes that are moved together beat any that are chosen one at a time.
+    All that the values then have to say is which inputs matter.
     """
-    outputs = [
-        (doubt, group, column)
+    outputs, d = _in_doubt(fit)[:_TURNS], fit.measure.dim
+    points = fit.probability.sample(_PROBES, seed=1, method="sobol")
+    logs = points.new_full((d,), _LONGEST if outputs else 0.0)
+    for fitted, column in outputs:
+        stddev = fitted.predict(points).scale[:, column]
+        evenness = stddev.mean() / root_sum_of_squares(stddev, 0) * len(stddev) ** 0.5
+        if os.environ.get("DBG2"):
+            print("   ", len(fit.X), fitted.best.family.name, round(evenness.item(), 2))
+        if d == 1 or fitted.best.family.is_local or evenness < _EVEN:
+            return None
+        ratios = next((t[:d] for f, t in fitted.ranking if type(f) is Stationary), 0 * logs)
+        logs = logs.minimum(_TRUSTED * (ratios - ratios.min()))
+    return logs.exp()
+
+
+@torch.no_grad()
+def candidates(fit: TableFit, pending: Tensor, count: int, seed: int) -> Tensor:
+    """The points among which :func:`risk_nodes` would choose ``count`` for the worst output."""
+    for fitted, column in _in_doubt(fit)[:1]:
+        rule, allowed = _focused_rule(fit, fitted, column, pending, count, seed)
+        return rule.points[allowed]
+    return pending[:0]
+
+
+def _in_doubt(fit: TableFit) -> list[tuple[Fitted, int]]:
+    """The outputs that are not known to rounding, the worst predicted first."""
+    found = [
+        (doubt, group.fitted, column)
         for group in fit.groups
         for column, doubt in enumerate(group.fitted.errors.doubt.tolist())
         if doubt > _SETTLED
     ]
-    outputs = sorted(outputs, key=lambda entry: -entry[0])[: min(_TURNS, count)]
-    X = pending
-    for turn, (_, group, column) in enumerate(outputs):
-        share = (count - len(X) + len(pending)) // (len(outputs) - turn)
-        X = torch.cat([X, _for_output(fit, group.fitted, column, X, share, seed + turn)])
-    return X[len(pending) :]
+    return [(fitted, column) for _, fitted, column in sorted(found, key=lambda entry: -entry[0])]
 
 
-_SETTLED = 1e-6
-
-
-def _for_output(
+def _focused_rule(
     fit: TableFit, fitted: Fitted, column: int, pending: Tensor, count: int, seed: int
-) -> Tensor:
-    """Nodes one at a time, each where it lowers the variance of one integral most."""
+) -> tuple[Rule, Tensor]:
+    """A rule that is dense where one output's error is large, and which points may be nodes."""
     family: Any = fitted.best.family
     taken, size = torch.cat([fit.X, pending]), max(_TARGET, 6 * count)
 
     def stddev(X: Tensor) -> Tensor:
         return fitted.predict(X).scale[:, column]
 
-    surplus = _SURPLUS if fit.measure.dim <= 4 else 2
+    surplus = _SURPLUS if fit.measure.dim <= _FOCUSED_DIM else 2
     rule = inner_rule(family.chart.measure, taken, surplus * size, stddev, seed + 1)
     rule = rule.thinned(stddev(rule.points), size)
-    X = torch.cat([nearest(fit.probability, rule.points), pending])
+    X = nearest(fit.probability, rule.points)
     allowed = within_reach(fit.probability, fit.X, fitted.data.Y[:, column], X) & is_new(X, taken)
-    if not allowed.any():
-        return X[:0]
-    return X[_greedy(fitted, column, rule, X, allowed, min(count, int(allowed.sum())))]
+    return rule._replace(points=X), allowed
 
 
 def _greedy(
-    fitted: Fitted, column: int, rule: Rule, X: Tensor, allowed: Tensor, count: int
+    fitted: Fitted, column: int, rule: Rule, allowed: Tensor, pending: Tensor, count: int
 ) -> Tensor:
-    """The indices of the best rows of ``X``: the rule's points, and then the pending ones."""
+    """``count`` of the rule's points, each the one that most lowers the variance of its sum."""
+    if not count:
+        return pending[:0]
+    X, size = torch.cat([rule.points, pending]), len(rule.points)
     at = fitted.at(X)
     # The function is measured in its own standard deviations, which span decades beside a pole.
     unit = at.stddev()[column].clamp_min(TINY)
-    table = _Table(at.covariance(at, column, unit).fill_diagonal_(1.0).nan_to_num_(0).clamp_(-1, 1))
-    rows, size = torch.arange(len(X)).to(X).unsqueeze(-1), len(rule.points)
-    links = table.matrix[:, :size].square() * rule.weights + TINY
+    correlation = at.covariance(at, column, unit).fill_diagonal_(1.0).nan_to_num_(0).clamp_(-1, 1)
+    links = correlation[:, :size].square() * rule.weights + TINY
     around = links @ unit[:size] / links.sum(-1)
-    noise = (
-        _DISTRUST * (around / unit).clamp(1, 1e6).square()
-        + (fitted.noise[column].sqrt() / unit).clamp_max(1e6).square()
-    )
+    noise = _DISTRUST * (around / unit).clamp(1, 1e6).square()
+    noise = noise + (fitted.noise[column].sqrt() / unit).clamp_max(1e6).square()
+    rows = torch.arange(len(X)).to(X).unsqueeze(-1)
     risk = qBayesRisk(
-        FrozenModel(Prior(table, ZeroMean(), 1, X.new_zeros(1))),
+        FrozenModel(Prior(_Table(correlation), ZeroMean(), 1, X.new_zeros(1))),
         Empirical(rows[:size], rule.weights * unit[:size] / unit.max() + TINY),
         X_pending=rows[size:],
         noise=lambda chosen: noise[chosen[..., 0].long()],
     )
-    return rank_one_greedy(risk, rows[allowed], count)[:, 0].long()
+    return X[rank_one_greedy(risk, rows[:size][allowed], count)[:, 0].long()]
 
 
 class _Table(Kernel):

@@ -36,6 +36,7 @@ def default_nodes(
     seed: int,
     mean: Mean | None = None,
     polish: bool = True,
+    stretch: Tensor | None = None,
 ) -> Tensor:
     """``count`` nodes beside ``taken``; fewer if a finite support has no more.
 
@@ -47,16 +48,17 @@ def default_nodes(
     total = len(taken) + count
     pool = candidates(measure, max(4096, 4 * total), seed)
     pool = pool[is_new(pool, taken)]
-    if len(pool) <= count or total > _GREEDY:
+    if not count or len(pool) <= count or total > _GREEDY:
         return pool[:count]
     # Integrands tend to grow in a Gaussian's tails, which a stationary prior does not expect.
     # Too few nodes to fit a quadratic act as a plain average, and must stay representative.
     wider = partial(_widened, factor=1 + 0.3 * min(1, total / measure.dim**2) / measure.dim**0.5)
     space, earlier = map_parts(measure.standard(), wider), measure.standardize(taken)
+    lengthscale = typical_lengthscale(space)
+    if stretch is not None:
+        lengthscale = lengthscale * stretch * stretch.pow(-2).mean().sqrt()
     on_sphere = isinstance(space, UniformSphere) and space.dim == 3
-    kernel = (
-        SphereSobolevKernel() if on_sphere else stationary_kernel(1.5, typical_lengthscale(space))
-    )
+    kernel = SphereSobolevKernel() if on_sphere else stationary_kernel(1.5, lengthscale)
     target = affordable(kernel, space, max(1024, 2 * total), Method.SCALE_MIXTURE)
     prior = FunctionalGP(earlier[:0], earlier[:0, :1], covar_module=kernel, mean_module=mean)
     risk = qBayesRisk(prior, target, X_pending=earlier)

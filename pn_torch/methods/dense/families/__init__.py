@@ -143,7 +143,8 @@ def _keeps_apart(chart: Chart, own: Chart, X: Tensor) -> bool:
         return True
     Z = chart(X)
     close = (chart.measure.unstandardize(Z) - X).abs() <= 1e-3 * own.lengthscale
-    return bool(close.all() and (Z[:, chart.normal].abs() < 0.999 * LARGEST_SCORE).all())
+    at_end = (chart(chart.measure.unstandardize(Z + Z.sign())) - Z).abs() < 1e-3
+    return bool(close.all() and not (at_end & (Z != 0))[:, chart.normal].any())
 
 
 def _has_pole(X: Tensor, Y: Tensor) -> bool:

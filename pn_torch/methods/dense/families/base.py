@@ -129,6 +129,8 @@ class Stationary(Family):
     label: ClassVar[str] = ""
     #: Whether the kernel is a ``module`` that has exact integrals wherever a product kernel has.
     has_embeddings: ClassVar[bool] = True
+    #: Whether its winning shows that the function is harder in some places than in others.
+    is_local: ClassVar[bool] = False
 
     @cached_property
     def kind(self) -> str:  # type: ignore[override]

@@ -91,6 +91,7 @@ class Growth(Stationary):
     """An envelope in each normal score. The extra parameters are the values of -log(1 - power)."""
 
     label = "with growth"
+    is_local = True
 
     def extra_root(self) -> Tensor:
         width = _WIDTH / len(self.lengthscale) ** 0.5

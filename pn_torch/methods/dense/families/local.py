@@ -62,6 +62,7 @@ class Local(Stationary):
     label = "with a local lengthscale"
     refines = True
     has_embeddings = False
+    is_local = True
 
     def extra_root(self) -> Tensor:
         d = len(self.lengthscale)

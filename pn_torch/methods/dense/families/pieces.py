@@ -51,6 +51,7 @@ class InPieces(Stationary):
 
     label = "in pieces"
     has_embeddings = False
+    is_local = True
 
     @property
     @abstractmethod

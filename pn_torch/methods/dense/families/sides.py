@@ -33,6 +33,9 @@ from pn_torch.tensors import TINY
 # Every node must be this many times nearer to its own side's trend than the trends are apart.
 _SEPARATION = 3.0
 
+# The step must leave at most this share of the residuals of a trend without one.
+_LEFT = 0.5
+
 # The most rounds in which nodes change sides, and the penalty on a trend's squared coefficients.
 _ROUNDS, _RIDGE = 8, 0.03
 
@@ -99,16 +102,17 @@ class Jump:
         penalty[[0, len(rows)]] = 1e-9
         for _ in range(_ROUNDS):
             basis = torch.cat([shared, linear * upper.unsqueeze(-1)], -1)
-            trend, step = torch.linalg.solve(
-                basis.mT @ basis + penalty.diag(), basis.mT @ y
-            ).tensor_split([len(rows)])
+            trend, step = _ridge(basis, y, penalty).tensor_split([len(rows)])
             rest, sizes = y - shared @ trend, linear @ step
             upper, before = (rest - sizes).abs() < rest.abs(), upper
             if upper.equal(before):
                 break
-        both = upper.any() and not upper.all()
-        scatter = ((rest - sizes * upper).abs() / sizes.abs().clamp_min(TINY)).max().item()
-        return scatter if both else math.inf, upper, step
+        residuals = (rest - sizes * upper).abs()
+        smooth = y - shared @ _ridge(shared, y, penalty[: len(rows)])
+        # One node apart is an outlier, and a step must explain what a trend alone cannot.
+        if not 2 <= upper.sum() <= len(y) - 2 or residuals.norm() > _LEFT * smooth.norm():
+            return math.inf, upper, step
+        return (residuals / sizes.abs().clamp_min(TINY)).max().item(), upper, step
 
     def size(self, X: Tensor) -> Tensor:
         """The ``... x t`` heights of the jump, were it at these points."""
@@ -122,6 +126,10 @@ class Jump:
         sites, kernel = max(fits, key=lambda pair: pair[0].score)
         prior = Prior(kernel, ZeroMean(), Z.shape[-1], Z.new_zeros(1))
         return Conditioned(prior, Observation(Evaluation(Z), sites.values, sites.noise))
+
+
+def _ridge(basis: Tensor, y: Tensor, penalty: Tensor) -> Tensor:
+    return torch.linalg.solve(basis.mT @ basis + penalty.diag(), basis.mT @ y)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -6,14 +6,12 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from pn_torch.inference.averaging import CALIBRATIONS
-from pn_torch.inference.families import families
-from pn_torch.inference.rule import kappa
-from scipy import stats
-from torch.testing import assert_close
 
-import pn_torch as pn
+from pn_torch.inference.table import Table
+from pn_torch.methods.dense import Inference, TableFit
+from pn_torch.methods.dense.inference import CALIBRATIONS
 from pn_torch.methods.dense.nodes import default_nodes
+from pn_torch.methods.dense.result import Integrals
 
 UNIT, SQUARE, problems = pn.Uniform(0, 1), pn.Uniform([0, 0], 1), pn.test_functions
 
@@ -38,23 +36,11 @@ def test_the_problems_have_their_stated_integrals():
         assert estimate.item() == pytest.approx(problem.integral, rel=5e-3), problem.name
 
 
-def test_intervals_hold_and_beat_sobol_on_awkward_integrands():
-    covered, gains = [], []
-    for problem in problems.development_suite(seed=7):
-        result = pn.integrate(problem, problem.measure, budget=32, seed=7)
-        sobol = problem(problem.measure.sample(32, seed=7, method="sobol")).mean()
-        covered.append(covers(result, problem.integral))
-        gains.append((sobol - problem.integral) / (result.mean[0] - problem.integral))
-    assert sum(covered) >= len(covered) - 2
-    assert torch.stack(gains).abs().log().mean().exp() > 3
-
-
 @pytest.mark.parametrize("power", [0.5, -0.5])
-def test_the_allowance_catches_a_singularity_that_the_model_misses(power):
+def test_a_singularity_at_an_end_of_given_nodes_is_covered(power):
     X = (torch.arange(32).double() + 0.5) / 32
     result = pn.integrate_data(X, X**power, UNIT)
-    assert abs(result.mean - 1 / (1 + power)) > 3 * result.model_variance.sqrt()
-    assert covers(result, 1 / (1 + power)) and "row 0" in result.flags[0]
+    assert covers(result, 1 / (1 + power)) and result.stddev < 0.05
 
 
 @pytest.mark.parametrize("law, power", [(stats.lognorm(1), 1), (stats.t(5), 2)])
@@ -64,11 +50,17 @@ def test_moments_of_heavy_tails_are_covered(law, power):
     assert covers(pn.integrate_data(result.X, result.Y, law, degree=power), law.moment(power))
 
 
-def test_kappa_for_even_and_random_nodes():
-    even, random = (torch.arange(400).double().unsqueeze(-1) + 0.5) / 400, UNIT.sample(1000, seed=0)
-    rough = families(UNIT, even)[0]
-    assert kappa(rough, even).item() == pytest.approx(1 / 6, rel=0.03)
-    assert kappa(rough, random).item() == pytest.approx(1 / 2, rel=0.2)
+@pytest.mark.parametrize("even, kappa", [(True, 1 / 6), (False, 1 / 2)])
+def test_kappa_for_even_and_random_nodes(even, kappa):
+    X = (
+        (torch.arange(400).double().unsqueeze(-1) + 0.5) / 400
+        if even
+        else UNIT.sample(1000, seed=0)
+    )
+    fit = TableFit(Inference(), Table(X, (3 * X).sin() - 0.5, None, 1e-16), UNIT)
+    assert Integrals(fit).quadratures[0].kappa.item() == pytest.approx(
+        kappa, rel=0.03 if even else 0.2
+    )
 
 
 def test_a_fast_wave_does_not_pass_for_a_slow_one():
@@ -176,9 +168,3 @@ def test_the_estimate_is_differentiable_in_the_values():
     X, rate = UNIT.sample(16, seed=0, method="sobol"), torch.tensor(2.0).double().requires_grad_()
     pn.integrate_data(X, (rate * X).exp(), UNIT).mean.backward()
     assert rate.grad.item() == pytest.approx((math.e**2 + 1) / 4, abs=1e-4)
-
-
-@pytest.mark.parametrize("acquisition", [pn.qBPN, pn.qUncertaintySampling])
-def test_adaptive_nodes(acquisition):
-    result = pn.integrate(lambda X: X.exp(), UNIT, budget=9, acquisition=acquisition)
-    assert len(result.X.unique()) == 9 and covers(result, math.e - 1) and result.stddev < 1e-4

@@ -1,0 +1,66 @@
+"""Each family's closed forms, against a Gauss rule."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from torch.testing import assert_close
+
+import pn_torch as pn
+from pn_torch.embeddings import covariance
+from pn_torch.methods.dense.families import Charts
+from pn_torch.methods.dense.families.additive import Additive
+from pn_torch.methods.dense.families.base import Setting, Stationary
+from pn_torch.methods.dense.families.breaks import find_breaks
+from pn_torch.methods.dense.families.growth import Growth
+from pn_torch.methods.dense.families.local import Local
+from pn_torch.methods.dense.families.nugget import Nugget
+from pn_torch.methods.dense.families.sides import Jump
+
+MEASURE = pn.Product(stats.gamma(3), pn.Uniform(0, 2))
+NODES, CHARTS = MEASURE.sample(6, seed=0), Charts(MEASURE)
+
+
+def member(family, nu):
+    own = family(Setting(NODES), CHARTS.scores, nu)
+    return own, 0.3 * torch.randn(len(own.root), dtype=torch.float64)
+
+
+@pytest.mark.parametrize("nu", [3.5, np.inf])
+@pytest.mark.parametrize("kind", [Stationary, Growth, Additive, Nugget])
+def test_kernel_means(kind, nu):
+    family, theta = member(kind, nu)
+    z, weights = map(torch.tensor, np.polynomial.hermite_e.hermegauss(60))
+    Z, weights = torch.cartesian_prod(z, z), weights.outer(weights).flatten() / (2 * np.pi)
+    values = covariance(family.kernel(theta), family.pull(pn.Evaluation(NODES)), pn.Evaluation(Z))
+    assert_close(
+        pn.kernel_mean(family.module(theta), MEASURE, NODES), values @ weights, rtol=1e-5, atol=0
+    )
+
+
+@pytest.mark.parametrize("nu", [0.5, 2.5, np.inf])
+@pytest.mark.parametrize("kind", [Stationary, Growth, Additive, Nugget, Local])
+def test_the_gram_matrix_is_definite_and_differentiable(kind, nu):
+    family, theta = member(kind, nu)
+    observed = family.pull(pn.Evaluation(NODES))
+    marginal = family.process(theta)(observed)
+    assert_close(family.gram(theta, observed)[0], marginal.cross(marginal))
+    assert torch.linalg.eigvalsh(marginal.cross(marginal))[0] > 0
+    assert torch.autograd.gradcheck(lambda t: family.gram(t, observed)[0], theta.requires_grad_())
+
+
+def test_breaks_are_found_at_jumps_and_kinks_and_nowhere_else():
+    x = pn.Uniform(0, 1).sample(48, seed=0, method="sobol")
+    smooth = (5 * x).sin()
+    found = find_breaks(x[:, 0], smooth + (x > 0.3) + 3 * (x - 0.7).abs())
+    places = torch.tensor([0.3, 0.7])
+    assert (found.lower < places).all() and (places < found.upper).all()
+    assert not len(find_breaks(x[:, 0], smooth).lower)
+
+
+def test_a_jump_is_told_from_a_slope():
+    square = pn.Uniform([0, 0], 1)
+    X, chart = square.sample(64, seed=0, method="sobol"), Charts(square).own
+    inside, smooth = X[:, 0] + X[:, 1] ** 2 > 0.8, (2 * X[:, 0]).sin() - X[:, 1]
+    jump = Jump(chart, X, smooth + 1.5 * inside)
+    assert jump.is_clear and jump.upper.equal(inside) and not Jump(chart, X, smooth).is_clear

@@ -1,0 +1,110 @@
+"""Poles, heavy tails, narrow peaks and divergent integrals, at the default budget of 64."""
+
+import math
+
+import pytest
+import torch
+from scipy import stats
+
+import pn_torch as pn
+
+UNIT, JOHNSON = pn.Uniform(0, 1), stats.johnsonsu(-0.01, 1.1)
+
+
+def normal_density(X, mean, stddev):
+    return (-(((X - mean) / stddev) ** 2) / 2).exp() / (stddev * math.sqrt(2 * math.pi))
+
+
+def fourth_moment(X):
+    return ((X - JOHNSON.mean()) / JOHNSON.std()) ** 4
+
+
+# The integrand, the measure, the integral, and the largest relative half-width.
+FINITE = {
+    "two poles": (lambda X: (1 - X**2) ** -0.5, pn.Lebesgue(-1, 1), math.pi, 1e-3),
+    "log times pole": (lambda X: X.log() / X.sqrt(), UNIT, -4, 1e-3),
+    "unequal poles": (
+        lambda X: 1 / ((X - 2) * ((1 - X) * (1 + X) ** 3) ** 0.25),
+        pn.Lebesgue(-1, 1),
+        -math.pi * math.sqrt(2) * 3**-0.75,
+        1e-2,
+    ),
+    "strong pole": (lambda X: X**-0.9, UNIT, 10, 2e-2),
+    "t variance": (torch.square, stats.t(3), 3, 1e-3),
+    "Pareto mean": (lambda X: X, stats.pareto(1.16), 7.25, 1e-2),
+    "Johnson kurtosis": (fourth_moment, JOHNSON, JOHNSON.stats("k") + 3, 1e-3),
+    "Zipf moment": (
+        lambda X: (X - stats.zipf(6.5).mean()) ** 4,
+        stats.zipf(6.5),
+        (stats.zipf(6.5).stats("k") + 3) * stats.zipf(6.5).var() ** 2,
+        5e-2,
+    ),
+    "boundary layer": (lambda X: 25 * (-25 * X).exp(), pn.Lebesgue(0, 10), 1, 1e-3),
+    "peak past the end": (
+        lambda X: normal_density(X, 0.65, 0.19),
+        pn.Lebesgue(-100, 0.5),
+        stats.norm.cdf(0.5, 0.65, 0.19),
+        5e-2,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FINITE)
+def test_a_finite_integral_is_covered_by_a_narrow_interval(name):
+    f, measure, truth, width = FINITE[name]
+    result = pn.integrate(f, measure, seed=3)
+    lower, upper = result.interval()
+    assert lower <= truth <= upper and upper - lower < 2 * width * abs(truth)
+    assert not result.flags
+
+
+@pytest.mark.parametrize(
+    "f, measure, truth",
+    [
+        (lambda X: 1e-5 / (X**2 + 1e-10), pn.Lebesgue(-100, 100), math.pi),
+        (lambda X: X * normal_density(X, 1, 2), pn.Lebesgue(-1001, 1001), 1),
+    ],
+)
+def test_a_peak_that_is_hard_to_find_is_covered(f, measure, truth):
+    result = pn.integrate(f, measure, seed=3)
+    lower, upper = result.interval()
+    assert lower <= truth <= upper and (upper.isfinite() or "peak" in result.flags[0])
+
+
+def test_a_simulator_that_grows_steeply_far_out_in_one_input():
+    def delay(X):
+        z = (X[:, 0] - 1100) / 40
+        return (-0.3 * z + 0.1 * X[:, 1] - 0.05 * X[:, 2]).exp() + 40 * (-z - 3.2).relu() ** 3
+
+    tail = 40 * stats.norm.expect(lambda z: (z - 3.2) ** 3, lb=3.2)
+    truth = math.exp((0.3**2 + 0.1**2 + 0.05**2) / 2) + tail
+    lower, upper = pn.integrate(delay, pn.Gaussian([1100, 0, 0], [1600, 1, 1])).interval()
+    assert lower <= truth <= upper < lower + 0.05
+
+
+@pytest.mark.parametrize(
+    "f, measure",
+    [
+        (torch.reciprocal, UNIT),
+        (lambda X: X**-2, UNIT),
+        (lambda X: X, stats.cauchy()),
+        (lambda X: X, stats.burr(0.95, 4.4)),
+        (torch.square, stats.t(2)),
+    ],
+)
+def test_a_divergent_integral_has_an_infinite_interval_and_never_converges(f, measure):
+    result = pn.integrate(f, measure, budget=32, rtol=0.5)
+    assert result.interval()[1] == math.inf and not result.converged
+    assert "divergent" in result.flags[0]
+
+
+@pytest.mark.parametrize("name, rtol", [("unequal poles", 0.1), ("t variance", 0.02)])
+def test_a_run_that_stops_has_met_its_tolerance(name, rtol):
+    f, measure, truth, _ = FINITE[name]
+    result = pn.integrate(f, measure, rtol=rtol)
+    assert result.converged and result.mean.item() == pytest.approx(truth, rel=rtol)
+
+
+def test_nodes_keep_off_an_end_where_a_bounded_formula_loses_its_digits():
+    result = pn.integrate(lambda X: (1 - X.cos()) / X**2 + X.sqrt(), UNIT, budget=32)
+    assert result.X.min() > 1e-7
