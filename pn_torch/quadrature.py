@@ -16,12 +16,13 @@ from pn_torch.inference.result import Result
 from pn_torch.inference.table import Table, as_table, named_by, output_names
 from pn_torch.measures import Measure, MeasureLike, as_measure
 from pn_torch.methods.dense import Inference, TableFit, integral_of
+from pn_torch.methods.functionals import functionals_of, inputs_of
 from pn_torch.methods.regions import from_tables
 from pn_torch.models.view import posterior_of, training_data
 from pn_torch.study import Study
 from pn_torch.study.gradients import guarded
 from pn_torch.study.loop import Exceptions
-from pn_torch.tensors import ArrayLike
+from pn_torch.tensors import ArrayLike, tensors_in
 
 __all__ = ["integrate", "integrate_data", "integrate_model"]
 
@@ -122,7 +123,7 @@ def integrate(
 def integrate_data(
     X: ArrayLike,
     Y: ArrayLike,
-    measure: MeasureLike,
+    measure: MeasureLike | Functional | Sequence[MeasureLike | Functional],
     Yvar: ArrayLike = None,
     *,
     learn_noise: bool = False,
@@ -134,7 +135,8 @@ def integrate_data(
     Args:
         X: ``n x d`` nodes, or ``n`` in one dimension. They need not come from the measure.
         Y: ``n`` values, or ``n x m`` for ``m`` integrals.
-        measure: A measure or a distribution.
+        measure: A measure or a distribution. Or any functional, or a list of them and of measures,
+            for their joint distribution from one fit, which has no gradient.
         Yvar: The variances of the values' noise: one in all, one per row or one per value.
         learn_noise: Whether to fit a noise variance, on top of ``Yvar``.
         calibration: How the hyperparameters are inferred.
@@ -146,6 +148,12 @@ def integrate_data(
         1.0
     """
     inference = Inference(learn_noise=learn_noise, calibration=calibration, degree=degree)
+    if isinstance(measure, Functional | list | tuple):
+        functional = as_functional(measure)
+        inputs = named_by(inputs_of(functional, X), X)
+        table = as_table(inputs, X, Y, Yvar)
+        result = functionals_of(functional, table, inference, inputs.names)
+        return guarded(result, inputs, tensors_in([functional, table.X, table.Y]))
     measure = named_by(as_measure(measure), X)
     table = as_table(measure, X, Y, Yvar)
     measure = measure if measure.device == table.X.device else measure.to(table.X.device)

@@ -51,6 +51,7 @@ class Calibrated(Process):
         noise: The variance of a new value's noise, of length 1.
         plain: An ordinary GP's posterior on the same data, if the means of functionals matter.
         known: The integral against one probability measure.
+        fineness: A factor on the number of points in each inner rule.
     """
 
     num_outputs = 1
@@ -63,7 +64,9 @@ class Calibrated(Process):
         noise: Tensor,
         plain: Process | None = None,
         known: KnownIntegral | None = None,
+        fineness: int = 1,
     ) -> None:
+        self.fineness = fineness
         self.posterior, self.output, self.nodes = posterior, output, nodes
         self.plain, self.known, self.dim, self.noise = plain, known, posterior.dim, noise
 
@@ -76,11 +79,12 @@ class Calibrated(Process):
         measure = atom.measure
         assert measure is not None
         if atom.dims != tuple(range(self.dim)):
-            return inner_rule(measure, self.nodes[:, list(atom.dims)], _PARTIAL)
-        if isinstance(measure, Empirical) and len(measure.points) <= 2 * _WHOLE:
+            return inner_rule(measure, self.nodes[:, list(atom.dims)], self.fineness * _PARTIAL)
+        whole, pool = self.fineness * _WHOLE, self.fineness * _POOL
+        if isinstance(measure, Empirical) and len(measure.points) <= 2 * whole:
             return Rule(measure.points, measure.weights, False)
-        rule = inner_rule(measure, self.nodes, _POOL if self.dim > 1 else _WHOLE, self._stddev)
-        return rule.thinned(self._stddev(rule.points), 2 * _WHOLE // (1 + rule.sampled))
+        rule = inner_rule(measure, self.nodes, pool if self.dim > 1 else whole, self._stddev)
+        return rule.thinned(self._stddev(rule.points), 2 * whole // (1 + rule.sampled))
 
     @torch.no_grad()
     def _stddev(self, X: Tensor) -> Tensor:

@@ -47,7 +47,8 @@ def on_region(strategy: Strategy) -> Strategy:
         return strategy
     change = Substitution(strategy.measure)
     if isinstance(strategy, WithLattices):
-        return Substituted(WithLattices(replace(strategy.dense, measure=change.plain)), change)
+        dense = replace(strategy.dense, measure=change.plain)
+        return Substituted(WithLattices(dense, strategy.switch), change)
     return Substituted(replace(strategy, measure=change.plain), change)  # type: ignore[type-var]
 
 
@@ -107,6 +108,7 @@ class Substituted(Strategy):
         self.inner, self.change = inner, change
         self.measure, self.seed, self.costs = change.measure, inner.seed, inner.costs
         self.kind = inner.kind  # type: ignore[misc]
+        self._switch = inner.switch if isinstance(inner, WithLattices) else SWITCH
 
     @property
     def adaptive(self) -> bool:
@@ -118,7 +120,9 @@ class Substituted(Strategy):
 
     def _suited(self, history: History, count: int) -> Substitution:
         """The change of variables for a run of ``count`` nodes. That of lattices cannot move."""
-        return self.change.fitted(history.done.X, history.Y) if count < SWITCH else self.change
+        return (
+            self.change.fitted(history.done.X, history.Y) if count < self._switch else self.change
+        )
 
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
         taken = torch.column_stack(history.taken)
@@ -127,7 +131,7 @@ class Substituted(Strategy):
         while True:
             Z, fidelity = self.inner.propose(plain, least, remaining)
             # Lattices cannot move, and nodes that ignore the values must allow for any tail.
-            held = self.adaptive and len(taken) < SWITCH and len(Z) < SWITCH
+            held = self.adaptive and len(taken) < self._switch
             X = change.points(_within_reach(Z, plain, change) if held else Z)
             first = first_equal(torch.cat([taken, torch.column_stack([X, fidelity])]))[len(taken) :]
             new = first == len(taken) + torch.arange(len(X), device=X.device)

@@ -11,6 +11,9 @@ import torch
 
 import pn_torch as pn
 from pn_torch.measures.substitution import Substitution
+from pn_torch.methods.dense import Integration
+from pn_torch.methods.lattice import WithLattices
+from pn_torch.methods.regions import on_region
 from pn_torch.operators import Laplacian
 from pn_torch.study.journal import JournalError
 
@@ -155,6 +158,15 @@ def test_a_journal_and_resume_keep_the_users_points(tmp_path, wedge):
             pn.Study(other, path=path)
     longer = pn.integrate(moment, WEDGE, budget=22, resume=wedge)
     assert len(longer.X) == 22 and longer.X[:20].equal(wedge.X)
+
+
+def test_lattices_know_their_nodes_after_the_way_there_and_back():
+    dense = Integration(pn.Lebesgue([0, lambda x: x], inf))
+    study = pn.Study(on_region(WithLattices(dense, switch=32)), 32 + 2048)
+    result = study.run(lambda X: (-X.sum(-1)).exp())
+    assert sum(result.diagnostics["lattice_sizes"]) == 2048
+    assert_close(result, 0.5, 0.02)
+    torch.testing.assert_close(result.weights @ result.Y.flatten(), result.mean)
 
 
 def test_fidelities_and_levels():
