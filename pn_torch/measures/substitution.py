@@ -33,7 +33,7 @@ from pn_torch.tensors import EPS, TINY, map_tensors
 _SCALE = 2.0
 
 # While the outermost node has this share of the largest mass, the integral may diverge. It then
-# stays this many times s away, near the face, where the method looks for a pole.
+# stays this many times s away, and most nodes beyond s, so that the method sees a pole at the face.
 _UNSETTLED, _OUTERMOST = 0.5, 30.0
 
 #: The box holds CORNER + u. Nodes keep off a face by a share of its own size, and so, as it is not
@@ -165,7 +165,8 @@ class Substitution:
         mass = size.log() + logs.sum(-1)
         peak, (farthest, rows) = (2 * mass).softmax(0) @ logs, distances.max(0)
         unsettled = mass[rows] > mass.max() + math.log(_UNSETTLED)
-        scale = (_SCALE * peak.exp()).minimum((farthest / _OUTERMOST).where(unsettled, math.inf))
+        most = distances.quantile(0.25, dim=0).minimum(farthest / _OUTERMOST)
+        scale = (_SCALE * peak.exp()).minimum(most.where(unsettled, math.inf))
         # The nodes tell of no scale below their own spacing, even if one value dwarfs the rest.
         least = distances.where(distances > 0, math.inf).kthvalue(min(2, len(X)), 0).values
         new.scale = scale.maximum(least).where(least.isfinite(), self.scale)

@@ -93,6 +93,12 @@ def test_a_result_gives_no_quantity_of_the_box(wedge):
             call()
 
 
+def test_a_divergent_tail_gets_an_infinite_interval():
+    x = torch.logspace(-1, 6, 30, dtype=torch.float64)
+    result = pn.integrate_data(x, 1 / (1 + x), HALF)
+    assert result.stddev.item() == inf and "divergent" in result.flags[0]
+
+
 def test_cautions_name_the_users_points():
     x = torch.linspace(-2, 9, 23, dtype=torch.float64)
     result = pn.integrate_data(x, (x - 3.001) ** -2, HALF)
