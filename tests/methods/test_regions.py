@@ -123,7 +123,10 @@ def test_a_run_follows_the_values_and_refuses_a_gradient_in_a_limit():
     result = pn.integrate(lambda X: a / (1 + X) ** 3, HALF, budget=8, adaptive=False)
     assert torch.autograd.grad(result.mean, a)[0].item() == pytest.approx(0.5, rel=0.01)
     X = wedge_points(4)
-    for region in (pn.Lebesgue([1, 0], [2, lambda x: a * torch.as_tensor(x)]), pn.Lebesgue([1, 0], [a, inf])):
+    for region in (
+        pn.Lebesgue([1, 0], [2, lambda x: a * torch.as_tensor(x)]),
+        pn.Lebesgue([1, 0], [a, inf]),
+    ):
         with pytest.raises(RuntimeError, match="no whole gradient"):
             pn.integrate_data(X, moment(X), region).mean.backward()
 
