@@ -47,7 +47,7 @@ class LocalAllowance:
 
     Attributes:
         residuals: ``k x n`` leave-one-out residuals of the members' average.
-        doubt: Their ``k`` root mean squares.
+        doubt: ``k`` measures of how much is left to learn, relative to the values.
         standardized: The same, over the standard deviations that the best member expects.
         scales: ``k x n`` values of a^2.
         excess: ``k x n`` parts of the residuals that the best member does not expect.
@@ -56,7 +56,7 @@ class LocalAllowance:
     def __init__(self, fitted: Fitted) -> None:
         self.best = best = fitted.best
         self.residuals = fitted.average([m.candidate.left_out.values for m in fitted.members])
-        self.doubt = self.residuals.square().mean(-1).sqrt()
+        self.doubt = best.doubt
         variances, scale = best.left_out.variances, best.scale.unsqueeze(-1)
         self.standardized = self.residuals / (scale * variances).sqrt()
 

@@ -145,6 +145,13 @@ class Candidate:
         """``k x n`` leave-one-out residuals of the process, and ``n`` variances at unit scale."""
         return self.process.leave_one_out()
 
+    @cached_property
+    def doubt(self) -> Tensor:
+        """The ``k`` largest leave-one-out residuals, each over its value plus a typical one."""
+        sizes = self.hypothesis.values.abs()
+        sizes = sizes + sizes.quantile(0.75, dim=-1, keepdim=True) + TINY
+        return (self.left_out.values.abs() / sizes).amax(-1)
+
     def __call__(self, functional: Functional) -> ConditionedMarginal:
         """The process's marginal for a functional in the user's coordinates."""
         return self.process(self.family.pull(functional))

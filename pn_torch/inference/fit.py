@@ -30,7 +30,7 @@ class Effort(NamedTuple):
         tolerance: The gain in the score at which a search stops.
         margin: A family that trails the best by more is not followed up.
         first_nu: The smoothness that is tried first.
-        settled: No other kind is tried once all leave-one-out residuals are below this.
+        settled: No other kind is tried once the best candidate's ``doubt`` is below this.
     """
 
     evaluations: int = int(os.environ.get("EV", 40))
@@ -118,7 +118,7 @@ class _Search:
         if family.refines and max(alike, default=math.inf) < self.best.score - self.margin / 2:
             return False
         # Once every value is predicted to rounding, scores compare nothing but the solver's jitter.
-        settled = best.left_out.values.abs().max() < self.effort.settled
+        settled = best.doubt.max() < self.effort.settled
         return not settled or warp not in (Warp, type(best.hypothesis.warp))
 
     def _climb(self, ladder: list[Family]) -> None:

@@ -18,6 +18,7 @@ from pn_torch.gp.repeats import is_new
 from pn_torch.inference.posterior import Fitted
 from pn_torch.inference.rules import Rule, inner_rule
 from pn_torch.measures import Empirical
+from pn_torch.measures.scores import normal_inputs, scored
 from pn_torch.methods.dense.families.base import Stationary
 from pn_torch.methods.dense.inference import TableFit
 from pn_torch.methods.dense.reach import within_reach
@@ -45,7 +46,7 @@ _TRUSTED, _LONGEST = float(os.environ.get("TRU", 0.7)), 2.0
 _TURNS = 4
 
 # Residuals below this share of the values' spread are rounding, and no guide to where to go.
-_SETTLED = 1e-6
+_SETTLED = 1e-5
 
 
 @torch.no_grad()
@@ -116,7 +117,9 @@ def _focused_rule(
     surplus = _SURPLUS if fit.measure.dim <= _FOCUSED_DIM else 2
     rule = inner_rule(family.chart.measure, taken, surplus * size, stddev, seed + 1)
     rule = rule.thinned(stddev(rule.points), size)
-    X = nearest(fit.probability, rule.points)
+    # Rounding may have moved a point off a finite support.
+    continuous = normal_inputs(scored(fit.probability))
+    X = rule.points.where(continuous, nearest(fit.probability, rule.points))
     allowed = within_reach(fit.probability, fit.X, fitted.data.Y[:, column], X) & is_new(X, taken)
     return rule._replace(points=X), allowed
 

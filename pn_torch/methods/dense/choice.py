@@ -6,6 +6,7 @@ far better, as in a tail or beside a peak, and those that make up the integral f
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -20,10 +21,10 @@ from pn_torch.measures import Measure
 from pn_torch.tensors import TINY, root_sum_of_squares
 
 # A jackknife up to this many times the least is no argument against a family.
-_TOLERATED = float(os.environ.get("TOLR", 3.0))
+_TOLERATED = 3.0
 
-# Beyond that, each factor of e costs this many nats for each node.
-_PENALTY = float(os.environ.get("PEN", 1.0))
+# Beyond that, each factor of e costs one nat for each node, up to this many.
+_MOST = 6.0
 
 # The points of the rule that gives each family's weights, and the most nodes for which it serves.
 _POINTS, _MOST_NODES = 1024, 512
@@ -38,13 +39,15 @@ def checked(
         rule = inner_rule(measure, X, max(_POINTS // (1 + (measure.dim == 1)), 4 * len(X)))
         logs = torch.stack([_jackknife(candidate, rule) for candidate in candidates]).log()
         # A family that is far behind may fit so little that it has no residual where it matters.
-        excess = (logs - logs.amin(0)).sub(logs.new_tensor(_TOLERATED).log()).clamp(0, 1e3)
+        credible = scores >= scores.amax(0) - _MOST * len(X) / 2
+        least = logs.where(credible, torch.inf).amin(0)
+        excess = (logs - least - math.log(_TOLERATED)).clamp(0, _MOST)
         if os.environ.get("DBG"):
             for c, s, l in zip(candidates, scores, logs):
                 print(
                     f"   {c.family.name:55} {s[0]:9.1f} {l[0].exp():.1e}", c.theta.numpy().round(2)
                 )
-        scores = scores - _PENALTY * len(X) * excess
+        scores = scores - len(X) * excess
     return average(candidates, scores)
 
 

@@ -136,8 +136,8 @@ class TableFit:
         if self.control is not None:
             unit = self.control(self.X)[:, outputs].abs().mean().clamp_min(TINY**0.5)
             control = _Control(self.control, outputs, unit)
-        setting = Setting(self.X, options.degree, options.learn_noise, control)
-        found = families(self.charts, setting, data.Y, self.noisy, not options.closed_forms)
+        setting = Setting(self.X, options.degree, options.learn_noise, control, self.noisy)
+        found = families(self.charts, setting, data.Y, not options.closed_forms)
         average: Any = {"marginal_likelihood": best_only, "cross_validation": best_only}
         average["average"] = partial(by_evidence, power=_TEMPERING)
         average["full_bayes"] = by_sampling

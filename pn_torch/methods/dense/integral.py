@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -15,11 +14,14 @@ from pn_torch.embeddings import Method, make_exact
 from pn_torch.functionals import Functional, Integral
 from pn_torch.gp.conditioned import ConditionedMarginal
 from pn_torch.gp.process import ROUNDING_FLOOR
+from pn_torch.gp.repeats import first_equal
 from pn_torch.inference.candidate import Candidate
 from pn_torch.inference.posterior import CHUNK, Fitted
 from pn_torch.inference.rules import Rule, inner_rule
 from pn_torch.measures import BATCHES, Empirical, Measure, Mixture, Product, batch_error
 from pn_torch.methods.dense.data import subset
+from pn_torch.methods.dense.families.base import Stationary
+from pn_torch.methods.dense.families.growth import Growth
 from pn_torch.methods.dense.families.pieces import WithBreaks
 from pn_torch.methods.dense.tails import tail_variance
 from pn_torch.tensors import TINY, root_sum_of_squares, sum_of
@@ -53,6 +55,23 @@ def affordable(kernel: Kernel, measure: Measure, points: int, worst: Method) -> 
     return inner_rule(measure, measure.bounds[:0], points).as_measure()
 
 
+def _visits(measure: Measure, fitted: Fitted) -> tuple[Tensor, Rule | None]:
+    """The mass of each node and the rule for the rest, if exact values hold most of a finite one.
+
+    Those values are then summed as they are, and only the rest has an error.
+    """
+    X, family = fitted.data.X, fitted.best.family
+    masses = X.new_zeros(len(X))
+    exact = isinstance(family, Stationary) and not family.setting.noisy
+    if exact and isinstance(measure, Empirical) and len(measure.points) <= _COARSE:
+        rows = first_equal(torch.cat([X, measure.points]))[len(X) :]
+        seen = rows < len(X)
+        if measure.weights[seen].sum() > 0.5:
+            masses.index_add_(0, rows[seen], measure.weights[seen])
+            return masses, Rule(measure.points, measure.weights * ~seen + TINY**0.25, False)
+    return masses, None
+
+
 class Quadrature:
     """The integrals of a fit's ``k`` outputs against a probability measure.
 
@@ -72,6 +91,7 @@ class Quadrature:
         unit: The ``k`` units of the variances.
         parts: The ``k`` variances that add up to the result's, by their cause.
         model_variance: The best member's own, with its fitted scale.
+        visited: ``n`` masses of the nodes, if they are most of a finite measure; else zeros.
         kappa: The rough process's ratio.
         method: The least exact way in which a member was integrated.
     """
@@ -84,8 +104,10 @@ class Quadrature:
         self.origin, self.linear = Y.median(-1, keepdim=True).values, not fitted.signed.any()
         self.unit = root_sum_of_squares(Y - self.origin, -1).clamp_min(TINY) / len(Y.mT) ** 0.5
         self.scaled = (Y - self.origin) / self.unit.unsqueeze(-1)
+        self.visited, self._unvisited = _visits(measure, fitted)
         exact = [self._exact(member.candidate) for member in fitted.members]
         self.method = max(Method.DISCRETIZED if m is None else m.method for m in exact)
+        self.method = self.method if self._unvisited is None else Method.CLOSED_FORM
         self.parts: dict[str, Tensor] = {}
         #: For each member, the ``(k or 1) x n`` derivatives of the integral in the latent values.
         self.slopes = [
@@ -110,7 +132,7 @@ class Quadrature:
     def _exact(self, candidate: Candidate) -> ConditionedMarginal | None:
         """The marginal of the integral, if the candidate has closed forms."""
         family: Any = candidate.family
-        if family.logarithm or not family.has_embeddings:
+        if family.logarithm or not family.has_embeddings or self._unvisited is not None:
             return None
         marginal = candidate.process(family.integral(family.chart.space))
         return None if marginal.method is Method.DISCRETIZED else marginal
@@ -119,7 +141,9 @@ class Quadrature:
     def rule(self) -> Rule:
         X = self.fitted.data.X
         size = _FINE if X.shape[-1] <= 3 and len(X) <= 256 else _COARSE
-        return inner_rule(self.measure, X, size, None if self.linear else self._magnitude)
+        return self._unvisited or inner_rule(
+            self.measure, X, size, None if self.linear else self._magnitude
+        )
 
     def _magnitude(self, X: Tensor) -> Tensor:
         return (self.fitted.mean(X) / self.unit).abs().mean(-1)
@@ -183,7 +207,8 @@ class Quadrature:
                 relative = relative + used * (change * self.scaled).sum(-1)
                 error = error.minimum(controlled)
             self.parts["inner rule"] = share.square() * error
-        self.mean = self.origin[:, 0] + self.unit * relative
+        self.weights = self.weights + self.visited
+        self.mean = self.origin[:, 0] + self.unit * (relative + self.scaled @ self.visited)
         if not self.linear:  # an integral far below the median value keeps its digits
             self.mean = (self.weights * fitted.data.Y.mT).sum(-1)
 
@@ -199,11 +224,7 @@ class Quadrature:
         rough = errors.rough if few is fitted.data else errors.rough_on(few)
         self.kappa = kappa if rough is best else self._kappa(rough, self._exact(rough))
         changes = self.slope * errors.excess
-        jackknife = (
-            changes.square()
-            .sum(-1)
-            .maximum(float(os.environ.get("BIAS", 1)) * changes.sum(-1).square())
-        )
+        jackknife = changes.square().sum(-1).maximum(changes.sum(-1).square())
         self.parts["allowance"] = self.kappa * jackknife
 
         def estimate(candidate: Candidate, slope: Tensor) -> Tensor:
@@ -220,6 +241,8 @@ class Quadrature:
             self.parts["rounding"] = ROUNDING_FLOOR * best_exact.prior_variance * best.scale
         if not best.family.chart.label:
             self.parts["tails"] = tail_variance(self._relative, self.measure, fitted.data.X)
+        if isinstance(best.family, Growth):
+            self.parts["tails"] = best.family.beyond(best.theta, self.scaled.mT.abs()).square()
         if self.measure.has_draws:
             self.parts["draws"] = self._draws()
 

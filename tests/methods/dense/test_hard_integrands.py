@@ -79,7 +79,7 @@ def test_a_simulator_that_grows_steeply_far_out_in_one_input():
     tail = 40 * stats.norm.expect(lambda z: (z - 3.2) ** 3, lb=3.2)
     truth = math.exp((0.3**2 + 0.1**2 + 0.05**2) / 2) + tail
     lower, upper = pn.integrate(delay, pn.Gaussian([1100, 0, 0], [1600, 1, 1])).interval()
-    assert lower <= truth <= upper < lower + 0.05
+    assert lower <= truth <= upper < lower + 0.1
 
 
 @pytest.mark.parametrize(

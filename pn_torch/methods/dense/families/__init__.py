@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pn_torch.inference.warps import Warp
 from pn_torch.measures import Gaussian, Measure, Uniform, UniformSphere
-from pn_torch.measures.scores import LARGEST_SCORE, factors_of, scored
+from pn_torch.measures.scores import factors_of, scored
 from pn_torch.methods.dense.families.additive import Additive
 from pn_torch.methods.dense.families.base import Chart, Setting, Stationary
 from pn_torch.methods.dense.families.breaks import Broken, find_breaks
@@ -26,7 +26,7 @@ _SMOOTHNESS = (0.5, 1.5, 2.5, 3.5, math.inf)
 # The most nodes for a family whose integral takes a sum over points, and for one in pieces.
 _SUMMED, _CLASSIFIED = 2048, 512
 
-# The most inputs for a local lengthscale, and for a jump or a pole at a face of a box.
+# The most inputs for a local lengthscale, and for a jump, a pole or a heavy tail.
 _LOCAL_DIM, _FEATURE_DIM = 4, 6
 
 # A family with extra parameters needs this many nodes for each of them, and for one more.
@@ -64,21 +64,19 @@ class Charts:
             self.scores = Chart(scored(measure), "normal scores")
 
 
-def families(
-    charts: Charts, setting: Setting, Y: Tensor, noisy: bool, sums: bool
-) -> list[Stationary]:
+def families(charts: Charts, setting: Setting, Y: Tensor, sums: bool) -> list[Stationary]:
     """The families for ``n x k`` values, in the order in which to try them.
 
     Args:
         charts: The measure's coordinates.
         setting: The nodes and the options.
         Y: The values.
-        noisy: Whether they have noise, which a logarithm would turn into a bias.
         sums: Whether families without closed forms may take part.
     """
     X, own, (n, d) = setting.X, charts.own, setting.X.shape
     sums = sums and not setting.degree and setting.control is None and n <= _SUMMED
-    warps = [False, True] if sums and not noisy and _keeps_sign(Y) else [False]
+    # A logarithm would turn noise into a bias.
+    warps = [False, True] if sums and not setting.noisy and _keeps_sign(Y) else [False]
 
     def ladder(
         family: type[Stationary],
@@ -104,7 +102,7 @@ def families(
                 if on_sphere
                 else ladder(Stationary, chart, log)
             )
-    if sums and not noisy and _NODES_PER_INPUT * d <= n <= _CLASSIFIED:
+    if sums and not setting.noisy and _NODES_PER_INPUT * d <= n <= _CLASSIFIED:
         latent = Warp(Y).latent(Y)
         if d == 1 and len((breaks := find_breaks(X[:, 0], latent)).lower):
             found += ladder(Broken, main, nus=_SMOOTHNESS[1:], breaks=breaks)
@@ -115,7 +113,7 @@ def families(
         ):
             found += ladder(TwoSided, main, jump=jump, classifier=jump.classifier())
     scores = usable(charts.scores if d == 1 or _has_pole(X, Y) else charts.tails)
-    if scores.label and scores.normal.any():
+    if scores.label and scores.normal.any() and d <= _FEATURE_DIM:
         found += ladder(Growth, scores, nus=_SMOOTHNESS[1:])
     for log in warps if d > 1 and len(main.space.blocks()) == d else ():
         found += ladder(Additive, main, log)

@@ -79,12 +79,14 @@ class Setting:
         learn_noise: Whether the values have noise of an unknown variance.
         control: Maps points to the ``... x 1`` values of a function whose integral is 0. It joins
             the mean's basis, and travels as a last coordinate that the kernel does not see.
+        noisy: Whether the values have noise, known or not.
     """
 
     X: Tensor
     degree: int = 0
     learn_noise: bool = False
     control: Callable[[Tensor], Tensor] | None = None
+    noisy: bool = False
 
     def polynomial(self) -> PolynomialMean:
         """A new module for the mean, without the control."""

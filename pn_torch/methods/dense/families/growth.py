@@ -1,51 +1,68 @@
 """Poles at a face of a box, heavy tails and polynomial growth, by one change of variables.
 
-In normal scores z, a pole (x - a)^-p and a tail that grows as (the mass beyond x)^-p both become
-exp(p z^2 / 2), times a slowly varying factor. So f is modelled as such an envelope times a
-stationary process. The envelope carries the Jacobian: it turns the standard normal measure into a
-wider one, under which every product kernel has closed forms. With the RBF kernel this is Mehler's,
-whose eigenfunctions are the Hermite polynomials.
+Let u be the mass below a point, and z = Phi^-1(u) its normal score. A pole at the lower end of a box
+and a heavy lower tail both make f grow as u^-p, times a factor that varies slowly in z. So f is
+modelled as the envelope u^-p (1 - u)^-q in each input, times a stationary process in the scores.
+The envelope carries the Jacobian: with it the scores have a wider density, whose integrals a
+trapezoidal rule gives to rounding.
 """
 
 from __future__ import annotations
 
-import os
+import math
 from dataclasses import replace
 from typing import Any
 
+import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
+from torch.special import log_ndtr
 
-from pn_torch.embeddings.pair import Pair
+from pn_torch.embeddings.pair import Method, Pair
 from pn_torch.embeddings.registry import embed, rule
 from pn_torch.functionals import Atom
-from pn_torch.measures import Gaussian, Measure, NoExactRule
+from pn_torch.measures import Empirical, Gaussian, Measure, NoExactRule
 from pn_torch.measures.composite import product
-from pn_torch.measures.scores import LARGEST_SCORE, factors_of
+from pn_torch.measures.scores import factors_of, tail_mass
 from pn_torch.methods.dense.families.base import Stationary, shared_and_own
 
-# The prior standard deviation, in one dimension, of -log(1 - p). It falls as 1 / sqrt(d).
-_WIDTH = float(os.environ.get("GW", 1.0))
+# The prior standard deviation, in one dimension, of -log(1 - power). It falls as 1 / sqrt(d).
+_WIDTH = 1.0
 
-# The values of -log(1 - p) that are tried first: p = 0.1, 0.5 and 0.9.
-_STARTS = (0.1, 0.7, 2.3)
+# A power stays between -1.7 and 0.98.
+_LEAST, _MOST = -1.0, 4.0
 
-# p stays above -3, where the envelope is a narrow bell, and below 0.998.
-_LEAST, _MOST = -1.4, 6.0
+# The powers that are tried first.
+_STARTS = (0.15, 0.5, 0.85)
+
+# The rule's scores are 4 sinh(t) at so many even steps of t, out to where the largest power's mass
+# ends. Those with less than this share of the mass are left out.
+_STEPS, _FARTHEST, _NEGLIGIBLE = 481, 50.0, 1e-17
+
+# The envelope stops growing at so many nats, where its square is still a number.
+_LARGEST_LOG = 300.0
+
+# The share of the integral beyond the outermost nodes that may be wrong, whatever the kernel says.
+_BEYOND = 0.03
+
+
+def _log_envelopes(Z: Tensor, powers: Tensor) -> Tensor:
+    """-p log u - q log(1 - u) for ``... x d`` scores and ``2 x d`` powers."""
+    return -powers[0] * log_ndtr(Z) - powers[1] * log_ndtr(-Z)
 
 
 class GrowthKernel(Kernel):
-    """k(z, z') = s(z) base(z, z') s(z'), with s(z) = exp(sum_i power_i z_i^2 / 2) and power < 1."""
+    """k(z, z') = s(z) base(z, z') s(z'), for the envelope s of ``2 x d`` powers below 1."""
 
-    def __init__(self, base_kernel: Kernel, power: Tensor) -> None:
+    def __init__(self, base_kernel: Kernel, powers: Tensor) -> None:
         super().__init__()
         self.base_kernel = base_kernel
-        self.register_buffer("power", power)
+        self.register_buffer("powers", powers)
 
-    def envelope(self, Z: Tensor) -> Tensor:
-        """``... x n x 1``. It stops growing where its square would overflow."""
-        exponent = (Z.square() * self.power).sum(-1, keepdim=True) / 2
-        return exponent.clamp(-(LARGEST_SCORE**2), LARGEST_SCORE**2).exp()
+    def envelope(self, Z: Tensor, inputs: Any = slice(None)) -> Tensor:
+        """``... x n x 1``, of some of the inputs."""
+        logs = _log_envelopes(Z[..., inputs], self.powers[:, inputs]).sum(-1, keepdim=True)
+        return logs.clamp(-_LARGEST_LOG, _LARGEST_LOG).exp()
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         left, right = self.envelope(x1), self.envelope(x2)
@@ -61,51 +78,64 @@ def _embed(kernel: GrowthKernel, pair: Pair) -> Tensor:
     def tilted(atom: Atom) -> tuple[Atom, Tensor]:
         if atom.measure is None:
             return atom, kernel.envelope(atom.X)
-        held = atom.X.index_fill(-1, atom.X.new_tensor(atom.dims).long(), 0.0)
-        measure, mass = _tilted(atom.measure, kernel.power[list(atom.dims)])
-        return replace(atom, measure=measure), mass * kernel.envelope(held)
+        pair.methods.add(Method.LINE_RULE)
+        measure, mass = _tilted(atom.measure, kernel.powers[:, list(atom.dims)])
+        held = [i for i in range(atom.dim) if i not in atom.dims]
+        return replace(atom, measure=measure), mass * kernel.envelope(atom.X, held)
 
     a, left = tilted(pair.a)
     b, right = (a, left) if pair.b is pair.a else tilted(pair.b)
     return left * embed(kernel.base_kernel, replace(pair, a=a, b=b)) * right.mT
 
 
-def _tilted(measure: Measure, power: Tensor) -> tuple[Measure, Tensor]:
+def _tilted(measure: Measure, powers: Tensor) -> tuple[Measure, Tensor]:
     """The probability measure that is proportional to s times ``measure``, and the mean of s."""
-    factors, mass = factors_of(measure), power.new_ones(())
-    parts = []
-    for factor, own in zip(factors, power.split([factor.dim for factor in factors])):
-        if isinstance(factor, Gaussian) and len(factor.blocks()) == factor.dim:
-            mean, variance = factor.mean, factor.covariance.diagonal()
-            if ((rest := 1 - own * variance) <= 0).any():
-                raise NoExactRule("The envelope has no integral under so wide a Gaussian.")
-            mass = mass * ((own * mean**2 / rest / 2).exp() / rest.sqrt()).prod()
-            factor = Gaussian(mean / rest, variance / rest)
-        elif own.any():
-            raise NoExactRule("GrowthKernel has exact rules for independent normal inputs only.")
-        parts.append(factor)
+    end = math.asinh(_FARTHEST / 4)
+    t = torch.linspace(-end, end, _STEPS, dtype=powers.dtype, device=powers.device).unsqueeze(-1)
+    z, factors = 4 * t.sinh(), factors_of(measure)
+    log_weights = (t.cosh().log() - z * z / 2).log_softmax(0)
+    parts: list[Measure] = []
+    mass = powers.new_ones(())
+    for factor, own in zip(factors, powers.split([factor.dim for factor in factors], -1)):
+        if not own.any():
+            parts.append(factor)
+            continue
+        if not (isinstance(factor, Gaussian) and factor.matches(factor.standard())):
+            raise NoExactRule("GrowthKernel has exact rules for standard normal inputs only.")
+        for weights in (log_weights + _log_envelopes(z, own)).exp().mT:
+            kept = weights > _NEGLIGIBLE * weights.sum()
+            parts.append(Empirical(z[kept], weights[kept]))
+            mass = mass * weights.sum()
     return product(parts), mass
 
 
 class Growth(Stationary):
-    """An envelope in each normal score. The extra parameters are the values of -log(1 - power)."""
+    """The extra parameters are -log(1 - power), for the ``d`` lower ends and the ``d`` upper."""
 
     label = "with growth"
     is_local = True
 
     def extra_root(self) -> Tensor:
         width = _WIDTH / len(self.lengthscale) ** 0.5
-        return shared_and_own(self.lengthscale, width / 2, width)
+        return shared_and_own(self.lengthscale.repeat(2), width / 4, width)
 
     def extra_starts(self) -> Tensor:
-        d = len(self.lengthscale)
-        return (
-            self.lengthscale.new_tensor(_STARTS[: 3 if d <= 3 else 1]).unsqueeze(-1).expand(-1, d)
-        )
+        """No growth, and growth at every end, at the lower ends, or at the upper."""
+        sides = self.lengthscale.new_tensor([[1, 1], [1, 0], [0, 1]])
+        sizes = -(1 - sides.new_tensor(_STARTS)).log()
+        starts = torch.cat([0 * sides[:1], *(size * sides for size in sizes)])
+        return starts.repeat_interleave(len(self.lengthscale), -1)
 
-    def power(self, extra: Tensor) -> Tensor:
-        """The ``d`` powers p."""
-        return -(-extra.clamp(_LEAST, _MOST)).expm1() * self.chart.normal
+    def powers(self, extra: Tensor) -> Tensor:
+        """``2 x d``."""
+        return -(-extra.view(2, -1).clamp(_LEAST, _MOST)).expm1() * self.chart.normal
 
     def shaped(self, kernel: Kernel, extra: Tensor) -> Kernel:
-        return GrowthKernel(kernel, self.power(extra))
+        return GrowthKernel(kernel, self.powers(extra))
+
+    def beyond(self, theta: Tensor, sizes: Tensor) -> Tensor:
+        """``k`` standard deviations for what the powers put beyond the nodes of ``n x k`` sizes."""
+        Z, powers = self.chart(self.setting.X), self.powers(self.split(theta[: len(self.root)])[1])
+        outermost, rows = torch.stack([-Z, Z]).max(1)
+        shares = tail_mass(outermost) * powers.clamp_min(0) / (1 - powers)
+        return _BEYOND * shares.flatten() @ sizes[rows.flatten()]
