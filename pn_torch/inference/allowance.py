@@ -13,7 +13,6 @@ averaged with the rough process's weights, which are local whatever the coordina
 
 from __future__ import annotations
 
-import os
 from functools import cached_property
 
 import torch
@@ -26,10 +25,10 @@ from pn_torch.inference.posterior import Error, Fitted
 from pn_torch.tensors import TINY
 
 # Each fitted hyperparameter flatters the residuals, as this many fewer degrees of freedom would.
-_OPTIMISM = float(os.environ.get("OPT", 2.0))
+_OPTIMISM = 2.0
 
 # The weight of the median residual in each node's scale, so that a lucky residual proves nothing.
-_TYPICAL = float(os.environ.get("TYP", 0.3))
+_TYPICAL = 0.3
 
 # The median of a squared standard normal variable.
 _MEDIAN_SQUARE = 0.455
@@ -65,7 +64,8 @@ class LocalAllowance:
         inflation = 1 + _OPTIMISM * fitted.parameters / free
         squares = self.standardized.square()
         typical = squares.median(-1, keepdim=True).values / _MEDIAN_SQUARE
-        local = squares.lerp(typical, _TYPICAL).lerp(torch.ones_like(squares), noisy)
+        local = squares.lerp(typical, _TYPICAL)
+        local = local.lerp(torch.ones_like(local), noisy.clamp_min(best.family.own_scale))
         self.scales = inflation * scale * local
         unexpected = (squares - 1 - (_NOISE_REACH**2 - 1) * noisy).clamp_min(0)
         self.excess = self.residuals.sign() * (inflation * unexpected * scale * variances).sqrt()

@@ -23,6 +23,8 @@ class Family(ABC):
         nu: Its smoothness.
         root: The ``P x P`` lower triangular root of the prior covariance. ``P`` may be 0.
         refines: Whether it is worth a try only if its warp has done about as well as any.
+        own_scale: The weight of its fitted scale, beside that of the residuals nearby, in the
+            allowance. A family for functions with local features has little use for one scale.
         bounds: The least and the largest theta.
     """
 
@@ -31,6 +33,7 @@ class Family(ABC):
     nu: float = math.inf
     root: Tensor
     refines = False
+    own_scale = 0.5
     bounds: tuple[Tensor | float, Tensor | float] = (-25.0, 25.0)
 
     @abstractmethod

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
@@ -33,8 +32,8 @@ class Effort(NamedTuple):
         settled: No other kind is tried once the best candidate's ``doubt`` is below this.
     """
 
-    evaluations: int = int(os.environ.get("EV", 40))
-    tolerance: float = float(os.environ.get("TOL", 0.15))
+    evaluations: int = 40
+    tolerance: float = 0.15
     margin: float = 12.0
     first_nu: float = 2.5
     settled: float = 1e-5

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from pn_torch.inference.rules import Rule, inner_rule
 from pn_torch.measures import Empirical
 from pn_torch.measures.scores import normal_inputs, scored
 from pn_torch.methods.dense.families.base import Stationary
+from pn_torch.methods.dense.families.growth import Growth
 from pn_torch.methods.dense.inference import TableFit
 from pn_torch.methods.dense.reach import within_reach
 from pn_torch.models.base import FrozenModel
@@ -27,20 +27,24 @@ from pn_torch.tensors import TINY, root_sum_of_squares
 
 # The points that stand for the measure, which are also the candidates. They are chosen from so many
 # times more, where the error is largest.
-_TARGET, _SURPLUS = int(os.environ.get("TARGET", 768)), 8
+_TARGET, _SURPLUS = 768, 8
 
 # With more inputs than this the error is spread too evenly for a large surplus to pay.
 _FOCUSED_DIM = 4
 
 # A new value is taken to leave this share of the variance around its node. So the slope between two
 # close nodes is not worth a node, nor is a value where the error is much smaller than nearby.
-_DISTRUST = float(os.environ.get("DIS", 0.05))
+_DISTRUST = 0.05
 
 # The error is even if, at so many points, its mean is at least this share of its root mean square.
-_PROBES, _EVEN = 512, float(os.environ.get("EVEN", 0.6))
+_PROBES, _EVEN = 512, 0.6
 
 # The share of a fitted log lengthscale's excess over the shortest that counts, and the most.
-_TRUSTED, _LONGEST = float(os.environ.get("TRU", 0.7)), 2.0
+_TRUSTED, _LONGEST = 0.7, 2.0
+
+# An end is open while this share of a typical value lies beyond it, and then gets a node that is
+# at least so many normal scores further out.
+_OPEN, _FURTHER = 1e-6, 0.2
 
 # The most outputs that choose nodes in one stage.
 _TURNS = 4
@@ -56,9 +60,9 @@ def risk_nodes(fit: TableFit, pending: Tensor, count: int, seed: int) -> Tensor:
     for turn, (fitted, column) in enumerate(outputs):
         share = (count - len(X) + len(pending)) // (len(outputs) - turn)
         rule, allowed = _focused_rule(fit, fitted, column, X, share, seed + turn)
-        X = torch.cat(
-            [X, _greedy(fitted, column, rule, allowed, X, min(share, int(allowed.sum())))]
-        )
+        probes = _probes(fitted, column, rule.points, allowed)[: share // 2]
+        X, allowed = torch.cat([X, rule.points[probes]]), allowed.index_fill(0, probes, False)
+        X = torch.cat([X, _greedy(fitted, column, rule, allowed, X, share - len(probes))])
     return X[len(pending) :]
 
 
@@ -75,8 +79,6 @@ def stretch_if_even(fit: TableFit) -> Tensor | None:
     for fitted, column in outputs:
         stddev = fitted.predict(points).scale[:, column]
         evenness = stddev.mean() / root_sum_of_squares(stddev, 0) * len(stddev) ** 0.5
-        if os.environ.get("DBG2"):
-            print("   ", len(fit.X), fitted.best.family.name, round(evenness.item(), 2))
         if d == 1 or fitted.best.family.is_local or evenness < _EVEN:
             return None
         ratios = next((t[:d] for f, t in fitted.ranking if type(f) is Stationary), 0 * logs)
@@ -99,9 +101,33 @@ def _in_doubt(fit: TableFit) -> list[tuple[Fitted, int]]:
         (doubt, group.fitted, column)
         for group in fit.groups
         for column, doubt in enumerate(group.fitted.errors.doubt.tolist())
-        if doubt > _SETTLED
+        if doubt > _SETTLED or _open_ends(group.fitted, column)
     ]
     return [(fitted, column) for _, fitted, column in sorted(found, key=lambda entry: -entry[0])]
+
+
+def _open_ends(fitted: Fitted, column: int) -> list[list[int]]:
+    """The (end, input) pairs beyond whose last node a fitted power puts much of the integral."""
+    family, y = fitted.best.family, fitted.data.Y[:, column : column + 1]
+    if not isinstance(family, Growth):
+        return []
+    sizes = (y - y.median()).abs()
+    return (
+        (family.beyond(fitted.best.theta, sizes)[..., 0] > _OPEN * sizes.median())
+        .nonzero()
+        .tolist()
+    )
+
+
+def _probes(fitted: Fitted, column: int, X: Tensor, allowed: Tensor) -> Tensor:
+    """The rows of ``X`` that reach farthest past each open end, where the power is only a guess."""
+    family: Any = fitted.best.family
+    rows = []
+    for end, i in _open_ends(fitted, column):
+        seen, Z = ((2 * end - 1) * family.chart(points)[:, i] for points in (fitted.data.X, X))
+        farthest, row = Z.where(allowed, -torch.inf).max(0)
+        rows += [int(row)] * bool(farthest > seen.max() + _FURTHER)
+    return X.new_tensor(sorted(set(rows))).long()
 
 
 def _focused_rule(
@@ -120,15 +146,16 @@ def _focused_rule(
     # Rounding may have moved a point off a finite support.
     continuous = normal_inputs(scored(fit.probability))
     X = rule.points.where(continuous, nearest(fit.probability, rule.points))
-    allowed = within_reach(fit.probability, fit.X, fitted.data.Y[:, column], X) & is_new(X, taken)
-    return rule._replace(points=X), allowed
+    near = within_reach(fit.probability, fit.X, fitted.data.Y[:, column], X)
+    # Nodes would only pile up at the edge of what they may not reach.
+    return Rule(X, rule.weights * near, False), near & is_new(X, taken)
 
 
 def _greedy(
     fitted: Fitted, column: int, rule: Rule, allowed: Tensor, pending: Tensor, count: int
 ) -> Tensor:
     """``count`` of the rule's points, each the one that most lowers the variance of its sum."""
-    if not count:
+    if not (count := min(count, int(allowed.sum()))):
         return pending[:0]
     X, size = torch.cat([rule.points, pending]), len(rule.points)
     at = fitted.at(X)

@@ -7,7 +7,6 @@ far better, as in a tail or beside a peak, and those that make up the integral f
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,11 +41,6 @@ def checked(
         credible = scores >= scores.amax(0) - _MOST * len(X) / 2
         least = logs.where(credible, torch.inf).amin(0)
         excess = (logs - least - math.log(_TOLERATED)).clamp(0, _MOST)
-        if os.environ.get("DBG"):
-            for c, s, l in zip(candidates, scores, logs):
-                print(
-                    f"   {c.family.name:55} {s[0]:9.1f} {l[0].exp():.1e}", c.theta.numpy().round(2)
-                )
         scores = scores - len(X) * excess
     return average(candidates, scores)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -43,7 +42,7 @@ CALIBRATIONS = ("average", "marginal_likelihood", "cross_validation", "full_baye
 _FITTED, _RANKED, _AVERAGED = 256, 1024, 2048
 
 # Evidence overstates its case when every model is wrong, so it counts by this power.
-_TEMPERING = float(os.environ.get("TEMP", 0.5))
+_TEMPERING = 0.5
 
 
 @dataclass(frozen=True)

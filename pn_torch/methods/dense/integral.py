@@ -23,7 +23,7 @@ from pn_torch.methods.dense.data import subset
 from pn_torch.methods.dense.families.base import Stationary
 from pn_torch.methods.dense.families.growth import Growth
 from pn_torch.methods.dense.families.pieces import WithBreaks
-from pn_torch.methods.dense.tails import tail_variance
+from pn_torch.methods.dense.tails import EXTRAPOLATED, tail_variance, truncation_variance
 from pn_torch.tensors import TINY, root_sum_of_squares, sum_of
 
 # The points in a single sum over the measure: in few inputs, and otherwise.
@@ -242,7 +242,10 @@ class Quadrature:
         if not best.family.chart.label:
             self.parts["tails"] = tail_variance(self._relative, self.measure, fitted.data.X)
         if isinstance(best.family, Growth):
-            self.parts["tails"] = best.family.beyond(best.theta, self.scaled.mT.abs()).square()
+            self.parts["tails"] = (
+                EXTRAPOLATED * best.family.beyond(best.theta, self.scaled.mT.abs()).sum((0, 1))
+            ) ** 2
+        self.parts["truncation"] = truncation_variance(self._relative, self.measure)
         if self.measure.has_draws:
             self.parts["draws"] = self._draws()
 

@@ -22,17 +22,20 @@ _LEAP = 1.7
 # The least such power: for a Gaussian's tail, where every polynomial has a small one, and elsewhere.
 _GAUSSIAN_POWER, _POWER = 0.3, 0.04
 
+# Growth counts only while the part of the integral out there is this share of a typical value.
+_MATTERS = 1e-10
+
 # A node keeps this far from a face, relative to the face's own size, or rounding would rule f there.
 _GAP = 1e-11
 
 
 def growth(z: Tensor, y: Tensor) -> float:
-    """The power p in ``|y - its median| ~ P(Z > z)^-p`` at the outer end of the scores ``z``."""
+    """The power p in ``|y - its median| ~ P(Z > z)^-p`` at the outer end of ``z``, or 0."""
     size = (y - y.median()).abs()
     order = z.argsort(descending=True)
     last = order[0]
     inner = order[z[order] < z[last] - 0.3][:3]
-    if not len(inner) or not size[last] > 0:
+    if not len(inner) or not size[last] * tail_mass(z[last]) > _MATTERS * size.median():
         return 0.0
     before = inner[size[inner].argmax()]
     rise = (size[last] / size[before].clamp_min(1e-300)).log()

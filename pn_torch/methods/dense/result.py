@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from functools import partial
 from typing import Any
 
@@ -30,7 +29,7 @@ _LINE_RULE = 1e-10
 
 # A variance that comes from residuals rests on few of them, and has about this many degrees of
 # freedom. They shape the tails; the 95% half-width does not depend on them.
-_RESIDUAL_DOF = float(os.environ.get("DOF", 4.0))
+_RESIDUAL_DOF = 4.0
 
 
 class Integrals:
@@ -135,9 +134,8 @@ def _model(fit: TableFit, found: Integrals, variance: Tensor) -> Any:
     for group in fit.groups:
         for column, j in enumerate(group.outputs.tolist()):
             models[j] = model = _plain_model(fit, group, column)
-            weights = found.method
             known = KnownIntegral(
-                fit.probability, found.mean[j], variance[j], found.weights[j], weights
+                fit.probability, found.mean[j], variance[j], found.weights[j], found.method
             )
             model.calibrate(group.fitted, column, known if variance[j].isfinite() else None)
     return join_outputs([models[j].eval() for j in sorted(models)])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, field
 
 import torch
@@ -22,7 +21,7 @@ from pn_torch.methods.dense.result import integral_of
 from pn_torch.tensors import TINY
 
 # The share of each later stage that ignores the values, so that no model chooses its own test.
-_BLIND = float(os.environ.get("BLIND", 0.25))
+_BLIND = 0.25
 
 # Beyond this many nodes, none depends on the values.
 _ADAPTED = 512
@@ -37,7 +36,7 @@ _FEWEST_CHOSEN, _FEWEST, _FEWEST_TRUSTED = 4, 8, 16
 _SMALL = 0.15
 
 # An input hardly matters if its lengthscale is stretched so many times.
-_INERT = float(os.environ.get("INERT", 4.0))
+_INERT = 4.0
 
 # Nodes are the same within this share of their spread.
 _SAME = 1e-9

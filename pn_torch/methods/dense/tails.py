@@ -1,4 +1,4 @@
-"""The allowance for tails beyond the data, where a stationary kernel forgets a trend."""
+"""Allowances for the part of an integral that lies beyond the outermost nodes."""
 
 from __future__ import annotations
 
@@ -7,10 +7,26 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pn_torch.measures import Continuous, Measure, Product
+from pn_torch.measures import Continuous, Empirical, Measure
+from pn_torch.measures.scores import factors_of
 
 # The mass that lies beyond the last panel of the 1-D rule.
 _CUT = 1.5e-15
+
+#: The share of what a fitted power puts beyond the nodes that may be wrong.
+EXTRAPOLATED = 0.01
+
+# A finite measure whose last atom has less mass than this stands for one that goes on.
+_TRUNCATED = 1e-14
+
+
+def truncation_variance(predict: Callable[[Tensor], Tensor], measure: Measure) -> Tensor:
+    """The square of what a count's atoms past its last may add, were their terms to fall slowly."""
+    if not isinstance(measure, Empirical) or measure.dim > 1:
+        return measure.bounds.new_zeros(())
+    ends = measure.points[:, 0].argsort()[[0, -1]]
+    masses = measure.weights[ends] * (measure.weights[ends] < _TRUNCATED)
+    return (len(measure.points) * masses @ predict(measure.points[ends]).abs()).square()
 
 
 def tail_variance(predict: Callable[[Tensor], Tensor], measure: Measure, X: Tensor) -> Tensor:
@@ -26,7 +42,7 @@ def tail_variance(predict: Callable[[Tensor], Tensor], measure: Measure, X: Tens
         X: The ``n x d`` nodes.
     """
     total, column = X.new_zeros(()), 0
-    for factor in measure.factors if isinstance(measure, Product) else [measure]:
+    for factor in factors_of(measure):
         x, column = X[:, column], column + factor.dim
         for edge in (x.argmin(), x.argmax()) if isinstance(factor, Continuous) else ():
             step = (x[edge] - x.mean()) / 20

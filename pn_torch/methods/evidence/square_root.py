@@ -100,7 +100,7 @@ class _AroundZero(Stationary):
         return input_spans(self.setting.X) / 4
 
     def process(self, theta: Tensor) -> Prior:
-        return Prior(self.kernel(theta), ZeroMean(), self._width, self.noise(theta))
+        return Prior(self.kernel(theta), ZeroMean(), self.width, self.noise(theta))
 
     def warp(self, Y: Tensor) -> Warp:
         return Warp(Y, centered=False)

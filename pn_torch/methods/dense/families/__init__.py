@@ -114,7 +114,8 @@ def families(charts: Charts, setting: Setting, Y: Tensor, sums: bool) -> list[St
             found += ladder(TwoSided, main, jump=jump, classifier=jump.classifier())
     scores = usable(charts.scores if d == 1 or _has_pole(X, Y) else charts.tails)
     if scores.label and scores.normal.any() and d <= _FEATURE_DIM:
-        found += ladder(Growth, scores, nus=_SMOOTHNESS[1:])
+        # Beyond the nodes an RBF kernel returns to 0 too soon.
+        found += ladder(Growth, scores, nus=_SMOOTHNESS[1:-1])
     for log in warps if d > 1 and len(main.space.blocks()) == d else ():
         found += ladder(Additive, main, log)
     for log in warps if sums and d <= _LOCAL_DIM else ():

@@ -8,7 +8,6 @@ the product of j weights (Sloan and Woźniakowski, 1998).
 from __future__ import annotations
 
 import math
-import os
 from typing import Any
 
 import torch
@@ -18,12 +17,19 @@ from torch import Tensor
 from pn_torch.embeddings.pair import Pair
 from pn_torch.embeddings.registry import rule
 from pn_torch.embeddings.separable import Factor, factors_of, multiply
+from pn_torch.inference.family import Family
 from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
 from pn_torch.methods.dense.families.base import Stationary, shared_and_own
 from pn_torch.tensors import product_of
 
 # The weights' logits: their prior median, and the standard deviations of a shared and an own part.
-_LOGIT, _SHARED, _OWN = -2.0, 2.0, float(os.environ.get("AOWN", 1.5))
+_LOGIT, _SHARED, _OWN = -2.0, 2.0, 1.5
+
+# The prior median of a lengthscale, over that in one dimension.
+_LONGER = 1.5
+
+# Changes of the log lengthscales and of the logits that are tried first.
+_STARTS = ((0.0, -2.0), (0.0, 1.0), (-1.0, -2.0), (-1.0, 1.0))
 
 # Entries computed at a time, so that temporaries stay in the processor's cache.
 _CACHED = 2**17
@@ -94,22 +100,14 @@ class Additive(Stationary):
 
     @property
     def lengthscale(self) -> Tensor:
-        return (
-            self.chart.lengthscale
-            / len(self.chart.lengthscale) ** 0.5
-            * float(os.environ.get("AL", 1.5))
-        )
+        """Those of a function of one input, as the weights take the place of long ones."""
+        return _LONGER * self.chart.lengthscale / len(self.chart.lengthscale) ** 0.5
 
-    def starts(self, best: Any) -> Tensor:
-        if best is None or best[0].kind == self.kind or not isinstance(best[0], Stationary):
+    def starts(self, best: tuple[Family, Tensor] | None) -> Tensor:
+        other, theta = best or (None, None)
+        if theta is None or not isinstance(other, Stationary) or other.kind == self.kind:
             return super().starts(best)
         # An input that had a long lengthscale gets a small weight.
-        ratios, _, noise = best[0].split(best[1][: len(best[0].root)])
+        ratios, _, noise = other.split(theta[: len(other.root)])
         logits = -2 * (ratios - ratios.quantile(0.25)).clamp_min(0)
-        return torch.stack(
-            [
-                torch.cat([0 * ratios + s, logits + t, noise])
-                for s in (0.0, -1.0)
-                for t in (-2.0, 1.0)
-            ]
-        )
+        return torch.stack([torch.cat([0 * ratios + a, logits + b, noise]) for a, b in _STARTS])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -26,7 +25,7 @@ from pn_torch.measures.scores import normal_inputs
 from pn_torch.models.hyperparameters import log_normal, log_scale
 
 # Prior standard deviations of the log lengthscales: one factor that they share, and each its own.
-_SHARED, _OWN = float(os.environ.get("SH", 1.0)), float(os.environ.get("OWN", 1.0))
+_SHARED, _OWN = 1.0, 1.0
 
 #: The median and the standard deviation of the log of a noise variance, over the kernel's scale.
 LOG_NOISE, NOISE_WIDTH = -5.0, 4.0

@@ -42,9 +42,6 @@ _STEPS, _FARTHEST, _NEGLIGIBLE = 481, 50.0, 1e-17
 # The envelope stops growing at so many nats, where its square is still a number.
 _LARGEST_LOG = 300.0
 
-# The share of the integral beyond the outermost nodes that may be wrong, whatever the kernel says.
-_BEYOND = 0.03
-
 
 def _log_envelopes(Z: Tensor, powers: Tensor) -> Tensor:
     """-p log u - q log(1 - u) for ``... x d`` scores and ``2 x d`` powers."""
@@ -134,8 +131,13 @@ class Growth(Stationary):
         return GrowthKernel(kernel, self.powers(extra))
 
     def beyond(self, theta: Tensor, sizes: Tensor) -> Tensor:
-        """``k`` standard deviations for what the powers put beyond the nodes of ``n x k`` sizes."""
+        """``2 x d x k`` parts of the integrals that the powers put beyond each end's last node.
+
+        Args:
+            theta: The parameters.
+            sizes: ``n x k`` distances of the values from their median.
+        """
         Z, powers = self.chart(self.setting.X), self.powers(self.split(theta[: len(self.root)])[1])
         outermost, rows = torch.stack([-Z, Z]).max(1)
         shares = tail_mass(outermost) * powers.clamp_min(0) / (1 - powers)
-        return _BEYOND * shares.flatten() @ sizes[rows.flatten()]
+        return shares.unsqueeze(-1) * sizes[rows]

@@ -8,7 +8,6 @@ Gaussian Process Regression*, with the local factor rho(x) = (spacing near x)^po
 from __future__ import annotations
 
 import math
-import os
 from functools import cached_property
 from typing import Any
 
@@ -22,10 +21,10 @@ from pn_torch.methods.dense.families.base import Stationary
 from pn_torch.tensors import TINY
 
 # A larger power would let sparse nodes pass for a sign that the function is smooth there.
-_MOST_POWER = float(os.environ.get("MP", 1.3))
+_MOST_POWER = 1.3
 
 # The prior standard deviations of the power's logit, the slopes and the shears.
-_POWER_WIDTH, _SLOPE_WIDTH, _SHEAR_WIDTH = 1.5, float(os.environ.get("SLW", 0.7)), 1.0
+_POWER_WIDTH, _SLOPE_WIDTH, _SHEAR_WIDTH = 1.5, 0.7, 1.0
 
 
 class LocalKernel(Kernel):
@@ -63,6 +62,7 @@ class Local(Stationary):
     refines = True
     has_embeddings = False
     is_local = True
+    own_scale = 0.0
 
     def extra_root(self) -> Tensor:
         d = len(self.lengthscale)
@@ -88,7 +88,7 @@ class Local(Stationary):
         squares = squared_distance(Z, Z, 1.0, False)
         gaps = squares.topk(min(Z.shape[-1] + 2, len(Z)), largest=False).values[:, 1:].mean(-1)
         center = Z.mean(0)
-        return center, Z - center, gaps * float(os.environ.get("GAP", 1.0)) + TINY**0.25
+        return center, Z - center, gaps + TINY**0.25
 
     @cached_property
     def _typical(self) -> Tensor:

@@ -52,6 +52,7 @@ class InPieces(Stationary):
     label = "in pieces"
     has_embeddings = False
     is_local = True
+    own_scale = 0.0
 
     @property
     @abstractmethod
