@@ -95,12 +95,12 @@ class Curvature(NamedTuple):
     Attributes:
         root: A ``P x P`` root of its covariance.
         log_occam: The log of its volume over the prior's.
-        count: The effective number of parameters that the data have fixed, from 0 to ``P``.
+        parameters: The effective number of parameters that the data have fixed, from 0 to ``P``.
     """
 
     root: Tensor
     log_occam: Tensor
-    count: float
+    parameters: float
 
 
 @dataclass(frozen=True, eq=False)

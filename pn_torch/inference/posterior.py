@@ -59,7 +59,7 @@ class Pointwise:
         return root_sum_of_squares(torch.stack([error.stddev() for error in self.errors]), 0)
 
     def covariance(self, other: Pointwise, output: int, unit: Tensor | float = 1.0) -> Tensor:
-        """``[batch] x t x t'`` for one output. Both sides are divided by ``unit``, or ``t`` units."""
+        """``[batch] x t x t'`` for one output. Each side is divided by one or ``t`` units."""
         pairs = [
             (a.scale[..., output, :] / unit, b.scale[..., output, :] / unit, a.marginal, b.marginal)
             for a, b in zip(self.errors, other.errors)
@@ -131,7 +131,7 @@ class Posterior(ABC):
             total, explained = X.new_zeros(()), X.new_zeros(())
             for error, anchor, basis, z in zip(at.errors, anchors.errors, bases, shared):
                 loading = X.new_ones(unit.shape[-1], 1)
-                if error.marginal is not None:
+                if error.marginal is not None and basis is not None:
                     loading = error.marginal.cross(anchor.marginal)[0] @ basis
                 total = total + error.scale / unit * (z @ loading.mT)
                 explained = explained + (error.scale / unit * loading.norm(dim=-1)).square()
@@ -193,7 +193,7 @@ class Fitted(Posterior):
     @property
     def parameters(self) -> float:
         """The effective number of hyperparameters that were fitted to the data."""
-        return self._ranked.curvature.count
+        return self._ranked.curvature.parameters
 
     @property
     def noise(self) -> Tensor:

@@ -86,7 +86,8 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, polynomial: tuple[float, ...]) -> Tensor:
-        value, far = None, -math.log(torch.finfo(a.dtype).tiny)
+        value: Any = None
+        far = -math.log(torch.finfo(a.dtype).tiny)
         for x, y in _groups(a, b):
             r = (x - y).abs_().clamp_max_(far)
             part = r.sum(0).neg_().exp_()

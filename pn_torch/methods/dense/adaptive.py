@@ -79,7 +79,8 @@ def stretch_if_even(fit: TableFit) -> Tensor | None:
     for fitted, column in outputs:
         stddev = fitted.predict(points).scale[:, column]
         evenness = stddev.mean() / root_sum_of_squares(stddev, 0) * len(stddev) ** 0.5
-        if d == 1 or fitted.best.family.is_local or evenness < _EVEN:
+        family: Any = fitted.best.family
+        if d == 1 or family.is_local or evenness < _EVEN:
             return None
         ratios = next((t[:d] for f, t in fitted.ranking if type(f) is Stationary), 0 * logs)
         logs = logs.minimum(_TRUSTED * (ratios - ratios.min()))

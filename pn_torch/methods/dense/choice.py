@@ -32,7 +32,7 @@ _POINTS, _MOST_NODES = 1024, 512
 def checked(
     candidates: Sequence[Candidate], scores: Tensor, measure: Measure, average: Average
 ) -> list[Member]:
-    """``average`` of the candidates, less a penalty on those whose integral is far more in doubt."""
+    """``average``, after a penalty on the candidates whose integral is far more in doubt."""
     X = candidates[0].hypothesis.data.X
     if len(X) <= _MOST_NODES and len({c.family.kind for c in candidates}) > 1:
         rule = inner_rule(measure, X, max(_POINTS // (1 + (measure.dim == 1)), 4 * len(X)))

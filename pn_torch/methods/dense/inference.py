@@ -192,7 +192,8 @@ class TableFit:
         return Coverage(self.probability, self.X[: 0 if self.exhausted else None])
 
 
-class _Control(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Control:
     """One output's control, in units of its typical size."""
 
     function: Callable[[Tensor], Tensor]

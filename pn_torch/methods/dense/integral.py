@@ -125,7 +125,7 @@ class Quadrature:
         return self.kappa * change.square() / sum_of(self.parts.values())
 
     def _without_levels(self, levels: Sequence[Tensor]) -> Tensor:
-        """The jackknife over one input's levels. On a grid, a level's nodes vouch for each other."""
+        """The jackknife over one input's levels, whose nodes vouch for each other."""
         changes = self.slopes[0] * self.fitted.best.process.leave_one_out(levels).values
         return _EVEN_KAPPA * sum_of(changes[:, rows].sum(-1).square() for rows in levels)
 
@@ -239,7 +239,7 @@ class Quadrature:
             self.parts["breaks"] = errors.pieces.unseen_variance(self.rule)
         if best_exact is not None:
             self.parts["rounding"] = ROUNDING_FLOOR * best_exact.prior_variance * best.scale
-        if not best.family.chart.label:
+        if isinstance(best.family, Stationary) and not best.family.chart.label:
             self.parts["tails"] = tail_variance(self._relative, self.measure, fitted.data.X)
         if isinstance(best.family, Growth):
             self.parts["tails"] = (

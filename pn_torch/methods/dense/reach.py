@@ -19,10 +19,10 @@ _USUAL, _LEAST, _STEP = 5.0, 3.0, 1.2
 # Where the values grow as (the mass beyond)^-power, a stage may go this many times as far.
 _LEAP = 1.7
 
-# The least such power: for a Gaussian's tail, where every polynomial has a small one, and elsewhere.
+# The least such power: in a Gaussian's tail, where any polynomial has a small one, and elsewhere.
 _GAUSSIAN_POWER, _POWER = 0.3, 0.04
 
-# Growth counts only while the part of the integral out there is this share of a typical value.
+# Growth counts only while the integral out there is this share of a typical value.
 _MATTERS = 1e-10
 
 # A node keeps this far from a face, relative to the face's own size, or rounding would rule f there.

@@ -66,7 +66,7 @@ class Fidelity:
         self.fit = TableFit(inference, level._replace(Y=Y), measure, control)
         self.part = integral_of(self.fit)
         self.rho = self.fit.control_factors() if control else fixed * ones
-        self.average = (
+        self.average: Tensor = (
             below.average if below and not len(X) else (self.part.mean / measure.mass).detach()
         )
         self.posterior: Posterior = self.fit.posterior

@@ -6,7 +6,10 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from scipy import stats
+from torch.testing import assert_close
 
+import pn_torch as pn
 from pn_torch.inference.table import Table
 from pn_torch.methods.dense import Inference, TableFit
 from pn_torch.methods.dense.inference import CALIBRATIONS

@@ -48,7 +48,7 @@ class Charts:
 
     Attributes:
         own: The user's.
-        standard: Independent normal scores for densities and correlated Gaussians, if there are any.
+        standard: Independent normal scores, if there are densities or correlated Gaussians.
         tails: The same, and Gaussians in their standard deviations.
         scores: Normal scores for boxes too.
     """
@@ -141,7 +141,9 @@ def _keeps_apart(chart: Chart, own: Chart, X: Tensor) -> bool:
     if not chart.label:
         return True
     Z = chart(X)
-    close = (chart.measure.unstandardize(Z) - X).abs() <= 1e-3 * own.lengthscale
+    close = (chart.measure.unstandardize(Z) - X).abs() <= 1e-3 * (
+        own.lengthscale + (X - X.median(0).values).abs()
+    )
     at_end = (chart(chart.measure.unstandardize(Z + Z.sign())) - Z).abs() < 1e-3
     return bool(close.all() and not (at_end & (Z != 0))[:, chart.normal].any())
 

@@ -58,7 +58,7 @@ def find_breaks(x: Tensor, Y: Tensor) -> Breaks:
 
 
 def _misses(t: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """For each gap, the least error with which a polynomial from the left predicts the next node."""
+    """For each gap, the least error of a polynomial from the left at the next node."""
     least, factor = np.full_like(y[1:], np.inf), np.ones((len(t), 1))
     for order in range(1, _STENCIL + 1):
         # Newton's form: the divided difference, times the distances to the earlier nodes.

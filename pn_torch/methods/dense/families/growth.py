@@ -1,7 +1,7 @@
 """Poles at a face of a box, heavy tails and polynomial growth, by one change of variables.
 
-Let u be the mass below a point, and z = Phi^-1(u) its normal score. A pole at the lower end of a box
-and a heavy lower tail both make f grow as u^-p, times a factor that varies slowly in z. So f is
+Let u be the mass below a point, and z = Phi^-1(u) its normal score. A pole at the lower end of a
+box and a heavy lower tail both make f grow as u^-p, times a factor that varies slowly in z. So f is
 modelled as the envelope u^-p (1 - u)^-q in each input, times a stationary process in the scores.
 The envelope carries the Jacobian: with it the scores have a wider density, whose integrals a
 trapezoidal rule gives to rounding.

@@ -43,7 +43,8 @@ class LocalKernel(Kernel):
         self.nu, self.metric, self.loadings = nu, metric, loadings
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
-        ((a, b),) = coordinates(*((x @ self.loadings[:, None]).exp() for x in (x1, x2)), diag)
+        left, right = ((x @ self.loadings[:, None]).exp() for x in (x1, x2))
+        ((a, b),) = coordinates(left, right, diag)
         inverse = 2 / (a * a + b * b)
         squares = squared_distance(
             x1[..., :-1] @ self.metric, x2[..., :-1] @ self.metric, 1.0, diag

@@ -2,7 +2,7 @@
 
 Every piece has a stationary process of its own. A last coordinate holds the number of a point's
 piece. Where that is in doubt it is a fraction, which blends two pieces. No residual shows this
-doubt, since a node that is left out keeps its piece. So each such family gives it as a further error.
+doubt, since a node that is left out keeps its piece. So each such family adds an error for it.
 """
 
 from __future__ import annotations

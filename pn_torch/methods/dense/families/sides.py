@@ -51,7 +51,7 @@ _MISPLACED = 1.5
 
 
 class _BoundaryKernel(Kernel):
-    """1 + z . z' + quadratic (z . z')^2 + rough Matérn-3/2(‖z - z'‖ / lengthscale), or its last term."""
+    """1 + z . z' + quadratic (z . z')^2 + rough Matérn-3/2(z, z'), or the last term alone."""
 
     def __init__(self, quadratic: float | None, rough: float, lengthscale: float) -> None:
         super().__init__()
@@ -148,7 +148,7 @@ class TwoSided(InPieces):
         return self.jump.sizes.max().reshape(1)
 
     def _score(self, X: Tensor) -> tuple[Tensor, Marginal]:
-        """The ``... x t`` normal scores of p, and the classifier. At a node, the side is certain."""
+        """The ``... x t`` normal scores of p, and the classifier. A node's side is certain."""
         marginal = self.classifier(Evaluation(self.jump.scaled(X)))
         at_node = squared_distance(X.detach(), self.jump.X, 1.0, False) == 0
         known = at_node.to(X) @ (2 * self.jump.upper.to(X) - 1)
