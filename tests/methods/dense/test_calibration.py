@@ -1,0 +1,138 @@
+"""Error, coverage and width on integrands that the defaults were not tuned on, and each term of the
+variance. ``.ci/mutations.toml`` removes the terms one by one, and expects a test here to fail."""
+
+import math
+
+import pytest
+import torch
+from scipy import stats
+
+import pn_torch as pn
+from pn_torch.inference.candidate import marginal_likelihood
+from pn_torch.inference.table import Table
+from pn_torch.methods.dense import Inference, TableFit
+from pn_torch.methods.dense.result import Integrals
+
+UNIT, SQUARE = pn.Uniform(0, 1), pn.Uniform([0, 0], 1)
+MIDPOINTS = (torch.arange(32).double().unsqueeze(-1) + 0.5) / 32
+
+
+def covers(result, truth):
+    lower, upper = result.interval()
+    return bool(lower <= truth <= upper)
+
+
+def typical(values):
+    return torch.tensor(values).clamp_min(1e-9).log().mean().exp().item()
+
+
+def quadrature(X, Y, measure, **options):
+    fit = TableFit(Inference(**options), Table(X, Y.reshape(len(X), -1), None, 1e-16), measure)
+    return Integrals(fit).quadratures[0]
+
+
+def test_error_coverage_and_width_on_unseen_integrands():
+    covered, gains, widths, bands, band_widths = [], [], [], [], []
+    for i, problem in enumerate(pn.test_functions.held_out_suite(seed=11)):
+        X, points = (
+            problem.measure.sample(48, i, "sobol").unique(dim=0),
+            problem.measure.sample(400, 99),
+        )
+        result = pn.integrate_data(X, problem(X), problem.measure)
+        error = abs(result.mean.item() - problem.integral)
+        covered.append(covers(result, problem.integral))
+        gains.append(abs(problem(X).mean().item() - problem.integral) / error)
+        widths.append(result.distribution.half_width.item() / error)
+        band, values = result.predict(points), problem(points).unsqueeze(-1)
+        lower, upper = band.interval()
+        bands.append(((lower <= values) & (values <= upper)).double().mean().item())
+        band_widths.append(((upper - lower).mean() / 2 / (band.mean - values).abs().mean()).item())
+    assert sum(covered) >= 21 and typical(gains) > 5 and typical(widths) < 10
+    assert sum(bands) / len(bands) > 0.93 and min(bands) > 0.75 and typical(band_widths) < 10
+
+
+def test_the_rough_error_catches_a_singularity_that_the_kernel_misses():
+    result = pn.integrate_data(MIDPOINTS, MIDPOINTS.sqrt(), UNIT, degree=1)
+    assert abs(result.mean - 2 / 3) > 2 * result.model_variance.sqrt() and covers(result, 2 / 3)
+    assert result.diagnostics["allowance"] > 0.5
+
+
+def test_residuals_of_one_sign_count_as_a_bias():
+    found = quadrature(MIDPOINTS, (MIDPOINTS * (1 - MIDPOINTS)) ** -0.5, UNIT, degree=1)
+    changes = found.slope * found.fitted.errors.excess
+    assert found.parts["allowance"] > 1.3 * found.kappa * changes.square().sum()
+
+
+def test_a_jump_on_a_line_may_be_anywhere_in_its_gap():
+    assert covers(
+        pn.integrate_data(MIDPOINTS, MIDPOINTS.exp() + (MIDPOINTS > 0.39), UNIT), math.e - 0.39
+    )
+
+
+def test_a_jump_in_the_plane_may_be_anywhere_between_the_sides():
+    X = SQUARE.sample(48, seed=0, method="sobol")
+    result = pn.integrate_data(X, (X[:, 0] + 2 * X[:, 1] > 1.3) + X[:, 0] / 4, SQUARE)
+    assert "pieces" in next(iter(result.diagnostics["kernels"][0])) and covers(result, 0.725)
+
+
+def test_a_trend_goes_on_in_a_tail_that_a_stationary_kernel_forgets():
+    measure = pn.as_measure(stats.t(5))
+    X = measure.sample(16, seed=0, method="sobol")
+    found = quadrature(X, X.abs() + X.sin(), measure, degree=1)
+    assert found.parts["tails"] > 0.05 * sum(found.parts.values())
+
+
+def test_a_power_is_only_a_guess_beyond_the_nodes():
+    result = pn.integrate_data(MIDPOINTS, MIDPOINTS**-0.5, UNIT)
+    beyond = 2 * MIDPOINTS[0].sqrt()
+    assert covers(result, 2) and 0.003 * beyond < result.stddev < 0.1 * beyond
+
+
+def test_rounding_is_in_the_interval():
+    X = UNIT.sample(24, seed=0, method="sobol")
+    found = quadrature(X, X * (1 - X) - 0.2, UNIT)
+    assert found.parts["rounding"] > 0.05 * sum(found.parts.values())
+
+
+def test_the_inner_rule_is_in_the_interval():
+    cube = pn.Uniform([0] * 6, 1)
+    X = cube.sample(40, seed=0, method="sobol")
+    result = pn.integrate_data(X, (3 * X.sum(-1)).exp(), cube)
+    assert "logarithm" in next(iter(result.diagnostics["kernels"][0]))
+    assert covers(result, (math.expm1(3) / 3) ** 6)
+
+
+@pytest.fixture(scope="module")
+def few_nodes():
+    cube = pn.Uniform([0] * 6, 1)
+    X = cube.sample(16, seed=0, method="sobol")
+    return quadrature(X, (3 * X[:, 0]).sin() * X[:, 1] - X[:, 2] ** 2 + X[:, 3] / 3, cube)
+
+
+def test_fitted_hyperparameters_widen_the_errors(few_nodes):
+    fitted = few_nodes.fitted
+    squares = fitted.errors.standardized.square()
+    assert fitted.parameters > 2
+    assert (fitted.errors.scales / fitted.best.scale).mean() > 1.2 * (1 + squares.mean()) / 2
+
+
+def test_a_lucky_residual_proves_nothing():
+    X = SQUARE.sample(48, seed=0, method="sobol")
+    fitted = quadrature(X, (X - 0.4).norm(dim=-1) - 0.3, SQUARE).fitted
+    scales, squares = fitted.errors.scales / fitted.best.scale, fitted.errors.standardized.square()
+    assert scales.min() > max(0.5 * squares.median(), 20 * squares.min())
+
+
+def test_a_smooth_kernel_keeps_half_of_its_own_scale(few_nodes):
+    assert (few_nodes.fitted.errors.scales >= few_nodes.fitted.best.scale / 2).all()
+
+
+def test_evidence_is_tempered_and_disagreement_counts(few_nodes):
+    first, second = few_nodes.fitted.members[:2]
+    evidence = [
+        marginal_likelihood(m.candidate) + m.candidate.curvature.log_occam for m in (first, second)
+    ]
+    assert (first.share / second.share).log().item() == pytest.approx(
+        (evidence[0] - evidence[1]).item() / 2
+    )
+    assert few_nodes.parts["members"] > 0
