@@ -12,12 +12,10 @@ from matplotlib.figure import Figure
 from scipy import stats
 from torch import Tensor
 
-from pn_torch.functionals import Evaluation
 from pn_torch.inference import Result
 from pn_torch.measures import Measure, MeasureLike, UniformSphere, as_measure
 from pn_torch.measures.base import unit_points
 from pn_torch.measures.substitution import Substitution, has_region, landmarks
-from pn_torch.models import posterior_of
 from pn_torch.tensors import ArrayLike, as_tensor
 
 # The share of the box next to a face at infinity that a picture leaves out.
@@ -60,15 +58,11 @@ def posterior(
     return left.figure  # type: ignore[return-value]
 
 
-def _predict(result: Result, X: Tensor, output: int) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and the standard deviation, over the members of an ensemble too."""
-    with torch.no_grad():
-        if result.measure is not None and has_region(result.measure):  # blank outside it
-            band = result.predict(X)
-            return _numpy(band.mean[:, output]), _numpy(band.stddev[:, output])
-        marginal = posterior_of(result.model, Evaluation(X, output))
-        means, variances = (t.reshape(-1, len(X)) for t in (marginal.mean, marginal.variance))
-    return _numpy(means.mean(0)), _numpy((variances.mean(0) + means.var(0, correction=0)).sqrt())
+@torch.no_grad()
+def _predict(result: Result, X: Tensor, output: int) -> list[np.ndarray]:
+    """The mean, and the two ends of the 95% band."""
+    band = result.predict(X)
+    return [_numpy(values[:, output]) for values in (band.mean, *band.interval(0.95))]
 
 
 def _window(result: Result, measure: Measure) -> Tensor:
@@ -93,9 +87,8 @@ def _band(ax: Axes, result: Result, measure: Measure, output: int, f: Callable |
     X = points.detach().median(0).values.repeat(400, 1)
     lower, upper = _window(result, measure)[:, 0].tolist()
     X[:, 0] = torch.linspace(lower, upper, len(X), dtype=X.dtype)
-    x, (mean, stddev) = _numpy(X[:, 0]), _predict(result, X, output)
+    x, (mean, *band) = _numpy(X[:, 0]), _predict(result, X, output)
     ax.plot(x, mean, color="C0", label="mean")
-    band = mean - 1.96 * stddev, mean + 1.96 * stddev
     ax.fill_between(x, *band, color="C0", alpha=0.2, linewidth=0, label="95% band")
     if f is not None:
         ax.plot(x, _numpy(f(X)).reshape(len(X), -1)[:, output], "k--", lw=1, label="true")
