@@ -121,7 +121,7 @@ def test_a_kernel_class_or_a_list_of_distributions_is_told_what_to_be():
     with pytest.raises(TypeError, match="instance of a GPyTorch Kernel"):
         pn.FunctionalGP(U, Y, covar_module=MaternKernel)
     with pytest.raises(TypeError, match=r"pn.Product\(a, b\)"):
-        pn.integrate_data(U, Y, [UNIT, UNIT])
+        pn.integrate(f, [UNIT, UNIT])
 
 
 @pytest.mark.parametrize("kernel", [MaternKernel(2.5), pn.kernels.ProductMaternKernel(2.5)])

@@ -66,10 +66,11 @@ def test_an_interrupted_run_resumes_to_the_same_result(tmp_path):
 
 
 def test_a_finished_run_goes_on():
-    plain = pn.integrate(f := Counted(), UNIT, 12)
-    longer = pn.integrate(f, UNIT, 24, resume=plain)
-    assert longer.X.equal(f.X) and len(longer.X.unique()) == 24
-    assert longer.variance < plain.variance and covers(longer, 1 / 6)
+    f = Counted(lambda X: (X - 0.5).abs() ** 1.5)
+    short = pn.integrate(f, UNIT, 8)
+    longer = pn.integrate(f, UNIT, 16, resume=short)
+    assert longer.X.equal(f.X) and len(longer.X.unique()) == 16
+    assert longer.variance < short.variance and covers(longer, 0.8 * 0.5**2.5)
 
 
 def test_a_tolerance_is_met_and_a_met_one_costs_nothing_more():

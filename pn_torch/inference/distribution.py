@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from scipy.special import ndtri, stdtr, stdtrit
@@ -99,6 +99,13 @@ class Distribution:
             below = z.new_tensor(stdtr(self.dof, z.cpu().numpy())).mean(-2) < p
             lower, upper = middle.where(below, lower), upper.where(below, middle)
         return (lower + upper) / 2
+
+    def without(self, outputs: Tensor) -> Distribution:
+        """The distribution with no spread in the flagged ``outputs``, which are uncorrelated."""
+        spread, matrix = self.spread.masked_fill(outputs, TINY), self.matrix
+        return replace(
+            self, spread=spread, matrix=matrix and (lambda: matrix().diagonal_scatter(spread))
+        )
 
     def rsample(self, shape: Sequence[int]) -> Tensor:
         check_proper(self.spread)

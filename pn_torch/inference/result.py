@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pn_torch.autograd import detached_copy
@@ -123,9 +124,24 @@ class Result:
         quantile = self.distribution.quantile
         return quantile((1 - level) / 2), quantile((1 + level) / 2)
 
+    @property
+    def constant(self) -> Tensor:
+        """``m`` flags for outputs that are the same at every node, while another output varies.
+
+        Nothing shows their scale, so their intervals are infinite. A tolerance passes over them.
+        """
+        unknown = self.distribution.spread.isinf()
+        if self.Y is None or self.Y.shape[1:] != unknown.shape:
+            return torch.zeros_like(unknown)
+        same = (self.Y == self.Y[:1]).all(0)
+        return same & unknown & ~same.all()
+
     def rsample(self, shape: int | Sequence[int] = ()) -> Tensor:
-        """``shape x [batch] x m`` draws, from torch's generator."""
-        return self.distribution.rsample((shape,) if isinstance(shape, int) else tuple(shape))
+        """``shape x [batch] x m`` draws, from torch's generator. A :attr:`constant` stays itself."""
+        known = (
+            self.distribution.without(self.constant) if self.constant.any() else self.distribution
+        )
+        return known.rsample((shape,) if isinstance(shape, int) else tuple(shape))
 
     @cached_property
     def weights(self) -> Tensor:

@@ -50,7 +50,8 @@ class Tolerance:
     def met(self, result: Result) -> bool:
         lower, upper = result.interval(0.95)
         allowed = ((self.rtol or 0.0) * result.mean.abs()).clamp_min(self.atol or 0.0)
-        return bool((((upper - lower) / 2 <= allowed) & (upper - lower).isfinite()).all())
+        within = ((upper - lower) / 2 <= allowed) & (upper - lower).isfinite()
+        return bool((within | result.constant).all())
 
 
 class Schedule:

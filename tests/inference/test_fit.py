@@ -74,7 +74,7 @@ class Periodic(Smooth):
 
 
 def test_a_family_with_any_parameters_is_fitted_and_chosen():
-    posterior = fit([Smooth(), Periodic()], Data(pn.Evaluation(X), Y), LocalAllowance)
+    posterior = fit([Smooth(), Periodic()], Data(pn.Evaluation(X), Y, 0.01 + 0 * Y), LocalAllowance)
     best = posterior.best
     assert best.family.name == "periodic"
     assert best.family.kernel(best.theta).period_length.item() == pytest.approx(0.8, abs=1e-3)

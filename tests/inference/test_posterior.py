@@ -147,7 +147,10 @@ def test_a_models_result_predicts_as_the_model():
 def test_one_constant_output_does_not_hold_up_the_others():
     result = pn.integrate(lambda X: torch.cat([X.sin(), 2 + 0 * X], -1), UNIT, rtol=1e-3)
     assert result.converged and result.rsample(3)[:, 1].tolist() == pytest.approx([2] * 3)
-    assert result.flags[0].startswith("Output 1")
+    assert result.flags[0].startswith("Output 1") and result.stddev.isinf().tolist() == [
+        False,
+        True,
+    ]
 
 
 @pytest.mark.parametrize("scale", [1e-170, 1e155])

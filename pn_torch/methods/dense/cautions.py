@@ -27,6 +27,11 @@ _WIDE = 0.01
 # The most outputs that a message lists.
 _LISTED = 8
 
+_EQUAL = (
+    "All values are equal, so the integrand's scale is unknown. If it is not constant, add nodes "
+    "where it differs, or integrate over that region."
+)
+
 
 class Caution(NamedTuple):
     """A message, and whether the interval must be infinite."""
@@ -42,7 +47,7 @@ def cautions(fit: TableFit, quadratures: Sequence[Quadrature]) -> tuple[tuple[st
     for caution in _of_table(fit):
         found[caution] = list(range(m))
     for output in fit.constant.tolist() if fit.groups and not fit.exhausted else ():
-        found[Caution("Every value is the same, so it is taken to be constant.")].append(output)
+        found[Caution(_EQUAL, True)].append(output)
     for (outputs, *_), quadrature in zip(fit.groups, quadratures):
         for column, output in enumerate(outputs.tolist() if not fit.exhausted else ()):
             for caution in _of_output(fit, quadrature, column):
@@ -61,11 +66,7 @@ def _of_table(fit: TableFit) -> Iterator[Caution]:
     if fit.dof < 1:
         yield Caution("There are too few values to learn the integrand's scale. Add more.", True)
     elif not fit.groups:
-        yield Caution(
-            "All values are equal, so the integrand's scale is unknown. If it is not constant, "
-            "add nodes where it differs, or integrate over that region.",
-            True,
-        )
+        yield Caution(_EQUAL, True)
     yield from (Caution(message, True) for message in fit.coverage.messages())
 
 

@@ -50,9 +50,10 @@ class Integrals:
     def __init__(self, fit: TableFit) -> None:
         (n, m), Y = fit.Y.shape, fit.Y
         self.mean, self.weights = Y.mean(0).nan_to_num(0), Y.new_full((m, n), 1 / max(n, 1))
-        # An output that stays the same while others vary is taken to be constant.
-        known = bool(fit.groups) or fit.exhausted
-        self.unit, self.variance = Y.new_ones(m), Y.new_full((m,), 0.0 if known else math.inf)
+        self.unit, self.variance = (
+            Y.new_ones(m),
+            Y.new_full((m,), 0.0 if fit.exhausted else math.inf),
+        )
         self.allowance, self.model_variance = Y.new_zeros(m), self.variance.clone()
         self.residuals, self.method = torch.zeros_like(Y), Method.CLOSED_FORM
         self.quadratures = [

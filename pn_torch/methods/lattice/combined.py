@@ -135,7 +135,7 @@ class LatticeEstimate:
 
     def _unless_equal(self, spread: Tensor) -> Tensor:
         """Values that are all equal say nothing about the scale."""
-        return spread if self.range.any() else torch.full_like(spread, torch.inf)
+        return torch.where(self.range > 0, spread, torch.inf)
 
     def result(self) -> Result:
         """The result, in the user's units."""
@@ -147,7 +147,7 @@ class LatticeEstimate:
         sizes = [len(rows) for rows in self.plain.lattices]
         span = " to ".join(f"{size:,}" for size in sorted({sizes[-1], sizes[0]}))
         fitted = int(self.dense_rows.sum())
-        relevant = (self.share > 0.5).any() or not self.range.any()
+        relevant = (self.share > 0.5).any() or not self.range.all()
         return replace(
             self.dense,
             distribution=Distribution(center, spread, self._matrix, DOF),

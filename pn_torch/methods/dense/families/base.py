@@ -246,6 +246,7 @@ class Stationary(Family):
         ratios, noise = extras.new_zeros(d), extras.new_zeros(int(self.setting.learn_noise))
         if isinstance(other, Stationary) and theta is not None:
             ratios, extra, noise = other.split(theta[: len(other.root)])
+            ratios = ratios if len(ratios) == d else ratios.mean().expand(d)
             extras = extra.unsqueeze(0) if other.kind == self.kind else extras
         if isinstance(other, Stationary) and other.kind == self.kind:
             lengths = [ratios + shift for shift in _NEAR]

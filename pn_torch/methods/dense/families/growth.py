@@ -32,6 +32,9 @@ _WIDTH = 1.0
 # A power stays between -1.7 and 0.98.
 _LEAST, _MOST = -1.0, 4.0
 
+# The variance of a multiple of the envelope itself, which makes a pure power the simplest case.
+_LEVEL = 100.0
+
 # The powers that are tried first.
 _STARTS = (0.15, 0.5, 0.85)
 
@@ -49,7 +52,7 @@ def _log_envelopes(Z: Tensor, powers: Tensor) -> Tensor:
 
 
 class GrowthKernel(Kernel):
-    """k(z, z') = s(z) base(z, z') s(z'), for the envelope s of ``2 x d`` powers below 1."""
+    """k(z, z') = s(z) (level + base(z, z')) s(z'), for the envelope s of ``2 x d`` powers below 1."""
 
     def __init__(self, base_kernel: Kernel, powers: Tensor) -> None:
         super().__init__()
@@ -64,7 +67,7 @@ class GrowthKernel(Kernel):
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         left, right = self.envelope(x1), self.envelope(x2)
         factor = (left * right)[..., 0] if diag else left * right.mT
-        return factor * self.base_kernel.forward(x1, x2, diag=diag)
+        return factor * (_LEVEL + self.base_kernel.forward(x1, x2, diag=diag))
 
 
 @rule(GrowthKernel)
@@ -82,7 +85,7 @@ def _embed(kernel: GrowthKernel, pair: Pair) -> Tensor:
 
     a, left = tilted(pair.a)
     b, right = (a, left) if pair.b is pair.a else tilted(pair.b)
-    return left * embed(kernel.base_kernel, replace(pair, a=a, b=b)) * right.mT
+    return left * (_LEVEL + embed(kernel.base_kernel, replace(pair, a=a, b=b))) * right.mT
 
 
 def _tilted(measure: Measure, powers: Tensor) -> tuple[Measure, Tensor]:
