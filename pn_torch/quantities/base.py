@@ -19,13 +19,13 @@ from torch import Tensor
 from pn_torch.autograd import any_grad_mode, refusing
 from pn_torch.inference.result import Result
 from pn_torch.measures import Measure
-from pn_torch.quantities.draws import Sampled, around
+from pn_torch.quantities.draws import Sampled, around, stretches
 from pn_torch.quantities.inputs import Inputs
 from pn_torch.quantities.output import SIZE, Output, Sample
 from pn_torch.tensors import EPS, TINY
 
 # The draws of the function.
-_PATHS = 128
+_PATHS = 256
 
 _UNBOUNDED = {
     -1: "The values do not bound the mean of {}, so they bound no other quantity of it.",
@@ -265,6 +265,9 @@ def _draws(quantities: Sequence[Quantity], output: Output, moments: int) -> list
         samples = {id(s): s for plan in plans if plan.output is belief for s in plan.samples}
         X = output.inputs.points(torch.cat([sample.points for sample in samples.values()]))
         values = belief.posterior.paths(X, _PATHS, output.index, output.few * 3 // 5)[..., 0]
+        mean = belief.latent(torch.cat([sample.values for sample in samples.values()]))
+        factors = X.new_tensor(stretches(_PATHS, len(output.X) - output.inputs.dim)).unsqueeze(-1)
+        values = belief.from_latent(mean + factors * (belief.latent(values) - mean))
         paths.update(zip(samples, values.split([len(s.points) for s in samples.values()], -1)))
     draws = []
     for quantity, plan in zip(quantities, plans):

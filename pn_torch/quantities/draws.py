@@ -6,17 +6,23 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from scipy import stats
 from torch import Tensor
 
 from pn_torch.gp.process import check_proper
 from pn_torch.inference.distribution import Distribution
-from pn_torch.tensors import TINY, root_sum_of_squares
+from pn_torch.tensors import EPS, TINY, root_sum_of_squares
 
-# The scale of the errors comes from a few residuals, so it is itself in doubt: each deviation is
-# stretched by so many factors, as Student's t with these degrees of freedom would be.
-_STRETCHES, _DOF = 4, 5.0
+# The least and the most degrees of freedom of the errors' scale, and the nodes that each takes.
+_DOF, _NODES_PER_DOF = (1.5, 3.0), 6
+
+# A quantity leans on the tails more than the residuals do. benchmarks/quantities.py chose this.
+_MARGIN = 1.15
+
+# No deviation is more than so many times the one that 95% stay below, or it would rule the mean.
+_LARGEST = 2.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +63,16 @@ class Sampled(Distribution):
         return self.draws[torch.randint(len(self.draws), tuple(shape), device=self.draws.device)]
 
 
+def stretches(count: int, spare: int) -> np.ndarray:
+    """``count`` factors on the errors of a fit that has ``spare`` more nodes than inputs.
+
+    The errors' scale comes from a few residuals, so it is itself in doubt, as in Student's t.
+    """
+    dof = float(np.clip(spare / _NODES_PER_DOF, *_DOF))
+    levels = (np.arange(count) + 0.5) / count
+    return _MARGIN * (dof / stats.chi2.ppf(levels, dof)) ** 0.5
+
+
 def around(center: Tensor, deviations: Tensor, relative: bool) -> Tensor:
     """Draws of a quantity whose best guess, ``k`` values, is off by ``S x k`` ``deviations``.
 
@@ -64,13 +80,11 @@ def around(center: Tensor, deviations: Tensor, relative: bool) -> Tensor:
     than the mean, which is so only if the posterior is no wider than it need be. A ``relative``
     quantity is positive, and falls by the factor by which it rose.
     """
-    count = _STRETCHES * len(deviations)
-    levels = (torch.arange(count) * (5**0.5 - 1) / 2 + 0.5 / count) % 1
-    stretches = center.new_tensor((_DOF / stats.chi2.ppf(levels, _DOF)) ** 0.5).unsqueeze(-1)
-    deviations = deviations.repeat_interleave(_STRETCHES, 0)
-    own, mirrored = center + stretches * deviations, center - stretches * deviations
+    largest = _LARGEST * deviations.abs().quantile(0.95, 0)
+    deviations = deviations.clamp(-largest, largest)
+    both = torch.cat([deviations, -deviations])
     if not relative:
-        return torch.cat([own, mirrored])
-    ratios = (1 + deviations / center.clamp_min(TINY)).clamp_min(TINY).log().abs()
-    lower = center * (-stretches * ratios).exp()
-    return torch.cat([own.where(deviations > 0, lower), mirrored.where(deviations < 0, lower)])
+        return center + both
+    factors = (1 + deviations / center.clamp_min(TINY)).clamp(EPS, 1 / EPS)
+    lower = center * factors.minimum(1 / factors).repeat(2, 1)
+    return torch.where(both > 0, center + both, lower)

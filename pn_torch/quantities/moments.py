@@ -20,6 +20,9 @@ from pn_torch.tensors import TINY
 # The pairs of points for draws of the function, and the least for its mean.
 _DRAWN_PAIRS, _LEAST_PAIRS = 32, 256
 
+# The relative error that the solver's jitter leaves in a variance.
+_JITTER = 3e-7
+
 
 @dataclass(frozen=True)
 class Mean(Quantity):
@@ -82,7 +85,7 @@ def _with_unseen(output: Output, error: Tensor, sizes: Tensor) -> Tensor:
     variance = _variance(output, sample, _fitted(output, sample.points), values)
     change = variance - sample.weights @ values.square()
     unseen = change * output.heaviness * sample.sampled
-    return torch.cat([error, unseen * sizes.unsqueeze(-1)], -1)
+    return torch.cat([error, (unseen.abs() + _JITTER) * sizes.unsqueeze(-1)], -1)
 
 
 def _fitted(output: Output, Z: Tensor) -> Tensor:

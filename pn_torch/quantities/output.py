@@ -30,6 +30,9 @@ _DRAWN = 640
 # From this kurtosis on, an expansion is no guide to the output.
 _HEAVY = 300.0
 
+# exp of a larger number would soon overflow.
+_LARGEST_LOG = 690.0
+
 
 class Sample(NamedTuple):
     """``N x d`` coordinates with their weights, and the posterior mean's ``N`` values there."""
@@ -121,7 +124,7 @@ class Output:
 
     def from_latent(self, latent: Tensor) -> Tensor:
         """The inverse of :meth:`latent`."""
-        return self.sign * (self.sign * latent).exp() if self.sign else latent
+        return self.sign * (self.sign * latent).clamp_max(_LARGEST_LOG).exp() if self.sign else latent
 
     def predict(self, Z: Tensor) -> tuple[Tensor, Tensor]:
         """The best guess, and the standard deviation of its :meth:`latent`."""
