@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -75,17 +76,24 @@ def _variance(output: Output, sample: Sample, fitted: Tensor, values: Tensor) ->
     return own + (residual * (2 * fitted + residual)) @ weights
 
 
-def _with_unseen(output: Output, error: Tensor, sizes: Tensor) -> Tensor:
-    """``error``, with ``k`` ``sizes`` times the variance's relative error that no batch shows.
+def _summed(output: Output, on: Callable[[slice, Sample], Tensor]) -> tuple[Tensor, Tensor]:
+    """``k`` ratios or roots of variances, from ``on`` some rows of the sample, and their error.
 
-    A rule that follows a heavy tail leaves the other side, where polynomials grow too, unwatched.
+    The expansion was fitted to this sample, so the batches get values that it misses as it would
+    new ones. And a rule that follows a heavy tail leaves the other side unwatched, where
+    polynomials grow too, so the expansion's correction may then be its error.
     """
-    sample = output.sample
-    values = output.scaled(sample.values)
-    variance = _variance(output, sample, _fitted(output, sample.points), values)
-    change = variance - sample.weights @ values.square()
-    unseen = change * output.heaviness * sample.sampled
-    return torch.cat([error, (unseen.abs() + _JITTER) * sizes.unsqueeze(-1)], -1)
+    sample, whole = output.sample, slice(None)
+    values = sample.values + output.frame[1] * output.expansion.optimism * sample.sampled
+
+    def validated(rows: slice, weights: Tensor) -> Tensor:
+        return on(rows, sample._replace(weights=weights, values=values[rows]))
+
+    center, scaled = on(whole, sample), output.scaled(sample.values)
+    correction = _variance(output, sample, _fitted(output, sample.points), scaled) - 1
+    unseen = correction.abs() * output.heaviness * sample.sampled + _JITTER
+    others = torch.stack([(validated(whole, sample.weights) - center) / 2, unseen * center / 2], -1)
+    return center, torch.cat([sample.error(validated), others], -1)
 
 
 def _fitted(output: Output, Z: Tensor) -> Tensor:
@@ -101,18 +109,14 @@ class StdDev(Quantity):
     relative = True
 
     def plan(self, output: Output) -> Plan:
-        sample, drawn = output.validated, output.drawn
+        sample, drawn = output.sample, output.drawn
         fitted, at_drawn = (_fitted(output, part.points) for part in (sample, drawn))
 
         def stddev(part: Sample, fitted: Tensor, values: Tensor) -> Tensor:
             variance = _variance(output, part, fitted, output.scaled(values))
             return output.frame[1] * variance.clamp_min(0).sqrt().unsqueeze(-1)
 
-        def on(rows: slice, weights: Tensor) -> Tensor:
-            return stddev(sample._replace(weights=weights), fitted[rows], sample.values[rows])
-
-        center = on(slice(None), sample.weights)
-        error = _with_unseen(output, sample.error(on), center / 2)
+        center, error = _summed(output, lambda rows, own: stddev(own, fitted[rows], own.values))
         return Plan(output, center, error, [drawn], lambda y: stddev(drawn, at_drawn, y))
 
 
@@ -152,7 +156,7 @@ class SobolIndices(Quantity):
     def plan(self, output: Output) -> Plan:
         if (swaps := output.shared.get(_Swaps)) is None:
             swaps = output.shared[_Swaps] = _Swaps(output)
-        total, sample, drawn = self.kind == "total", output.validated, output.drawn
+        total, sample, drawn = self.kind == "total", output.sample, output.drawn
         masks = swaps.masks(total)
         exact = masks.to(sample.values) @ output.expansion.coefficients.square()
         masks = torch.cat([masks, swaps.varies.unsqueeze(0)])
@@ -167,20 +171,19 @@ class SobolIndices(Quantity):
             found = exact + 2 * (weights * residual) @ parts[:-1].mT + left
             return found / _variance(output, own, parts[-1], y).clamp_min(TINY).unsqueeze(-1)
 
-        def on(rows: slice, weights: Tensor) -> Tensor:
+        def on(rows: slice, own: Sample) -> Tensor:
             start, stop, _ = rows.indices(count := len(sample.weights))
             pairs = slice(start * swaps.size // count, stop * swaps.size // count)
-            own = sample._replace(weights=weights)
-            return indices(own, parts[:, rows], sample.values[rows], pairs, swaps.values[:, pairs])
+            return indices(own, parts[:, rows], own.values, pairs, swaps.values[:, pairs])
 
         def of(values: Tensor, swapped: Tensor) -> Tensor:
             swapped = swapped.unflatten(-1, (-1, _DRAWN_PAIRS))
             return indices(drawn, at_drawn, values, slice(_DRAWN_PAIRS), swapped)
 
-        center, error = on(slice(None), sample.weights), sample.error(on)
+        center, error = _summed(output, on)
         if len(center) == 1:  # one input has all of the variance
             return Plan(output, 1 + 0 * center, error[:, :0], [drawn], lambda y: 0 * y[..., :1])
-        return Plan(output, center, _with_unseen(output, error, center), [drawn, swaps.drawn], of)
+        return Plan(output, center, error, [drawn, swaps.drawn], of)
 
 
 class _Swaps:

@@ -124,7 +124,9 @@ class Output:
 
     def from_latent(self, latent: Tensor) -> Tensor:
         """The inverse of :meth:`latent`."""
-        return self.sign * (self.sign * latent).clamp_max(_LARGEST_LOG).exp() if self.sign else latent
+        return (
+            self.sign * (self.sign * latent).clamp_max(_LARGEST_LOG).exp() if self.sign else latent
+        )
 
     def predict(self, Z: Tensor) -> tuple[Tensor, Tensor]:
         """The best guess, and the standard deviation of its :meth:`latent`."""
@@ -165,12 +167,6 @@ class Output:
     def expansion(self) -> Expansion:
         """A polynomial that follows the :meth:`scaled` mean."""
         return Expansion(self.polynomials, self.sample.rule, self.scaled(self.sample.values))
-
-    @property
-    def validated(self) -> Sample:
-        """The sample, with values that the expansion misses by as much as it would new ones."""
-        values = self.sample.values + self.frame[1] * self.expansion.optimism * self.sample.sampled
-        return self.sample._replace(values=values)
 
     @cached_property
     def drawn(self) -> Sample:

@@ -87,6 +87,11 @@ def test_what_the_expansion_leaves_is_shared_out_too():
     check(both, [0.25, 0, 1, 0.75], 0.03)
 
 
+def test_the_height_on_a_sphere_is_uniform():
+    result = fitted(lambda X: X[:, 2], pn.UniformSphere(3), 20)
+    check(result.estimate([Q.StdDev(), Q.Quantile(0.9)]), [3**-0.5, 0.8], [3e-5, 1e-3])
+
+
 def test_dependent_inputs_count_as_a_group_or_are_refused():
     measure = pn.Gaussian({"a": 0, "b": 0, "c": 0}, [[1, 0, 0.5], [0, 1, 0], [0.5, 0, 1]])
     indices = fitted(lambda X: X.sum(-1), measure).estimate(Q.SobolIndices("first"))
