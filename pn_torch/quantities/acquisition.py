@@ -26,11 +26,8 @@ from pn_torch.quantities.base import (
     checked_inputs,
     integral_behind,
 )
-from pn_torch.quantities.output import Output
+from pn_torch.quantities.output import DESIGN, Output
 from pn_torch.tensors import EPS, TINY, ArrayLike
-
-#: The points that stand for the measure in a design. An estimate takes more.
-DESIGN_SIZE = 2**11
 
 CRITERIA = ("bayes_risk", "bpn")
 
@@ -143,7 +140,7 @@ class qQuantityRisk(AcquisitionFunction):
         self.measure = integral.measure
         with torch.no_grad():
             for j in range(len(integral.posterior.signed)):
-                output = Output(integral.posterior, integral.X, inputs, j, DESIGN_SIZE)
+                output = Output(integral.posterior, integral.X, inputs, j, DESIGN)
                 for i, own in enumerate(quantities if output.varies else ()):
                     risk = TargetRisk(own.target(output), criterion == "bpn")
                     self.add_module(f"quantity_{i}_of_{j}", risk)

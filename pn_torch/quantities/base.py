@@ -21,7 +21,7 @@ from pn_torch.inference.result import Result
 from pn_torch.measures import Measure
 from pn_torch.quantities.draws import Sampled, around, stretches
 from pn_torch.quantities.inputs import Inputs
-from pn_torch.quantities.output import SIZE, Output, Sample
+from pn_torch.quantities.output import FULL, Effort, Output, Sample
 from pn_torch.tensors import EPS, TINY
 
 # The draws of the function.
@@ -190,13 +190,13 @@ def output_label(integral: Result, index: int) -> str:
 def estimate(
     result: Result,
     quantities: Sequence[Quantity],
-    size: int = SIZE,
+    effort: Effort = FULL,
     outputs: Sequence[int] | None = None,
 ) -> Result:
     """The joint result for ``quantities``: their components in order, with the outputs fastest."""
     integral = integral_behind(result)
     outputs = list(range(len(integral.mean)) if outputs is None else outputs)
-    distribution, labels = joint(integral, quantities, size, outputs)
+    distribution, labels = joint(integral, quantities, effort, outputs)
     center = refusing(distribution.center, [integral.mean], _NO_GRADIENT)
     if len(outputs) > 1 or integral.outputs:
         labels = [f"{label} ({output_label(integral, j)})" for label in labels for j in outputs]
@@ -238,13 +238,13 @@ def cautions(result: Result, quantities: Sequence[Quantity]) -> tuple[str, ...]:
 @any_grad_mode
 @torch.no_grad()
 def joint(
-    integral: Any, quantities: Sequence[Quantity], size: int, outputs: Sequence[int]
+    integral: Any, quantities: Sequence[Quantity], effort: Effort, outputs: Sequence[int]
 ) -> tuple[Sampled, list[str]]:
     """The distribution of the quantities of ``outputs``, and the labels of one output's."""
     inputs = checked_inputs(integral.measure, quantities)
     most, found = [_most_moments(integral, j) for j in outputs], []
     for j, own in zip(outputs, most):
-        output = Output(integral.posterior, integral.X, inputs, j, size)
+        output = Output(integral.posterior, integral.X, inputs, j, effort)
         output.integral = integral
         found.append(_draws(quantities, output, own))
     counts = [part.shape[-1] for part in found[0]]
@@ -264,7 +264,9 @@ def _draws(quantities: Sequence[Quantity], output: Output, moments: int) -> list
     for belief in dict.fromkeys(plan.output for plan in plans) if moments >= 0 else ():
         samples = {id(s): s for plan in plans if plan.output is belief for s in plan.samples}
         X = output.inputs.points(torch.cat([sample.points for sample in samples.values()]))
-        values = belief.posterior.paths(X, _PATHS, output.index, output.few * 3 // 5)[..., 0]
+        values = belief.posterior.paths(X, _PATHS, output.index, output.effort.drawn * 3 // 5)[
+            ..., 0
+        ]
         mean = belief.latent(torch.cat([sample.values for sample in samples.values()]))
         factors = X.new_tensor(stretches(_PATHS, len(output.X) - output.inputs.dim)).unsqueeze(-1)
         values = belief.from_latent(mean + factors * (belief.latent(values) - mean))

@@ -14,16 +14,13 @@ from pn_torch.quantities.base import Plan, Quantity, Target
 from pn_torch.quantities.expansion import Expansion
 from pn_torch.quantities.output import Output, Sample, frame_of
 from pn_torch.quantities.rare import DOUBT, Proposal, toward
-from pn_torch.tensors import TINY, as_tensor
+from pn_torch.tensors import EPS, TINY, as_tensor
 
 # An event with less probability than this gets points of its own.
 _RARE = 0.02
 
 # Such an event gets this many times the usual number of points.
 _AIMED = 4
-
-# The expansion screens up to this many times more points than the posterior mean is asked at.
-_SCREENED = 8
 
 # A center this near the origin only gives a direction.
 _NUDGE = 1e-9
@@ -69,7 +66,7 @@ class Level(Quantity):
         base = output.sample
         rare = base.weights @ (self.depth(output, base) > 0).double() < _RARE
         if rare or self.weighs_values or output.heaviness == 1:
-            size = output.many(_AIMED)
+            size = _AIMED * output.budget
             return toward(output, lambda sample: self.depth(output, sample), size)
         if (screen := output.shared.get(_Screen)) is None:
             screen = output.shared[_Screen] = _Screen(output)
@@ -84,14 +81,14 @@ class Level(Quantity):
         even = 1 / (len(depth) * sample.weights.clamp_min(TINY))
         importance = 1 / (nearer + 16 * sample.weights[order[:16]].mean()) + 4 * even
         some = sample._replace(values=torch.stack([sample.values, depth], -1))
-        some = some.thinned(importance, 2 * output.few)
+        some = some.thinned(importance, 2 * output.effort.drawn)
         (values, stddev), depth = output.predict(some.points), some.values[:, 1]
         scores = depth / stddev
         doubt = ndtr((scores if self.weighs_values else -scores.abs()) / DOUBT)
         doubt = doubt / (doubt @ some.weights).clamp_min(TINY)
         doubt = doubt + 0.2 / (len(doubt) * some.weights)
         some = some._replace(values=torch.stack([values, scores], -1))
-        some = some.thinned(doubt, output.few * 2 // 3)
+        some = some.thinned(doubt, output.effort.drawn * 2 // 3)
         values, scores = some.values.unbind(-1)
         # The points far from the level are few, so each side is given its right mass again.
         weights = some.weights
@@ -134,6 +131,7 @@ class _Screen:
             else output.expansion
         )
         self.points = base._replace(values=base.values[:0])
+        self.exact = latent.new_full((max(output.effort.screened, output.budget),), math.nan)
         # Sobol points are evenest in their first coordinate, which is turned along the trend.
         center = Proposal(
             output.nodes.new_zeros(1, output.inputs.standard.unit_dim), latent[:1] ** 0
@@ -152,15 +150,16 @@ class _Screen:
         errors = self.expansion.residual.abs()
         crossing = (errors > distance) & (base.weights > _NEGLIGIBLE / len(errors))
         width = width.maximum((errors * crossing).max())
-        share = max(float(base.weights @ (distance <= width).double()), 1 / _SCREENED)
-        budget = output.many(1)
-        size = 2 ** int(math.log2(budget / share))
+        share = float(base.weights @ (distance <= width).double()) + EPS
+        budget = output.budget
+        size = min(2 ** int(math.log2(budget / min(share, 1))), output.effort.screened)
         sample = self._guessed(budget if output.inputs.standard.has_draws else size)
         distance = quantity.depth(output, sample).abs() / self.unit
         count = len(distance) if len(distance) <= budget else int((distance <= width).sum())
         rows = distance.topk(min(max(count, 64), 2 * budget), largest=False).indices
-        values = sample.values.index_copy(0, rows, output.mean(sample.points[rows]))
-        return sample._replace(values=values)
+        new = rows[self.exact[rows].isnan()]
+        self.exact[new] = output.mean(sample.points[new])
+        return sample._replace(values=sample.values.index_copy(0, rows, self.exact[rows]))
 
     def _guessed(self, size: int) -> Sample:
         """The first ``size`` points, with the expansion's values."""
@@ -187,7 +186,7 @@ class Probability(Level):
     above: float | None = None
     bounds = (0.0, 1.0)
     relative = True
-    radius = 3.5
+    radius = 4.0
 
     def __post_init__(self) -> None:
         given = {name: _number(v, name) for name, v in vars(self).items() if v is not None}

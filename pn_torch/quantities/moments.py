@@ -19,7 +19,7 @@ from pn_torch.quantities.output import Output, Sample
 from pn_torch.tensors import TINY
 
 # The pairs of points for draws of the function, and the least for its mean.
-_DRAWN_PAIRS, _LEAST_PAIRS = 32, 256
+_DRAWN_PAIRS, _LEAST_PAIRS = 32, 128
 
 # The relative error that the solver's jitter leaves in a variance.
 _JITTER = 3e-7
@@ -198,7 +198,7 @@ class _Swaps:
 
     def __init__(self, output: Output) -> None:
         self.output, inputs = output, output.inputs
-        self.size = max(2 ** int(math.log2(output.size / len(inputs.groups))), _LEAST_PAIRS)
+        self.size = max(2 ** int(math.log2(output.effort.size / len(inputs.groups))), _LEAST_PAIRS)
         both = Product(inputs.standard, inputs.standard)
         pairs, self._weights, _ = inner_rule(both, output.nodes, self.size, None, 1, BATCHES)
         A, B = pairs.chunk(2, -1)

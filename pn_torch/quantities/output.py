@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, singledispatch
@@ -21,17 +22,35 @@ from pn_torch.quantities.expansion import Expansion, Polynomials
 from pn_torch.quantities.inputs import Inputs, thinned
 from pn_torch.tensors import TINY, root_sum_of_squares
 
-#: The points of a rule for the posterior mean, where an expansion does most of the work.
-SIZE = 2**13
-
-# The points at which the function is drawn, for one quantity.
-_DRAWN = 640
-
 # From this kurtosis on, an expansion is no guide to the output.
 _HEAVY = 300.0
 
 # exp of a larger number would soon overflow.
 _LARGEST_LOG = 690.0
+
+
+class Effort(NamedTuple):
+    """How many points an output gets.
+
+    Attributes:
+        size: Those of a rule for the posterior mean, where an expansion does most of the work.
+        drawn: Those at which the function is drawn, for one quantity.
+        screened: The most that the expansion values, in the search for a level.
+        cheap: The factor on the points near a level in up to three inputs, where they cost little.
+    """
+
+    size: int
+    drawn: int
+    screened: int
+    cheap: int = 1
+
+
+#: For an estimate, for a summary, and for the choice of nodes.
+FULL, QUICK, DESIGN = (
+    Effort(8192, 640, 2**17, 4),
+    Effort(2048, 256, 2**15),
+    Effort(2048, 420, 2**14),
+)
 
 
 class Sample(NamedTuple):
@@ -68,7 +87,7 @@ class Output:
         X: The nodes behind it. Any further column, such as a fidelity, is left out.
         inputs: The measure.
         index: j.
-        size: The number of points in :attr:`sample`, which sets the effort throughout.
+        effort: How many points to use.
         signed: Whether the output may be taken to keep the sign of its values so far.
 
     Attributes:
@@ -76,7 +95,6 @@ class Output:
         integral: The result for its integral, where that is at hand.
         varies: Whether anything was fitted.
         noise: The variance of a new value's noise, of length 1.
-        few: The number of points at which to draw the function, for one quantity.
         shared: What several quantities use, by its class.
         sign: The sign that it keeps if it is normal in its logarithm, and otherwise 0.
     """
@@ -90,16 +108,15 @@ class Output:
         X: Tensor,
         inputs: Inputs,
         index: int,
-        size: int = SIZE,
+        effort: Effort = FULL,
         signed: bool = True,
     ) -> None:
-        self.whole, self.inputs, self.index, self.size = whole, inputs, index, size
+        self.whole, self.inputs, self.index, self.effort = whole, inputs, index, effort
         self.posterior, self.X = _one_output(whole, index, signed), X.detach()[:, : inputs.dim]
         self.nodes, self.integral = inputs.coordinates(self.X), None
         fit = getattr(self.posterior, "whole", None)
         self.varies = not isinstance(fit, Constant)
         self.noise = fit.noise[self.posterior.kept] if isinstance(fit, Fitted) else X.new_zeros(1)
-        self.few = _DRAWN if size >= SIZE else _DRAWN * 2 // 3
         self.shared: dict[type, Any] = {}
         self._pilot = self.mean(inputs.even(64).points)
         self.sign = int(self._pilot[0].sign()) if self.posterior.signed[0] else 0
@@ -107,12 +124,12 @@ class Output:
     @cached_property
     def either_sign(self) -> Output:
         """The same output, without the belief that it keeps the sign of its values so far."""
-        return Output(self.whole, self.X, self.inputs, self.index, self.size, signed=False)
+        return Output(self.whole, self.X, self.inputs, self.index, self.effort, signed=False)
 
-    def many(self, factor: int) -> int:
-        """``factor`` times the size, and for a full estimate more where points cost less."""
-        cheap = 4 if self.inputs.dim <= 3 else 2 if self.inputs.dim <= 6 else 1
-        return factor * self.size * (cheap if self.size >= SIZE else 1)
+    @property
+    def budget(self) -> int:
+        """The points at which to ask the posterior mean about one level."""
+        return self.effort.size * max(self.effort.cheap // math.ceil(self.inputs.dim / 3), 1)
 
     def mean(self, Z: Tensor) -> Tensor:
         """The best guess at ``N x d`` coordinates."""
@@ -140,7 +157,7 @@ class Output:
         middle = self._pilot.median()
         unit = (self._pilot - middle).abs().max().clamp_min(TINY)
         rule = self.inputs.rule(
-            self.size, self.nodes, lambda Z: ((self.mean(Z) - middle) / unit).square()
+            self.effort.size, self.nodes, lambda Z: ((self.mean(Z) - middle) / unit).square()
         )
         return Sample(*rule, self.mean(rule.points))
 
@@ -171,10 +188,10 @@ class Output:
     @cached_property
     def drawn(self) -> Sample:
         """The part of the sample at which to draw the function: where errors would matter."""
-        some = self.sample.thinned(1 + self.scaled(self.sample.values).abs(), 2 * self.few)
+        some = self.sample.thinned(1 + self.scaled(self.sample.values).abs(), 2 * self.effort.drawn)
         stddev = self.predict(some.points)[1] * (some.values.abs() if self.sign else 1)
         stddev = stddev / stddev.max().clamp_min(TINY) + TINY
-        some = some.thinned(stddev * (1 + self.scaled(some.values).abs()), self.few)
+        some = some.thinned(stddev * (1 + self.scaled(some.values).abs()), self.effort.drawn)
         return some._replace(weights=some.weights / some.weights.sum())
 
 

@@ -20,7 +20,7 @@ from pn_torch.quantities.base import (
 )
 from pn_torch.quantities.levels import Quantile
 from pn_torch.quantities.moments import Mean, SobolIndices, StdDev
-from pn_torch.quantities.output import SIZE
+from pn_torch.quantities.output import QUICK
 
 _USUAL = Mean(), StdDev(), Quantile(0.05), Quantile(0.5), Quantile(0.95)
 _INDICES = SobolIndices("first"), SobolIndices("total")
@@ -112,14 +112,14 @@ def _share(row: Row) -> list[str]:
 def summarize(
     result: Result, others: Sequence[Quantity], level: float, asked: Sequence[Quantity] = ()
 ) -> Summary:
-    """The usual quantities, the ``asked`` and the ``others``, at half an estimate's effort."""
+    """The usual quantities, the ``asked`` and the ``others``, from fewer points than an estimate."""
     integral = integral_behind(result)
     further = as_quantities([*_USUAL, *asked, *others])
     own = [q for i, q in enumerate(further) if q not in (*further[:i], *_INDICES)]
     inputs = checked_inputs(integral.measure, own)
     indices = _INDICES if len(inputs.groups) > 1 else ()
     m = len(integral.mean)
-    distribution, labels = joint(integral, [*own, *indices], SIZE // 2, range(m))
+    distribution, labels = joint(integral, [*own, *indices], QUICK, range(m))
     found = replace(result, distribution=distribution)
 
     names = [(label, "") for label in labels[: len(labels) - len(indices) * len(inputs.groups)]]

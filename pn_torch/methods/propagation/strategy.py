@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,14 +20,15 @@ from pn_torch.methods.dense import Integration, TableFit
 from pn_torch.methods.dense.nodes import default_nodes
 from pn_torch.methods.dense.reach import within_reach
 from pn_torch.quantities import Mean, Quantity
-from pn_torch.quantities.acquisition import DESIGN_SIZE, TargetRisk
+from pn_torch.quantities.acquisition import TargetRisk
 from pn_torch.quantities.base import checked_inputs
-from pn_torch.quantities.output import Output
+from pn_torch.quantities.output import DESIGN, Output
+from pn_torch.tensors import TINY
 
 # The share of each later stage that does not depend on the values, and so finds what they hide.
 _BLIND = 0.25
 
-# No normal score of such a node is larger.
+# Such nodes stay within this many normal scores of the radius at which most of the mass lies.
 _FARTHEST = 4.0
 
 # A level moves as nodes come, so a stage that aims at one adds this many, or this share, at most.
@@ -73,22 +76,24 @@ class Propagation(Integration):
             torch.cat([X, self._blind(torch.cat([taken, X]), count - len(X), not aims)])
         )
 
-    def _scaled(self, X: Tensor, factor: float, limit: float = torch.inf) -> Tensor:
-        """``X`` with its normal scores times ``factor``, and a point's largest within ``limit``."""
-        normal, Z = normal_inputs(self.measure), self.measure.standardize(X)
-        if factor == 1 or not normal.any():
+    def _moved(self, X: Tensor, radius: Callable[[Tensor], Tensor]) -> Tensor:
+        """``X``, moved along its rays in the normal scores to the ``radius`` of its own."""
+        if not (normal := normal_inputs(self.measure)).any():
             return X
-        factors = (limit / Z[:, normal].abs().amax(-1, keepdim=True)).clamp_max(factor)
-        return nearest(self.measure, self.measure.unstandardize(Z * factors.where(normal, 1.0)))
+        Z = self.measure.standardize(X)
+        own = Z[:, normal].norm(dim=-1, keepdim=True).clamp_min(TINY)
+        Z = torch.where(normal, Z * (radius(own) / own), Z)
+        return nearest(self.measure, self.measure.unstandardize(Z))
 
     def _blind(self, taken: Tensor, count: int, polish: bool) -> Tensor:
         """The default nodes, spread as far out as the quantities may lie."""
-        if not count:
-            return taken[:0]
-        spread = max(1.0, self._radius / (self.measure.dim + 0.5) ** 0.5)
-        inner = self._scaled(taken, 1 / spread)
+        dim = int(normal_inputs(self.measure).sum())
+        spread, limit = self._radius / (dim + 0.5) ** 0.5, dim**0.5 + _FARTHEST
+        if not count or spread <= 1:
+            return default_nodes(self.measure, taken, count, self.seed, polish=polish)
+        inner = self._moved(taken, lambda r: limit / spread * (r / limit).clamp_max(0.95).atanh())
         X = default_nodes(self.measure, inner, count, self.seed, polish=polish)
-        X = self._scaled(X, spread, _FARTHEST)
+        X = self._moved(X, lambda r: limit * (spread * r / limit).tanh())
         return X[is_new(X, taken)]
 
     @torch.no_grad()
@@ -101,7 +106,7 @@ class Propagation(Integration):
         # With more turns than nodes, each stage goes on through the list, by even steps.
         step = max(len(turns) / count, 1)
         turns = [turns[int(len(taken) + i * step) % len(turns)] for i in range(len(turns))][:count]
-        outputs = {j: Output(fit.posterior, fit.X, inputs, j, DESIGN_SIZE) for j, _ in turns}
+        outputs = {j: Output(fit.posterior, fit.X, inputs, j, DESIGN) for j, _ in turns}
         for i, (j, quantity) in enumerate(turns):
             known = torch.cat([taken, X])
             target = quantity.target(outputs[j])
@@ -116,7 +121,7 @@ class Propagation(Integration):
         """The points at which the next stage may evaluate, and steps towards the others."""
         kept = []
         for factor in (1.0, *_NEARER):
-            moved = self._scaled(X, factor)
+            moved = X if factor == 1 else self._moved(X, partial(torch.mul, other=factor))
             near = within_reach(fit.probability, fit.X, fit.Y[:, output], moved)
             kept.append(moved[near])
             if not len(X := X[~near]):
