@@ -47,6 +47,7 @@ class Plan:
         of: Maps ``... x N`` values at each sample to the ``... x k`` quantity. Only its changes
             count, so it may be off by a constant.
         half_width: That of the 95% interval, if it is known better than draws show it.
+        steep: Whether an error twice as large may change it by far more than twice as much.
     """
 
     output: Output
@@ -55,6 +56,7 @@ class Plan:
     samples: Sequence[Sample]
     of: Callable[..., Tensor]
     half_width: Tensor | None = None
+    steep: bool = False
 
 
 class Target(NamedTuple):
@@ -267,16 +269,12 @@ def _draws(quantities: Sequence[Quantity], output: Output, moments: int) -> list
         values = belief.posterior.paths(X, _PATHS, output.index, output.effort.drawn * 3 // 5)[
             ..., 0
         ]
-        mean = belief.latent(torch.cat([sample.values for sample in samples.values()]))
-        factors = X.new_tensor(stretches(_PATHS, len(output.X) - output.inputs.dim)).unsqueeze(-1)
-        values = belief.from_latent(mean + factors * (belief.latent(values) - mean))
         paths.update(zip(samples, values.split([len(s.points) for s in samples.values()], -1)))
     draws = []
     for quantity, plan in zip(quantities, plans):
         deviations = plan.center.new_zeros(_PATHS, len(plan.center))
         if known := quantity.moments <= moments:
-            guess = plan.of(*(sample.values for sample in plan.samples))
-            deviations = plan.of(*(paths[id(sample)] for sample in plan.samples)) - guess
+            deviations = _changes(plan, [paths[id(sample)] for sample in plan.samples])
             deviations = _with_error(plan, deviations, random)
         own = around(plan.center, deviations, quantity.relative)
         if known and plan.half_width is not None:
@@ -285,6 +283,16 @@ def _draws(quantities: Sequence[Quantity], output: Output, moments: int) -> list
             own = plan.center + changes / size * plan.half_width
         draws.append(own)
     return draws
+
+
+def _changes(plan: Plan, paths: list[Tensor]) -> Tensor:
+    """``S x k`` changes of the quantity on draws of the function, whose own scale is in doubt."""
+    output, means = plan.output, [sample.values for sample in plan.samples]
+    factors = plan.center.new_tensor(stretches(_PATHS, len(output.X) - output.inputs.dim))[:, None]
+    if not plan.steep:
+        return factors * (plan.of(*paths) - plan.of(*means))
+    latent = (output.latent(mean).lerp(output.latent(y), factors) for mean, y in zip(means, paths))
+    return plan.of(*map(output.from_latent, latent)) - plan.of(*means)
 
 
 def _with_error(plan: Plan, deviations: Tensor, random: np.random.Generator) -> Tensor:

@@ -224,7 +224,7 @@ class Probability(Level):
         return output.either_sign if output.sign and crosses else output
 
     def plan(self, output: Output) -> Plan:
-        plan = super().plan(output)
+        plan = replace(super().plan(output), steep=True)
         if not plan.error.numel():
             return plan
         # Batches that agree, as they do with no point in the event, resolve one point's weight.
