@@ -13,10 +13,13 @@ from torch import Tensor
 from pn_torch.inference import Result
 from pn_torch.quantities import Quantity, SobolIndices
 from pn_torch.quantities.base import checked_inputs, estimate, integral_behind, output_label
-from pn_torch.quantities.output import Output
+from pn_torch.quantities.output import FULL, Output
 
 # The mass that the picture of a distribution leaves out on each side.
 _OUTSIDE = 0.002
+
+# With fewer points, the noise of the sums would show in a histogram.
+_FINE = FULL._replace(size=2**16)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +73,7 @@ def distribution(
     lower, upper = values.quantile(values.new_tensor([_OUTSIDE, 1 - _OUTSIDE])).tolist()
     margin = 0.05 * (upper - lower) or 0.05 * abs(lower) or 1.0
     x = np.linspace(lower - margin, upper + margin, 161 if cumulative else 33)
-    found = estimate(result, [_Below(values.new_tensor(x), not cumulative)], outputs=[j])
+    found = estimate(result, [_Below(values.new_tensor(x), not cumulative)], _FINE, [j])
     center, *band = (
         column if cumulative else column / np.diff(x) for column in _columns(found, level)
     )

@@ -121,7 +121,7 @@ class Quantity:
 
     def plan(self, output: Output) -> Plan:
         """How to estimate it. A subclass may know better points than the shared ones."""
-        sample, drawn = output.sample, output.drawn
+        sample, drawn = output.sample if self.moments else output.central, output.drawn
 
         def of(values: Tensor, weights: Tensor = drawn.weights) -> Tensor:
             found = self.of(values, weights / weights.sum())

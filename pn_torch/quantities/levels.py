@@ -28,6 +28,9 @@ _NUDGE = 1e-9
 # A screened point is safely on one side beyond this many of the expansion's typical errors.
 _SAFE = 3.5
 
+# That band is never narrower than this, in standard deviations, or rounding would rule it.
+_NARROWEST = 1e-4
+
 # A point with less than this share of the usual weight does not move a level.
 _NEGLIGIBLE = 0.05
 
@@ -63,7 +66,7 @@ class Level(Quantity):
         """Points that give the quantity of the posterior mean closely."""
         if output.inputs.finite is not None:
             return output.sample
-        base = output.sample
+        base = output.central
         rare = base.weights @ (self.depth(output, base) > 0).double() < _RARE
         if rare or self.weighs_values or output.heaviness == 1:
             size = _AIMED * output.budget
@@ -122,12 +125,12 @@ class _Screen:
     """Very many points that the expansion values, and the posterior mean only near a level."""
 
     def __init__(self, output: Output) -> None:
-        self.output, base = output, output.sample
+        self.output, base = output, output.central
         latent = output.latent(base.values)
         self.origin, self.unit = frame_of(latent, base.weights)
         self.expansion = (
             Expansion(output.polynomials, base.rule, (latent - self.origin) / self.unit)
-            if output.sign
+            if output.sign or base is not output.sample
             else output.expansion
         )
         self.points = base._replace(values=base.values[:0])
@@ -141,7 +144,7 @@ class _Screen:
         self.proposal = center._replace(centers=_NUDGE * torch.nn.functional.normalize(trend))
 
     def sample(self, quantity: Level) -> Sample:
-        output, base = self.output, self.output.sample
+        output, base = self.output, self.output.central
         distance = quantity.depth(output, base).abs() / self.unit
         near = distance.topk(max(len(distance) // 16, 1), largest=False).indices
         weights = base.weights[near] / base.weights[near].sum().clamp_min(TINY)
@@ -149,7 +152,7 @@ class _Screen:
         # Elsewhere the errors may be larger, so the width takes in all that could cross the level.
         errors = self.expansion.residual.abs()
         crossing = (errors > distance) & (base.weights > _NEGLIGIBLE / len(errors))
-        width = width.maximum((errors * crossing).max())
+        width = width.maximum((errors * crossing).max()) + _NARROWEST
         share = float(base.weights @ (distance <= width).double()) + EPS
         budget = output.budget
         size = min(2 ** int(math.log2(budget / min(share, 1))), output.effort.screened)
@@ -157,8 +160,17 @@ class _Screen:
         distance = quantity.depth(output, sample).abs() / self.unit
         count = len(distance) if len(distance) <= budget else int((distance <= width).sum())
         rows = distance.topk(min(max(count, 64), 2 * budget), largest=False).indices
+        found = self._with_exact(sample, rows)
+        errors = (output.latent(found.values[rows]) - output.latent(sample.values[rows])).abs()
+        if len(rows) == len(distance) or errors.quantile(0.95) <= self.unit * width:
+            return found
+        # The expansion is worse than it seemed, so none of its values stay.
+        return self._with_exact(self._guessed(budget), torch.arange(budget, device=rows.device))
+
+    def _with_exact(self, sample: Sample, rows: Tensor) -> Sample:
+        """``sample`` with the posterior mean's own values in ``rows``."""
         new = rows[self.exact[rows].isnan()]
-        self.exact[new] = output.mean(sample.points[new])
+        self.exact[new] = self.output.mean(sample.points[new])
         return sample._replace(values=sample.values.index_copy(0, rows, self.exact[rows]))
 
     def _guessed(self, size: int) -> Sample:

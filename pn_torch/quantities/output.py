@@ -22,6 +22,9 @@ from pn_torch.quantities.expansion import Expansion, Polynomials
 from pn_torch.quantities.inputs import Inputs, thinned
 from pn_torch.tensors import TINY, root_sum_of_squares
 
+# A rule in which less than this share of the points count has left the bulk behind.
+_CENTRAL = 0.3
+
 # From this kurtosis on, an expansion is no guide to the output.
 _HEAVY = 300.0
 
@@ -162,6 +165,14 @@ class Output:
         return Sample(*rule, self.mean(rule.points))
 
     @cached_property
+    def central(self) -> Sample:
+        """A rule for the bulk of the distribution: the sample, unless that has followed a tail."""
+        if not self.sample.sampled or _effective(self.sample) > _CENTRAL:
+            return self.sample
+        rule = self.inputs.rule(self.effort.size, self.nodes)
+        return Sample(*rule, self.mean(rule.points))
+
+    @cached_property
     def frame(self) -> tuple[Tensor, Tensor]:
         """The sample's mean and its standard deviation, which is never 0."""
         return frame_of(self.sample.values, self.sample.weights)
@@ -193,6 +204,11 @@ class Output:
         stddev = stddev / stddev.max().clamp_min(TINY) + TINY
         some = some.thinned(stddev * (1 + self.scaled(some.values).abs()), self.effort.drawn)
         return some._replace(weights=some.weights / some.weights.sum())
+
+
+def _effective(sample: Sample) -> float:
+    """The share of the points that count, with their uneven weights (Kish's)."""
+    return 1 / (len(sample.weights) * sample.weights.square().sum().item())
 
 
 def frame_of(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,7 +20,7 @@ from pn_torch.quantities.base import (
 )
 from pn_torch.quantities.levels import Quantile
 from pn_torch.quantities.moments import Mean, SobolIndices, StdDev
-from pn_torch.quantities.output import QUICK
+from pn_torch.quantities.output import FULL, QUICK, Effort
 
 _USUAL = Mean(), StdDev(), Quantile(0.05), Quantile(0.5), Quantile(0.95)
 _INDICES = SobolIndices("first"), SobolIndices("total")
@@ -112,24 +112,40 @@ def _share(row: Row) -> list[str]:
 def summarize(
     result: Result, others: Sequence[Quantity], level: float, asked: Sequence[Quantity] = ()
 ) -> Summary:
-    """The usual quantities, the ``asked`` and the ``others``, from fewer points than an estimate."""
+    """The ``asked`` and the ``others`` as an estimate gives them, after a quick look at the rest."""
     integral = integral_behind(result)
-    further = as_quantities([*_USUAL, *asked, *others])
-    own = [q for i, q in enumerate(further) if q not in (*further[:i], *_INDICES)]
-    inputs = checked_inputs(integral.measure, own)
-    indices = _INDICES if len(inputs.groups) > 1 else ()
-    m = len(integral.mean)
-    distribution, labels = joint(integral, [*own, *indices], QUICK, range(m))
-    found = replace(result, distribution=distribution)
+    wanted = [*asked, *(q for q in others if q not in asked)]
+    wanted = [q for q in as_quantities(wanted) if q not in _INDICES] if wanted else []
+    inputs = checked_inputs(integral.measure, wanted)
+    usual, indices = [q for q in _USUAL if q not in wanted], _INDICES * (len(inputs.groups) > 1)
+    names = [(q.name, "") for q in usual] + [(q.name, x) for q in indices for x in inputs.labels]
+    rows = _rows(integral, [*usual, *indices], QUICK, level, names)
+    rows += _rows(integral, wanted, FULL, level)
+    order = {output_label(integral, j): j for j in range(len(integral.mean))}
+    rows.sort(key=lambda row: (order[row.output], bool(row.input)))
 
-    names = [(label, "") for label in labels[: len(labels) - len(indices) * len(inputs.groups)]]
-    names += [(index.name, label) for index in indices for label in inputs.labels]
-    numbers = [t.detach().view(-1, m).mT.tolist() for t in (found.mean, *found.interval(level))]
-    rows = [
+    notes = [f"From {len(integral.X):,} evaluations.", *_READING]
+    notes += [_DEPENDENT] * (inputs.dim > 1 and not indices)
+    notes += [f"Caution: {flag}" for flag in cautions(result, _USUAL)]
+    return Summary(rows, level, tuple(notes))
+
+
+def _rows(
+    integral: Result,
+    quantities: Sequence[Quantity],
+    effort: Effort,
+    level: float,
+    names: Sequence[tuple[str, str]] = (),
+) -> list[Row]:
+    """A row for each output and component, under ``names`` or else the quantities' own labels."""
+    if not quantities:
+        return []
+    m = len(integral.mean)
+    distribution, labels = joint(integral, quantities, effort, range(m))
+    found = replace(integral, distribution=distribution)
+    numbers = [t.view(-1, m).mT.tolist() for t in (found.mean, *found.interval(level))]
+    return [
         Row(output_label(integral, j), *name, *values)
         for j, columns in enumerate(zip(*numbers))
-        for name, *values in zip(names, *columns)
+        for name, *values in zip(names or [(label, "") for label in labels], *columns)
     ]
-    notes = [f"From {len(integral.X):,} evaluations."]
-    notes += [*_READING, *[_DEPENDENT] * (inputs.dim > 1 and not indices)]
-    return Summary(rows, level, (*notes, *(f"Caution: {flag}" for flag in cautions(result, own))))

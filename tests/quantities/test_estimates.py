@@ -114,6 +114,12 @@ def test_a_log_normal_output_and_its_mirror_image():
     assert result.labels[1] == "Standard deviation (output 1)"
 
 
+def test_a_quantile_on_the_thin_side_of_a_skewed_output():
+    """The points for the variance follow the long tail, and say little about this side."""
+    result = fitted(lambda X: (0.3 * X.sum(-1)).exp(), pn.Gaussian([0] * 8, 1), 32)
+    check(result.estimate(Q.Quantile(0.05)), [stats.lognorm(0.3 * 8**0.5).ppf(0.05)], 5e-4)
+
+
 def test_values_of_one_sign_do_not_rule_out_the_other():
     X = torch.linspace(-2, 1.5, 8, dtype=torch.float64)
     result = pn.integrate_data(X, (-2 * X).exp() - 0.01, pn.Gaussian(0, 1))
