@@ -46,5 +46,6 @@ def named_by(measure: Measure, X: ArrayLike) -> Measure:
 
 
 def output_names(Y: ArrayLike) -> tuple[str, ...] | None:
-    """The labels of a table's columns, or the name of a series."""
-    return as_names(column_labels(Y) or [getattr(Y, "name", None)])
+    """The labels of a table's columns, or the name of a series, unless they repeat."""
+    names = as_names(column_labels(Y) or [getattr(Y, "name", None)])
+    return names if names and len(set(names)) == len(names) else None

@@ -112,7 +112,7 @@ def _share(row: Row) -> list[str]:
 def summarize(
     result: Result, others: Sequence[Quantity], level: float, asked: Sequence[Quantity] = ()
 ) -> Summary:
-    """The ``asked`` and the ``others`` as an estimate gives them, after a quick look at the rest."""
+    """The ``asked`` and the ``others`` as an estimate gives them, and the rest more quickly."""
     integral = integral_behind(result)
     wanted = [*asked, *(q for q in others if q not in asked)]
     wanted = [q for q in as_quantities(wanted) if q not in _INDICES] if wanted else []
