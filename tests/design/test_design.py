@@ -182,12 +182,14 @@ def test_a_cheap_output_stands_in_for_a_correlated_one():
     assert design(0.95) == [0, 0] and design(0.1) == [1, 1]
 
 
-def test_integrate_chooses_nodes_with_the_acquisition_function():
+@pytest.mark.parametrize("point", [0.123, 0.9])
+def test_integrate_chooses_nodes_with_the_acquisition_function(point):
     def at_a_point(model, measure, X_pending):
-        return pn.qDOptimality(model, pn.Evaluation([0.123]), X_pending=X_pending)
+        return pn.qDOptimality(model, pn.Evaluation([point]), X_pending=X_pending)
 
-    result = pn.integrate(lambda X: X.exp(), UNIT, budget=6, acquisition=at_a_point)
-    assert result.X[3].item() == pytest.approx(0.123, abs=1e-3)  # closer, it is all rounding
+    result = pn.integrate(lambda X: (9 * X).sin(), UNIT, budget=6, acquisition=at_a_point)
+    # The first four nodes are fixed, and the next comes from a pool of candidates.
+    assert result.X[4].item() == pytest.approx(point, abs=0.01)
 
 
 def test_botorchs_own_acquisition_functions_work_too():
