@@ -9,16 +9,19 @@ from typing import Any
 
 from pn_torch.inference.result import Result
 from pn_torch.measures import MeasureLike
+from pn_torch.methods.evidence.logarithm import MAX_NODES
 from pn_torch.methods.evidence.strategy import Evidence
 from pn_torch.study import Study
 
 __all__ = ["Evidence", "log_evidence"]
 
+_LEAST_BUDGET, _PER_PARAMETER = 64, 25
+
 
 def log_evidence(
     log_likelihood: Callable[[Any], Any],
     prior: MeasureLike,
-    budget: int = 64,
+    budget: int | None = None,
     seed: int = 0,
     executor: Executor | None = None,
     *,
@@ -26,6 +29,8 @@ def log_evidence(
     path: str | os.PathLike[str] | None = None,
     resume: Result | None = None,
     warp: str = "log",
+    learn_noise: bool = False,
+    Yvar: float = 0.0,
     asynchronous: bool | None = None,
     **options: Any,
 ) -> Result:
@@ -33,18 +38,21 @@ def log_evidence(
 
     The result describes log Z, so the difference of two results' ``rsample`` is a log Bayes
     factor. Adding a constant to the log-likelihood adds it to log Z and changes nothing else.
-    A peak of which no evaluation gives a hint is in neither the estimate nor the interval.
+    ``result.parameters`` is the posterior, and ``result.predict`` describes the log-likelihood.
 
     Args:
         log_likelihood: Maps an ``n x d`` float64 tensor to ``n`` values, which may be -inf.
         prior: A measure or a distribution.
         budget: The most evaluations to make, up to 2,000, counting those of a resumed run.
+            The default is 25 for each parameter, and at least 64.
         seed: Fixes the nodes, and so the result.
         executor: A ``concurrent.futures.Executor`` that runs the evaluations in parallel.
         atol: Stop once the 95% interval's half-width is at most this many nats.
         path: A journal that saves each value as it comes. The same call resumes from it.
         resume: The result of an earlier call with the same likelihood, whose values are used again.
         warp: ``"log"``, or ``"square root"`` for WSABI-L; see :class:`Evidence`.
+        learn_noise: Whether the log-likelihood has noise of an unknown variance.
+        Yvar: The variance of its noise, if that is known.
         asynchronous: Whether free workers go on without waiting for a stage to end. The result
             then depends on their timing, so by default they wait.
         **options: ``pointwise``, ``numpy``, ``batch_size``, ``workers``, ``catch``,
@@ -55,5 +63,8 @@ def log_evidence(
         >>> round(result.mean.item(), 2)  # -1000 - log 3
         -1001.1
     """
-    study = Study(Evidence(prior, seed, warp), budget, path, atol=atol)
+    strategy = Evidence(prior, seed, warp, learn_noise, Yvar)
+    if budget is None:
+        budget = min(max(_LEAST_BUDGET, _PER_PARAMETER * strategy.measure.dim), MAX_NODES)
+    study = Study(strategy, budget, path, atol=atol)
     return study.run(log_likelihood, executor, resume=resume, asynchronous=asynchronous, **options)

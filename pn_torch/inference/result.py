@@ -49,6 +49,7 @@ class Result:
         rule: Computes :attr:`weights`.
         posterior: The belief about the function, which :meth:`predict` and :meth:`paths` ask.
         measure: What the function was integrated against, if that is one measure.
+        parameters: For a log evidence, the posterior of the parameters, as a measure.
         origin: The fingerprints of the functions that gave ``Y``, which ``resume=`` checks.
         outputs: The outputs' names, if ``Y`` was a table that has any.
         labels: What each of the numbers is, where they differ in more than their output.
@@ -77,6 +78,7 @@ class Result:
     source: Result | None = None
     summarize: Callable[..., Any] | None = None
     moments: Callable[[int], int] | None = None
+    parameters: Measure | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Result:
         twin = memo[id(self)] = object.__new__(type(self))

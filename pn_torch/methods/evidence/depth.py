@@ -13,6 +13,9 @@ from pn_torch.methods.evidence.tuning import TUNING
 #: Depths are rounded to this, so that a shift of the log-likelihood changes not one bit of them.
 STEP = 2.0**-16
 
+#: A value so many nats down stands for minus infinity, whatever the others are.
+FLOOR = 1e30
+
 
 def depths(log_values: Tensor) -> Tensor:
     """How far each value lies below the largest, in nats."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial, singledispatch
@@ -15,15 +16,16 @@ from pn_torch.design.acquisition.greedy import rank_one_greedy
 from pn_torch.design.acquisition.risk import qBayesRisk
 from pn_torch.gp.conditioned import Conditioned
 from pn_torch.gp.repeats import is_new
-from pn_torch.measures import Measure
 from pn_torch.methods.evidence import LogGP, WarpedGP
 from pn_torch.methods.evidence.depth import bulk_depth
 from pn_torch.methods.evidence.importance import concentrate, thin, weighted
+from pn_torch.methods.evidence.space import Scores, limits
 from pn_torch.methods.evidence.tuning import TUNING
+from pn_torch.methods.evidence.unseen import Unseen
 from pn_torch.methods.evidence.warped import latent_at
 from pn_torch.models import FunctionalGP
 
-_PARTICLES, _TARGET = 2048, 256
+_PARTICLES, _TARGET, _STAGES = 2048, 256, 4
 
 
 class Aim(NamedTuple):
@@ -39,24 +41,55 @@ class Aim(NamedTuple):
 
 
 class Aims(NamedTuple):
-    """``F`` aims, their ``N x F`` log weights at ``N x d`` points, and their order of turns."""
+    """``F`` aims, their ``N x F`` log weights at ``N x d`` points, and their order of turns.
+
+    Attributes:
+        posterior: The aim whose weights are most like the posterior's.
+        doubt: The nats to which the best nodes predict each other.
+    """
 
     each: Sequence[Aim]
     log_weights: Callable[[Tensor], Tensor]
     turns: Sequence[int]
+    posterior: int = 0
+    doubt: float = math.inf
 
 
 @torch.no_grad()
-def peak_design(model: WarpedGP, measure: Measure, n: int, pending: Tensor, seed: int) -> Tensor:
-    """At most ``n`` new nodes, which take turns among the model's aims.
+def peak_design(
+    model: WarpedGP, scores: Scores, depth: Tensor, n: int, pending: Tensor, seed: int
+) -> Tensor:
+    """At most ``n`` new nodes: scouts for other modes, and others that take turns among the aims.
 
     The linearised variance alone would never leave the first peak that it finds. Fewer nodes
     come if a finite support has no more where the weights are.
+
+    Args:
+        model: The fit to the nodes so far.
+        scores: The prior's coordinates.
+        depth: The posterior depth of each of the model's nodes.
+        n: The size of the batch.
+        pending: Nodes that have no value.
+        seed: Fixes the batch.
     """
     aims, first = _aims(model), len(model.train_X) + len(pending)
-    particles = concentrate(measure, aims.log_weights, _PARTICLES, seed)
-    shares = (aims.log_weights(particles.X) + particles.log_weights.unsqueeze(-1)).softmax(0)
-    X = pending
+    farthest = limits(scores(model.train_X)[depth.argmin()])
+
+    def log_weights(X: Tensor) -> Tensor:
+        within = (scores(X).abs() <= farthest).all(-1, keepdim=True)
+        return aims.log_weights(X).where(within, -torch.inf)
+
+    particles = concentrate(
+        scores.measure, log_weights, _PARTICLES, seed, model.best_nodes(), _STAGES
+    )
+    shares = (log_weights(particles.X) + particles.log_weights.unsqueeze(-1)).softmax(0)
+
+    taken = torch.cat([model.train_X, pending])
+    depth = torch.nn.functional.pad(depth, (0, len(pending)), value=torch.inf)
+    unseen = Unseen(scores, taken, depth, particles.X, shares[:, aims.posterior], seed)
+    rate = TUNING.scouts[bool(unseen.share > TUNING.outweigh * aims.doubt)]
+    scouts = unseen.scouts(int((first + n) * rate) - int(first * rate))
+    X, n = torch.cat([pending, scouts]), n - len(scouts)
     for k, count in Counter(aims.turns[(first + i) % len(aims.turns)] for i in range(n)).items():
         rows, weights = thin(shares[:, k], max(_TARGET, 4 * count))
         target, (latent, noise) = weighted(particles.X[rows], weights), aims.each[k]
@@ -88,6 +121,8 @@ def _log_aims(model: LogGP) -> Aims:
     doubt = process.leave_one_out().variances[best].median().sqrt().item()
     cooling = max(bulk_depth(process.dim) / model.bulk, min(1 / doubt, 1.0))
 
+    heat = process.dim / (2 * TUNING.surroundings * bulk_depth(process.dim))
+
     def log_weights(X: Tensor) -> Tensor:
         mean, stddev = latent_at(model.base, X)
         scores = X.new_tensor([[TUNING.optimism], [0], [-1], [-TUNING.optimism]])
@@ -95,21 +130,22 @@ def _log_aims(model: LogGP) -> Aims:
         # The width of the interval for f, per unit of the latent GP.
         width = (-(lowest - high).clamp_max(-1e-12).expm1() / stddev).log()
         ceiling = low.clamp_min(0) + TUNING.ceiling * model.bulk
+        far = (model.radius(X) / TUNING.trust) ** 8
         columns = [
             cooling**0.5 * high.clamp_max(ceiling) + width,
             cooling * low,
-            cooling * TUNING.heat * middle.minimum(low.clamp_min(0)),
+            cooling * heat * middle.minimum(low.clamp_min(0)),
         ]
         if model.support is not None:
             columns.append(cooling * middle.minimum(low.clamp_min(0)) + model.log_doubt(X))
-        return (torch.stack(columns) + model.log_possible(X)).mT
+        return (torch.stack(columns) + model.log_possible(X) - far).mT
 
     each = [Aim(model.base)] * 3
     turns = (1, 0, 1, 2) if doubt > TUNING.known else (0, 1, 0, 2)
     if model.support is None:
-        return Aims(each, log_weights, turns)
+        return Aims(each, log_weights, turns, 1, doubt)
     boundary = Aim(model.support, partial(_sign_noise, model.support))
-    return Aims([*each, boundary], log_weights, [k for turn in turns for k in (turn, 3)])
+    return Aims([*each, boundary], log_weights, [k for turn in turns for k in (turn, 3)], 1, doubt)
 
 
 def _sign_noise(model: FunctionalGP, X: Tensor) -> Tensor:

@@ -13,10 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pn_torch.gp.solvers.cholesky import MAX_TRIES, cholesky
 from pn_torch.measures.base import BATCHES, Measure, unit_points
 from pn_torch.measures.composite import Product
 from pn_torch.measures.empirical import Empirical, choose
 from pn_torch.measures.gaussian import Gaussian
+from pn_torch.measures.scores import normal_inputs, scored
 from pn_torch.tensors import EPS
 
 _STAGE_SIZE, _ELITE, _MAX_STAGES, _COMPONENTS, _COARSE = 1024, 64, 40, 8, 2048
@@ -86,7 +88,12 @@ class _Proposal(NamedTuple):
 
 
 def concentrate(
-    measure: Measure, log_f: Callable[[Tensor], Tensor], size: int = 4096, seed: int = 0
+    measure: Measure,
+    log_f: Callable[[Tensor], Tensor],
+    size: int = 4096,
+    seed: int = 0,
+    near: Tensor | None = None,
+    stages: int = _MAX_STAGES,
 ) -> Particles:
     """A rule of ``size`` points that suits the integrals of exp(``log_f``), however peaked.
 
@@ -98,6 +105,8 @@ def concentrate(
         log_f: Maps ``N x d`` points to ``N x F`` logarithms. The ``F`` functions share the points.
         size: A multiple of ``BATCHES``.
         seed: Fixes the points.
+        near: Points around which to start, such as the best nodes.
+        stages: The most stages, if it can start there.
     """
     if isinstance(measure, Empirical):
         return Particles(measure.points, measure.weights.log(), None, not measure.sampling_error)
@@ -107,9 +116,12 @@ def concentrate(
 
     k, settled = measure.unit_dim, 0
     U = uniform(_STAGE_SIZE, BATCHES)
-    center = U.new_zeros(k)
-    proposal = _defended(_Proposal(U.new_ones(1), U.new_zeros(1, k), torch.eye(k).to(U)[None]))
-    for _ in range(_MAX_STAGES):
+    start = _around(measure, near)
+    if start is None:
+        start = _Proposal(U.new_ones(1), U.new_zeros(1, k), torch.eye(k).to(U)[None])
+        stages = _MAX_STAGES
+    center, proposal = start.means[0], _defended(start)
+    for _ in range(stages):
         G, log_weights = proposal.draw(U)
         logs = (log_weights.unsqueeze(-1) + log_f(_from_normal(measure, G)[0])).clamp_min(-1e300)
         clipped = logs.minimum(logs.topk(_ELITE, dim=0).values[-1])
@@ -125,6 +137,16 @@ def concentrate(
     return Particles(
         X, log_weights + (G.new_ones(()) * measure.mass).log(), beyond | (lost > _ADRIFT).any()
     )
+
+
+def _around(measure: Measure, near: Tensor | None) -> _Proposal | None:
+    """A Gaussian around the points, if they are enough and have normal scores."""
+    chart = scored(measure.normalized())
+    if near is None or len(near) <= measure.dim or not normal_inputs(chart).all():
+        return None
+    G = chart.standardize(near)
+    root = cholesky(torch.atleast_2d(G.mT.cov()), tries=MAX_TRIES, noise=1e-24)
+    return _Proposal(G.new_ones(1), G.mean(0, keepdim=True), root[None])
 
 
 def weighted(X: Tensor, weights: Tensor) -> Empirical:

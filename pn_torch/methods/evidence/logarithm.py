@@ -17,7 +17,7 @@ from pn_torch.gp.repeats import first_rows
 from pn_torch.kernels import StandardizedKernel
 from pn_torch.measures import Measure, MeasureLike, as_measure
 from pn_torch.methods.evidence.boundary import classify
-from pn_torch.methods.evidence.depth import Frame, TailWarp, depths
+from pn_torch.methods.evidence.depth import FLOOR, Frame, TailWarp, depths
 from pn_torch.methods.evidence.family import Misfit, fit_peak
 from pn_torch.methods.evidence.tuning import TUNING
 from pn_torch.methods.evidence.warped import Tangent, WarpedGP, as_scalar_data, latent_at
@@ -26,9 +26,6 @@ from pn_torch.tensors import ArrayLike, as_count, precision_of
 
 #: The most nodes: a fit factorises their covariance about a hundred times.
 MAX_NODES = 2000
-
-# A value so many nats down is a floor that stands for minus infinity, whatever the others are.
-_FLOOR = 1e30
 
 
 class LogGP(WarpedGP):
@@ -88,6 +85,7 @@ class LogGP(WarpedGP):
         values = _Values(X[rows], depths(Y[rows, 0]), noise[rows], measure)
         surface = _surface(values, learn_noise, as_count(steps, "steps", least=1))
         self.base, self.misfit, self.bulk = surface.base, surface.misfit, surface.frame.depth
+        self._measure, self._frame = measure, surface.frame
         self.register_buffer("warp", torch.stack(surface.warp))
         self.support, self.learn_noise = _support(values, surface), learn_noise
 
@@ -101,6 +99,14 @@ class LogGP(WarpedGP):
     def at(self, X: Tensor) -> tuple[Tensor, Tensor]:
         log, slope = super().at(X)
         return log + self.log_possible(X), slope
+
+    def best_nodes(self) -> Tensor:
+        return self.train_X[depths(self.train_Y[:, 0]) <= self.bulk]
+
+    def radius(self, X: Tensor) -> Tensor:
+        """How far ``n x d`` points lie from the best nodes, in units of their spread."""
+        Z = self._measure.standardize(X) if self._measure else X
+        return ((Z - self._frame.center) @ self._frame.whitening).norm(dim=-1)
 
     def unexplained(self, X: Tensor, log: Tensor) -> Tensor:
         # A learnt noise belongs to the values, and not to f.
@@ -172,7 +178,7 @@ class _Surface(NamedTuple):
 def _surface(values: _Values, learn_noise: bool, steps: int) -> _Surface:
     """The fit to the values that are neither minus infinity nor at the foot of a cliff."""
     Z, depth = values.Z, values.depth
-    frame = Frame.of(Z, depth.where(depth < _FLOOR, math.inf))
+    frame = Frame.of(Z, depth.where(depth < FLOOR, math.inf))
 
     def fitted(kept: Tensor) -> _Surface:
         own, noise = depth[kept], values.noise[kept]

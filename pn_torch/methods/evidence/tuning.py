@@ -26,6 +26,38 @@ class Priors(NamedTuple):
     rough_length: LogNormal = LogNormal(1.3, 0.7)
 
 
+class Search(NamedTuple):
+    """The trust-region search. Lengths are in the region's radii, and depths in its edge's."""
+
+    #: The first radius, in prior standard deviations.
+    first_radius: float = 0.3
+    #: The region holds about this many nodes for each input.
+    neighbours: float = 0.76
+    #: Prior sizes of the fit's linear, radial, axis-aligned, quadratic and cubic terms.
+    amplitudes: tuple[float, ...] = (2.9, 0.93, 0.59, 0.63, 0.25)
+    #: A node's misfit, per radius cubed and per depth to the power 3/2.
+    far: float = 0.01
+    deep: float = 0.022
+    #: Depths beyond this count by their logarithm.
+    knee: float = 300.0
+    #: The region is stretched so often, by this power of a Hessian of at most this condition.
+    refits: int = 2
+    stretch: float = 0.13
+    condition: float = 28.0
+    #: The most length of the long step, and the short one's share of its length.
+    long: float = 1.4
+    short: float = 0.4
+    #: Probes start at this share of the short step, and have this share of the long one's length.
+    probe_center: float = 0.53
+    probe: float = 0.26
+    #: They are lengthened until they fall by this many nats for each input, but at most to this:
+    #: without noise, and with it.
+    probe_depth: float = 0.57
+    longest_probe: tuple[float, float] = (0.5, 2.0)
+    #: A lesser summit is climbed if its depth is at most so many times the drop to its neighbours.
+    promise: float = 2.0
+
+
 class Tuning(NamedTuple):
     """Chosen with ``benchmarks/evidence.py``, on its development models and on seeds below 100."""
 
@@ -55,17 +87,38 @@ class Tuning(NamedTuple):
     gain: float = 0.003
 
     # The design.
+    search: Search = Search()
+    #: No coordinate passes the larger of this, and ``stride`` times (1 + that of the best node).
+    prior_reach: float = 4.5
+    stride: float = 1.75
+    #: Scouts get the larger share once unseen modes outweigh this much of the model's doubt.
+    scouts: tuple[float, float] = (0.1, 0.5)
+    outweigh: float = 0.2
     #: Standard deviations of optimism, and the most that it adds, in frame depths.
     optimism: float = 2.0
     ceiling: float = 0.3
-    #: The power of the likelihood that stands for the peak's wider surroundings.
-    heat: float = 0.15
+    #: The peak's wider surroundings lie about so many bulk depths down.
+    surroundings: float = 1.3
+    #: The model chooses no node much farther from the best ones than so many times their spread.
+    trust: float = 3.0
     #: Once the best nodes predict each other to this many nats, more turns go to optimism.
     known: float = 0.05
 
     # The interval.
     #: The share of the pointwise errors that may all have one sign.
     common: float = 0.2
+    #: Nodes within so many bulk depths fix the peak's shape. So many are needed for each of a
+    #: quadratic's coefficients, and with none the error is so many nats for each input.
+    near: float = 6.0
+    spare: float = 1.3
+    freedom: float = 0.25
+    #: The probability of a further mode, and its equally likely widths beside the known one's.
+    unseen_chance: float = 0.3
+    unseen_widths: tuple[float, ...] = (1, 1 / 2, 1 / 4, 1 / 8, 1 / 16)
+    #: A node shows a mode down to so many bulk depths below its top.
+    shows: float = 2.0
+    #: The error, in nats, while a lesser summit has not been climbed. So large a part is flagged.
+    rival: float = 0.5
     #: Fitting the hyperparameters makes the residuals look this many times smaller than errors.
     flattery: float = 2.5
     #: The degrees of freedom of the result.

@@ -79,6 +79,10 @@ class WarpedGP(ProcessModel):
         """l and l' at the latent mean, for ``[batch] x n x d`` points."""
         return self.unwarp(self.base.process()(Evaluation(X)).mean)
 
+    def best_nodes(self) -> Tensor | None:
+        """The nodes around which f is large, if it is peaked."""
+        return None
+
     def unexplained(self, X: Tensor, log: Tensor) -> Tensor:
         """The standard deviation of what g says nothing about, at points where l is ``log``."""
         return torch.zeros_like(log)
@@ -100,7 +104,7 @@ class WarpedGP(ProcessModel):
             logs, slopes, instead = summands(X)
             return torch.stack([instead, logs + slopes.abs().log()], dim=-1)
 
-        particles = concentrate(measure, sizes, _PARTICLES, seed)
+        particles = concentrate(measure, sizes, _PARTICLES, seed, self.best_nodes())
         logs, slopes, instead = summands(particles.X)
         terms = logs + particles.log_weights
         value, shares = terms.logsumexp(0), terms.softmax(0)

@@ -1,0 +1,64 @@
+"""The error of a log evidence, part by part."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from pn_torch.functionals import Integral
+from pn_torch.gp.conditioned import Conditioned
+from pn_torch.methods.evidence.depth import bulk_depth
+from pn_torch.methods.evidence.search import rival
+from pn_torch.methods.evidence.space import Scores
+from pn_torch.methods.evidence.tuning import TUNING
+from pn_torch.methods.evidence.unseen import Unseen
+from pn_torch.methods.evidence.warped import Tangent, WarpedGP, latent_at
+
+_CAUTIONS = {
+    "peak not reached": "The nodes have not reached the likelihood's peak; raise the budget.",
+    "too few nodes": "Too few nodes lie near the peak to give its shape; raise the budget.",
+    "other modes": "A node may lie on the flank of another mode; raise the budget.",
+}
+
+
+def error_budget(
+    model: WarpedGP, tangent: Tangent, scores: Scores, depth: Tensor, seed: int
+) -> dict[str, Tensor]:
+    """The standard deviations of independent errors, given the posterior ``depth`` of each node.
+
+    Only the first trusts the GP. The second is the change in the estimate when each node is left
+    out in turn. The third allows for a bias that the GP would expect to average away, such as a
+    jump leaves.
+    """
+    process, rule, X, d = model.base.process(), tangent.rule, model.train_X, scores.dim
+    assert isinstance(process, Conditioned)
+    marginal = process(Integral(rule))
+    changes = marginal.weights[0] * process.leave_one_out().values
+    pointwise = rule.weights.abs() @ latent_at(model.base, rule.points)[1]
+    # A peak is found once d + 1 nodes lie in its bulk, and little of it above the best of them.
+    shortfall = depth[depth.isfinite()].sort().values[: d + 1][-1] - bulk_depth(d)
+    unseen = Unseen(scores, X, depth, tangent.particles.X, tangent.shares, seed).share
+    return {
+        "model": marginal.stddev[0],
+        "leave-one-out": changes.norm(),
+        "common bias": TUNING.common * pointwise.maximum(changes.abs().sum()),
+        "too few nodes": _freedom(depth, d),
+        "peak not reached": shortfall.relu() + tangent.level.relu(),
+        "other modes": unseen + TUNING.rival * (rival(scores(X), depth) is not None),
+        "summation": tangent.error.sqrt(),
+    }
+
+
+def _freedom(depth: Tensor, d: int) -> Tensor:
+    """A fit passes through nodes that are fewer than a quadratic's coefficients, right or wrong."""
+    near = (1 / (1 + (depth / (TUNING.near * bulk_depth(d))) ** 2)).sum()
+    missing = 1 - near / (TUNING.spare * (d + 1) * (d + 2) / 2)
+    return TUNING.freedom * d * missing.relu()
+
+
+def cautions(parts: dict[str, Tensor]) -> tuple[str, ...]:
+    """What a user should know about the large parts."""
+    flags = [text for name, text in _CAUTIONS.items() if parts[name] >= TUNING.rival]
+    if torch.isinf(parts["summation"]):
+        flags.append("The likelihood's peak is too thin, or too far in the prior's tail.")
+    return tuple(flags)

@@ -1,0 +1,64 @@
+"""Further modes that no node has ruled out, and the nodes that would rule out most of them."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from pn_torch.methods.evidence.depth import bulk_depth
+from pn_torch.methods.evidence.space import Scores
+from pn_torch.methods.evidence.tuning import TUNING
+
+_PLACES = 512
+
+
+class Unseen:
+    """Supposed modes: copies of the known peak, as high and up to 16 times narrower, anywhere.
+
+    One is ruled out if it would have raised the value at some node, and to a level that shows.
+
+    Args:
+        scores: The prior's coordinates.
+        X: ``n x d`` nodes.
+        depth: Their depths. That of a node with no value yet is infinite.
+        points: ``N x d`` points that stand for the posterior.
+        shares: Their weights.
+        seed: Fixes the supposed modes' places.
+    """
+
+    def __init__(
+        self, scores: Scores, X: Tensor, depth: Tensor, points: Tensor, shares: Tensor, seed: int
+    ) -> None:
+        d, Z = scores.dim, scores(points)
+        center = shares @ Z
+        values, vectors = torch.linalg.eigh((Z - center).mT * shares @ (Z - center))
+        whitening = vectors * values.clamp_min(1e-24).rsqrt()
+        self.places = scores.measure.sample(_PLACES, seed + 1, "sobol")
+        Z = scores(self.places)
+        self._U, self._widths = (Z - center) @ whitening, X.new_tensor(TUNING.unseen_widths)
+        self._shows = TUNING.shows * bulk_depth(d)
+        prior = (scores.log_density(Z) - scores.log_density(center[None])).clamp_max(0).exp()
+        # The share of the evidence that each would add, times its probability.
+        masses = self._widths.unsqueeze(-1) ** d * prior
+        noticed = self._noticed((scores(X) - center) @ whitening, depth).any(-1)
+        self._masses = TUNING.unseen_chance * masses / masses.numel() * ~noticed
+
+    def _noticed(self, U: Tensor, depth: Tensor) -> Tensor:
+        """For each width, place and node, whether that node would show that mode."""
+        falls = torch.cdist(self._U, U).square() / (2 * self._widths[:, None, None] ** 2)
+        return falls < (depth + 1).clamp_max(self._shows)
+
+    @property
+    def share(self) -> Tensor:
+        """What the modes that are not ruled out are expected to add to the log evidence."""
+        return self._masses.sum()
+
+    def scouts(self, count: int) -> Tensor:
+        """At most ``count`` points, each of which rules out the most that the others leave."""
+        # At a place, the known peak is taken to be Gaussian.
+        noticed = self._noticed(self._U, self._U.square().sum(-1) / 2).flatten(0, 1).to(self._U)
+        masses, chosen = self._masses.flatten(), []
+        while len(chosen) < count and masses.any():
+            chosen.append(int((masses @ noticed).argmax()))
+            masses = masses * (1 - noticed[:, chosen[-1]])
+        return self.places[chosen]
