@@ -1,6 +1,7 @@
 """Pictures. They need Matplotlib, which the ``plot`` extra installs."""
 
 from pn_torch.plotting.design import criterion
+from pn_torch.plotting.evidence import corner
 from pn_torch.plotting.pde import solution
 from pn_torch.plotting.quadrature import calibration, convergence, posterior
 from pn_torch.plotting.quantities import distribution, sensitivity
@@ -8,6 +9,7 @@ from pn_torch.plotting.quantities import distribution, sensitivity
 __all__ = [
     "calibration",
     "convergence",
+    "corner",
     "criterion",
     "distribution",
     "posterior",

@@ -229,6 +229,8 @@ def test_a_peak_beyond_the_priors_quantiles_is_flagged():
         (peak, {"budget": 2001}, "at most 2,000"),
         (peak, {"warp": "cube"}, "warp must be"),
         (peak, {"seed": -1}, "seed"),
+        (peak, {"Yvar": [1, 2]}, "one variance"),
+        (peak, {"warp": "square root", "learn_noise": True}, "learns noise"),
         (lambda X: peak(X) * math.nan, {}, "nan"),
         (lambda X: peak(X) + math.inf, {}, "inf"),
         (lambda X: X, {}, "1 output"),

@@ -87,7 +87,7 @@ def peak_design(
     taken = torch.cat([model.train_X, pending])
     depth = torch.nn.functional.pad(depth, (0, len(pending)), value=torch.inf)
     unseen = Unseen(scores, taken, depth, particles.X, shares[:, aims.posterior], seed)
-    rate = TUNING.scouts[bool(unseen.share > TUNING.outweigh * aims.doubt)]
+    rate = (unseen.share / (unseen.share + TUNING.doubt * aims.doubt)).clamp(*TUNING.scouts).item()
     scouts = unseen.scouts(int((first + n) * rate) - int(first * rate))
     X, n = torch.cat([pending, scouts]), n - len(scouts)
     for k, count in Counter(aims.turns[(first + i) % len(aims.turns)] for i in range(n)).items():
@@ -116,7 +116,7 @@ def _log_aims(model: LogGP) -> Aims:
     """Where f may be large, where it surely is, its wider surroundings, and its boundary."""
     # Until the model knows its best nodes to a nat, tempering keeps a batch from clumping.
     process = model.base.process()
-    assert isinstance(process, Conditioned)
+    assert isinstance(process, Conditioned) and model.base.train_Yvar is not None
     best = model.base.train_Y[:, 0].argsort(descending=True)[: 2 * process.dim + 2]
     doubt = process.leave_one_out().variances[best].median().sqrt().item()
     cooling = max(bulk_depth(process.dim) / model.bulk, min(1 / doubt, 1.0))
@@ -140,7 +140,8 @@ def _log_aims(model: LogGP) -> Aims:
             columns.append(cooling * middle.minimum(low.clamp_min(0)) + model.log_doubt(X))
         return (torch.stack(columns) + model.log_possible(X) - far).mT
 
-    each = [Aim(model.base)] * 3
+    noise = model.base.train_Yvar[best].median().item()
+    each = [Aim(model.base, noise)] * 3
     turns = (1, 0, 1, 2) if doubt > TUNING.known else (0, 1, 0, 2)
     if model.support is None:
         return Aims(each, log_weights, turns, 1, doubt)

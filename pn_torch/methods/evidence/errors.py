@@ -41,7 +41,9 @@ def error_budget(
     return {
         "model": marginal.stddev[0],
         "leave-one-out": changes.norm(),
-        "common bias": TUNING.common * pointwise.maximum(changes.abs().sum()),
+        "common bias": (TUNING.common * pointwise).maximum(
+            TUNING.common_residual * changes.abs().sum()
+        ),
         "too few nodes": _freedom(depth, d),
         "peak not reached": shortfall.relu() + tangent.level.relu(),
         "other modes": unseen + TUNING.rival * (rival(scores(X), depth) is not None),

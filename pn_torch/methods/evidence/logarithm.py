@@ -123,7 +123,10 @@ class LogGP(WarpedGP):
         ceiling = (mean - 2 * stddev).relu() + 1
         log = expected.minimum(ceiling) + self.log_possible(X)
         # No linearisation holds over many nats. Such regions move from the sum to its error.
-        return log - (slope * stddev / TUNING.vague).pow(4).log1p(), slope, log
+        vague = (slope * stddev / TUNING.vague).square()
+        kept = log - vague.square() / (1 + vague)
+        # Far from the best nodes, a rise would be another mode, of which the GP knows nothing.
+        return kept, slope, kept.maximum(log - (self.radius(X) / (2 * TUNING.trust)) ** 8)
 
     def log_doubt(self, X: Tensor) -> Tensor:
         """The log of sd(1[f > 0]) / P(f > 0) at ``n x d`` points, per unit of the support's GP."""

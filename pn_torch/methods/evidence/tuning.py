@@ -91,9 +91,10 @@ class Tuning(NamedTuple):
     #: No coordinate passes the larger of this, and ``stride`` times (1 + that of the best node).
     prior_reach: float = 4.5
     stride: float = 1.75
-    #: Scouts get the larger share once unseen modes outweigh this much of the model's doubt.
-    scouts: tuple[float, float] = (0.1, 0.5)
-    outweigh: float = 0.2
+    #: Scouts and other nodes are as the unseen modes' share to this many times the model's doubt.
+    doubt: float = 3.0
+    #: The least and the largest share of the scouts.
+    scouts: tuple[float, float] = (0.1, 0.85)
     #: Standard deviations of optimism, and the most that it adds, in frame depths.
     optimism: float = 2.0
     ceiling: float = 0.3
@@ -105,8 +106,9 @@ class Tuning(NamedTuple):
     known: float = 0.05
 
     # The interval.
-    #: The share of the pointwise errors that may all have one sign.
+    #: The shares that may all have one sign: of the GP's pointwise errors, and of its residuals.
     common: float = 0.2
+    common_residual: float = 0.3
     #: Nodes within so many bulk depths fix the peak's shape. So many are needed for each of a
     #: quadratic's coefficients, and with none the error is so many nats for each input.
     near: float = 6.0

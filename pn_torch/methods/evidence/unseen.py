@@ -24,6 +24,9 @@ class Unseen:
         points: ``N x d`` points that stand for the posterior.
         shares: Their weights.
         seed: Fixes the supposed modes' places.
+
+    Attributes:
+        share: What the modes that are not ruled out are expected to add to the log evidence.
     """
 
     def __init__(
@@ -37,27 +40,23 @@ class Unseen:
         Z = scores(self.places)
         self._U, self._widths = (Z - center) @ whitening, X.new_tensor(TUNING.unseen_widths)
         self._shows = TUNING.shows * bulk_depth(d)
+        self._open = ~self._noticed((scores(X) - center) @ whitening, depth).any(-1)
         prior = (scores.log_density(Z) - scores.log_density(center[None])).clamp_max(0).exp()
-        # The share of the evidence that each would add, times its probability.
-        masses = self._widths.unsqueeze(-1) ** d * prior
-        noticed = self._noticed((scores(X) - center) @ whitening, depth).any(-1)
-        self._masses = TUNING.unseen_chance * masses / masses.numel() * ~noticed
+        added = self._widths.unsqueeze(-1) ** d * prior
+        self.share = TUNING.unseen_chance * (added * self._open).mean()
 
     def _noticed(self, U: Tensor, depth: Tensor) -> Tensor:
         """For each width, place and node, whether that node would show that mode."""
         falls = torch.cdist(self._U, U).square() / (2 * self._widths[:, None, None] ** 2)
         return falls < (depth + 1).clamp_max(self._shows)
 
-    @property
-    def share(self) -> Tensor:
-        """What the modes that are not ruled out are expected to add to the log evidence."""
-        return self._masses.sum()
-
     def scouts(self, count: int) -> Tensor:
         """At most ``count`` points, each of which rules out the most that the others leave."""
         # At a place, the known peak is taken to be Gaussian.
         noticed = self._noticed(self._U, self._U.square().sum(-1) / 2).flatten(0, 1).to(self._U)
-        masses, chosen = self._masses.flatten(), []
+        # A narrow mode may be the higher one, so it counts for more than its volume.
+        weights = self._widths.unsqueeze(-1) ** (self._U.shape[-1] - 1)
+        masses, chosen = (weights * self._open).flatten(), []
         while len(chosen) < count and masses.any():
             chosen.append(int((masses @ noticed).argmax()))
             masses = masses * (1 - noticed[:, chosen[-1]])
