@@ -2,6 +2,8 @@
 
     python benchmarks/evidence.py [--families ...] [--methods ...] [--cache results.json]
 
+``evidence_real.py`` has the statistical models with broad priors.
+
 Errors are in nats. The seeds start at 100; lower ones served to develop the method. It exits
 with an error if a target is missed.
 """

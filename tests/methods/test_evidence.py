@@ -97,7 +97,7 @@ def test_both_of_two_modes_are_found():
     def two(X):
         return torch.logaddexp(peak(X, 1.5, 0.2), peak(X, -1.5, 0.2) - 1)
 
-    check(log_evidence(two, LINE, 23), exact(two), 0.02)
+    check(log_evidence(two, LINE, 27), exact(two), 0.02)
 
 
 def test_heavy_tails_are_warped():

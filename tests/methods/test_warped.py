@@ -11,7 +11,7 @@ from gpytorch.kernels import RBFKernel
 from scipy import stats
 
 import pn_torch as pn
-from pn_torch.methods.evidence.boundary import propagate
+from pn_torch.gp.classifier import propagate
 from pn_torch.methods.evidence.depth import TailWarp
 from pn_torch.methods.evidence.design import _sign_noise
 from pn_torch.methods.evidence.importance import concentrate
@@ -143,7 +143,7 @@ def test_expectation_propagation_matches_rejection_sampling():
         tensor([0]), tensor([[1]]), tensor([1, 0, 0, 1, 1]), tensor([1, 1]), tensor([[1]])
     )
     Z, signs = X[[0, 2, 4]], tensor([1, 1, -1])
-    K, sites = k.forward(Z, Z), propagate(k, Z, signs)
+    K, sites = k.forward(Z, Z), propagate(k.forward(Z, Z), signs)
     draws = torch.randn(400_000, 3).double() @ torch.linalg.cholesky(K).mT
     draws = draws[(draws * signs > 0).all(-1)]
     gain = K @ (K + torch.diag(sites.noise)).inverse()

@@ -45,7 +45,7 @@ class Aims(NamedTuple):
 
     Attributes:
         posterior: The aim whose weights are most like the posterior's.
-        doubt: The nats to which the best nodes predict each other.
+        doubt: The nats to which the best nodes predict each other, if nothing else is in doubt.
     """
 
     each: Sequence[Aim]
@@ -146,7 +146,7 @@ def _log_aims(model: LogGP) -> Aims:
     if model.support is None:
         return Aims(each, log_weights, turns, 1, doubt)
     boundary = Aim(model.support, partial(_sign_noise, model.support))
-    return Aims([*each, boundary], log_weights, [k for turn in turns for k in (turn, 3)], 1, doubt)
+    return Aims([*each, boundary], log_weights, [k for turn in turns for k in (turn, 3)], 1)
 
 
 def _sign_noise(model: FunctionalGP, X: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from pn_torch.functionals import Integral
 from pn_torch.gp.conditioned import Conditioned
 from pn_torch.methods.evidence.depth import bulk_depth
-from pn_torch.methods.evidence.search import rival
+from pn_torch.methods.evidence.search import is_quadratic, rival
 from pn_torch.methods.evidence.space import Scores
 from pn_torch.methods.evidence.tuning import TUNING
 from pn_torch.methods.evidence.unseen import Unseen
@@ -30,7 +30,8 @@ def error_budget(
     out in turn. The third allows for a bias that the GP would expect to average away, such as a
     jump leaves.
     """
-    process, rule, X, d = model.base.process(), tangent.rule, model.train_X, scores.dim
+    process, rule, X = model.base.process(), tangent.rule, model.train_X
+    Z, d = scores(X), scores.dim
     assert isinstance(process, Conditioned)
     marginal = process(Integral(rule))
     changes = marginal.weights[0] * process.leave_one_out().values
@@ -44,9 +45,9 @@ def error_budget(
         "common bias": (TUNING.common * pointwise).maximum(
             TUNING.common_residual * changes.abs().sum()
         ),
-        "too few nodes": _freedom(depth, d),
+        "too few nodes": _freedom(depth, d) * (not is_quadratic(Z, depth)),
         "peak not reached": shortfall.relu() + tangent.level.relu(),
-        "other modes": unseen + TUNING.rival * (rival(scores(X), depth) is not None),
+        "other modes": unseen + TUNING.rival * (rival(Z, depth) is not None),
         "summation": tangent.error.sqrt(),
     }
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.gp.solvers.cholesky import cholesky
-from pn_torch.methods.evidence.depth import FLOOR, STEP, bulk_depth
+from pn_torch.methods.evidence.depth import FLOOR, STEP, Frame, bulk_depth
 from pn_torch.methods.evidence.space import limits
 from pn_torch.methods.evidence.tuning import TUNING
 
@@ -25,13 +25,31 @@ def is_reached(depth: Tensor, dim: int) -> bool:
     return int((depth < bulk_depth(dim)).sum()) >= 2 * dim + 2
 
 
+def is_quadratic(Z: Tensor, depth: Tensor) -> bool:
+    """Whether one quadratic explains every value, so that the model needs no search."""
+    Z, depth = Z[depth < FLOOR], depth[depth < FLOOR]
+    n, d = Z.shape
+    spare = n - (d + 1) * (d + 2) // 2
+    if spare < 2:
+        return False
+    padded = torch.nn.functional.pad(Z, (0, 1), value=1.0)
+    i, j = torch.triu_indices(d + 1, d + 1)
+    size = (depth + depth.median() + STEP).unsqueeze(-1)
+    basis, values = padded[:, i] * padded[:, j] / size, depth.unsqueeze(-1) / size
+    residuals = values - basis @ (basis.pinverse() @ values)
+    return bool(residuals.norm() < _SEARCH.exact * spare**0.5)
+
+
 def rival(Z: Tensor, depth: Tensor) -> int | None:
     """The best node that may lie on the flank of another peak, whose top has not been reached.
 
     It is higher than all its neighbours, and they fall away steeply enough for that top to matter.
     """
-    n, d = Z.shape
-    around = depth[torch.cdist(Z, Z).topk(min(2 * d + 2, n), largest=False).indices[:, 1:]]
+    if is_quadratic(Z, depth):
+        return None
+    # On a ridge, the nodes that count as neighbours lie along it.
+    U, (n, d) = Z @ Frame.of(Z, depth.where(depth < FLOOR, torch.inf)).whitening, Z.shape
+    around = depth[torch.cdist(U, U).topk(min(2 * d + 2, n), largest=False).indices[:, 1:]]
     drops = around - depth.unsqueeze(-1)
     drop = drops.where(around < FLOOR, torch.nan).nanmedian(-1).values
     steep = (drop > bulk_depth(d)) & (depth < _SEARCH.promise * drop)

@@ -23,7 +23,7 @@ from pn_torch.methods.evidence.errors import cautions, error_budget
 from pn_torch.methods.evidence.logarithm import MAX_NODES
 from pn_torch.methods.evidence.parameters import parameters
 from pn_torch.methods.evidence.posterior import LogLikelihood
-from pn_torch.methods.evidence.search import around, climb, is_reached, rival
+from pn_torch.methods.evidence.search import around, climb, is_quadratic, is_reached, rival
 from pn_torch.methods.evidence.space import Scores
 from pn_torch.methods.evidence.tuning import TUNING
 from pn_torch.tensors import as_count, as_tensor
@@ -122,7 +122,8 @@ class Evidence(Strategy):
         n, known = len(taken), self._noise(history)
         noise = torch.full_like(depth, self.learn_noise) + (0.0 if known is None else known[:, 0])
         seed = self.seed * MAX_NODES + n
-        if not is_reached(depth, d):
+        standard, own = self.measure.standardize(history.done.X), depths(history.Y[:, 0])
+        if not (is_reached(depth, d) or is_quadratic(standard, own)):
             count = max(least, 4, d // 2)
             return scores.points(climb(Z, depth, noise, int(depth.argmin()), count, seed))
         count, X = min(max(least, 4, n // 8), total - n), taken[:0]

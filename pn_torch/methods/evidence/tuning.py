@@ -54,12 +54,16 @@ class Search(NamedTuple):
     #: without noise, and with it.
     probe_depth: float = 0.57
     longest_probe: tuple[float, float] = (0.5, 2.0)
+    #: No search is needed if a quadratic has at most this relative error.
+    exact: float = 1e-3
     #: A lesser summit is climbed if its depth is at most so many times the drop to its neighbours.
     promise: float = 2.0
 
 
 class Tuning(NamedTuple):
-    """Chosen with ``benchmarks/evidence.py``, on its development models and on seeds below 100."""
+    """Chosen on the development models of ``benchmarks/evidence_real.py`` and a few like them, and
+    on the seeds below 100 of ``benchmarks/evidence.py``.
+    """
 
     # The model.
     #: A value that lies this many nats below another counts for under 1% of it.
