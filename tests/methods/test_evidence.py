@@ -90,7 +90,9 @@ def test_a_correlated_gaussian_in_three_dimensions():
     result = log_evidence(
         likelihood.logpdf, pn.Gaussian([0, 0, 0], 1), 29, numpy=True, batch_size=2
     )
-    check(result, stats.multivariate_normal(cov=covariance + np.eye(3)).logpdf(mean), 0.01)
+    truth = stats.multivariate_normal(cov=covariance + np.eye(3)).logpdf(mean)
+    assert result.mean.item() == pytest.approx(truth, abs=0.002)
+    check(result, truth, 0.1)  # so few nodes leave room for another thin mode
 
 
 def test_both_of_two_modes_are_found():

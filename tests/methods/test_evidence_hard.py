@@ -126,6 +126,15 @@ def test_the_flank_of_another_mode_widens_the_interval():
     assert "another mode" in result.flags[-1]
 
 
+def test_a_run_that_is_still_climbing_a_ridge_says_so():
+    along = torch.linspace(-2, 1, 40).double()
+    X = torch.stack([along, 0.1 * LINE.sample(40, seed=0)[:, 0]], -1)
+    rough = 1.5 * (300 * X.sum(-1)).sin()
+    result = from_data(X, bump(along, 3, 0.7) + bump(X[:, 1], 0, 0.1) + rough, PLANE)
+    assert "not reached" in result.flags[0]
+    assert half_width(result) > 3
+
+
 def test_a_jump():
     below = stats.norm.cdf(0.2 * 5**0.5)
     result = log_evidence(lambda X: -2 * X.square().sum(-1) - 3 * (X[:, 0] > 0.2), PLANE, 48)

@@ -130,7 +130,6 @@ def _log_aims(model: LogGP) -> Aims:
         # The width of the interval for f, per unit of the latent GP.
         width = (-(lowest - high).clamp_max(-1e-12).expm1() / stddev).log()
         ceiling = low.clamp_min(0) + TUNING.ceiling * model.bulk
-        far = (model.radius(X) / TUNING.trust) ** 8
         columns = [
             cooling**0.5 * high.clamp_max(ceiling) + width,
             cooling * low,
@@ -138,7 +137,7 @@ def _log_aims(model: LogGP) -> Aims:
         ]
         if model.support is not None:
             columns.append(cooling * middle.minimum(low.clamp_min(0)) + model.log_doubt(X))
-        return (torch.stack(columns) + model.log_possible(X) - far).mT
+        return (torch.stack(columns) + model.log_possible(X) - model.remoteness(X)).mT
 
     noise = model.base.train_Yvar[best].median().item()
     each = [Aim(model.base, noise)] * 3

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
 from pn_torch.functionals import Integral
 from pn_torch.gp.conditioned import Conditioned
-from pn_torch.methods.evidence.depth import bulk_depth
+from pn_torch.methods.evidence.depth import FLOOR, bulk_depth
 from pn_torch.methods.evidence.search import is_quadratic, rival
 from pn_torch.methods.evidence.space import Scores
 from pn_torch.methods.evidence.tuning import TUNING
@@ -46,10 +48,16 @@ def error_budget(
             TUNING.common_residual * changes.abs().sum()
         ),
         "too few nodes": _freedom(depth, d) * (not is_quadratic(Z, depth)),
-        "peak not reached": shortfall.relu() + tangent.level.relu(),
+        "peak not reached": shortfall.relu() + tangent.level.relu() + _rise(depth, changes.norm()),
         "other modes": unseen + TUNING.rival * (rival(Z, depth) is not None),
         "summation": tangent.error.sqrt(),
     }
+
+
+def _rise(depth: Tensor, doubt: Tensor) -> Tensor:
+    """A run that was still climbing, and that the model cannot follow, may climb as far again."""
+    earlier = depth[: math.ceil(len(depth) * (1 - TUNING.lately))].min().clamp_max(FLOOR)
+    return earlier * (doubt / TUNING.lost).clamp_max(1) ** 4
 
 
 def _freedom(depth: Tensor, d: int) -> Tensor:

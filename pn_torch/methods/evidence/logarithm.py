@@ -103,10 +103,10 @@ class LogGP(WarpedGP):
     def best_nodes(self) -> Tensor:
         return self.train_X[depths(self.train_Y[:, 0]) <= self.bulk]
 
-    def radius(self, X: Tensor) -> Tensor:
-        """How far ``n x d`` points lie from the best nodes, in units of their spread."""
+    def remoteness(self, X: Tensor) -> Tensor:
+        """Nats by which to distrust ``n x d`` points: none near the best nodes, and then many."""
         Z = self._measure.standardize(X) if self._measure else X
-        return ((Z - self._frame.center) @ self._frame.whitening).norm(dim=-1)
+        return (((Z - self._frame.center) @ self._frame.whitening).norm(dim=-1) / TUNING.trust) ** 8
 
     def unexplained(self, X: Tensor, log: Tensor) -> Tensor:
         # A learnt noise belongs to the values, and not to f.
@@ -126,7 +126,7 @@ class LogGP(WarpedGP):
         vague = (slope * stddev / TUNING.vague).square()
         kept = log - vague.square() / (1 + vague)
         # Far from the best nodes, a rise would be another mode, of which the GP knows nothing.
-        return kept, slope, kept.maximum(log - (self.radius(X) / (2 * TUNING.trust)) ** 8)
+        return kept, slope, kept.maximum(log - self.remoteness(X))
 
     def log_doubt(self, X: Tensor) -> Tensor:
         """The log of sd(1[f > 0]) / P(f > 0) at ``n x d`` points, per unit of the support's GP."""

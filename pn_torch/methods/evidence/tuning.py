@@ -104,7 +104,7 @@ class Tuning(NamedTuple):
     ceiling: float = 0.3
     #: The peak's wider surroundings lie about so many bulk depths down.
     surroundings: float = 1.3
-    #: The model chooses no node much farther from the best ones than so many times their spread.
+    #: The model is trusted no farther from the best nodes than so many times their spread.
     trust: float = 3.0
     #: Once the best nodes predict each other to this many nats, more turns go to optimism.
     known: float = 0.05
@@ -118,6 +118,9 @@ class Tuning(NamedTuple):
     near: float = 6.0
     spare: float = 1.3
     freedom: float = 0.25
+    #: A rise within this last share of the nodes counts in full at this leave-one-out error.
+    lately: float = 0.25
+    lost: float = 0.5
     #: The probability of a further mode, and its equally likely widths beside the known one's.
     unseen_chance: float = 0.3
     unseen_widths: tuple[float, ...] = (1, 1 / 2, 1 / 4, 1 / 8, 1 / 16)
