@@ -56,7 +56,8 @@ class Unseen:
         noticed = self._noticed(self._U, self._U.square().sum(-1) / 2).flatten(0, 1).to(self._U)
         # A narrow mode may be the higher one, so it counts for more than its volume.
         weights = self._widths.unsqueeze(-1) ** (self._U.shape[-1] - 1)
-        masses, chosen = (weights * self._open).flatten(), []
+        masses = (weights * self._open).flatten()
+        chosen: list[int] = []
         while len(chosen) < count and masses.any():
             chosen.append(int((masses @ noticed).argmax()))
             masses = masses * (1 - noticed[:, chosen[-1]])
