@@ -14,7 +14,7 @@ from pn_torch.measures.scores import factors_of
 _CUT = 1.5e-15
 
 #: The share of what a fitted power puts beyond the nodes that may be wrong.
-EXTRAPOLATED = 0.01
+EXTRAPOLATED = 0.1
 
 # A finite measure whose last atom has less mass than this stands for one that goes on.
 _TRUNCATED = 1e-14

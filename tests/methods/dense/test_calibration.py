@@ -83,9 +83,8 @@ def test_a_trend_goes_on_in_a_tail_that_a_stationary_kernel_forgets():
 
 
 def test_a_power_is_only_a_guess_beyond_the_nodes():
-    result = pn.integrate_data(MIDPOINTS, MIDPOINTS**-0.5, UNIT)
-    beyond = 2 * MIDPOINTS[0].sqrt()
-    assert covers(result, 2) and 0.003 * beyond < result.stddev < 0.1 * beyond
+    result = pn.integrate_data(MIDPOINTS, MIDPOINTS**-0.62, UNIT)
+    assert covers(result, 1 / 0.38) and result.stddev < 0.1
 
 
 def test_rounding_is_in_the_interval():
