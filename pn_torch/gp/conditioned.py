@@ -182,6 +182,10 @@ class ConditionedMarginal(Marginal):
         return self.process.solver.undetermined(self.before.basis)
 
     @property
+    def noise(self) -> Tensor:
+        return self.before.noise
+
+    @property
     def prior_variance(self) -> Tensor:
         return self.before.prior_variance
 

@@ -77,7 +77,7 @@ def test_a_family_with_any_parameters_is_fitted_and_chosen():
     posterior = fit([Smooth(), Periodic()], Data(pn.Evaluation(X), Y, 0.01 + 0 * Y), LocalAllowance)
     best = posterior.best
     assert best.family.name == "periodic"
-    assert best.family.kernel(best.theta).period_length.item() == pytest.approx(0.8, abs=1e-3)
+    assert best.family.kernel(best.theta[:1]).period_length.item() == pytest.approx(0.8, abs=1e-3)
     beyond = torch.tensor([[4.2]]).double()
     assert posterior.predict(beyond).mean().item() == pytest.approx(math.e, abs=0.02)
 

@@ -2,6 +2,7 @@
 variance. ``.ci/mutations.toml`` removes the terms one by one, and expects a test here to fail."""
 
 import math
+import statistics
 
 import pytest
 import torch
@@ -47,7 +48,7 @@ def test_error_coverage_and_width_on_unseen_integrands():
         lower, upper = band.interval()
         bands.append(((lower <= values) & (values <= upper)).double().mean().item())
         band_widths.append(((upper - lower).mean() / 2 / (band.mean - values).abs().mean()).item())
-    assert sum(covered) >= 21 and typical(gains) > 5 and typical(widths) < 10
+    assert sum(covered) >= 21 and typical(gains) > 5 and statistics.median(widths) < 10
     assert sum(bands) / len(bands) > 0.93 and min(bands) > 0.75 and typical(band_widths) < 10
 
 
@@ -76,9 +77,9 @@ def test_a_jump_in_the_plane_may_be_anywhere_between_the_sides():
 
 
 def test_a_trend_goes_on_in_a_tail_that_a_stationary_kernel_forgets():
-    measure = pn.as_measure(stats.t(5))
-    X = measure.sample(16, seed=0, method="sobol")
-    found = quadrature(X, X.abs() + X.sin(), measure, degree=1)
+    measure = pn.as_measure(stats.lognorm(1))
+    X = measure.sample(32, seed=0, method="sobol")
+    found = quadrature(X, X.square() / (1 + X) - X.sqrt(), measure, degree=1)
     assert found.parts["tails"] > 0.05 * sum(found.parts.values())
 
 
