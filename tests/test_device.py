@@ -103,7 +103,13 @@ def expectation(t):
 
 
 def default_inference(t):
-    return everything(pn.integrate_data(*data(t), square(t)))
+    result, X = pn.integrate_data(*data(t), square(t)), square(t).sample(3, 1)
+    return *everything(result), result.predict(X).stddev, result.model.posterior(X).variance
+
+
+def adaptive_nodes(t):
+    line = pn.Uniform(t(0), t(1))
+    return [pn.integrate(lambda X: X**-0.5 + (X > 0.4), line, 12, progress=False).X]
 
 
 def lattice_path(t):
@@ -155,7 +161,7 @@ def evidence(t):
 
 QUICK = distributions, model, moved_model, outputs, lattice_model, criteria
 SLOW = embeddings, stock_model, design, default_inference, lattice_path, other_measures
-SLOW += levels, pde, evidence, expectation
+SLOW += adaptive_nodes, levels, pde, evidence, expectation
 
 
 @pytest.fixture(params=["cuda", "simulated"])
