@@ -35,7 +35,7 @@ def growth(z: Tensor, y: Tensor) -> float:
     order = z.argsort(descending=True)
     last = order[0]
     inner = order[z[order] < z[last] - 0.3][:3]
-    if not len(inner) or not size[last] * tail_mass(z[last]) > _MATTERS * size.median():
+    if not len(inner) or not size[last] > 0:
         return 0.0
     before = inner[size[inner].argmax()]
     rise = (size[last] / size[before].clamp_min(1e-300)).log()
@@ -46,13 +46,16 @@ def within_reach(measure: Measure, nodes: Tensor, y: Tensor, X: Tensor) -> Tenso
     """A mask of the ``t x d`` points ``X`` that may follow the ``n`` values ``y`` at ``nodes``."""
     chart = scored(measure)
     seen, Z = chart.standardize(nodes), chart.standardize(X)
+    sizes = (y - y.median()).abs()
     gaussian = [isinstance(f, Gaussian) for f in factors_of(chart) for _ in range(f.dim)]
     allowed = torch.ones_like(X[:, 0], dtype=torch.bool)
     for i in normal_inputs(chart).nonzero()[:, 0].tolist():
         for side in (-1, 1):
             outermost = (side * seen[:, i]).max().item()
             limit = min(max(outermost + _STEP, _LEAST), max(_USUAL, outermost))
-            if growth(side * seen[:, i], y) > (_GAUSSIAN_POWER if gaussian[i] else _POWER):
+            beyond = sizes[(side * seen[:, i]).argmax()] * tail_mass(y.new_tensor(outermost))
+            grows = growth(side * seen[:, i], y) > (_GAUSSIAN_POWER if gaussian[i] else _POWER)
+            if grows and beyond > _MATTERS * sizes.median():
                 limit = min(max(limit, _LEAP * outermost), LARGEST_SCORE - 0.5)
             allowed &= side * Z[:, i] <= limit
     further = chart.unstandardize(torch.where(normal_inputs(chart), Z + Z.sign(), Z))

@@ -15,7 +15,7 @@ from pn_torch.measures.scores import factors_of, scored
 from pn_torch.methods.dense.families.additive import Additive
 from pn_torch.methods.dense.families.base import Chart, Setting, Stationary
 from pn_torch.methods.dense.families.breaks import Broken, find_breaks
-from pn_torch.methods.dense.families.growth import Growth
+from pn_torch.methods.dense.families.growth import Growth, largest_powers
 from pn_torch.methods.dense.families.local import Local
 from pn_torch.methods.dense.families.nugget import Nugget
 from pn_torch.methods.dense.families.sides import Jump, TwoSided
@@ -115,7 +115,7 @@ def families(charts: Charts, setting: Setting, Y: Tensor, sums: bool) -> list[St
     scores = usable(charts.scores if d == 1 or _has_pole(X, Y) else charts.tails)
     if scores.label and scores.normal.any() and d <= _FEATURE_DIM:
         # Beyond the nodes an RBF kernel returns to 0 too soon.
-        found += ladder(Growth, scores, nus=_SMOOTHNESS[1:-1])
+        found += ladder(Growth, scores, nus=_SMOOTHNESS[1:-1], limits=largest_powers(scores(X), Y))
     for log in warps if d > 1 and len(main.space.blocks()) == d else ():
         found += ladder(Additive, main, log)
     for log in warps if sums and d <= _LOCAL_DIM else ():

@@ -10,7 +10,7 @@ trapezoidal rule gives to rounding.
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,12 +25,16 @@ from pn_torch.measures import Empirical, Gaussian, Measure, NoExactRule
 from pn_torch.measures.composite import product
 from pn_torch.measures.scores import factors_of, tail_mass
 from pn_torch.methods.dense.families.base import Stationary, shared_and_own
+from pn_torch.methods.dense.reach import growth
 
 # The prior standard deviation, in one dimension, of -log(1 - power). It falls as 1 / sqrt(d).
 _WIDTH = 1.0
 
 # A power stays between -1.7 and 0.98.
 _LEAST, _MOST = -1.0, 4.0
+
+# Past this score, a power may exceed that of the last values by so much.
+_FAR_OUT, _LEEWAY = 3.0, 0.15
 
 # The variance of a multiple of the envelope itself, which makes a pure power the simplest case.
 _LEVEL = 100.0
@@ -109,8 +113,28 @@ def _tilted(measure: Measure, powers: Tensor) -> tuple[Measure, Tensor]:
     return product(parts), mass
 
 
+def largest_powers(Z: Tensor, Y: Tensor) -> Tensor:
+    """``2 x d`` limits on the powers, for ``n x k`` values at ``n x d`` scores.
+
+    On a line, values that have levelled off far out rule out a pole, however well a large power
+    would suit the rest of them.
+    """
+    limits = Z.new_ones(2, Z.shape[-1])
+    for end, z in enumerate([-Z[:, 0], Z[:, 0]] if Z.shape[-1] == 1 else []):
+        if z.max() > _FAR_OUT:
+            limits[end] = max(0.0, *(growth(z, y) for y in Y.mT)) + _LEEWAY
+    return limits
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Growth(Stationary):
-    """The extra parameters are -log(1 - power), for the ``d`` lower ends and the ``d`` upper."""
+    """The extra parameters are -log(1 - power), for the ``d`` lower ends and the ``d`` upper.
+
+    Attributes:
+        limits: The largest powers, which broadcast to ``2 x d``.
+    """
+
+    limits: Tensor | None = None
 
     label = "with growth"
     is_local = True
@@ -128,7 +152,8 @@ class Growth(Stationary):
 
     def powers(self, extra: Tensor) -> Tensor:
         """``2 x d``."""
-        return -(-extra.view(2, -1).clamp(_LEAST, _MOST)).expm1() * self.chart.normal
+        powers = -(-extra.view(2, -1).clamp(_LEAST, _MOST)).expm1() * self.chart.normal
+        return powers if self.limits is None else powers.minimum(self.limits)
 
     def shaped(self, kernel: Kernel, extra: Tensor) -> Kernel:
         return GrowthKernel(kernel, self.powers(extra))
