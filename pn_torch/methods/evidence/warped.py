@@ -20,7 +20,8 @@ from pn_torch.models.base import ProcessModel
 from pn_torch.models.functional_gp import FunctionalGP
 from pn_torch.tensors import ArrayLike, as_points, as_tensor, as_variances, join
 
-_PARTICLES, _CHUNK = 2**15, 2048
+# A sum has the more points the fewer nodes there are: at most this many of both multiplied.
+_WORK, _LEAST, _MOST, _CHUNK = 2**24, 2**15, 2**17, 2048
 
 
 class Tangent(NamedTuple):
@@ -104,7 +105,8 @@ class WarpedGP(ProcessModel):
             logs, slopes, instead = summands(X)
             return torch.stack([instead, logs + slopes.abs().log()], dim=-1)
 
-        particles = concentrate(measure, sizes, _PARTICLES, seed, self.best_nodes())
+        size = min(max(_WORK >> (len(self.train_X) - 1).bit_length(), _LEAST), _MOST)
+        particles = concentrate(measure, sizes, size, seed, self.best_nodes())
         logs, slopes, instead = summands(particles.X)
         terms = logs + particles.log_weights
         value, shares = terms.logsumexp(0), terms.softmax(0)
