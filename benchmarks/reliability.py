@@ -1,7 +1,7 @@
 """Problems of structural reliability from the literature: the probability that g(X) < 0.
 
-Tune on ``development()`` and report on ``held_out()``. The formulas and the input laws are those
-of the papers named. The probabilities are computed here, by importance sampling of the formula
+Tune on ``development()`` and report on ``held_out()``. The comments name the papers to which each
+is usually credited. The probabilities are computed here, by importance sampling of the formula
 itself, and stored in ``reliability.json``: run ``python benchmarks/reliability.py`` to do it again.
 """
 

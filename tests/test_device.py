@@ -159,9 +159,18 @@ def evidence(t):
     return [pn.log_evidence(lambda X: -4 * X**2, prior, budget=10, progress=False).mean]
 
 
+def quantities(t):
+    Q, measure = pn.quantities, pn.Gaussian(t([0, 0]), t([1, 1]))
+    X = measure.sample(10, 0, "sobol")
+    result = pn.integrate_data(X, X.sum(-1), measure)
+    asked = [Q.StdDev(), Q.Quantile(0.9), Q.Probability(above=5), Q.SobolIndices()]
+    found = result.estimate(asked)
+    return found.mean, *found.interval(), pn.qQuantityRisk(result, asked[1])(X[:1] + 1).sign()
+
+
 QUICK = distributions, model, moved_model, outputs, lattice_model, criteria
 SLOW = embeddings, stock_model, design, default_inference, lattice_path, other_measures
-SLOW += adaptive_nodes, levels, pde, evidence, expectation
+SLOW += adaptive_nodes, levels, pde, evidence, expectation, quantities
 
 
 @pytest.fixture(params=["cuda", "simulated"])

@@ -24,8 +24,11 @@ from pn_torch.quantities.inputs import Inputs
 from pn_torch.quantities.output import FULL, Effort, Output, Sample
 from pn_torch.tensors import EPS, TINY
 
-# The draws of the function.
-_PATHS = 256
+# The draws of the function, and the share of one quantity's points at which they are exact.
+_PATHS, _EXACT = 256, 0.6
+
+# Up to this heaviness, points of equal weight reach far enough into a tail.
+_LIGHT = 0.1
 
 _UNBOUNDED = {
     -1: "The values do not bound the mean of {}, so they bound no other quantity of it.",
@@ -122,6 +125,11 @@ class Quantity:
     def plan(self, output: Output) -> Plan:
         """How to estimate it. A subclass may know better points than the shared ones."""
         sample, drawn = output.sample if self.moments else output.central, output.drawn
+        on_line = not sample.sampled and output.inputs.finite is None
+        if on_line and not (self.moments and output.heaviness > _LIGHT):
+            # Gauss rules would neither resolve a step in ``of`` nor report their error.
+            rule = output.inputs.even(output.effort.size)
+            sample = Sample(*rule, output.mean(rule.points))
 
         def of(values: Tensor, weights: Tensor = drawn.weights) -> Tensor:
             found = self.of(values, weights / weights.sum())
@@ -266,9 +274,8 @@ def _draws(quantities: Sequence[Quantity], output: Output, moments: int) -> list
     for belief in dict.fromkeys(plan.output for plan in plans) if moments >= 0 else ():
         samples = {id(s): s for plan in plans if plan.output is belief for s in plan.samples}
         X = output.inputs.points(torch.cat([sample.points for sample in samples.values()]))
-        values = belief.posterior.paths(X, _PATHS, output.index, output.effort.drawn * 3 // 5)[
-            ..., 0
-        ]
+        exact = int(_EXACT * output.effort.drawn)
+        values = belief.posterior.paths(X, _PATHS, output.index, exact)[..., 0]
         paths.update(zip(samples, values.split([len(s.points) for s in samples.values()], -1)))
     draws = []
     for quantity, plan in zip(quantities, plans):
@@ -290,7 +297,7 @@ def _changes(plan: Plan, paths: list[Tensor]) -> Tensor:
     output, means = plan.output, [sample.values for sample in plan.samples]
     factors = plan.center.new_tensor(stretches(_PATHS, len(output.X) - output.inputs.dim))[:, None]
     if not plan.steep:
-        return factors * (plan.of(*paths) - plan.of(*means))
+        return factors * (plan.of(*map(output.tempered, paths, means)) - plan.of(*means))
     latent = (output.latent(mean).lerp(output.latent(y), factors) for mean, y in zip(means, paths))
     return plan.of(*map(output.from_latent, latent)) - plan.of(*means)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 
 import torch
 from scipy.special import ndtri
@@ -11,10 +12,10 @@ from torch import Tensor
 from torch.special import ndtr
 
 from pn_torch.quantities.base import Plan, Quantity, Target
-from pn_torch.quantities.expansion import Expansion
-from pn_torch.quantities.output import Output, Sample, frame_of
-from pn_torch.quantities.rare import DOUBT, Proposal, toward
-from pn_torch.tensors import EPS, TINY, as_tensor
+from pn_torch.quantities.output import Output, Sample
+from pn_torch.quantities.rare import DOUBT, toward
+from pn_torch.quantities.screen import Screen
+from pn_torch.tensors import TINY, as_tensor
 
 # An event with less probability than this gets points of its own.
 _RARE = 0.02
@@ -22,17 +23,9 @@ _RARE = 0.02
 # Such an event gets this many times the usual number of points.
 _AIMED = 4
 
-# A center this near the origin only gives a direction.
-_NUDGE = 1e-9
-
-# A screened point is safely on one side beyond this many of the expansion's typical errors.
-_SAFE = 3.5
-
-# That band is never narrower than this, in standard deviations, or rounding would rule it.
-_NARROWEST = 1e-4
-
-# A point with less than this share of the usual weight does not move a level.
-_NEGLIGIBLE = 0.05
+# Among the points at which the function is drawn, the nearest so many count as one distance, and
+# these weights go to the sample's own density: before the doubt is known, and after.
+_NEAREST, _EVEN_BEFORE, _EVEN_AFTER = 16, 4.0, 0.2
 
 # On a draw of the function, a quantile is the mean of about so many points on either side.
 _SMOOTHED = 6
@@ -66,14 +59,13 @@ class Level(Quantity):
         """Points that give the quantity of the posterior mean closely."""
         if output.inputs.finite is not None:
             return output.sample
-        base = output.central
-        rare = base.weights @ (self.depth(output, base) > 0).double() < _RARE
+        base, depth = output.central, partial(self.depth, output)
+        rare = base.weights @ (depth(base) > 0).double() < _RARE
         if rare or self.weighs_values or output.heaviness == 1:
-            size = _AIMED * output.budget
-            return toward(output, lambda sample: self.depth(output, sample), size)
-        if (screen := output.shared.get(_Screen)) is None:
-            screen = output.shared[_Screen] = _Screen(output)
-        return screen.sample(self)
+            return toward(output, depth, _AIMED * output.budget)
+        if (screen := output.shared.get(Screen)) is None:
+            screen = output.shared[Screen] = Screen(output)
+        return screen.sample(depth)
 
     def focus(self, output: Output, sample: Sample) -> tuple[Sample, Tensor]:
         """The few points whose side is most in doubt, and their depths in standard deviations."""
@@ -82,14 +74,14 @@ class Level(Quantity):
         # Each tenfold distance from the level gets as many points, whatever the doubt may be.
         nearer = torch.empty_like(depth).scatter(0, order, sample.weights[order].cumsum(0))
         even = 1 / (len(depth) * sample.weights.clamp_min(TINY))
-        importance = 1 / (nearer + 16 * sample.weights[order[:16]].mean()) + 4 * even
+        importance = 1 / (nearer + sample.weights[order[:_NEAREST]].sum()) + _EVEN_BEFORE * even
         some = sample._replace(values=torch.stack([sample.values, depth], -1))
         some = some.thinned(importance, 2 * output.effort.drawn)
         (values, stddev), depth = output.predict(some.points), some.values[:, 1]
         scores = depth / stddev
         doubt = ndtr((scores if self.weighs_values else -scores.abs()) / DOUBT)
         doubt = doubt / (doubt @ some.weights).clamp_min(TINY)
-        doubt = doubt + 0.2 / (len(doubt) * some.weights)
+        doubt = doubt + _EVEN_AFTER / (len(doubt) * some.weights)
         some = some._replace(values=torch.stack([values, scores], -1))
         some = some.thinned(doubt, output.effort.drawn * 2 // 3)
         values, scores = some.values.unbind(-1)
@@ -119,67 +111,6 @@ class Level(Quantity):
         if self.weighs_values:
             return Target(output, drawn.points, (drawn.weights * ndtr(scores)).unsqueeze(0))
         return Target(output, drawn.points, drawn.weights, scores.abs())
-
-
-class _Screen:
-    """Very many points that the expansion values, and the posterior mean only near a level."""
-
-    def __init__(self, output: Output) -> None:
-        self.output, base = output, output.central
-        latent = output.latent(base.values)
-        self.origin, self.unit = frame_of(latent, base.weights)
-        self.expansion = (
-            Expansion(output.polynomials, base.rule, (latent - self.origin) / self.unit)
-            if output.sign or base is not output.sample
-            else output.expansion
-        )
-        self.points = base._replace(values=base.values[:0])
-        self.exact = latent.new_full((max(output.effort.screened, output.budget),), math.nan)
-        # Sobol points are evenest in their first coordinate, which is turned along the trend.
-        center = Proposal(
-            output.nodes.new_zeros(1, output.inputs.standard.unit_dim), latent[:1] ** 0
-        )
-        scores, pilot = center.draw(output.inputs, 1024, 0.0, 1)
-        trend = (self.expansion(pilot.points) @ scores).unsqueeze(0)
-        self.proposal = center._replace(centers=_NUDGE * torch.nn.functional.normalize(trend))
-
-    def sample(self, quantity: Level) -> Sample:
-        output, base = self.output, self.output.central
-        distance = quantity.depth(output, base).abs() / self.unit
-        near = distance.topk(max(len(distance) // 16, 1), largest=False).indices
-        weights = base.weights[near] / base.weights[near].sum().clamp_min(TINY)
-        width = _SAFE * (self.expansion.residual[near].square() @ weights).sqrt()
-        # Elsewhere the errors may be larger, so the width takes in all that could cross the level.
-        errors = self.expansion.residual.abs()
-        crossing = (errors > distance) & (base.weights > _NEGLIGIBLE / len(errors))
-        width = width.maximum((errors * crossing).max()) + _NARROWEST
-        share = float(base.weights @ (distance <= width).double()) + EPS
-        budget = output.budget
-        size = min(2 ** int(math.log2(budget / min(share, 1))), output.effort.screened)
-        sample = self._guessed(budget if output.inputs.standard.has_draws else size)
-        distance = quantity.depth(output, sample).abs() / self.unit
-        count = len(distance) if len(distance) <= budget else int((distance <= width).sum())
-        rows = distance.topk(min(max(count, 64), 2 * budget), largest=False).indices
-        found = self._with_exact(sample, rows)
-        errors = (output.latent(found.values[rows]) - output.latent(sample.values[rows])).abs()
-        if len(rows) == len(distance) or errors.quantile(0.95) <= self.unit * width:
-            return found
-        # The expansion is worse than it seemed, so none of its values stay.
-        return self._with_exact(self._guessed(budget), torch.arange(budget, device=rows.device))
-
-    def _with_exact(self, sample: Sample, rows: Tensor) -> Sample:
-        """``sample`` with the posterior mean's own values in ``rows``."""
-        new = rows[self.exact[rows].isnan()]
-        self.exact[new] = self.output.mean(sample.points[new])
-        return sample._replace(values=sample.values.index_copy(0, rows, self.exact[rows]))
-
-    def _guessed(self, size: int) -> Sample:
-        """The first ``size`` points, with the expansion's values."""
-        if len(self.points.values) < size:
-            rule = self.proposal.draw(self.output.inputs, size, 0.0, 0)[1]
-            latent = self.origin + self.unit * self.expansion(rule.points)
-            self.points = Sample(*rule, self.output.from_latent(latent))
-        return Sample(*self.points.rule.first(size), self.points.values[:size])
 
 
 def _number(value: float, name: str) -> float:

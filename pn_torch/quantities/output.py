@@ -148,6 +148,17 @@ class Output:
             self.sign * (self.sign * latent).clamp_max(_LARGEST_LOG).exp() if self.sign else latent
         )
 
+    def tempered(self, draws: Tensor, mean: Tensor) -> Tensor:
+        """``draws`` around the ``mean``, which rise with their logarithm's error beyond one nat.
+
+        Where an output is negligible its logarithm may be in doubt by many nats. The exponential
+        of that would rule every moment, though the integral counts it to first order only.
+        """
+        if not self.sign:
+            return draws
+        error = (draws / mean).log()
+        return torch.where(error > 1, math.e * error * mean, draws)
+
     def predict(self, Z: Tensor) -> tuple[Tensor, Tensor]:
         """The best guess, and the standard deviation of its :meth:`latent`."""
         band = self.posterior.predict(self.inputs.points(Z))

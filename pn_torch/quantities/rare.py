@@ -32,6 +32,9 @@ _CENTERS, _MERGED, _STEPS = 10, 1.2, 8
 # The share of the wide normal, during the search and after it.
 _WATCHING, _LEFT_WATCHING = 0.4, 0.15
 
+# In D scores it is 1 + this / D^0.6 wide.
+_WIDER = 2.4
+
 #: A point is in doubt within about this many of its standard deviations from the level.
 DOUBT = 1.5
 
@@ -42,12 +45,18 @@ class Proposal(NamedTuple):
     centers: Tensor
     shares: Tensor
 
+    @classmethod
+    def centered(cls, inputs: Inputs) -> Proposal:
+        """The measure itself."""
+        origin = inputs.standard.bounds.new_zeros(1, inputs.standard.unit_dim)
+        return cls(origin, origin.new_ones(1))
+
     def draw(self, inputs: Inputs, size: int, watching: float, seed: int) -> tuple[Tensor, Rule]:
         """``size x D`` scores, and their coordinates with the weights that undo the proposal."""
         dim = self.centers.shape[-1]
         centers = torch.cat([self.centers, 0 * self.centers[:1]])
         shares = torch.cat([self.shares * (1 - watching), self.shares.new_tensor([watching])])
-        widths = shares.new_tensor([1.0] * len(self.shares) + [1 + 2.4 / dim**0.6])
+        widths = shares.new_tensor([1.0] * len(self.shares) + [1 + _WIDER / dim**0.6])
         U = inputs.sobol(size, dim + 1, seed)
         chosen, normal = choose(shares, U[:, 0]), torch.special.ndtri(U[:, 1:])
         # An event changes fastest towards its center, so the evenest coordinate is mirrored there.
@@ -70,8 +79,7 @@ def toward(output: Output, depth: Callable[[Sample], Tensor], size: int) -> Samp
         depth: Maps a sample to how far each point lies inside the event, in latent units.
         size: The number of points. Their weights sum to 1 only on average.
     """
-    origin = output.nodes.new_zeros(1, output.inputs.standard.unit_dim)
-    proposal, reached = Proposal(origin, origin.new_ones(1)), 0
+    proposal, reached = Proposal.centered(output.inputs), 0
     for step in range(_PASSES):
         scores, rule = proposal.draw(output.inputs, _POINTS, _WATCHING, step + 1)
         values, stddev = output.predict(rule.points)
@@ -100,7 +108,7 @@ def _fitted(scores: Tensor, weights: Tensor) -> Proposal:
         own = (shares.log() - torch.cdist(scores, centers).square() / 2).softmax(-1)
         own = own * weights.unsqueeze(-1)
         centers = own.mT @ scores / own.sum(0).clamp_min(TINY).unsqueeze(-1)
-        # Rounding in many inputs keeps centers apart by about the error of their means.
+        # In many inputs, the error of their means alone keeps centers apart.
         noise = scores.shape[-1] * own.square().sum(0) / own.sum(0).square().clamp_min(TINY)
         near = torch.cdist(centers, centers).square() < _MERGED**2 + noise.minimum(noise[:, None])
         own = torch.zeros_like(own).index_add_(1, near.byte().argmax(0), own)

@@ -10,6 +10,7 @@ import torch
 from scipy import stats
 
 import pn_torch as pn
+from pn_torch.inference.posterior import Error, Pointwise, Posterior
 from pn_torch.inference.rules import Rule
 from pn_torch.quantities.expansion import Expansion, Polynomials
 from pn_torch.quantities.inputs import Inputs, thinned
@@ -120,6 +121,21 @@ def test_a_quantile_on_the_thin_side_of_a_skewed_output():
     check(result.estimate(Q.Quantile(0.05)), [stats.lognorm(0.3 * 8**0.5).ppf(0.05)], 5e-4)
 
 
+def test_doubt_about_a_logarithm_does_not_blow_up_the_spread():
+    class Negligible(Posterior):
+        """f = x, except below 0.1, where it is 1e-6 give or take 8 nats."""
+
+        dim, size, signed = 1, 1, torch.tensor([True])
+
+        def at(self, X):
+            mean = torch.where(X.mT < 0.1, 1e-6, X.mT)
+            return Pointwise(mean, [Error(mean * torch.where(X.mT < 0.1, 8, 1e-6))])
+
+    X = torch.linspace(0.1, 0.9, 9, dtype=torch.float64)
+    result = replace(pn.integrate_data(X, X, pn.Uniform(0, 1)), posterior=Negligible())
+    check(result.estimate(Q.StdDev()), [(0.333 - 0.495**2) ** 0.5], 1e-3)
+
+
 def test_values_of_one_sign_do_not_rule_out_the_other():
     X = torch.linspace(-2, 1.5, 8, dtype=torch.float64)
     result = pn.integrate_data(X, (-2 * X).exp() - 0.01, pn.Gaussian(0, 1))
@@ -192,6 +208,14 @@ def test_a_quantity_of_ones_own(plane):
     check(plane.estimate(Moments()), [26, stats.foldnorm(0.2, scale=5).mean()], [3e-2, 5e-3])
     with pytest.raises(ValueError, match="must reduce the last dimension"):
         plane.estimate(Wrong())
+
+
+def test_a_step_in_ones_own_quantity_on_a_line():
+    class Share(Q.Quantity):
+        def of(self, values, weights):
+            return (values > 0.37).double() @ weights
+
+    check(fitted(lambda X: X, pn.Uniform(0, 1), 8).estimate(Share()), [0.63], 3e-4)
 
 
 def test_mistakes_are_named(plane):
