@@ -1,6 +1,7 @@
 """The accuracy and honesty of ``solve_pde``, and what designed nodes gain.
 
-Run ``python -m benchmarks.pde [suite] [nodes] [convergence] [speed]``; by default all four.
+Run ``python -m benchmarks.pde [suite] [nodes] [convergence] [generated] [added] [speed]``; by
+default all six.
 """
 
 import argparse
@@ -12,7 +13,8 @@ import torch
 from gpytorch.kernels import RBFKernel, RBFKernelGrad
 
 import pn_torch as pn
-from benchmarks.pde_problems import HARD, PROBLEMS, SMOOTH
+from benchmarks.pde_generator import KINDS, generate
+from benchmarks.pde_problems import HARD, LOCAL, PROBLEMS, SMOOTH
 from pn_torch.embeddings import covariance
 
 SIZES = {1: (24, 2), 2: (100, 40), 3: (216, 150)}
@@ -24,19 +26,60 @@ def truth(name):
     return X, PROBLEMS[name].solution(X)
 
 
-@cache
 @torch.no_grad()
-def score(name, nodes, seed, size=None):
+def measured(model, X, exact):
     """The largest error, the RMS error and half-width over the solution's spread, the coverage."""
-    problem, (X, exact), start = PROBLEMS[name], truth(name), time.process_time()
-    size = size or SIZES[problem.domain.dim]
-    model = pn.solve_pde(*problem.arguments, *size, nodes=nodes, seed=seed)
-    seconds, belief = time.process_time() - start, model.posterior_of(pn.Evaluation(X))
-    error, width = (belief.mean - exact).abs(), 1.96 * belief.stddev
+    belief = model.predict(X)
+    error, width = (belief.mean[:, 0] - exact).abs(), 1.96 * belief.stddev[:, 0]
     relative = (
         values.square().mean().sqrt().item() / exact.std().item() for values in (error, width)
     )
-    return error.max().item(), *relative, (error <= width).double().mean().item(), seconds
+    return error.max().item(), *relative, (error <= width).double().mean().item()
+
+
+@cache
+def score(name, nodes, seed, size=None):
+    """What :func:`measured` gives, and the seconds."""
+    problem, start = PROBLEMS[name], time.process_time()
+    size = size or SIZES[problem.domain.dim]
+    model = pn.solve_pde(*problem.arguments, *size, nodes=nodes, seed=seed)
+    seconds = time.process_time() - start
+    return *measured(model, *truth(name)), seconds
+
+
+def generated(seed, indices=range(60), kinds=KINDS):
+    """Seed 0 was used in development. The docs report seed 1."""
+    print(f"{'':40} max error  rel. RMS  rel. band  covered")
+    rows = []
+    for index in indices:
+        name, problem, options = generate(seed, index, kinds)
+        try:
+            model = pn.solve_pde(*problem.arguments, **options, seed=seed)
+        except ValueError as error:
+            print(f"{index:2} {name:37} refused: {error}")
+            continue
+        X = problem.domain.sample(512, seed=12345, method="sobol")
+        rows.append(row := measured(model, X, problem.solution(X)))
+        print(f"{index:2} {name:37}", "{:9.1e} {:9.1e} {:10.1e} {:8.1%}".format(*row), flush=True)
+    _, errors, widths, covered = zip(*rows)
+    print(
+        f"{len(indices) - len(rows)} of {len(indices)} refused; coverage {min(covered):.1%} at "
+        f"least and {statistics.mean(covered):.1%} on average; median band over error "
+        f"{statistics.median(w / e for w, e in zip(widths, errors)):.0f}"
+    )
+
+
+def added(seed, names=LOCAL):
+    print(f"{'rel. RMS':22} nodes     fixed     added  ratio  covered")
+    for name in names:
+        problem, X = LOCAL[name], LOCAL[name].domain.sample(1024, seed=12345, method="sobol")
+        first, most = {1: (24, 64), 2: (60, 240)}[problem.domain.dim]
+        grown = pn.solve_pde(*problem.arguments, first, rtol=0, max_nodes=most, seed=seed)
+        # The fixed nodes are shared between the inside and the sides as the default does.
+        sides = len(grown.boundary) if problem.domain.dim == 1 else 4 * round(most**0.5 - 2)
+        fixed = pn.solve_pde(*problem.arguments, most - sides, sides, seed=seed)
+        a, b = (measured(model, X, problem.solution(X)) for model in (fixed, grown))
+        print(f"{name:22} {most:5} {a[1]:9.1e} {b[1]:9.1e} {a[1] / b[1]:6.0f} {b[3]:8.1%}")
 
 
 def suite(seed):
@@ -86,7 +129,7 @@ def speed(seed):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (suite, nodes, convergence, speed)}
+    parts = {part.__name__: part for part in (suite, nodes, convergence, generated, added, speed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="part", help=f"any of {list(parts)}")
     parser.add_argument("--seed", type=int, default=0)

@@ -209,3 +209,26 @@ HARD = {
 }
 
 PROBLEMS = SMOOTH | HARD
+
+
+def peak(width, *centre):
+    return lambda *x: (-sum((a - b) ** 2 for a, b in zip(x, centre)) / width**2).exp()
+
+
+#: Layers and local sources, for added nodes.
+LOCAL = {
+    "1-D layer": manufactured(lambda x: (300 * (x - 1)).exp(), POISSON + 300 * dx, LINE),
+    "1-D reaction layers": manufactured(
+        lambda x: 1 - (-150 * x).exp() - (150 * (x - 1)).exp(), POISSON + 150**2 * Identity(), LINE
+    ),
+    "1-D front": manufactured(lambda x: (40 * (x - 0.6)).tanh(), domain=LINE),
+    "1-D local source": manufactured(lambda x: (1e-3 + (x - 0.3) ** 2).sqrt(), domain=LINE),
+    "1-D step": HARD["1-D step"],
+    "layer": manufactured(
+        lambda x, y: (1 - (60 * (x - 1)).exp()) * (pi * y).sin(), POISSON + 60 * dx
+    ),
+    "front": manufactured(lambda x, y: (20 * (x + 0.6 * y - 0.7)).tanh()),
+    "peak": manufactured(peak(0.08, 0.35, 0.6)),
+    "local source": source(peak(0.07, 0.7, 0.4)),
+    "nearby pole": HARD["nearby pole"],
+}

@@ -56,6 +56,7 @@ class Operator:
 
     Args:
         expand: Maps ``n x d`` points to the coefficient of each multi-index there.
+        compositions: Each pair of an outer and an inner operator that went into this one.
 
     Example:
         >>> dx = pn.operators.Partial(0)
@@ -66,8 +67,19 @@ class Operator:
 
     __array_ufunc__ = None  # so that an array times an operator reaches __rmul__
 
-    def __init__(self, expand: Callable[[Tensor], Expansion]) -> None:
-        self.expand = expand
+    def __init__(
+        self,
+        expand: Callable[[Tensor], Expansion],
+        compositions: tuple[tuple[Operator, Operator], ...] = (),
+    ) -> None:
+        self.expand, self.compositions = expand, compositions
+
+    def slopes(self, X: Tensor, order: Order) -> list[Tensor]:
+        """The derivative ``order`` of each coefficient at ``n x d`` points, without a graph."""
+        with torch.enable_grad():
+            points = X.detach().requires_grad_(any(order))
+            pairs = [(c, _differentiated(c, points, order)) for c in self.expand(points).values()]
+        return [(0 * c if slope is None else slope).detach() for c, slope in pairs]
 
     def at(self, X: ArrayLike, output: ArrayLike = None) -> Functional:
         """The operator's result at each of ``[batch] x n x d`` points, as a functional.
@@ -92,7 +104,7 @@ class Operator:
     def __add__(self, other: Operator) -> Operator:
         if not isinstance(other, Operator):
             raise TypeError("Only operators add to operators. For u -> c u, use c * Identity().")
-        return Operator(partial(_sum, self, other))
+        return Operator(partial(_sum, self, other), self.compositions + other.compositions)
 
     def __radd__(self, other: Any) -> Operator:
         return self if isinstance(other, int) and other == 0 else self + other  # for sum()
@@ -100,7 +112,7 @@ class Operator:
     def __mul__(self, coefficient: Field) -> Operator:
         if isinstance(coefficient, Operator):
             raise TypeError("Compose operators with A @ B. The product * takes a coefficient.")
-        return Operator(partial(_scaled, coefficient, self))
+        return Operator(partial(_scaled, coefficient, self), self.compositions)
 
     __rmul__ = __mul__
 
@@ -116,7 +128,8 @@ class Operator:
     def __matmul__(self, inner: Operator) -> Operator:
         if not isinstance(inner, Operator):
             raise TypeError("An operator composes with another. For points, use operator.at(X).")
-        return Operator(partial(_composed, self, inner))
+        compositions = (*inner.compositions, *self.compositions, (self, inner))
+        return Operator(partial(_composed, self, inner), compositions)
 
     __call__ = __matmul__
 

@@ -156,6 +156,29 @@ def test_the_band_is_widened_where_the_likelihood_is_too_sure():
     assert score(model, kink)[1] < 0.9
 
 
+def test_rivals_reveal_the_corners_that_a_grid_misses():
+    def exact(X):
+        k = pi * torch.arange(1, 200, 2).double()
+        x, y = X[:, :1], X[:, 1:]
+        ends = ((-k * y).exp() + (k * (y - 1)).exp()) / (1 + (-k).exp())
+        return (4 / k**3 * (k * x).sin() * (1 - ends)).sum(-1)
+
+    model = pn.solve_pde(POISSON, 1, SQUARE, pn.Dirichlet(0), 100, 40, nodes="grid")
+    assert score(model, exact)[1] >= 0.95
+
+
+def test_the_band_holds_for_a_source_that_is_singular_at_an_end():
+    model = pn.solve_pde(dx @ dx, lambda x: 0.75 / x.sqrt(), LINE, pn.Dirichlet([0, 1]), 24)
+    error, covered, width = score(model, lambda X: X[:, 0] ** 1.5, PROBES[:, :1])
+    assert covered >= 0.95 and width < 30 * error
+
+
+def test_the_band_is_never_narrower_than_the_kernels_own(solved):
+    own = copy.deepcopy(solved)
+    own.covar_module.outputscale = own.covar_module.outputscale / own.inflation**2 * 0.9
+    assert (solved.predict(PROBES).stddev / own.predict(PROBES).stddev).quantile(0.1) > 1
+
+
 def test_the_jackknife_is_that_of_leaving_nodes_out():
     ticks = torch.tensor([0.2, 0.5, 0.8], dtype=torch.float64)
     edge, grid = pn.boundary_of(SQUARE).sample(12, 0, "sobol"), torch.cartesian_prod(ticks, ticks)
@@ -215,6 +238,12 @@ def test_a_wave_needs_an_initial_velocity():
     conditions = [pn.Initial(u, time=0), pn.Initial(velocity, time=0, order=1), pn.Dirichlet(u)]
     model = pn.solve_pde(dx @ dx - 4 * dy @ dy, 0, SQUARE, conditions, 64, nodes="sobol")
     assert score(model, u)[0] < 1e-5 and (model.boundary[:, 0] < 1).all()
+
+
+def test_a_flux_at_the_lower_end():
+    ends = [pn.Neumann(1, on=(0, "lower")), pn.Dirichlet(0)]
+    model = pn.solve_pde(POISSON, 2, LINE, ends, 8, nodes="grid")
+    assert model.predict([0.0]).mean.item() == pytest.approx(2)  # 2 - x - x^2
 
 
 def test_a_cantilever():

@@ -19,14 +19,20 @@ from pn_torch.gp.conditioned import ConditionedMarginal
 from pn_torch.inference.candidate import Candidate
 from pn_torch.inference.family import Family
 from pn_torch.inference.posterior import Error, Fitted
+from pn_torch.methods.pde.residual import Residual
 from pn_torch.methods.pde.tuning import TUNING
-from pn_torch.tensors import TINY
+from pn_torch.tensors import EPS, TINY
 
 
 def influence(candidate: Candidate, marginal: ConditionedMarginal) -> Tensor:
     """``[batch] x t x N`` squared weights on the rows, each with a limited leverage."""
     most = TUNING.leverage * marginal.model_variance.unsqueeze(-1) / candidate.left_out.variances
-    return marginal.weights.square().minimum(most)
+    squares = marginal.weights.square().minimum(most)
+    data: Any = candidate.hypothesis.data
+    if data.adapted and data.functional.dim == 1:
+        # The ends of an interval are exact, and would bring back the kernel's own scale.
+        return squares * (torch.arange(len(data.Y)).to(squares) >= len(data.Y) - data.sizes[-1])
+    return squares
 
 
 class Jackknife:
@@ -63,10 +69,12 @@ class Doubt:
     Args:
         fitted: The fit.
         says: How much each other member's family counts, from 0 to 1.
+        residual: Gives the errors that a candidate's residual between the nodes causes.
     """
 
-    def __init__(self, fitted: Fitted, says: Mapping[Family, Tensor]) -> None:
+    def __init__(self, fitted: Fitted, says: Mapping[Family, Tensor], residual: Residual) -> None:
         data: Any = fitted.data
+        self.checked = residual(fitted.best)
         self.jackknife, probes = Jackknife(fitted.best), Evaluation(data.probes)
         self.rivals = [(says[rival.family], rival) for rival, _ in fitted.members[1:]]
         # A small residual may be luck, so what is typical of any good kernel counts everywhere.
@@ -74,12 +82,14 @@ class Doubt:
         own = fitted.best(probes)
         doubt = torch.stack([self.jackknife.variance(own), *doubts]).amax(0)
         share = TUNING.typical_on_grid if self.jackknife.lines else TUNING.typical
-        self.factor = (1 + TUNING.few / data.sizes[-1]) ** 2
-        self.scale = fitted.best.scale + share * self.factor * (doubt / own.model_variance).median()
+        self.factor = data.caution**2
+        doubt = share * self.factor * doubt + (TUNING.rounding * EPS * own.mean.abs().max()) ** 2
+        self.scale = fitted.best.scale * (not data.adapted) + (doubt / own.model_variance).median()
 
     def at(self, functional: Functional, best: ConditionedMarginal) -> list[Error]:
         local = self.factor * self.jackknife.variance(best) / best.model_variance.clamp_min(TINY)
         errors = [Error((self.scale + local).sqrt(), best)]
+        errors += map(Error, self.checked(functional).unbind(-1))
         # A bias that all rows share hides from a jackknife, but not from a rival.
         for say, rival in self.rivals:
             gap = (rival(functional).mean - best.mean).reshape(local.shape)

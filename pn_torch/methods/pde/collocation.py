@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from torch import Tensor
 from pn_torch.functionals import Atom, Block, Evaluation, Functional, Term
 from pn_torch.gp.repeats import first_equal
 from pn_torch.inference.data import Data
+from pn_torch.methods.pde.problem import Part
+from pn_torch.methods.pde.tuning import TUNING
 from pn_torch.tensors import EPS, map_tensors
 
 
@@ -23,10 +26,22 @@ class Collocation(Data):
     Attributes:
         bounds: A ``2 x d`` box around the nodes.
         probes: Points that fill the domain evenly.
+        kept: A mask of the rows that are here, among those that they were selected from.
+        adapted: Whether the nodes crowd where the solution is hard. A stationary kernel's scale and
+            likelihood then describe that place alone.
     """
 
     bounds: Tensor
     probes: Tensor
+    kept: Tensor | None = None
+    adapted: bool = False
+
+    @classmethod
+    def of(cls, parts: Sequence[Part], bounds: Tensor, probes: Tensor) -> Collocation:
+        """The rows of the conditions and the equation, each once."""
+        functional = Functional([block for part in parts for block in part.functional.blocks])
+        Y = torch.cat([cast(Tensor, part.values) for part in parts]).unsqueeze(-1)
+        return cls(functional, Y, bounds=bounds, probes=probes).without_repeats()
 
     @property
     def values(self) -> Tensor:
@@ -41,6 +56,11 @@ class Collocation(Data):
     def sizes(self) -> list[int]:
         """The number of rows in each block."""
         return [len(block[0].atom.X) for block in self.functional.blocks]
+
+    @property
+    def caution(self) -> float:
+        """The factor on what residuals suggest, which is itself uncertain if they are few."""
+        return 1 + TUNING.few / self.sizes[-1]
 
     @property
     def widths(self) -> Tensor:
@@ -84,6 +104,9 @@ class Collocation(Data):
         )
         return found[:, 0].detach()
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Collocation:
+        return self  # nothing in it changes, and a graph cannot be copied
+
     def detached(self) -> Collocation:
         """The same rows with no graph."""
         functional = map_tensors(self.functional, Tensor.detach)
@@ -93,7 +116,7 @@ class Collocation(Data):
         """The rows that the mask ``keep`` flags."""
         parts = zip(self.functional.blocks, keep.split(self.sizes))
         functional = Functional([_select(block, rows) for block, rows in parts if rows.any()])
-        return replace(self, functional=functional, Y=self.Y[keep])
+        return replace(self, functional=functional, Y=self.Y[keep], kept=keep)
 
     def thinned(self, size: int) -> Collocation:
         """About ``size`` rows: a fixed random share of each block, and all of a small one."""

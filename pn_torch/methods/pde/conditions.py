@@ -16,7 +16,7 @@ from pn_torch.tensors import ArrayLike, as_points
 #: ``None``, a side such as ``(0, "lower")``, a list of sides, or ``n x d`` points.
 Region: TypeAlias = Any
 
-_ENDS = ("lower", "upper")
+ENDS = ("lower", "upper")
 
 
 class Side(NamedTuple):
@@ -121,9 +121,9 @@ def _as_sides(on: Region) -> list[Side]:
     pairs: Any = [on] if any(isinstance(item, str) for item in on) else on
     if not any(isinstance(p, list | tuple | str) and isinstance(p[-1], str) for p in pairs):
         return []
-    if any(isinstance(p, str) or len(p) != 2 or p[1] not in _ENDS for p in pairs):
+    if any(isinstance(p, str) or len(p) != 2 or p[1] not in ENDS for p in pairs):
         raise ValueError(f"A side is (input, 'lower') or (input, 'upper'), but `on` is {on!r}.")
-    return [Side(index(i), _ENDS.index(end)) for i, end in pairs]
+    return [Side(index(i), ENDS.index(end)) for i, end in pairs]
 
 
 def sides_of(conditions: Sequence[Condition], dim: int) -> list[list[Side]]:

@@ -9,29 +9,39 @@ import torch
 from gpytorch.kernels import Kernel, RBFKernel
 from torch import Tensor
 
+from pn_torch.functionals import Functional
 from pn_torch.gp.means import PolynomialMean
 from pn_torch.gp.prior import Prior
 from pn_torch.inference.family import Family
 from pn_torch.inference.warps import Warp
 from pn_torch.kernels import RadialMaternKernel
 from pn_torch.kernels.matern import MATERN_POLYNOMIALS
+from pn_torch.methods.pde.check import Check
 from pn_torch.methods.pde.collocation import Collocation
 from pn_torch.methods.pde.nodes import spacing
+from pn_torch.methods.pde.stretch import Stretch
 from pn_torch.methods.pde.tuning import TUNING
 from pn_torch.models.hyperparameters import log_normal, log_scale
 
 
 class Radial(Family):
-    """A Matérn kernel, or RBF beyond the smoothest, with an unknown polynomial mean of ``degree``.
+    """A Matérn kernel, or RBF beyond the smoothest, with an unknown ``mean``.
 
     theta holds the logarithms of the ``d`` lengthscales over the widths of the box.
     """
 
-    def __init__(self, data: Collocation, nu: float, degree: int = 0) -> None:
-        self.nu = nu if nu in MATERN_POLYNOMIALS else math.inf
-        self.kind = "RBF" if math.isinf(self.nu) else f"Matérn {nu}"
-        self.name = f"{self.kind}, degree {degree}"
-        self.widths, self.mean = data.widths, PolynomialMean(degree, data.bounds)
+    def __init__(
+        self,
+        data: Collocation,
+        nu: float,
+        mean: PolynomialMean | None = None,
+        stretch: Stretch | None = None,
+    ) -> None:
+        self.nu, self.stretch = nu if nu in MATERN_POLYNOMIALS else math.inf, stretch
+        kernel = "RBF" if math.isinf(self.nu) else f"Matérn {nu}"
+        self.kind = f"stretched {kernel}" if stretch else kernel
+        self.widths, self.mean = data.widths, mean or PolynomialMean(0, data.bounds)
+        self.name = f"{self.kind}, degree {self.mean.degree}"
         self.root = torch.full_like(self.widths, TUNING.prior_width).diag()
         self.shortest = _shortest(data, self.nu)
         self.bounds = self.shortest, math.log(TUNING.longest)
@@ -55,6 +65,9 @@ class Radial(Family):
         smooth = math.isinf(self.nu)
         return RBFKernel(**options) if smooth else RadialMaternKernel(self.nu, **options)
 
+    def pull(self, functional: Functional) -> Functional:
+        return self.stretch(functional) if self.stretch else functional
+
     def warp(self, Y: Tensor) -> Warp:
         return Warp(Y, centered=False)
 
@@ -66,8 +79,8 @@ class Radial(Family):
 class Reference(Radial):
     """A stable kernel with nothing to fit. It measures how much each row matters."""
 
-    def __init__(self, data: Collocation) -> None:
-        super().__init__(data, data.order + 1.5)
+    def __init__(self, data: Collocation, stretch: Stretch | None) -> None:
+        super().__init__(data, data.order + 1.5, stretch=stretch)
         self.name = self.kind = "reference"
         self.root = self.root[:0, :0]
 
@@ -78,17 +91,24 @@ class Reference(Radial):
         return self.root.new_zeros(1, 0)
 
 
-def families(data: Collocation) -> list[Radial]:
+def families(data: Collocation, check: Check, stretch: Stretch | None) -> list[Radial]:
     """The reference, Matérn kernels that are just smooth enough, and RBF; last with a polynomial.
 
     A very smooth solution is limited by rounding, in proportion to the kernel's scale. A polynomial
-    mean takes most of that scale away.
+    mean takes most of that scale away. A problem that amplifies, or has one input, gets one of a
+    high degree too.
     """
     nus = [nu for nu in (data.order + 0.5, data.order + 2.5) if nu in MATERN_POLYNOMIALS]
-    dim, most = len(data.widths), min(len(data.Y), TUNING.searched) / TUNING.rows_per_coefficient
+    dim, rows = len(data.widths), min(len(data.Y), TUNING.searched)
+    most = rows / TUNING.rows_per_coefficient
     degree = sum(math.comb(dim + p, p) <= most for p in range(1, TUNING.degree + 1))
-    plain = [Radial(data, nu) for nu in (*nus, math.inf)]
-    return [Reference(data), *plain, Radial(data, math.inf, degree)]
+    result = [Reference(data, stretch), *(Radial(data, nu, None, stretch) for nu in nus)]
+    for mean in (None, PolynomialMean(degree, data.bounds)):
+        result.append(Radial(data, math.inf, mean, stretch))
+    if check.amplified.numel() or dim == 1:
+        result.append(Radial(data, math.inf, check.mean(rows)))
+        result[-1].kind = "spectral"  # so it is tried whichever kernel wins
+    return result
 
 
 def _shortest(data: Collocation, nu: float) -> float:

@@ -16,6 +16,7 @@ from pn_torch.design.acquisition.space import as_space
 from pn_torch.functionals import Evaluation, Functional
 from pn_torch.measures import Measure, MeasureLike, Mixture, Uniform
 from pn_torch.methods.pde.conditions import Dirichlet, Region, Side, sides_of
+from pn_torch.methods.pde.problem import on_side
 from pn_torch.models import FunctionalGP
 from pn_torch.models.hyperparameters import stationary_kernel
 from pn_torch.tensors import ArrayLike
@@ -122,10 +123,8 @@ def _has_gradient(observe: Callable[[Tensor], Functional], box: Uniform) -> bool
     return True
 
 
-def on_sides(
-    method: str, box: Uniform, sides: list[Side], n: int, seed: int
-) -> dict[Side, tuple[Tensor, Tensor]]:
-    """``n`` nodes in all, shared evenly, and their outward normals. In 1-D a side is one node.
+def on_sides(method: str, box: Uniform, sides: list[Side], n: int, seed: int) -> dict[Side, Tensor]:
+    """``n`` nodes in all, shared evenly. In 1-D a side is one node.
 
     No node lies on an edge, where the data of two sides may disagree.
     """
@@ -133,16 +132,7 @@ def on_sides(
         raise ValueError(f"n_boundary is {n}, but {len(sides)} sides have a condition.")
     counts = [len(share) for share in np.array_split(range(n), len(sides) or 1)][: len(sides)]
     faces = {count: _on_face(method, box, count, seed) for count in set(counts)}
-    result = {}
-    for side, count in zip(sides, counts):
-        unit, i = faces[count], side.input
-        X = box.unstandardize(
-            torch.cat([unit[:, :i], unit.new_zeros(len(unit), 1), unit[:, i:]], 1)
-        )
-        outward = torch.zeros_like(X)
-        X[:, i], outward[:, i] = box.bounds[side.end, i], 2 * side.end - 1
-        result[side] = X, outward
-    return result
+    return {side: on_side(box, side, faces[count]) for side, count in zip(sides, counts)}
 
 
 def _on_face(method: str, box: Uniform, n: int, seed: int) -> Tensor:

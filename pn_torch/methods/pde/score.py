@@ -16,24 +16,36 @@ from torch import Tensor
 
 from pn_torch.functionals import Evaluation
 from pn_torch.inference.average import Member
-from pn_torch.inference.candidate import Candidate, Hypothesis, marginal_likelihood
-from pn_torch.methods.pde.allowance import influence
+from pn_torch.inference.candidate import Candidate, Hypothesis
+from pn_torch.inference.family import Family
+from pn_torch.methods.pde.allowance import Jackknife, influence
 from pn_torch.methods.pde.collocation import Collocation
-from pn_torch.methods.pde.families import Reference
+from pn_torch.methods.pde.residual import Residual
 from pn_torch.methods.pde.tuning import TUNING
 from pn_torch.tensors import EPS, TINY
 
 
 class Judge:
-    """Scores candidates on ``data`` and on its ``parts``, each by one yardstick for all."""
+    """Scores candidates on any of the ``subsets``, by one yardstick for all: the ``reference``.
 
-    def __init__(self, *parts: Collocation) -> None:
-        self.yardsticks = {data: _yardstick(data) for data in set(parts)}
+    Attributes:
+        says: How much the family of each rival counts, from 0 to 1, once :meth:`choose` has run.
+    """
+
+    def __init__(
+        self, reference: Family, subsets: Sequence[Collocation], residual: Residual
+    ) -> None:
+        self.residual = residual
+        self.yardsticks = {data: _yardstick(reference, data) for data in set(subsets)}
+        self.says: dict[Family, Tensor] = {}
 
     def __call__(self, candidate: Candidate) -> Tensor:
         """The log posterior per row, less :meth:`error`."""
         data: Any = candidate.hypothesis.data
-        score = marginal_likelihood(candidate) / len(data.Y) - self.error(candidate)
+        # The residuals need the process anyway, so the likelihood comes from its factor.
+        solver, prior = candidate.process.solver, candidate.hypothesis.log_prior(candidate.theta)
+        posterior = prior - (solver.log_det + solver.dof * candidate.scale.log()) / 2
+        score = posterior / len(data.Y) - self.error(candidate)
         if not (len(candidate.theta) and any(data.lines())):
             return score
         # On a grid, a kernel that ignores an input would count each line's values as many.
@@ -49,7 +61,7 @@ class Judge:
         ignored = importance @ (jitter * process.fit.dual[0, :, 0]).square() / variance
         # One that is too short, even in one input, satisfies the equation at the nodes by wiggles.
         points, rows, truth = data.trial
-        found = process(Evaluation(points)).weights @ rows
+        found = candidate(Evaluation(points)).weights @ rows
         missed = (found - truth).square().mean() / truth.var()
         penalty = ((ignored / TUNING.interpolation**2) ** 2).log1p()
         penalty = penalty + ((missed / TUNING.consistency**2) ** 4).log1p()
@@ -58,25 +70,44 @@ class Judge:
     def choose(self, candidates: Sequence[Candidate], scores: Tensor) -> list[Member]:
         """The best candidate, then the rivals that do nearly as well. They have no share."""
         errors = torch.stack([self.error(candidate) for candidate in candidates])
+        data: Any = candidates[0].hypothesis.data
+        if data.adapted:
+            errors = torch.stack([self._doubt(candidate, own=True) for candidate in candidates])
+            scores = -errors.unsqueeze(-1)
+        elif self.residual.check.amplified.numel():
+            # The yardstick is blind to amplification, so the independent check has a say.
+            seen = torch.stack([self._doubt(candidate, own=False) for candidate in candidates])
+            worse = (seen - errors).clamp_min(0)
+            errors, scores = errors + worse, scores - worse.unsqueeze(-1)
         families: list[Any] = [candidate.family for candidate in candidates]
         # Likelihoods under different unknown means do not compare, so a polynomial has no score.
         plain = scores.new_tensor([not family.mean.degree for family in families]).bool()
         scores = scores[:, 0].where(plain, -math.inf)
         best = int(scores.argmax())
-        if not plain[-1] and errors[-1] < errors[best]:
-            solver = candidates[-1].process.solver
+        for i, candidate in enumerate(candidates):
+            solver = candidate.process.solver
             determined = solver.dof == len(solver.basis) - solver.basis.shape[-1]
-            best = len(candidates) - 1 if determined else best
+            if not plain[i] and determined and errors[i] < errors[best]:
+                best = i
         gaps = (errors - errors[best]).maximum(scores.max() - scores - TUNING.decisive)
         says = (-gaps.clamp_min(0).square()).exp()
         rivals = [i for i in range(len(says)) if i != best and says[i] > 1e-3]
         self.says = {families[i]: says[i] for i in rivals}
         return [Member(candidates[i], scores.new_full((1,), i == best)) for i in (best, *rivals)]
 
+    def _doubt(self, candidate: Candidate, own: bool) -> Tensor:
+        """The log of the error that the check finds, and the candidate's ``own`` jackknife."""
+        data: Any = candidate.hypothesis.data
+        probes = Evaluation(data.probes)
+        squares = self.residual(candidate)(probes).square().sum(-1)
+        if own:
+            squares = squares + Jackknife(candidate).variance(candidate(probes))
+        return (squares.mean() + TINY).log().nan_to_num(math.inf) / 2
 
-def _yardstick(data: Collocation) -> tuple[Tensor, Tensor]:
+
+def _yardstick(family: Family, data: Collocation) -> tuple[Tensor, Tensor]:
     """How much each row matters to the solution, and how much the solution varies."""
-    reference = Hypothesis(Reference(data), data)(data.Y.new_zeros(0))
+    reference = Hypothesis(family, data)(data.Y.new_zeros(0))
     solution = reference(Evaluation(data.probes))
     variance = solution.mean.var() + (1e6 * EPS * solution.mean.norm()).square() + TINY / EPS**2
     return influence(reference, solution).mean(0), variance

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 from functools import cached_property
+from typing import cast
 
 from torch import Tensor
 
+from pn_torch.embeddings import Method
 from pn_torch.functionals import Evaluation, Functional
+from pn_torch.gp.conditioned import Conditioned, Observation
+from pn_torch.gp.prior import check_functional
 from pn_torch.gp.process import Marginal, Process
 from pn_torch.inference.model import CalibratedGP, ModelPosterior
 from pn_torch.inference.posterior import Error, Fitted
 from pn_torch.inference.result import Result
-from pn_torch.tensors import ArrayLike, sum_of
+from pn_torch.methods.pde.collocation import Collocation
+from pn_torch.methods.pde.families import Radial
+from pn_torch.methods.pde.stretch import as_sums
+from pn_torch.tensors import ArrayLike, sum_of, tensors_in
 
 
 class PDESolution(CalibratedGP):
@@ -24,11 +31,15 @@ class PDESolution(CalibratedGP):
         boundary: The nodes at which the conditions hold, one condition after another.
         inflation: The factor, 1 or more, by which the band is wider than the kernel's own, at
             most, on nine tenths of the domain.
+        converged: Whether a tolerance was asked for and met.
+        reason: Why no more nodes were added, if a tolerance was asked for.
     """
 
     interior: Tensor
     boundary: Tensor
     inflation: float = 1.0
+    converged: bool = False
+    reason: str = ""
 
     def predict(self, X: ArrayLike) -> Result:
         """The solution at ``n x d`` points, in bounded memory for any ``n``.
@@ -46,51 +57,62 @@ class PDESolution(CalibratedGP):
         """A result with no number of its own, and this model behind it."""
         posterior = ModelPosterior(self)
         posterior.size = sum(seen.functional.size() for seen in self.observations)
-        return Result.of(self.process()(Evaluation(self.interior[:0])), self, posterior=posterior)
+        return Result.of(self.process()(Evaluation(self.train_X[:0])), self, posterior=posterior)
 
 
 class Widened(Process):
-    """The mean of ``plain`` with the errors of ``fitted``, which are exact for any functional.
+    """The best member of a fit with the errors of its allowance, for any functional.
 
     Args:
         fitted: The fit.
+        data: Its data, with any graph that the user's coefficients and values have.
         noise: The variance of a new value's noise.
-        plain: The best member as an ordinary GP, in the user's units and with their gradients.
+        plain: The ordinary GP that the model would otherwise be.
     """
 
     num_outputs = 1
 
-    def __init__(self, fitted: Fitted, noise: Tensor, plain: Process) -> None:
-        self.fitted, self.noise, self.plain, self.dim = fitted, noise, plain, plain.dim
+    def __init__(self, fitted: Fitted, data: Collocation, noise: Tensor, plain: Process) -> None:
+        self.errors, self.noise, self.dim = fitted.errors, noise, plain.dim
+        self.best, self.family = fitted.best.process, cast(Radial, fitted.best.family)
+        self.unit = fitted.warp.unit
+        if any(tensor.requires_grad for tensor in tensors_in([data.functional, data.Y])):
+            seen = Observation(self.family.pull(data.functional), data.Y.mT / self.unit)
+            self.best = Conditioned(self.family.process(fitted.best.theta), seen)
 
     def __call__(self, functional: Functional) -> Marginal:
-        return _WidenedMarginal(self, self.plain(functional))
+        check_functional(functional, self.dim, 1)
+        return _WidenedMarginal(self, functional.to(self.unit.device))
 
 
 class _WidenedMarginal(Marginal):
     process: Widened
 
-    def __init__(self, process: Widened, plain: Marginal) -> None:
-        super().__init__(process, plain.functional, plain.method)
-        self.plain = plain
+    def __init__(self, process: Widened, functional: Functional) -> None:
+        self.best = process.best(process.family.pull(functional))
+        if not process.family.stretch:
+            super().__init__(process, self.best.functional, self.best.method)
+        elif all(term.atom.measure is None for term in functional.terms()):
+            super().__init__(process, functional, self.best.method)
+        else:
+            super().__init__(process, as_sums(functional), Method.DISCRETIZED)
 
-    @property
+    @cached_property
     def mean(self) -> Tensor:
-        return self.plain.mean
+        return self.process.unit * self.best.mean.reshape(self.best.basis.shape[:-1])
 
     @property
     def basis(self) -> Tensor:
-        return self.plain.basis
+        return self.best.basis
 
     @property
     def weights(self) -> Tensor:
-        return self.plain.weights
+        return self.best.weights
 
     @cached_property
     def errors(self) -> list[Error]:
-        fitted = self.process.fitted
-        errors = fitted.errors.at(self.functional, fitted.best(self.functional))
-        return [error._replace(scale=fitted.warp.unit * error.scale) for error in errors]
+        errors = self.process.errors.at(self.functional, self.best)
+        return [error._replace(scale=self.process.unit * error.scale) for error in errors]
 
     @cached_property
     def prior_variance(self) -> Tensor:

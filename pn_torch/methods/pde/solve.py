@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 import torch
 from gpytorch.kernels import Kernel
@@ -13,16 +15,17 @@ from pn_torch.autograd import any_grad_mode
 from pn_torch.embeddings import covariance
 from pn_torch.functionals import Functional
 from pn_torch.measures import Empirical, Measure, MeasureLike, Uniform
+from pn_torch.methods.pde.check import checked
 from pn_torch.methods.pde.collocation import Collocation
 from pn_torch.methods.pde.conditions import Condition, sides_of
-from pn_torch.methods.pde.inference import solved
+from pn_torch.methods.pde.inference import plain
+from pn_torch.methods.pde.jumps import refuse_jumps
 from pn_torch.methods.pde.nodes import METHODS, as_box, design_kernel, on_sides, place
+from pn_torch.methods.pde.problem import Part
 from pn_torch.methods.pde.solution import PDESolution
-from pn_torch.operators import Field, Operator, field_at
+from pn_torch.methods.pde.stages import MAX_NODES, Tolerance, in_stages
+from pn_torch.operators import Field, Operator
 from pn_torch.tensors import ArrayLike, as_count, as_points, as_tensor, map_tensors
-
-#: The most nodes. Time grows with their cube, and memory with their square times the terms.
-MAX_NODES = 4000
 
 
 @any_grad_mode
@@ -37,18 +40,22 @@ def solve_pde(
     nodes: str | ArrayLike = "optimal",
     covar_module: Kernel | None = None,
     mean_module: Mean | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_nodes: int | None = None,
     seed: int = 0,
 ) -> PDESolution:
     """Solve ``operator u = rhs`` by conditioning a Gaussian process on it at a few nodes.
 
     The kernel is chosen and fitted on those nodes alone. The band is then widened wherever
-    leaving out single nodes would change more. The method is that of Oates et al.,
+    leaving out single nodes would change more, and by the error that its residual between the
+    nodes causes. The method is that of Oates et al.,
     *Optimality Criteria for Probabilistic Numerical Methods*, Section 4.2.
 
     Args:
         operator: A linear differential operator from ``pn.operators``. Time is one more input.
         rhs: A number, a function from ``n x d`` points to ``n`` numbers, or one number for each
-            of your own points. A function is called once.
+            of your own points. A function is called once; with a tolerance, once for each stage.
         domain: A box (``pn.Uniform``, ``pn.Lebesgue`` or ``2 x d`` bounds), or ``n x d`` points
             that fill any other shape, at which the equation is imposed.
         conditions: :class:`Dirichlet`, :class:`Neumann`, :class:`Robin`, :class:`Initial` or any
@@ -57,9 +64,17 @@ def solve_pde(
         n_boundary: The number on its sides; by default as dense as those inside.
         nodes: How to place them: ``"optimal"`` (least Bayes risk; Sobol points beyond 1,000),
             ``"grid"`` or ``"sobol"``; or your own ``n x d`` interior nodes.
-        covar_module: A kernel to use exactly as given, without fitting or widening.
+        covar_module: A kernel to use exactly as given, without fitting, checking or widening.
         mean_module: A mean to go with it. The default is an unknown constant.
+        rtol: Add nodes until the 95% half-width is nowhere above this share of the solution's
+            largest value. The result's ``converged`` and ``reason`` tell.
+        atol: Or until it is nowhere above this.
+        max_nodes: The most nodes in all; by default four times the first ones.
         seed: Fixes the nodes.
+
+    Raises:
+        ValueError: If the conditions leave the solution undetermined, or the operator
+            differentiates a coefficient that jumps. None of the values has then been asked for.
 
     Example:
         >>> u = pn.solve_pde(-pn.operators.Laplacian(), 2, pn.Uniform(0, 1), pn.Dirichlet(0), 10)
@@ -67,6 +82,7 @@ def solve_pde(
         0.25
     """
     equation = Condition(operator, rhs)
+    tolerance = Tolerance.of(rtol, atol, max_nodes, covar_module is None)
     conditions = list(conditions) if isinstance(conditions, list | tuple) else [conditions]  # type: ignore[list-item]
     if not conditions or not all(isinstance(c, Condition) for c in conditions):
         raise TypeError("conditions must be one or more conditions, such as pn.Dirichlet(0).")
@@ -84,12 +100,14 @@ def solve_pde(
     else:
         raise ValueError(f"n_interior is {n_interior}, but {len(interior)} points are given.")
     method = nodes if isinstance(nodes, str) else "optimal"
-    points, functionals = _boundary(conditions, box, dim, n, n_boundary, method, seed)
+    boundary = _boundary(conditions, box, dim, n, n_boundary, method, seed)
+    size = n + sum(len(part.X) for part in boundary)
+    limit = tolerance.limit(size)
 
-    sample = box.sample(2, seed=0) if interior is None else interior  # type: ignore[union-attr]
-    known = Functional.stack(*functionals)
-    terms = [*known.terms(), *_scalar(equation, sample).terms()]
-    order = max(sum(term.atom.order) for term in terms)
+    # Stand-ins for the interior nodes will do to refuse a problem, which is then quick.
+    inside = Part(equation, "rhs", box.sample(3, seed=0) if interior is None else interior, box)  # type: ignore[union-attr]
+    refuse_jumps(inside)
+    terms = [term for part in (*boundary, inside) for term in part.functional.terms()]
     if mean_module is None and not any(
         torch.as_tensor(term.coefficient).any() for term in terms if term.atom.is_value
     ):
@@ -97,27 +115,30 @@ def solve_pde(
             "The solution is determined only up to a constant. Fix its value at one point, as in "
             "pn.Dirichlet(0, on=[point])."
         )
-    if covar_module is not None:
+    if box is None:
+        bounds = torch.stack(torch.cat([part.X for part in (*boundary, inside)]).aminmax(dim=0))
+        probes = inside.X[:: 1 + n // 512]
+    else:
+        bounds, probes = box.bounds, box.sample(256, seed, "sobol")
+    if covar_module is None:
+        check = checked([*boundary, inside], bounds, limit)
+    else:
         covariance(covar_module, Functional([(term,) for term in terms]))  # refuses a rough kernel
     if interior is None:
         assert box is not None
+        order = max(sum(term.atom.order) for term in terms)
         kernel = design_kernel(order, box, n) if covar_module is None else covar_module
-        known = map_tensors(known, Tensor.detach)
-        interior = place(method, box, n, seed, kernel, operator.at, known)
+        known = map_tensors(Functional.stack(*(p.functional for p in boundary)), Tensor.detach)
+        inside = replace(inside, X=place(method, box, n, seed, kernel, operator.at, known))
 
-    # Every check has passed, so the user's functions are called only now.
-    names = [f"The values of condition {i}" for i in range(len(conditions))] + ["rhs"]
-    parts = zip([*conditions, equation], [*points, interior], names)
-    values = torch.cat([field_at(c.values, X, name).expand(len(X)) for c, X, name in parts])
-    functional = Functional([b for f in (*functionals, operator.at(interior)) for b in f.blocks])
-    if box is None:
-        bounds = torch.stack(torch.cat([*points, interior]).aminmax(dim=0))
-        probes = interior[:: 1 + n // 512]
+    # Every check has passed, so the user's values are asked for only now.
+    parts = [part.evaluated() for part in (*boundary, inside)]
+    data = partial(Collocation.of, bounds=bounds, probes=probes)
+    if covar_module is None:
+        solution, parts = in_stages(parts, data, check, tolerance, seed)
     else:
-        bounds, probes = box.bounds, box.sample(256, seed, "sobol")
-    data = Collocation(functional, values[:, None], bounds=bounds, probes=probes).without_repeats()
-    solution = solved(data, covar_module, mean_module)
-    solution.interior, solution.boundary = interior, torch.cat(points)
+        solution = plain(data(parts), covar_module, mean_module)
+    solution.interior, solution.boundary = parts[-1].X, torch.cat([p.X for p in parts[:-1]])
     return solution
 
 
@@ -147,8 +168,8 @@ def _boundary(
     n_boundary: int | None,
     method: str,
     seed: int,
-) -> tuple[list[Tensor], list[Functional]]:
-    """Each condition's nodes, and its left-hand side there."""
+) -> list[Part]:
+    """Each condition with its nodes."""
     if box is None and any(condition.points is None for condition in conditions):
         raise ValueError("The domain is a set of points, so each condition needs on=points.")
     sides = sides_of(conditions, dim)
@@ -159,26 +180,20 @@ def _boundary(
     if total > MAX_NODES:
         raise ValueError(f"This problem has {total:,} nodes, and the limit is {MAX_NODES:,}.")
     placed = {} if box is None else on_sides(method, box, used, n, seed)
-    points, functionals = [], []
+    parts = []
     for i, (condition, own) in enumerate(zip(conditions, sides)):
+        name = f"The values of condition {i}"
         if condition.points is None:
-            X, outward = (torch.cat(part) for part in zip(*(placed[side] for side in own)))
             if dim > 1:
-                _check_callable(condition.values, f"The values of condition {i}")
+                _check_callable(condition.values, name)
+            parts.append(
+                Part(condition, name, torch.cat([placed[s] for s in own]), box, tuple(own))
+            )
+        elif len(X := as_points(condition.points, f"`on` of condition {i}", dim)):
+            parts.append(Part(condition, name, X))
         else:
-            X, outward = as_points(condition.points, f"`on` of condition {i}", dim), None
-        if not len(X):
             raise ValueError(f"Condition {i} has no points.")
-        points.append(X)
-        functionals.append(_scalar(condition, X, outward))
-    return points, functionals
-
-
-def _scalar(condition: Condition, X: Tensor, outward: Tensor | None = None) -> Functional:
-    functional = condition.at(X, outward)
-    if functional.size() != len(X):
-        raise ValueError("An equation or a condition must have one component, unlike a Gradient.")
-    return functional
+    return parts
 
 
 def _check_callable(field: Field, name: str) -> None:

@@ -28,6 +28,7 @@ class Tuning(NamedTuple):
         few: Residuals at n nodes are themselves uncertain, and count 1 + few / n times.
         typical: The share of the median jackknife that is added everywhere.
         typical_on_grid: The same on a grid, whose nodes all miss a feature in the same way.
+        rounding: The solution's own rounding error, in units of its largest value's last digit.
         decisive: A rival loses its say in the band once its score is this far below the best.
     """
 
@@ -47,7 +48,67 @@ class Tuning(NamedTuple):
     few: float = 8.0
     typical: float = 0.25
     typical_on_grid: float = 2.0
+    rounding: float = 64.0
     decisive: float = 1.5
 
 
 TUNING = Tuning()
+
+
+class CheckTuning(NamedTuple):
+    """Chosen on the first seven kinds of ``python -m benchmarks.pde generated --seed 0``.
+
+    Attributes:
+        degree: The highest degree of the polynomials.
+        terms: Their least and largest number. In between, there is one for every two nodes.
+        points_per_term: The rows for each polynomial.
+        points: The fewest rows of the equation in a box.
+        spike: A row stands out if its size over its leading terms' is this many times the median.
+        spare: The fewest rows beyond a polynomial mean's coefficients, for residuals to mean much.
+        boundary_share: The most polynomials on the boundary for each of the user's points there.
+        amplified: A function with a higher gain gets an error of its own. Poisson's is about 1.
+        modes: The most such functions.
+        mean_share: The most coefficients of a polynomial mean for each row, if there are any.
+        rising: A gain has not settled if a sixth of the degrees raise it by this factor.
+        unsettled: Such a gain is measured again with the most polynomials from here on.
+        unbounded: It is refused from here on, even if it rose only in the last sixth.
+        singular: Any gain is refused from here on, where rounding decides.
+        doubt: An interpolated value may be wrong by this many of its standard deviations.
+    """
+
+    degree: int = 48
+    terms: tuple[int, int] = (370, 900)
+    points_per_term: int = 4
+    points: int = 1400
+    spike: float = 3.0
+    spare: int = 8
+    boundary_share: float = 0.6
+    amplified: float = 10.0
+    modes: int = 16
+    mean_share: float = 0.7
+    rising: float = 2.0
+    unsettled: float = 3.0
+    unbounded: float = 1e3
+    singular: float = 1e11
+    doubt: float = 3.0
+
+
+class StageTuning(NamedTuple):
+    """Chosen on ``python -m benchmarks.pde added``.
+
+    Attributes:
+        growth: Each stage adds this share of the nodes so far.
+        pool: The candidates for each condition and for the equation.
+        most: The default limit on the nodes, as a multiple of the first ones.
+        peak: A slope that is this many times its average marks a layer.
+        thickness: The layer's thickness, in half-widths of that peak.
+    """
+
+    growth: float = 0.35
+    pool: int = 2048
+    most: int = 4
+    peak: float = 5.0
+    thickness: float = 2.0
+
+
+CHECK, STAGES = CheckTuning(), StageTuning()
