@@ -24,6 +24,9 @@ _DRAWN_PAIRS, _LEAST_PAIRS = 32, 128
 # The relative error that the solver's jitter leaves in a variance.
 _JITTER = 3e-7
 
+# The batches share one expansion, so on known functions their errors were too small by this much.
+_SHARED = 1.5
+
 
 @dataclass(frozen=True)
 class Mean(Quantity):
@@ -93,7 +96,7 @@ def _summed(output: Output, on: Callable[[slice, Sample], Tensor]) -> tuple[Tens
     correction = _variance(output, sample, _fitted(output, sample.points), scaled) - 1
     unseen = correction.abs() * output.heaviness * sample.sampled + _JITTER
     others = torch.stack([(validated(whole, sample.weights) - center) / 2, unseen * center / 2], -1)
-    return center, torch.cat([sample.error(validated), others], -1)
+    return center, torch.cat([_SHARED * sample.error(validated), others], -1)
 
 
 def _fitted(output: Output, Z: Tensor) -> Tensor:
