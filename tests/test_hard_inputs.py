@@ -161,9 +161,5 @@ def test_thirty_dimensions():
 
 def test_a_dense_problem_that_is_too_large():
     X = midpoints(100_000)
-    for call in (
-        lambda: pn.integrate_data(X, X, UNIT),
-        lambda: pn.integrate_model(pn.FunctionalGP(X, X), UNIT),
-    ):
-        with pytest.raises(ValueError, match="100,000 .* GB .* subset"):
-            call()
+    with pytest.raises(ValueError, match="100,000 .* GB .* subset"):
+        pn.integrate_model(pn.FunctionalGP(X, X), UNIT)

@@ -21,11 +21,13 @@ from pn_torch.functionals import Evaluation
 from pn_torch.gp.conditioned import ConditionedMarginal
 from pn_torch.inference.candidate import Candidate, Hypothesis
 from pn_torch.inference.data import Data
+from pn_torch.inference.family import Family
 from pn_torch.inference.posterior import Error, Fitted
 from pn_torch.tensors import TINY
 
-# Each fitted hyperparameter flatters the residuals, as this many fewer degrees of freedom would.
-_OPTIMISM = 2.0
+# Shares of the degrees of freedom that fitted hyperparameters use up: from which any family's
+# fitted scale has the usual weight, and the most that counts.
+_MUCH_USED, _MOST_USED = 0.3, 0.5
 
 # The weight of the median residual in each node's scale, so that a lucky residual proves nothing.
 _TYPICAL = 0.3
@@ -60,12 +62,15 @@ class LocalAllowance:
         self.standardized = self.residuals / (scale * variances).sqrt()
 
         noisy = (best.noise / variances).clamp_max(1)
-        free = max(float(best.process.solver.dof), 1.0)
-        inflation = 1 + _OPTIMISM * fitted.parameters / free
+        # Hyperparameters were fitted to the values that are left out, which flatters the residuals.
+        # The factor is Akaike's final prediction error, and the fitted scale also counts for more.
+        used = min(fitted.parameters / max(float(best.process.solver.dof), 1.0), _MOST_USED)
+        inflation = (1 + used) / (1 - used)
+        own_scale = max(best.family.own_scale, Family.own_scale * min(used / _MUCH_USED, 1) ** 2)
         squares = self.standardized.square()
         typical = squares.median(-1, keepdim=True).values / _MEDIAN_SQUARE
         local = squares.lerp(typical, _TYPICAL)
-        local = local.lerp(torch.ones_like(local), noisy.clamp_min(best.family.own_scale))
+        local = local.lerp(torch.ones_like(local), noisy.clamp_min(own_scale))
         self.scales = inflation * scale * local
         unexpected = (squares - 1 - (_NOISE_REACH**2 - 1) * noisy).clamp_min(0)
         self.excess = self.residuals.sign() * (inflation * unexpected * scale * variances).sqrt()

@@ -139,7 +139,7 @@ class Result:
         return same & unknown & ~same.all()
 
     def rsample(self, shape: int | Sequence[int] = ()) -> Tensor:
-        """``shape x [batch] x m`` draws, from torch's generator. A :attr:`constant` stays itself."""
+        """``shape x [batch] x m`` draws, from torch's generator. A :attr:`constant` stays put."""
         known = (
             self.distribution.without(self.constant) if self.constant.any() else self.distribution
         )

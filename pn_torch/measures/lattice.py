@@ -87,9 +87,8 @@ def lattice_positions(X: Tensor) -> Tensor:
 def periodize(T: Tensor) -> tuple[Tensor, Tensor]:
     """Points u(t) in the unit cube and weights J(t) such that f(u(t)) J(t) is periodic in t.
 
-    It has the integral of f. In up to four dimensions, u' = (3 pi / 4) sin^3(pi t) in each input
-    and J is the Jacobian, which also damps tails and singularities at the faces. The mean of J^2
-    grows as 1.73^d, so in more dimensions u is the tent 1 - |2 t - 1|, and J = 1.
+    It has the integral of f. In each input u' = (3 pi / 4) sin^3(pi t), and J is the Jacobian,
+    which also damps tails and singularities at the faces. The mean of J^2 grows as 1.73^d.
 
     Args:
         T: ``n x d`` points in the unit cube.
@@ -97,7 +96,5 @@ def periodize(T: Tensor) -> tuple[Tensor, Tensor]:
     Returns:
         ``n x d`` points and ``n`` weights.
     """
-    if T.shape[-1] > 4:
-        return 2 * torch.minimum(T, 1 - T), torch.ones_like(T[:, 0])
     s = (math.pi / 2 * T).sin().square()
     return s * s * (3 - 2 * s), (0.75 * math.pi * (math.pi * T).sin() ** 3).prod(-1)

@@ -87,9 +87,9 @@ def _band(ax: Axes, result: Result, measure: Measure, output: int, f: Callable |
     X = points.detach().median(0).values.repeat(400, 1)
     lower, upper = _window(result, measure)[:, 0].tolist()
     X[:, 0] = torch.linspace(lower, upper, len(X), dtype=X.dtype)
-    x, (mean, *band) = _numpy(X[:, 0]), _predict(result, X, output)
+    x, (mean, low, high) = _numpy(X[:, 0]), _predict(result, X, output)
     ax.plot(x, mean, color="C0", label="mean")
-    ax.fill_between(x, *band, color="C0", alpha=0.2, linewidth=0, label="95% band")
+    ax.fill_between(x, low, high, color="C0", alpha=0.2, linewidth=0, label="95% band")
     if f is not None:
         ax.plot(x, _numpy(f(X)).reshape(len(X), -1)[:, output], "k--", lw=1, label="true")
     if result.X is not None and result.Y is not None and result.X.shape[-1] == 1:

@@ -202,8 +202,9 @@ def test_the_parameters_are_the_posterior(counts):
     assert posterior.names == ("rate", "chance")
     draws = posterior.sample(1000, seed=0)
     assert len(draws.unique(dim=0)) > 900
-    for column, law in zip(draws.mT, [stats.gamma(42, scale=1 / 10.1), stats.beta(31, 71)]):
-        assert stats.kstest(column, law.cdf).pvalue > 0.01
+    laws = stats.gamma(42, scale=1 / 10.1), stats.beta(31, 71)
+    for column, whole, law in zip(draws.mT, posterior.points.mT, laws):
+        assert stats.kstest(whole, law.cdf).statistic < 0.03
         assert abs(np.corrcoef(column[1:], column[:-1])[0, 1]) < 0.1
     result = pn.integrate(lambda X: X.prod(-1), posterior, 12, progress=False)
     check(result, 42 / 10.1 * 31 / 102, 0.02)
@@ -214,7 +215,8 @@ def test_the_parameters_carry_the_error_of_the_fit():
     Y = bump(X, 0, 0.3) + LINE.sample(16, seed=2)[:, 0]
     posterior = from_data(X, Y, LINE, Yvar=None, learn_noise=True).parameters
     result = pn.integrate_data(X, X, posterior)
-    assert abs(result.mean.item()) > 0.01  # far more than the draws' own error
+    draws_alone = pn.Empirical(posterior.points, sampling_error=True)
+    assert result.stddev > 2 * pn.integrate_data(X, X, draws_alone).stddev
     check(result, 0, 0.5)
 
 

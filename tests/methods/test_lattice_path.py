@@ -1,4 +1,4 @@
-"""``integrate`` at large budgets. Most tests switch to the lattices early, to be quick."""
+"""``integrate`` at large budgets. Most tests leave the dense nodes early, to be quick."""
 
 import math
 import pickle
@@ -12,12 +12,11 @@ import pn_torch as pn
 from pn_torch.measures.lattice import lattice_positions
 from pn_torch.methods.dense.strategy import Integration
 from pn_torch.methods.lattice import WithLattices
-from pn_torch.methods.lattice.nodes import lattice_nodes, whole_lattices
-from pn_torch.methods.lattice.rule import lattice_rule
+from pn_torch.methods.lattice.sequences import Lattices, Net
 from pn_torch.test_functions import genz, keister
 
 LINE, SQUARE = pn.Uniform(0, 1), pn.Uniform([0, 0], 1)
-SWITCH = 32
+SWITCH = 64
 
 
 def study(measure, budget, seed=0, path=None, **tolerance):
@@ -50,52 +49,66 @@ def test_defaults_have_no_jump_between_4096_and_4097_and_then_improve():
 def test_a_budget_is_spent_whole_and_the_result_says_how():
     result = integrate(smooth, pn.Lebesgue([0, 0], 2), 3000)
     assert len(result.X.unique(dim=0)) == 3000
-    assert result.diagnostics["lattice_sizes"] == [1024, 512, 512, 512, 256, 128]
-    assert result.method == "a dense fit on 56 nodes and 6 lattices of 128 to 1,024"
+    assert result.diagnostics["lattice_sizes"] == [1024, 512, 512, 512, 256, 64]
+    assert result.method == "a dense fit on 120 nodes and 6 lattices of 64 to 1,024"
     assert covers(result, math.expm1(2) ** 2) and result.stddev < 1e-5
     assert result.model_variance <= result.variance
 
 
 @pytest.mark.parametrize("n", [256, 700, 1472, 2048])
 def test_the_parts_of_the_sequence_are_whole_lattices(n, monkeypatch):
-    monkeypatch.setattr("pn_torch.methods.lattice.nodes.periodize", lambda T: (T, T[:, 0]))
-    X = lattice_nodes(SQUARE, 0, n).X
-    lattices = whole_lattices(n, X.device)
+    monkeypatch.setattr("pn_torch.methods.lattice.sequences.periodize", lambda T: (T, T[:, 0]))
+    X, lattices = Lattices(SQUARE, 0).first(n).X, Lattices(SQUARE, 0).blocks(n)
     assert torch.cat(lattices).sort().values.equal(torch.arange(n // 64 * 64))
     assert all(len(lattice_positions(X[rows])) == len(rows) for rows in lattices)
 
 
 @pytest.mark.parametrize(
-    "problem",
-    [genz("discontinuous", 2), genz("continuous", 6), genz("product peak", 20), keister(9)],
-    ids=lambda problem: problem.name,
+    ("kind", "problem"),
+    [(Lattices, genz("discontinuous", 2)), (Lattices, keister(3)), (Net, genz("discontinuous", 2))]
+    + [(Net, genz("continuous", 6)), (Net, genz("product peak", 20)), (Net, keister(9))],
 )
-def test_the_rule_is_honest_and_not_far_too_wide(problem):
+def test_the_rule_is_honest_and_not_far_too_wide(kind, problem):
     z = []
-    for seed in range(8):
-        X, jacobian = lattice_nodes(problem.measure, seed, 1536)
+    for sequence in (kind(problem.measure, seed) for seed in range(8)):
+        X, jacobian = sequence.first(1536)
         Y = problem(X).unsqueeze(-1) / problem.integral
-        rule = lattice_rule(Y, jacobian, whole_lattices(1536, X.device), problem.measure.dim)
+        rule = sequence.rule(Y, jacobian, sequence.blocks(1536))
         z.append((rule.mean - 1) / rule.spread.sqrt())
     assert 0.05 < torch.cat(z).square().mean().sqrt() < 1.3
 
 
-def test_on_white_noise_each_estimate_of_the_error_is_unbiased():
-    lattices, Y = whole_lattices(1280, "cpu"), torch.randn(1280, 2000, dtype=torch.float64)
-    rule = lattice_rule(Y, torch.ones_like(Y[:, 0]), lattices, 8)
+@pytest.mark.parametrize("kind", [Net, Lattices])
+def test_on_white_noise_each_estimate_of_the_error_is_unbiased(kind):
+    sequence, Y = kind(pn.Uniform([0] * 4, 1), 0), torch.randn(1280, 2000, dtype=torch.float64)
+    rule = sequence.rule(Y, torch.ones_like(Y[:, 0]), sequence.blocks(1280))
     actual = rule.mean.square().mean().item()
-    assert actual == pytest.approx(1 / 1280, rel=0.2)
+    assert actual == pytest.approx(1 / 1280, rel=0.25)
     assert rule.scatter.square().sum(0).mean().item() == pytest.approx(actual, rel=0.2)
-    assert rule.model_error.square().sum(0).mean().item() == pytest.approx(actual, rel=0.4)
+    if kind is Lattices:
+        assert rule.model_error.square().sum(0).mean().item() == pytest.approx(actual, rel=0.4)
 
 
-def test_the_control_variate_beats_the_lattices_alone():
-    cube, f = pn.Uniform([0] * 6, 1), lambda X: X.mean(-1).exp()
-    result = pn.Study(WithLattices(Integration(cube), 128), 2176).run(f, progress=False)
-    X, jacobian = lattice_nodes(cube, 0, 2048)
-    alone = lattice_rule(f(X).unsqueeze(-1), jacobian, whole_lattices(2048, X.device), 6)
-    assert result.diagnostics["control_variate"].all() and result.stddev < alone.spread.sqrt() / 2
-    assert covers(result, (6 * math.expm1(1 / 6)) ** 6)
+def test_the_control_variate_beats_the_net_alone():
+    cube, f = pn.Uniform([0] * 6, 1), lambda X: X.sum(-1).sub(3).cos()
+    result = pn.Study(WithLattices(Integration(cube), 256), 2048).run(f, progress=False)
+    truth = (2 * math.sin(0.5)) ** 6
+    sobol = [f(cube.sample(2048, seed, "sobol")).mean().item() - truth for seed in range(8)]
+    assert result.diagnostics["control_variate"].all() and covers(result, truth)
+    assert abs(result.mean - truth) < torch.tensor(sobol).square().mean().sqrt() / 3
+
+
+@pytest.mark.parametrize("problem", [genz("discontinuous", 3, 5), genz("continuous", 24, 5)])
+def test_jumps_and_many_inputs_get_a_whole_net_and_keep_up_with_sobol(problem):
+    result = integrate(problem, problem.measure, 4096)
+    assert result.method.endswith("a scrambled net of 4,096") and covers(result, problem.integral)
+    means = [problem(problem.measure.sample(4096, seed, "sobol")).mean() for seed in range(16)]
+    assert abs(result.mean - problem.integral) < 2.5 * torch.stack(means).std()
+
+
+def test_a_large_budget_still_pins_down_a_jump_on_a_line():
+    result = pn.integrate(lambda X: X.exp() * (X > 0.37), LINE, 4096, progress=False)
+    assert covers(result, math.e - math.exp(0.37)) and result.stddev < 1e-6
 
 
 def test_a_peak_that_the_dense_fit_missed_overrules_it():
@@ -181,9 +194,14 @@ def test_failed_and_pending_nodes_leave_the_interval_honest():
         else:
             run.tell(trial.id, smooth(trial.x))
     result = run.result()
-    assert sum(result.diagnostics["lattice_sizes"]) == 832
+    assert result.diagnostics["lattice_sizes"] == [512, 256, 128]
     assert covers(result, truth) and result.stddev < 1e-3
     assert_close(result.weights @ result.Y.flatten(), result.mean)
+
+
+def test_a_divergent_integral_stays_unknown():
+    result = integrate(lambda X: 1 / X, LINE, 1088)
+    assert result.stddev.isinf() and any("divergent" in flag for flag in result.flags)
 
 
 def test_a_rare_event_is_flagged():

@@ -25,7 +25,7 @@ def check_size(n: int, batch: tuple[int, ...] = ()) -> None:
             f"This dense problem is too large: {n:,} observations"
             f"{f' in batches of shape {tuple(batch)}' if batch else ''} need "
             f"{8e-9 * entries:,.1f} GB for one matrix, and the limit is {MAX_DENSE:,}. Use a "
-            "subset; or pn.integrate, which moves to a lattice for large budgets; or, for many "
+            "subset; or pn.integrate or pn.integrate_data, which take any number; or, for many "
             "outputs, pn.KroneckerGP or pn.MultiOutputGP."
         )
 

@@ -63,6 +63,11 @@ def cautions(fit: TableFit, quadratures: Sequence[Quadrature]) -> tuple[tuple[st
 def _of_table(fit: TableFit) -> Iterator[Caution]:
     if fit.exhausted:
         return
+    if fit.thinned:
+        yield Caution(
+            f"This is approximate: the fit, and so any prediction, rests on {len(fit.X):,} of the "
+            f"{len(fit.table.X):,} rows. The interval allows for that."
+        )
     if fit.dof < 1:
         yield Caution("There are too few values to learn the integrand's scale. Add more.", True)
     elif not fit.groups:
@@ -88,7 +93,7 @@ def _of_output(fit: TableFit, quadrature: Quadrature, column: int) -> Iterator[C
             True,
         )
         return
-    if fit.coverage.gaps or sum_of(quadrature.parts.values())[column] < _WIDE**2:
+    if fit.coverage.gaps or fit.thinned or sum_of(quadrature.parts.values())[column] < _WIDE**2:
         return
     errors = fitted.errors
     latent = fitted.best.hypothesis.values[column]

@@ -25,8 +25,8 @@ _TOLERATED = 3.0
 # Beyond that, each factor of e costs one nat for each node, up to this many.
 _MOST = 6.0
 
-# The points of the rule that gives each family's weights, and the most nodes for which it serves.
-_POINTS, _MOST_NODES = 1024, 512
+# The least and the most points of the rule that gives each family's weights.
+_POINTS = 1024, 2048
 
 
 def checked(
@@ -34,14 +34,15 @@ def checked(
 ) -> list[Member]:
     """``average``, after a penalty on the candidates whose integral is far more in doubt."""
     X = candidates[0].hypothesis.data.X
-    if len(X) <= _MOST_NODES and len({c.family.kind for c in candidates}) > 1:
-        rule = inner_rule(measure, X, max(_POINTS // (1 + (measure.dim == 1)), 4 * len(X)))
-        logs = torch.stack([_jackknife(candidate, rule) for candidate in candidates]).log()
-        # A family that is far behind may fit so little that it has no residual where it matters.
-        credible = scores >= scores.amax(0) - _MOST * len(X) / 2
+    # A family that is far behind may fit so little that it has no residual where it matters.
+    credible = scores >= scores.amax(0) - _MOST * len(X) / 2
+    rows = credible.any(-1).nonzero()[:, 0].tolist()
+    if len({candidates[i].family.kind for i in rows}) > 1:
+        size = min(max(_POINTS[0] // (1 + (measure.dim == 1)), 4 * len(X)), _POINTS[1])
+        rule, logs = inner_rule(measure, X, size), torch.full_like(scores, torch.inf)
+        logs[rows] = torch.stack([_jackknife(candidates[i], rule) for i in rows]).log()
         least = logs.where(credible, torch.inf).amin(0)
-        excess = (logs - least - math.log(_TOLERATED)).clamp(0, _MOST)
-        scores = scores - len(X) * excess
+        scores = scores - len(X) * (logs - least - math.log(_TOLERATED)).clamp(0, _MOST)
     return average(candidates, scores)
 
 

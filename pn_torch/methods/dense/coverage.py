@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
+from scipy.special import bdtr
 from torch import Tensor
 
 from pn_torch.inference.posterior import Error, Pointwise, Posterior
@@ -17,6 +18,10 @@ from pn_torch.measures import Measure
 # A polynomial is unexplored if its variance over the nodes is below this share of that under the
 # measure. Few nodes can come near that by chance, so they must do so exactly.
 _UNEXPLORED, _EXACTLY = 1e-4, 1e-9
+
+# A pattern in the nodes is no gap if so many random draws could show one with this probability, as
+# they do where a feature is nearly always 0.
+_BY_CHANCE = 0.01
 
 # An input at up to so many values, each in several rows, shows nothing of what lies between them.
 _FEW_LEVELS = 3
@@ -63,10 +68,8 @@ class Coverage:
         if len(x) < 3 or not step:
             return None
         levels, level, counts = (x / step).round().unique(return_inverse=True, return_counts=True)
-        if (
-            len(levels) > len(x) / 2
-            or torch.isin((draws / step).round(), levels).double().mean() > 0.9
-        ):
+        seen = torch.isin((draws / step).round(), levels).double().mean().item()
+        if len(levels) > len(x) / 2 or seen > 0.9 or self.measure.dim * seen ** len(x) > _BY_CHANCE:
             share = ((x.min() - step <= draws) & (draws <= x.max() + step)).double().mean()
             narrow = share < 0.1 and len(x) >= 6
             return Gap((i,), f"covers only {share:.0%} of its distribution") if narrow else None
@@ -89,18 +92,27 @@ class Coverage:
             return torch.stack([a, b, a * a, b * b, a * b], -1)
 
         rows = torch.linspace(0, len(self.X) - 1, min(len(self.X), _DRAWS)).long()
-        ratios, _ = _least_ratio(quadratics(self.X[rows]), quadratics(self.draws[:256]))
+        ratios, _, shares = _least_ratio(quadratics(self.X[rows]), quadratics(self.draws[:256]))
         found = ratios < (_UNEXPLORED if len(self.X) >= 16 else _EXACTLY)
+        found &= self._unlikely(shares, 5)
         columns = torch.cat([first[found], second[found]]).unique().tolist()
         if columns:
             yield Gap(tuple(columns), "do not vary independently, as when one is swept at a time")
 
     def _collinear(self) -> Iterator[Gap]:
         if 2 < self.measure.dim <= min(len(self.X) / 2, _PAIRED):
-            ratio, direction = _least_ratio(self._scaled(self.X), self._scaled(self.draws))
-            if ratio < _UNEXPLORED:
+            ratio, direction, share = _least_ratio(self._scaled(self.X), self._scaled(self.draws))
+            if ratio < _UNEXPLORED and self._unlikely(share, self.measure.dim):
                 columns = (direction.abs() > 0.05 * direction.abs().max()).nonzero()[:, 0]
                 yield Gap(tuple(columns.tolist()), "are tied by a linear relation")
+
+    def _unlikely(self, shares: Tensor, free: int) -> Tensor:
+        """Flags for patterns that random draws would break, as these shares of the measure do.
+
+        A pattern with ``free`` coefficients can pass through as many nodes, whatever they are.
+        """
+        chances = bdtr(free, len(self.X), shares.cpu().numpy())
+        return torch.as_tensor(shares.numel() * chances < _BY_CHANCE, device=shares.device)
 
     def messages(self) -> list[str]:
         """One for each gap."""
@@ -121,11 +133,12 @@ class Coverage:
         return hidden
 
 
-def _least_ratio(seen: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+def _least_ratio(seen: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The combination of ``F`` features whose variance is least in ``seen`` beside ``wanted``.
 
     Returns:
-        The ``[batch]`` ratios of the variances, and the ``[batch] x F`` combinations.
+        The ``[batch]`` ratios of the variances, the ``[batch] x F`` combinations, and the shares
+        of ``wanted`` at which those lie far outside their range in ``seen``.
     """
     a, b = (t - t.mean(-2, keepdim=True) for t in (seen, wanted))
     values, vectors = torch.linalg.eigh(b.mT @ b / b.shape[-2])
@@ -133,7 +146,10 @@ def _least_ratio(seen: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     whitener = vectors * torch.where(varies, values, torch.inf).rsqrt().unsqueeze(-2)
     whitened = a @ whitener
     ratios, turns = torch.linalg.eigh(whitened.mT @ whitened / a.shape[-2] + (~varies).diag_embed())
-    return ratios[..., 0], (whitener @ turns)[..., 0]
+    direction = (whitener @ turns)[..., :1]
+    away = ((wanted - seen.mean(-2, keepdim=True)) @ direction).abs()
+    outside = away > 3 * (a @ direction).abs().amax(-2, keepdim=True) + _EXACTLY
+    return ratios[..., 0], direction[..., 0], outside.double().mean((-2, -1))
 
 
 class Unexplored(Posterior):

@@ -101,3 +101,15 @@ def subset(data: Data, size: int, at_random: bool = False) -> Data:
         priority[distances.topk(2, largest=False).indices.flatten()] += 1
     rows = priority.topk(size).indices
     return Data(Evaluation(X[rows]), Y[rows], None if data.error is None else data.error[rows])
+
+
+def spread_rows(X: Tensor, size: int) -> Tensor:
+    """A mask of ``size`` rows: half at random, and then each the farthest from those so far."""
+    Z = ((X - X[0]) / X.std(0).clamp_min(TINY**0.5)).mT.contiguous()
+    order = torch.as_tensor(np.random.default_rng(0).permutation(len(X)), device=X.device)
+    gaps, norms = torch.full_like(Z[0], torch.inf), Z.square().sum(0)
+    for step in range(size):
+        row = order[step : step + 1] if 2 * step < size else gaps.argmax(0, keepdim=True)
+        squares = torch.addmv(norms + norms[row], Z.mT, Z[:, row][:, 0], alpha=-2).clamp_min_(0)
+        gaps = gaps.minimum(squares).index_fill_(0, row, -1)
+    return gaps < 0

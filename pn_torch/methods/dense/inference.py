@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pn_torch.functionals import Evaluation
 from pn_torch.gp.repeats import first_equal, is_new
-from pn_torch.gp.solvers.cholesky import check_size
+from pn_torch.gp.solvers.cholesky import MAX_DENSE
 from pn_torch.inference.average import best_only, by_evidence, by_sampling
 from pn_torch.inference.candidate import (
     Candidate,
@@ -28,18 +28,31 @@ from pn_torch.inference.posterior import Fitted, Posterior
 from pn_torch.inference.table import Table
 from pn_torch.measures import Empirical, Measure
 from pn_torch.measures.scores import factors_of
+from pn_torch.methods.dense.allowance import WithUnseen
 from pn_torch.methods.dense.choice import checked
 from pn_torch.methods.dense.coverage import Coverage, Unexplored
-from pn_torch.methods.dense.data import distinct_rows, groups, known_errors, subset, varying
+from pn_torch.methods.dense.data import (
+    distinct_rows,
+    groups,
+    known_errors,
+    spread_rows,
+    subset,
+    varying,
+)
 from pn_torch.methods.dense.families import Charts, families
 from pn_torch.methods.dense.families.base import Setting
-from pn_torch.methods.dense.families.pieces import WithBreaks
 from pn_torch.tensors import TINY, as_count, map_tensors
 
 CALIBRATIONS = ("average", "marginal_likelihood", "cross_validation", "full_bayes")
 
 # The most nodes on which hyperparameters are fitted, families ranked, and several families solved.
 _FITTED, _RANKED, _AVERAGED = 256, 1024, 2048
+
+# A table of more rows than the first number is thinned to the second.
+_SOLVED, _CENTRES = 8192, 2048
+
+#: The most inputs. The time grows in proportion to them, and is about a minute here.
+MAX_INPUTS = 512
 
 # Evidence overstates its case when every model is wrong, so it counts by this power.
 _TEMPERING = 0.5
@@ -50,13 +63,14 @@ class Inference:
     """The options of the default inference, as :func:`~pn_torch.integrate_data` describes them.
 
     Attributes:
-        closed_forms: Whether to keep to the families that have them, as a control variate must.
+        for_control: Whether to keep to families that suit a control variate: they are bounded, and
+            have closed forms.
     """
 
     learn_noise: bool = False
     calibration: str = "average"
     degree: int = 0
-    closed_forms: bool = False
+    for_control: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "degree", as_count(self.degree, "degree"))
@@ -91,7 +105,8 @@ class TableFit:
             coefficients are integrated out.
 
     Attributes:
-        kept: A mask of the table's rows that are fitted.
+        distinct: A mask of the table's rows that repeat no other.
+        kept: A mask of those that are fitted: all, unless the table is ``thinned``.
         dof: Their number, less that of the mean's coefficients.
         exhausted: Whether exact values cover every point of a finite measure.
         groups: The fits of the outputs that vary.
@@ -105,20 +120,25 @@ class TableFit:
         measure: Measure,
         control: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        check_size(len(table.X))
+        check_inputs(measure)
         self.options, self.table, self.control = options, table, control
         self.measure, self.probability = measure, map_tensors(measure, Tensor.detach).normalized()
         self.charts = Charts(self.probability)
         table = Table(*map_tensors(tuple(table), Tensor.detach))
-        self.kept = (
+        self.distinct = self.kept = (
             distinct_rows(table, self.charts.own.lengthscale)
             if not options.learn_noise
             else torch.ones(len(table.X), dtype=torch.bool, device=table.X.device)
         )
+        has_noise = table.Yvar is not None and bool(table.Yvar.any())
+        self.noisy, X = options.learn_noise or has_noise, table.X[self.kept]
+        self.exhausted = not self.noisy and len(X) <= MAX_DENSE and _exhausts(X, self.probability)
+        # A control's coefficient, and an exact sum, need the dense solve.
+        self.thinned = len(X) > (MAX_DENSE if control or self.exhausted else _SOLVED)
+        if self.thinned:
+            self.kept = self.distinct.masked_scatter(self.distinct, spread_rows(X, _CENTRES))
         self.X, self.Y = table.X[self.kept], table.Y[self.kept]
-        self.Yvar = None if table.Yvar is None or not table.Yvar.any() else table.Yvar[self.kept]
-        self.noisy = options.learn_noise or self.Yvar is not None
-        self.exhausted = not self.noisy and _exhausts(self.X, self.probability)
+        self.Yvar = table.Yvar[self.kept] if has_noise and table.Yvar is not None else None
         coefficients = math.comb(measure.dim + options.degree, options.degree)
         self.dof = len(self.X) - coefficients - (control is not None)
 
@@ -136,14 +156,14 @@ class TableFit:
             unit = self.control(self.X)[:, outputs].abs().mean().clamp_min(TINY**0.5)
             control = _Control(self.control, outputs, unit)
         setting = Setting(self.X, options.degree, options.learn_noise, control, self.noisy)
-        found = families(self.charts, setting, data.Y, not options.closed_forms)
+        found = families(self.charts, setting, data.Y, options.for_control or self.thinned)
         average: Any = {"marginal_likelihood": best_only, "cross_validation": best_only}
         average["average"] = partial(by_evidence, power=_TEMPERING)
         average["full_bayes"] = by_sampling
         fitted = fit(
             found[:1] if self.exhausted else found,
             data,
-            WithBreaks,
+            WithUnseen,
             score=cross_validation
             if options.calibration == "cross_validation"
             else marginal_likelihood,
@@ -190,6 +210,16 @@ class TableFit:
     def coverage(self) -> Coverage:
         """What the nodes leave unexplored."""
         return Coverage(self.probability, self.X[: 0 if self.exhausted else None])
+
+
+def check_inputs(measure: Measure) -> None:
+    """Refuse a measure with so many inputs that a fit would take very long and gain nothing."""
+    if measure.dim > MAX_INPUTS:
+        raise ValueError(
+            f"There are too many inputs: {measure.dim:,}, and the limit is {MAX_INPUTS}. Keep "
+            "those that matter, or the leading principal components of a table's features. Or "
+            "average f over measure.sample(n, method='sobol')."
+        )
 
 
 @dataclass(frozen=True, eq=False)

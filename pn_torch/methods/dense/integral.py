@@ -19,10 +19,10 @@ from pn_torch.inference.candidate import Candidate
 from pn_torch.inference.posterior import CHUNK, Fitted
 from pn_torch.inference.rules import Rule, inner_rule
 from pn_torch.measures import BATCHES, Empirical, Measure, Mixture, Product, batch_error
+from pn_torch.methods.dense.allowance import WithUnseen
 from pn_torch.methods.dense.data import subset
 from pn_torch.methods.dense.families.base import Stationary
 from pn_torch.methods.dense.families.growth import Growth
-from pn_torch.methods.dense.families.pieces import WithBreaks
 from pn_torch.methods.dense.tails import EXTRAPOLATED, tail_variance, truncation_variance
 from pn_torch.tensors import TINY, root_sum_of_squares, sum_of
 
@@ -214,7 +214,7 @@ class Quadrature:
 
     def _variances(self, best_exact: ConditionedMarginal | None) -> None:
         fitted, best = self.fitted, self.fitted.best
-        errors: WithBreaks = fitted.errors
+        errors: WithUnseen = fitted.errors
         expected = self.slopes[0].square() * best.left_out.variances
         kappa = self._kappa(best, best_exact)
         self.model_variance = kappa * expected.sum(-1) * best.scale
@@ -238,7 +238,7 @@ class Quadrature:
         if errors.pieces is not None:
             self.parts["breaks"] = errors.pieces.unseen_variance(self.rule)
         if best_exact is not None:
-            self.parts["rounding"] = ROUNDING_FLOOR * best_exact.prior_variance * best.scale
+            self.parts["rounding"] = ROUNDING_FLOOR * self._prior_variance(best_exact) * best.scale
         if isinstance(best.family, Stationary) and not best.family.chart.label:
             self.parts["tails"] = tail_variance(self._relative, self.measure, fitted.data.X)
         if isinstance(best.family, Growth):
@@ -248,6 +248,12 @@ class Quadrature:
         self.parts["truncation"] = truncation_variance(self._relative, self.measure)
         if self.measure.has_draws:
             self.parts["draws"] = self._draws()
+
+    def _prior_variance(self, exact: ConditionedMarginal) -> Tensor:
+        """That of the integral, or where the double sum is long, a bound on it."""
+        if points_in(self.measure) > _DOUBLE[0]:
+            return exact.process.observed.prior_variance.mean()
+        return exact.prior_variance
 
     def _relative(self, X: Tensor) -> Tensor:
         return (self.fitted.mean(X) - self.origin[:, 0]) / self.unit

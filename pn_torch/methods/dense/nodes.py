@@ -14,10 +14,11 @@ from pn_torch.design.acquisition.space import candidates, nearest
 from pn_torch.embeddings import Method
 from pn_torch.gp.repeats import is_new
 from pn_torch.kernels import SphereSobolevKernel
-from pn_torch.measures import Gaussian, Measure, Uniform, UniformSphere
+from pn_torch.measures import Empirical, Gaussian, Measure, Uniform, UniformSphere
 from pn_torch.measures.scores import map_parts
 from pn_torch.methods.dense.families.base import typical_lengthscale
 from pn_torch.methods.dense.integral import affordable
+from pn_torch.methods.dense.pool import balanced_subset, is_pool
 from pn_torch.models import FunctionalGP
 from pn_torch.models.hyperparameters import stationary_kernel
 from pn_torch.tensors import map_tensors
@@ -45,6 +46,8 @@ def default_nodes(
     coordinates replaces the constant, and the nodes are then left at its optimum.
     """
     measure = map_tensors(measure, Tensor.detach)
+    if isinstance(measure, Empirical) and is_pool(measure):
+        return balanced_subset(measure, taken, count, seed)
     total = len(taken) + count
     pool = candidates(measure, max(4096, 4 * total), seed)
     pool = pool[is_new(pool, taken)]

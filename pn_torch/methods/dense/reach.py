@@ -25,7 +25,7 @@ _GAUSSIAN_POWER, _POWER = 0.3, 0.04
 # Growth counts only while the integral out there is this share of a typical value.
 _MATTERS = 1e-10
 
-# A node keeps this far from a face, relative to the face's own size, or rounding would rule f there.
+# A node keeps this far from a face, relative to the face's own size, or rounding would rule f.
 _GAP = 1e-11
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from functools import partial
 from typing import Any
@@ -14,15 +15,18 @@ from pn_torch.inference.calibrated import KnownIntegral
 from pn_torch.inference.distribution import Distribution, t_factor
 from pn_torch.inference.model import CalibratedGP
 from pn_torch.inference.result import Result
+from pn_torch.inference.table import Table
 from pn_torch.methods.dense.cautions import cautions
+from pn_torch.methods.dense.data import known_errors
 from pn_torch.methods.dense.inference import Group, TableFit
 from pn_torch.methods.dense.integral import Quadrature
 from pn_torch.methods.dense.moments import finite_moments
+from pn_torch.methods.dense.regression import Regression
 from pn_torch.models import FunctionalGP
 from pn_torch.models.hyperparameters import scaled
 from pn_torch.models.view import join_outputs
 from pn_torch.quantities.summary import summarize
-from pn_torch.tensors import EPS, TINY, sum_of
+from pn_torch.tensors import EPS, TINY, map_tensors, sum_of
 
 # The relative error of the 1-D rule for a density.
 _LINE_RULE = 1e-10
@@ -31,13 +35,20 @@ _LINE_RULE = 1e-10
 # freedom. They shape the tails; the 95% half-width does not depend on them.
 _RESIDUAL_DOF = 4.0
 
+# The parts of the variance that more rows between the same outermost nodes would lower.
+_BETWEEN = ("model", "allowance", "members", "grid")
+
+# A regression is not used if its variance is so many times that of its centres' own rule.
+_WORSE = 1.5
+
 
 class Integrals:
     """The integrals of a fit's ``m`` outputs against its probability measure.
 
     Attributes:
         mean: The ``m`` estimates.
-        weights: ``m x n`` weights on the rows that were fitted.
+        rows: A mask of the ``n`` rows of the table that have a weight.
+        weights: ``m x n`` weights on them.
         unit: The ``m`` units of the variances.
         variance: The ``m`` sums of all parts. It is infinite where nothing is known.
         allowance: The part that allows for a wrong model.
@@ -48,7 +59,7 @@ class Integrals:
 
     @torch.no_grad()
     def __init__(self, fit: TableFit) -> None:
-        (n, m), Y = fit.Y.shape, fit.Y
+        (n, m), Y, self.rows = fit.Y.shape, fit.Y, fit.kept
         self.mean, self.weights = Y.mean(0).nan_to_num(0), Y.new_full((m, n), 1 / max(n, 1))
         self.unit, self.variance = (
             Y.new_ones(m),
@@ -71,33 +82,60 @@ class Integrals:
         self.variance += (max(fit.table.precision, digits) * size / self.unit).square()
         self.variance = self.variance.nan_to_num(math.inf, math.inf).clamp_min(TINY)
 
+    @torch.no_grad()
+    def with_all_rows(self, fit: TableFit) -> Integrals:
+        """The same from every row of a thinned table, by a :class:`Regression`."""
+        table = Table(*map_tensors(tuple(fit.table), lambda t: t.detach()[fit.distinct]))
+        errors, centres = known_errors(table, fit.charts.own.lengthscale), fit.kept[fit.distinct]
+        new = copy.copy(self)
+        new.rows, new.weights = fit.distinct, torch.zeros_like(table.Y.mT)
+        new.weights[:, centres] = self.weights
+        new.mean, new.variance = self.mean.clone(), self.variance.clone()
+        new.allowance, new.model_variance = self.allowance.clone(), self.model_variance.clone()
+        for (outputs, _, plain), own in zip(fit.groups, self.quadratures):
+            rule = Regression(plain, table.X, table.Y[:, outputs], errors[:, outputs], centres)
+            if rule.gain > _WORSE:  # it extrapolates far, which the centres alone do better
+                continue
+            new.weights[outputs] = rule.weights
+            new.mean[outputs] = plain.hypothesis.warp.values(rule.weights @ rule.values)
+            between = sum_of(own.parts[name] for name in _BETWEEN if name in own.parts)
+            rest = (self.variance[outputs] - between).clamp_min(0) + rule.discretization
+            new.variance[outputs] = rest + rule.sampling.maximum(rule.gain * between)
+            new.allowance[outputs] *= rule.gain
+            new.model_variance[outputs] *= rule.gain
+        return new
+
 
 def integral_of(fit: TableFit) -> Result:
     """The result for the fit's measure. Its mean is differentiable in the table's values."""
-    found, (X, Y, *_), mass = Integrals(fit), fit.table, fit.measure.mass
+    own, (X, Y, *_), mass = Integrals(fit), fit.table, fit.measure.mass
+    found = own.with_all_rows(fit) if fit.thinned and fit.control is None else own
     mass = mass.detach() if isinstance(mass, Tensor) else mass
     flags, unknown = cautions(fit, found.quadratures)
     variance = found.variance.masked_fill(unknown, math.inf)
     weights = Y.new_zeros(Y.shape[::-1])
-    weights[:, fit.kept] = mass * found.weights
+    weights[:, found.rows] = mass * found.weights
     center = mass * found.mean + (weights * (Y - Y.detach()).mT).sum(-1)
 
     # The half-width is Student's for the values' own degrees of freedom.
     free = max(fit.dof, 1)
     dof = free if fit.noisy else min(free, _RESIDUAL_DOF)
-    spread = variance * (t_factor(free) / t_factor(dof)) ** 2
+    factor = (t_factor(free) / t_factor(dof)) ** 2
+    spread = variance * factor
     matrix = partial(_scale_matrix, spread, found.residuals)
     distribution = Distribution(center, spread, matrix, dof, unit=mass * found.unit)
     residuals = torch.zeros_like(Y.detach())
     residuals[fit.kept] = found.residuals
+    own_spread = own.variance.masked_fill(unknown, math.inf) * factor
+    own_variance = Distribution(own.mean, own_spread, None, dof, unit=own.unit).variance()
     explored = bool(fit.groups) and not any(fit.coverage.messages())
     return Result(
         distribution,
-        _model(fit, found, distribution.variance().detach() / mass**2),
+        _model(fit, own, own_variance),
         X,
         Y,
         (found.model_variance.sqrt() * mass * found.unit).square(),
-        str(found.method),
+        "approximate, by regression" if fit.thinned else str(found.method),
         flags=flags,
         diagnostics={
             "residuals": residuals,

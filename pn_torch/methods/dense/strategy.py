@@ -15,8 +15,9 @@ from pn_torch.inference.strategy import History, Nodes, Strategy
 from pn_torch.inference.table import Table
 from pn_torch.measures import Empirical, Measure
 from pn_torch.methods.dense.adaptive import candidates, risk_nodes, stretch_if_even
-from pn_torch.methods.dense.inference import Inference, TableFit
+from pn_torch.methods.dense.inference import Inference, TableFit, check_inputs
 from pn_torch.methods.dense.nodes import default_nodes
+from pn_torch.methods.dense.pool import is_pool
 from pn_torch.methods.dense.result import integral_of
 from pn_torch.tensors import TINY
 
@@ -64,6 +65,11 @@ class Integration(Strategy):
     costs: tuple[float, ...] = (1.0,)
     _plans: dict[int, Tensor] = field(default_factory=dict, init=False, repr=False)
     _last: list[TableFit] = field(default_factory=list, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        check_inputs(self.measure)
+        if is_pool(self.measure) and self.acquisition is None:
+            object.__setattr__(self, "adapts", False)
 
     @property
     def adaptive(self) -> bool:

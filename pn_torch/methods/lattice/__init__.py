@@ -1,4 +1,4 @@
-"""Large budgets: a dense fit on the first nodes, and shifted lattices for the rest."""
+"""Large budgets: a dense fit on the first nodes, and a scrambled net or lattices for the rest."""
 
 from pn_torch.methods.lattice.strategy import SWITCH, WithLattices
 

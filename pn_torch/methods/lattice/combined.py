@@ -1,6 +1,6 @@
-"""One result from a dense fit and from values on lattices.
+"""One result from a dense fit and from values on a net or on lattices.
 
-The dense fit g gives one estimate. The lattices give two more: from f - g, with the integral of g
+The dense fit g gives one estimate. The sequence gives two more: from f - g, with the integral of g
 added back, and from f alone. The better of those two is averaged with the first by their
 variances, so further evaluations do not make the result worse.
 """
@@ -18,20 +18,22 @@ from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import History
 from pn_torch.measures import Empirical
 from pn_torch.methods.dense import TableFit
+from pn_torch.methods.dense.divergence import diverging_end
 from pn_torch.methods.lattice.control_variate import ControlVariate
-from pn_torch.methods.lattice.nodes import SHIFTS, LatticeNodes, margin, whole_lattices
-from pn_torch.methods.lattice.rule import lattice_rule
+from pn_torch.methods.lattice.sequences import SHIFTS, Sequence, Weighted, margin
 from pn_torch.tensors import EPS, TINY
 
 #: The variance is the sum of two estimates, each of which rests on a few squares.
 DOF = 8.0
 #: g costs O(d) for each pair of nodes, so it is subtracted at only so many coordinates.
-_CONTROLLED = 2**18
+_CONTROLLED = 2**19
+#: f - g must promise this share of the variance of f. Its scatter misses the nodes that g has seen.
+_CLEAR_GAIN = 0.15
 #: A residual of more standard deviations than this shows something that the dense fit has missed.
 _SURPRISE = 6.0
 
 
-class LatticeEstimate:
+class CombinedEstimate:
     """The combined estimate. Its attributes are in the ``unit`` of each of the ``m`` outputs.
 
     Args:
@@ -39,9 +41,9 @@ class LatticeEstimate:
         dense: Its result.
         dense_rows: A mask of the rows of ``history.done`` that it has seen.
         history: The run.
-        nodes: The ``n`` lattice nodes.
+        sequence: The net or the lattices.
+        nodes: Its first ``n`` nodes, which make whole blocks.
         rows: Their rows in ``history.done``, or -1 where g stands in for a missing value.
-        lattices: Their whole lattices.
     """
 
     @torch.no_grad()
@@ -51,13 +53,13 @@ class LatticeEstimate:
         dense: Result,
         dense_rows: Tensor,
         history: History,
-        nodes: LatticeNodes,
+        sequence: Sequence,
+        nodes: Weighted,
         rows: Tensor,
-        lattices: list[Tensor],
     ) -> None:
         self.dense, self.dense_rows, self.history, measure = dense, dense_rows, history, fit.measure
         self.fitted_rows = dense_rows.nonzero()[fit.kept, 0]
-        self.nodes, self.rows, self.missing = nodes, rows, rows < 0
+        self.sequence, self.nodes, self.rows, self.missing = sequence, nodes, rows, rows < 0
         self.measure, self.mass = measure.normalized(), float(measure.mass)
         self.origin = history.Y.median(0).values
         self.range = (history.Y - self.origin).abs().amax(0)
@@ -68,33 +70,49 @@ class LatticeEstimate:
 
         Y = self._scaled(history.Y[rows])
         Y[self.missing] = self.g(nodes.X[self.missing])
-        self.plain = lattice_rule(Y, nodes.jacobian, lattices, measure.unit_dim)
+        self.plain = sequence.rule(Y, nodes.jacobian, sequence.blocks(len(Y)))
 
         reach = max(_CONTROLLED // (measure.dim * max(len(fit.groups), 1)), 4096)
-        near = whole_lattices(min(len(Y), reach), Y.device)
+        near = sequence.blocks(min(len(Y), 2 ** (reach.bit_length() - 1)))
         size = sum(map(len, near))
         self.residual = Y[:size] - self.g(nodes.X[:size])
-        self.controlled = lattice_rule(self.residual, nodes.jacobian, near, measure.unit_dim)
+        self.controlled = sequence.rule(self.residual, nodes.jacobian, near)
 
+        lower, upper = dense.interval(0.95)
+        dense_spread = ((upper - lower) / (2 * t_factor(DOF) * self.mass * self.unit)) ** 2
+        self.diverges = self._diverging(dense_spread.isinf())
         inexact = self._inexact_integral()
+        likely = [rule.likely * rule.spread for rule in (self.controlled, self.plain)]
         #: Which outputs use the control variate.
-        self.control = self.controlled.spread + inexact < self.plain.spread
+        self.control = (likely[0] + inexact < _CLEAR_GAIN * likely[1]) & dense_spread.isfinite()
         shifted = self.controlled.mean + self.g.mean(None)[0]
         mean = torch.where(self.control, shifted, self.plain.mean)
         rules = (self.controlled, self.control), (self.plain, ~self.control)
         self.model_error = torch.cat([rule.model_error * used for rule, used in rules])
         self.error = torch.cat([self.model_error, *(rule.scatter * used for rule, used in rules)])
 
-        lower, upper = dense.interval(0.95)
-        dense_spread = ((upper - lower) / (2 * t_factor(DOF) * self.mass * self.unit)) ** 2
-        spread = self.error.square().sum(0) + inexact * self.control + self._gaps(dense_spread)
+        # No scatter shows the error of g beyond the outermost nodes.
+        unvisited = dense_spread * (not sequence.reaches_tails) * len(fit.X) / size
+        unvisited = unvisited.where(self.control, 0.0)
+        rest = inexact * self.control + self._gaps(dense_spread)
+        spread = self.error.square().sum(0) + rest
+        expected = torch.where(self.control, *likely) + rest
         gap = self._scaled(dense.mean / self.mass) - mean
         # The dense fit loses its say where the new values contradict it.
-        dense_spread = dense_spread.maximum(self._unforeseen()).maximum(gap**2 - 4 * spread)
+        dense_spread = dense_spread.maximum(self._unforeseen(Y)).maximum(gap**2 - 4 * spread)
         #: The weight of the dense estimate.
-        self.share = spread / (spread + dense_spread).clamp_min(TINY)
+        self.share = expected / (expected + dense_spread).clamp_min(TINY)
         self.mean = mean + self.share * gap
-        self.spread = (1 - self.share) * spread + self._floor(Y)
+        spread = (1 - self.share) * (torch.lerp(spread, expected, self.share) + unvisited)
+        self.spread = (spread + self._floor(Y)).masked_fill(self.diverges, torch.inf)
+
+    def _diverging(self, unknown: Tensor) -> Tensor:
+        """Which of the outputs that the dense fit cannot tell still look divergent."""
+        X, Y = self.history.done.X, self.history.Y
+        found = torch.zeros_like(unknown)
+        for j in unknown.nonzero()[:, 0].tolist():
+            found[j] = diverging_end(self.measure, X, Y[:, j]) is not None
+        return found
 
     def _scaled(self, values: Tensor) -> Tensor:
         return (values - self.origin) / self.unit
@@ -117,13 +135,15 @@ class LatticeEstimate:
         finite = dense_spread.nan_to_num(posinf=1.0)
         return share**2 * (region + finite)
 
-    def _unforeseen(self) -> Tensor:
-        """The variance that the dense rule has from residuals that its model rules out."""
-        weighted = self.nodes.jacobian[: len(self.residual), None] * self.residual
+    def _unforeseen(self, Y: Tensor) -> Tensor:
+        """The variance that the dense rule has from values that its band rules out."""
+        jacobian = self.nodes.jacobian[: len(self.residual), None]
+        weighted = jacobian * self.residual
         worst = (weighted.abs() / weighted.norm(dim=0).clamp_min(TINY)).amax(-1).topk(32).indices
-        variance = self.g.variance(self.nodes.X[worst]) + self.g.noise
-        surprising = self.residual[worst] ** 2 > _SURPRISE**2 * variance
-        squares = (weighted[worst] * surprising).square().sum(0)
+        band = self.dense.predict(self.nodes.X[worst])
+        residual = Y[worst] - self._scaled(band.mean)
+        surprising = residual**2 > _SURPRISE**2 * ((band.stddev / self.unit) ** 2 + self.g.noise)
+        squares = (jacobian[worst] * residual * surprising).square().sum(0)
         return squares / (len(weighted) * self.dense_rows.sum())
 
     def _floor(self, Y: Tensor) -> Tensor:
@@ -144,15 +164,14 @@ class LatticeEstimate:
         center = self.mass * self.origin + scale * self.mean
         own = (1 - self.share) ** 2 * self.model_error.square().sum(0) * scale**2
         own = own + self.share**2 * self.dense.model_variance.nan_to_num(posinf=0.0)
-        sizes = [len(rows) for rows in self.plain.lattices]
-        span = " to ".join(f"{size:,}" for size in sorted({sizes[-1], sizes[0]}))
+        sizes = [len(rows) for rows in self.plain.blocks]
         fitted = int(self.dense_rows.sum())
-        relevant = (self.share > 0.5).any() or not self.range.all()
+        relevant = ((self.share > 0.5) | self.diverges).any() or not self.range.all()
         return replace(
             self.dense,
             distribution=Distribution(center, spread, self._matrix, DOF),
             model_variance=own.minimum(spread),
-            method=f"a dense fit on {fitted:,} nodes and {len(sizes)} lattices of {span}",
+            method=f"a dense fit on {fitted:,} nodes and {self.sequence.describe(sizes)}",
             flags=(*(self.dense.flags if relevant else ()), *self._flags()),
             diagnostics={
                 **self.dense.diagnostics,
@@ -171,7 +190,7 @@ class LatticeEstimate:
             return []
         return [
             "A few nodes carry most of the variation, as with a rare event, a strong singularity "
-            "or a heavy tail; the interval may be too narrow."
+            "or a heavy tail. For a rare event, use pn.propagate with a Probability."
         ]
 
     @torch.no_grad()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.measures import Measure
-from pn_torch.methods.lattice.nodes import CHUNK
+from pn_torch.methods.lattice.sequences import CHUNK
 from pn_torch.tensors import EPS
 
 

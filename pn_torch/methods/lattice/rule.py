@@ -1,8 +1,9 @@
-"""The mean of values on several shifted lattices, and its error, by the FFT.
+"""The mean of values on blocks of a net or on shifted lattices, and its error.
 
 Under a shift-invariant kernel with an unknown constant, the posterior mean of the integral on one
 lattice is the plain average. Its error is the sum of the Fourier coefficients that the lattice
-aliases to frequency 0, and the kernel says which other frequencies hold as little as that one.
+aliases to frequency 0, and the kernel says which other frequencies hold as little as that one. A
+net aliases Walsh coefficients in the same way, and the means of its parts show their size.
 """
 
 from __future__ import annotations
@@ -12,40 +13,46 @@ from dataclasses import dataclass
 
 import torch
 from gpytorch.kernels import Kernel
-from scipy.optimize import minimize
 from torch import Tensor
 
 from pn_torch.gp.solvers.circulant import eigenvalues
 from pn_torch.kernels import ShiftInvariantKernel
 from pn_torch.measures.lattice import bit_reversal, generator
 from pn_torch.models.hyperparameters import log_scale
-from pn_torch.tensors import TINY, ArrayLike
+from pn_torch.optimize import minimize
+from pn_torch.tensors import TINY
 
 #: The kernel is fitted on sub-lattices of at most this size.
 _FIT_SIZE = 2048
 #: At most this many frequencies of each lattice set the kernel's scale.
 _PEERS = 64
+#: A block of a net is split into so many parts. If one Walsh coefficient makes up the error, all
+#: parts share it with the probability 1 / _PARTS.
+_PARTS = 16
 
 
 @dataclass(frozen=True, eq=False)
-class LatticeRule:
+class BlockRule:
     """An estimate of ``m`` means. Each error is a root R whose covariance is R^T R.
 
     Attributes:
         mean: ``m``.
-        model_error: ``r x m``, the GP's posterior error.
-        scatter: ``r' x m``, the error that the differences between the lattices show.
-        shares: ``B x m``, the weight of each lattice.
-        lattices: The ``B`` lattices, as indices of nodes.
+        model_error: ``r x m``, a GP's posterior error.
+        scatter: ``r' x m``, the error that the differences between blocks or their parts show.
+        shares: ``B x m``, the weight of each block.
+        blocks: The ``B`` blocks, as indices of nodes.
         kernel: The fitted kernel, on the unit cube before the periodising transform.
+        likely: The ``m`` shares of :attr:`spread` that are a fair guess at the squared error, and
+            so serve to choose between rules.
     """
 
     mean: Tensor
     model_error: Tensor
     scatter: Tensor
     shares: Tensor
-    lattices: list[Tensor]
-    kernel: ShiftInvariantKernel
+    blocks: list[Tensor]
+    kernel: ShiftInvariantKernel | None = None
+    likely: Tensor | float = 1.0
 
     @property
     def spread(self) -> Tensor:
@@ -55,12 +62,33 @@ class LatticeRule:
     def weights(self, jacobian: Tensor) -> Tensor:
         """``n x m`` weights on the nodes."""
         weights = jacobian.new_zeros(len(jacobian), len(self.mean))
-        for rows, share in zip(self.lattices, self.shares):
+        for rows, share in zip(self.blocks, self.shares):
             weights[rows] = torch.outer(jacobian[rows] / jacobian[rows].sum(), share)
         return weights
 
 
-def lattice_rule(Y: Tensor, jacobian: Tensor, lattices: list[Tensor], dim: int) -> LatticeRule:
+def net_rule(Y: Tensor, blocks: list[Tensor]) -> BlockRule:
+    """Average ``n x m`` values over the blocks of a scrambled net, largest first.
+
+    Each block weighs as its size squared, which suits an error that falls as 1 / n. Its variance
+    is that of independent parts, though their errors tend to cancel. How much they do at the next
+    finer level is a noisy guide to the likely share, which is its square root.
+    """
+
+    def scatter_of(rows: Tensor, parts: int) -> Tensor:
+        means = Y[rows].unflatten(0, (min(parts, len(rows)), -1)).mean(1)
+        return (means - means.mean(0)) / math.sqrt(len(means) * (len(means) - 1))
+
+    shares = Y.new_tensor([len(rows) for rows in blocks]).square()
+    shares = (shares / shares.sum()).unsqueeze(-1).expand(-1, Y.shape[-1])
+    mean = (shares * torch.stack([Y[rows].mean(0) for rows in blocks])).sum(0)
+    scatter = torch.cat([share * scatter_of(rows, _PARTS) for share, rows in zip(shares, blocks)])
+    coarse, fine = (scatter_of(blocks[0], k).square().sum(0) for k in (_PARTS, _PARTS**2))
+    likely = (coarse / fine.clamp_min(TINY)).clamp(_PARTS**-2, 1).sqrt()
+    return BlockRule(mean, Y[:0], scatter, shares, blocks, likely=likely)
+
+
+def lattice_rule(Y: Tensor, jacobian: Tensor, lattices: list[Tensor], dim: int) -> BlockRule:
     """Average ``n x m`` values of order 1 over whole lattices in ``dim`` inputs, largest first."""
     means = torch.stack([jacobian[rows] @ Y[rows] / jacobian[rows].sum() for rows in lattices])
     periodic = [jacobian[rows, None] * (Y[rows] - mean) for rows, mean in zip(lattices, means)]
@@ -85,7 +113,7 @@ def lattice_rule(Y: Tensor, jacobian: Tensor, lattices: list[Tensor], dim: int) 
     # Unbiased when the shares are inverse variances, and sound when they are not.
     scatter = shares * (means - mean) / (1 - shares).sqrt()
     model_error = torch.cat([share * error for share, error in zip(shares, errors)])
-    return LatticeRule(mean, model_error, scatter, shares, lattices, kernel)
+    return BlockRule(mean, model_error, scatter, shares, lattices, kernel)
 
 
 def _coefficients(values: Tensor) -> Tensor:
@@ -139,21 +167,16 @@ def fit_kernel(power: Tensor, dim: int) -> ShiftInvariantKernel:
         kernel = ShiftInvariantKernel(order, weights_constraint=log_scale(), ard_num_dims=dim)
         del kernel.raw_weights
 
-        def loss(values: ArrayLike) -> tuple[float, ArrayLike]:
-            with torch.enable_grad():
-                theta = power.new_tensor(values).requires_grad_()
-                kernel.raw_weights = theta[None, :-1]
-                column = kernel.forward(offsets, offsets[:1], diag=True)
-                spectrum = eigenvalues(column, theta[-1].exp() * (column[0] - 1))[1:]
-                prior = ((theta - median) / width).square().sum() / n
-                total = spectrum.log().mean() + (spectrum.reciprocal() @ power).log().mean() + prior
-                return total.item(), torch.autograd.grad(total, theta)[0].cpu().numpy()
+        def loss(theta: Tensor) -> Tensor:
+            kernel.raw_weights = theta[None, :-1]
+            column = kernel.forward(offsets, offsets[:1], diag=True)
+            spectrum = eigenvalues(column, theta[-1].exp() * (column[0] - 1))[1:]
+            prior = ((theta - median) / width).square().sum() / n
+            return spectrum.log().mean() + (spectrum.reciprocal() @ power).log().mean() + prior
 
-        # The upper bound keeps the product over the inputs finite.
-        bounds = [(-16, min(6, math.log(math.expm1(min(300 / dim, 20)) / 4)))] * dim + [(-36, 3)]
-        start, options = (median - math.log(max(dim / 8, 1))).tolist(), {"maxfun": 30, "ftol": 1e-4}
-        found = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
-        kernel.raw_weights = torch.nn.Parameter(power.new_tensor(found.x[None, :-1]), False)
-        return found.fun, kernel
+        bounds = power.new_tensor([[-16.0, 6.0]] * dim + [[-36.0, 3.0]]).mT
+        theta, value = minimize(loss, median, 30, bounds=tuple(bounds), tolerance=1e-3)
+        kernel.raw_weights = torch.nn.Parameter(theta[None, :-1], False)
+        return value, kernel
 
     return min(map(fit, (1, 2)), key=lambda pair: pair[0])[1]

@@ -1,4 +1,4 @@
-"""The strategy for large budgets: a dense fit on the first nodes, and lattices for the rest."""
+"""The strategy for large budgets: a dense fit on the first nodes, and a sequence for the rest."""
 
 from __future__ import annotations
 
@@ -13,34 +13,38 @@ from pn_torch.inference.distribution import Distribution
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import History, Nodes, Strategy
 from pn_torch.inference.table import Table
-from pn_torch.measures import BATCHES, Empirical, Measure, Uniform, batch_error
+from pn_torch.measures import BATCHES, Empirical, Measure, Mixture, batch_error
+from pn_torch.measures.scores import factors_of
 from pn_torch.methods.dense import Integration, TableFit, integral_of
-from pn_torch.methods.lattice.combined import LatticeEstimate
+from pn_torch.methods.lattice.combined import CombinedEstimate
 from pn_torch.methods.lattice.matching import find_rows, new_rows
-from pn_torch.methods.lattice.nodes import (
-    SHIFTS,
-    SMALLEST,
-    LatticeNodes,
-    lattice_nodes,
-    whole_lattices,
-)
+from pn_torch.methods.lattice.sequences import SHIFTS, SMALLEST, Lattices, Net, Sequence, Weighted
 from pn_torch.tensors import EPS
 
-#: The number of evaluations after which a run moves to lattices.
+#: The number of evaluations after which a run moves to a net or to lattices.
 SWITCH = 2048
-#: The dense fit takes in up to so many lattice nodes that make no whole lattice.
+#: The dense fit takes in up to so many nodes of the sequence that make no whole block.
 _SPARE = SHIFTS * SMALLEST
+#: The most inputs for lattices, whose Jacobian grows with each, and for designed dense nodes.
+_FEW_INPUTS = 4
+#: Lattices win if the dense fit's residuals are below this share of the values' spread, away from
+#: this outermost share of each input, where their Jacobian damps any pole or tail.
+_SMOOTH, _OUTERMOST = 1e-3, 0.02
+#: On a line, so many nodes adapt before the sequence begins, which is enough to pin down a jump.
+_ADAPTED_ON_A_LINE = 128
+#: The most inputs that the dense fit of all its nodes is worth. With more it takes fewer nodes.
+_DENSE_INPUTS = 16
 #: The most coordinates that a stage may hold: 4 GB.
 _MOST_ENTRIES = 2**29
-#: On a discrete measure nodes repeat. The lattices may hold this many for each evaluation.
+#: On a discrete measure nodes repeat. The sequence may hold this many for each evaluation.
 _REPEATS = 16
 
 
 class WithLattices(Strategy):
-    """``dense`` for the first ``switch`` nodes, and shifted lattices after them, in O(n log n).
+    """``dense`` for the first ``switch`` nodes, and a net or lattices after them, in O(n log n).
 
     Args:
-        dense: The default strategy. If it is staged, the lattices double from stage to stage.
+        dense: The default strategy. If it is staged, the sequence doubles from stage to stage.
         switch: The number of dense nodes.
     """
 
@@ -62,55 +66,93 @@ class WithLattices(Strategy):
         if remaining is not None and not self.staged:
             self._check_size(len(known) + int(remaining))
         if (room := self.switch - len(known)) > 0:
-            if self._skips_design(remaining):
-                pool = self.measure.sample(self.switch, self.seed, "sobol")
-                return Nodes.of(new_rows(pool, known, self.measure)[:room])
-            nodes = self.dense.propose(
-                history, min(least, room), remaining and min(remaining, room)
-            )
-            return Nodes(nodes.X[:room], nodes.fidelity[:room])
-        # A stage ends where all lattices have the same size.
-        count = 2 ** (max(max(least, 1) - room, self.switch, _SPARE) - 1).bit_length() + room
+            return self._first_nodes(history, min(least, room), room, remaining)
+        sequence = self._begun(known) or self._suited(history)
+        # A stage ends where the sequence has a length of 2^k.
+        used = int((find_rows(sequence.first(len(known)).X, known, self.measure) >= 0).sum())
+        count = 2 ** (max(used + max(least, 1), self.switch, _SPARE) - 1).bit_length() - used
         if remaining is not None:
             count = min(count, int(remaining)) if self.staged else int(remaining)
         self._check_size(len(known) + count)
         X = self._rest_of_support(known)
         if X is None or len(X) > count:
-            X = self._survey(known, count)[1][:count]
+            X = self._survey(sequence, known, count)[1][:count]
         return Nodes.of(X)
 
-    def _skips_design(self, remaining: float | None) -> bool:
-        """On a box, Sobol nodes give as good a control variate, and take no time to choose."""
-        large = remaining is not None and remaining >= 2 * self.switch
-        return (
-            large
-            and isinstance(self.measure, Uniform)
-            and not (self.staged or self.dense.acquisition)
-        )
+    def _first_nodes(
+        self, history: History, least: int, room: int, remaining: float | None
+    ) -> Nodes:
+        """The dense nodes. In a large run they begin the net, unless designed ones fit better."""
+        known, measure = history.taken.X, self.measure
+        total = None if remaining is None else len(known) + remaining
+        designed = self._designed(total) - len(known)
+        if designed > 0:
+            nodes = self.dense.propose(history, least, remaining and min(remaining, designed))
+            return Nodes(nodes.X[:designed], nodes.fidelity[:designed])
+        room = min(room, max(least, len(known))) if self.staged else room
+        pool = Net(measure, self.seed).first(self.switch).X
+        return Nodes.of(new_rows(pool, known, measure)[:room])
+
+    def _designed(self, total: float | None) -> int:
+        """How many nodes the dense strategy chooses. Each is lost to the net."""
+        measure, many = self.measure, self.measure.unit_dim > _FEW_INPUTS
+        if self.dense.acquisition:
+            return self.switch
+        if self.staged or total is None:
+            return self.switch // 8 if many else self.switch
+        if total < 2 * self.switch and not many:
+            return self.switch
+        return min(_ADAPTED_ON_A_LINE, self.switch // 2) * (self.adaptive and measure.dim == 1)
+
+    def _begun(self, known: Tensor) -> Sequence | None:
+        """The sequence that the nodes after the dense ones belong to."""
+        later = known[self.switch : self.switch + SMALLEST]
+        for sequence in self._sequences() if len(later) else ():
+            nodes = sequence.first(2 * self.switch + _SPARE).X
+            if (find_rows(later, nodes, self.measure) >= 0).any():
+                return sequence
+        return None
+
+    def _sequences(self) -> list[Sequence]:
+        """The net, and the lattices if they can beat it."""
+        factors = factors_of(self.measure)
+        finite = all(isinstance(factor, Empirical) for factor in factors)
+        jumps = finite or any(isinstance(factor, Mixture) for factor in factors)
+        few = self.measure.unit_dim <= _FEW_INPUTS and not (jumps or self.noisy)
+        return [kind(self.measure, self.seed) for kind in (Net, Lattices)[: 1 + few]]
+
+    def _suited(self, history: History) -> Sequence:
+        """Lattices if the dense fit shows that every output is smooth, and otherwise the net."""
+        sequences, count = self._sequences(), len(history.Y)
+        if len(sequences) == 1 or 2 * count < self.switch:
+            return sequences[0]
+        rows = torch.arange(count, device=history.Y.device) < self.switch
+        return sequences[_is_smooth(self._fit(history, rows)[0])]
 
     def estimate(self, history: History) -> Result:
-        done, measure = history.done.X, self.measure
+        done, taken, measure = history.done.X, history.taken.X, self.measure
         if len(done) < self.switch + _SPARE:
             return self.dense.estimate(history)
-        dense = torch.arange(len(done), device=done.device) < self.switch
+        first = self.switch * _DENSE_INPUTS // max(measure.dim, _DENSE_INPUTS)
+        dense = torch.arange(len(done), device=done.device) < max(first, self.switch // 8)
         if (rest := self._rest_of_support(done)) is not None and not len(rest):
             return _exact_sum(self._fit(history, dense)[1], measure, history)
-        nodes = self._survey(history.taken.X, 0)[0]
+        sequence = self._begun(done) or Net(measure, self.seed)
+        nodes = self._survey(sequence, taken, 0)[0]
         rows = find_rows(nodes.X, done, measure)
-        # The lattices reach as far as nine in ten of their nodes have come back.
+        # The blocks reach as far as nine in ten of their nodes have come back.
         back = (rows >= 0) | (find_rows(nodes.X, history.failed.X, measure) >= 0)
         score, end = torch.where(back, 1, -9).cumsum(0).max(0)
-        lattices = whole_lattices(int(end) + 1 if score > 0 else 0, done.device)
-        size = sum(map(len, lattices))
+        size = sum(map(len, sequence.blocks(int(end) + 1 if score > 0 else 0)))
 
         dense |= dense.new_ones(len(done)).index_fill_(0, rows[rows >= 0], False)
         spare = rows[size:][rows[size:] >= 0]
         dense[spare[spare >= self.switch][:_SPARE]] = True
         fit, result = self._fit(history, dense)
-        if lattices:
-            nodes = LatticeNodes(nodes.X[:size], nodes.jacobian[:size])
-            result = LatticeEstimate(
-                fit, result, dense, history, nodes, rows[:size], lattices
+        if size:
+            nodes = Weighted(nodes.X[:size], nodes.jacobian[:size])
+            result = CombinedEstimate(
+                fit, result, dense, history, sequence, nodes, rows[:size]
             ).result()
         return replace(result, X=done, Y=history.Y)
 
@@ -120,18 +162,19 @@ class WithLattices(Strategy):
         Yvar = None if history.Yvar is None else history.Yvar[rows]
         key = torch.cat([X, Y] if Yvar is None else [X, Y, Yvar], dim=-1)
         if self._last_fit is None or not self._last_fit[0].equal(key):
-            options = replace(self.dense.inference, closed_forms=True)
+            options = replace(self.dense.inference, for_control=self.measure.dim > 1)
             fit = TableFit(options, Table(X, Y, Yvar, history.precision), self.measure)
             self._last_fit = key, fit, integral_of(fit)
         return self._last_fit[1:]
 
-    def _survey(self, known: Tensor, count: int) -> tuple[LatticeNodes, Tensor]:
-        """The sequence, far enough to hold more than ``count`` new nodes, and those nodes."""
+    def _survey(self, sequence: Sequence, known: Tensor, count: int) -> tuple[Weighted, Tensor]:
+        """The sequence, far enough to hold ``count`` new nodes, and those nodes."""
         size = len(known) + count
         while True:
-            nodes = lattice_nodes(self.measure, self.seed, size)
+            nodes = sequence.first(size)
             new = new_rows(nodes.X, known, self.measure)
-            if len(new) > count or size >= _REPEATS * (len(known) + count):
+            repeats = len(new_rows(nodes.X, known[:0], self.measure)) < size
+            if len(new) > count or not repeats or size >= _REPEATS * (len(known) + count):
                 return nodes, new
             size *= 2
 
@@ -148,6 +191,19 @@ class WithLattices(Strategy):
                 f"{8e-9 * entries:,.0f} GB for one copy, and the limit is "
                 f"{_MOST_ENTRIES // self.measure.dim:,}. Lower it, or pass rtol or atol."
             )
+
+
+def _is_smooth(fit: TableFit) -> bool:
+    """Whether every output's interior values predict each other almost exactly."""
+    lower, upper = fit.X.quantile(fit.X.new_tensor([_OUTERMOST, 1 - _OUTERMOST]), dim=0)
+    inside = ((lower <= fit.X) & (fit.X <= upper)).all(-1)
+
+    def resolved(fitted: Any) -> bool:
+        values = fitted.best.hypothesis.values[:, inside]
+        errors = fitted.errors.residuals[:, inside].square().mean(-1).sqrt()
+        return bool((errors < _SMOOTH * values.std(-1)).all())
+
+    return bool(fit.groups) and not fit.noisy and all(resolved(g.fitted) for g in fit.groups)
 
 
 def _exact_sum(fit: Result, measure: Measure, history: History) -> Result:

@@ -20,10 +20,11 @@ from pn_torch.methods.dense.families.local import Local
 from pn_torch.methods.dense.families.nugget import Nugget
 from pn_torch.methods.dense.families.sides import Jump, TwoSided
 from pn_torch.methods.dense.families.sphere import Sphere
+from pn_torch.methods.dense.pool import is_pool
 
 _SMOOTHNESS = (0.5, 1.5, 2.5, 3.5, math.inf)
 
-# The most nodes for a family whose integral takes a sum over points, and for one in pieces.
+# The most nodes for a family whose integral takes a sum over points, and for a classifier.
 _SUMMED, _CLASSIFIED = 2048, 512
 
 # The most inputs for a local lengthscale, and for a jump, a pole or a heavy tail.
@@ -64,19 +65,20 @@ class Charts:
             self.scores = Chart(scored(measure), "normal scores")
 
 
-def families(charts: Charts, setting: Setting, Y: Tensor, sums: bool) -> list[Stationary]:
+def families(charts: Charts, setting: Setting, Y: Tensor, plain: bool) -> list[Stationary]:
     """The families for ``n x k`` values, in the order in which to try them.
 
     Args:
         charts: The measure's coordinates.
         setting: The nodes and the options.
         Y: The values.
-        sums: Whether families without closed forms may take part.
+        plain: Whether to keep to bounded families with closed forms.
     """
     X, own, (n, d) = setting.X, charts.own, setting.X.shape
-    sums = sums and not setting.degree and setting.control is None and n <= _SUMMED
-    # A logarithm would turn noise into a bias.
-    warps = [False, True] if sums and not setting.noisy and _keeps_sign(Y) else [False]
+    sums = not plain and not setting.degree and setting.control is None and n <= _SUMMED
+    # A logarithm would turn noise into a bias, and so what a pool's features leave unexplained.
+    exact = not (setting.noisy or is_pool(own.measure))
+    warps = [False, True] if sums and exact and _keeps_sign(Y) else [False]
 
     def ladder(
         family: type[Stationary],
@@ -102,18 +104,19 @@ def families(charts: Charts, setting: Setting, Y: Tensor, sums: bool) -> list[St
                 if on_sphere
                 else ladder(Stationary, chart, log)
             )
-    if sums and not setting.noisy and _NODES_PER_INPUT * d <= n <= _CLASSIFIED:
+    if sums and not setting.noisy and _NODES_PER_INPUT * d <= n:
         latent = Warp(Y).latent(Y)
         if d == 1 and len((breaks := find_breaks(X[:, 0], latent)).lower):
             found += ladder(Broken, main, nus=_SMOOTHNESS[1:], breaks=breaks)
         elif (
             1 < d <= _FEATURE_DIM
+            and n <= _CLASSIFIED
             and Y.shape[-1] == 1
             and (jump := Jump(main, X, latent[:, 0])).is_clear
         ):
             found += ladder(TwoSided, main, jump=jump, classifier=jump.classifier())
     scores = usable(charts.scores if d == 1 or _has_pole(X, Y) else charts.tails)
-    if scores.label and scores.normal.any() and d <= _FEATURE_DIM:
+    if not plain and scores.label and scores.normal.any() and d <= _FEATURE_DIM:
         # Beyond the nodes an RBF kernel returns to 0 too soon.
         found += ladder(Growth, scores, nus=_SMOOTHNESS[1:-1], limits=largest_powers(scores(X), Y))
     for log in warps if d > 1 and len(main.space.blocks()) == d else ():

@@ -22,10 +22,13 @@ from pn_torch.inference.warps import Logarithm, Warp
 from pn_torch.kernels import ProductMaternKernel, StandardizedKernel
 from pn_torch.measures import Measure
 from pn_torch.measures.scores import normal_inputs
+from pn_torch.methods.dense.families.gram import product_gram
+from pn_torch.methods.dense.pool import is_pool
 from pn_torch.models.hyperparameters import log_normal, log_scale
 
 # Prior standard deviations of the log lengthscales: one factor that they share, and each its own.
-_SHARED, _OWN = 1.0, 1.0
+# A pool's many features would otherwise let a few values be explained by chance.
+_SHARED, _OWN, _OWN_IN_POOL = 1.0, 1.0, 0.4
 
 #: The median and the standard deviation of the log of a noise variance, over the kernel's scale.
 LOG_NOISE, NOISE_WIDTH = -5.0, 4.0
@@ -169,7 +172,8 @@ class Stationary(Family):
     @cached_property
     def root(self) -> Tensor:  # type: ignore[override]
         noise = self.lengthscale.new_tensor([NOISE_WIDTH] * self.setting.learn_noise).diag()
-        own = shared_and_own(self.lengthscale, _SHARED, _OWN)
+        width = _OWN_IN_POOL if is_pool(self.chart.measure) else _OWN
+        own = shared_and_own(self.lengthscale, _SHARED, width)
         return torch.block_diag(own, self.extra_root(), noise)
 
     def split(self, theta: Tensor) -> tuple[Tensor, ...]:
@@ -208,7 +212,13 @@ class Stationary(Family):
 
     def gram(self, theta: Tensor, observed: Functional) -> tuple[Tensor, Tensor]:
         atom = observed.blocks[0][0].atom.select(range(self.width))
-        return embed_forward(self.kernel(theta), Pair(atom, atom)), self.noise(theta)
+        return self.matrix(theta, atom), self.noise(theta)
+
+    def matrix(self, theta: Tensor, nodes: Atom) -> Tensor:
+        """The kernel at the nodes. A subclass may know a quicker way than its own kernel."""
+        if type(self) is not Stationary:
+            return embed_forward(self.kernel(theta), Pair(nodes, nodes))
+        return product_gram(nodes.X, self.nu, self.lengthscale * self.split(theta)[0].exp(), None)
 
     @cached_property
     def width(self) -> int:

@@ -56,7 +56,7 @@ def _log_envelopes(Z: Tensor, powers: Tensor) -> Tensor:
 
 
 class GrowthKernel(Kernel):
-    """k(z, z') = s(z) (level + base(z, z')) s(z'), for the envelope s of ``2 x d`` powers below 1."""
+    """k(z, z') = s(z) (level + base(z, z')) s(z'), for the envelope s of ``2 x d`` powers."""
 
     def __init__(self, base_kernel: Kernel, powers: Tensor) -> None:
         super().__init__()
@@ -169,3 +169,11 @@ class Growth(Stationary):
         outermost, rows = torch.stack([-Z, Z]).max(1)
         shares = tail_mass(outermost) * powers.clamp_min(0) / (1 - powers)
         return shares.unsqueeze(-1) * sizes[rows]
+
+    def extrapolated(self, theta: Tensor, X: Tensor) -> Tensor:
+        """The share of each value at ``... x d`` points that is growth beyond the last nodes."""
+        powers = self.powers(self.split(theta[: len(self.root)])[1]).clamp_min(0)
+        Z, seen = self.chart(X), self.chart(self.setting.X)
+        inside = Z.clamp(seen.amin(0), seen.amax(0))
+        logs = (_log_envelopes(inside, powers) - _log_envelopes(Z, powers)).sum(-1)
+        return -logs.clamp_max(0).expm1()

@@ -16,10 +16,7 @@ from torch import Tensor
 
 from pn_torch.embeddings.pair import Pair
 from pn_torch.embeddings.registry import embed_forward, rule
-from pn_torch.functionals import Evaluation
-from pn_torch.gp.conditioned import ConditionedMarginal
-from pn_torch.inference.allowance import LocalAllowance
-from pn_torch.inference.posterior import Error, Fitted
+from pn_torch.inference.posterior import Error
 from pn_torch.inference.rules import Rule
 from pn_torch.measures import NoExactRule
 from pn_torch.methods.dense.families.base import Stationary
@@ -89,18 +86,3 @@ class InPieces(Stationary):
 
     def coordinates(self, X: Tensor) -> Tensor:
         return torch.cat([self.chart(X), self.piece(X).unsqueeze(-1)], -1)
-
-
-class WithBreaks(LocalAllowance):
-    """The usual allowance, and the doubt of the likeliest member that is in pieces."""
-
-    def __init__(self, fitted: Fitted) -> None:
-        super().__init__(fitted)
-        families = (member.candidate.family for member in fitted.members)
-        self.pieces = next((family for family in families if isinstance(family, InPieces)), None)
-        if self.pieces is not None:
-            self.doubt = self.doubt.maximum(self.pieces.largest_break)
-
-    def at(self, points: Evaluation, best: ConditionedMarginal) -> list[Error]:
-        X = points.blocks[0][0].atom.X
-        return super().at(points, best) + (self.pieces.unseen_errors(X) if self.pieces else [])

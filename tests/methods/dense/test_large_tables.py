@@ -1,0 +1,92 @@
+"""Tables that are too long to solve, and pools with many features. Most tests thin early."""
+
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import pn_torch as pn
+from pn_torch.embeddings import covariance
+from pn_torch.inference.table import Table
+from pn_torch.methods.dense import Inference, TableFit
+from pn_torch.methods.dense.pool import balanced_subset
+from pn_torch.methods.dense.regression import Regression
+
+SQUARE = pn.Uniform([0, 0], 1)
+
+
+@pytest.fixture
+def early(monkeypatch):
+    monkeypatch.setattr("pn_torch.methods.dense.inference._SOLVED", 512)
+    monkeypatch.setattr("pn_torch.methods.dense.inference._CENTRES", 64)
+
+
+def covers(result, truth):
+    lower, upper = result.interval()
+    return bool(((lower <= truth) & (truth <= upper)).all())
+
+
+def test_a_table_past_the_dense_limit_uses_every_row_and_says_so(early):
+    X = SQUARE.sample(30_000, seed=0)
+    Y = (X[:, 0] - X[:, 1]).abs().requires_grad_()
+    result = pn.integrate_data(X, Y, SQUARE)
+    assert "approximate" in result.method and "64 of the 30,000 rows" in result.flags[0]
+    assert covers(result, 1 / 3) and result.stddev < Y.std() / math.sqrt(len(X)) / 2
+    assert_close(result.weights @ Y, result.mean)
+    assert_close(torch.autograd.grad(result.mean, Y)[0], result.weights[0])
+
+
+@pytest.mark.parametrize("options", [{"Yvar": 0.25}, {"learn_noise": True}])
+def test_noise_averages_out_over_all_rows(early, options):
+    X = SQUARE.sample(10_000, seed=1)
+    Y = X.prod(-1) + 0.5 * pn.Gaussian(0, 1).sample(len(X), seed=2)[:, 0]
+    result = pn.integrate_data(X, Y, SQUARE, **options)
+    assert covers(result, 0.25) and result.stddev.item() == pytest.approx(0.005, rel=0.5)
+
+
+def test_rows_from_another_distribution_are_reweighted(early):
+    X = SQUARE.sample(8000, seed=3) ** 2
+    Y = torch.stack([(X - 0.4).abs().sum(-1), X.sum(-1).exp()], -1)
+    result = pn.integrate_data(X, Y, SQUARE)
+    assert covers(result, torch.tensor([0.52, math.expm1(1) ** 2], dtype=torch.float64))
+    assert (result.stddev < 2e-3).all()
+
+
+@pytest.mark.parametrize("reach", [1.0, 0.8])
+def test_the_sampled_variance_is_that_of_the_rule(early, reach):
+    X = reach * SQUARE.sample(2000, seed=4)
+    Y = (X.sum(-1, keepdim=True) > 0.9).double()
+    fit = TableFit(Inference(), Table(X, Y, None, 1e-16), SQUARE)
+    plain = fit.groups[0].plain
+    rule = Regression(plain, X, Y, 0 * Y, fit.kept)
+    kernel, integral, nodes = plain.process.base.kernel, pn.Integral(SQUARE), pn.Evaluation(X)
+    w = rule.weights
+    exact = covariance(kernel, integral)[0] + w @ covariance(kernel, nodes, nodes) @ w
+    exact = exact - 2 * w @ covariance(kernel, nodes, integral)[:, 0]
+    assert 0.8 < rule.gain * plain.process(integral).model_variance[0] / exact < 2
+
+
+def test_a_balanced_subset_is_unbiased_and_beats_a_random_one():
+    points = pn.Gaussian([0] * 12, 1).sample(600, seed=0)
+    pool = pn.Empirical(points, points[:, 0].sigmoid())
+    values = points[:, :2].sum(-1) + points.square().mean(-1)
+    rows = [
+        torch.cdist(balanced_subset(pool, points[:0], 16, seed), points).argmin(-1)
+        for seed in range(100)
+    ]
+    assert len({tuple(chosen.sort().values.tolist()) for chosen in rows}) == 100
+    errors = torch.stack([values[chosen].mean() for chosen in rows]) - pool.weights @ values
+    assert errors.mean().abs() < 0.1 and errors.std() < 0.7 * values.std() / 4
+
+
+def test_features_that_are_nearly_always_zero_are_no_gap():
+    dense = pn.Gaussian([0] * 20, 1).sample(1000, seed=0)
+    points = torch.cat([dense[:, :4], (dense[:, 4:] - 1.7).relu()], -1)
+    result = pn.integrate(lambda X: X.sum(-1).tanh(), pn.Empirical(points), 32, progress=False)
+    assert covers(result, points.sum(-1).tanh().mean()) and result.stddev < 0.2
+
+
+def test_too_many_inputs_are_refused_before_any_evaluation():
+    with pytest.raises(ValueError, match="too many inputs: 1,000, and the limit is 512"):
+        pn.integrate(pytest.fail, pn.Uniform([0] * 1000, 1))
