@@ -1,8 +1,11 @@
-"""Error and coverage of ``integrate`` on the lattice path, beside the scrambled Sobol mean.
+"""Error and coverage of ``integrate`` at large budgets, beside the scrambled Sobol mean.
 
-python benchmarks/large_budgets.py [seeds]
+python benchmarks/large_budgets.py [smooth] [rough] [many] [boxes] [others] [--seed N]
+
+Sobol's error is the root mean square over 8 scrambles.
 """
 
+import argparse
 import sys
 
 import numpy as np
@@ -10,51 +13,58 @@ import numpy as np
 import pn_torch as pn
 from pn_torch.test_functions import GENZ_FAMILIES, genz, held_out_suite, keister
 
-BUDGETS = (4096, 10_000, 2**16)
+BUDGETS = (2**12, 10_000, 2**16)
 
 
 def suites(seed):
-    """Problems on which no setting of the lattice path was chosen."""
-    held_out = held_out_suite(seed)
-    smooth, rough = list(GENZ_FAMILIES)[:4], list(GENZ_FAMILIES)[4:]
+    """Problems on which no setting of the large-budget path was chosen."""
+    held_out, families, seed = held_out_suite(seed), list(GENZ_FAMILIES), 100 + seed
+    on_box = [isinstance(p.measure, pn.Uniform) for p in held_out]
     return {
-        "Smooth Genz, 3-D and 5-D": [genz(f, d, 100 + seed) for f in smooth for d in (3, 5)],
-        "Kinks and jumps of Genz, 3-D and 5-D": [
-            genz(f, d, 100 + seed) for f in rough for d in (3, 5)
+        "smooth": [genz(f, d, seed) for f in families[:4] for d in (3, 5)],
+        "rough": [genz(f, d, seed) for f in families[4:] for d in (2, 3, 5, 8)],
+        "many": [
+            *(genz(f, d, seed) for f, d in zip(families, [16, 24, 16, 100, 48, 32])),
+            keister(16),
         ],
-        "Genz and Keister, 16-D": [*(genz(f, 16, 100 + seed) for f in GENZ_FAMILIES), keister(16)],
-        "Held-out suite, boxes": [p for p in held_out if isinstance(p.measure, pn.Uniform)],
-        "Held-out suite, other measures": [
-            p for p in held_out if not isinstance(p.measure, pn.Uniform)
-        ],
+        "boxes": [p for p, box in zip(held_out, on_box) if box],
+        "others": [p for p, box in zip(held_out, on_box) if not box],
     }
 
 
 def run(problem, seed):
     """For each budget: the relative error, the half-width, and the error of the Sobol mean."""
     rows, result = [], None
+    values = [problem(problem.measure.sample(BUDGETS[-1], 1000 + i, "sobol")) for i in range(8)]
     for budget in BUDGETS:
         result = pn.integrate(
             problem, problem.measure, budget, seed=seed, resume=result, progress=False
         )
-        sobol = problem(problem.measure.sample(budget, seed, "sobol")).mean()
-        errors = result.mean - problem.integral, result.interval()[1] - result.mean
-        rows.append([abs(e.item() / problem.integral) for e in (*errors, sobol - problem.integral)])
-    print(problem.name, problem.measure.dim, *(f"{x:.0e}" for x in np.ravel(rows)), file=sys.stderr)
+        sobol = np.sqrt(
+            np.mean([(y[:budget].mean().item() - problem.integral) ** 2 for y in values])
+        )
+        errors = result.mean - problem.integral, result.interval()[1] - result.mean, sobol
+        rows.append([abs(e.item() / problem.integral) for e in errors])
+    numbers = (f"{x:.0e}" for x in np.ravel(rows))
+    print(problem.name, problem.measure.dim, *numbers, result.method, file=sys.stderr)
     return rows
 
 
 if __name__ == "__main__":
-    found = {}
-    for seed in range(int(sys.argv[1]) if len(sys.argv) > 1 else 1):
-        for name, problems in suites(seed).items():
-            found.setdefault(name, []).extend(
-                run(problem, 100 * seed + i) for i, problem in enumerate(problems)
-            )
-    print("| Problems | Budget | Error | Half-width | Covered | Sobol's error |")
-    print("| --- " * 6 + "|")
-    for name, runs in found.items():
-        for budget, rows in zip(BUDGETS, np.swapaxes(runs, 0, 1)):
-            error, width, sobol = np.exp(np.log(rows.clip(1e-15)).mean(0))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(suites(0)))
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    print("| Problems | Budget | Error | Half-width | Covered | Sobol's error | Worst ratio |")
+    print("| --- " * 7 + "|")
+    for name in arguments.names:
+        problems = suites(arguments.seed)[name]
+        runs = [run(problem, 100 * arguments.seed + i) for i, problem in enumerate(problems)]
+        for budget, rows in zip(BUDGETS, np.swapaxes(runs, 0, 1).clip(1e-15)):
+            error, width, sobol = np.exp(np.log(rows).mean(0))
             covered = f"{(rows[:, 0] <= rows[:, 1]).sum()} of {len(rows)}"
-            print(f"| {name} | {budget:,} | {error:.1e} | {width:.1e} | {covered} | {sobol:.1e} |")
+            print(
+                f"| {name} | {budget:,} | {error:.1e} | {width:.1e} | {covered} | {sobol:.1e} | "
+                f"{(rows[:, 0] / rows[:, 2]).max():.2g} |",
+                flush=True,
+            )

@@ -68,6 +68,8 @@ def active_inputs(kernel: Kernel, dim: int) -> list[int]:
 
 def embed(kernel: Kernel, pair: Pair) -> Tensor:
     """The covariance under ``kernel(...)``, which honours ``active_dims``."""
+    if kernel.active_dims is None:
+        return embed_forward(kernel, pair)
     return on_inputs(partial(embed_forward, kernel), active_inputs(kernel, pair.dim), pair)
 
 

@@ -11,10 +11,15 @@ from torch import Tensor
 
 from pn_torch.design.acquisition.base import DesignAcquisition
 from pn_torch.design.acquisition.classical import qUncertaintySampling
-from pn_torch.functionals import Functional, Term
-from pn_torch.gp.process import ROUNDING_FLOOR
+from pn_torch.embeddings.outputs import components
+from pn_torch.embeddings.pair import Pair
+from pn_torch.functionals import Atom, Functional, Term
+from pn_torch.gp.conditioned import ConditionedMarginal
+from pn_torch.gp.prior import Prior
+from pn_torch.gp.process import ROUNDING_FLOOR, Marginal
+from pn_torch.gp.solvers.dense import Projection
 from pn_torch.losses import weigh
-from pn_torch.tensors import EPS, TINY
+from pn_torch.tensors import EPS, TINY, sum_of
 
 # The host looks at the gains only this often, since on a GPU each look is a wait.
 _STEPS_PER_READ = 32
@@ -50,7 +55,7 @@ def rank_one_greedy(
     price = torch.ones_like(variances) if acqf.cost_model is None else 1 / acqf.cost(pool)
     left, floor = belief.variances.sum(), ROUNDING_FLOOR * belief.scale.sum()
     factor, chosen, gains = pool.new_empty(n, len(pool)), [], list[Tensor]()
-    each = belief.variances
+    each, column_of = belief.variances, _columns(marginal)
 
     def useful() -> int:
         """How many of the steps so far came before the first that gained nothing."""
@@ -66,7 +71,7 @@ def rank_one_greedy(
         chosen.append(best := scores.mul(price).argmax(0, keepdim=True))
         each = each if after is None else after[best][0]
         gains.append(falls[best] * price[best].sign())
-        column = belief.process(_rows(seen.functional, best)).cross(marginal)[0]
+        column = column_of(best)
         pivot = variances[best].rsqrt()
         column = torch.addmv(column, factor[:step].mT, factor[:step, best][:, 0], alpha=-1)
         column = torch.mul(column, pivot, out=factor[step])
@@ -76,6 +81,22 @@ def rank_one_greedy(
     rows = torch.cat(chosen)[: useful()] if n else pool.new_zeros(0, dtype=torch.long)
     unused = torch.ones_like(price, dtype=torch.bool).index_fill_(0, rows, False)
     return torch.cat([pool[rows], pool[unused][: n - len(rows)]])
+
+
+def _columns(marginal: Marginal) -> Callable[[Tensor], Tensor]:
+    """Maps one index to that column of the covariance, reusing what all the columns share."""
+    process, functional = marginal.process, marginal.functional
+    if isinstance(marginal, ConditionedMarginal):
+        before, whole = _columns(marginal.before), marginal.projection
+        return lambda i: before(i) - Projection(*(t[:, i] for t in whole)).reduction(whole)[0]
+    first, *others = functional.terms()
+    values = first.atom.is_value and not others and not isinstance(first.coefficient, Tensor)
+    if values and isinstance(process, Prior) and process.num_outputs == 1:
+        atom, factor, parts = first.atom, first.coefficient**2, components(process.kernel)
+        return lambda i: (
+            factor * sum_of(rule(Pair(Atom(atom.X[i], atom.order), atom))[0] for _, rule in parts)
+        )
+    return lambda i: process(_rows(functional, i)).cross(marginal)[0]
 
 
 def _rows(functional: Functional, rows: Tensor) -> Functional:
