@@ -173,9 +173,12 @@ class Candidate:
             scale = 1.0 if hypothesis.noise is None else theta[-1].exp() / self.scale[0]
             return scale * hypothesis.covariance(theta) @ dual
 
-        moved = theta + _STEP * torch.eye(len(theta)).to(theta)
-        changes = torch.stack([*map(product, moved)], -1) - product(theta).unsqueeze(-1)
-        changes = changes.movedim(1, 0) @ hypothesis.root / _STEP
+        own = theta[: len(self.family.root)]
+        changes = self.family.gram_changes(own, hypothesis.observed, dual)
+        if len(moved := (theta + _STEP * torch.eye(len(theta)).to(theta))[changes.shape[-1] :]):
+            others = torch.stack([*map(product, moved)], -1) - product(theta).unsqueeze(-1)
+            changes = torch.cat([changes, others / _STEP], -1)
+        changes = changes.movedim(1, 0) @ hypothesis.root
         information = changes.mT @ solver.fit(changes).dual
         if hypothesis.noise is None:
             along = dual.mT.unsqueeze(-2) @ changes

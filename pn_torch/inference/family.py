@@ -45,6 +45,13 @@ class Family(ABC):
         marginal = self.process(theta)(observed)
         return marginal.cross(marginal), marginal.noise
 
+    def gram_changes(self, theta: Tensor, observed: Functional, dual: Tensor) -> Tensor:
+        """``n x k x q`` derivatives of that covariance times ``dual``, in the first ``q`` of theta.
+
+        The others take a finite difference each, so a family with many parameters gives theirs.
+        """
+        return dual.unsqueeze(-1)[..., :0]
+
     def pull(self, functional: Functional) -> Functional:
         """A functional of the user's function, as one of the process: a change of coordinates."""
         return functional

@@ -28,6 +28,9 @@ _MOST = 6.0
 # The least and the most points of the rule that gives each family's weights.
 _POINTS = 1024, 2048
 
+# With more nodes the check is made only for families whose scale varies from place to place.
+_FEW_NODES = 256
+
 
 def checked(
     candidates: Sequence[Candidate], scores: Tensor, measure: Measure, average: Average
@@ -37,7 +40,9 @@ def checked(
     # A family that is far behind may fit so little that it has no residual where it matters.
     credible = scores >= scores.amax(0) - _MOST * len(X) / 2
     rows = credible.any(-1).nonzero()[:, 0].tolist()
-    if len({candidates[i].family.kind for i in rows}) > 1:
+    found: list[Any] = [candidates[i].family for i in rows]
+    worth = len(X) <= _FEW_NODES or any(family.is_local or family.logarithm for family in found)
+    if worth and len({family.kind for family in found}) > 1:
         size = min(max(_POINTS[0] // (1 + (measure.dim == 1)), 4 * len(X)), _POINTS[1])
         rule, logs = inner_rule(measure, X, size), torch.full_like(scores, torch.inf)
         logs[rows] = torch.stack([_jackknife(candidates[i], rule) for i in rows]).log()

@@ -49,6 +49,19 @@ def test_the_gram_matrix_is_definite_and_differentiable(kind, nu):
     assert torch.autograd.gradcheck(lambda t: family.gram(t, observed)[0], theta.requires_grad_())
 
 
+@pytest.mark.parametrize("nu", [0.5, 3.5, np.inf])
+@pytest.mark.parametrize("kind", [Stationary, Additive, Nugget])
+def test_the_quick_derivatives_are_those_of_the_kernel(kind, nu):
+    family, theta = member(kind, nu)
+    observed, dual = family.pull(pn.Evaluation(NODES)), torch.randn(6, 3, dtype=torch.float64)
+    slow = torch.autograd.functional.jacobian(
+        lambda t: covariance(family.kernel(t), observed, observed) @ dual, theta
+    )
+    quick = family.gram_changes(theta, observed, dual)
+    assert quick.shape[-1] >= 2
+    assert_close(quick, slow[..., : quick.shape[-1]])
+
+
 def test_breaks_are_found_at_jumps_and_kinks_and_nowhere_else():
     x = pn.Uniform(0, 1).sample(48, seed=0, method="sobol")
     smooth = (5 * x).sin()

@@ -17,11 +17,10 @@ from torch import Tensor
 from pn_torch.embeddings.pair import Pair
 from pn_torch.embeddings.registry import rule
 from pn_torch.embeddings.separable import Factor, factors_of, multiply
-from pn_torch.functionals import Atom
 from pn_torch.inference.family import Family
 from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
 from pn_torch.methods.dense.families.base import Stationary, shared_and_own
-from pn_torch.methods.dense.families.gram import product_gram
+from pn_torch.methods.dense.families.gram import ProductForm
 from pn_torch.tensors import product_of
 
 # The weights' logits: their prior median, and the standard deviations of a shared and an own part.
@@ -100,10 +99,8 @@ class Additive(Stationary):
     def shaped(self, kernel: Kernel, extra: Tensor) -> Kernel:
         return WeightedKernel(kernel, (_LOGIT + extra).sigmoid())
 
-    def matrix(self, theta: Tensor, nodes: Atom) -> Tensor:
-        ratios, extra, _ = self.split(theta)
-        weights = (_LOGIT + extra).sigmoid()
-        return product_gram(nodes.X, self.nu, self.lengthscale * ratios.exp(), weights)
+    def product_form(self, theta: Tensor) -> ProductForm:
+        return self._product(theta)._replace(weights=(_LOGIT + self.split(theta)[1]).sigmoid())
 
     @property
     def lengthscale(self) -> Tensor:

@@ -22,7 +22,7 @@ from pn_torch.inference.warps import Logarithm, Warp
 from pn_torch.kernels import ProductMaternKernel, StandardizedKernel
 from pn_torch.measures import Measure
 from pn_torch.measures.scores import normal_inputs
-from pn_torch.methods.dense.families.gram import product_gram
+from pn_torch.methods.dense.families.gram import ProductForm
 from pn_torch.methods.dense.pool import is_pool
 from pn_torch.models.hyperparameters import log_normal, log_scale
 
@@ -212,13 +212,21 @@ class Stationary(Family):
 
     def gram(self, theta: Tensor, observed: Functional) -> tuple[Tensor, Tensor]:
         atom = observed.blocks[0][0].atom.select(range(self.width))
-        return self.matrix(theta, atom), self.noise(theta)
+        if (form := self.product_form(theta)) is not None:
+            return form.gram(atom.X), self.noise(theta)
+        return embed_forward(self.kernel(theta), Pair(atom, atom)), self.noise(theta)
 
-    def matrix(self, theta: Tensor, nodes: Atom) -> Tensor:
-        """The kernel at the nodes. A subclass may know a quicker way than its own kernel."""
-        if type(self) is not Stationary:
-            return embed_forward(self.kernel(theta), Pair(nodes, nodes))
-        return product_gram(nodes.X, self.nu, self.lengthscale * self.split(theta)[0].exp(), None)
+    def gram_changes(self, theta: Tensor, observed: Functional, dual: Tensor) -> Tensor:
+        if (form := self.product_form(theta)) is None:
+            return super().gram_changes(theta, observed, dual)
+        return form.changes(observed.blocks[0][0].atom.X[:, : self.width], dual)
+
+    def product_form(self, theta: Tensor) -> ProductForm | None:
+        """The kernel in a form that is quicker to search, if it has one. A subclass must say so."""
+        return self._product(theta) if type(self) is Stationary else None
+
+    def _product(self, theta: Tensor) -> ProductForm:
+        return ProductForm(self.nu, self.lengthscale * self.split(theta)[0].exp())
 
     @cached_property
     def width(self) -> int:

@@ -8,30 +8,65 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from pn_torch.gp.repeats import first_equal
 from pn_torch.kernels.matern import MATERN_POLYNOMIALS
 
 # The most entries, and inputs, at a time. Beyond so many units a factor is 0.
 _CACHED, _GROUP, _FAR = 2**16, 8, 700.0
 
 
-def product_gram(X: Tensor, nu: float, lengthscale: Tensor, weights: Tensor | None) -> Tensor:
-    """prod_i (1 - w_i + w_i k(|x_i - x'_i| / l_i)) at ``n x d`` nodes, for a Matérn or RBF k.
+class ProductForm(NamedTuple):
+    """prod_i (1 - w_i + w_i k(|x_i - x'_i| / l_i)) + nugget [x = x'], for a Matérn or RBF k.
 
-    ``None`` stands for weights of 1.
+    ``None`` stands for weights of 1, and for no nugget.
     """
-    n = len(X)
-    log_rates = math.log(math.sqrt(0.5 if math.isinf(nu) else 2 * nu)) - lengthscale.flatten().log()
-    # Entry (s, i) pairs node i with node i + s, around a circle.
-    values = _Pairs.apply((X - X[0]).mT, log_rates, weights, nu)
-    rows = torch.arange(n, device=X.device)
+
+    nu: float
+    lengthscale: Tensor
+    weights: Tensor | None = None
+    nugget: Tensor | None = None
+
+    @property
+    def _log_rates(self) -> Tensor:
+        return math.log(0.5 if math.isinf(self.nu) else 2 * self.nu) / 2 - self.lengthscale.log()
+
+    def gram(self, X: Tensor) -> Tensor:
+        """The matrix at ``n x d`` nodes."""
+        values = _Pairs.apply((X - X[0]).mT, self._log_rates, self.weights, self.nu)
+        matrix = values.flatten()[_places(X)]
+        if self.nugget is None:
+            return matrix
+        first = first_equal(X)
+        return matrix + self.nugget * (first == first.unsqueeze(-1))
+
+    @torch.no_grad()
+    def changes(self, X: Tensor, dual: Tensor) -> Tensor:
+        """The derivatives of the matrix times ``n x k`` vectors, in a last dimension.
+
+        They are in the ``d`` log lengthscales, and then in the logits of any weights.
+        """
+        Z, places = (X - X[0]).mT, _places(X)
+        value = _Pairs.apply(Z, self._log_rates, self.weights, self.nu).flatten()
+        of_lengths, of_logits = [], []
+        for inputs, of_rate, of_weight in _log_slopes(Z, self._log_rates, self.weights, self.nu):
+            of_lengths.append(-(of_rate * value)[:, places] @ dual)
+            if self.weights is not None:
+                w = self.weights[inputs, None]
+                of_logits.append((of_weight * value * w * (1 - w))[:, places] @ dual)
+        return torch.cat(of_lengths + of_logits).movedim(0, -1)
+
+
+def _places(X: Tensor) -> Tensor:
+    """``n x n`` indices into the pairs, whose entry (s, i) is for the nodes i and i + s mod n."""
+    n, rows = len(X), torch.arange(len(X), device=X.device)
     steps = (rows - rows[:, None]) % n
     ahead = steps * n + rows[:, None]
-    return values.flatten()[torch.where(2 * steps <= n, ahead, ahead.mT)]
+    return torch.where(2 * steps <= n, ahead, ahead.mT)
 
 
 def _distances(Z: Tensor, log_rates: Tensor) -> Iterator[tuple[slice, Tensor]]:
@@ -68,6 +103,20 @@ def _log_slope(r: Tensor, nu: float) -> Tensor:
     return _horner(change, r).mul_(r).div_(_horner(p, r))
 
 
+def _log_slopes(
+    Z: Tensor, log_rates: Tensor, weights: Tensor | None, nu: float
+) -> Iterator[tuple[slice, Tensor, Any]]:
+    """Some inputs at a time, with each pair's derivatives of log K in their log rate and weight."""
+    for inputs, r in _distances(Z, log_rates):
+        slopes = _log_slope(r, nu).flatten(1)
+        if weights is None:
+            yield inputs, slopes, None
+            continue
+        w, k = weights[inputs, None], _factor(r, nu).flatten(1)
+        inverse = torch.addcmul(1 - w, w, k).reciprocal_()
+        yield inputs, slopes.mul_(k.mul_(inverse)).mul_(w), k.sub_(inverse)
+
+
 class _Pairs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, Z: Tensor, log_rates: Tensor, weights: Any, nu: float) -> Tensor:
@@ -89,13 +138,8 @@ class _Pairs(torch.autograd.Function):
         (Z, log_rates, weights, value), nu = ctx.saved_tensors, ctx.nu
         of_log = (gradients[0] * value).flatten()
         of_rates, of_weights = torch.empty_like(log_rates), torch.empty_like(log_rates)
-        for inputs, r in _distances(Z, log_rates):
-            slopes = _log_slope(r, nu).flatten(1)
+        for inputs, of_rate, of_weight in _log_slopes(Z, log_rates, weights, nu):
+            of_rates[inputs] = of_rate @ of_log
             if weights is not None:
-                w, k = weights[inputs, None], _factor(r, nu).flatten(1)
-                inverse = torch.addcmul(1 - w, w, k).reciprocal_()
-                k.mul_(inverse)
-                of_weights[inputs] = k @ of_log - inverse @ of_log
-                slopes.mul_(k).mul_(w)
-            of_rates[inputs] = slopes @ of_log
+                of_weights[inputs] = of_weight @ of_log
         return None, of_rates, None if weights is None else of_weights, None

@@ -12,6 +12,7 @@ from pn_torch.embeddings.pair import Pair
 from pn_torch.embeddings.registry import embed, rule
 from pn_torch.kernels.distance import coordinates
 from pn_torch.methods.dense.families.base import LOG_NOISE, NOISE_WIDTH, Stationary
+from pn_torch.methods.dense.families.gram import ProductForm
 
 
 class NuggetKernel(Kernel):
@@ -47,3 +48,6 @@ class Nugget(Stationary):
 
     def shaped(self, kernel: Kernel, extra: Tensor) -> Kernel:
         return NuggetKernel(kernel, (LOG_NOISE + extra[0]).exp())
+
+    def product_form(self, theta: Tensor) -> ProductForm:
+        return self._product(theta)._replace(nugget=(LOG_NOISE + self.split(theta)[1][0]).exp())
