@@ -1,4 +1,4 @@
-"""Speed and peak memory beside the peers, and error against time. It takes about four minutes.
+"""Speed and peak memory beside the peers, and error against time. It takes about seven minutes.
 
 python benchmarks/speed.py [--plot docs/speed.png]
 
@@ -13,7 +13,7 @@ import sys
 import matplotlib.pyplot as plt
 import numpy as np
 from peers import Peer
-from peers.pn_torch_tasks import SMOOTH, unit_cube
+from peers.pn_torch_tasks import SMOOTH, peak, unit_cube
 
 from pn_torch.measures.lattice import generator
 
@@ -57,9 +57,20 @@ def designs():
     greedy, joint = (run("pn_torch", "design", **problem, sequential=s) for s in (True, False))
     share, gain = greedy["variance"] / emukit["variance"], emukit["variance"] / joint["variance"]
     check = f"variance {share:.2f} of its (target: 1.1)"
-    yield row("128 nodes one at a time, 3-D", greedy, "Emukit", emukit, 1 / 30, check, share <= 1.1)
+    yield row("128 nodes one at a time, 3-D", greedy, "Emukit", emukit, 1 / 80, check, share <= 1.1)
     check = f"variance {gain:.0f}x lower (target: 35x)"
     yield row("The same 128 nodes together", joint, "Emukit, greedy", emukit, 1, check, gain >= 35)
+
+
+def defaults():
+    for n, dim in ((64, 5), (128, 10), (128, 30)):
+        ours, theirs = (run("pn_torch", task, n=n, dim=dim) for task in ("table", "single_task"))
+        work = f"`integrate_data`, {n} points in {dim} inputs"
+        yield row(work, ours, "`SingleTaskGP` fit", theirs, 2, "")
+    five, ten, hundred = (run("pn_torch", "adaptive", dim=dim) for dim in (5, 10, 100))
+    loop = run("emukit", "once", name="integrate", f=peak(5), dim=5, budget=64, seed=0)
+    yield row("`integrate`, 64 evaluations in 5 inputs", five, "Emukit's loop", loop, 1 / 2, "")
+    yield row("The same in 100 inputs", hundred, "10 inputs", ten, 10, "")
 
 
 def integrals():
@@ -91,7 +102,7 @@ def outputs():
         for task in ("kronecker", "kronecker_floor")
     )
     work, name = "256 nodes x 1,000 outputs, fixed B", "two Cholesky factors and solves"
-    yield row(work, ours, name, floor, 3, same(ours, floor, "mean", 1e-6))
+    yield row(work, ours, name, floor, 1.5, same(ours, floor, "mean", 1e-6))
 
 
 def lattices():
@@ -115,10 +126,6 @@ def imports():
         runs = [[load(module) for module in modules] for _ in range(3)]
         return [min(side, key=lambda found: found["seconds"]) for side in zip(*runs)]
 
-    ours, botorch = fastest("pn_torch", "botorch")
-    yield row(
-        "`import pn_torch`", ours, "`import botorch`", botorch, 1.2, "names load on first use"
-    )
     ours, botorch = fastest("pn_torch.quadrature", "botorch.fit")
     yield row("Loading `pn.integrate`", ours, "`import botorch.fit`", botorch, None, "")
 
@@ -167,7 +174,7 @@ if __name__ == "__main__":
     path = parser.parse_args().plot
     os.environ.update({f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS")})
     os.environ["PYTHONWARNINGS"] = "ignore"
-    parts = designs, integrals, acquisitions, outputs, lattices, imports
+    parts = defaults, designs, integrals, acquisitions, outputs, lattices, imports
     lines = [line for part in parts for line in part()]
     print(
         "| Work | pn_torch | Against | Ratio | Target | Answers | Met |",

@@ -75,7 +75,7 @@ if TYPE_CHECKING:
     from pn_torch.quantities.acquisition import qQuantityRisk
     from pn_torch.study import IntegrandError, JournalError, Study, Trial
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Condition",

@@ -1,6 +1,9 @@
 """Our side of ``speed.py``, and the floors. Integrals are over the unit cube."""
 
 import torch
+from botorch.fit import fit_gpytorch_mll
+from botorch.models import SingleTaskGP
+from gpytorch import ExactMarginalLogLikelihood
 from gpytorch.kernels import RBFKernel
 from gpytorch.means import ZeroMean
 
@@ -27,6 +30,37 @@ def fixed(lengthscale):
 def gram(X, lengthscale):
     matrix = (-0.5 * (torch.cdist(X, X) / lengthscale) ** 2).exp()
     return matrix + 1e-10 * torch.eye(len(X), dtype=X.dtype)
+
+
+def peak(dim):
+    return pn.test_functions.genz("product peak", dim, seed=7)
+
+
+def _tables(n, dim):
+    """Values of four families, since the time of one fit depends much on the function."""
+    X = unit_cube(dim).sample(n, 0, "sobol")
+    families = ("oscillatory", "corner peak", "gaussian", "continuous")
+    return [(X, pn.test_functions.genz(name, dim, seed=7)(X).unsqueeze(-1)) for name in families]
+
+
+def table(n, dim):
+    tables = _tables(n, dim)
+    return lambda: {"means": [pn.integrate_data(*pair, unit_cube(dim)).mean for pair in tables]}
+
+
+def single_task(n, dim):
+    tables = _tables(n, dim)
+
+    def work():
+        for model in (SingleTaskGP(X, (Y - Y.mean()) / Y.std()) for X, Y in tables):
+            fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
+        return {}
+
+    return work
+
+
+def adaptive(dim):
+    return lambda: {"mean": pn.integrate(peak(dim), unit_cube(dim), progress=False).mean}
 
 
 def design(n, dim, lengthscale, sequential):

@@ -65,7 +65,7 @@ class LocalAllowance:
         # Hyperparameters were fitted to the values that are left out, which flatters the residuals.
         # The factor is Akaike's final prediction error, and the fitted scale also counts for more.
         used = min(fitted.parameters / max(float(best.process.solver.dof), 1.0), _MOST_USED)
-        inflation = (1 + used) / (1 - used)
+        inflation = best.family.optimism * (1 + used) / (1 - used)
         own_scale = max(best.family.own_scale, Family.own_scale * min(used / _MUCH_USED, 1) ** 2)
         squares = self.standardized.square()
         typical = squares.median(-1, keepdim=True).values / _MEDIAN_SQUARE

@@ -25,6 +25,7 @@ class Family(ABC):
         refines: Whether it is worth a try only if its warp has done about as well as any.
         own_scale: The weight of its fitted scale, beside that of the residuals nearby, in the
             allowance. A family for functions with local features has little use for one scale.
+        optimism: The factor by which its residuals understate the variance between the nodes.
         bounds: The least and the largest theta.
     """
 
@@ -34,6 +35,7 @@ class Family(ABC):
     root: Tensor
     refines = False
     own_scale = 0.5
+    optimism = 1.0
     bounds: tuple[Tensor | float, Tensor | float] = (-25.0, 25.0)
 
     @abstractmethod

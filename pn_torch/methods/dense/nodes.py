@@ -26,6 +26,9 @@ from pn_torch.tensors import map_tensors
 # The most nodes that are moved together, and the most that are chosen one at a time.
 _JOINT, _GREEDY = 512, 2048
 
+# In a box with more inputs than this, a first design has one node in each slice of each input.
+_STRATIFIED = 12
+
 # Each coordinate moves by up to this share of the gap to its neighbour.
 _SHAKE = 0.2
 
@@ -71,6 +74,8 @@ def default_nodes(
     inside = map_parts(space, partial(_inside, margin=0.25 / total))
     Z = optimal_design(risk, inside, count, seed=seed, maxiter=steps)
     Z = nearest(inside, _shaken(Z, earlier, seed)) if mean is None else Z
+    if isinstance(space, Uniform) and space.dim > _STRATIFIED and mean is None and not len(taken):
+        Z = _stratified(Z, seed)
     X = nearest(measure, measure.unstandardize(Z))
     # Rounding can merge nodes, or put one back on a point of a finite support that is taken.
     X = torch.cat([X, pool])
@@ -86,6 +91,12 @@ def _inside(part: Measure, margin: float) -> Measure:
     if isinstance(part, Uniform):
         return Uniform(*part.bounds.lerp(part.bounds.flip(0), margin))
     return part
+
+
+def _stratified(Z: Tensor, seed: int) -> Tensor:
+    """A Latin hypercube with the same ranks. What many inputs miss at their ends would add up."""
+    offsets = np.random.default_rng(seed).uniform(0.5 - _SHAKE, 0.5 + _SHAKE, Z.shape)
+    return (Z.argsort(0).argsort(0) + Z.new_tensor(offsets)) / len(Z)
 
 
 def _shaken(Z: Tensor, earlier: Tensor, seed: int) -> Tensor:

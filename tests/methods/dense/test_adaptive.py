@@ -71,3 +71,8 @@ def test_an_acquisition_function_uses_the_same_posterior(acquisition):
     lower, upper = result.interval()
     assert len(result.X.unique()) == 24 and lower <= math.e - math.exp(0.37) <= upper
     assert ((result.X - 0.37).abs() < 0.04).sum() >= 6
+
+
+def test_in_many_inputs_each_slice_of_each_input_has_a_node():
+    X = torch.stack([trial.x for trial in pn.Study(pn.Uniform([0] * 16, 2), 24).ask(24)])
+    assert (12 * X).long().sort(0).values.equal(torch.arange(24)[:, None].expand(-1, 16))
