@@ -58,9 +58,9 @@ def pools(budget=48, seeds=20):
         runs = [pn.integrate(f, pool, budget, seed=100 + i, numpy=True) for i in range(seeds)]
         errors = torch.cat([run.mean for run in runs]) - y.mean()
         covered = (errors.abs() <= torch.cat([run.interval()[1] - run.mean for run in runs])).sum()
-        random = y.std() * np.sqrt(1 / budget - 1 / len(y))
+        ratio = errors.square().mean().sqrt() / (y.std() * np.sqrt(1 / budget - 1 / len(y)))
         print(
-            f"| {name} | {len(X):,} x {X.shape[1]} | {errors.square().mean().sqrt() / random:.2f} | "
+            f"| {name} | {len(X):,} x {X.shape[1]} | {ratio:.2f} | "
             f"{covered} of {seeds} | {(time.process_time() - start) / seeds:.1f} |",
             flush=True,
         )

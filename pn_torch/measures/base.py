@@ -219,7 +219,8 @@ def as_measure(measure: MeasureLike) -> Measure:
         raise TypeError(
             "Expected a measure such as pn.Uniform(0, 1), a torch distribution or a frozen "
             f"scipy.stats distribution, but got {type(measure).__name__}. For several "
-            "independent inputs, write pn.Product(a, b) or a dict of them."
+            "independent inputs, write pn.Product(a, b) or a dict of them. For an integral from a "
+            "to b, write pn.Lebesgue(a, b)."
         )
     # Our own classes check their parameters, and on a GPU this would wait for the host.
     if not type(measure).__module__.startswith("pn_torch."):

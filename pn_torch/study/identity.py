@@ -22,6 +22,8 @@ from pn_torch.study.ledger import Values
 _FEW, _MORE = 2, 6
 # A difference below this share of the values' spread is rounding within the function.
 _NEGLIGIBLE = 1e-6
+# A table is taken to have this many digits or more, and to rise by so many ranges across an input.
+_FEWEST_DIGITS, _STEEPEST = 4, 4.0
 # The chance of refusing a noisy function that has not changed.
 _FALSE_ALARM = 1e-4
 # The most nodes from which to choose, and the most moments of a function that a record keeps.
@@ -182,9 +184,19 @@ class _Comparison:
         usual = self.Y[np.isfinite(Y).all(1)] if np.isfinite(Y).any() else np.zeros_like(Y)
         center = np.median(usual, 0)
         own = np.abs(np.nan_to_num(Y[rows], neginf=0))
-        tolerance = 64 * self.precision * (own + np.abs(center)) + rounding(Y[rows], 6)
+        tolerance = 64 * self.precision * (own + np.abs(center)) + self._written()[rows]
         tolerance += _NEGLIGIBLE * np.median(np.abs(usual - center), 0)
         return tolerance if Yvar is None else tolerance + 6 * np.sqrt(Yvar[rows])
+
+    def _written(self) -> np.ndarray:
+        """How far the values may be off if they, and so their nodes, went through a text file."""
+        Y = np.where(np.isfinite(self.values.Y), self.values.Y, 0)
+        own = rounding(Y, _FEWEST_DIGITS)
+        if len(Y) < 2 or not own.any():
+            return own
+        moved = rounding(self.X, _FEWEST_DIGITS) / np.maximum(np.ptp(self.X, axis=0), 1e-300)
+        moved = np.where(np.ptp(self.X, axis=0) > 0, moved, 0).sum(1, keepdims=True)
+        return own + _STEEPEST * moved * np.ptp(Y, axis=0)
 
     def _refuse(self, row: int, new: np.ndarray, why: str = "") -> NoReturn:
         new = np.where(new == _LOG_ZERO, -np.inf, new)

@@ -185,6 +185,25 @@ def test_each_value_may_have_its_own_noise():
     check(result, math.log(mass(0, 0.3)), 0.05)
 
 
+def test_a_straight_line_whose_covariate_is_far_from_zero():
+    x = np.linspace(20, 60, 80)
+    y = 3 + 0.2 * x + 0.5 * np.random.default_rng(0).standard_normal(80)
+    basis = np.c_[np.ones(80), x]
+
+    def log_likelihood(T):
+        return stats.norm.logpdf(y, T[:, :2] @ basis.T, T[:, 2:]).sum(1)
+
+    # The coefficients integrate out exactly, which leaves one dimension.
+    sigmas = np.linspace(0.25, 0.9, 60)
+    logs = [
+        stats.multivariate_normal.logpdf(y, cov=25 * basis @ basis.T + s**2 * np.eye(80))
+        for s in sigmas
+    ]
+    truth = np.log(np.exp(logs - sigmas).sum() * (sigmas[1] - sigmas[0]))
+    prior = pn.Product(stats.norm(0, 5), stats.norm(0, 5), stats.expon())
+    check(log_evidence(log_likelihood, prior, 120, numpy=True), truth, 1.5)
+
+
 @pytest.fixture(scope="module")
 def counts():
     """Poisson counts and coin tosses, whose posteriors are Gamma(42, 1 / 10.1) and Beta(31, 71)."""

@@ -106,6 +106,11 @@ def test_jumps_and_many_inputs_get_a_whole_net_and_keep_up_with_sobol(problem):
     assert abs(result.mean - problem.integral) < 2.5 * torch.stack(means).std()
 
 
+def test_steps_that_the_control_variate_has_placed_keep_their_doubt():
+    for seed in range(3):
+        assert covers(integrate(lambda X: (5 * X + 0.58).floor(), LINE, 512, seed=seed), 2.58)
+
+
 def test_a_large_budget_still_pins_down_a_jump_on_a_line():
     result = pn.integrate(lambda X: X.exp() * (X > 0.37), LINE, 4096, progress=False)
     assert covers(result, math.e - math.exp(0.37)) and result.stddev < 1e-6

@@ -391,3 +391,16 @@ def test_a_fingerprint_of_too_much_gives_up():
     endless = functools.reduce(lambda inner, i: [inner, i], range(100), [])
     for held in (endless, list(range(20_000)), (x for x in "ab")):
         assert Fingerprint(lambda X, held=held: X).summary(()).whole is None
+
+
+def test_a_table_that_was_saved_with_five_digits_resumes_only_its_own_function():
+    square = pn.Uniform([10, 500], [15, 520])
+    exact = square.sample(12, seed=0)
+    X, Y = (
+        [[float(f"{x:.5g}") for x in row] for row in t.tolist()]
+        for t in (exact, exact.prod(-1, True))
+    )
+    earlier = pn.integrate_data(X, Y, square)
+    assert len(pn.integrate(lambda X: X.prod(-1), square, 14, resume=earlier).X) == 14
+    with pytest.raises(pn.JournalError, match="different function"):
+        pn.integrate(lambda X: 1.005 * X.prod(-1), square, 14, resume=earlier)

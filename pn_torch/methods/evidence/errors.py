@@ -55,9 +55,9 @@ def error_budget(
 
 
 def _rise(depth: Tensor, doubt: Tensor) -> Tensor:
-    """A run that was still climbing, and that the model cannot follow, may climb as far again."""
+    """A run that was still climbing, and that the model cannot follow, may climb much further."""
     earlier = depth[: math.ceil(len(depth) * (1 - TUNING.lately))].min().clamp_max(FLOOR)
-    return earlier * (doubt / TUNING.lost).clamp_max(1) ** 4
+    return TUNING.further * earlier * (doubt / TUNING.lost).clamp_max(1) ** 4
 
 
 def _freedom(depth: Tensor, d: int) -> Tensor:

@@ -91,9 +91,9 @@ class CombinedEstimate:
         self.model_error = torch.cat([rule.model_error * used for rule, used in rules])
         self.error = torch.cat([self.model_error, *(rule.scatter * used for rule, used in rules)])
 
-        # No scatter shows the error of g beyond the outermost nodes.
-        unvisited = dense_spread * (not sequence.reaches_tails) * len(fit.X) / size
-        unvisited = unvisited.where(self.control, 0.0)
+        # No scatter shows the error of g beyond the outermost nodes, or right beside a jump.
+        checked = sequence.reaches_tails & (dense.diagnostics["smoothness"] > 1)
+        unvisited = (dense_spread * len(fit.X) / size).where(self.control & ~checked, 0.0)
         rest = inexact * self.control + self._gaps(dense_spread)
         spread = self.error.square().sum(0) + rest
         expected = torch.where(self.control, *likely) + rest

@@ -19,7 +19,7 @@ from pn_torch.methods.dense.families.growth import Growth, largest_powers
 from pn_torch.methods.dense.families.local import Local
 from pn_torch.methods.dense.families.nugget import Nugget
 from pn_torch.methods.dense.families.sides import Jump, TwoSided
-from pn_torch.methods.dense.families.sphere import Sphere
+from pn_torch.methods.dense.families.sphere import Sphere, SphereNugget
 from pn_torch.methods.dense.pool import is_pool
 
 _SMOOTHNESS = (0.5, 1.5, 2.5, 3.5, math.inf)
@@ -124,7 +124,8 @@ def families(charts: Charts, setting: Setting, Y: Tensor, plain: bool) -> list[S
     for log in warps if sums and d <= _LOCAL_DIM else ():
         found += ladder(Local, main, log)
     if not setting.learn_noise:
-        found += ladder(Nugget, main, nus=[math.inf if on_sphere else 2.5])
+        kind, nu = (SphereNugget, math.inf) if on_sphere else (Nugget, 2.5)
+        found += ladder(kind, main, nus=[nu])
     return found
 
 

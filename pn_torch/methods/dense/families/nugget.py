@@ -49,5 +49,5 @@ class Nugget(Stationary):
     def shaped(self, kernel: Kernel, extra: Tensor) -> Kernel:
         return NuggetKernel(kernel, (LOG_NOISE + extra[0]).exp())
 
-    def product_form(self, theta: Tensor) -> ProductForm:
+    def product_form(self, theta: Tensor) -> ProductForm | None:
         return self._product(theta)._replace(nugget=(LOG_NOISE + self.split(theta)[1][0]).exp())

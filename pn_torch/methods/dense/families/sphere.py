@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pn_torch.kernels import SphereRBFKernel, SphereSobolevKernel
 from pn_torch.methods.dense.families.base import Stationary
+from pn_torch.methods.dense.families.nugget import Nugget
 
 
 class Sphere(Stationary):
@@ -34,3 +35,10 @@ class Sphere(Stationary):
 
     def module(self, theta: Tensor) -> Kernel:
         return SphereSobolevKernel() if self.nu == 0.5 else super().module(theta)
+
+
+class SphereNugget(Sphere, Nugget):
+    """The same with a nugget."""
+
+    def product_form(self, theta: Tensor) -> None:
+        return None
