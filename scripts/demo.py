@@ -1,4 +1,4 @@
-"""Integrate a function with a known integral from 14 evaluations, and plot the result."""
+"""Integrate across a curved jump from 96 evaluations, and plot where they went."""
 
 import math
 import sys
@@ -7,13 +7,15 @@ import pn_torch as pn
 
 
 def f(X):
-    return (-(X**2)).exp() + (3 * X).sin()
+    x, y = X.unbind(-1)
+    return (-x).exp() * (y > 0.25 + 0.5 * x**2)
 
 
-truth = 1 / math.sqrt(3)
-result = pn.integrate(f, pn.Gaussian(0, 1), budget=14)
+truth = 1.75 / math.e - 0.25
+square = pn.Uniform([0, 0], [1, 1])
+result = pn.integrate(f, square, budget=96)
 print(result)
 print(f"True value: {truth:.6f}")
 path = sys.argv[1] if len(sys.argv) > 1 else "demo.png"
-pn.plotting.posterior(result, pn.Gaussian(0, 1), f=f, truth=truth).savefig(path, dpi=110)
+pn.plotting.posterior(result, square, truth=truth).savefig(path, dpi=110)
 print(f"Saved {path}")

@@ -17,6 +17,10 @@ class StandardizedKernel(Kernel):
 
     T maps a box to the unit cube, and a Gaussian or any other density to independent standard
     normals. Integrals against ``measure`` then have the closed forms of that simpler measure.
+
+    Args:
+        base_kernel: Any kernel, on the standard coordinates.
+        measure: A measure or a distribution.
     """
 
     def __init__(self, base_kernel: Kernel, measure: MeasureLike) -> None:

@@ -104,9 +104,12 @@ class Uniform(Measure):
 
 
 class Lebesgue(Uniform):
-    """Volume between limits, so the integral is the ordinary one. Arguments as :class:`Uniform`.
+    """Volume between limits, so the integral is the ordinary one.
 
-    A limit may also be infinite, or a function that takes the earlier inputs as its arguments.
+    Args:
+        lower: The ``d`` lower limits, as for :class:`Uniform`. Each may also be infinite, or a
+            function that takes the earlier inputs as its arguments.
+        upper: The ``d`` upper limits, likewise.
 
     Example:
         >>> wedge = pn.Lebesgue([1, lambda x: x], [2, lambda x: 2 * x])

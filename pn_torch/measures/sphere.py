@@ -16,6 +16,10 @@ class UniformSphere(Measure):
     """The uniform probability measure on the unit vectors of R^dim.
 
     Embeddings are exact for ``dim=3`` and discretised otherwise.
+
+    Args:
+        dim: The number of coordinates, 2 or more.
+        device: Where its points lie.
     """
 
     def __init__(self, dim: int = 3, device: torch.device | str | None = None) -> None:

@@ -18,7 +18,10 @@ from pn_torch.tensors import EPS, ArrayLike, as_tensor, check_finite
 
 
 class qAOptimality(DesignAcquisition):
-    """The A-criterion tr(Λ Σ), which is the Bayes risk under squared loss."""
+    """The A-criterion tr(Λ Σ), which is the Bayes risk under squared loss.
+
+    The arguments are those of :class:`DesignAcquisition`; the weights of ``loss`` are Λ.
+    """
 
     is_trace = True
 
@@ -28,6 +31,8 @@ class qAOptimality(DesignAcquisition):
 
 class qCOptimality(qAOptimality):
     """The c-criterion c^T Σ c: the variance of one combination of the target's components.
+
+    The other arguments are those of :class:`DesignAcquisition`.
 
     Args:
         c: ``t`` coefficients, by keyword. They are not needed for a target of one component, or
@@ -51,6 +56,8 @@ class qDOptimality(DesignAcquisition):
     """The D-criterion det(Λ^1/2 Σ Λ^1/2), over the range of Λ if it is singular.
 
     It is the limit of the Bayes risk under :class:`~pn_torch.losses.ZeroOne` for a small ball.
+
+    The arguments are those of :class:`DesignAcquisition`; the weights of ``loss`` are Λ.
     """
 
     def _log_criterion(self, forecast: Forecast) -> Tensor:
@@ -58,7 +65,10 @@ class qDOptimality(DesignAcquisition):
 
 
 class qEOptimality(DesignAcquisition):
-    """The E-criterion: the largest eigenvalue of Λ^1/2 Σ Λ^1/2."""
+    """The E-criterion: the largest eigenvalue of Λ^1/2 Σ Λ^1/2.
+
+    The arguments are those of :class:`DesignAcquisition`; the weights of ``loss`` are Λ.
+    """
 
     def _draws_held(self) -> int:
         return self.belief.scale.shape[-1]
@@ -72,6 +82,7 @@ class qInformationGain(DesignAcquisition):
 
     ``acqf(X)`` is the gain from ``X`` and ``X_pending``, and ``criterion(X)`` is minus that, as in
     Equation 7 of Oates et al. With a cost model, ``acqf(X)`` is log(gain from X) - log(cost).
+    The arguments are those of :class:`DesignAcquisition`.
     """
 
     def _log_criterion(self, forecast: Forecast) -> Tensor:
@@ -90,6 +101,7 @@ class qUncertaintySampling(DesignAcquisition):
 
     ``acqf(X)`` is the log determinant of the covariance of the new observations: their log
     variance for q = 1. ``criterion(X)`` is the reciprocal of that determinant.
+    The arguments are those of :class:`DesignAcquisition`.
     """
 
     def _log_criterion(self, forecast: Forecast) -> Tensor:
