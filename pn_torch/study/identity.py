@@ -184,7 +184,8 @@ class _Comparison:
         usual = self.Y[np.isfinite(Y).all(1)] if np.isfinite(Y).any() else np.zeros_like(Y)
         center = np.median(usual, 0)
         own = np.abs(np.nan_to_num(Y[rows], neginf=0))
-        tolerance = 64 * self.precision * (own + np.abs(center)) + self._written()[rows]
+        tolerance = 64 * self.precision * (own + np.abs(center))
+        tolerance += np.maximum(rounding(Y[rows], 6), self._written()[rows])
         tolerance += _NEGLIGIBLE * np.median(np.abs(usual - center), 0)
         return tolerance if Yvar is None else tolerance + 6 * np.sqrt(Yvar[rows])
 

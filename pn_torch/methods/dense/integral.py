@@ -23,7 +23,13 @@ from pn_torch.methods.dense.allowance import WithUnseen
 from pn_torch.methods.dense.data import subset
 from pn_torch.methods.dense.families.base import Stationary
 from pn_torch.methods.dense.families.growth import Growth
-from pn_torch.methods.dense.tails import EXTRAPOLATED, tail_variance, truncation_variance
+from pn_torch.methods.dense.families.local import Local
+from pn_torch.methods.dense.tails import (
+    EXTRAPOLATED,
+    growth_variance,
+    tail_variance,
+    truncation_variance,
+)
 from pn_torch.tensors import TINY, root_sum_of_squares, sum_of
 
 # The points in a single sum over the measure: in few inputs, and otherwise.
@@ -241,6 +247,8 @@ class Quadrature:
             self.parts["rounding"] = ROUNDING_FLOOR * self._prior_variance(best_exact) * best.scale
         if isinstance(best.family, Stationary) and not best.family.chart.label:
             self.parts["tails"] = tail_variance(self._relative, self.measure, fitted.data.X)
+        if isinstance(best.family, Local):
+            self.parts["growth"] = growth_variance(self.measure, fitted.data.X, self.scaled.mT)
         if isinstance(best.family, Growth):
             self.parts["tails"] = (
                 EXTRAPOLATED * best.family.beyond(best.theta, self.scaled.mT.abs()).sum((0, 1))

@@ -8,13 +8,17 @@ import torch
 from torch import Tensor
 
 from pn_torch.measures import Continuous, Empirical, Measure
-from pn_torch.measures.scores import factors_of
+from pn_torch.measures.scores import factors_of, normal_inputs, tail_mass
+from pn_torch.methods.dense.reach import growth
 
 # The mass that lies beyond the last panel of the 1-D rule.
 _CUT = 1.5e-15
 
 #: The share of what a fitted power puts beyond the nodes that may be wrong.
 EXTRAPOLATED = 0.1
+
+# The largest power of the mass beyond them by which the last values are taken to go on growing.
+_STEEPEST = 0.9
 
 # A finite measure whose last atom has less mass than this stands for one that goes on.
 _TRUNCATED = 1e-14
@@ -59,3 +63,16 @@ def tail_variance(predict: Callable[[Tensor], Tensor], measure: Measure, X: Tens
             terms = torch.stack([last - values[3:], t.outer(slope), (t**2).outer(bend) / 2])
             total = total + (weights @ terms.cumsum(0).abs()).amin(0) + _CUT * values.abs().amax(0)
     return total**2
+
+
+def growth_variance(measure: Measure, X: Tensor, Y: Tensor) -> Tensor:
+    """The ``k`` squares of half of what ``n x k`` values' last growth would add in normal tails.
+
+    A local lengthscale soon forgets a rise that has just begun there.
+    """
+    Z, sizes, total = measure.standardize(X), (Y - Y.median(0).values).abs(), torch.zeros_like(Y[0])
+    for i in normal_inputs(measure).nonzero()[:, 0].tolist():
+        for z in (-Z[:, i], Z[:, i]):
+            powers = Y.new_tensor([growth(z, y) for y in Y.mT]).clamp(0, _STEEPEST)
+            total += (sizes[z.argmax()] * tail_mass(z.max()) * powers / (1 - powers) / 2).square()
+    return total

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pn_torch.gp.solvers.cholesky import MAX_TRIES, cholesky, solve_triangular
+from pn_torch.gp.solvers.cholesky import cholesky
 from pn_torch.methods.evidence.depth import FLOOR, STEP, Frame, bulk_depth
 from pn_torch.methods.evidence.space import limits
 from pn_torch.methods.evidence.tuning import TUNING
@@ -47,13 +47,17 @@ def rival(Z: Tensor, depth: Tensor) -> int | None:
     """
     if is_quadratic(Z, depth):
         return None
-    # On a ridge, the nodes that count as neighbours lie along it.
+    # On a ridge, the nodes that count as neighbours lie along it. Two modes can pass for a ridge,
+    # so the neighbours in the prior's own coordinates must be lower too.
     U, (n, d) = Z @ Frame.of(Z, depth.where(depth < FLOOR, torch.inf)).whitening, Z.shape
-    around = depth[torch.cdist(U, U).topk(min(2 * d + 2, n), largest=False).indices[:, 1:]]
+    around, beside = (
+        depth[torch.cdist(V, V).topk(min(2 * d + 2, n), largest=False).indices[:, 1:]]
+        for V in (U, Z)
+    )
     drops = around - depth.unsqueeze(-1)
     drop = drops.where(around < FLOOR, torch.nan).nanmedian(-1).values
     steep = (drop > bulk_depth(d)) & (depth < _SEARCH.promise * drop)
-    hints = (drops > 0).all(-1) & steep & (depth > 0)
+    hints = (drops > 0).all(-1) & (beside[:, :d].amin(-1) > depth) & steep & (depth > 0)
     return int(depth.where(hints, torch.inf).argmin()) if hints.any() else None
 
 
@@ -123,29 +127,6 @@ def climb(Z: Tensor, depth: Tensor, noise: Tensor, start: int, count: int, seed:
     length = width.clamp_min(_SEARCH.probe * long.norm()).unsqueeze(-1)
     U = torch.cat([long[None], short[None], _SEARCH.probe_center * short + length * directions])
     return (best + U[:count] @ bowl.whitening.inverse()).clamp(-limits(best), limits(best))
-
-
-def along_valley(Z: Tensor, depth: Tensor) -> Tensor:
-    """One step by a quadratic through the highest nodes, or none if they are too few.
-
-    The region has the shape of those nodes, so it follows a valley that is too narrow for a climb.
-    """
-    d = Z.shape[-1]
-    i, j = torch.triu_indices(d + 1, d + 1, device=Z.device)
-    if int((depth < FLOOR).sum()) < (count := int(_SEARCH.valley_nodes * len(i))):
-        return Z[:0]
-    values, rows = depth.topk(count, largest=False)
-    best = Z[rows[0]]
-    root = cholesky((Z[rows] - best).mT @ (Z[rows] - best) / count, tries=MAX_TRIES)
-    U = solve_triangular(root, (Z[rows] - best).mT).mT
-    padded = torch.nn.functional.pad(U, (1, 0), value=1.0)
-    size = (values + values.median() + STEP).unsqueeze(-1)
-    basis = padded[:, i] * padded[:, j] / size
-    factor = cholesky(basis.mT @ basis, noise=_SEARCH.ridge * basis.square().sum(0).mean())
-    fitted = torch.cholesky_solve(basis.mT @ (values.unsqueeze(-1) / size), factor)[:, 0]
-    form = Z.new_zeros(d + 1, d + 1).index_put((i, j), fitted)
-    bowl = _Bowl(root.inverse().mT, U, size.new_ones(()), form[0, 1:], (form + form.mT)[1:, 1:])
-    return (best + root @ bowl.step(_SEARCH.valley_step)).clamp(-limits(best), limits(best))[None]
 
 
 def _fit(offsets: Tensor, depth: Tensor, noise: Tensor, whitening: Tensor) -> _Bowl:

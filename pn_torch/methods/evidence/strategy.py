@@ -23,14 +23,7 @@ from pn_torch.methods.evidence.errors import cautions, error_budget
 from pn_torch.methods.evidence.logarithm import MAX_NODES
 from pn_torch.methods.evidence.parameters import parameters
 from pn_torch.methods.evidence.posterior import LogLikelihood
-from pn_torch.methods.evidence.search import (
-    along_valley,
-    around,
-    climb,
-    is_quadratic,
-    is_reached,
-    rival,
-)
+from pn_torch.methods.evidence.search import around, climb, is_quadratic, is_reached, rival
 from pn_torch.methods.evidence.space import Scores
 from pn_torch.methods.evidence.tuning import TUNING
 from pn_torch.tensors import as_count, as_tensor
@@ -130,16 +123,11 @@ class Evidence(Strategy):
         noise = torch.full_like(depth, self.learn_noise) + (0.0 if known is None else known[:, 0])
         seed = self.seed * MAX_NODES + n
         standard, own = self.measure.standardize(history.done.X), depths(history.Y[:, 0])
-        arrived = is_reached(depth, d) or is_quadratic(standard, own)
-        leap = Z[:0] if arrived else along_valley(Z, depth)
-        if not arrived and n < TUNING.search.patience * d:
-            count = max(least, 4, d // 2) - len(leap)
-            steps = climb(Z, depth, noise, int(depth.argmin()), count, seed)
-            return scores.points(torch.cat([steps, leap]))
-        # Small stages climb faster.
-        count, X = min(max(least, 4, arrived * n // 8), total - n), scores.points(leap)
-        X = X[is_new(X, taken)]
-        if arrived and (start := rival(Z, depth)) is not None:
+        if not (is_reached(depth, d) or is_quadratic(standard, own)):
+            count = max(least, 4, d // 2)
+            return scores.points(climb(Z, depth, noise, int(depth.argmin()), count, seed))
+        count, X = min(max(least, 4, n // 8), total - n), taken[:0]
+        if (start := rival(Z, depth)) is not None:
             X = scores.points(climb(Z, depth, noise, start, min(count, max(3, count // 2)), seed))
             X = X[is_new(X, taken)]
         if len(X) == count:

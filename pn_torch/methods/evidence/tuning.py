@@ -54,13 +54,6 @@ class Search(NamedTuple):
     #: without noise, and with it.
     probe_depth: float = 0.57
     longest_probe: tuple[float, float] = (0.5, 2.0)
-    #: A step along a valley uses so many nodes for each coefficient of a quadratic, with this
-    #: penalty, and has at most this length in their spread.
-    valley_nodes: float = 1.2
-    ridge: float = 1e-5
-    valley_step: float = 3.0
-    #: After so many nodes for each input, the model takes over from a search that has not arrived.
-    patience: int = 9
     #: No search is needed if a quadratic has at most this relative error.
     exact: float = 1e-3
     #: A lesser summit is climbed if its depth is at most so many times the drop to its neighbours.

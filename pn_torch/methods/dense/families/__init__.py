@@ -121,7 +121,8 @@ def families(charts: Charts, setting: Setting, Y: Tensor, plain: bool) -> list[S
         found += ladder(Growth, scores, nus=_SMOOTHNESS[1:-1], limits=largest_powers(scores(X), Y))
     for log in warps if d > 1 and len(main.space.blocks()) == d else ():
         found += ladder(Additive, main, log)
-    for log in warps if sums and d <= _LOCAL_DIM else ():
+    # On the sphere a local lengthscale is likelier for any rough field, yet integrates it worse.
+    for log in warps if sums and d <= _LOCAL_DIM and not on_sphere else ():
         found += ladder(Local, main, log)
     if not setting.learn_noise:
         kind, nu = (SphereNugget, math.inf) if on_sphere else (Nugget, 2.5)
