@@ -113,7 +113,8 @@ def test_steps_that_the_control_variate_has_placed_keep_their_doubt():
 
 def test_a_large_budget_still_pins_down_a_jump_on_a_line():
     result = pn.integrate(lambda X: X.exp() * (X > 0.37), LINE, 4096, progress=False)
-    assert covers(result, math.e - math.exp(0.37)) and result.stddev < 1e-6
+    assert covers(result, math.e - math.exp(0.37))
+    assert result.stddev < 0.1 / 4096  # a net alone places the jump to 1 / 4,096
 
 
 def test_a_peak_that_the_dense_fit_missed_overrules_it():

@@ -48,16 +48,22 @@ def error_budget(
             TUNING.common_residual * changes.abs().sum()
         ),
         "too few nodes": _freedom(depth, d) * (not is_quadratic(Z, depth)),
-        "peak not reached": shortfall.relu() + tangent.level.relu() + _rise(depth, changes.norm()),
+        "peak not reached": shortfall.relu()
+        + tangent.level.relu()
+        + _rise(depth, changes.norm(), d),
         "other modes": unseen + TUNING.rival * (rival(Z, depth) is not None),
         "summation": tangent.error.sqrt(),
     }
 
 
-def _rise(depth: Tensor, doubt: Tensor) -> Tensor:
-    """A run that was still climbing, and that the model cannot follow, may climb much further."""
+def _rise(depth: Tensor, doubt: Tensor, d: int) -> Tensor:
+    """A run that was still climbing, and that the model cannot follow, may climb much further.
+
+    If that is more than the bulk's depth, nothing bounds it.
+    """
     earlier = depth[: math.ceil(len(depth) * (1 - TUNING.lately))].min().clamp_max(FLOOR)
-    return TUNING.further * earlier * (doubt / TUNING.lost).clamp_max(1) ** 4
+    rise = TUNING.further * earlier * (doubt / TUNING.lost).clamp_max(1) ** 4
+    return rise.where(rise < bulk_depth(d), torch.inf)
 
 
 def _freedom(depth: Tensor, d: int) -> Tensor:

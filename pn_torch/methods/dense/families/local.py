@@ -64,7 +64,7 @@ class Local(Stationary):
     has_embeddings = False
     is_local = True
     own_scale = 0.0
-    optimism = 2.0  # the lengthscale follows the spacing of all nodes, the left-out one included
+    optimism = 3.0  # the lengthscale follows the spacing of all nodes, the left-out one included
 
     def extra_root(self) -> Tensor:
         d = len(self.lengthscale)
