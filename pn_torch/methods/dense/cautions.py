@@ -10,7 +10,9 @@ import torch
 from scipy.special import ndtri
 from torch import Tensor
 
+from pn_torch.inference.posterior import Fitted
 from pn_torch.methods.dense.divergence import diverging_end, unresolved_peak
+from pn_torch.methods.dense.families.growth import Growth
 from pn_torch.methods.dense.inference import TableFit
 from pn_torch.methods.dense.integral import Quadrature
 from pn_torch.tensors import sum_of
@@ -23,6 +25,9 @@ _EXTRAPOLATING = 5.0
 
 # A caution about the width is given only if the standard deviation is this share of the values'.
 _WIDE = 0.01
+
+# A peak is no surprise if the other values predict it to this share.
+_FORESEEN = 0.02
 
 # The most outputs that a message lists.
 _LISTED = 8
@@ -85,7 +90,8 @@ def _of_output(fit: TableFit, quadrature: Quadrature, column: int) -> Iterator[C
             True,
         )
         return
-    if not fit.noisy and (row := unresolved_peak(measure, fit.X, y)) is not None:
+    row = None if fit.noisy else unresolved_peak(measure, fit.X, y)
+    if row is not None and not _is_foreseen(fitted, column, row):
         yield Caution(
             f"The values rise to a peak near {fit.X[row].tolist()} (row {int(rows[row])}) that the "
             "nodes do not resolve, so the integral may be of any size, or diverge. Raise the "
@@ -113,3 +119,9 @@ def _of_output(fit: TableFit, quadrature: Quadrature, column: int) -> Iterator[C
             "Much of the integral lies where there are no nodes, so this extrapolates. Add nodes "
             "there, as pn.integrate(f, measure, resume=result) does."
         )
+
+
+def _is_foreseen(fitted: Fitted, column: int, row: int) -> bool:
+    """Whether a fitted power predicts a value from the others, as far out in a heavy tail."""
+    residual = fitted.errors.residuals[column, row] / fitted.best.hypothesis.values[column, row]
+    return isinstance(fitted.best.family, Growth) and bool(residual.abs() < _FORESEEN)

@@ -55,7 +55,7 @@ def _gram(X: Tensor) -> Tensor:
 
 def _halved(gram: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """One of each pair of rows. Their order is random, so either is as likely to stay."""
-    first, second = rows.reshape(2, -1)
+    first, second = np.split(rows, 2)
     differences = gram[first] - gram[second]
     products = differences[:, first] - differences[:, second]
     np.fill_diagonal(products, 0)

@@ -58,18 +58,18 @@ class Regression:
     @torch.no_grad()
     def __init__(self, plain: Candidate, X: Tensor, Y: Tensor, error: Tensor, centres: Tensor):
         self.plain, self.X, warp = plain, X, plain.hypothesis.warp
-        self.family: Any = plain.family
+        family: Any = plain.family
         self.prior, self.centres = plain.process.base, plain.process.observed
         self.values = warp.latent(Y)
         self.noise = ((error / warp.unit).square() / plain.scale).amax(-1) + plain.process.noise
         variances = self.centres.prior_variance
         self.factor = cholesky(self.centres.cross(self.centres), noise=_NUGGET * variances)
-        self.target = self.prior(self.family.integral(self.family.chart.space))
+        self.target = self.prior(family.integral(family.chart.space))
         own = plain.process.update(self.target)
         self.discretization = own.sampling_error.square().sum(-1)[..., 0]
 
         self.probed = np.random.default_rng(0).choice(len(X), _PROBES, replace=False).tolist()
-        draws = self.family.chart.measure.sample(_PROBES, seed=1)
+        draws = family.chart.measure.sample(_PROBES, seed=1)
         self.probes = plain(Evaluation(torch.cat([draws, X[self.probed]])))
         explained = solve_triangular(self.factor, self.probes.observed_cross[:, _PROBES:])
         gaps = 1 - explained.square().sum(0) / self.probes.prior_variance[_PROBES:]

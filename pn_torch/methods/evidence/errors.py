@@ -48,22 +48,21 @@ def error_budget(
             TUNING.common_residual * changes.abs().sum()
         ),
         "too few nodes": _freedom(depth, d) * (not is_quadratic(Z, depth)),
-        "peak not reached": shortfall.relu()
-        + tangent.level.relu()
-        + _rise(depth, changes.norm(), d),
+        "peak not reached": shortfall.relu() + _rise(depth, tangent.level, changes.norm(), d),
         "other modes": unseen + TUNING.rival * (rival(Z, depth) is not None),
         "summation": tangent.error.sqrt(),
     }
 
 
-def _rise(depth: Tensor, doubt: Tensor, d: int) -> Tensor:
-    """A run that was still climbing, and that the model cannot follow, may climb much further.
+def _rise(depth: Tensor, level: Tensor, doubt: Tensor, d: int) -> Tensor:
+    """The higher ground that the model expects, and more if the run was still climbing.
 
-    If that is more than the bulk's depth, nothing bounds it.
+    If that exceeds the bulk's depth, and the model predicts badly, nothing bounds it.
     """
     earlier = depth[: math.ceil(len(depth) * (1 - TUNING.lately))].min().clamp_max(FLOOR)
-    rise = TUNING.further * earlier * (doubt / TUNING.lost).clamp_max(1) ** 4
-    return rise.where(rise < bulk_depth(d), torch.inf)
+    lost = (doubt / TUNING.lost).clamp_max(1) ** 4
+    rise = level.relu() + TUNING.further * earlier * lost
+    return rise.where((rise * lost < bulk_depth(d)) | (earlier == 0), torch.inf)
 
 
 def _freedom(depth: Tensor, d: int) -> Tensor:

@@ -96,7 +96,7 @@ class CombinedEstimate:
         unvisited = (dense_spread * len(fit.X) / size).where(self.control & ~checked, 0.0)
         rest = inexact * self.control + self._gaps(dense_spread)
         spread = self.error.square().sum(0) + rest
-        expected = torch.where(self.control, *likely) + rest
+        expected = likely[0].where(self.control, likely[1]) + rest
         gap = self._scaled(dense.mean / self.mass) - mean
         # The dense fit loses its say where the new values contradict it.
         dense_spread = dense_spread.maximum(self._unforeseen(Y)).maximum(gap**2 - 4 * spread)

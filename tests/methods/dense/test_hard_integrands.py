@@ -108,3 +108,9 @@ def test_a_run_that_stops_has_met_its_tolerance(name, rtol):
 def test_nodes_keep_off_an_end_where_a_bounded_formula_loses_its_digits():
     result = pn.integrate(lambda X: (1 - X.cos()) / X**2 + X.sqrt(), UNIT, budget=32)
     assert result.X.min() > 1e-7
+
+
+def test_a_heavy_tail_in_two_inputs_is_not_taken_for_an_unresolved_peak():
+    inputs = pn.Product(stats.pareto(2.5), stats.gamma(3))
+    result = pn.integrate(lambda X: X[:, 0] / X[:, 1], inputs, progress=False)
+    assert abs(result.mean - 5 / 6) < 2 * result.stddev < 1e-3
