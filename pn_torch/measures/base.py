@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import singledispatch
+from functools import lru_cache, singledispatch
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -235,6 +235,12 @@ def as_measure(measure: MeasureLike) -> Measure:
     return measure
 
 
+@lru_cache(maxsize=64)
+def _sobol(dim: int, seed: int) -> qmc.Sobol:
+    """A scrambled engine, to be copied. Scrambling costs more than thousands of points."""
+    return qmc.Sobol(dim, bits=52, seed=seed)
+
+
 def unit_points(n: int, dim: int, seed: int | None, method: str) -> Tensor:
     """``n x dim`` points in the open unit cube, on the CPU."""
     n = as_count(n, "n")
@@ -244,7 +250,7 @@ def unit_points(n: int, dim: int, seed: int | None, method: str) -> Tensor:
     elif method == "lhs":
         U = qmc.LatinHypercube(dim, seed=seed).random(n)
     elif method == "sobol":
-        U = qmc.Sobol(dim, bits=52, seed=seed).random_base2(max(n - 1, 0).bit_length())[:n]
+        U = copy.deepcopy(_sobol(dim, seed)).random_base2(max(n - 1, 0).bit_length())[:n]
     elif method == "lattice":
         U = lattice_points(n, torch.from_numpy(np.random.default_rng(seed).random(dim))).numpy()
     else:

@@ -72,7 +72,7 @@ def _convert(d: Any, given: Any = None) -> Measure:
         return _convert(d.base_dist)
     if d.batch_shape:
         return product([_convert(member) for member in _members(d)])
-    if isinstance(d, td.MultivariateNormal):
+    if isinstance(d, td.MultivariateNormal | td.LowRankMultivariateNormal):
         return Gaussian(d.mean, (given or d).covariance_matrix)
     if type(d) is td.Normal:
         return Gaussian(d.loc, d.scale**2)
