@@ -12,7 +12,6 @@ from torch import Tensor
 
 from pn_torch.inference.posterior import Fitted
 from pn_torch.methods.dense.divergence import diverging_end, unresolved_peak
-from pn_torch.methods.dense.families.growth import Growth
 from pn_torch.methods.dense.inference import TableFit
 from pn_torch.methods.dense.integral import Quadrature
 from pn_torch.tensors import sum_of
@@ -27,7 +26,7 @@ _EXTRAPOLATING = 5.0
 _WIDE = 0.01
 
 # A peak is no surprise if the other values predict it to this share.
-_FORESEEN = 0.02
+_FORESEEN = 2e-3
 
 # The most outputs that a message lists.
 _LISTED = 8
@@ -122,6 +121,7 @@ def _of_output(fit: TableFit, quadrature: Quadrature, column: int) -> Iterator[C
 
 
 def _is_foreseen(fitted: Fitted, column: int, row: int) -> bool:
-    """Whether a fitted power predicts a value from the others, as far out in a heavy tail."""
-    residual = fitted.errors.residuals[column, row] / fitted.best.hypothesis.values[column, row]
-    return isinstance(fitted.best.family, Growth) and bool(residual.abs() < _FORESEEN)
+    """Whether the other values predict this one almost exactly, as far out in a heavy tail."""
+    Y = fitted.data.Y
+    residual = fitted.errors.residuals[column, row] * fitted.warp.slope(Y)[row, column]
+    return bool(residual.abs() < _FORESEEN * (Y[row, column] - Y[:, column].median()).abs())

@@ -26,7 +26,7 @@ from pn_torch.methods.dense.families.growth import Growth
 from pn_torch.methods.dense.families.local import Local
 from pn_torch.methods.dense.tails import (
     EXTRAPOLATED,
-    growth_variance,
+    further_growth,
     tail_variance,
     truncation_variance,
 )
@@ -247,12 +247,15 @@ class Quadrature:
             self.parts["rounding"] = ROUNDING_FLOOR * self._prior_variance(best_exact) * best.scale
         if isinstance(best.family, Stationary) and not best.family.chart.label:
             self.parts["tails"] = tail_variance(self._relative, self.measure, fitted.data.X)
+        X, values = fitted.data.X, self.scaled.mT
         if isinstance(best.family, Local):
-            self.parts["growth"] = growth_variance(self.measure, fitted.data.X, self.scaled.mT)
+            self.parts["growth"] = (further_growth(self.measure, X, values) / 2).square()
         if isinstance(best.family, Growth):
-            self.parts["tails"] = (
-                EXTRAPOLATED * best.family.beyond(best.theta, self.scaled.mT.abs()).sum((0, 1))
-            ) ** 2
+            beyond = best.family.beyond(best.theta, values.abs()).sum((0, 1))
+            self.parts["tails"] = (EXTRAPOLATED * beyond).square()
+            if X.shape[-1] == 1:  # the fitted power may be less than that of the last values
+                seen = further_growth(best.family.chart.measure, X, values)
+                self.parts["growth"] = ((seen - 2 * beyond).relu() / 2).square()
         self.parts["truncation"] = truncation_variance(self._relative, self.measure)
         if self.measure.has_draws:
             self.parts["draws"] = self._draws()

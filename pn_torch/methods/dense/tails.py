@@ -65,14 +65,11 @@ def tail_variance(predict: Callable[[Tensor], Tensor], measure: Measure, X: Tens
     return total**2
 
 
-def growth_variance(measure: Measure, X: Tensor, Y: Tensor) -> Tensor:
-    """The ``k`` squares of half of what ``n x k`` values' last growth would add in normal tails.
-
-    A local lengthscale soon forgets a rise that has just begun there.
-    """
+def further_growth(measure: Measure, X: Tensor, Y: Tensor) -> Tensor:
+    """The ``k`` amounts that ``n x k`` values would add in normal tails, by their last growth."""
     Z, sizes, total = measure.standardize(X), (Y - Y.median(0).values).abs(), torch.zeros_like(Y[0])
     for i in normal_inputs(measure).nonzero()[:, 0].tolist():
         for z in (-Z[:, i], Z[:, i]):
             powers = Y.new_tensor([growth(z, y) for y in Y.mT]).clamp(0, _STEEPEST)
-            total += (sizes[z.argmax()] * tail_mass(z.max()) * powers / (1 - powers) / 2).square()
+            total += sizes[z.argmax()] * tail_mass(z.max()) * powers / (1 - powers)
     return total

@@ -114,3 +114,16 @@ def test_a_heavy_tail_in_two_inputs_is_not_taken_for_an_unresolved_peak():
     inputs = pn.Product(stats.pareto(2.5), stats.gamma(3))
     result = pn.integrate(lambda X: X[:, 0] / X[:, 1], inputs, progress=False)
     assert abs(result.mean - 5 / 6) < 2 * result.stddev < 1e-3
+
+
+def test_a_front_between_two_plateaus():
+    square = pn.Uniform([0, 0], 1)
+    result = pn.integrate(
+        lambda X: (80 * (X[:, 1] - 0.25 - X[:, 0] ** 2 / 2)).sigmoid(), square, 128
+    )
+    assert abs(result.mean - 7 / 12) < min(2 * result.stddev, 2e-3)
+
+
+def test_a_slow_algebraic_decay_to_infinity_is_covered():
+    lower, upper = pn.integrate(lambda X: X**-1.2, pn.Lebesgue(1, math.inf)).interval()
+    assert 4 < lower < 5 < upper < 6

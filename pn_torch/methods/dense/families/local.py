@@ -23,6 +23,9 @@ from pn_torch.tensors import TINY
 # A larger power would let sparse nodes pass for a sign that the function is smooth there.
 _MOST_POWER = 1.3
 
+# A plateau would pay for any slope, which leaves the other side with no correlation at all.
+_MOST_SLOPE = 1.0
+
 # The prior standard deviations of the power's logit, the slopes and the shears.
 _POWER_WIDTH, _SLOPE_WIDTH, _SHEAR_WIDTH = 1.5, 0.7, 1.0
 
@@ -76,7 +79,8 @@ class Local(Stationary):
         above = tuple(torch.triu_indices(d, d, 1, device=theta.device))
         shears = theta.new_zeros(d, d).index_put(above, extra[d + 1 :])
         metric = torch.matrix_exp(shears + shears.mT - ratios.diag())
-        loadings = torch.cat([extra[:d], _MOST_POWER * extra[d : d + 1].sigmoid()])
+        slopes = _MOST_SLOPE * (extra[:d] / _MOST_SLOPE).tanh()
+        loadings = torch.cat([slopes, _MOST_POWER * extra[d : d + 1].sigmoid()])
         return LocalKernel(self.nu, metric, loadings)
 
     @cached_property
