@@ -127,3 +127,10 @@ def test_a_front_between_two_plateaus():
 def test_a_slow_algebraic_decay_to_infinity_is_covered():
     lower, upper = pn.integrate(lambda X: X**-1.2, pn.Lebesgue(1, math.inf)).interval()
     assert 4 < lower < 5 < upper < 6
+
+
+def test_a_pole_at_a_corner_is_not_taken_for_one_along_a_face():
+    square = pn.Uniform([0, 0], 1)
+    X = torch.cat([square.sample(96, seed=0, method="sobol") ** 2, torch.tensor([[1e-4, 6e-4]])])
+    result = pn.integrate_data(X, X.norm(dim=-1).reciprocal(), square)
+    assert abs(result.mean - 2 * math.asinh(1)) < 2 * result.stddev < 0.05

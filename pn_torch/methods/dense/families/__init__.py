@@ -95,6 +95,7 @@ def families(charts: Charts, setting: Setting, Y: Tensor, plain: bool) -> list[S
         return chart if not setting.degree and _keeps_apart(chart, own, X) else own
 
     found: list[Stationary] = []
+    growing: list[Stationary] = []
     main, on_sphere = usable(charts.standard), isinstance(own.measure, UniformSphere) and d == 3
     # Whether f is simpler in the user's coordinates or in standard ones is for the data to say.
     for log in warps:
@@ -118,12 +119,17 @@ def families(charts: Charts, setting: Setting, Y: Tensor, plain: bool) -> list[S
     scores = usable(charts.scores if d == 1 or _has_pole(X, Y) else charts.tails)
     if not plain and scores.label and scores.normal.any() and d <= _FEATURE_DIM:
         # Beyond the nodes an RBF kernel returns to 0 too soon.
-        found += ladder(Growth, scores, nus=_SMOOTHNESS[1:-1], limits=largest_powers(scores(X), Y))
+        growing += ladder(
+            Growth, scores, nus=_SMOOTHNESS[1:-1], limits=largest_powers(scores(X), Y)
+        )
+    found += growing if d == 1 else ()
     for log in warps if d > 1 and len(main.space.blocks()) == d else ():
         found += ladder(Additive, main, log)
     # On the sphere a local lengthscale is likelier for any rough field, yet integrates it worse.
     for log in warps if sums and d <= _LOCAL_DIM and not on_sphere else ():
         found += ladder(Local, main, log)
+    # A pole at a corner can pass for one along a face, and would keep the above from a try.
+    found += growing if d > 1 else ()
     if not setting.learn_noise:
         kind, nu = (SphereNugget, math.inf) if on_sphere else (Nugget, 2.5)
         found += ladder(kind, main, nus=[nu])
