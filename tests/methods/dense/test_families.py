@@ -77,3 +77,5 @@ def test_a_jump_is_told_from_a_slope():
     inside, smooth = X[:, 0] + X[:, 1] ** 2 > 0.8, (2 * X[:, 0]).sin() - X[:, 1]
     jump = Jump(chart, X, smooth + 1.5 * inside)
     assert jump.is_clear and jump.upper.equal(inside) and not Jump(chart, X, smooth).is_clear
+    wavy = (3 * X[:, 0]).cos() * X[:, 1] + inside  # the two sides' values overlap
+    assert Jump(chart, X, wavy).is_clear and Jump(chart, X, wavy).upper.equal(inside)

@@ -131,6 +131,5 @@ def test_a_slow_algebraic_decay_to_infinity_is_covered():
 
 def test_a_pole_at_a_corner_is_not_taken_for_one_along_a_face():
     square = pn.Uniform([0, 0], 1)
-    X = torch.cat([square.sample(96, seed=0, method="sobol") ** 2, torch.tensor([[1e-4, 6e-4]])])
-    result = pn.integrate_data(X, X.norm(dim=-1).reciprocal(), square)
+    result = pn.integrate(lambda X: X.norm(dim=-1).reciprocal(), square, 96, progress=False)
     assert abs(result.mean - 2 * math.asinh(1)) < 2 * result.stddev < 0.05

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from itertools import combinations_with_replacement
 from typing import Any
 
 import torch
@@ -38,6 +39,9 @@ _LEFT = 0.5
 
 # The most rounds in which nodes change sides, and the penalty on a trend's squared coefficients.
 _ROUNDS, _RIDGE = 8, 0.03
+
+# A cubic trend is tried too, given so many nodes for each of its terms.
+_NODES_PER_TERM = 3
 
 # For a flat, a quadric, a wavy and a ragged boundary: the variances of the classifier's quadratic
 # and rough parts, and the lengthscale of the latter.
@@ -74,9 +78,16 @@ class Jump:
     def __init__(self, chart: Chart, X: Tensor, y: Tensor) -> None:
         self.chart, self.X, self.center = chart, X, chart(X).mean(0)
         ordered = y.sort().values
-        # Either the widest gap between the values or their middle starts the split.
+        # The split starts at the widest gap between the values, their middle, or their plane.
         splits = [ordered[ordered.diff().argmax()], (ordered[0] + ordered[-1]) / 2]
-        found = [self._regress(y, y > level) for level in splits]
+        linear = self._linear(X)
+        starts = [
+            *(y > level for level in splits),
+            y > linear @ _ridge(linear, y, torch.full_like(linear[0], 1e-9)),
+        ]
+        trends = [_monomials(linear, degree) for degree in (2, 3)]
+        trends = trends[: 1 + (len(y) >= _NODES_PER_TERM * trends[1].shape[-1])]
+        found = [self._regress(y, upper, shared) for shared in trends for upper in starts]
         scatter, self.upper, self._step = min(found, key=lambda entry: entry[0])
         self.is_clear = scatter < 1 / _SEPARATION
         self.sizes = (self._linear(X) @ self._step).abs()
@@ -88,27 +99,25 @@ class Jump:
     def _linear(self, X: Tensor) -> Tensor:
         return torch.nn.functional.pad(self.scaled(X), (1, 0), value=1.0)
 
-    def _regress(self, y: Tensor, upper: Tensor) -> tuple[float, Tensor, Tensor]:
-        """Fit a quadratic plus a linear step, and move each node to the nearer side, until stable.
+    def _regress(self, y: Tensor, upper: Tensor, shared: Tensor) -> tuple[float, Tensor, Tensor]:
+        """Fit the ``shared`` trend plus a linear step, and move each node to the nearer side.
 
         Returns:
             The largest residual over the step there, the sides, and the step's coefficients.
         """
-        linear = self._linear(self.X)
-        rows, columns = torch.triu_indices(*2 * [linear.shape[-1]], device=y.device)
-        shared = linear[:, rows] * linear[:, columns]
+        linear, terms = self._linear(self.X), shared.shape[-1]
         # The two constants go free, so the penalty favours a jump over a steep trend.
-        penalty = y.new_full((len(rows) + linear.shape[-1],), _RIDGE)
-        penalty[[0, len(rows)]] = 1e-9
+        penalty = y.new_full((terms + linear.shape[-1],), _RIDGE)
+        penalty[[0, terms]] = 1e-9
         for _ in range(_ROUNDS):
             basis = torch.cat([shared, linear * upper.unsqueeze(-1)], -1)
-            trend, step = _ridge(basis, y, penalty).tensor_split([len(rows)])
+            trend, step = _ridge(basis, y, penalty).tensor_split([terms])
             rest, sizes = y - shared @ trend, linear @ step
             upper, before = (rest - sizes).abs() < rest.abs(), upper
             if upper.equal(before):
                 break
         residuals = (rest - sizes * upper).abs()
-        smooth = y - shared @ _ridge(shared, y, penalty[: len(rows)])
+        smooth = y - shared @ _ridge(shared, y, penalty[:terms])
         # One node apart is an outlier, and a step must explain what a trend alone cannot.
         if not 2 <= upper.sum() <= len(y) - 2 or residuals.norm() > _LEFT * smooth.norm():
             return math.inf, upper, step
@@ -126,6 +135,12 @@ class Jump:
         sites, kernel = max(fits, key=lambda pair: pair[0].score)
         prior = Prior(kernel, ZeroMean(), Z.shape[-1], Z.new_zeros(1))
         return Conditioned(prior, Observation(Evaluation(Z), sites.values, sites.noise))
+
+
+def _monomials(linear: Tensor, degree: int) -> Tensor:
+    """All products of ``degree`` columns, of which the first is constant."""
+    columns = combinations_with_replacement(range(linear.shape[-1]), degree)
+    return linear[:, list(columns)].prod(-1)
 
 
 def _ridge(basis: Tensor, y: Tensor, penalty: Tensor) -> Tensor:
