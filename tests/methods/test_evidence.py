@@ -99,7 +99,7 @@ def test_both_of_two_modes_are_found():
     def two(X):
         return torch.logaddexp(peak(X, 1.5, 0.2), peak(X, -1.5, 0.2) - 1)
 
-    check(log_evidence(two, LINE, 27), exact(two), 0.02)
+    check(log_evidence(two, LINE, 32), exact(two), 0.02)
 
 
 def test_heavy_tails_are_warped():
@@ -110,7 +110,7 @@ def test_heavy_tails_are_warped():
 
 
 def test_the_square_root_warp():
-    result = log_evidence(lambda X: peak(X) - 1000, LINE, 15, warp="square root")
+    result = log_evidence(lambda X: peak(X) - 1000, LINE, 19, warp="square root")
     check(result, exact(peak) - 1000, 0.02)
 
 

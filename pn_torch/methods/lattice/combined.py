@@ -93,7 +93,9 @@ class CombinedEstimate:
 
         # No scatter shows the error of g beyond the outermost nodes, or right beside a jump.
         checked = sequence.reaches_tails & (dense.diagnostics["smoothness"] > 1)
-        unvisited = (dense_spread * len(fit.X) / size).where(self.control & ~checked, 0.0)
+        smoothed = self.g.mean(None)[0] - self._scaled(dense.mean / self.mass)
+        unvisited = dense_spread * len(fit.X) / size + smoothed.square()
+        unvisited = unvisited.where(self.control & ~checked, 0.0)
         rest = inexact * self.control + self._gaps(dense_spread)
         spread = self.error.square().sum(0) + rest
         expected = likely[0].where(self.control, likely[1]) + rest
