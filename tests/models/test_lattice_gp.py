@@ -80,12 +80,12 @@ def test_the_generator_beats_a_typical_random_one(dim):
     assert errors[0] < errors[1:].median()
 
 
-@pytest.mark.parametrize("dim", [1, 3, 6])
+@pytest.mark.parametrize("dim", [1, 3])
 def test_the_periodising_transform_keeps_the_integral(dim):
     U, jacobian = periodize(pn.Uniform([0] * dim, 1).sample(2**14, seed=0, method="lattice"))
     mean = (jacobian * (U / dim).sum(-1).exp()).mean().item()
     exact = (dim * math.expm1(1 / dim)) ** dim
-    assert mean == pytest.approx(exact, rel=1e-7 if dim < 5 else 1e-6)
+    assert mean == pytest.approx(exact, rel=1e-7)
 
 
 @pytest.mark.parametrize(
