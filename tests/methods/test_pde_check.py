@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import pn_torch as pn
+from pn_torch.methods.pde import inference
 from pn_torch.methods.pde.chebyshev import chebyshev
 from pn_torch.methods.pde.stretch import Stretch
 from pn_torch.operators import Identity, Laplacian, Partial
@@ -41,6 +42,33 @@ def test_growth_and_decay_are_solved(rate):
 def test_faster_growth_is_in_doubt():
     model = pn.solve_pde(dx - 20 * ONE, 0, LINE, START, 12, nodes="grid")
     assert errors(model, T, (20 * T).exp())[1] >= 0.95
+
+
+@pytest.fixture
+def fits(monkeypatch):
+    """The fits that the solves of a test have made."""
+    found, fit = [], inference.fit
+    monkeypatch.setattr(inference, "fit", lambda *a, **k: found.append(fit(*a, **k)) or found[-1])
+    return found
+
+
+def test_the_residual_between_the_nodes_tells_the_error(fits):
+    model = pn.solve_pde(dx - 6 * ONE, 0, LINE, START, 6, nodes="grid")
+    error = (6 * T).exp() - model.predict(T).mean[:, 0]
+    told = fits[-1].errors.checked(pn.Evaluation(T[:, None]))[..., 0].flatten() * fits[-1].warp.unit
+    assert (told - error).norm() < 0.05 * error.norm()
+
+
+def test_the_band_follows_the_jackknife_and_the_rivals(fits):
+    corner = pn.Dirichlet(lambda X: torch.atan2(X[:, 1], X[:, 0]))
+    pn.solve_pde(-Laplacian(), 1, SQUARE, corner, 36, 24, nodes="grid")
+    fitted, points = fits[-1], pn.Evaluation(PROBES.unsqueeze(0))
+    best, doubt = fitted.best(points), fitted.errors
+    parts = [part.stddev().flatten() for part in doubt.at(points, best)]
+    assert (parts[0] ** 2 >= doubt.jackknife.variance(best).flatten()).all()
+    say, rival = doubt.rivals[-1]
+    gap = say.sqrt() * (rival(points).mean - best.mean).abs().flatten()
+    assert gap.max() > 0 and torch.allclose(parts[-1], gap, atol=0)
 
 
 def test_growth_that_the_nodes_miss_is_in_doubt():

@@ -86,6 +86,9 @@ def test_a_trend_goes_on_in_a_tail_that_a_stationary_kernel_forgets():
 def test_a_power_is_only_a_guess_beyond_the_nodes():
     result = pn.integrate_data(MIDPOINTS, MIDPOINTS**-0.62, UNIT)
     assert covers(result, 1 / 0.38) and result.stddev < 0.1
+    beyond = 64**-0.38 / 0.38 - 64**0.62 / 64  # the growth past the first node
+    found = quadrature(MIDPOINTS, MIDPOINTS**-0.62, UNIT)
+    assert (found.parts["tails"].sqrt() * found.unit).item() == pytest.approx(beyond / 10, rel=0.3)
 
 
 def test_rounding_is_in_the_interval():
@@ -116,15 +119,19 @@ def test_fitted_hyperparameters_widen_the_errors(few_nodes):
     assert (fitted.errors.scales / fitted.best.scale).mean() > 1.2 * (1 + squares.mean()) / 2
 
 
-def test_a_lucky_residual_proves_nothing():
+def test_a_lucky_residual_proves_nothing(monkeypatch):
+    monkeypatch.setattr("pn_torch.inference.allowance._MUCH_USED", math.inf)  # no other floor
     X = SQUARE.sample(48, seed=0, method="sobol")
     fitted = quadrature(X, (X - 0.4).norm(dim=-1) - 0.3, SQUARE).fitted
     scales, squares = fitted.errors.scales / fitted.best.scale, fitted.errors.standardized.square()
     assert scales.min() > max(0.5 * squares.median(), 20 * squares.min())
 
 
-def test_a_smooth_kernel_keeps_half_of_its_own_scale(few_nodes):
-    assert (few_nodes.fitted.errors.scales >= few_nodes.fitted.best.scale / 2).all()
+def test_a_smooth_kernel_keeps_half_of_its_own_scale():
+    X = SQUARE.sample(48, seed=0, method="sobol")
+    fitted = quadrature(X, (4 * X[:, 0] + 3 * X[:, 1] ** 2).sin(), SQUARE, degree=1).fitted
+    assert fitted.errors.standardized.abs().min() < 0.1
+    assert (fitted.errors.scales >= fitted.best.scale / 2).all()
 
 
 def test_evidence_is_tempered_and_disagreement_counts(few_nodes):
