@@ -79,6 +79,7 @@ def test_predict_describes_the_log_likelihood(plain):
     lower, upper = belief.interval()
     assert ((lower < truth) & (truth < upper)).double().mean() > 0.93
     assert (upper - lower).median() < 0.2
+    assert (belief.variance > 4 * plain.model.posterior(X).variance).double().mean() > 0.99
     draws = plain.paths(X[:20], 4000)
     torch.testing.assert_close(draws.std(0), belief.stddev[:20], rtol=0.1, atol=0)
 
