@@ -70,6 +70,8 @@ def further_growth(measure: Measure, X: Tensor, Y: Tensor) -> Tensor:
     Z, sizes, total = measure.standardize(X), (Y - Y.median(0).values).abs(), torch.zeros_like(Y[0])
     for i in normal_inputs(measure).nonzero()[:, 0].tolist():
         for z in (-Z[:, i], Z[:, i]):
+            if z.max() < Z[z.argmax()].abs().max():  # that node's size is due to another input
+                continue
             powers = Y.new_tensor([growth(z, y) for y in Y.mT]).clamp(0, _STEEPEST)
             total += sizes[z.argmax()] * tail_mass(z.max()) * powers / (1 - powers)
     return total

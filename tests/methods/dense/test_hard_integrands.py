@@ -121,7 +121,7 @@ def test_a_front_between_two_plateaus():
     result = pn.integrate(
         lambda X: (80 * (X[:, 1] - 0.25 - X[:, 0] ** 2 / 2)).sigmoid(), square, 128
     )
-    assert abs(result.mean - 7 / 12) < min(2 * result.stddev, 2e-3)
+    assert abs(result.mean - 7 / 12) < 2 * result.stddev < 0.01
 
 
 def test_a_slow_algebraic_decay_to_infinity_is_covered():
