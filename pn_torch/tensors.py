@@ -51,6 +51,11 @@ def check_finite(value: Tensor, name: str) -> Tensor:
 
 def as_points(X: ArrayLike, name: str = "X", dim: int | None = None) -> Tensor:
     """Finite points as ``[batch] x n x d``. A vector is ``n`` points in one dimension."""
+    return check_finite(as_rows(X, name, dim), name)
+
+
+def as_rows(X: ArrayLike, name: str = "X", dim: int | None = None) -> Tensor:
+    """As :func:`as_points`, without the look at the numbers, which on a GPU is a wait."""
     points = as_tensor(X, name)
     if points.ndim < 2:
         points = points.reshape(-1, 1) if points.numel() else points.reshape(0, dim or 1)
@@ -59,7 +64,7 @@ def as_points(X: ArrayLike, name: str = "X", dim: int | None = None) -> Tensor:
             f"{name} must be n x {dim}, one row per point, but has shape {tuple(points.shape)}: "
             "the dimensions differ."
         )
-    return check_finite(points, name)
+    return points
 
 
 def as_values(Y: ArrayLike, n: int, name: str = "Y") -> Tensor:
@@ -94,19 +99,18 @@ def as_covariance(matrix: ArrayLike, name: str) -> Tensor:
     matrix = check_finite(as_tensor(matrix, name), name)
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise ValueError(f"{name} must be a square matrix, but has shape {tuple(matrix.shape)}.")
-    scale = matrix.detach().diagonal().abs().sqrt().clamp_min(TINY**0.5)
-    # One scratch matrix serves both checks, since fresh ones cost as much as the factorisation.
-    symmetric = (matrix + matrix.mT).div_(2)
-    work = (matrix.detach() - symmetric.detach()).div_(scale).div_(scale.unsqueeze(-1))
-    # Loose enough for a finite-difference step in one entry.
-    if work.abs_().max() > 5e-4:
+    variances = matrix.detach().diagonal().abs().clamp_min(TINY)
+    # One matrix serves both checks and the result, since a fresh one costs half a factorisation.
+    plain = matrix.detach()
+    work = torch.sub(plain, plain.mT, out=plain.new_empty(plain.shape)).div_(variances.sqrt())
+    # Loose enough for a finite-difference step in one entry. Each gap is positive on one side.
+    if (work.amax(-1) > 1e-3 * variances.sqrt()).any():
         raise ValueError(f"{name} must be symmetric.")
-    work.copy_(symmetric.detach()).div_(scale).div_(scale.unsqueeze(-1))
-    work.diagonal().add_(tolerance * len(scale))
-    if torch.linalg.cholesky_ex(work.mT).info:
-        smallest = torch.linalg.eigvalsh(matrix.detach())[0].item()
+    torch.add(plain, plain.mT, out=work).diagonal().add_(2 * tolerance * len(work) * variances)
+    if torch.linalg.cholesky_ex(work.mT, out=(work.mT, work.new_empty((), dtype=torch.int32)))[1]:
+        smallest = torch.linalg.eigvalsh(plain)[0].item()
         raise ValueError(f"{name} is not positive semi-definite: an eigenvalue is {smallest:.3g}.")
-    return symmetric
+    return work.copy_(matrix).add_(matrix.mT).div_(2)
 
 
 def as_count(value: Any, name: str, least: int = 0) -> int:
@@ -127,8 +131,8 @@ def rounding_variance(values: Tensor, precision: float) -> Tensor:
 
     It is the largest in the batch, so that fantasies share one factor.
     """
-    magnitudes = values.detach().abs().unsqueeze(0).flatten(end_dim=-3).amax(0)
-    return (precision * magnitudes).square() / 3
+    squares = (precision * values.detach()).square_().div_(3)
+    return squares.flatten(end_dim=-3).amax(0) if values.ndim > 2 else squares
 
 
 def join(tensors: list[Tensor], dim: int, event_dims: int = 2) -> Tensor:

@@ -149,7 +149,7 @@ def _sum_over_points(rule: Rule, pair: Pair, measure: Empirical) -> Tensor:
     """The weighted sum, in chunks whose memory does not grow with the number of points."""
     n, count = pair.shape[-2], 1 if pair.probe else len(measure.points)
     double = isinstance(pair.b.measure, Empirical)
-    step = max(1, (512 if double else 4 * CHUNK) // max(math.prod(pair.shape), 1))
+    step = max(1, (256 if double else 4 * CHUNK) // max(math.prod(pair.shape), 1))
     symmetric = pair.a is pair.b and n == 1
 
     def chunk(start: int) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from pn_torch.gp.conditioned import Conditioned, ConditionedMarginal, Observatio
 from pn_torch.gp.solvers.likelihood import Misfit, column_space
 from pn_torch.inference.data import Data
 from pn_torch.inference.family import Family
+from pn_torch.inference.gram import Gram, with_noise
 from pn_torch.tensors import TINY
 
 # Noise below this share of the values' variance is lost in the solver's jitter.
@@ -50,7 +51,6 @@ class Hypothesis:
             if noise.max() > _NEGLIGIBLE * self.values.square().mean():
                 width = self.root.new_full((1, 1), _SCALE_WIDTH)
                 self.noise, self.root = noise, torch.block_diag(self.root, width)
-        self._whitener = family.root.inverse()
 
     def __call__(self, theta: Tensor) -> Candidate:
         return Candidate(self, theta)
@@ -71,16 +71,30 @@ class Hypothesis:
 
     def log_prior(self, theta: Tensor) -> Tensor:
         """Up to a constant. That of the log scale is flat."""
-        return -0.5 * (self._whitener @ theta[: len(self._whitener)]).square().sum()
+        own = theta[: len(self.family.root)]
+        return -0.5 * own @ self.precision @ own
+
+    @cached_property
+    def precision(self) -> Tensor:
+        """That of the prior of the family's own parameters."""
+        whitener = self.family.root.inverse()
+        return whitener.mT @ whitener
 
     def known_noise(self, theta: Tensor) -> Tensor | float:
         """The ``n`` known noise variances, over the scale."""
         return 0.0 if self.noise is None else self.noise / theta[-1].exp()
 
+    @cached_property
+    def gram(self) -> Gram:
+        """The covariance of the values without their known noise, over the scale."""
+        return self.family.gram(self.observed)
+
     def covariance(self, theta: Tensor) -> Tensor:
         """The ``n x n`` covariance of the values, over the scale."""
-        matrix, noise = self.family.gram(theta[: len(self.family.root)], self.observed)
-        return matrix + (noise + self.known_noise(theta)).expand(len(matrix)).diag()
+        return self.with_known_noise(self.gram.matrix(theta[: len(self.family.root)]), theta)
+
+    def with_known_noise(self, matrix: Tensor, theta: Tensor) -> Tensor:
+        return matrix if self.noise is None else with_noise(matrix, self.noise / theta[-1].exp())
 
     @cached_property
     def basis(self) -> Tensor:
@@ -174,7 +188,7 @@ class Candidate:
             return scale * hypothesis.covariance(theta) @ dual
 
         own = theta[: len(self.family.root)]
-        changes = self.family.gram_changes(own, hypothesis.observed, dual)
+        changes = hypothesis.gram.changes(own, dual)
         if len(moved := (theta + _STEP * torch.eye(len(theta)).to(theta))[changes.shape[-1] :]):
             others = torch.stack([*map(product, moved)], -1) - product(theta).unsqueeze(-1)
             changes = torch.cat([changes, others / _STEP], -1)
@@ -195,15 +209,44 @@ Score: TypeAlias = Callable[[Candidate], Tensor]
 
 def marginal_likelihood(candidate: Candidate) -> Tensor:
     """The log of the marginal likelihood times the prior of theta."""
-    hypothesis, theta = candidate.hypothesis, candidate.theta
-    basis, values = hypothesis.basis, hypothesis.values.mT
-    log_det, squares = Misfit.apply(hypothesis.covariance(theta), basis, values)
-    dof = len(basis) - basis.shape[-1]
-    if hypothesis.noise is None:
-        misfit = dof * (1 + (squares / max(dof, 1) + TINY).log())
-    else:
-        misfit = dof * theta[-1] + squares / theta[-1].exp()
-    return hypothesis.log_prior(theta) - (log_det + misfit) / 2 - dof * hypothesis.log_slope
+    return _Likelihood.apply(candidate.theta, candidate.hypothesis)
+
+
+class _Likelihood(torch.autograd.Function):
+    """One node of the graph. With few values, autograd's own would cost more than the algebra."""
+
+    @staticmethod
+    def forward(ctx: Any, theta: Tensor, hypothesis: Hypothesis) -> Tensor:
+        own, gram = theta[: len(hypothesis.family.root)], hypothesis.gram
+        matrix, pullback = gram.linearized(own) if theta.requires_grad else (gram.matrix(own), None)
+        basis, values = hypothesis.basis, hypothesis.values.mT
+        misfit = Misfit(hypothesis.with_known_noise(matrix, theta), basis, values)
+        dof = len(basis) - basis.shape[-1]
+        if hypothesis.noise is None:
+            scale = misfit.squares / max(dof, 1) + TINY
+            deviance = dof * (1 + scale.log())
+        else:
+            scale = theta[-1].exp()
+            deviance = dof * theta[-1] + misfit.squares / scale
+        pull = hypothesis.precision @ own
+        ctx.saved = hypothesis, misfit, pullback, scale, pull, dof
+        return (
+            (deviance + (misfit.log_det + pull @ own))
+            .mul_(-0.5)
+            .sub_(hypothesis.log_slope, alpha=dof)
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        hypothesis, misfit, pullback, scale, pull, dof = ctx.saved
+        each = gradients[0] / -2
+        total = each.sum()
+        weights = misfit.gradient(total, each / scale)
+        slope = pullback(weights).addcmul(pull, total, value=2)
+        if hypothesis.noise is None:
+            return slope, None
+        shrinking = each @ misfit.squares + weights.diagonal() @ hypothesis.noise
+        return torch.cat([slope, (dof * total - shrinking / scale).reshape(1)]), None
 
 
 def cross_validation(candidate: Candidate) -> Tensor:

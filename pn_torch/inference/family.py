@@ -10,6 +10,7 @@ from torch import Tensor
 from pn_torch.functionals import Functional
 from pn_torch.gp.conditioned import Observation
 from pn_torch.gp.process import Process
+from pn_torch.inference.gram import Gram, GramOf, with_noise
 from pn_torch.inference.warps import Warp
 
 
@@ -42,17 +43,14 @@ class Family(ABC):
     def process(self, theta: Tensor) -> Process:
         """The prior, on the coordinates of :meth:`pull`. It is differentiable in ``theta``."""
 
-    def gram(self, theta: Tensor, observed: Functional) -> tuple[Tensor, Tensor]:
-        """The prior's ``n x n`` covariance of pulled observations, and its noise variances."""
+    def gram(self, observed: Functional) -> Gram:
+        """The prior's covariance of pulled observations, as a function of theta."""
+        return GramOf(self.covariance, observed)
+
+    def covariance(self, theta: Tensor, observed: Functional) -> Tensor:
+        """The same at one theta: ``n x n``, with the noise."""
         marginal = self.process(theta)(observed)
-        return marginal.cross(marginal), marginal.noise
-
-    def gram_changes(self, theta: Tensor, observed: Functional, dual: Tensor) -> Tensor:
-        """``n x k x q`` derivatives of that covariance times ``dual``, in the first ``q`` of theta.
-
-        The others take a finite difference each, so a family with many parameters gives theirs.
-        """
-        return dual.unsqueeze(-1)[..., :0]
+        return with_noise(marginal.cross(marginal), marginal.noise)
 
     def pull(self, functional: Functional) -> Functional:
         """A functional of the user's function, as one of the process: a change of coordinates."""

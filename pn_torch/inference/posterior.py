@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
@@ -22,6 +23,9 @@ from pn_torch.tensors import TINY, as_count, root_sum_of_squares, sum_of
 
 #: Points are predicted in chunks of about this many numbers, for each of their nodes or outputs.
 CHUNK = 2**20
+
+# A logarithm may always pass its largest value by this much.
+_HEADROOM = 1.5
 
 # A joint draw is exact at this many of its points, and at the others has the right variance.
 _ANCHORS = 1024
@@ -201,6 +205,22 @@ class Fitted(Posterior):
         slope = self.warp.slope(self.data.Y).abs().median(0).values
         return ((self.best.noise.median() * self.best.scale).sqrt() * slope).square()
 
+    def values(self, latent: Tensor) -> Tensor:
+        """The function's values, for ``... x k`` means of the process."""
+        return self.warp.values(latent.minimum(self._ceiling) if self.signed.any() else latent)
+
+    @cached_property
+    @torch.no_grad()
+    def _ceiling(self) -> Tensor:
+        """The ``k`` largest logarithms that are believed.
+
+        An exponential magnifies any overshoot beyond the nodes. So the fit may pass the largest
+        value by the less, the worse the others had predicted that one.
+        """
+        largest, rows = self.best.hypothesis.values.max(-1, keepdim=True)
+        misses = self.best.left_out.values.gather(-1, rows).abs()
+        return (largest + _HEADROOM * (1 + 1 / misses.clamp_min(TINY)))[:, 0]
+
     def average(self, values: Sequence[Tensor]) -> Tensor:
         """The weighted mean of one ``[batch] x (k or 1) x t`` tensor for each member."""
         return sum_of(m.share.unsqueeze(-1) * value for m, value in zip(self.members, values))
@@ -209,7 +229,7 @@ class Fitted(Posterior):
         def part(points: Evaluation) -> Tensor:
             return self.average([member.candidate(points).mean for member in self.members]).mT
 
-        return self.warp.values(torch.cat([part(Evaluation(x)) for x in self.chunks(X)]))
+        return self.values(torch.cat([part(Evaluation(x)) for x in self.chunks(X)]))
 
     def at(self, X: Tensor) -> Pointwise:
         points = Evaluation(X.unsqueeze(-3))
@@ -218,6 +238,6 @@ class Fitted(Posterior):
         errors = self.errors.at(points, marginals[0])
         for member, marginal in zip(self.members, marginals):
             errors.append(Error(member.share.sqrt().unsqueeze(-1) * (marginal.mean - latent)))
-        mean = self.warp.values(latent.mT)
+        mean = self.values(latent.mT)
         slope = self.warp.slope(mean).mT
         return Pointwise(mean.mT, [error._replace(scale=slope * error.scale) for error in errors])

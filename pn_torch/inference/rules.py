@@ -20,6 +20,9 @@ _SEED = 2**40
 # In d normal scores, points are drawn 1 + _WIDENING / d^(3/4) times wider than they are wanted.
 _WIDENING = 0.6
 
+# A point that a rule must get past lies at most so many of its standard deviations out.
+_PAST = 2.2
+
 # The points of each pass that moves the scores towards a function's mass, and the passes.
 _PILOT, _PASSES = 512, 2
 
@@ -77,6 +80,7 @@ def inner_rule(
     magnitude: Callable[[Tensor], Tensor] | None = None,
     seed: int = 0,
     scrambles: int = 1,
+    past: Tensor | None = None,
 ) -> Rule:
     """A rule of at most about ``size`` points for a function that was fitted at ``nodes``.
 
@@ -91,6 +95,7 @@ def inner_rule(
             measure are then drawn where most of its integral lies, and weighted back.
         seed: Scrambles the points.
         scrambles: The number of independent sets. Batches of one set can share an error.
+        past: ``t x d`` points far out, beyond which the rule should still have some of its own.
     """
 
     def sobol(own: Measure) -> Tensor:
@@ -107,7 +112,9 @@ def inner_rule(
         return Rule(points, torch.full_like(points[:, 0], 1 / size), True)
 
     draws = sobol(measure.standard())
-    widening = 1 + _WIDENING / float(normal.sum()) ** 0.75
+    widening = torch.full_like(draws[0], 1 + _WIDENING / float(normal.sum()) ** 0.75)
+    if past is not None:
+        widening = widening.maximum(measure.standardize(past).abs().amax(0) / _PAST)
 
     def moved(Z: Tensor, mean: Tensor, stddev: Tensor) -> tuple[Tensor, Rule]:
         there = torch.where(normal, mean + widening * stddev * Z, Z)

@@ -71,6 +71,10 @@ class FixedTaskKernel(TaskKernel):
         return self.entries(rows.unsqueeze(-1), columns.unsqueeze(0))
 
     def entries(self, i: Tensor, j: Tensor) -> Tensor:
+        if i.shape == j.shape[::-1] == (self.num_tasks, 1):
+            every = torch.arange(self.num_tasks, device=i.device)
+            if i[:, 0].equal(every) and j[0].equal(every):  # a gather costs a third of a solve
+                return self.covar_matrix
         return self.matrix[i, j].double()
 
 

@@ -38,15 +38,18 @@ def test_leaving_out_is_predicting_from_the_rest(group):
 def test_the_quick_likelihood_is_the_solvers():
     process = conditioned(slice(None))
     matrix = process.observed.cross(process.observed).detach() + 0.01 * torch.eye(len(X))
-    log_det, squares = Misfit.apply(matrix, process.observed.basis, Y)
-    assert_close(log_det, process.solver.log_det, rtol=1e-6, atol=0)
-    assert_close(squares, process.fit.quadratic, rtol=1e-6, atol=0)
+    misfit = Misfit(matrix, process.observed.basis, Y)
+    assert_close(misfit.log_det, process.solver.log_det, rtol=1e-6, atol=0)
+    assert_close(misfit.squares, process.fit.quadratic, rtol=1e-6, atol=0)
     basis = column_space(torch.cat([X, 2 * X, X**0], -1))
     assert basis.shape == (20, 2)
-    assert torch.autograd.gradcheck(
-        lambda A: Misfit.apply(matrix + A + A.mT, basis, Y),
-        torch.zeros_like(matrix).requires_grad_(),
-    )
+    weights = torch.tensor([2.0, -3.0]).double()
+    quick = Misfit(matrix, basis, Y).gradient(weights[0], weights[1:])
+    inverse = matrix.requires_grad_().inverse()
+    trend = basis.mT @ inverse @ basis
+    precision = inverse - inverse @ basis @ trend.inverse() @ basis.mT @ inverse
+    total = 2 * (matrix.logdet() + trend.logdet()) - 3 * Y.mT @ precision @ Y
+    assert_close(quick, torch.autograd.grad(total, matrix)[0], rtol=1e-5, atol=1e-5)
 
 
 class Smooth(Family):

@@ -23,7 +23,15 @@ from pn_torch.gp.process import Process
 from pn_torch.losses import LossLike, SquaredError, as_loss
 from pn_torch.measures import MeasureLike
 from pn_torch.models.view import as_process, default_observe
-from pn_torch.tensors import EPS, ArrayLike, as_points, as_tensor, check_finite, map_tensors
+from pn_torch.tensors import (
+    EPS,
+    ArrayLike,
+    as_points,
+    as_rows,
+    as_tensor,
+    check_finite,
+    map_tensors,
+)
 
 # Candidates are scored in batches of about this many numbers, for this typical amount of data.
 _BATCH, _DATA = 2**20, 256
@@ -88,6 +96,7 @@ class DesignAcquisition(AcquisitionFunction):
         self.batch_shape = np.broadcast_shapes(
             marginal.mean.shape[:-1], self._present.variances.shape[:-1]
         )
+        self._sizes: dict[int, int] = {}
         self.set_X_pending(X_pending)
 
     def _target(self, process: Process, target: Functional) -> Functional:
@@ -133,8 +142,9 @@ class DesignAcquisition(AcquisitionFunction):
         """Set :attr:`X_pending`."""
         self.X_pending = X_pending
 
-    def _points(self, X: ArrayLike, name: str = "X") -> Tensor:
-        return as_points(X, name).to(self._present.process.noise.device)
+    def _points(self, X: ArrayLike, name: str = "X", checked: bool = True) -> Tensor:
+        points = as_points(X, name) if checked else as_rows(X, name)
+        return points.to(self._present.process.noise.device)
 
     def observation(self, X: Tensor) -> Observation:
         """The planned observation at ``[batch] x q x d`` points."""
@@ -164,7 +174,8 @@ class DesignAcquisition(AcquisitionFunction):
 
     def batch_size(self, X: Tensor) -> int:
         """How many candidates like the ``q x d`` points ``X`` are scored at a time."""
-        q = self.observe(X).size(self._present.process.num_outputs)
+        if (q := self._sizes.get(len(X))) is None:
+            q = self._sizes[len(X)] = self.observe(X).size(self._present.process.num_outputs)
         t = self._present.variances.shape[-1]
         return max(1, _BATCH // (t * (q + self._draws_held()) + q * (q + _DATA)))
 
@@ -186,7 +197,7 @@ class DesignAcquisition(AcquisitionFunction):
 
     def forward(self, X: ArrayLike) -> Tensor:
         """The ``batch`` values of ``batch x q x d`` candidates. Larger is better."""
-        X = self._points(X)
+        X = self._points(X, checked=False)  # the functional that observes them checks them
         value = self._value(X if X.ndim > 2 else X.unsqueeze(0))
         # BoTorch's optimisers need a graph, even from a loss that has no gradient.
         return value if value.requires_grad else value + 0 * X.sum((-2, -1))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from pn_torch.gp.prior import Prior
 from pn_torch.gp.process import ROUNDING_FLOOR, Marginal
 from pn_torch.gp.solvers.dense import Projection
 from pn_torch.losses import weigh
-from pn_torch.tensors import EPS, TINY, sum_of
+from pn_torch.tensors import EPS, TINY
 
 # The host looks at the gains only this often, since on a GPU each look is a wait.
 _STEPS_PER_READ = 32
@@ -48,34 +49,38 @@ def rank_one_greedy(
     pool = pool.mT.contiguous().mT  # kernels read one input at a time
     belief, seen = acqf.belief, acqf.observation(pool)
     marginal = belief.process(seen.functional)
-    cross = weigh(marginal.cross(belief.target), belief.root).mT.clone().contiguous()
+    cross = weigh(marginal.cross(belief.target), belief.root).mT
     noise = marginal.noise if seen.process_noise else seen.noise
     rounding = 4 * EPS * max(n, 32) * marginal.prior_variance + TINY
     variances = marginal.cross(None) + noise + rounding
     price = torch.ones_like(variances) if acqf.cost_model is None else 1 / acqf.cost(pool)
     left, floor = belief.variances.sum(), ROUNDING_FLOOR * belief.scale.sum()
-    factor, chosen, gains = pool.new_empty(n, len(pool)), [], list[Tensor]()
+    # One table, so that a single selection reads all that a step needs of its candidate.
+    table = torch.cat([torch.stack([variances, price]), cross, pool.new_empty(n + 1, len(pool))])
+    sizes = [1, 1, len(cross), 1, n]
+    (variances,), (price,), cross, (falls,), factor = table.split(sizes)
+    chosen, picked = list[Tensor](), list[Tensor]()
     each, column_of = belief.variances, _columns(marginal)
 
     def useful() -> int:
         """How many of the steps so far came before the first that gained nothing."""
-        gain = torch.cat(gains)
+        _, prices, _, gain, _ = torch.stack(picked, -1).split(sizes)
+        gain = (gain * prices.sign())[0]
         return int(((gain > EPS * floor) & (left - gain.cumsum(0) + gain > floor)).cumprod(0).sum())
 
     for step in range(n):
         if step and not step % _STEPS_PER_READ and useful() < step:
             break
-        falls = cross.square().sum(0).div_(variances)
+        torch.div(torch.linalg.vecdot(cross, cross, dim=0), variances, out=falls)
         after = None if worth is None else each - (cross.square() / variances).mT
         scores = falls if worth is None or after is None else worth(after)
-        chosen.append(best := scores.mul(price).argmax(0, keepdim=True))
+        chosen.append(best := scores.mul(price).max(0, keepdim=True).indices)
         each = each if after is None else after[best][0]
-        gains.append(falls[best] * price[best].sign())
-        column = column_of(best)
-        pivot = variances[best].rsqrt()
-        column = torch.addmv(column, factor[:step].mT, factor[:step, best][:, 0], alpha=-1)
-        column = torch.mul(column, pivot, out=factor[step])
-        cross.addr_(cross[:, best][:, 0] * pivot, column, alpha=-1)
+        picked.append(table.index_select(1, best).view(-1))
+        variance, _, own_cross, _, own_factor = picked[-1].split_with_sizes(sizes)
+        column, pivot = factor[step], variance.rsqrt()
+        torch.addmv(column_of(best), factor[:step].mT, own_factor[:step], alpha=-1, out=column)
+        cross.addr_(own_cross * pivot, column.mul_(pivot), alpha=-1)
         variances.addcmul_(column, column, value=-1).clamp_(min=rounding)
         price.index_fill_(0, best, 0)
     rows = torch.cat(chosen)[: useful()] if n else pool.new_zeros(0, dtype=torch.long)
@@ -93,9 +98,12 @@ def _columns(marginal: Marginal) -> Callable[[Tensor], Tensor]:
     values = first.atom.is_value and not others and not isinstance(first.coefficient, Tensor)
     if values and isinstance(process, Prior) and process.num_outputs == 1:
         atom, factor, parts = first.atom, first.coefficient**2, components(process.kernel)
-        return lambda i: (
-            factor * sum_of(rule(Pair(Atom(atom.X[i], atom.order), atom))[0] for _, rule in parts)
-        )
+
+        def column(i: Tensor) -> Tensor:
+            pair = Pair(Atom(atom.X.index_select(-2, i), atom.order), atom)
+            return reduce(torch.add, (rule(pair)[0] for _, rule in parts))
+
+        return column if factor == 1 else lambda i: factor * column(i)
     return lambda i: process(_rows(functional, i)).cross(marginal)[0]
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -19,33 +17,35 @@ def column_space(basis: Tensor) -> Tensor:
     return vectors[:, values > EPS**0.5 * values[0]]
 
 
-class Misfit(torch.autograd.Function):
+class Misfit:
     """The two terms of the restricted likelihood of y = g + H beta, for g ~ N(0, K).
 
-    They are log |K| + log |H^T K^-1 H| and y^T P y, with P as in ``DenseSolver.precision``. Their
-    derivatives in K are P and -P y y^T P. A search calls this thousands of times, and so does not
-    build a solver, nor differentiate through its factor.
+    A search needs them thousands of times, and so does not build a solver, nor differentiate
+    through its factor.
 
-    ``apply`` takes the ``n x n`` matrix K, ``n x r`` independent columns H and ``n x k`` values.
+    Args:
+        matrix: K, ``n x n``.
+        basis: H, ``n x r`` independent columns.
+        values: ``n x k``.
+
+    Attributes:
+        log_det: log |K| + log |H^T K^-1 H|.
+        squares: The ``k`` values of y^T P y, with P as in ``DenseSolver.precision``.
     """
 
-    @staticmethod
-    def forward(ctx: Any, matrix: Tensor, basis: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        factor, r = cholesky(matrix), basis.shape[-1]
-        whitened = solve_triangular(factor, torch.cat([basis, values], -1))
-        orthonormal, upper = torch.linalg.qr(whitened[:, :r])
-        residual = whitened[:, r:] - orthonormal @ (orthonormal.mT @ whitened[:, r:])
-        ctx.save_for_backward(factor, orthonormal, residual)
-        log_det = 2 * torch.cat([factor.diagonal(), upper.diagonal().abs()]).log().sum()
-        return log_det, residual.square().sum(0)
+    def __init__(self, matrix: Tensor, basis: Tensor, values: Tensor) -> None:
+        self.factor = cholesky(matrix)
+        whitened = solve_triangular(self.factor, torch.cat([basis, values], -1))
+        trend, rest = whitened.tensor_split([basis.shape[-1]], -1)
+        self.orthonormal, upper = torch.linalg.qr(trend)
+        self.residual = rest.addmm(self.orthonormal, self.orthonormal.mT @ rest, alpha=-1)
+        self.log_det = torch.cat([self.factor.diagonal(), upper.diagonal()]).square().log_().sum()
+        self.squares = self.residual.square().sum(0)
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (factor, orthonormal, residual), (of_log_det, of_squares) = ctx.saved_tensors, gradients
-        solved = solve_triangular(factor, torch.cat([orthonormal, residual], -1), transposed=True)
-        weights = torch.cat([of_log_det.expand(orthonormal.shape[-1]), of_squares])
-        return (
-            of_log_det * torch.cholesky_inverse(factor) - solved * weights @ solved.mT,
-            None,
-            None,
-        )
+    def gradient(self, of_log_det: Tensor, of_squares: Tensor) -> Tensor:
+        """That of a weighted sum of the terms in K. Their own are P and -P y y^T P."""
+        both = torch.cat([self.orthonormal, self.residual], -1)
+        solved = solve_triangular(self.factor, both, transposed=True)
+        weights = torch.cat([of_log_det.expand(self.orthonormal.shape[-1]), of_squares])
+        inverse = torch.cholesky_inverse(self.factor).mul_(of_log_det)
+        return inverse.addmm_(solved * weights, solved.mT, alpha=-1)

@@ -46,6 +46,9 @@ _TRUSTED, _LONGEST = 0.7, 2.0
 # at least so many normal scores further out.
 _OPEN, _FURTHER = 1e-6, 0.2
 
+# An error of over so many times the largest value is an exponential that has run away.
+_EXPLODED = 10.0
+
 # The most outputs that choose nodes in one stage.
 _TURNS = 4
 
@@ -139,7 +142,7 @@ def _focused_rule(
     taken, size = torch.cat([fit.X, pending]), max(_TARGET, 6 * count)
 
     def stddev(X: Tensor) -> Tensor:
-        return fitted.predict(X).scale[:, column]
+        return fitted.predict(X).scale[:, column].clamp_max(_largest_error(fitted, column))
 
     surplus = _SURPLUS if fit.measure.dim <= _FOCUSED_DIM else 2
     rule = inner_rule(family.chart.measure, taken, surplus * size, stddev, seed + 1)
@@ -167,14 +170,21 @@ def _greedy(
     around = links @ unit[:size] / links.sum(-1)
     noise = _DISTRUST * (around / unit).clamp(1, 1e6).square()
     noise = noise + (fitted.noise[column].sqrt() / unit).clamp_max(1e6).square()
+    stakes = rule.weights * unit[:size].clamp_max(_largest_error(fitted, column))
     rows = torch.arange(len(X)).to(X).unsqueeze(-1)
     risk = qBayesRisk(
         FrozenModel(Prior(_Table(correlation), ZeroMean(), 1, X.new_zeros(1))),
-        Empirical(rows[:size], rule.weights * unit[:size] / unit.max() + TINY),
+        Empirical(rows[:size], stakes / stakes.max().clamp_min(TINY) + TINY),
         X_pending=rows[size:],
         noise=lambda chosen: noise[chosen[..., 0].long()],
     )
     return X[rank_one_greedy(risk, rows[:size][allowed], count)[:, 0].long()]
+
+
+def _largest_error(fitted: Fitted, column: int) -> float:
+    """The most that a standard deviation counts. A logarithm's may explode beyond the nodes."""
+    largest = fitted.data.Y[:, column].abs().max().item()
+    return _EXPLODED * largest if fitted.signed[column] else torch.inf
 
 
 class _Table(Kernel):

@@ -14,6 +14,7 @@ from pn_torch.inference.posterior import Fitted
 from pn_torch.methods.dense.divergence import diverging_end, unresolved_peak
 from pn_torch.methods.dense.inference import TableFit
 from pn_torch.methods.dense.integral import Quadrature
+from pn_torch.methods.dense.scouts import are_outer
 from pn_torch.tensors import sum_of
 
 # The share of the values' variance above which their residuals mean that nothing is resolved.
@@ -27,6 +28,9 @@ _WIDE = 0.01
 
 # A peak is no surprise if the other values predict it to this share.
 _FORESEEN = 2e-3
+
+# The function is known between the nodes if three values in four are predicted to this share.
+_KNOWN = 0.05
 
 # The most outputs that a message lists.
 _LISTED = 8
@@ -82,7 +86,10 @@ def _of_table(fit: TableFit) -> Iterator[Caution]:
 def _of_output(fit: TableFit, quadrature: Quadrature, column: int) -> Iterator[Caution]:
     fitted, measure = quadrature.fitted, fit.probability
     y, rows = fitted.data.Y[:, column], fit.kept.nonzero()[:, 0]
-    if (end := diverging_end(measure, fit.X, y)) is not None:
+    misses = (fitted.errors.residuals[column] * fitted.warp.slope(fitted.data.Y)[:, column]).abs()
+    is_known = measure.dim > 1 and (misses < _KNOWN * y.abs()).double().mean() > 0.75
+    known = (lambda X: fitted.mean(X)[:, column]) if is_known else None
+    if (end := diverging_end(measure, fit.X, y, known)) is not None:
         yield Caution(
             f"The integral looks divergent: towards {end}, the values grow faster than the mass "
             "falls. If it does exist, more nodes further out will show that.",
@@ -90,7 +97,10 @@ def _of_output(fit: TableFit, quadrature: Quadrature, column: int) -> Iterator[C
         )
         return
     row = None if fit.noisy else unresolved_peak(measure, fit.X, y)
-    if row is not None and not _is_foreseen(fitted, column, row):
+    # Far out in a tail, a large value is growth.
+    if row is not None and not (
+        are_outer(measure, fit.X)[row] or _is_foreseen(fitted, column, row)
+    ):
         yield Caution(
             f"The values rise to a peak near {fit.X[row].tolist()} (row {int(rows[row])}) that the "
             "nodes do not resolve, so the integral may be of any size, or diverge. Raise the "

@@ -25,6 +25,9 @@ _TOLERATED = 3.0
 # Beyond that, each factor of e costs one nat for each node, up to this many.
 _MOST = 6.0
 
+# A candidate that trails by more nats has no weight.
+_CLOSE = 20.0
+
 # The least and the most points of the rule that gives each family's weights.
 _POINTS = 1024, 2048
 
@@ -44,10 +47,21 @@ def checked(
     worth = len(X) <= _FEW_NODES or any(family.is_local or family.logarithm for family in found)
     if worth and len({family.kind for family in found}) > 1:
         size = min(max(_POINTS[0] // (1 + (measure.dim == 1)), 4 * len(X)), _POINTS[1])
-        rule, logs = inner_rule(measure, X, size), torch.full_like(scores, torch.inf)
-        logs[rows] = torch.stack([_jackknife(candidates[i], rule) for i in rows]).log()
-        least = logs.where(credible, torch.inf).amin(0)
-        scores = scores - len(X) * (logs - least - math.log(_TOLERATED)).clamp(0, _MOST)
+        # A logarithm's exponential may run away just beyond the largest value.
+        largest = X[candidates[0].hypothesis.data.Y.abs().argmax(0)]
+        rule, logs = inner_rule(measure, X, size, past=largest), torch.full_like(scores, torch.inf)
+
+        def penalized(some: list[int]) -> Tensor:
+            for i in some:
+                logs[i] = _jackknife(candidates[i], rule).log()
+            least = logs.where(credible, torch.inf).amin(0)
+            return scores - len(X) * (logs - least - math.log(_TOLERATED)).clamp(0, _MOST)
+
+        # The best of each kind come first. The others matter only if they could then be members.
+        rows.sort(key=lambda i: scores[i].mean().item())
+        leaders = list({candidates[i].family.kind: i for i in rows}.values())
+        close = (scores > penalized(leaders).amax(0) - _CLOSE).any(-1).tolist()
+        scores = penalized([i for i in rows if close[i] and i not in leaders])
     return average(candidates, scores)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -23,6 +25,13 @@ _APART = 2.5
 # below this over n. Adaptive nodes soon get there.
 _DEEP = 0.05
 
+# A value lies at a corner beyond this normal score. Nodes within this share of the inputs' mass
+# show its growth, if their masses span so many nats, and it diverges from this power on.
+_AT_CORNER, _NEAR_CORNER, _CORNER_SPAN, _DIVERGENT_CORNER = 1.5, 0.25, 4.0, 0.93
+
+# A node that is nearer to a face than this share of its way to the corner tells of that face.
+_AT_FACE = 0.003
+
 # A peak is unresolved if it is so many times its near neighbours, and most of the other values.
 _OVER_NEIGHBOURS, _OVER_OTHERS = 4.0, 20.0
 
@@ -30,8 +39,14 @@ _OVER_NEIGHBOURS, _OVER_OTHERS = 4.0, 20.0
 _PEAK_DIM = 3
 
 
-def diverging_end(measure: Measure, X: Tensor, y: Tensor) -> str | None:
-    """The end of an input, in words, towards which ``n`` values grow too fast to be integrable."""
+def diverging_end(
+    measure: Measure, X: Tensor, y: Tensor, known: Callable[[Tensor], Tensor] | None = None
+) -> str | None:
+    """The end of an input, in words, towards which ``n`` values grow too fast to be integrable.
+
+    Other inputs can make values grow that would not along a line. If the function is ``known``
+    between the nodes, its growth along the line to the last one decides.
+    """
     chart = scored(measure)
     Z, sizes = chart.standardize(X), (y - y.median()).abs()
     for i in normal_inputs(chart).nonzero()[:, 0].tolist():
@@ -43,8 +58,38 @@ def diverging_end(measure: Measure, X: Tensor, y: Tensor) -> str | None:
             if len(rows) == 4 and sizes[rows[0]] > 2 * sizes.quantile(0.75):
                 outer, inner = (_power(beyond[r], y[r]) for r in (rows[:3], rows[1:]))
                 if outer >= max(_DIVERGENT, _STEADY * inner) and inner > _DIVERGENT / 2:
+                    if known and _on_line(known, chart, Z[rows[0]], i) < _STEADY * _DIVERGENT:
+                        continue
                     return f"the {name} end of {measure.label(i)}"
-    return None
+    return _diverging_corner(measure, Z, sizes)
+
+
+def _diverging_corner(measure: Measure, Z: Tensor, sizes: Tensor) -> str | None:
+    """The same for the corner beside the largest value, where the ends of several inputs meet."""
+    top = Z[sizes.argmax()]
+    inputs = (normal_inputs(scored(measure)) & (top.abs() > _AT_CORNER)).nonzero()[:, 0]
+    if len(inputs) < 2:
+        return None
+    beyond = tail_mass(Z[:, inputs] * top[inputs].sign())
+    distances = beyond.norm(dim=-1)
+    near = (distances < _NEAR_CORNER) & (sizes > 2 * sizes.quantile(0.25))
+    near &= beyond.amin(-1) > _AT_FACE * distances
+    masses, logs = len(inputs) * distances[near].log(), sizes[near].log()
+    if len(masses) < 4 or masses.max() - masses.min() < _CORNER_SPAN:
+        return None
+    # The direction blurs any three values, so the power is the slope through the nearer half.
+    rows = masses.argsort()[: max(4, len(masses) // 2)]
+    masses = masses[rows] - masses[rows].mean()
+    if -masses @ logs[rows] < _DIVERGENT_CORNER * masses @ masses:
+        return None
+    return "a corner of " + " and ".join(map(measure.label, inputs.tolist()))
+
+
+def _on_line(function: Callable[[Tensor], Tensor], chart: Measure, z: Tensor, i: int) -> float:
+    """The power by which ``function`` grows along input ``i``, up to the normal scores ``z``."""
+    Z = z.repeat(3, 1)
+    Z[:, i] *= z.new_tensor([1.0, 0.9, 0.8])
+    return _power(tail_mass(Z[:, i].abs()), function(chart.unstandardize(Z)))
 
 
 def _ladder(beyond: Tensor, sizes: Tensor, candidates: int) -> list[int]:

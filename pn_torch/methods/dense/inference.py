@@ -54,6 +54,9 @@ _SOLVED, _CENTRES = 8192, 2048
 #: The most inputs. The time grows in proportion to them, and is about a minute here.
 MAX_INPUTS = 512
 
+# A value is foreseen within so many standard deviations.
+_FORESEEN = 3.0
+
 # Evidence overstates its case when every model is wrong, so it counts by this power.
 _TEMPERING = 0.5
 
@@ -175,6 +178,11 @@ class TableFit:
             subsets=(subset(data, _FITTED), subset(data, _RANKED)),
         )
         return Group(outputs, fitted, _plain(fitted))
+
+    def foresees(self, X: Tensor, Y: Tensor) -> bool:
+        """Whether ``t x m`` new values lie within a few standard deviations of the fit."""
+        band = self.posterior.predict(X)
+        return bool(((Y - band.center).abs() < _FORESEEN * band.scale).all() and self.groups)
 
     def control_factors(self) -> Tensor:
         """The ``m`` coefficients of the controls, in the user's units."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +25,8 @@ from pn_torch.methods.dense.data import subset
 from pn_torch.methods.dense.families.base import Stationary
 from pn_torch.methods.dense.families.growth import Growth
 from pn_torch.methods.dense.families.local import Local
+from pn_torch.methods.dense.inner_sum import Control, product_control, sharpened
+from pn_torch.methods.dense.scouts import surprise_error
 from pn_torch.methods.dense.tails import (
     EXTRAPOLATED,
     further_growth,
@@ -34,6 +37,12 @@ from pn_torch.tensors import TINY, root_sum_of_squares, sum_of
 
 # The points in a single sum over the measure: in few inputs, and otherwise.
 _FINE, _COARSE = 2**14, 2**13
+
+# The sum is improved while its variance is over this share of the rest.
+_NEGLIGIBLE = 0.2
+
+# The most points for that, and the most work. A kernel's entry costs its inputs and so many more.
+_FINEST, _AFFORDABLE, _OVERHEAD = 2**17, 2**28, 4
 
 # The least and the most points in a double sum. Between them there are four for each node.
 _DOUBLE = 1024, 4096
@@ -81,8 +90,8 @@ def _visits(measure: Measure, fitted: Fitted) -> tuple[Tensor, Rule | None]:
 class Quadrature:
     """The integrals of a fit's ``k`` outputs against a probability measure.
 
-    A member with closed forms uses them. Any other is summed over an inner rule, with the ordinary
-    GP ``plain`` as a control variate where that helps.
+    A member with closed forms uses them. Any other is summed over an inner rule. The ordinary
+    GP ``plain`` is one of that sum's control variates.
 
     Leaving out node i would change the estimate by w_i r_i, its weight times its residual. An error
     process whose scale varies slowly gives the integral the variance kappa sum_i (w_i r_i)^2. The
@@ -120,10 +129,13 @@ class Quadrature:
             self._summed(member.candidate) if marginal is None else marginal.weights
             for member, marginal in zip(fitted.members, exact)
         ]
-        self._estimate([marginal is None for marginal in exact])
+        self._estimate()
         self._variances(exact[0])
         if grids and fitted.size <= _GRID_NODES:
             self.parts["grid"] = sum_of(map(self._without_levels, grids))
+        summed = [m.share for m, marginal in zip(fitted.members, exact) if marginal is None]
+        if summed and self.rule.sampled:
+            self._sharpen(sum_of(summed))
 
     def share_of(self, row: int) -> Tensor:
         """The ``k`` shares of the variance that one node's residual accounts for."""
@@ -146,10 +158,13 @@ class Quadrature:
     @cached_property
     def rule(self) -> Rule:
         X = self.fitted.data.X
-        size = _FINE if X.shape[-1] <= 3 and len(X) <= 256 else _COARSE
-        return self._unvisited or inner_rule(
-            self.measure, X, size, None if self.linear else self._magnitude
+        return self._unvisited or self._rule(
+            _FINE if X.shape[-1] <= 3 and len(X) <= 256 else _COARSE
         )
+
+    def _rule(self, size: int) -> Rule:
+        X = self.fitted.data.X
+        return inner_rule(self.measure, X, size, None if self.linear else self._magnitude)
 
     def _magnitude(self, X: Tensor) -> Tensor:
         return (self.fitted.mean(X) / self.unit).abs().mean(-1)
@@ -174,7 +189,7 @@ class Quadrature:
     def _values(self) -> Tensor:
         """The posterior's ``k x N`` values at the rule's points."""
         latent = self.fitted.average([self._latent(m.candidate) for m in self.fitted.members])
-        return self.fitted.warp.values(latent.mT).mT
+        return self.fitted.values(latent.mT).mT
 
     @cached_property
     def _loadings(self) -> Tensor:
@@ -182,18 +197,17 @@ class Quadrature:
         weights = self.rule.weights.unsqueeze(0)
         return weights if self.linear else weights * self._values / self.unit.unsqueeze(-1)
 
-    def _summed(self, candidate: Candidate, loadings: Tensor | None = None) -> Tensor:
-        """The weights on the latent values for the sum of ``loadings`` times the process."""
-        marginals = self._on_rule(candidate)
-        loadings = self._loadings if loadings is None else loadings
+    def _summed(self, candidate: Candidate) -> Tensor:
+        """The derivatives of the rule's sum in the candidate's latent values."""
+        marginals, loadings = self._on_rule(candidate), self._loadings
         parts = loadings.split([marginal.mean.shape[-1] for marginal in marginals], -1)
         cross = sum_of(m.observed_cross @ part.mT for m, part in zip(marginals, parts))
         basis = sum_of(part @ m.before.basis for m, part in zip(marginals, parts))
         solver = candidate.process.solver
         return solver.weights(solver.project(cross, basis))
 
-    def _estimate(self, summed: list[bool]) -> None:
-        """Set the mean and the weights, and the variance from the inner rule."""
+    def _estimate(self) -> None:
+        """Set the mean and the weights."""
         fitted, unit = self.fitted, self.unit.unsqueeze(-1)
         self.slope = fitted.average(self.slopes)
         if self.linear:
@@ -201,22 +215,47 @@ class Quadrature:
         else:
             self.weights = self.slope * unit / fitted.data.Y.mT
             relative = (self._values - self.origin) / unit @ self.rule.weights
-        if any(summed):
-            share = sum_of(m.share for m, on_rule in zip(fitted.members, summed) if on_rule)
-            values = (self._values - self.origin) / unit
-            error = self.rule.error(values).square().sum(-1)
-            if self.rule.sampled and (exact := self._exact(self.plain)) is not None:
-                controlled = self.rule.error(values - self._latent(self.plain)).square().sum(-1)
-                used = share * (controlled < error)
-                change = exact.weights - self._summed(self.plain, self.rule.weights.unsqueeze(0))
-                self.weights = self.weights + used.unsqueeze(-1) * change
-                relative = relative + used * (change * self.scaled).sum(-1)
-                error = error.minimum(controlled)
-            self.parts["inner rule"] = share.square() * error
         self.weights = self.weights + self.visited
         self.mean = self.origin[:, 0] + self.unit * (relative + self.scaled @ self.visited)
         if not self.linear:  # an integral far below the median value keeps its digits
             self.mean = (self.weights * fitted.data.Y.mT).sum(-1)
+
+    def _sharpen(self, share: Tensor) -> None:
+        """Correct the ``share`` of the estimate that is a sum, and set that sum's variance."""
+        fitted, unit, X = self.fitted, self.unit.unsqueeze(-1), self.fitted.data.X
+        origin = self.origin * self.linear
+
+        def function(X: Tensor) -> Tensor:
+            return (fitted.mean(X).mT - origin) / unit
+
+        def controls() -> Iterator[Control]:
+            if not self.linear and (product := product_control(function, self.measure, self.rule)):
+                yield product
+            if (exact := self._exact(self.plain)) is not None:
+                yield Control(self._plain_mean, exact.mean[:, 0])
+
+        def finer() -> Rule | None:
+            each = fitted.size * len(fitted.members) * (X.shape[-1] + _OVERHEAD) + _OVERHEAD * len(
+                unit
+            )
+            size = 2 ** int(math.log2(min(_AFFORDABLE / each, _FINEST)))
+            return self._rule(size) if size >= 4 * len(self.rule.points) else None
+
+        values = (self._values - origin) / unit
+        enough = _NEGLIGIBLE * sum_of(self.parts.values()) / share.square()
+        found = sharpened(function, values, self.rule, controls(), finer, enough)
+        self.parts["inner rule"] = share.square() * found.variance
+        # The least change of the weights that keeps their sum, and gives the new mean.
+        change = share * (found.mean - values @ self.rule.weights)
+        direction = self.scaled - self.scaled.mean(-1, keepdim=True)
+        self.weights = self.weights + direction * (change / direction.square().sum(-1))[:, None]
+        self.mean = self.mean + self.unit * change
+
+    def _plain_mean(self, X: Tensor) -> Tensor:
+        """The ordinary GP's ``k x t`` latent means."""
+        family: Any = self.plain.family
+        chunks = self.fitted.chunks(X)
+        return torch.cat([self.plain.process(family.summands(x)).mean for x in chunks], -1)
 
     def _variances(self, best_exact: ConditionedMarginal | None) -> None:
         fitted, best = self.fitted, self.fitted.best
@@ -256,6 +295,8 @@ class Quadrature:
             if X.shape[-1] == 1:  # the fitted power may be less than that of the last values
                 seen = further_growth(best.family.chart.measure, X, values)
                 self.parts["growth"] = ((seen - 2 * beyond).relu() / 2).square()
+        terms = self.weights * (fitted.data.Y.mT - self.origin)
+        self.parts["surprises"] = (surprise_error(fitted, self.measure, terms) / self.unit).square()
         self.parts["truncation"] = truncation_variance(self._relative, self.measure)
         if self.measure.has_draws:
             self.parts["draws"] = self._draws()

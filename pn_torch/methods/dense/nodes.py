@@ -23,8 +23,15 @@ from pn_torch.models import FunctionalGP
 from pn_torch.models.hyperparameters import stationary_kernel
 from pn_torch.tensors import map_tensors
 
-# The most nodes that are moved together, and the most that are chosen one at a time.
-_JOINT, _GREEDY = 512, 2048
+# The steps in which up to so many nodes are moved together.
+_STEPS = (128, 100), (256, 50), (512, 25)
+
+# Nodes settle the sooner the fewer lie along an input. These steps leave a variance within 15%
+# of the least.
+_STEPS_PER_LAYER, _FEWEST_STEPS = 15, 36
+
+# The most nodes that are chosen one at a time.
+_GREEDY = 2048
 
 # In a box with more inputs than this, a first design has one node in each slice of each input.
 _STRATIFIED = 12
@@ -68,9 +75,8 @@ def default_nodes(
     target = affordable(kernel, space, max(1024, 2 * total), Method.SCALE_MIXTURE)
     prior = FunctionalGP(earlier[:0], earlier[:0, :1], covar_module=kernel, mean_module=mean)
     risk = qBayesRisk(prior, target, X_pending=earlier)
-    steps = (
-        0 if total > _JOINT or not polish else 100 if total <= 128 else 50 if total <= 256 else 25
-    )
+    steps = next((steps for most, steps in _STEPS if polish and total <= most), 0)
+    steps = min(steps, max(int(_STEPS_PER_LAYER * total ** (1 / measure.dim)), _FEWEST_STEPS))
     inside = map_parts(space, partial(_inside, margin=0.25 / total))
     Z = optimal_design(risk, inside, count, seed=seed, maxiter=steps)
     Z = nearest(inside, _shaken(Z, earlier, seed)) if mean is None else Z

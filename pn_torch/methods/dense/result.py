@@ -33,7 +33,7 @@ _LINE_RULE = 1e-10
 
 # A variance that comes from residuals rests on few of them, and has about this many degrees of
 # freedom. They shape the tails; the 95% half-width does not depend on them.
-_RESIDUAL_DOF = 4.0
+_RESIDUAL_DOF = 3.0
 
 # The parts of the variance that more rows between the same outermost nodes would lower.
 _BETWEEN = ("model", "allowance", "members", "grid")

@@ -15,11 +15,13 @@ from pn_torch.inference.strategy import History, Nodes, Strategy
 from pn_torch.inference.table import Table
 from pn_torch.measures import Empirical, Measure
 from pn_torch.methods.dense.adaptive import candidates, risk_nodes, stretch_if_even
+from pn_torch.methods.dense.families import LOCAL_DIM
 from pn_torch.methods.dense.inference import Inference, TableFit, check_inputs
 from pn_torch.methods.dense.nodes import default_nodes
 from pn_torch.methods.dense.pool import is_pool
 from pn_torch.methods.dense.result import integral_of
-from pn_torch.tensors import TINY
+from pn_torch.methods.dense.scouts import are_outer, is_surprised, scouts
+from pn_torch.tensors import TINY, map_tensors
 
 # The share of each later stage that ignores the values, so that no model chooses its own test.
 _BLIND = 0.25
@@ -38,6 +40,9 @@ _SMALL = 0.15
 
 # An input hardly matters if its lengthscale is stretched so many times.
 _INERT = 4.0
+
+# A fit may guide the run until there are so many times its values.
+_REUSED = 2
 
 # Nodes are the same within this share of their spread.
 _SAME = 1e-9
@@ -64,7 +69,7 @@ class Integration(Strategy):
     adapts: bool = True
     costs: tuple[float, ...] = (1.0,)
     _plans: dict[int, Tensor] = field(default_factory=dict, init=False, repr=False)
-    _last: list[TableFit] = field(default_factory=list, init=False, repr=False)
+    _fits: list[TableFit] = field(default_factory=list, init=False, repr=False)
 
     def __post_init__(self) -> None:
         check_inputs(self.measure)
@@ -90,41 +95,51 @@ class Integration(Strategy):
         check_size(n + (most or 0))
         count = max(least, self._stage_end(n, None if most is None else n + most) - n)
         count = count if most is None else min(count, most)
-        stretch: Tensor | None = taken.new_ones(self.measure.dim)
+        total = None if most is None else n + most
         # While most values are pending, the few that have come are no guide.
-        if self.adapts and n < _ADAPTED and 2 * len(history.Y) >= max(n, 2 * _FEWEST_CHOSEN):
-            stretch = stretch_if_even(self._fit(history)) if self._by_risk else None
-        if stretch is not None:
-            return Nodes.of(self._together(taken, count, most, stretch))
-        X = self._adapted(history, count - int(_BLIND * count))
-        taken, missing = torch.cat([taken, X]), count - len(X)
-        blind = default_nodes(self.measure, taken, missing, self.seed, polish=not len(X))
-        return Nodes.of(torch.cat([X, blind]))
+        if not (self.adapts and n < _ADAPTED and 2 * len(history.Y) >= max(n, 2 * _FEWEST_CHOSEN)):
+            return Nodes.of(self._together(taken, n + count, total)[n:])
+        fit, blind = self._guide(history, total), int(_BLIND * count)
+        X = torch.cat([taken, scouts(fit, taken, blind, self.seed + n)])
+        stretch = stretch_if_even(fit) if self._by_risk and not is_surprised(fit) else None
+        if stretch is None:
+            adapted = self._adapted(history, X, count - blind)
+            X, missing = torch.cat([X, adapted]), n + count - len(X) - len(adapted)
+            rest = default_nodes(self.measure, X, missing, self.seed, polish=not len(adapted))
+            return Nodes.of(torch.cat([X[n:], rest]))
+        if stretch.median() < _INERT:
+            return Nodes.of(self._together(X, n + count, total)[n:])
+        # Most inputs hardly matter. Once half of the values say so, the rest are placed at once,
+        # unless a scout may need a stage to follow it.
+        end = n + count
+        if total is not None and self._is_planned(total) and total <= 2 * n == 2 * len(X):
+            end = total
+        rest = default_nodes(self.measure, X, end - len(X), self.seed, stretch=stretch)
+        return Nodes.of(torch.cat([X[n:], rest]))
 
-    def _together(self, taken: Tensor, count: int, most: int | None, stretch: Tensor) -> Tensor:
-        """At least ``count`` nodes that are optimised together, for an error that is even.
+    def _is_planned(self, total: int) -> bool:
+        """Whether all nodes of a budget are placed together at the start, and come in stages."""
+        return self.adapts and not self.staged and total <= _ADAPTED
 
-        The whole budget is planned at the start, and the stages follow that plan until the values
-        give a reason to leave it: a place that is harder, or that most inputs hardly matter.
+    def _together(self, taken: Tensor, end: int, total: int | None) -> Tensor:
+        """``taken``, and up to ``end`` nodes that are optimised together, for an even error.
+
+        They continue the plan for the ``total``, unless a stage has left it for more than a scout.
         """
-        n, inert = len(taken), stretch.median() >= _INERT
-        if most is not None and not self.staged and n + most <= _ADAPTED and self.adapts:
-            if inert and n >= most:
-                count = most
-            elif len(rest := self._rest_of_plan(taken, n + most)) == most:
-                return rest[:count]
-        return default_nodes(
-            self.measure, taken, count, self.seed, stretch=stretch if inert else None
-        )
-
-    def _rest_of_plan(self, taken: Tensor, total: int) -> Tensor:
-        """The nodes of the best design for ``total`` that are not yet taken, up to rounding."""
-        if total not in self._plans:
-            self._plans[total] = default_nodes(self.measure, taken[:0], total, self.seed)
-        plan = self._plans[total]
-        # A run may resume on another machine.
-        first = first_close(torch.cat([taken, plan]), _SAME * plan.std(0).nan_to_num(0) + TINY**0.5)
-        return plan[first[len(taken) :] >= len(taken)]
+        n = len(taken)
+        if total is not None and self._is_planned(total):
+            if total not in self._plans:
+                self._plans[total] = default_nodes(self.measure, taken[:0], total, self.seed)
+            plan = self._plans[total]
+            # A run may resume on another machine, so nodes are the same up to rounding.
+            rounding = _SAME * plan.std(0).nan_to_num(0) + TINY**0.5
+            rows = first_close(torch.cat([plan, taken]), rounding)[len(plan) :]
+            if len(plan) == total and ((rows < total) | are_outer(self.measure, taken)).all():
+                left = plan.new_ones(total, dtype=torch.bool).index_fill(
+                    0, rows[rows < total], False
+                )
+                return torch.cat([taken, plan[left]])[:end]
+        return torch.cat([taken, default_nodes(self.measure, taken, end - n, self.seed)])
 
     def _stage_end(self, n: int, total: int | None) -> int:
         """The number of nodes after the stage that follows the first ``n``.
@@ -145,10 +160,10 @@ class Integration(Strategy):
             end = end * 3 // 2 if end.bit_count() == 1 else end * 4 // 3
         return total if total is not None and total < (1 + _SMALL) * end else end
 
-    def _adapted(self, history: History, count: int) -> Tensor:
-        """At most ``count`` nodes that depend on the values."""
-        taken, fit = history.taken.X, self._fit(history)
-        pending, seed = taken[len(history.done.X) :], self.seed + len(taken)
+    def _adapted(self, history: History, taken: Tensor, count: int) -> Tensor:
+        """At most ``count`` nodes beside ``taken`` that depend on the values."""
+        fit, pending = self._fit(history), taken[len(history.done.X) :]
+        seed = self.seed + len(history.taken.X)
         if self._by_risk:
             return risk_nodes(fit, pending, count, seed)
         assert self.acquisition is not None
@@ -158,12 +173,28 @@ class Integration(Strategy):
         acqf = self.acquisition(integral_of(fit).model, self.measure, X_pending=pending)
         return optimal_design(acqf, Empirical(pool), min(count, len(pool)), sequential=True)
 
-    def _fit(self, history: History) -> TableFit:
-        """The fit of the values so far. A look at the tolerance and the next stage share it."""
-        table = Table(history.done.X, history.Y, history.Yvar, history.precision)
-        if not self._last or not _same(self._last[0].table, table):
-            self._last[:] = [TableFit(self.inference, table, self.measure)]
-        return self._last[0]
+    def _guide(self, history: History, total: int | None) -> TableFit:
+        """The fit that decides on the next stage.
+
+        In many inputs, more values seldom change the verdict that the error is even. So the first
+        stage's fit serves again for as long as it foresees them.
+        """
+        first = self._stage_end(0, total)
+        planned = self.measure.dim > LOCAL_DIM and self._by_risk and not self.staged
+        if planned and first < len(history.Y) <= _REUSED * first:
+            early, later = self._fit(history, first), (history.done.X[first:], history.Y[first:])
+            if early.foresees(*later) and stretch_if_even(early) is not None:
+                return early
+        return self._fit(history)
+
+    def _fit(self, history: History, rows: int | None = None) -> TableFit:
+        """That of the first ``rows`` values. A look at the tolerance and a stage share it."""
+        X, Y, Yvar = map_tensors((history.done.X, history.Y, history.Yvar), lambda t: t[:rows])
+        table = Table(X, Y, Yvar, history.precision)
+        if not (fit := next((fit for fit in self._fits if _same(fit.table, table)), None)):
+            fit = TableFit(self.inference, table, self.measure)
+            self._fits[:] = [*self._fits[-1:], fit]
+        return fit
 
     def estimate(self, history: History) -> Result:
         return integral_of(self._fit(history))

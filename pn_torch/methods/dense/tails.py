@@ -17,6 +17,9 @@ _CUT = 1.5e-15
 #: The share of what a fitted power puts beyond the nodes that may be wrong.
 EXTRAPOLATED = 0.1
 
+# The steps from the last node to the middle, and the share of a change that a parabola may miss.
+_STEPS, _HOLDS = 20, 0.02
+
 # The largest power of the mass beyond them by which the last values are taken to go on growing.
 _STEEPEST = 0.9
 
@@ -37,8 +40,9 @@ def tail_variance(predict: Callable[[Tensor], Tensor], measure: Measure, X: Tens
     """The squared change of the integral, were the fit continued past the outermost nodes.
 
     In each tail of an input with a density, the fit goes on from the last node as its Taylor
-    polynomial of degree 0, 1 or 2. The one that is closest to the fit counts, so a model
-    that follows any such trend is charged nothing.
+    polynomial of degree 0, 1 or 2. The one that is closest to the fit counts, so a model that
+    follows any such trend is charged nothing. But if one parabola holds from there to the middle,
+    it counts instead, since a kernel lets go of a polynomial where the nodes end.
 
     Args:
         predict: The posterior mean, from ``t x d`` points to ``t x k`` values.
@@ -49,20 +53,30 @@ def tail_variance(predict: Callable[[Tensor], Tensor], measure: Measure, X: Tens
     for factor in factors_of(measure):
         x, column = X[:, column], column + factor.dim
         for edge in (x.argmin(), x.argmax()) if isinstance(factor, Continuous) else ():
-            step = (x[edge] - x.mean()) / 20
+            step = (x[edge] - x.mean()) / _STEPS
             if not step:
                 continue
             nodes, weights = factor.rule(x[edge, None])
             t = (nodes - x[edge]) / step
             t, weights = t[t > 0], weights[t > 0]
-            ray = X[edge].repeat(3 + len(t), 1)
-            ray[:, column - 1] += step * torch.cat([t.new_tensor([0, -1, -2]), t])
-            values = predict(ray)
-            last, slope = values[0], (3 * values[0] - 4 * values[1] + values[2]) / 2
-            bend = values[0] - 2 * values[1] + values[2]
-            terms = torch.stack([last - values[3:], t.outer(slope), (t**2).outer(bend) / 2])
-            total = total + (weights @ terms.cumsum(0).abs()).amin(0) + _CUT * values.abs().amax(0)
+            inward = t.new_tensor([0, -1, -2, -_STEPS / 4, -_STEPS / 2, -_STEPS])
+            ray = X[edge].repeat(len(inward) + len(t), 1)
+            ray[:, column - 1] += step * torch.cat([inward, t])
+            inside, outside = predict(ray).tensor_split([len(inward)])
+            local = weights @ (_continued(inside[:3], t) - outside).abs()
+            whole = _continued(inside[[0, 4, 5]], 2 / _STEPS * torch.cat([inward[3:4], t]))[2]
+            holds = (whole[0] - inside[3]).abs() < _HOLDS * (inside[0] - inside[3]).abs()
+            change = (weights @ (whole[1:] - outside).abs()).where(holds, local.amin(0))
+            total = total + change + _CUT * torch.cat([inside, outside]).abs().amax(0)
     return total**2
+
+
+def _continued(values: Tensor, t: Tensor) -> Tensor:
+    """``3 x t x k`` Taylor polynomials at ``t``, of the parabola through values at 0, -1 and -2."""
+    slope = (3 * values[0] - 4 * values[1] + values[2]) / 2
+    bend = values[0] - 2 * values[1] + values[2]
+    level = values[0].expand(len(t), -1)
+    return torch.stack([level, t.outer(slope), (t**2).outer(bend) / 2]).cumsum(0)
 
 
 def further_growth(measure: Measure, X: Tensor, Y: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import pn_torch as pn
+from pn_torch.methods.dense import TableFit, strategy
 
 UNIT, SQUARE = pn.Uniform(0, 1), pn.Uniform([0, 0], 1)
 
@@ -76,3 +77,18 @@ def test_an_acquisition_function_uses_the_same_posterior(acquisition):
 def test_in_many_inputs_each_slice_of_each_input_has_a_node():
     X = torch.stack([trial.x for trial in pn.Study(pn.Uniform([0] * 16, 2), 24).ask(24)])
     assert (12 * X).long().sort(0).values.equal(torch.arange(24)[:, None].expand(-1, 16))
+
+
+@pytest.mark.parametrize("jump, sizes", [(0, [32, 64]), (5, [32, 48, 64])])
+def test_a_fit_serves_the_next_stage_if_it_foresees_the_values(jump, sizes, monkeypatch):
+    fitted, cube = [], pn.Uniform([0] * 5, 1)
+    monkeypatch.setattr(
+        strategy, "TableFit", lambda *given: fitted.append(len(given[1].X)) or TableFit(*given)
+    )
+    study = pn.Study(cube, budget=64)
+    while len(trials := study.ask(16)):
+        X = torch.stack([trial.x for trial in trials])
+        for trial, y in zip(trials, X.sum(-1).sin() + jump * (len(study.X) == 32)):
+            study.tell(trial.id, y)
+    study.result()
+    assert fitted == sizes

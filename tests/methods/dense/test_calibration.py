@@ -6,7 +6,7 @@ import statistics
 
 import pytest
 import torch
-from scipy import stats
+from scipy import integrate, stats
 
 import pn_torch as pn
 from pn_torch.inference.candidate import marginal_likelihood
@@ -98,11 +98,28 @@ def test_rounding_is_in_the_interval():
 
 
 def test_the_inner_rule_is_in_the_interval():
-    cube = pn.Uniform([0] * 6, 1)
-    X = cube.sample(40, seed=0, method="sobol")
-    result = pn.integrate_data(X, (3 * X.sum(-1)).exp(), cube)
+    cube = pn.Uniform([0] * 4, 1)
+    X = cube.sample(128, seed=0, method="sobol")
+    result = pn.integrate_data(X, (6 * (X[:, 0] - X[:, 1]) * (X[:, 2] + X[:, 3])).exp(), cube)
     assert "logarithm" in next(iter(result.diagnostics["kernels"][0]))
-    assert covers(result, (math.expm1(3) / 3) ** 6)
+    mean, _ = integrate.quad(lambda s: (1 - abs(s - 1)) * (math.sinh(3 * s) / 3 / s) ** 2, 0, 2)
+    assert covers(result, mean)
+
+
+@pytest.mark.parametrize(
+    "measure, mean",
+    [
+        (pn.Uniform([0] * 9, 1), (math.expm1(0.7) / 0.7) ** 9),
+        (pn.Gaussian([0] * 9, 0.25), math.exp(9 * 0.35**2 / 2)),
+    ],
+)
+def test_the_inner_rule_does_not_limit_a_product(measure, mean):
+    X = measure.sample(48, seed=0, method="sobol")
+    Y = (0.7 * X.sum(-1)).exp()
+    result, found = pn.integrate_data(X, Y, measure), quadrature(X, Y, measure)
+    alone = found.rule.error((0.7 * found.rule.points.sum(-1)).exp()).norm()
+    assert covers(result, mean) and found.parts["inner rule"].sqrt() * found.unit < alone / 100
+    assert result.weights.flatten() @ Y == pytest.approx(result.mean.item(), rel=1e-12)
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,11 @@ from torch.testing import assert_close
 
 import pn_torch as pn
 from pn_torch.embeddings import covariance
+from pn_torch.inference.candidate import Hypothesis, marginal_likelihood
+from pn_torch.inference.data import Data
 from pn_torch.methods.dense.families import Charts
 from pn_torch.methods.dense.families.additive import Additive
-from pn_torch.methods.dense.families.base import Setting, Stationary
+from pn_torch.methods.dense.families.base import Chart, Setting, Stationary
 from pn_torch.methods.dense.families.breaks import find_breaks
 from pn_torch.methods.dense.families.growth import Growth
 from pn_torch.methods.dense.families.local import Local
@@ -44,9 +46,28 @@ def test_the_gram_matrix_is_definite_and_differentiable(kind, nu):
     family, theta = member(kind, nu)
     observed = family.pull(pn.Evaluation(NODES))
     marginal = family.process(theta)(observed)
-    assert_close(family.gram(theta, observed)[0], marginal.cross(marginal))
-    assert torch.linalg.eigvalsh(marginal.cross(marginal))[0] > 0
-    assert torch.autograd.gradcheck(lambda t: family.gram(t, observed)[0], theta.requires_grad_())
+    gram, weights = family.gram(observed), torch.randn(6, 6, dtype=torch.float64)
+    matrix, pullback = gram.linearized(theta)
+    assert_close(matrix, marginal.cross(marginal))
+    assert torch.linalg.eigvalsh(matrix)[0] > 0
+    weights, steps = weights + weights.mT, 1e-6 * torch.eye(len(theta)).double()
+    changes = torch.stack([gram.matrix(theta + h) - gram.matrix(theta - h) for h in steps]) / 2e-6
+    assert_close(pullback(weights), (weights * changes).sum((1, 2)), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("noise", ["none", "known", "learnt"])
+@pytest.mark.parametrize("kind, dim", [(Stationary, 11), (Additive, 11), (Nugget, 2), (Local, 2)])
+def test_the_gradient_of_the_likelihood(kind, dim, noise):
+    cube = pn.Uniform([0] * dim, 1)
+    X = cube.sample(12, 0)
+    Y = torch.stack([X.sum(-1).sin(), X[:, 0] ** 2], -1)
+    family = kind(Setting(X, learn_noise=noise == "learnt"), Chart(cube), 1.5)
+    error = 0.1 * X[:, :2] if noise == "known" else None
+    hypothesis = Hypothesis(family, Data(pn.Evaluation(X), Y, error))
+    theta = 0.3 * torch.randn(len(hypothesis.root), dtype=torch.float64)
+    assert torch.autograd.gradcheck(
+        lambda t: marginal_likelihood(hypothesis(t)), theta.requires_grad_()
+    )
 
 
 @pytest.mark.parametrize("nu", [0.5, 3.5, np.inf])
@@ -57,7 +78,7 @@ def test_the_quick_derivatives_are_those_of_the_kernel(kind, nu):
     slow = torch.autograd.functional.jacobian(
         lambda t: covariance(family.kernel(t), observed, observed) @ dual, theta
     )
-    quick = family.gram_changes(theta, observed, dual)
+    quick = family.gram(observed).changes(theta, dual)
     assert quick.shape[-1] >= 2
     assert_close(quick, slow[..., : quick.shape[-1]])
 
@@ -69,6 +90,11 @@ def test_breaks_are_found_at_jumps_and_kinks_and_nowhere_else():
     places = torch.tensor([0.3, 0.7])
     assert (found.lower < places).all() and (places < found.upper).all()
     assert not len(find_breaks(x[:, 0], smooth).lower)
+
+
+def test_a_wide_gap_beside_narrow_ones_is_no_break():
+    x = torch.cat([torch.linspace(0, 0.1, 12), torch.linspace(0.17, 0.27, 12)]).double()
+    assert not len(find_breaks(x, (5 * x).exp().unsqueeze(-1)).lower)
 
 
 def test_a_jump_is_told_from_a_slope():

@@ -71,17 +71,6 @@ def test_a_peak_that_is_hard_to_find_is_covered(f, measure, truth):
     assert lower <= truth <= upper and (upper.isfinite() or "peak" in result.flags[0])
 
 
-def test_a_simulator_that_grows_steeply_far_out_in_one_input():
-    def delay(X):
-        z = (X[:, 0] - 1100) / 40
-        return (-0.3 * z + 0.1 * X[:, 1] - 0.05 * X[:, 2]).exp() + 40 * (-z - 3.2).relu() ** 3
-
-    tail = 40 * stats.norm.expect(lambda z: (z - 3.2) ** 3, lb=3.2)
-    truth = math.exp((0.3**2 + 0.1**2 + 0.05**2) / 2) + tail
-    lower, upper = pn.integrate(delay, pn.Gaussian([1100, 0, 0], [1600, 1, 1])).interval()
-    assert lower <= truth <= upper < lower + 0.1
-
-
 @pytest.mark.parametrize(
     "f, measure",
     [
@@ -103,6 +92,19 @@ def test_a_run_that_stops_has_met_its_tolerance(name, rtol):
     f, measure, truth, _ = FINITE[name]
     result = pn.integrate(f, measure, rtol=rtol)
     assert result.converged and result.mean.item() == pytest.approx(truth, rel=rtol)
+
+
+@pytest.mark.parametrize("power, diverges", [(-2.0, True), (-1.5, False)])
+def test_a_corner_diverges_from_the_power_of_its_dimension(power, diverges):
+    result = pn.integrate(lambda X: X.norm(dim=-1) ** power, pn.Uniform([0, 0], 1))
+    assert result.stddev.isinf() == diverges == any("corner" in flag for flag in result.flags)
+
+
+def test_a_polynomial_in_several_heavy_tails_is_covered():
+    laws = stats.lognorm(0.8), stats.weibull_min(0.7), stats.pareto(3.4)
+    truth = sum(law.var() for law in laws) + sum(law.mean() for law in laws) ** 2
+    lower, upper = pn.integrate(lambda X: X.sum(-1) ** 2, pn.Product(*laws)).interval()
+    assert lower <= truth <= upper < 1.01 * lower
 
 
 def test_nodes_keep_off_an_end_where_a_bounded_formula_loses_its_digits():

@@ -27,8 +27,8 @@ _SMOOTHNESS = (0.5, 1.5, 2.5, 3.5, math.inf)
 # The most nodes for a family whose integral takes a sum over points, and for a classifier.
 _SUMMED, _CLASSIFIED = 2048, 512
 
-# The most inputs for a local lengthscale, and for a jump, a pole or a heavy tail.
-_LOCAL_DIM, _FEATURE_DIM = 4, 6
+#: The most inputs for a local lengthscale, and for a jump, a pole or a heavy tail.
+LOCAL_DIM, _FEATURE_DIM = 4, 6
 
 # A family with extra parameters needs this many nodes for each of them, and for one more.
 _NODES_PER_EXTRA = 2
@@ -126,7 +126,7 @@ def families(charts: Charts, setting: Setting, Y: Tensor, plain: bool) -> list[S
     for log in warps if d > 1 and len(main.space.blocks()) == d else ():
         found += ladder(Additive, main, log)
     # On the sphere a local lengthscale is likelier for any rough field, yet integrates it worse.
-    for log in warps if sums and d <= _LOCAL_DIM and not on_sphere else ():
+    for log in warps if sums and d <= LOCAL_DIM and not on_sphere else ():
         found += ladder(Local, main, log)
     # A pole at a corner can pass for one along a face, and would keep the above from a try.
     found += growing if d > 1 else ()

@@ -8,6 +8,7 @@ the product of j weights (Sloan and Woźniakowski, 1998).
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -92,6 +93,7 @@ class Additive(Stationary):
 
     label = "with weighted inputs"
     refines = True
+    is_product = True
 
     def extra_root(self) -> Tensor:
         return shared_and_own(self.lengthscale, _SHARED, _OWN)
@@ -100,9 +102,10 @@ class Additive(Stationary):
         return WeightedKernel(kernel, (_LOGIT + extra).sigmoid())
 
     def product_form(self, theta: Tensor) -> ProductForm:
-        return self._product(theta)._replace(weights=(_LOGIT + self.split(theta)[1]).sigmoid())
+        weights = (_LOGIT + self.split(theta)[1]).sigmoid()
+        return super().product_form(theta)._replace(weights=weights)
 
-    @property
+    @cached_property
     def lengthscale(self) -> Tensor:
         """Those of a function of one input, as the weights take the place of long ones."""
         return _LONGER * self.chart.lengthscale / len(self.chart.lengthscale) ** 0.5

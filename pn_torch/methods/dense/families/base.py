@@ -18,11 +18,12 @@ from pn_torch.functionals import Atom, Evaluation, Functional, Integral
 from pn_torch.gp.means import PolynomialMean
 from pn_torch.gp.prior import Prior
 from pn_torch.inference.family import Family
+from pn_torch.inference.gram import Gram, with_noise
 from pn_torch.inference.warps import Logarithm, Warp
 from pn_torch.kernels import ProductMaternKernel, StandardizedKernel
 from pn_torch.measures import Measure
 from pn_torch.measures.scores import normal_inputs
-from pn_torch.methods.dense.families.gram import ProductForm
+from pn_torch.methods.dense.families.gram import ProductForm, ProductGram
 from pn_torch.methods.dense.pool import is_pool
 from pn_torch.models.hyperparameters import log_normal, log_scale
 
@@ -135,6 +136,8 @@ class Stationary(Family):
     has_embeddings: ClassVar[bool] = True
     #: Whether its winning shows that the function is harder in some places than in others.
     is_local: ClassVar[bool] = False
+    #: Whether the kernel has a ``product_form``, which is quicker to search. It is not inherited.
+    is_product: ClassVar[bool] = True
 
     @cached_property
     def kind(self) -> str:  # type: ignore[override]
@@ -210,23 +213,21 @@ class Stationary(Family):
             dim += 1
         return Prior(kernel, self.setting.mean, dim, self.noise(theta))
 
-    def gram(self, theta: Tensor, observed: Functional) -> tuple[Tensor, Tensor]:
+    def gram(self, observed: Functional) -> Gram:
+        if not vars(type(self)).get("is_product"):
+            return super().gram(observed)
+        return ProductGram(
+            observed.blocks[0][0].atom.X[:, : self.width], self.nu, self.product_form
+        )
+
+    def covariance(self, theta: Tensor, observed: Functional) -> Tensor:
         atom = observed.blocks[0][0].atom.select(range(self.width))
-        if (form := self.product_form(theta)) is not None:
-            return form.gram(atom.X), self.noise(theta)
-        return embed_forward(self.kernel(theta), Pair(atom, atom)), self.noise(theta)
+        return with_noise(embed_forward(self.kernel(theta), Pair(atom, atom)), self.noise(theta))
 
-    def gram_changes(self, theta: Tensor, observed: Functional, dual: Tensor) -> Tensor:
-        if (form := self.product_form(theta)) is None:
-            return super().gram_changes(theta, observed, dual)
-        return form.changes(observed.blocks[0][0].atom.X[:, : self.width], dual)
-
-    def product_form(self, theta: Tensor) -> ProductForm | None:
-        """The kernel in a form that is quicker to search, if it has one. A subclass must say so."""
-        return self._product(theta) if type(self) is Stationary else None
-
-    def _product(self, theta: Tensor) -> ProductForm:
-        return ProductForm(self.nu, self.lengthscale * self.split(theta)[0].exp())
+    def product_form(self, theta: Tensor) -> ProductForm:
+        """The kernel's parameters, if it ``is_product``."""
+        noise = self.noise(theta) if self.setting.learn_noise else None
+        return ProductForm(theta[: self.width].exp().mul_(self.lengthscale), noise=noise)
 
     @cached_property
     def width(self) -> int:

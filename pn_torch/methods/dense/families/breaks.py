@@ -32,6 +32,9 @@ _STENCIL = 4
 # A gap has a break if both sides miss by this many times what is usual in so many gaps each way.
 _CONTRAST, _NEIGHBOURS = 20.0, 3
 
+# The largest ratio of two gaps that excuses a miss. Rounding would be magnified by a larger one.
+_MOST_WIDER = 10.0
+
 # Misses below this share of the values' range are rounding.
 _ROUNDING = 1e-9
 
@@ -51,8 +54,16 @@ def find_breaks(x: Tensor, Y: Tensor) -> Breaks:
     with np.errstate(all="ignore"):
         both = np.stack([_misses(t, y), _misses(-t[::-1], y[::-1])[::-1]])
         misses = (both.min(0) / np.maximum(np.ptp(y, axis=0), TINY)).max(1)
-    around = sliding_window_view(np.pad(misses, _NEIGHBOURS, "edge"), 2 * _NEIGHBOURS + 1)
-    usual = np.sort(np.delete(around, _NEIGHBOURS, 1), 1)[:, _NEIGHBOURS]
+    gaps = np.diff(t)
+    around, widths = (
+        np.delete(
+            sliding_window_view(np.pad(a, _NEIGHBOURS, "edge"), 2 * _NEIGHBOURS + 1), _NEIGHBOURS, 1
+        )
+        for a in (misses, gaps)
+    )
+    # A smooth function too is missed by more across a wider gap.
+    wider = np.clip(gaps[:, None] / np.maximum(widths, TINY**0.5), 1, _MOST_WIDER) ** (_STENCIL - 1)
+    usual = np.sort(around * wider, 1)[:, _NEIGHBOURS]
     found = np.flatnonzero(misses > _CONTRAST * usual + _ROUNDING)
     return Breaks(*map(x.new_tensor, (t[found], t[found + 1], both.max(0)[found].T)))
 

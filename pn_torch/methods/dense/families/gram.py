@@ -1,19 +1,20 @@
-"""The Gram matrix of a product kernel at fixed nodes, which a search needs thousands of times.
+"""The Gram matrix of a product kernel, and its derivatives in closed form.
 
-Each pair of nodes is visited once. The gradient is in the parameters alone, and is recomputed a few
-inputs at a time, so nothing of size n x n x d is kept.
+Each pair of nodes is visited once, a few inputs at a time, so nothing of size n x n x d is kept.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pn_torch.gp.repeats import first_equal
+from pn_torch.inference.gram import Gram, Pullback
 from pn_torch.kernels.matern import MATERN_POLYNOMIALS
 
 # The most entries, and inputs, at a time. Beyond so many units a factor is 0.
@@ -21,61 +22,134 @@ _CACHED, _GROUP, _FAR = 2**16, 8, 700.0
 
 
 class ProductForm(NamedTuple):
-    """prod_i (1 - w_i + w_i k(|x_i - x'_i| / l_i)) + nugget [x = x'], for a Matérn or RBF k.
+    """prod_i (1 - w_i + w_i k(|x_i - x'_i| / l_i)) + nugget [x = x'], and noise on the diagonal.
 
-    ``None`` stands for weights of 1, and for no nugget.
+    theta holds the logarithms of the fields in this order, up to constants; of the weights, their
+    logits. ``None`` stands for weights of 1, and for no nugget or noise.
     """
 
-    nu: float
     lengthscale: Tensor
     weights: Tensor | None = None
     nugget: Tensor | None = None
+    noise: Tensor | None = None
 
-    @property
-    def _log_rates(self) -> Tensor:
-        return math.log(0.5 if math.isinf(self.nu) else 2 * self.nu) / 2 - self.lengthscale.log()
 
-    def gram(self, X: Tensor) -> Tensor:
-        """The matrix at ``n x d`` nodes."""
-        values = _Pairs.apply((X - X[0]).mT, self._log_rates, self.weights, self.nu)
-        matrix = values.flatten()[_places(X)]
-        if self.nugget is None:
-            return matrix
-        first = first_equal(X)
-        return matrix + self.nugget * (first == first.unsqueeze(-1))
+class _Group(NamedTuple):
+    """Some inputs, with their ``g x pairs`` scaled distances.
+
+    Attributes:
+        parts: With weights, w k and 1 - w + w k.
+    """
+
+    r: Tensor
+    parts: tuple[Tensor, Tensor] | None = None
+    weights: Tensor | None = None
+
+
+class ProductGram(Gram):
+    """That of a :class:`ProductForm` at ``n x d`` nodes, for a Matérn or an RBF factor k.
+
+    Args:
+        X: The nodes.
+        nu: The factor's smoothness.
+        form: Maps theta to the parameters.
+    """
+
+    def __init__(self, X: Tensor, nu: float, form: Callable[[Tensor], ProductForm]) -> None:
+        self.X, self.nu, self.form, n = X, nu, form, len(X)
+        # Pair (s, i) is that of the nodes i and i + s mod n.
+        rows = torch.arange(n, device=X.device)
+        steps = (rows - rows[:, None]) % n
+        ahead = steps * n + rows[:, None]
+        self.places = torch.where(2 * steps <= n, ahead, ahead.mT)
+        self.step = min(max(2 * _CACHED // n**2, 1), _GROUP)
+        self._kept = list(self._distances()) if X.shape[-1] <= self.step else None
+
+    def _distances(self) -> Iterator[Tensor]:
+        unit, n = math.sqrt(0.5 if math.isinf(self.nu) else 2 * self.nu), len(self.X)
+        Z = (self.X - self.X[0]).mT * unit
+        ahead = torch.cat([Z, Z[:, : n // 2]], -1).unfold(-1, n, 1)
+        for own, others in zip(Z.contiguous().split(self.step), ahead.split(self.step)):
+            yield (others - own.unsqueeze(1)).abs_().flatten(1)
+
+    @cached_property
+    def _same(self) -> Tensor:
+        first = first_equal(self.X)
+        return (first == first.unsqueeze(-1)).to(self.X)
+
+    def _groups(self, form: ProductForm) -> Iterator[_Group]:
+        rates = form.lengthscale.reciprocal().unsqueeze(-1)
+        for i, distances in enumerate(self._kept or self._distances()):
+            inputs = slice(i * self.step, (i + 1) * self.step)
+            r = (distances * rates[inputs]).clamp_max_(_FAR)
+            if form.weights is None:
+                yield _Group(r)
+                continue
+            w = form.weights[inputs, None]
+            weighted = _factor(r, self.nu).mul_(w)
+            yield _Group(r, (weighted, weighted + (1 - w)), w)
+
+    def _values(self, groups: Iterable[_Group]) -> Tensor:
+        """The product at each pair."""
+        values = None
+        for r, parts, _ in groups:
+            if parts is not None:
+                part = parts[1].prod(0)
+            elif math.isinf(self.nu):
+                part = r.square().sum(0).neg_().exp_()
+            else:
+                part = r.sum(0).neg_().exp_().mul_(_horner(MATERN_POLYNOMIALS[self.nu], r).prod(0))
+            values = part if values is None else values.mul_(part)
+        assert values is not None
+        return values
+
+    def _derivatives(self, groups: Iterable[_Group], reduce: Callable[[Tensor], Tensor]) -> Tensor:
+        """``reduce`` of the ``g x pairs`` derivatives of log K: the lengthscales', the weights'."""
+        of_lengths, of_weights = [], []
+        for r, parts, w in groups:
+            slopes = _log_slope(r, self.nu)
+            if parts is not None and w is not None:
+                shares = parts[0] / parts[1]
+                slopes.mul_(shares)
+                of_weights.append(reduce(shares.sub_(w)))
+            of_lengths.append(reduce(slopes))
+        return torch.cat(of_lengths + of_weights)
+
+    def matrix(self, theta: Tensor) -> Tensor:
+        return self.linearized(theta)[0]
 
     @torch.no_grad()
-    def changes(self, X: Tensor, dual: Tensor) -> Tensor:
-        """The derivatives of the matrix times ``n x k`` vectors, in a last dimension.
+    def linearized(self, theta: Tensor) -> tuple[Tensor, Pullback]:
+        form = self.form(theta)
+        kept = list(self._groups(form)) if self._kept else None
+        values = self._values(kept or self._groups(form))
+        matrix = values.take(self.places)
+        if form.nugget is not None:
+            matrix.addcmul_(self._same, form.nugget)
+        if form.noise is not None:
+            matrix.diagonal().add_(form.noise)
 
-        They are in the ``d`` log lengthscales, and then in the logits of any weights.
-        """
-        Z, places = (X - X[0]).mT, _places(X)
-        value = _Pairs.apply(Z, self._log_rates, self.weights, self.nu).flatten()
-        of_lengths, of_logits = [], []
-        for inputs, of_rate, of_weight in _log_slopes(Z, self._log_rates, self.weights, self.nu):
-            of_lengths.append(-(of_rate * value)[:, places] @ dual)
-            if self.weights is not None:
-                w = self.weights[inputs, None]
-                of_logits.append((of_weight * value * w * (1 - w))[:, places] @ dual)
-        return torch.cat(of_lengths + of_logits).movedim(0, -1)
+        def pullback(weights: Tensor) -> Tensor:
+            paired = torch.zeros_like(values)
+            paired.scatter_add_(0, self.places.flatten(), weights.flatten()).mul_(values)
+            found = [self._derivatives(kept or self._groups(form), lambda s: s.mv(paired))]
+            if form.nugget is not None:
+                found.append(form.nugget * (weights * self._same).sum())
+            if form.noise is not None:
+                found.append(form.noise * weights.trace())
+            return torch.cat(found)
 
+        return matrix, pullback
 
-def _places(X: Tensor) -> Tensor:
-    """``n x n`` indices into the pairs, whose entry (s, i) is for the nodes i and i + s mod n."""
-    n, rows = len(X), torch.arange(len(X), device=X.device)
-    steps = (rows - rows[:, None]) % n
-    ahead = steps * n + rows[:, None]
-    return torch.where(2 * steps <= n, ahead, ahead.mT)
+    @torch.no_grad()
+    def changes(self, theta: Tensor, dual: Tensor) -> Tensor:
+        form = self.form(theta)
+        values = self._values(self._groups(form))
 
+        def times_dual(slopes: Tensor) -> Tensor:
+            return (slopes * values)[:, self.places] @ dual
 
-def _distances(Z: Tensor, log_rates: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Some inputs at a time, with their ``g x (n / 2 + 1) x n`` scaled distances."""
-    (d, n), scaled = Z.shape, Z * log_rates.exp().unsqueeze(-1)
-    ahead = torch.cat([scaled, scaled[:, : n // 2]], -1).unfold(-1, n, 1)
-    step = min(max(2 * _CACHED // n**2, 1), _GROUP)
-    for inputs in (slice(i, i + step) for i in range(0, d, step)):
-        yield inputs, (ahead[inputs] - scaled[inputs, None]).abs_().clamp_max_(_FAR)
+        return self._derivatives(self._groups(form), times_dual).movedim(0, -1)
 
 
 def _horner(coefficients: Sequence[float], r: Tensor) -> Tensor:
@@ -95,51 +169,9 @@ def _factor(r: Tensor, nu: float) -> Tensor:
 
 
 def _log_slope(r: Tensor, nu: float) -> Tensor:
-    """d log k / d log r."""
+    """d log k / d log l."""
     if math.isinf(nu):
-        return r.square().mul_(-2)
+        return r.square().mul_(2)
     p = MATERN_POLYNOMIALS[nu]
-    change = [(j + 1) * c - p[j] for j, c in enumerate([*p[1:], 0.0])]
+    change = [p[j] - (j + 1) * c for j, c in enumerate([*p[1:], 0.0])]
     return _horner(change, r).mul_(r).div_(_horner(p, r))
-
-
-def _log_slopes(
-    Z: Tensor, log_rates: Tensor, weights: Tensor | None, nu: float
-) -> Iterator[tuple[slice, Tensor, Any]]:
-    """Some inputs at a time, with each pair's derivatives of log K in their log rate and weight."""
-    for inputs, r in _distances(Z, log_rates):
-        slopes = _log_slope(r, nu).flatten(1)
-        if weights is None:
-            yield inputs, slopes, None
-            continue
-        w, k = weights[inputs, None], _factor(r, nu).flatten(1)
-        inverse = torch.addcmul(1 - w, w, k).reciprocal_()
-        yield inputs, slopes.mul_(k.mul_(inverse)).mul_(w), k.sub_(inverse)
-
-
-class _Pairs(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, Z: Tensor, log_rates: Tensor, weights: Any, nu: float) -> Tensor:
-        value = Z.new_ones(Z.shape[-1] // 2 + 1, Z.shape[-1])
-        for inputs, r in _distances(Z, log_rates):
-            if weights is not None:
-                w = weights[inputs, None, None]
-                value.mul_(_factor(r, nu).mul_(w).add_(1 - w).prod(0))
-            elif math.isinf(nu):
-                value.mul_(r.square_().sum(0).neg_().exp_())
-            else:
-                value.mul_(r.sum(0).neg_().exp_()).mul_(_horner(MATERN_POLYNOMIALS[nu], r).prod(0))
-        ctx.save_for_backward(Z, log_rates, weights, value)
-        ctx.nu = nu
-        return value
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (Z, log_rates, weights, value), nu = ctx.saved_tensors, ctx.nu
-        of_log = (gradients[0] * value).flatten()
-        of_rates, of_weights = torch.empty_like(log_rates), torch.empty_like(log_rates)
-        for inputs, of_rate, of_weight in _log_slopes(Z, log_rates, weights, nu):
-            of_rates[inputs] = of_rate @ of_log
-            if weights is not None:
-                of_weights[inputs] = of_weight @ of_log
-        return None, of_rates, None if weights is None else of_weights, None

@@ -168,7 +168,10 @@ class Growth(Stationary):
         Z, powers = self.chart(self.setting.X), self.powers(self.split(theta[: len(self.root)])[1])
         outermost, rows = torch.stack([-Z, Z]).max(1)
         shares = tail_mass(outermost) * powers.clamp_min(0) / (1 - powers)
-        return shares.unsqueeze(-1) * sizes[rows]
+        # A last node may owe its size to the other inputs.
+        logs = (_log_envelopes(Z[rows], powers) - _log_envelopes(0 * Z[0], powers)).clamp_min(0)
+        others = logs.sum(-1) - logs.diagonal(dim1=-2, dim2=-1)
+        return (shares / others.exp()).unsqueeze(-1) * sizes[rows]
 
     def extrapolated(self, theta: Tensor, X: Tensor) -> Tensor:
         """The share of each value at ``... x d`` points that is growth beyond the last nodes."""

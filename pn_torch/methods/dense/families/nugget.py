@@ -42,6 +42,7 @@ class Nugget(Stationary):
 
     label = "with a nugget"
     refines = True
+    is_product = True
 
     def extra_root(self) -> Tensor:
         return self.lengthscale.new_full((1, 1), NOISE_WIDTH)
@@ -49,5 +50,5 @@ class Nugget(Stationary):
     def shaped(self, kernel: Kernel, extra: Tensor) -> Kernel:
         return NuggetKernel(kernel, (LOG_NOISE + extra[0]).exp())
 
-    def product_form(self, theta: Tensor) -> ProductForm | None:
-        return self._product(theta)._replace(nugget=(LOG_NOISE + self.split(theta)[1][0]).exp())
+    def product_form(self, theta: Tensor) -> ProductForm:
+        return super().product_form(theta)._replace(nugget=(LOG_NOISE + self.split(theta)[1]).exp())

@@ -39,6 +39,3 @@ class Sphere(Stationary):
 
 class SphereNugget(Sphere, Nugget):
     """The same with a nugget."""
-
-    def product_form(self, theta: Tensor) -> None:
-        return None
