@@ -23,16 +23,18 @@ _FAR, _CACHED, _GROUP = 750.0, 2**16, 8
 
 
 def horner(coefficients: Sequence[float], r: Tensor) -> Tensor:
-    """sum_j c_j r^j."""
-    value: Any = coefficients[-1]
-    for coefficient in coefficients[-2::-1]:
-        value = value * r + coefficient
+    """sum_j c_j r^j, in one new tensor."""
+    if len(coefficients) == 1:
+        return torch.full_like(r, coefficients[0])
+    value = torch.mul(r, coefficients[-1]).add_(coefficients[-2])
+    for coefficient in coefficients[-3::-1]:
+        value.mul_(r).add_(coefficient)
     return value
 
 
 def polynomial_decay(coefficients: Sequence[float], r: Tensor) -> Tensor:
     """sum_j c_j r^j exp(-r)."""
-    return horner(coefficients, r) * r.neg().exp_()
+    return horner(coefficients, r).mul_(r.neg().exp_())
 
 
 class _Matern(Kernel):
@@ -91,12 +93,8 @@ class _Product(torch.autograd.Function):
         for x, y in _groups(a, b):
             r = (x - y).abs_().clamp_max_(far)
             part = r.sum(0).neg_().exp_()
-            if len(polynomial) > 1:
-                factors = torch.mul(r, polynomial[-1])
-                for coefficient in polynomial[-2:0:-1]:
-                    factors.add_(coefficient).mul_(r)
-                for factor in factors.add_(polynomial[0]):
-                    part.mul_(factor)
+            for factor in horner(polynomial, r) if len(polynomial) > 1 else ():
+                part.mul_(factor)
             value = part if value is None else value.mul_(part)
         ctx.save_for_backward(a, b, value)
         ctx.polynomial = polynomial

@@ -26,7 +26,7 @@ from pn_torch.methods.dense.families.base import Stationary
 from pn_torch.methods.dense.families.growth import Growth
 from pn_torch.methods.dense.families.local import Local
 from pn_torch.methods.dense.inner_sum import Control, product_control, sharpened
-from pn_torch.methods.dense.scouts import surprise_error
+from pn_torch.methods.dense.scouts import are_outer, surprise_error, surprises
 from pn_torch.methods.dense.tails import (
     EXTRAPOLATED,
     further_growth,
@@ -284,22 +284,29 @@ class Quadrature:
             self.parts["breaks"] = errors.pieces.unseen_variance(self.rule)
         if best_exact is not None:
             self.parts["rounding"] = ROUNDING_FLOOR * self._prior_variance(best_exact) * best.scale
-        if isinstance(best.family, Stationary) and not best.family.chart.label:
-            self.parts["tails"] = tail_variance(self._relative, self.measure, fitted.data.X)
-        X, values = fitted.data.X, self.scaled.mT
-        if isinstance(best.family, Local):
-            self.parts["growth"] = (further_growth(self.measure, X, values) / 2).square()
-        if isinstance(best.family, Growth):
-            beyond = best.family.beyond(best.theta, values.abs()).sum((0, 1))
-            self.parts["tails"] = (EXTRAPOLATED * beyond).square()
-            if X.shape[-1] == 1:  # the fitted power may be less than that of the last values
-                seen = further_growth(best.family.chart.measure, X, values)
-                self.parts["growth"] = ((seen - 2 * beyond).relu() / 2).square()
-        terms = self.weights * (fitted.data.Y.mT - self.origin)
-        self.parts["surprises"] = (surprise_error(fitted, self.measure, terms) / self.unit).square()
-        self.parts["truncation"] = truncation_variance(self._relative, self.measure)
+        self._variances_in_tails()
         if self.measure.has_draws:
             self.parts["draws"] = self._draws()
+
+    def _variances_in_tails(self) -> None:
+        """The parts for what lies at or beyond the outermost nodes."""
+        fitted, family, theta = self.fitted, self.fitted.best.family, self.fitted.best.theta
+        X, values = fitted.data.X, self.scaled.mT
+        if isinstance(family, Stationary) and not family.chart.label:
+            self.parts["tails"] = tail_variance(self._relative, self.measure, X)
+        if found := list(surprises(fitted, self.measure, X)):
+            terms = self.weights * (fitted.data.Y.mT - self.origin)
+            error = surprise_error(found, terms[:, are_outer(self.measure, X)].sum(-1), X.shape[-1])
+            self.parts["surprises"] = (error / self.unit).square()
+        if isinstance(family, Growth):
+            beyond = family.beyond(theta, values.abs()).sum((0, 1))
+            self.parts["tails"] = (EXTRAPOLATED * beyond).square()
+            if X.shape[-1] == 1:  # the fitted power may be less than that of the last values
+                seen = further_growth(family.chart.measure, X, values)
+                self.parts["growth"] = ((seen - 2 * beyond).relu() / 2).square()
+        elif found or isinstance(family, Local):
+            self.parts["growth"] = (further_growth(self.measure, X, values) / 2).square()
+        self.parts["truncation"] = truncation_variance(self._relative, self.measure)
 
     def _prior_variance(self, exact: ConditionedMarginal) -> Tensor:
         """That of the integral, or where the double sum is long, a bound on it."""

@@ -8,7 +8,7 @@ so the gap behind it gets nodes too, and until then counts in the interval.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ from pn_torch.measures import Measure
 from pn_torch.measures.scores import normal_inputs, tail_mass
 from pn_torch.methods.dense.inference import TableFit
 from pn_torch.methods.dense.reach import growth
-from pn_torch.tensors import TINY
+from pn_torch.tensors import TINY, sum_of
 
 # A scout's normal score. A node within the second number of it does as well.
 _FAR, _NEAR_ENOUGH = 4.3, 0.4
@@ -107,20 +107,15 @@ def is_surprised(fit: TableFit) -> bool:
     return any(next(surprises(g.fitted, fit.probability, fit.X), None) for g in fit.groups)
 
 
-def surprise_error(fitted: Fitted, measure: Measure, terms: Tensor) -> Tensor:
-    """The ``k`` standard deviations that surprises add to an integral, with these ``k x n`` terms.
+def surprise_error(found: Sequence[Surprise], outer: Tensor, dim: int) -> Tensor:
+    """The ``k`` standard deviations that some surprises add to an integral.
 
     Behind an open gap, the rise may begin halfway. With several inputs, so few nodes cannot show
-    how the rise varies along the others, so a share of all that the outer nodes add is in doubt.
+    how it varies along the others, so a share of the ``outer`` nodes' part is in doubt too.
     """
-    X, found = fitted.data.X, list(surprises(fitted, measure, fitted.data.X))
-    unseen = torch.zeros_like(terms[:, 0])
-    for surprise in found:
-        unseen += surprise.is_open * surprise.sizes * tail_mass(surprise.gap.mean().abs()) / 2
-    if found and measure.dim > 1:
-        surprised = torch.stack([surprise.sizes for surprise in found]).any(0)
-        unseen = unseen.hypot(_ACROSS * surprised * terms[:, are_outer(measure, X)].abs().sum(-1))
-    return unseen
+    behind = sum_of(each.is_open * each.sizes * tail_mass(each.gap.mean().abs()) for each in found)
+    surprised = torch.stack([each.sizes for each in found]).any(0) & (dim > 1)
+    return (behind / 2).hypot(_ACROSS * surprised * outer)
 
 
 @torch.no_grad()

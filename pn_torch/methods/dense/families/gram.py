@@ -6,7 +6,7 @@ Each pair of nodes is visited once, a few inputs at a time, so nothing of size n
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pn_torch.gp.repeats import first_equal
 from pn_torch.inference.gram import Gram, Pullback
-from pn_torch.kernels.matern import MATERN_POLYNOMIALS
+from pn_torch.kernels.matern import MATERN_POLYNOMIALS, horner, polynomial_decay
 
 # The most entries, and inputs, at a time. Beyond so many units a factor is 0.
 _CACHED, _GROUP, _FAR = 2**16, 8, 700.0
@@ -98,7 +98,7 @@ class ProductGram(Gram):
             elif math.isinf(self.nu):
                 part = r.square().sum(0).neg_().exp_()
             else:
-                part = r.sum(0).neg_().exp_().mul_(_horner(MATERN_POLYNOMIALS[self.nu], r).prod(0))
+                part = r.sum(0).neg_().exp_().mul_(horner(MATERN_POLYNOMIALS[self.nu], r).prod(0))
             values = part if values is None else values.mul_(part)
         assert values is not None
         return values
@@ -152,20 +152,10 @@ class ProductGram(Gram):
         return self._derivatives(self._groups(form), times_dual).movedim(0, -1)
 
 
-def _horner(coefficients: Sequence[float], r: Tensor) -> Tensor:
-    """sum_j c_j r^j, in one new tensor."""
-    if len(coefficients) == 1:
-        return torch.full_like(r, coefficients[0])
-    value = torch.mul(r, coefficients[-1]).add_(coefficients[-2])
-    for coefficient in coefficients[-3::-1]:
-        value.mul_(r).add_(coefficient)
-    return value
-
-
 def _factor(r: Tensor, nu: float) -> Tensor:
     if math.isinf(nu):
         return r.square().clamp_max_(_FAR).neg_().exp_()
-    return r.neg().exp_().mul_(_horner(MATERN_POLYNOMIALS[nu], r))
+    return polynomial_decay(MATERN_POLYNOMIALS[nu], r)
 
 
 def _log_slope(r: Tensor, nu: float) -> Tensor:
@@ -174,4 +164,4 @@ def _log_slope(r: Tensor, nu: float) -> Tensor:
         return r.square().mul_(2)
     p = MATERN_POLYNOMIALS[nu]
     change = [p[j] - (j + 1) * c for j, c in enumerate([*p[1:], 0.0])]
-    return _horner(change, r).mul_(r).div_(_horner(p, r))
+    return horner(change, r).mul_(r).div_(horner(p, r))
