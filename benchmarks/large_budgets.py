@@ -13,7 +13,7 @@ import numpy as np
 import pn_torch as pn
 from pn_torch.test_functions import GENZ_FAMILIES, genz, held_out_suite, keister
 
-BUDGETS = (2**12, 10_000, 2**16)
+BUDGETS = (2**12, 10_000, 2**16, 2**18)
 
 
 def suites(seed):

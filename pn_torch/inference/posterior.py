@@ -24,6 +24,9 @@ from pn_torch.tensors import TINY, as_count, root_sum_of_squares, sum_of
 #: Points are predicted in chunks of about this many numbers, for each of their nodes or outputs.
 CHUNK = 2**20
 
+# A mean needs no solve, and is quickest in chunks that stay in the processor's cache.
+_CACHED = 2**16
+
 # A logarithm may always pass its largest value by this much.
 _HEADROOM = 1.5
 
@@ -229,7 +232,8 @@ class Fitted(Posterior):
         def part(points: Evaluation) -> Tensor:
             return self.average([member.candidate(points).mean for member in self.members]).mT
 
-        return self.values(torch.cat([part(Evaluation(x)) for x in self.chunks(X)]))
+        chunks = X.split(max(_CACHED // max(self.size, len(self.signed)), 256))
+        return self.values(torch.cat([part(Evaluation(x)) for x in chunks]))
 
     def at(self, X: Tensor) -> Pointwise:
         points = Evaluation(X.unsqueeze(-3))

@@ -21,6 +21,9 @@ from pn_torch.tensors import sum_of
 # The panels on which each factor of a product is tabulated, and the Gauss rule on each.
 _PANELS, _GAUSS = 128, np.polynomial.legendre.leggauss(4)
 
+# A control is tried while the sum's variance is over this share of the rest.
+_NEGLIGIBLE = 0.2
+
 #: Maps ``t x d`` points to ``k x t`` values.
 Function = Callable[[Tensor], Tensor]
 
@@ -56,7 +59,7 @@ def sharpened(
     rule: Rule,
     controls: Iterable[Control],
     finer: Callable[[], Rule | None],
-    enough: Tensor,
+    rest: Tensor,
 ) -> Sum:
     """The best estimates of the integrals of ``function``, which has ``values`` on ``rule``.
 
@@ -66,14 +69,14 @@ def sharpened(
         rule: A sampled rule.
         controls: Tried in turn.
         finer: Gives a rule with more points, if one is affordable.
-        enough: The ``k`` variances at which no more work is done.
+        rest: The ``k`` other variances of the result. More points are taken if the sum's is larger.
     """
     best, chosen, controls = Sum.of(values, rule), None, iter(controls)
-    while (best.variance > enough).any() and (control := next(controls, None)):
+    while (best.variance > _NEGLIGIBLE * rest).any() and (control := next(controls, None)):
         found = Sum.of(values, rule, control)
         chosen = control if (found.variance / best.variance).median() < 1 else chosen
         best = best.or_better(found)
-    if (best.variance > enough).any() and (larger := finer()):
+    if (best.variance > rest).any() and (larger := finer()):
         return Sum.of(function(larger.points), larger, chosen).or_better(best)
     return best
 

@@ -38,10 +38,7 @@ from pn_torch.tensors import TINY, root_sum_of_squares, sum_of
 # The points in a single sum over the measure: in few inputs, and otherwise.
 _FINE, _COARSE = 2**14, 2**13
 
-# The sum is improved while its variance is over this share of the rest.
-_NEGLIGIBLE = 0.2
-
-# The most points for that, and the most work. A kernel's entry costs its inputs and so many more.
+# The most points in a finer sum, and its most work. A kernel's entry costs its inputs and so many.
 _FINEST, _AFFORDABLE, _OVERHEAD = 2**17, 2**28, 4
 
 # The least and the most points in a double sum. Between them there are four for each node.
@@ -242,8 +239,8 @@ class Quadrature:
             return self._rule(size) if size >= 4 * len(self.rule.points) else None
 
         values = (self._values - origin) / unit
-        enough = _NEGLIGIBLE * sum_of(self.parts.values()) / share.square()
-        found = sharpened(function, values, self.rule, controls(), finer, enough)
+        rest = sum_of(self.parts.values()) / share.square()
+        found = sharpened(function, values, self.rule, controls(), finer, rest)
         self.parts["inner rule"] = share.square() * found.variance
         # The least change of the weights that keeps their sum, and gives the new mean.
         change = share * (found.mean - values @ self.rule.weights)

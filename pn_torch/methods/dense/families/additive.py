@@ -34,7 +34,7 @@ _LONGER = 1.5
 _STARTS = ((0.0, -2.0), (0.0, 1.0), (-1.0, -2.0), (-1.0, 1.0))
 
 # Entries computed at a time, so that temporaries stay in the processor's cache.
-_CACHED = 2**17
+_CACHED = 2**16
 
 
 class WeightedKernel(Kernel):
@@ -50,13 +50,14 @@ class WeightedKernel(Kernel):
         unit = self.base_kernel.lengthscale.to(x1) / math.sqrt(2 * nu if nu else 0.5)
         origin = x2.detach().flatten(end_dim=-2)[:1].sum(0)
         a, b = (x1 - origin) / unit, (x2 - origin) / unit
+        a, b = (t.mT.contiguous().mT for t in (a, b))  # each input is read by itself
         a, b = (a, b) if diag else (a.unsqueeze(-2), b.unsqueeze(-3))
         a, b = (t.movedim(-1, 0) for t in torch.broadcast_tensors(a, b))
         step = max(_CACHED // max(a[0].numel(), 1), 1)
 
         def group(x: Tensor, y: Tensor, w: Tensor) -> Tensor:
-            tau = x - y
-            k = polynomial_decay(MATERN_POLYNOMIALS[nu], tau.abs()) if nu else (-tau * tau).exp()
+            r = (x - y).abs_()
+            k = polynomial_decay(MATERN_POLYNOMIALS[nu], r) if nu else r.square().neg_().exp_()
             w = w.view(-1, *[1] * (k.ndim - 1))
             return product_of(torch.addcmul(1 - w, w, k).unbind(0))
 
