@@ -2,6 +2,7 @@
 
 python benchmarks/adaptive.py gonnet [--budget 256]   beside Gauss-Legendre and SciPy's quad
 python benchmarks/adaptive.py poles | tails           poles at an end, and heavy tails
+python benchmarks/adaptive.py rises                   a change of regime far out in a tail
 python benchmarks/adaptive.py divergent               how many get an infinite interval
 python benchmarks/adaptive.py features                jumps, kinks and peaks, beside Sobol's mean
 python benchmarks/adaptive.py simulators              published ones; chaos.py runs the peer
@@ -23,6 +24,7 @@ SUITES = {
     "gonnet": (lambda seed: hard_problems.gonnet(), 64, 1e-9),
     "poles": (lambda seed: hard_problems.poles(seed, held_out=True), 64, 1e-12),
     "tails": (lambda seed: hard_problems.tails(seed, held_out=True), 64, 1e-12),
+    "rises": (hard_problems.rises, 64, 1e-12),
     "divergent": (hard_problems.divergent, 64, 1e-12),
     "features": (
         lambda seed: [p for d in (2, 3) for p in hard_problems.local_features(seed, d)],

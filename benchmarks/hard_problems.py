@@ -178,6 +178,32 @@ def _development_tails(rng):
     ]
 
 
+def rises(seed: int = 0) -> list[Problem]:
+    """Eight smooth functions of 1 to 5 normal inputs, plus a power that begins far out in one tail.
+
+    It begins at 2.4 to 3.6 standard deviations, and is 0.2% to 5% of the integral.
+    """
+    rng = np.random.default_rng([seed, 5])
+    return [_rise(rng, dim, kind % 3) for kind, dim in enumerate((1, 2, 3, 3, 2, 4, 3, 5))]
+
+
+def _rise(rng, dim, kind):
+    start, power, share = rng.uniform(2.4, 3.6), rng.integers(1, 4), 10 ** rng.uniform(-2.7, -1.3)
+    slopes, i, side = 0.12 * rng.normal(size=dim), rng.integers(dim), rng.choice([-1, 1])
+    slopes[i] = side * rng.uniform(0.1, 0.4)
+    name, smooth, mean = [
+        ("exponential", exp, exp(slopes @ slopes / 2)),
+        ("sine", lambda t: 1 + sin(2 * t), 1.0),
+        ("square", lambda t: (1 + t) ** 2, 1 + slopes @ slopes),
+    ][kind]
+    height = share / stats.norm.expect(lambda z: (z - start) ** power, lb=start)
+
+    def formula(*x):
+        return smooth(slopes @ np.array(x)) + height * np.maximum(side * x[i] - start, 0) ** power
+
+    return _problem(f"{name} with a rise", formula, pn.Gaussian([0] * dim, 1), mean + share)
+
+
 def divergent(seed: int = 0) -> list[Problem]:
     """Ten integrals that do not exist: ``integral`` is infinite, or NaN if both signs diverge."""
     u = np.random.default_rng([seed, 4]).uniform

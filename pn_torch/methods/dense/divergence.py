@@ -25,6 +25,9 @@ _APART = 2.5
 # below this over n. Adaptive nodes soon get there.
 _DEEP = 0.05
 
+# A node is very deep with less mass beyond it, and another is well inside with so many times more.
+_VERY_DEEP, _WELL_INSIDE = 1e-10, 100.0
+
 # A value lies at a corner beyond this normal score. Nodes within this share of the inputs' mass
 # show its growth, if their masses span so many nats, and it diverges from this power on.
 _AT_CORNER, _NEAR_CORNER, _CORNER_SPAN, _DIVERGENT_CORNER = 1.5, 0.25, 4.0, 0.93
@@ -55,13 +58,29 @@ def diverging_end(
             if X.shape[-1] > 1 and beyond.min() > _DEEP / len(X):
                 continue
             rows = _ladder(beyond, sizes, candidates=1 if X.shape[-1] == 1 else 3)
-            if len(rows) == 4 and sizes[rows[0]] > 2 * sizes.quantile(0.75):
-                outer, inner = (_power(beyond[r], y[r]) for r in (rows[:3], rows[1:]))
-                if outer >= max(_DIVERGENT, _STEADY * inner) and inner > _DIVERGENT / 2:
-                    if known and _on_line(known, chart, Z[rows[0]], i) < _STEADY * _DIVERGENT:
-                        continue
-                    return f"the {name} end of {measure.label(i)}"
+            large = sizes[rows[0]] > 2 * sizes.quantile(0.75)
+            if not (
+                (large and _grows_steadily(beyond[rows], y[rows])) or _outweighs(beyond, sizes)
+            ):
+                continue
+            if not known or _on_line(known, chart, Z[rows[0]], i) >= _STEADY * _DIVERGENT:
+                return f"the {name} end of {measure.label(i)}"
     return _diverging_corner(measure, Z, sizes)
+
+
+def _grows_steadily(beyond: Tensor, y: Tensor) -> bool:
+    """Whether four values, from the outermost inwards, follow a power that has no integral."""
+    if len(y) < 4:
+        return False
+    outer, inner = _power(beyond[:3], y[:3]), _power(beyond[1:], y[1:])
+    return outer >= max(_DIVERGENT, _STEADY * inner) and inner > _DIVERGENT / 2
+
+
+def _outweighs(beyond: Tensor, sizes: Tensor) -> bool:
+    """Whether a very deep last value, times the mass beyond it, exceeds any well inside."""
+    terms, last = sizes * beyond, beyond.argmin()
+    inside = terms.where(beyond > _WELL_INSIDE * beyond[last], 0)
+    return bool(beyond[last] < _VERY_DEEP and terms[last] > inside.max())
 
 
 def _diverging_corner(measure: Measure, Z: Tensor, sizes: Tensor) -> str | None:

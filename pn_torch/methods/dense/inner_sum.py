@@ -29,10 +29,11 @@ Function = Callable[[Tensor], Tensor]
 
 
 class Control(NamedTuple):
-    """``k`` functions, and their integrals."""
+    """``k`` functions, their integrals, and the standard deviations of those from rounding."""
 
     function: Function
     integral: Tensor
+    rounding: Tensor | float = 0.0
 
 
 class Sum(NamedTuple):
@@ -44,9 +45,10 @@ class Sum(NamedTuple):
     @classmethod
     def of(cls, values: Tensor, rule: Rule, control: Control | None = None) -> Sum:
         """That of ``k x N`` values at the rule's points."""
-        if control is not None:
-            values = values - control.function(rule.points) + control.integral.unsqueeze(-1)
-        return cls(values @ rule.weights, rule.error(values).square().sum(-1))
+        if control is None:
+            return cls(values @ rule.weights, rule.error(values).square().sum(-1))
+        rest = cls.of(values - control.function(rule.points), rule)
+        return cls(rest.mean + control.integral, rest.variance + control.rounding**2)
 
     def or_better(self, other: Sum) -> Sum:
         better = other.variance < self.variance
@@ -77,7 +79,8 @@ def sharpened(
         chosen = control if (found.variance / best.variance).median() < 1 else chosen
         best = best.or_better(found)
     if (best.variance > rest).any() and (larger := finer()):
-        return Sum.of(function(larger.points), larger, chosen).or_better(best)
+        values = function(larger.points)
+        best = Sum.of(values, larger).or_better(Sum.of(values, larger, chosen)).or_better(best)
     return best
 
 

@@ -33,7 +33,7 @@ from pn_torch.methods.dense.tails import (
     tail_variance,
     truncation_variance,
 )
-from pn_torch.tensors import TINY, root_sum_of_squares, sum_of
+from pn_torch.tensors import EPS, TINY, root_sum_of_squares, sum_of
 
 # The points in a single sum over the measure: in few inputs, and otherwise.
 _FINE, _COARSE = 2**14, 2**13
@@ -229,7 +229,9 @@ class Quadrature:
             if not self.linear and (product := product_control(function, self.measure, self.rule)):
                 yield product
             if (exact := self._exact(self.plain)) is not None:
-                yield Control(self._plain_mean, exact.mean[:, 0])
+                # A kernel that is too smooth for the values has huge coefficients, which cancel.
+                terms = self.plain.process.fit.dual * exact.observed_cross
+                yield Control(self._plain_mean, exact.mean[:, 0], EPS * terms.abs().sum((-2, -1)))
 
         def finer() -> Rule | None:
             each = fitted.size * len(fitted.members) * (X.shape[-1] + _OVERHEAD) + _OVERHEAD * len(

@@ -122,6 +122,12 @@ def test_the_inner_rule_does_not_limit_a_product(measure, mean):
     assert result.weights.flatten() @ Y == pytest.approx(result.mean.item(), rel=1e-12)
 
 
+@pytest.mark.parametrize("seed", [200, 206])
+def test_a_control_whose_integral_is_lost_in_rounding_is_not_trusted(seed):
+    problem = pn.test_functions.genz("corner peak", 2, seed)
+    assert covers(pn.integrate(problem, problem.measure, seed=seed), problem.integral)
+
+
 @pytest.fixture(scope="module")
 def few_nodes():
     cube = pn.Uniform([0] * 6, 1)
