@@ -96,6 +96,10 @@ def _diverging_corner(measure: Measure, Z: Tensor, sizes: Tensor) -> str | None:
     masses, logs = len(inputs) * distances[near].log(), sizes[near].log()
     if len(masses) < 4 or masses.max() - masses.min() < _CORNER_SPAN:
         return None
+    # A bounded function, however steep, is nearer an exponential of the distance than a power.
+    power, exponential = torch.corrcoef(torch.stack([logs, masses, distances[near]]))[0, 1:]
+    if power > exponential:
+        return None
     # The direction blurs any three values, so the power is the slope through the nearer half.
     rows = masses.argsort()[: max(4, len(masses) // 2)]
     masses = masses[rows] - masses[rows].mean()

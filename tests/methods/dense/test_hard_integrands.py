@@ -7,6 +7,7 @@ import torch
 from scipy import stats
 
 import pn_torch as pn
+from pn_torch.methods.dense.divergence import diverging_end
 
 UNIT, JOHNSON = pn.Uniform(0, 1), stats.johnsonsu(-0.01, 1.1)
 
@@ -98,6 +99,11 @@ def test_a_run_that_stops_has_met_its_tolerance(name, rtol):
 def test_a_corner_diverges_from_the_power_of_its_dimension(power, diverges):
     result = pn.integrate(lambda X: X.norm(dim=-1) ** power, pn.Uniform([0, 0], 1))
     assert result.stddev.isinf() == diverges == any("corner" in flag for flag in result.flags)
+
+
+def test_a_bounded_function_that_is_steep_at_a_corner_does_not_diverge():
+    X = pn.Uniform([0, 0], 1).sample(64, 0, "sobol") ** 0.4
+    assert diverging_end(pn.Uniform([0, 0], 1), X, X.prod(-1) ** 40) is None
 
 
 def test_a_polynomial_in_several_heavy_tails_is_covered():
