@@ -87,6 +87,10 @@ class Strategy(ABC):
         """Whether noise is learnt, so that one node may have different values."""
         return False
 
+    def margin(self, count: int) -> float:
+        """How many times within its tolerance a run must be, to stop at ``count`` values."""
+        return 1.0
+
     @abstractmethod
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
         """The next stage: nodes that are worth evaluating before the next look at the result.

@@ -118,6 +118,9 @@ class Substituted(Strategy):
     def noisy(self) -> bool:
         return self.inner.noisy
 
+    def margin(self, count: int) -> float:
+        return self.inner.margin(count)
+
     def _suited(self, history: History, count: int) -> Substitution:
         """The change of variables for a run of ``count`` nodes. That of lattices cannot move."""
         return (

@@ -47,10 +47,10 @@ class Tolerance:
     def __str__(self) -> str:
         return " or ".join(f"{k}={v:g}" for k, v in vars(self).items() if v is not None)
 
-    def met(self, result: Result) -> bool:
+    def met(self, result: Result, margin: float) -> bool:
         lower, upper = result.interval(0.95)
         allowed = ((self.rtol or 0.0) * result.mean.abs()).clamp_min(self.atol or 0.0)
-        within = ((upper - lower) / 2 <= allowed) & (upper - lower).isfinite()
+        within = (margin * (upper - lower) / 2 <= allowed) & (upper - lower).isfinite()
         return bool((within | result.constant).all())
 
 
@@ -232,9 +232,10 @@ class Schedule:
             return False
         end = self._checkpoint()
         can_go_on = self._can_spend(self.spent()) and not self.exhausted
-        if len(self.ledger.ids(DONE, end)) < (_FEWEST_VALUES if can_go_on else 1):
+        if (count := len(self.ledger.ids(DONE, end))) < (_FEWEST_VALUES if can_go_on else 1):
             return False
-        return all(self.tolerance.met(self._estimated(e)) for e in (end, self.ledger.size))
+        margin = self.strategy.margin(count) if can_go_on else 1.0
+        return all(self.tolerance.met(self._estimated(e), margin) for e in (end, self.ledger.size))
 
     @any_grad_mode
     def _estimated(self, end: int) -> Result:

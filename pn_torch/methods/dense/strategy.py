@@ -35,6 +35,9 @@ _FIRST_SHARE, _FIRST_PER_INPUT = 0.25, 8
 # The least first stage: under a user's criterion, by default, and if its interval may end the run.
 _FEWEST_CHOSEN, _FEWEST, _FEWEST_TRUSTED = 4, 8, 16
 
+# On fewer values some family may fit well by chance, and a tolerance would pick just those runs.
+_EARLY, _EARLY_MARGIN = 32, 10.0
+
 # A stage that would add less than this share of the nodes joins its neighbour.
 _SMALL = 0.15
 
@@ -88,6 +91,9 @@ class Integration(Strategy):
     def _by_risk(self) -> bool:
         """Whether the nodes minimise the Bayes risk. Under squared loss, BPN is twice that."""
         return self.acquisition in (None, qBPN, qBayesRisk)
+
+    def margin(self, count: int) -> float:
+        return _EARLY_MARGIN if count < _EARLY else 1.0
 
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
         taken = history.taken.X

@@ -61,6 +61,9 @@ class WithLattices(Strategy):
     def noisy(self) -> bool:
         return self.dense.noisy
 
+    def margin(self, count: int) -> float:
+        return self.dense.margin(count)
+
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
         known = history.taken.X
         if remaining is not None and not self.staged:

@@ -92,3 +92,12 @@ def test_a_fit_serves_the_next_stage_if_it_foresees_the_values(jump, sizes, monk
             study.tell(trial.id, y)
     study.result()
     assert fitted == sizes
+
+
+def test_few_values_end_a_run_only_far_within_its_tolerance():
+    def f(X):
+        return (X - 0.4).abs().sum(-1)
+
+    first = pn.integrate(f, SQUARE, 64, atol=100)
+    half_width = (first.interval()[1] - first.mean).item()
+    assert len(first.X) == 16 < len(pn.integrate(f, SQUARE, 64, atol=2 * half_width).X)
