@@ -43,12 +43,17 @@ _PEAK_DIM = 3
 
 
 def diverging_end(
-    measure: Measure, X: Tensor, y: Tensor, known: Callable[[Tensor], Tensor] | None = None
+    measure: Measure,
+    X: Tensor,
+    y: Tensor,
+    known: Callable[[Tensor], Tensor] | None = None,
+    corner: float = 1.0,
 ) -> str | None:
     """The end of an input, in words, towards which ``n`` values grow too fast to be integrable.
 
     Other inputs can make values grow that would not along a line. If the function is ``known``
-    between the nodes, its growth along the line to the last one decides.
+    between the nodes, its growth along the line to the last one decides. A corner counts if the mass
+    between it and its nearest node is below ``corner``.
     """
     chart = scored(measure)
     Z, sizes = chart.standardize(X), (y - y.median()).abs()
@@ -65,7 +70,7 @@ def diverging_end(
                 continue
             if not known or _on_line(known, chart, Z[rows[0]], i) >= _STEADY * _DIVERGENT:
                 return f"the {name} end of {measure.label(i)}"
-    return _diverging_corner(measure, Z, sizes)
+    return _diverging_corner(measure, Z, sizes, corner)
 
 
 def _grows_steadily(beyond: Tensor, y: Tensor) -> bool:
@@ -83,7 +88,7 @@ def _outweighs(beyond: Tensor, sizes: Tensor) -> bool:
     return bool(beyond[last] < _VERY_DEEP and terms[last] > inside.max())
 
 
-def _diverging_corner(measure: Measure, Z: Tensor, sizes: Tensor) -> str | None:
+def _diverging_corner(measure: Measure, Z: Tensor, sizes: Tensor, most: float) -> str | None:
     """The same for the corner beside the largest value, where the ends of several inputs meet."""
     top = Z[sizes.argmax()]
     inputs = (normal_inputs(scored(measure)) & (top.abs() > _AT_CORNER)).nonzero()[:, 0]
@@ -94,7 +99,7 @@ def _diverging_corner(measure: Measure, Z: Tensor, sizes: Tensor) -> str | None:
     near = (distances < _NEAR_CORNER) & (sizes > 2 * sizes.quantile(0.25))
     near &= beyond.amin(-1) > _AT_FACE * distances
     masses, logs = len(inputs) * distances[near].log(), sizes[near].log()
-    if len(masses) < 4 or masses.max() - masses.min() < _CORNER_SPAN:
+    if len(masses) < 4 or masses.max() - masses.min() < _CORNER_SPAN or masses.min().exp() > most:
         return None
     # A bounded function, however steep, is nearer an exponential of the distance than a power.
     power, exponential = torch.corrcoef(torch.stack([logs, masses, distances[near]]))[0, 1:]

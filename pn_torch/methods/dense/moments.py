@@ -8,6 +8,10 @@ from pn_torch.measures import Measure
 from pn_torch.methods.dense.divergence import diverging_end, unresolved_peak
 from pn_torch.tensors import TINY
 
+# Any steep corner looks like a pole once it is squared, unless a node lies within this share of the
+# usual mass for one.
+_DEEP_CORNER = 0.01
+
 
 def finite_moments(measure: Measure, X: Tensor, Y: Tensor, explored: bool, output: int) -> int:
     """0 if the values grow too fast for a mean, 1 if they do for a variance, and otherwise 2.
@@ -21,4 +25,4 @@ def finite_moments(measure: Measure, X: Tensor, Y: Tensor, explored: bool, outpu
     y = y / y.abs().max().clamp_min(TINY)
     if explored and (diverging_end(measure, X, y) or unresolved_peak(measure, X, y) is not None):
         return 0
-    return 1 if diverging_end(measure, X, y.square()) else 2
+    return 1 if diverging_end(measure, X, y.square(), corner=_DEEP_CORNER / len(X)) else 2
