@@ -52,8 +52,8 @@ def diverging_end(
     """The end of an input, in words, towards which ``n`` values grow too fast to be integrable.
 
     Other inputs can make values grow that would not along a line. If the function is ``known``
-    between the nodes, its growth along the line to the last one decides. A corner counts if the mass
-    between it and its nearest node is below ``corner``.
+    between the nodes, its growth along the line to the last one decides. A corner counts if the
+    mass between it and its nearest node is below ``corner``.
     """
     chart = scored(measure)
     Z, sizes = chart.standardize(X), (y - y.median()).abs()
