@@ -9,7 +9,10 @@ from scipy import stats
 import pn_torch as pn
 from pn_torch.inference.data import Data
 from pn_torch.inference.fit import fit
+from pn_torch.inference.table import Table
+from pn_torch.methods.dense import Inference, TableFit
 from pn_torch.methods.dense.families.base import Chart, Setting, Stationary
+from pn_torch.methods.dense.result import Integrals
 
 NORMAL = pn.Gaussian([0, 0, 0], 1)
 
@@ -62,6 +65,15 @@ def test_a_surprise_that_no_stage_follows_is_in_the_interval(seed):
     result = pn.integrate_data(X, f(X), NORMAL)
     lower, upper = result.interval()
     assert lower <= truth <= upper and abs(result.mean - truth) < 0.02
+
+
+def test_the_gap_behind_a_surprise_may_hold_its_value():
+    inner = torch.linspace(-2.5, 2.5, 20).double()
+    X = torch.cat([inner, inner.new_tensor([4.3])]).unsqueeze(-1)
+    table = Table(X, X.sin() + 100 * (X > 4), None, 1e-16)
+    found = Integrals(TableFit(Inference(), table, pn.Gaussian(0, 1))).quadratures[0]
+    stddev = (found.parts["surprises"].sqrt() * found.unit).item()
+    assert stddev == pytest.approx(100 * stats.norm.sf((2.5 + 4.3) / 2) / 2, rel=0.02)
 
 
 def test_an_exponential_does_not_run_away_from_a_lone_large_value():
