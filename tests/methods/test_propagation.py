@@ -57,10 +57,10 @@ def test_one_in_a_million_behind_a_kink():
     def g(X):
         return torch.minimum(2 * (edge - X[:, 0]), 4 + 0.1 * X[:, 1])
 
-    result = pn.propagate(g, pn.Gaussian([0, 0], 1), Q.Probability(below=0), budget=32)
+    result = pn.propagate(g, pn.Gaussian([0, 0], 1), Q.Probability(below=0), budget=48)
     lower, upper = result.interval()
     assert result.mean.item() == pytest.approx(1e-6, rel=0.15) and lower < 1e-6 < upper < 3e-6
-    assert (result.Y.abs() < 0.5).sum() >= 6 and len(result.X) == 32
+    assert (result.Y.abs() < 0.5).sum() >= 6 and len(result.X) == 48
     assert "Probability below 0" in repr(result.summary())
 
 

@@ -294,8 +294,8 @@ class Quadrature:
         if isinstance(family, Stationary) and not family.chart.label:
             self.parts["tails"] = tail_variance(self._relative, self.measure, X)
         if found := list(surprises(fitted, self.measure, X)):
-            terms = self.weights * (fitted.data.Y.mT - self.origin)
-            error = surprise_error(found, terms[:, are_outer(self.measure, X)].sum(-1), X.shape[-1])
+            masses = self.rule.weights * are_outer(self.measure, self.rule.points)
+            error = surprise_error(found, (self._values - self.origin).abs() @ masses, X.shape[-1])
             self.parts["surprises"] = (error / self.unit).square()
         if isinstance(family, Growth):
             beyond = family.beyond(theta, values.abs()).sum((0, 1))

@@ -49,7 +49,7 @@ _STEEP = 4.0
 _FLATTERED = 20.0
 
 # The standard deviation of what surprising tails add to an integral, as a share of it.
-_ACROSS = 0.1
+_ACROSS = 0.25
 
 # The gap behind a surprise is open while it is wider than this, and gets nodes at these shares.
 _OPEN_GAP, _INSIDE = 0.5, (0.35, 0.7)
@@ -83,11 +83,12 @@ def are_outer(measure: Measure, X: Tensor) -> Tensor:
 def surprises(fitted: Fitted, measure: Measure, taken: Tensor) -> Iterator[Surprise]:
     """Those among a fit's values. Their gaps end at any of the nodes ``taken``."""
     X, Y, latent = fitted.data.X, fitted.data.Y, fitted.best.hypothesis.values
-    rows = are_outer(measure, X).nonzero()[:, 0].tolist()
-    if not rows:
+    outer = are_outer(measure, X)
+    if not (rows := outer.nonzero()[:, 0].tolist()) or outer.all():
         return
     Z, others = (measure.standardize(nodes) * normal_inputs(measure) for nodes in (X, taken))
-    spread = (latent - latent.median(-1, keepdim=True).values).abs().quantile(0.9, -1)
+    bulk = latent[:, ~outer]
+    spread = (bulk - bulk.median(-1, keepdim=True).values).abs().quantile(0.9, -1)
     slopes, sizes = fitted.warp.slope(Y).abs(), (Y - Y.median(0).values).abs()
     for row in rows:
         z = Z[row, i := int(Z[row].abs().argmax())]
@@ -111,7 +112,7 @@ def surprise_error(found: Sequence[Surprise], outer: Tensor, dim: int) -> Tensor
     """The ``k`` standard deviations that some surprises add to an integral.
 
     Behind an open gap, the rise may begin halfway. With several inputs, so few nodes cannot show
-    how it varies along the others, so a share of the ``outer`` nodes' part is in doubt too.
+    how it varies along the others, so a share of the integral's ``outer`` part is in doubt too.
     """
     behind = sum_of(each.is_open * each.sizes * tail_mass(each.gap.mean().abs()) for each in found)
     surprised = torch.stack([each.sizes for each in found]).any(0) & (dim > 1)
