@@ -42,15 +42,31 @@ _EQUAL = (
 
 
 class Caution(NamedTuple):
-    """A message, and whether the interval must be infinite."""
+    """A message, whether the interval must be infinite, and whether the integral may be."""
 
     message: str
     unknown: bool = False
+    divergent: bool = False
 
 
-def cautions(fit: TableFit, quadratures: Sequence[Quadrature]) -> tuple[tuple[str, ...], Tensor]:
-    """A result's flags, and ``m`` flags for the outputs of which the values tell too little."""
+class Verdict(NamedTuple):
+    """What is amiss with a fit of ``m`` outputs.
+
+    Attributes:
+        flags: The result's messages.
+        unknown: ``m`` flags for the outputs of which the values tell too little.
+        moments: For each output, the most of its first two moments that the fit lets be finite.
+    """
+
+    flags: tuple[str, ...]
+    unknown: Tensor
+    moments: list[int]
+
+
+def cautions(fit: TableFit, quadratures: Sequence[Quadrature]) -> Verdict:
+    """The verdict on a fit and its groups' integrals."""
     m = fit.Y.shape[-1]
+    moments = [2] * m
     found: dict[Caution, list[int]] = defaultdict(list)
     for caution in _of_table(fit):
         found[caution] = list(range(m))
@@ -58,14 +74,17 @@ def cautions(fit: TableFit, quadratures: Sequence[Quadrature]) -> tuple[tuple[st
         found[Caution(_EQUAL, True)].append(output)
     for (outputs, *_), quadrature in zip(fit.groups, quadratures):
         for column, output in enumerate(outputs.tolist() if not fit.exhausted else ()):
+            if column in quadrature.poles:
+                moments[output] = max(quadrature.poles[column].moments, 1)
             for caution in _of_output(fit, quadrature, column):
                 found[caution].append(output)
+                moments[output] *= not caution.divergent
     unknown, flags = fit.Y.new_zeros(m, dtype=torch.bool), []
     for caution, outputs_ in found.items():
         unknown[outputs_] |= caution.unknown
         listed = ", ".join(map(str, outputs_[:_LISTED])) + ", ..." * (len(outputs_) > _LISTED)
         flags.append(f"Output {listed}: " * (len(outputs_) < m) + caution.message)
-    return tuple(flags), unknown
+    return Verdict(tuple(flags), unknown, moments)
 
 
 def _of_table(fit: TableFit) -> Iterator[Caution]:
@@ -93,19 +112,23 @@ def _of_output(fit: TableFit, quadrature: Quadrature, column: int) -> Iterator[C
         yield Caution(
             f"The integral looks divergent: towards {end}, the values grow faster than the mass "
             "falls. If it does exist, more nodes further out will show that.",
-            True,
+            unknown=True,
+            divergent=True,
         )
         return
     row = None if fit.noisy else unresolved_peak(measure, fit.X, y)
     # Far out in a tail, a large value is growth.
-    if row is not None and not (
-        are_outer(measure, fit.X)[row] or _is_foreseen(fitted, column, row)
-    ):
+    if row is not None and (are_outer(measure, fit.X)[row] or _is_foreseen(fitted, column, row)):
+        row = None
+    if (pole := quadrature.poles.get(column)) and not pole.moments:
+        row = pole.row
+    if row is not None:
         yield Caution(
             f"The values rise to a peak near {fit.X[row].tolist()} (row {int(rows[row])}) that the "
             "nodes do not resolve, so the integral may be of any size, or diverge. Raise the "
             "budget, or split the domain there. If that value is a mistake, remove it.",
-            True,
+            unknown=True,
+            divergent=True,
         )
         return
     if fit.coverage.gaps or fit.thinned or sum_of(quadrature.parts.values())[column] < _WIDE**2:

@@ -26,6 +26,7 @@ from pn_torch.methods.dense.families.base import Stationary
 from pn_torch.methods.dense.families.growth import Growth
 from pn_torch.methods.dense.families.local import Local
 from pn_torch.methods.dense.inner_sum import Control, product_control, sharpened
+from pn_torch.methods.dense.poles import poles
 from pn_torch.methods.dense.scouts import are_outer, surprise_error, surprises
 from pn_torch.methods.dense.tails import (
     EXTRAPOLATED,
@@ -105,6 +106,7 @@ class Quadrature:
         model_variance: The best member's own, with its fitted scale.
         visited: ``n`` masses of the nodes, if they are most of a finite measure; else zeros.
         kappa: The rough process's ratio.
+        poles: By column, for the outputs that may have one.
         method: The least exact way in which a member was integrated.
     """
 
@@ -284,6 +286,10 @@ class Quadrature:
         if best_exact is not None:
             self.parts["rounding"] = ROUNDING_FLOOR * self._prior_variance(best_exact) * best.scale
         self._variances_in_tails()
+        grain = 0.5 / _FINE if best_exact is None and self.rule.sampled else 0.0
+        self.poles, self.parts["poles"] = dict(poles(fitted, self.measure, grain)), 0 * self.unit
+        for column, pole in self.poles.items():
+            self.parts["poles"][column] = (pole.error / self.unit[column]).square()
         if self.measure.has_draws:
             self.parts["draws"] = self._draws()
 

@@ -35,6 +35,10 @@ _LINE_RULE = 1e-10
 # freedom. They shape the tails; the 95% half-width does not depend on them.
 _RESIDUAL_DOF = 3.0
 
+# Residuals have heavy tails, so this many count as one degree of freedom in the half-width. That is
+# Satterthwaite's count for a kurtosis of 9. It takes the count no lower than the second number.
+_RESIDUALS_PER_DOF, _FEWEST_DOF = 4.0, 2.0
+
 # The parts of the variance that more rows between the same outermost nodes would lower.
 _BETWEEN = ("model", "allowance", "members", "grid")
 
@@ -111,16 +115,13 @@ def integral_of(fit: TableFit) -> Result:
     own, (X, Y, *_), mass = Integrals(fit), fit.table, fit.measure.mass
     found = own.with_all_rows(fit) if fit.thinned and fit.control is None else own
     mass = mass.detach() if isinstance(mass, Tensor) else mass
-    flags, unknown = cautions(fit, found.quadratures)
+    flags, unknown, moments = cautions(fit, found.quadratures)
     variance = found.variance.masked_fill(unknown, math.inf)
     weights = Y.new_zeros(Y.shape[::-1])
     weights[:, found.rows] = mass * found.weights
     center = mass * found.mean + (weights * (Y - Y.detach()).mT).sum(-1)
 
-    # The half-width is Student's for the values' own degrees of freedom.
-    free = max(fit.dof, 1)
-    dof = free if fit.noisy else min(free, _RESIDUAL_DOF)
-    factor = (t_factor(free) / t_factor(dof)) ** 2
+    dof, factor = _student(fit)
     spread = variance * factor
     matrix = partial(_scale_matrix, spread, found.residuals)
     distribution = Distribution(center, spread, matrix, dof, unit=mass * found.unit)
@@ -146,8 +147,18 @@ def integral_of(fit: TableFit) -> Result:
         posterior=fit.posterior,
         measure=fit.measure,
         summarize=summarize,
-        moments=partial(finite_moments, fit.probability, fit.X, fit.Y, explored),
+        moments=partial(finite_moments, fit.probability, fit.X, fit.Y, explored, moments),
     )
+
+
+def _student(fit: TableFit) -> tuple[float, float]:
+    """The result's degrees of freedom, and the factor from a variance to its squared scale."""
+    free = max(fit.dof, 1)
+    if fit.noisy:
+        return free, 1.0
+    effective = min(free, max(free / _RESIDUALS_PER_DOF, _FEWEST_DOF))
+    dof = min(free, _RESIDUAL_DOF)
+    return dof, (t_factor(effective) / t_factor(dof)) ** 2
 
 
 def _kernels(fit: TableFit) -> dict[str, Any]:

@@ -92,6 +92,14 @@ def test_breaks_are_found_at_jumps_and_kinks_and_nowhere_else():
     assert not len(find_breaks(x[:, 0], smooth).lower)
 
 
+def test_a_kink_next_to_a_node_is_as_large_as_its_pieces_part():
+    x = torch.linspace(0, 1, 21).double()
+    found = find_breaks(x, (x - 0.4499).relu().unsqueeze(-1))
+    assert found.lower.tolist() == [pytest.approx(0.4)] and found.sizes > 0.049
+    lower, upper = pn.integrate_data(x, (x - 0.4499).relu(), pn.Uniform(0, 1)).interval()
+    assert lower < 0.5501**2 / 2 < upper
+
+
 def test_a_wide_gap_beside_narrow_ones_is_no_break():
     x = torch.cat([torch.linspace(0, 0.1, 12), torch.linspace(0.17, 0.27, 12)]).double()
     assert not len(find_breaks(x, (5 * x).exp().unsqueeze(-1)).lower)

@@ -65,7 +65,21 @@ def find_breaks(x: Tensor, Y: Tensor) -> Breaks:
     wider = np.clip(gaps[:, None] / np.maximum(widths, TINY**0.5), 1, _MOST_WIDER) ** (_STENCIL - 1)
     usual = np.sort(around * wider, 1)[:, _NEIGHBOURS]
     found = np.flatnonzero(misses > _CONTRAST * usual + _ROUNDING)
-    return Breaks(*map(x.new_tensor, (t[found], t[found + 1], both.max(0)[found].T)))
+    sizes = np.maximum(both.max(0), _tangent_misses(gaps, y, found))
+    return Breaks(*map(x.new_tensor, (t[found], t[found + 1], sizes[found].T)))
+
+
+def _tangent_misses(gaps: np.ndarray, y: np.ndarray, broken: np.ndarray) -> np.ndarray:
+    """For each gap, the larger miss of the lines through the whole gaps beside it.
+
+    If a kink lies next to one end, a constant misses by almost nothing, but the pieces still part.
+    """
+    with np.errstate(all="ignore"):
+        slopes = np.diff(y, axis=0) / gaps[:, None]
+        whole = np.pad(slopes, [(1, 1), (0, 0)], constant_values=np.nan)
+        whole[broken + 1] = np.nan
+        turns = np.fmax(np.abs(whole[:-2] - slopes), np.abs(whole[2:] - slopes))
+        return np.nan_to_num(turns * gaps[:, None], posinf=0)
 
 
 def _misses(t: np.ndarray, y: np.ndarray) -> np.ndarray:

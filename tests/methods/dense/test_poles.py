@@ -1,0 +1,68 @@
+"""Poles inside the domain, at a corner and along an edge, against exact integrals."""
+
+import math
+
+import pytest
+import torch
+
+import pn_torch as pn
+
+LINE, SQUARE, CUBE = (pn.Uniform([0] * dim, 1) for dim in (1, 2, 3))
+
+
+def corner_integral(power, dim):
+    """That of (x_1 + ... + x_dim)^-power over the unit cube, a finite difference."""
+    terms = ((-1) ** (dim - k) * math.comb(dim, k) * k ** (dim - power) for k in range(1, dim + 1))
+    return sum(terms) / math.prod(k - power for k in range(1, dim + 1))
+
+
+@pytest.mark.parametrize(
+    "f, measure, truth",
+    [
+        (lambda X: (X - 0.3).abs() ** -0.7, LINE, (0.3**0.3 + 0.7**0.3) / 0.3),
+        (lambda X: X.sum(-1) ** -1.5, SQUARE, corner_integral(1.5, 2)),
+        (lambda X: -(X.sum(-1) ** -2.25), CUBE, -corner_integral(2.25, 3)),
+        (lambda X: X[:, :2].sum(-1) ** -1.3 + X[:, 2], CUBE, corner_integral(1.3, 2) + 0.5),
+    ],
+    ids=["inside", "corner", "negative", "edge"],
+)
+def test_what_a_strong_pole_holds_beyond_its_nearest_node_is_in_the_interval(f, measure, truth):
+    result = pn.integrate(f, measure, progress=False)
+    lower, upper = result.interval()
+    assert lower < truth < upper < lower + abs(truth)
+
+
+def test_a_logarithmic_divergence_at_a_corner_in_three_inputs():
+    result = pn.integrate(lambda X: X.sum(-1) ** -3, CUBE, progress=False)
+    assert result.stddev.isinf()
+    # Its median exists all the same.
+    lower, upper = result.estimate(pn.quantities.Quantile(0.5)).interval()
+    assert lower < 1.5**-3 < upper < 1.2 * lower
+
+
+def test_a_pole_may_have_a_mean_but_no_variance():
+    result = pn.integrate(lambda X: (X - 0.3).abs() ** -0.7, LINE, progress=False)
+    assert result.stddev.isfinite() and result.estimate(pn.quantities.StdDev()).stddev.isinf()
+
+
+def test_a_bounded_peak_is_no_pole():
+    result = pn.integrate(
+        lambda X: 1 + 5 * (-(X - 0.4).square().sum(-1) / 0.005).exp(), SQUARE, progress=False
+    )
+    assert abs(result.mean - 1 - 0.025 * math.pi) < 2 * result.stddev < 0.02
+
+
+def test_a_steep_exponential_has_a_variance():
+    result = pn.integrate(lambda X: (8 * X.sum(-1)).exp(), SQUARE, progress=False)
+    lower, upper = result.estimate(pn.quantities.StdDev()).interval()
+    assert lower < math.sqrt((math.expm1(16) / 16) ** 2 - (math.expm1(8) / 8) ** 4) < upper
+    assert upper < 1.01 * lower
+
+
+def test_each_output_has_its_own_pole():
+    X = LINE.sample(64, seed=1, method="sobol")
+    X = torch.cat([X, 0.3 + X.new_tensor([[-1e-3], [1.2e-3]])])
+    Y = torch.cat([X.sin(), (X - 0.3).abs() ** -0.7], -1)
+    result = pn.integrate_data(X, Y, LINE)
+    lower, upper = result.interval()
+    assert result.stddev[0] < 1e-5 and lower[1] < (0.3**0.3 + 0.7**0.3) / 0.3 < upper[1]
