@@ -4,6 +4,7 @@ python benchmarks/accuracy.py genz [--peers]   the 95 problems
 python benchmarks/accuracy.py held-out         23 other integrands, at budgets from 16 to 256
 python benchmarks/accuracy.py data             the same, from random nodes, with and without noise
 python benchmarks/accuracy.py tolerance        runs that stop at rtol
+python benchmarks/accuracy.py few              random compositions, at budgets from 8 to 32
 """
 
 import argparse
@@ -13,6 +14,7 @@ from collections import defaultdict
 import numpy as np
 import torch
 from peers import Peer, PeerError
+from random_problems import composition
 
 import pn_torch as pn
 from pn_torch.test_functions import GENZ_FAMILIES, borehole, genz, held_out_suite
@@ -36,16 +38,12 @@ class Table:
     def __init__(self):
         self.rows = defaultdict(list)
 
-    def add(self, labels, problem, budget, seed, mean, lower, upper):
-        truth = problem.integral
+    def add(self, labels, problem, budget, seed, mean, lower, upper, unit=None):
+        """Errors are relative, unless a ``unit`` is given."""
+        truth, unit = problem.integral, unit or abs(problem.integral)
         nodes = (problem.measure.sample(budget, 10 * seed + i, "sobol") for i in range(10))
-        sobol = typical([abs(problem(X).mean().item() / truth - 1) for X in nodes])
-        run = (
-            abs(mean / truth - 1),
-            sobol,
-            lower <= truth <= upper,
-            (upper - lower) / 2 / abs(truth),
-        )
+        sobol = typical([abs(problem(X).mean().item() - truth) / unit for X in nodes])
+        run = abs(mean - truth) / unit, sobol, lower <= truth <= upper, (upper - lower) / 2 / unit
         for label in labels:
             self.rows[label].append(run)
 
@@ -132,9 +130,18 @@ def run_tolerance(table, seeds, _):
         print(f"rtol {rtol}: {len(met)} runs stopped, and {np.mean(met):.0%} of them met it")
 
 
+def run_few(table, seeds, _):
+    """Each seed gives 100 problems. Errors are in standard deviations of the values."""
+    for seed in (100 * own + i for own in seeds for i in range(100)):
+        problem, stddev = composition(seed)
+        for budget in (8, 12, 16, 24, 32) if stddev else ():
+            result = pn.integrate(problem, problem.measure, budget, seed=seed, progress=False)
+            table.add(["All", f"Budget {budget}"], problem, budget, seed, *numbers(result), stddev)
+
+
 if __name__ == "__main__":
     suites = {"genz": run_genz, "held-out": run_held_out, "data": run_data}
-    suites["tolerance"] = run_tolerance
+    suites |= {"tolerance": run_tolerance, "few": run_few}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=suites)
     parser.add_argument("--seeds", type=int, nargs="+", default=range(5))

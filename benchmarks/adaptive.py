@@ -2,6 +2,7 @@
 
 python benchmarks/adaptive.py gonnet [--budget 256]   beside Gauss-Legendre and SciPy's quad
 python benchmarks/adaptive.py poles | tails           poles at an end, and heavy tails
+python benchmarks/adaptive.py points | critical       poles at a point, finite or just divergent
 python benchmarks/adaptive.py rises                   a change of regime far out in a tail
 python benchmarks/adaptive.py divergent               how many get an infinite interval
 python benchmarks/adaptive.py features                jumps, kinks and peaks, beside Sobol's mean
@@ -16,6 +17,7 @@ import hard_problems
 import numpy as np
 import simulators
 from classic_rules import capped_quad, gauss_legendre
+from random_problems import point_poles
 
 import pn_torch as pn
 
@@ -24,6 +26,8 @@ SUITES = {
     "gonnet": (lambda seed: hard_problems.gonnet(), 64, 1e-9),
     "poles": (lambda seed: hard_problems.poles(seed, held_out=True), 64, 1e-12),
     "tails": (lambda seed: hard_problems.tails(seed, held_out=True), 64, 1e-12),
+    "points": (point_poles, 64, 1e-12),
+    "critical": (lambda seed: point_poles(seed, power=1.0), 64, 1e-12),
     "rises": (hard_problems.rises, 64, 1e-12),
     "divergent": (hard_problems.divergent, 64, 1e-12),
     "features": (
@@ -80,7 +84,7 @@ def integrals(suite, seeds, budget):
     columns = {key: np.array([row[key] for row in rows]) for key in rows[0]}
     error, finite = columns.pop("error"), ~columns.pop("infinite")
     print(f"{len(rows)} runs, {(~finite).sum()} with an infinite interval")
-    if suite == "divergent":
+    if suite in ("divergent", "critical"):
         return
     wide, narrow, seconds = (columns.pop(key) for key in (0.95, 0.5, "seconds"))
     print(f"Error {typical(error, floor):.1e}, half-width {typical(wide[finite], floor):.1e}")

@@ -21,7 +21,9 @@ from pn_torch.measures.scores import normal_inputs, scored
 from pn_torch.methods.dense.families.base import Stationary
 from pn_torch.methods.dense.families.growth import Growth
 from pn_torch.methods.dense.inference import TableFit
+from pn_torch.methods.dense.poles import summit
 from pn_torch.methods.dense.reach import within_reach
+from pn_torch.methods.dense.scouts import are_outer
 from pn_torch.models.base import FrozenModel
 from pn_torch.tensors import TINY, root_sum_of_squares
 
@@ -124,9 +126,9 @@ def _open_ends(fitted: Fitted, column: int) -> list[list[int]]:
 
 
 def _probes(fitted: Fitted, column: int, X: Tensor, allowed: Tensor) -> Tensor:
-    """The rows of ``X`` that reach farthest past each open end, where the power is only a guess."""
+    """The rows of ``X`` where the fit only guesses: on a summit, and farthest past open ends."""
     family: Any = fitted.best.family
-    rows = []
+    rows = summit(fitted, column, X, allowed & ~are_outer(family.chart.measure, X))
     for end, i in _open_ends(fitted, column):
         seen, Z = ((2 * end - 1) * family.chart(points)[:, i] for points in (fitted.data.X, X))
         farthest, row = Z.where(allowed, -torch.inf).max(0)

@@ -97,6 +97,22 @@ def poles(fitted: Fitted, measure: Measure, grain: float) -> Iterator[tuple[int,
             yield j, Pole(row, _UNSEEN * doubt * beyond, finite if is_sure else 2)
 
 
+def summit(fitted: Fitted, column: int, X: Tensor, allowed: Tensor) -> list[int]:
+    """The row of ``X`` at which an unresolved peak's fit is highest, if that tops every value.
+
+    Nodes around a pole look like the shoulders of a round hill, so the Bayes risk asks for none
+    between them. Beyond the nodes' range a high fit is only extrapolation.
+    """
+    y = fitted.data.Y[:, column]
+    sizes = (y - y.median()).abs()
+    if isinstance(fitted.best.family, Growth) or (sizes > sizes.max() / 2).sum() > _CROWD:
+        return []
+    lower, upper = fitted.data.X.aminmax(dim=0)
+    allowed = allowed & ((lower < X) & (X < upper)).all(-1)
+    height, row = (fitted.mean(X)[:, column] - y.median()).abs().where(allowed, 0).max(0)
+    return [int(row)] * bool(height > sizes.max())
+
+
 def _ramp(x: Tensor, start: float, end: float) -> Tensor:
     return ((x - start) / (end - start)).clamp(0, 1)
 

@@ -35,9 +35,9 @@ _LINE_RULE = 1e-10
 # freedom. They shape the tails; the 95% half-width does not depend on them.
 _RESIDUAL_DOF = 3.0
 
-# Residuals have heavy tails, so this many count as one degree of freedom in the half-width. That is
-# Satterthwaite's count for a kurtosis of 9. It takes the count no lower than the second number.
-_RESIDUALS_PER_DOF, _FEWEST_DOF = 4.0, 2.0
+# Residuals have heavy tails, so this many count as one degree of freedom in the half-width, which
+# is Satterthwaite's count for a kurtosis of 9. Noise lightens them. The count stops at the last.
+_RESIDUALS_PER_DOF, _NOISY_PER_DOF, _FEWEST_DOF = 4.0, 3.0, 2.0
 
 # The parts of the variance that more rows between the same outermost nodes would lower.
 _BETWEEN = ("model", "allowance", "members", "grid")
@@ -56,6 +56,7 @@ class Integrals:
         unit: The ``m`` units of the variances.
         variance: The ``m`` sums of all parts. It is infinite where nothing is known.
         allowance: The part that allows for a wrong model.
+        sampling: The part from draws that stand for the measure.
         model_variance: The best member's own.
         residuals: ``n x m`` standardised leave-one-out residuals.
         quadratures: Each group's integrals.
@@ -70,6 +71,7 @@ class Integrals:
             Y.new_full((m,), 0.0 if fit.exhausted else math.inf),
         )
         self.allowance, self.model_variance = Y.new_zeros(m), self.variance.clone()
+        self.sampling = Y.new_zeros(m)
         self.residuals, self.method = torch.zeros_like(Y), Method.CLOSED_FORM
         self.quadratures = [
             Quadrature(g.fitted, fit.probability, g.plain, fit.coverage.grids) for g in fit.groups
@@ -78,6 +80,7 @@ class Integrals:
             self.mean[outputs], self.weights[outputs] = own.mean, own.weights
             self.unit[outputs], self.variance[outputs] = own.unit, sum_of(own.parts.values())
             self.allowance[outputs] = own.parts["allowance"]
+            self.sampling[outputs] = own.parts.get("draws", 0.0)
             self.model_variance[outputs] = own.model_variance
             self.residuals[:, outputs] = fitted.errors.standardized.mT
             self.method = max(self.method, own.method)
@@ -121,13 +124,14 @@ def integral_of(fit: TableFit) -> Result:
     weights[:, found.rows] = mass * found.weights
     center = mass * found.mean + (weights * (Y - Y.detach()).mT).sum(-1)
 
-    dof, factor = _student(fit)
-    spread = variance * factor
+    free = max(fit.dof, 1)
+    dof = free if fit.noisy else min(free, _RESIDUAL_DOF)
+    spread = _spread(fit, variance, own.sampling, dof)
     matrix = partial(_scale_matrix, spread, found.residuals)
     distribution = Distribution(center, spread, matrix, dof, unit=mass * found.unit)
     residuals = torch.zeros_like(Y.detach())
     residuals[fit.kept] = found.residuals
-    own_spread = own.variance.masked_fill(unknown, math.inf) * factor
+    own_spread = _spread(fit, own.variance.masked_fill(unknown, math.inf), own.sampling, dof)
     own_variance = Distribution(own.mean, own_spread, None, dof, unit=own.unit).variance()
     explored = bool(fit.groups) and not any(fit.coverage.messages())
     return Result(
@@ -151,14 +155,18 @@ def integral_of(fit: TableFit) -> Result:
     )
 
 
-def _student(fit: TableFit) -> tuple[float, float]:
-    """The result's degrees of freedom, and the factor from a variance to its squared scale."""
+def _spread(fit: TableFit, variance: Tensor, sampling: Tensor, dof: float) -> Tensor:
+    """The squared scales for ``dof`` degrees of freedom that give the right 95% half-widths.
+
+    Those are Student's: for the values' own degrees in the ``sampling`` part of the variance, and
+    for fewer in the part that comes from residuals.
+    """
     free = max(fit.dof, 1)
-    if fit.noisy:
-        return free, 1.0
-    effective = min(free, max(free / _RESIDUALS_PER_DOF, _FEWEST_DOF))
-    dof = min(free, _RESIDUAL_DOF)
-    return dof, (t_factor(effective) / t_factor(dof)) ** 2
+    fewer = max(
+        free / (_NOISY_PER_DOF if fit.noisy else _RESIDUALS_PER_DOF), min(free, _FEWEST_DOF)
+    )
+    squares = (variance - sampling) * t_factor(fewer) ** 2 + sampling * t_factor(free) ** 2
+    return squares / t_factor(dof) ** 2
 
 
 def _kernels(fit: TableFit) -> dict[str, Any]:

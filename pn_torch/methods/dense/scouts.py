@@ -48,6 +48,9 @@ _STEEP = 4.0
 # Hyperparameters bend to suit a lone steep rise, so its residual may be so many times too small.
 _FLATTERED = 20.0
 
+# Far out in a heavy tail any miss exceeds the bulk's spread. One below this share is no surprise.
+_FORESEEN = 0.02
+
 # The standard deviation of what surprising tails add to an integral, as a share of it.
 _ACROSS = 0.25
 
@@ -97,7 +100,8 @@ def surprises(fitted: Fitted, measure: Measure, taken: Tensor) -> Iterator[Surpr
         own = max(growth(along[inner], x[inner]) for x in (X[:, i], along))
         steep = z.new_tensor([growth(along[inner], y) for y in Y[inner].mT]) > _STEEP * own
         misses = _FLATTERED * fitted.errors.residuals[:, row].abs()
-        if (unforeseen := steep & (misses > spread)).any():
+        least = spread.maximum(_FORESEEN * sizes[row] / slopes[row])
+        if (unforeseen := steep & (misses > least)).any():
             along = z.sign() * others[:, i]
             gap = torch.stack([z.sign() * along.where(along < z.abs() - 1e-6, 0).max(), z])
             yield Surprise(i, gap, sizes[row].minimum(misses * slopes[row]) * unforeseen)

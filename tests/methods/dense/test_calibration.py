@@ -166,3 +166,14 @@ def test_evidence_is_tempered_and_disagreement_counts(few_nodes):
         (evidence[0] - evidence[1]).item() / 2
     )
     assert few_nodes.parts["members"] > 0
+
+
+def test_eight_values_of_a_kink_at_any_angle_are_covered():
+    normal, held = pn.Gaussian([0] * 4, 1), 0
+    for seed in range(20):
+        slopes = torch.randn(4, generator=torch.Generator().manual_seed(seed)).double()
+        X = normal.sample(8, seed, "sobol")
+        result = pn.integrate_data(X, (X @ slopes / slopes.norm() + 0.5).abs(), normal)
+        lower, upper = result.interval()
+        held += lower < stats.foldnorm(0.5).mean() < upper
+    assert held >= 19

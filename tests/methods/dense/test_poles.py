@@ -6,6 +6,9 @@ import pytest
 import torch
 
 import pn_torch as pn
+from pn_torch.inference.table import Table
+from pn_torch.methods.dense import Inference, TableFit
+from pn_torch.methods.dense.adaptive import risk_nodes
 
 LINE, SQUARE, CUBE = (pn.Uniform([0] * dim, 1) for dim in (1, 2, 3))
 
@@ -66,3 +69,14 @@ def test_each_output_has_its_own_pole():
     result = pn.integrate_data(X, Y, LINE)
     lower, upper = result.interval()
     assert result.stddev[0] < 1e-5 and lower[1] < (0.3**0.3 + 0.7**0.3) / 0.3 < upper[1]
+
+
+def test_a_node_goes_inside_a_ring_of_high_values():
+    X = SQUARE.sample(40, seed=0, method="sobol")
+    angles = torch.arange(5).double() * (2 * math.pi / 5)
+    ring = 0.5 + 0.04 * torch.stack([angles.cos(), angles.sin()], -1)
+    X = torch.cat([X[(X - 0.5).norm(dim=-1) > 0.12], ring])
+    Y = 1 / (X - 0.5).norm(dim=-1, keepdim=True)
+    fit = TableFit(Inference(), Table(X, Y, None, 0.0), SQUARE)
+    nodes = risk_nodes(fit, X[:0], 2, seed=0)
+    assert (nodes[0] - 0.5).norm() < 0.04 * math.cos(math.pi / 5)
