@@ -172,6 +172,8 @@ def _greedy(
     around = links @ unit[:size] / links.sum(-1)
     noise = _DISTRUST * (around / unit).clamp(1, 1e6).square()
     noise = noise + (fitted.noise[column].sqrt() / unit).clamp_max(1e6).square()
+    if len(pending):  # where the error is only rounding, its correlations need not be consistent
+        noise[size:] -= torch.linalg.eigvalsh(correlation[size:, size:])[0].clamp_max(0)
     stakes = rule.weights * unit[:size].clamp_max(_largest_error(fitted, column))
     rows = torch.arange(len(X)).to(X).unsqueeze(-1)
     risk = qBayesRisk(

@@ -141,3 +141,9 @@ def test_a_pole_at_a_corner_is_not_taken_for_one_along_a_face():
     square = pn.Uniform([0, 0], 1)
     result = pn.integrate(lambda X: X.norm(dim=-1).reciprocal(), square, 96, progress=False)
     assert abs(result.mean - 2 * math.asinh(1)) < 2 * result.stddev < 0.05
+
+
+def test_errors_that_are_lost_in_rounding_do_not_stop_a_run():
+    # Beside huge values, the correlations of the pending nodes' errors are not consistent.
+    result = pn.integrate(torch.square, stats.t(1.8270318436328292), seed=8, progress=False)
+    assert len(result.X) == 64 and result.stddev.isinf()
