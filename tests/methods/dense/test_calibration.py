@@ -10,8 +10,10 @@ from scipy import integrate, stats
 
 import pn_torch as pn
 from pn_torch.inference.candidate import marginal_likelihood
+from pn_torch.inference.rules import inner_rule
 from pn_torch.inference.table import Table
 from pn_torch.methods.dense import Inference, TableFit
+from pn_torch.methods.dense.inner_sum import Control, sharpened
 from pn_torch.methods.dense.result import Integrals
 
 UNIT, SQUARE = pn.Uniform(0, 1), pn.Uniform([0, 0], 1)
@@ -122,10 +124,17 @@ def test_the_inner_rule_does_not_limit_a_product(measure, mean):
     assert result.weights.flatten() @ Y == pytest.approx(result.mean.item(), rel=1e-12)
 
 
-@pytest.mark.parametrize("seed", [200, 206])
-def test_a_control_whose_integral_is_lost_in_rounding_is_not_trusted(seed):
-    problem = pn.test_functions.genz("corner peak", 2, seed)
-    assert covers(pn.integrate(problem, problem.measure, seed=seed), problem.integral)
+def test_a_control_whose_integral_is_lost_in_rounding_is_not_trusted():
+    def function(X):
+        return X.sum(-1).exp().unsqueeze(0)
+
+    rule, truth = inner_rule(SQUARE, SQUARE.bounds, 1024), math.expm1(1) ** 2
+    # It follows the function exactly, so no batch shows that its integral is off.
+    control = Control(function, rule.weights.new_tensor([truth + 0.05]), 0.05)
+    found = sharpened(
+        function, function(rule.points), rule, [control], lambda: None, torch.zeros(1)
+    )
+    assert abs(found.mean - truth) < 3 * found.variance.sqrt() < 0.01
 
 
 @pytest.fixture(scope="module")

@@ -22,12 +22,11 @@ def corner_integral(power, dim):
 @pytest.mark.parametrize(
     "f, measure, truth",
     [
-        (lambda X: (X - 0.3).abs() ** -0.7, LINE, (0.3**0.3 + 0.7**0.3) / 0.3),
         (lambda X: X.sum(-1) ** -1.5, SQUARE, corner_integral(1.5, 2)),
         (lambda X: -(X.sum(-1) ** -2.25), CUBE, -corner_integral(2.25, 3)),
         (lambda X: X[:, :2].sum(-1) ** -1.3 + X[:, 2], CUBE, corner_integral(1.3, 2) + 0.5),
     ],
-    ids=["inside", "corner", "negative", "edge"],
+    ids=["corner", "negative", "edge"],
 )
 def test_what_a_strong_pole_holds_beyond_its_nearest_node_is_in_the_interval(f, measure, truth):
     result = pn.integrate(f, measure, progress=False)
@@ -43,9 +42,13 @@ def test_a_logarithmic_divergence_at_a_corner_in_three_inputs():
     assert lower < 1.5**-3 < upper < 1.2 * lower
 
 
-def test_a_pole_may_have_a_mean_but_no_variance():
-    result = pn.integrate(lambda X: (X - 0.3).abs() ** -0.7, LINE, progress=False)
-    assert result.stddev.isfinite() and result.estimate(pn.quantities.StdDev()).stddev.isinf()
+def test_a_pole_inside_a_line_has_a_mean_but_no_variance():
+    offsets = 0.25 * 0.7 ** torch.arange(20).double()
+    X = torch.cat([0.3 - offsets, 0.3 + 1.1 * offsets, torch.linspace(0.65, 0.98, 5).double()])
+    result = pn.integrate_data(X, (X - 0.3).abs() ** -0.7, LINE)
+    lower, upper = result.interval()
+    assert lower < (0.3**0.3 + 0.7**0.3) / 0.3 < upper < 1.5 * lower
+    assert result.estimate(pn.quantities.StdDev()).stddev.isinf()
 
 
 def test_a_bounded_peak_is_no_pole():
