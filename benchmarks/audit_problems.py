@@ -1,0 +1,159 @@
+"""Problems that cross every factor of the audit, each with a brute-force reference.
+
+A problem is a function of standardised inputs t, which have mean 0 and variance 1 under any
+measure. Its outputs differ by a position s in [0, 1] that moves the function's features.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import special, stats
+
+import pn_torch as pn
+
+#: The levels of each factor. A level that stands twice is drawn twice as often.
+FACTORS = {
+    "structure": ["additive", "product", "ridge", "peak", "kink", "jump", "plateau", "tail"],
+    "inputs": [1, 1, 2, 2, 3, 3, 5, 10, 20, 50],
+    "measure": ["box", "normal", "correlated", "skewed", "mixed"],
+    "outputs": [1] * 6 + [3, 3, 20, 200],
+    "noise": ["none"] * 4 + ["known", "learnt"],
+    "budget": [16, 32, 64, 64, 128],
+    "entry": ["integrate", "integrate", "study", "propagate", "data", "data"],
+    "question": ["mean"] * 3
+    + ["list", "model", "paths", "own mean", "band", "deviation", "quantile", "probability"],
+    "families": ["default"] * 5 + ["with a kernel"],
+}
+
+#: Questions that are asked of one output at a time, and so only of a few.
+BY_OUTPUT = ("own mean", "deviation", "quantile", "probability", "model", "list")
+
+# The reference: independent scrambles, and the points in each.
+_SCRAMBLES, _POINTS = 4, 2**15
+
+
+def levels(seed, count):
+    """``count`` rows of levels. Each factor is balanced, and shuffled by itself."""
+    rng = np.random.default_rng([seed, 1])
+    columns = {
+        name: [own[i % len(own)] for i in rng.permutation(count) + rng.integers(len(own))]
+        for name, own in FACTORS.items()
+    }
+    rows = [dict(zip(columns, row)) for row in zip(*columns.values())]
+    for row in rows:
+        if row["question"] in BY_OUTPUT:
+            row["outputs"] = min(row["outputs"], 3)
+        if row["noise"] == "known" and row["entry"] in ("integrate", "propagate"):
+            row["entry"] = "study"  # only there can a variance be told
+        if row["question"] == "list":
+            row["entry"] = "data"
+    return rows
+
+
+def _inputs(rng, kind, dim):
+    """The measure, its map from independent normal scores, and its means and deviations."""
+    u = rng.uniform
+    if kind == "correlated":
+        root = np.eye(dim) + 0.6 * rng.normal(size=(dim, dim)) / dim**0.5
+        mean, covariance = rng.normal(size=dim), root @ root.T
+        measure = pn.Gaussian(mean, covariance)
+        return measure, lambda Z: mean + Z @ root.T, mean, np.diag(covariance) ** 0.5
+    box, normal = (
+        lambda: stats.uniform(u(-1, 1), u(0.5, 3)),
+        lambda: stats.norm(u(-2, 2), u(0.3, 2)),
+    )
+    skewed = [lambda: stats.lognorm(u(0.2, 0.6)), lambda: stats.weibull_min(u(1.3, 3))]
+    kinds = {"box": [box], "normal": [normal], "skewed": skewed, "mixed": [box, normal, *skewed]}
+    laws = [rng.choice(kinds[kind])() for _ in range(dim)]
+
+    def from_scores(Z):
+        masses = special.ndtr(-np.abs(Z))
+        return np.stack(
+            [np.where(z < 0, law.ppf(p), law.isf(p)) for law, z, p in zip(laws, Z.T, masses.T)], -1
+        )
+
+    measure = pn.Product(*laws) if dim > 1 else pn.as_measure(laws[0])
+    return measure, from_scores, *np.transpose([(law.mean(), law.std()) for law in laws])
+
+
+def _formula(rng, structure, dim, s):
+    """Maps ``n x d`` standardised inputs to ``n x m`` values, for ``m`` positions ``s``."""
+    u = rng.uniform
+
+    def direction():
+        slopes = rng.normal(size=dim) * rng.permutation(np.arange(1.0, dim + 1)) ** -u(0.3, 1.5)
+        return slopes / np.linalg.norm(slopes)
+
+    a, b, phases, rates = direction(), direction(), u(0, 6, dim), u(0.5, 1.8, dim)
+    shift, c, width = u(-0.7, 0.7) + 0.5 * s, u(0.5, 1.5), u(0.4, 1.2)
+    link = rng.choice([np.tanh, np.sin, lambda t: np.logaddexp(0, 2 * t)])
+
+    def along(T):
+        return (T @ a)[:, None] - shift
+
+    def smooth(T):
+        return 0.3 * np.cos(T @ b)[:, None]
+
+    def additive(T):
+        return (np.sin(rates * T + phases) @ a)[:, None] + (s - 0.3) * (T * T @ b**2)[:, None]
+
+    def product(T):
+        return (1 + 0.7 * a * np.sin(rates * T + phases)).prod(-1)[:, None] ** (1 + s)
+
+    def peak(T):
+        squares = ((T - 0.5 * np.sin(phases)) ** 2 @ a**2)[:, None]
+        return 1 / (1 + squares * (1 + s) / width**2) ** (1 + c)
+
+    def tail(T):
+        t = along(T)
+        return np.logaddexp(0, 2 * t - 2) ** (1 + c) + smooth(T)
+
+    return {
+        "additive": additive,
+        "product": product,
+        "ridge": lambda T: link(c * along(T)),
+        "peak": peak,
+        "kink": lambda T: np.abs(along(T)) + smooth(T),
+        "jump": lambda T: (along(T) > 0) + smooth(T),
+        "plateau": lambda T: np.clip(along(T), 0, 2 * width),
+        "tail": tail,
+    }[structure]
+
+
+@dataclass
+class Problem:
+    """A function with its measure, and the values on which the references rest.
+
+    Attributes:
+        values: ``scrambles x N x m``.
+        weights: ``scrambles x N``, each row of which sums to 1.
+    """
+
+    f: object
+    measure: pn.Measure
+    values: np.ndarray
+    weights: np.ndarray
+
+    def reference(self, of):
+        """The ``m`` values of ``of(values, weights)``, and their standard errors."""
+        found = np.array([*map(of, self.values, self.weights)])
+        return found.mean(0), found.std(0, ddof=1) / len(found) ** 0.5
+
+
+def problem(row, seed):
+    """The problem with these levels. ``seed`` is a list of whole numbers."""
+    rng, dim, m = np.random.default_rng(seed), row["inputs"], row["outputs"]
+    measure, from_scores, mean, stddev = _inputs(rng, row["measure"], dim)
+    formula = _formula(rng, row["structure"], dim, np.linspace(0, 1, m))
+    # The scores are drawn wider and weighted back, which keeps a growing tail from slowing the sum.
+    wider = 1 + 0.6 / dim
+    engines = (stats.qmc.Sobol(dim, seed=rng) for _ in range(_SCRAMBLES))
+    scores = [wider * special.ndtri(e.random(_POINTS).clip(1e-12, 1 - 1e-12)) for e in engines]
+    weights = [special.softmax((Z * Z).sum(-1) * (wider**-2 - 1) / 2) for Z in scores]
+    values = [formula((from_scores(Z) - mean) / stddev) for Z in scores]
+
+    def f(X):
+        return torch.as_tensor(formula((X.numpy() - mean) / stddev))
+
+    return Problem(f, measure, np.array(values), np.array(weights))
