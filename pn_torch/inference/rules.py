@@ -29,6 +29,14 @@ _PILOT, _PASSES = 512, 2
 # The order of the Gauss rule on each panel of a line, at most.
 _ORDER = 8
 
+# A finite measure with more inputs than this is a pool.
+_FEW_FEATURES = 6
+
+
+def is_pool(measure: Measure) -> bool:
+    """Whether this is a table with many features, whose nodes are a balanced subset of its rows."""
+    return isinstance(measure, Empirical) and measure.dim > _FEW_FEATURES
+
 
 class Rule(NamedTuple):
     """``N x d`` points with ``N`` weights that sum to 1.

@@ -8,10 +8,10 @@ from gpytorch.kernels import PeriodicKernel, RBFKernel
 from torch.testing import assert_close
 
 import pn_torch as pn
+from pn_torch.discrepancy.residuals import LocalAllowance
 from pn_torch.gp.conditioned import Conditioned, Observation
 from pn_torch.gp.prior import Prior
 from pn_torch.gp.solvers.likelihood import Misfit, column_space
-from pn_torch.inference.allowance import LocalAllowance
 from pn_torch.inference.candidate import Hypothesis, marginal_likelihood
 from pn_torch.inference.data import Data
 from pn_torch.inference.family import Family

@@ -12,17 +12,17 @@ from torch import Tensor
 from pn_torch.design.acquisition import qBayesRisk
 from pn_torch.design.acquisition.greedy import rank_one_greedy
 from pn_torch.design.acquisition.space import nearest
+from pn_torch.discrepancy.reach import within_reach
+from pn_torch.families.base import Stationary
+from pn_torch.families.growth import Growth
 from pn_torch.gp.prior import Prior
 from pn_torch.gp.repeats import is_new
 from pn_torch.inference.posterior import Fitted
 from pn_torch.inference.rules import Rule, inner_rule
 from pn_torch.measures import Empirical
 from pn_torch.measures.scores import normal_inputs, scored
-from pn_torch.methods.dense.families.base import Stationary
-from pn_torch.methods.dense.families.growth import Growth
 from pn_torch.methods.dense.inference import TableFit
 from pn_torch.methods.dense.poles import summit
-from pn_torch.methods.dense.reach import within_reach
 from pn_torch.methods.dense.scouts import are_outer
 from pn_torch.models.base import FrozenModel
 from pn_torch.tensors import TINY, root_sum_of_squares

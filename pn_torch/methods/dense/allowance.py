@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from pn_torch.discrepancy.residuals import LocalAllowance
+from pn_torch.families.growth import Growth
+from pn_torch.families.pieces import InPieces
 from pn_torch.functionals import Evaluation
 from pn_torch.gp.conditioned import ConditionedMarginal
-from pn_torch.inference.allowance import LocalAllowance
 from pn_torch.inference.posterior import Error, Fitted
-from pn_torch.methods.dense.families.growth import Growth
-from pn_torch.methods.dense.families.pieces import InPieces
 from pn_torch.methods.dense.tails import EXTRAPOLATED
 
 

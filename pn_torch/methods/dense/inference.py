@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pn_torch.discrepancy.unexplored import Coverage, Unexplored
+from pn_torch.families import Charts, families
+from pn_torch.families.base import Setting
 from pn_torch.functionals import Evaluation
 from pn_torch.gp.repeats import first_equal, is_new
 from pn_torch.gp.solvers.cholesky import MAX_DENSE
@@ -30,7 +33,6 @@ from pn_torch.measures import Empirical, Measure
 from pn_torch.measures.scores import factors_of
 from pn_torch.methods.dense.allowance import WithUnseen
 from pn_torch.methods.dense.choice import checked
-from pn_torch.methods.dense.coverage import Coverage, Unexplored
 from pn_torch.methods.dense.data import (
     distinct_rows,
     groups,
@@ -39,8 +41,6 @@ from pn_torch.methods.dense.data import (
     subset,
     varying,
 )
-from pn_torch.methods.dense.families import Charts, families
-from pn_torch.methods.dense.families.base import Setting
 from pn_torch.tensors import TINY, as_count, map_tensors
 
 CALIBRATIONS = ("average", "marginal_likelihood", "cross_validation", "full_bayes")

@@ -12,6 +12,9 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from pn_torch.embeddings import Method, make_exact
+from pn_torch.families.base import Stationary
+from pn_torch.families.growth import Growth
+from pn_torch.families.local import Local
 from pn_torch.functionals import Functional, Integral
 from pn_torch.gp.conditioned import ConditionedMarginal
 from pn_torch.gp.process import ROUNDING_FLOOR
@@ -22,9 +25,6 @@ from pn_torch.inference.rules import Rule, inner_rule
 from pn_torch.measures import BATCHES, Empirical, Measure, Mixture, Product, batch_error
 from pn_torch.methods.dense.allowance import WithUnseen
 from pn_torch.methods.dense.data import subset
-from pn_torch.methods.dense.families.base import Stationary
-from pn_torch.methods.dense.families.growth import Growth
-from pn_torch.methods.dense.families.local import Local
 from pn_torch.methods.dense.inner_sum import Control, product_control, sharpened
 from pn_torch.methods.dense.poles import poles
 from pn_torch.methods.dense.scouts import are_outer, surprise_error, surprises

@@ -12,13 +12,14 @@ from torch import Tensor
 from pn_torch.design.acquisition import optimal_design, qBayesRisk
 from pn_torch.design.acquisition.space import candidates, nearest
 from pn_torch.embeddings import Method
+from pn_torch.families.base import typical_lengthscale
 from pn_torch.gp.repeats import is_new
+from pn_torch.inference.rules import is_pool
 from pn_torch.kernels import SphereSobolevKernel
 from pn_torch.measures import Empirical, Gaussian, Measure, Uniform, UniformSphere
 from pn_torch.measures.scores import map_parts
-from pn_torch.methods.dense.families.base import typical_lengthscale
 from pn_torch.methods.dense.integral import affordable
-from pn_torch.methods.dense.pool import balanced_subset, is_pool
+from pn_torch.methods.dense.pool import balanced_subset
 from pn_torch.models import FunctionalGP
 from pn_torch.models.hyperparameters import stationary_kernel
 from pn_torch.tensors import map_tensors

@@ -13,11 +13,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pn_torch.families.growth import Growth
 from pn_torch.inference.posterior import Fitted
 from pn_torch.inference.rules import Rule
 from pn_torch.measures import Measure, Uniform
 from pn_torch.measures.scores import normal_inputs, scored, tail_mass
-from pn_torch.methods.dense.families.growth import Growth
 from pn_torch.methods.dense.scouts import are_outer
 from pn_torch.tensors import EPS, TINY
 

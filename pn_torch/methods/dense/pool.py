@@ -13,18 +13,10 @@ import torch
 from torch import Tensor
 
 from pn_torch.gp.repeats import is_new
-from pn_torch.measures import Empirical, Measure
-
-# A finite measure with more inputs than this is a pool.
-_FEW_FEATURES = 6
+from pn_torch.measures import Empirical
 
 # The most points that are drawn before halving, and the most passes over the pairs of one halving.
 _DRAWN, _PASSES = 2048, 4
-
-
-def is_pool(measure: Measure) -> bool:
-    """Whether the nodes are a balanced subset of the measure's points."""
-    return isinstance(measure, Empirical) and measure.dim > _FEW_FEATURES
 
 
 def balanced_subset(pool: Empirical, taken: Tensor, count: int, seed: int) -> Tensor:

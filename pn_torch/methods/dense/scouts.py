@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from pn_torch.design.acquisition.space import nearest
+from pn_torch.discrepancy.reach import growth
 from pn_torch.gp.repeats import is_new
 from pn_torch.inference.posterior import Fitted
 from pn_torch.measures import Measure
 from pn_torch.measures.scores import normal_inputs, tail_mass
 from pn_torch.methods.dense.inference import TableFit
-from pn_torch.methods.dense.reach import growth
 from pn_torch.tensors import TINY, sum_of
 
 # A scout's normal score. A node within the second number of it does as well.

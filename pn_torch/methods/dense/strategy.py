@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from pn_torch.design.acquisition import optimal_design, qBayesRisk, qBPN
+from pn_torch.families import LOCAL_DIM
 from pn_torch.gp.repeats import first_close
 from pn_torch.gp.solvers.cholesky import check_size
 from pn_torch.inference.result import Result
+from pn_torch.inference.rules import is_pool
 from pn_torch.inference.strategy import History, Nodes, Strategy
 from pn_torch.inference.table import Table
 from pn_torch.measures import Empirical, Measure
 from pn_torch.methods.dense.adaptive import candidates, risk_nodes, stretch_if_even
-from pn_torch.methods.dense.families import LOCAL_DIM
 from pn_torch.methods.dense.inference import Inference, TableFit, check_inputs
 from pn_torch.methods.dense.nodes import default_nodes
-from pn_torch.methods.dense.pool import is_pool
 from pn_torch.methods.dense.result import integral_of
 from pn_torch.methods.dense.scouts import are_outer, is_surprised, scouts
 from pn_torch.tensors import TINY, map_tensors

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from pn_torch.discrepancy.reach import growth
 from pn_torch.measures import Continuous, Empirical, Measure
 from pn_torch.measures.scores import factors_of, normal_inputs, tail_mass
-from pn_torch.methods.dense.reach import growth
 
 # The mass that lies beyond the last panel of the 1-D rule.
 _CUT = 1.5e-15

@@ -11,6 +11,7 @@ from gpytorch.means import ZeroMean
 from torch import Tensor
 
 from pn_torch.autograd import any_grad_mode
+from pn_torch.families.base import Chart, Setting, Stationary
 from pn_torch.functionals import Evaluation
 from pn_torch.gp.prior import Prior
 from pn_torch.gp.repeats import is_new
@@ -19,7 +20,6 @@ from pn_torch.inference.data import Data
 from pn_torch.inference.fit import Effort, fit
 from pn_torch.inference.warps import Warp
 from pn_torch.measures import Empirical
-from pn_torch.methods.dense.families.base import Chart, Setting, Stationary
 from pn_torch.methods.evidence.tuning import TUNING
 from pn_torch.methods.evidence.warped import WarpedGP, as_scalar_data
 from pn_torch.models.functional_gp import FunctionalGP

@@ -152,7 +152,7 @@ def test_fitted_hyperparameters_widen_the_errors(few_nodes):
 
 
 def test_a_lucky_residual_proves_nothing(monkeypatch):
-    monkeypatch.setattr("pn_torch.inference.allowance._MUCH_USED", math.inf)  # no other floor
+    monkeypatch.setattr("pn_torch.discrepancy.residuals._MUCH_USED", math.inf)  # no other floor
     X = SQUARE.sample(48, seed=0, method="sobol")
     fitted = quadrature(X, (X - 0.4).norm(dim=-1) - 0.3, SQUARE).fitted
     scales, squares = fitted.errors.scales / fitted.best.scale, fitted.errors.standardized.square()

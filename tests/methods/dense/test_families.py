@@ -8,16 +8,16 @@ from torch.testing import assert_close
 
 import pn_torch as pn
 from pn_torch.embeddings import covariance
+from pn_torch.families import Charts
+from pn_torch.families.additive import Additive
+from pn_torch.families.base import Chart, Setting, Stationary
+from pn_torch.families.breaks import find_breaks
+from pn_torch.families.growth import Growth
+from pn_torch.families.local import Local
+from pn_torch.families.nugget import Nugget
+from pn_torch.families.sides import Jump
 from pn_torch.inference.candidate import Hypothesis, marginal_likelihood
 from pn_torch.inference.data import Data
-from pn_torch.methods.dense.families import Charts
-from pn_torch.methods.dense.families.additive import Additive
-from pn_torch.methods.dense.families.base import Chart, Setting, Stationary
-from pn_torch.methods.dense.families.breaks import find_breaks
-from pn_torch.methods.dense.families.growth import Growth
-from pn_torch.methods.dense.families.local import Local
-from pn_torch.methods.dense.families.nugget import Nugget
-from pn_torch.methods.dense.families.sides import Jump
 
 MEASURE = pn.Product(stats.gamma(3), pn.Uniform(0, 2))
 NODES, CHARTS = MEASURE.sample(6, seed=0), Charts(MEASURE)

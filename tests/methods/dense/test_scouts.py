@@ -7,11 +7,11 @@ import torch
 from scipy import stats
 
 import pn_torch as pn
+from pn_torch.families.base import Chart, Setting, Stationary
 from pn_torch.inference.data import Data
 from pn_torch.inference.fit import fit
 from pn_torch.inference.table import Table
 from pn_torch.methods.dense import Inference, TableFit
-from pn_torch.methods.dense.families.base import Chart, Setting, Stationary
 from pn_torch.methods.dense.result import Integrals
 
 NORMAL = pn.Gaussian([0, 0, 0], 1)

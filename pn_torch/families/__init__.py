@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pn_torch.families.additive import Additive
+from pn_torch.families.base import Chart, Setting, Stationary
+from pn_torch.families.breaks import Broken, find_breaks
+from pn_torch.families.growth import Growth, largest_powers
+from pn_torch.families.local import Local
+from pn_torch.families.nugget import Nugget
+from pn_torch.families.sides import Jump, TwoSided
+from pn_torch.families.sphere import Sphere, SphereNugget
+from pn_torch.inference.rules import is_pool
 from pn_torch.inference.warps import Warp
 from pn_torch.measures import Gaussian, Measure, Uniform, UniformSphere
 from pn_torch.measures.scores import factors_of, scored
-from pn_torch.methods.dense.families.additive import Additive
-from pn_torch.methods.dense.families.base import Chart, Setting, Stationary
-from pn_torch.methods.dense.families.breaks import Broken, find_breaks
-from pn_torch.methods.dense.families.growth import Growth, largest_powers
-from pn_torch.methods.dense.families.local import Local
-from pn_torch.methods.dense.families.nugget import Nugget
-from pn_torch.methods.dense.families.sides import Jump, TwoSided
-from pn_torch.methods.dense.families.sphere import Sphere, SphereNugget
-from pn_torch.methods.dense.pool import is_pool
 
 _SMOOTHNESS = (0.5, 1.5, 2.5, 3.5, math.inf)
 

@@ -8,9 +8,9 @@ from typing import Any
 from gpytorch.kernels import Kernel, MaternKernel
 from torch import Tensor
 
+from pn_torch.families.base import Stationary
+from pn_torch.families.nugget import Nugget
 from pn_torch.kernels import SphereRBFKernel, SphereSobolevKernel
-from pn_torch.methods.dense.families.base import Stationary
-from pn_torch.methods.dense.families.nugget import Nugget
 
 
 class Sphere(Stationary):

@@ -15,9 +15,9 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from pn_torch.families.base import Stationary
 from pn_torch.kernels.distance import coordinates, squared_distance
 from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
-from pn_torch.methods.dense.families.base import Stationary
 from pn_torch.tensors import TINY
 
 # A larger power would let sparse nodes pass for a sign that the function is smooth there.

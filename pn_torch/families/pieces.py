@@ -16,10 +16,10 @@ from torch import Tensor
 
 from pn_torch.embeddings.pair import Pair
 from pn_torch.embeddings.registry import embed_forward, rule
+from pn_torch.families.base import Stationary
 from pn_torch.inference.posterior import Error
 from pn_torch.inference.rules import Rule
 from pn_torch.measures import NoExactRule
-from pn_torch.methods.dense.families.base import Stationary
 
 # The prior standard deviation of the log of the rate at which the pieces' correlation decays.
 _DECAY_WIDTH = 3.0

@@ -18,10 +18,10 @@ from torch import Tensor
 from pn_torch.embeddings.pair import Pair
 from pn_torch.embeddings.registry import rule
 from pn_torch.embeddings.separable import Factor, factors_of, multiply
+from pn_torch.families.base import Stationary, shared_and_own
+from pn_torch.families.gram import ProductForm
 from pn_torch.inference.family import Family
 from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
-from pn_torch.methods.dense.families.base import Stationary, shared_and_own
-from pn_torch.methods.dense.families.gram import ProductForm
 from pn_torch.tensors import product_of
 
 # The weights' logits: their prior median, and the standard deviations of a shared and an own part.

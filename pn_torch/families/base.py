@@ -14,17 +14,17 @@ from torch import Tensor
 
 from pn_torch.embeddings.pair import Pair
 from pn_torch.embeddings.registry import embed_forward
+from pn_torch.families.gram import ProductForm, ProductGram
 from pn_torch.functionals import Atom, Evaluation, Functional, Integral
 from pn_torch.gp.means import PolynomialMean
 from pn_torch.gp.prior import Prior
 from pn_torch.inference.family import Family
 from pn_torch.inference.gram import Gram, with_noise
+from pn_torch.inference.rules import is_pool
 from pn_torch.inference.warps import Logarithm, Warp
 from pn_torch.kernels import ProductMaternKernel, StandardizedKernel
 from pn_torch.measures import Measure
 from pn_torch.measures.scores import normal_inputs
-from pn_torch.methods.dense.families.gram import ProductForm, ProductGram
-from pn_torch.methods.dense.pool import is_pool
 from pn_torch.models.hyperparameters import log_normal, log_scale
 
 # Prior standard deviations of the log lengthscales: one factor that they share, and each its own.

@@ -17,13 +17,13 @@ from gpytorch.means import ZeroMean
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
+from pn_torch.families.pieces import InPieces
 from pn_torch.functionals import Evaluation
 from pn_torch.gp.conditioned import Conditioned, Observation
 from pn_torch.gp.prior import Prior
 from pn_torch.inference.posterior import Error
 from pn_torch.inference.rules import Rule
 from pn_torch.kernels import BrownianKernel
-from pn_torch.methods.dense.families.pieces import InPieces
 from pn_torch.tensors import TINY
 
 # The most nodes through which a polynomial continues each side across a gap.

@@ -17,6 +17,8 @@ from gpytorch.kernels import Kernel
 from gpytorch.means import ZeroMean
 from torch import Tensor
 
+from pn_torch.families.base import Chart
+from pn_torch.families.pieces import InPieces
 from pn_torch.functionals import Evaluation, Integral
 from pn_torch.gp.classifier import propagate
 from pn_torch.gp.conditioned import Conditioned, Observation
@@ -27,8 +29,6 @@ from pn_torch.inference.rules import Rule
 from pn_torch.kernels.distance import distance, squared_distance
 from pn_torch.measures import Empirical
 from pn_torch.measures.scores import tail_mass
-from pn_torch.methods.dense.families.base import Chart
-from pn_torch.methods.dense.families.pieces import InPieces
 from pn_torch.tensors import TINY
 
 # Every node must be this many times nearer to its own side's trend than the trends are apart.

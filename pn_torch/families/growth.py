@@ -18,14 +18,14 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 from torch.special import log_ndtr
 
+from pn_torch.discrepancy.reach import growth
 from pn_torch.embeddings.pair import Method, Pair
 from pn_torch.embeddings.registry import embed, rule
+from pn_torch.families.base import Stationary, shared_and_own
 from pn_torch.functionals import Atom
 from pn_torch.measures import Empirical, Gaussian, Measure, NoExactRule
 from pn_torch.measures.composite import product
 from pn_torch.measures.scores import factors_of, tail_mass
-from pn_torch.methods.dense.families.base import Stationary, shared_and_own
-from pn_torch.methods.dense.reach import growth
 
 # The prior standard deviation, in one dimension, of -log(1 - power). It falls as 1 / sqrt(d).
 _WIDTH = 1.0

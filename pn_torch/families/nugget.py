@@ -10,9 +10,9 @@ from torch import Tensor
 
 from pn_torch.embeddings.pair import Pair
 from pn_torch.embeddings.registry import embed, rule
+from pn_torch.families.base import LOG_NOISE, NOISE_WIDTH, Stationary
+from pn_torch.families.gram import ProductForm
 from pn_torch.kernels.distance import coordinates
-from pn_torch.methods.dense.families.base import LOG_NOISE, NOISE_WIDTH, Stationary
-from pn_torch.methods.dense.families.gram import ProductForm
 
 
 class NuggetKernel(Kernel):
