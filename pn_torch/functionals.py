@@ -16,7 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pn_torch.measures import Measure, MeasureLike, as_measure
+from pn_torch.measures import Measure, MeasureLike, NoExactRule, as_measure
+from pn_torch.measures.labels import Names, input_names, permutation, read_table
 from pn_torch.tensors import ArrayLike, TensorTree, as_points, as_tensor, check_finite, join
 
 
@@ -29,12 +30,14 @@ class Atom(TensorTree):
         order: The order of the derivative in each of the ``d`` inputs.
         measure: A probability measure on the inputs ``dims``, if there are any.
         dims: The integrated inputs, in the order of the measure's coordinates.
+        labels: The names of the other inputs, if the points came as a table.
     """
 
     X: Tensor
     order: tuple[int, ...]
     measure: Measure | None = None
     dims: tuple[int, ...] = ()
+    labels: Names = None
 
     @property
     def dim(self) -> int:
@@ -44,6 +47,40 @@ class Atom(TensorTree):
     def is_value(self) -> bool:
         """Whether this is a plain evaluation."""
         return self.measure is None and not any(self.order)
+
+    @property
+    def names(self) -> dict[int, str]:
+        """The names that the measure and the points give to the inputs, by their place."""
+        held = (i for i in range(self.dim) if i not in self.dims)
+        named = zip(self.dims, self.measure.names or ()) if self.measure else ()
+        return dict(sorted([*zip(held, self.labels or ()), *named]))
+
+    def in_order(self, names: Sequence[str]) -> Atom:
+        """The atom on a function whose inputs are ``names``. Inputs without a name stay put."""
+        own = self.names
+        whole, places = len(own) == self.dim, list(own)
+        if not whole and len(names) != self.dim:
+            return self  # it is refused for its dimension
+        subject = "The measure" if self.labels is None else "The table of points"
+        wanted = names if whole else [names[i] for i in places]
+        for i, name in own.items():
+            if not whole and name not in wanted:
+                raise ValueError(f"{subject} has {name!r} as input {i}, but the order is {names}.")
+        moved = dict(zip(places, permutation(list(own.values()), wanted, subject, "input")))
+        columns = [places[moved[i]] if i in moved else i for i in range(self.dim)]
+        if columns == list(range(self.dim)):
+            return self
+        if any(self.order):
+            raise ValueError(
+                f"The points have the columns {list(own.values())} and the function the inputs "
+                f"{list(names)}, so which one a derivative's index means is not clear. Put the "
+                "columns in the function's order."
+            )
+        try:
+            return self.select(columns)
+        except NoExactRule:  # the measure cannot list its inputs in another order
+            dims = tuple(columns.index(i) for i in self.dims)
+            return Atom(self.X[..., columns], self.order, self.measure, dims)
 
     def select(self, columns: Sequence[int]) -> Atom:
         """The atom as a function of the inputs ``columns`` sees it."""
@@ -158,6 +195,27 @@ class Functional(TensorTree):
         shapes = (block_shape(block, num_outputs) for block in self.blocks)
         return sum(shape[-2] * shape[-1] for shape in shapes)
 
+    @property
+    def names(self) -> Names:
+        """The first names that a measure gives to all the inputs, or else a table of points."""
+        atoms = sorted((term.atom for term in self.terms()), key=lambda a: a.labels is not None)
+        return next((tuple(a.names.values()) for a in atoms if len(a.names) == self.dim), None)
+
+    def in_order(self, names: Names) -> Functional:
+        """The functional on a function whose inputs are ``names``, or an error that names a misfit.
+
+        If the function has no names, the parts that share the functional's own take their order.
+        """
+        if (order := names or self.names) is None:
+            return self
+
+        def ordered(term: Term) -> Term:
+            own = set(term.atom.names.values())
+            matched = own if names else own & set(order)
+            return replace(term, atom=term.atom.in_order(order)) if matched else term
+
+        return self.map(ordered)
+
     def terms(self) -> Iterator[Term]:
         """Every term of every block."""
         return (term for block in self.blocks for term in block)
@@ -252,7 +310,7 @@ def _merge(first: Block, second: Block) -> Block | None:
         for t in terms
     ):
         return None
-    if len({None if t.output is None else t.output.shape[-1] for t in terms}) > 1:
+    if len({(None if t.output is None else t.output.shape[-1], t.atom.labels) for t in terms}) > 1:
         return None
     outputs = [t.output.expand(t.shape(1)) for t in terms if t.output is not None]
     atom = replace(terms[0].atom, X=join([t.atom.X for t in terms], dim=-2))
@@ -278,14 +336,15 @@ class Evaluation(Functional):
     """The values f(x) at the rows of ``X``.
 
     Args:
-        X: ``[batch] x n x d`` points.
+        X: ``[batch] x n x d`` points. A table's columns are matched to a model's names.
         output: ``None`` for every output, one index, one index per point, or a ``1 x k`` or
             ``[batch] x n x k`` array for ``k`` outputs at each point.
     """
 
     def __init__(self, X: ArrayLike, output: ArrayLike = None) -> None:
-        X = as_points(X)
-        super().__init__([(Term(Atom(X, (0,) * X.shape[-1]), as_outputs(output, X)),)])
+        X, labels = as_points(read_table(X, "X")), input_names(X)
+        atom = Atom(X, (0,) * X.shape[-1], labels=labels)
+        super().__init__([(Term(atom, as_outputs(output, X)),)])
 
 
 class Integral(Functional):
@@ -313,7 +372,7 @@ class Integral(Functional):
         if at is not None and dims is None:
             raise ValueError("With `at`, give `dims`: the inputs that the measure covers.")
         empty = torch.zeros(1, 0, dtype=torch.float64, device=measure.device)
-        held = empty if at is None else as_points(at, "at")
+        held = empty if at is None else as_points(read_table(at, "at"), "at")
         dim = measure.dim + held.shape[-1]
         dims = tuple(range(dim) if dims is None else (int(i) + dim * (int(i) < 0) for i in dims))
         if len(dims) != measure.dim or len(set(dims) & set(range(dim))) != len(dims):
@@ -324,7 +383,7 @@ class Integral(Functional):
         X = held.new_zeros(*held.shape[:-1], dim)
         X[..., [i for i in range(dim) if i not in dims]] = held
         measure = measure if measure.device == X.device else measure.to(X.device)
-        atom = Atom(X, (0,) * dim, measure.normalized(), dims)
+        atom = Atom(X, (0,) * dim, measure.normalized(), dims, input_names(at))
         super().__init__([(Term(atom, as_outputs(output, X), measure.mass),)])
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from pn_torch.autograd import any_grad_mode
 from pn_torch.inference.result import Result
-from pn_torch.inference.table import Table, as_table, output_names
+from pn_torch.inference.table import Table, as_table, named_by
 from pn_torch.measures import Measure, MeasureLike, as_measure
-from pn_torch.measures.labels import positions
+from pn_torch.measures.labels import Names, output_names
 from pn_torch.methods.dense import Inference
 from pn_torch.methods.fidelities import best_fidelity, fit_fidelities, multilevel
 from pn_torch.methods.regions import from_tables
@@ -93,13 +93,12 @@ def integrate_multi_fidelity_data(
         >>> round(pn.integrate_multi_fidelity_data(levels, pn.Uniform(0, 1)).mean.item(), 2)
         0.92
     """
-    checked, measure = _checked(levels, as_measure(measure))
+    checked, measure, outputs = _checked(levels, as_measure(measure))
 
     def method(tables: list[Table], plain: Measure) -> Result:
         return best_fidelity(fit_fidelities(tables, plain, Inference(**options)), plain)
 
-    result = from_tables(method, checked, measure)
-    result = replace(result, outputs=output_names(levels[-1][1]))
+    result = replace(from_tables(method, checked, measure), outputs=outputs)
     # The lower levels enter as controls, through which no gradient passes.
     return guarded(result, measure, [level.Y for level in checked[:-1]])
 
@@ -128,28 +127,32 @@ def integrate_multilevel(
         >>> round(pn.integrate_multilevel(levels, pn.Uniform(0, 1)).mean.item(), 3)
         1.1
     """
-    checked, measure = _checked(levels, as_measure(measure))
+    checked, measure, outputs = _checked(levels, as_measure(measure))
     method = partial(multilevel, inference=Inference(**options))
     result = guarded(from_tables(method, checked, measure), measure)
-    return replace(result, outputs=output_names(levels[-1][1]))
+    return replace(result, outputs=outputs)
 
 
-def _checked(levels: Sequence[Any], measure: Measure) -> tuple[list[Table], Measure]:
-    """The levels as tensors, and the measure on their device."""
-    checked: list[Table] = []
-    for i, level in enumerate(levels):
+def _checked(levels: Sequence[Any], measure: Measure) -> tuple[list[Table], Measure, Names]:
+    """The levels as tensors, the measure on their device, and the outputs' names.
+
+    The best level that has labels gives the order of the columns.
+    """
+    if not levels:
+        raise ValueError("levels is empty; give at least one (X, Y).")
+    outputs = None
+    for i, level in reversed(list(enumerate(levels))):
         if not isinstance(level, list | tuple) or len(level) not in (2, 3):
             raise ValueError(f"Level {i} must be (X, Y) or (X, Y, Yvar).")
+        measure, outputs = named_by(measure, level[0]), outputs or output_names(level[1], level[0])
+    # A single output is often called after its level.
+    shared = outputs if outputs and len(outputs) > 1 else None
+    checked: list[Table] = []
+    for i, level in enumerate(levels):
         X, Y, Yvar = (*level, None)[:3]
-        checked.append(as_table(measure, X, Y, Yvar, f" of level {i}"))
+        checked.append(as_table(measure, X, Y, Yvar, f" of level {i}", shared))
         first, own = checked[0].Y.shape[-1], checked[i].Y.shape[-1]
         if own != first:
             raise ValueError(f"Level {i} must have n x {first} values, but has {own} columns.")
-        if own > 1 and (labels := output_names(Y)) and (names := output_names(levels[-1][1])):
-            order = positions(labels, names, f"Y of level {i}", "column")
-            _, Y, Yvar, *_ = checked[i]
-            Yvar = None if Yvar is None else Yvar.expand_as(Y)[:, order]
-            checked[i] = checked[i]._replace(Y=Y[:, order], Yvar=Yvar)
-    if not checked:
-        raise ValueError("levels is empty; give at least one (X, Y).")
-    return checked, measure.to(checked[0].X.device)
+    outputs = shared or output_names(levels[-1][1])
+    return checked, measure.to(checked[0].X.device), outputs

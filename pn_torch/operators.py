@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.functionals import Atom, Functional, Term, as_outputs
+from pn_torch.measures.labels import input_names, read_table
 from pn_torch.tensors import ArrayLike, as_count, as_points, as_tensor, check_finite
 
 __all__ = ["Directional", "Gradient", "Identity", "Laplacian", "Operator", "Partial"]
@@ -86,7 +87,7 @@ class Operator:
 
         ``output`` is as in :class:`~pn_torch.Evaluation`.
         """
-        X = as_points(X)
+        X, labels = as_points(read_table(X, "X")), input_names(X)
         outputs, expansion = as_outputs(output, X), self.expand(X.flatten(end_dim=-2))
         k = _width(expansion)
         each = 1 if outputs is None or k == 1 else outputs.shape[-1]
@@ -96,7 +97,9 @@ class Operator:
         def term(order: Order, c: Tensor) -> Term:
             c = c.expand(-1, k).repeat_interleave(each, -1)
             return Term(
-                Atom(X, order), outputs, c if len(c) == 1 else c.view(*X.shape[:-1], k * each)
+                Atom(X, order, labels=labels),
+                outputs,
+                c if len(c) == 1 else c.view(*X.shape[:-1], k * each),
             )
 
         return Functional([tuple(term(order, c) for order, c in expansion.items())])

@@ -11,13 +11,15 @@ from typing import Any
 from botorch.utils.transforms import is_ensemble
 
 from pn_torch.autograd import any_grad_mode
-from pn_torch.functionals import Functional, as_functional
+from pn_torch.functionals import Functional, Term, as_functional
 from pn_torch.inference.result import Result
-from pn_torch.inference.table import Table, as_table, named_by, output_names
-from pn_torch.measures import Measure, MeasureLike, as_measure
+from pn_torch.inference.table import Table, as_table, named_by
+from pn_torch.measures import Gaussian, Measure, MeasureLike, as_measure
+from pn_torch.measures.labels import output_names
 from pn_torch.methods.dense import Inference, TableFit, integral_of
-from pn_torch.methods.functionals import functionals_of, inputs_of
+from pn_torch.methods.functionals import functionals_of
 from pn_torch.methods.regions import from_tables
+from pn_torch.models.names import inputs_of, outputs_of
 from pn_torch.models.view import posterior_of, training_data
 from pn_torch.study import Study
 from pn_torch.study.gradients import guarded
@@ -150,9 +152,12 @@ def integrate_data(
     inference = Inference(learn_noise=learn_noise, calibration=calibration, degree=degree)
     if isinstance(measure, Functional | list | tuple):
         functional = as_functional(measure)
-        inputs = named_by(inputs_of(functional, X), X)
-        table = as_table(inputs, X, Y, Yvar)
+        # A measure that names all the inputs picks the columns, as it does by itself.
+        names = functional.map(_without_labels).names
+        inputs = named_by(Gaussian([0.0] * functional.dim, 1.0).named(names), X)
+        functional, table = functional.in_order(inputs.names), as_table(inputs, X, Y, Yvar)
         result = functionals_of(functional, table, inference, inputs.names)
+        result = replace(result, inputs=inputs.names)
         return guarded(result, inputs, tensors_in([functional, table.X, table.Y]))
     measure = named_by(as_measure(measure), X)
     table = as_table(measure, X, Y, Yvar)
@@ -162,7 +167,11 @@ def integrate_data(
         return integral_of(TableFit(inference, tables[0], plain))
 
     result = guarded(from_tables(method, [table], measure), measure)
-    return replace(result, outputs=output_names(Y))
+    return replace(result, outputs=output_names(Y, X))
+
+
+def _without_labels(term: Term) -> Term:
+    return replace(term, atom=replace(term.atom, labels=None))
 
 
 @any_grad_mode
@@ -176,7 +185,7 @@ def integrate_model(
     Args:
         model: One of this library's models, an exact BoTorch model or a GPyTorch ``ExactGP``.
         measure: A measure or a distribution, any functional, or a list of them for their joint
-            posterior.
+            posterior. If both it and the model name their inputs, they are matched by name.
 
     Example:
         >>> X = torch.linspace(0, 1, 12, dtype=torch.float64)
@@ -184,7 +193,10 @@ def integrate_model(
         >>> pn.integrate_model(pn.FunctionalGP(X, 2 * X), halves).mean.round(decimals=2).tolist()
         [0.25, 0.75]
     """
-    marginal = posterior_of(model, as_functional(measure))
+    functional = as_functional(measure)
+    marginal = posterior_of(model, functional)
     X, Y = training_data(model)
     name = "Log integral" if getattr(model, "log_values", False) else "Integral"
-    return Result.of(marginal, model, mixture=is_ensemble(model), X=X, Y=Y, name=name)
+    result = Result.of(marginal, model, mixture=is_ensemble(model), X=X, Y=Y, name=name)
+    outputs = None if isinstance(measure, Functional | list | tuple) else outputs_of(model)
+    return replace(result, inputs=inputs_of(model) or functional.names, outputs=outputs)

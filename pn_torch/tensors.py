@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Iterable
+from numbers import Number
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -29,12 +30,20 @@ def as_tensor(value: ArrayLike, name: str, dtype: torch.dtype | None = torch.flo
         if np.ma.is_masked(value):  # what lies under a mask is no value
             value = np.where(value.mask, np.nan, value.data)
         try:
-            value = torch.as_tensor(np.array(value))
+            value = torch.as_tensor(_native(np.array(value)))
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} must be a rectangular array of real numbers.") from error
     if value.is_complex():
         raise ValueError(f"{name} is complex; give its real and imaginary parts as two columns.")
     return value if dtype is None else value.to(dtype)
+
+
+def _native(array: np.ndarray) -> np.ndarray:
+    """The same numbers in a type that torch has, and in this machine's byte order."""
+    boxed = array.dtype == object and all(isinstance(item, Number) for item in array.flat)
+    if boxed or array.dtype.type is np.longdouble:
+        return array.astype(np.float64)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def check_finite(value: Tensor, name: str) -> Tensor:

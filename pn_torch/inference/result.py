@@ -18,6 +18,8 @@ from pn_torch.inference.distribution import Distribution
 from pn_torch.inference.model import ModelPosterior
 from pn_torch.inference.posterior import Posterior
 from pn_torch.measures import Measure
+from pn_torch.measures.labels import read_table
+from pn_torch.models.names import name_model
 from pn_torch.tensors import ArrayLike, as_count, as_points
 
 _PRINTED_ROWS = 8
@@ -51,6 +53,7 @@ class Result:
         measure: What the function was integrated against, if that is one measure.
         parameters: For a log evidence, the posterior of the parameters, as a measure.
         origin: The fingerprints of the functions that gave ``Y``, which ``resume=`` checks.
+        inputs: The inputs' names, where there is no one ``measure`` to hold them.
         outputs: The outputs' names, if ``Y`` was a table that has any.
         labels: What each of the numbers is, where they differ in more than their output.
         source: For a quantity, the result for the integral of the same function.
@@ -79,6 +82,11 @@ class Result:
     summarize: Callable[..., Any] | None = None
     moments: Callable[[int], int] | None = None
     parameters: Measure | None = None
+    inputs: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if self.measure is not None:  # so the model is the library's own fit, not the user's
+            name_model(self.model, self.measure.names, self.outputs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Result:
         twin = memo[id(self)] = object.__new__(type(self))
@@ -213,8 +221,8 @@ class Result:
 
     @property
     def names(self) -> tuple[str, ...] | None:
-        """The inputs' names, in the order of the columns of ``X``, if the measure has any."""
-        return None if self.measure is None else self.measure.names
+        """The inputs' names, in the order of the columns of ``X``, if they have any."""
+        return self.inputs if self.measure is None else self.measure.names
 
     def _function(self, X: ArrayLike) -> tuple[Posterior, Tensor]:
         """The posterior, and the checked points."""
@@ -222,7 +230,7 @@ class Result:
             raise ValueError(f"This result ({self.method}) has no function behind it.")
         posterior = self.posterior or ModelPosterior(self.model)
         X = (
-            as_points(X, "X", posterior.dim)
+            as_points(read_table(X, "X", self.names), "X", posterior.dim)
             if self.measure is None
             else self.measure.check_points(X)
         )

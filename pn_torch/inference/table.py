@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from pn_torch.measures import Measure, aligned
-from pn_torch.measures.labels import as_names, column_labels
+from pn_torch.measures.labels import Names, input_names
 from pn_torch.tensors import EPS, ArrayLike, as_values, as_variances, precision_of
 
 
@@ -22,10 +22,15 @@ class Table(NamedTuple):
 
 
 def as_table(
-    measure: Measure, X: ArrayLike, Y: ArrayLike, Yvar: ArrayLike = None, where: str = ""
+    measure: Measure,
+    X: ArrayLike,
+    Y: ArrayLike,
+    Yvar: ArrayLike = None,
+    where: str = "",
+    outputs: Names = None,
 ) -> Table:
     """The checked arrays, on the device of ``X``. In an error, ``where`` follows their names."""
-    X, Y, Yvar = aligned(measure.names, X, Y, Yvar, where)
+    X, Y, Yvar = aligned(measure.names, X, Y, Yvar, where, outputs)
     node_precision, X = precision_of(X), measure.check_points(X, f"X{where}")
     values = as_values(Y, X.shape[-2], f"Y{where}").to(X.device)
     Yvar = None if Yvar is None else as_variances(Yvar, values, f"Yvar{where}")
@@ -40,12 +45,6 @@ def as_table(
 
 def named_by(measure: Measure, X: ArrayLike) -> Measure:
     """``measure``, with the labels of a table's columns as its inputs' names if it has none."""
-    names = as_names(column_labels(X))
-    usable = measure.names is None and names and len(set(names)) == len(names) == measure.dim
+    names = input_names(X)
+    usable = measure.names is None and names and len(names) == measure.dim
     return measure.named(names) if usable else measure
-
-
-def output_names(Y: ArrayLike) -> tuple[str, ...] | None:
-    """The labels of a table's columns, or the name of a series, unless they repeat."""
-    names = as_names(column_labels(Y) or [getattr(Y, "name", None)])
-    return names if names and len(set(names)) == len(names) else None

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from pn_torch.measures.base import BATCHES, Measure
-from pn_torch.measures.labels import as_names, column_labels, read_table, read_values, row_labels
+from pn_torch.measures.labels import as_names, read_table, read_values
+from pn_torch.measures.tables import column_labels, row_labels, series_name
 from pn_torch.tensors import ArrayLike, as_points, as_tensor, check_finite
 
 
@@ -27,7 +28,7 @@ class Empirical(Measure):
     def __init__(
         self, points: ArrayLike, weights: ArrayLike = None, sampling_error: bool = False
     ) -> None:
-        self.names = as_names(column_labels(points) or [getattr(points, "name", None)])
+        self.names = as_names(column_labels(points) or [series_name(points)])
         weights = read_values(weights, row_labels(points), "weights", "points")
         self.points = as_points(read_table(points, "points", self.names), "points")
         count, self.dim = self.points.shape[-2:]

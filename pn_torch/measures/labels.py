@@ -1,8 +1,4 @@
-"""Tables, vectors and matrices that carry labels, read by label and never by position.
-
-Nothing here imports pandas. A table is anything with ``columns`` (pandas, Polars), with
-``column_names`` (Arrow), a structured array, a dict of columns or a list of dicts.
-"""
+"""The one reader of what carries labels: by label, and never by position."""
 
 from __future__ import annotations
 
@@ -14,56 +10,53 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pn_torch.measures.tables import (
+    Labels,
+    as_dict,
+    column_labels,
+    columns_at,
+    entry_labels,
+    is_series,
+    is_xarray,
+    point_labels,
+    row_labels,
+    series_name,
+    upright,
+)
 from pn_torch.tensors import ArrayLike, as_tensor, tensors_in
 
-Labels: TypeAlias = Sequence[Any] | None
+Names: TypeAlias = tuple[str, ...] | None
 
 
-def column_labels(table: Any) -> Labels:
-    """The labels of a table's columns, or ``None`` for what is no table."""
-    if isinstance(table, Mapping):
-        return list(table)
-    if _is_records(table):
-        return list(
-            dict.fromkeys(label for record in table for label in entry_labels(record) or ())
-        )
-    if fields := getattr(getattr(table, "dtype", None), "names", None):
-        return list(fields)
-    columns = getattr(table, "column_names" if _is_arrow(table) else "columns", None)
-    return None if columns is None else list(columns)
-
-
-def row_labels(table: Any) -> Labels:
-    """The index of a data frame or a series, or the first labels among a dict's columns."""
-    if isinstance(table, Mapping):
-        return next(filter(None, map(entry_labels, table.values())), None)
-    return table.index.tolist() if hasattr(table, "iloc") else None
-
-
-def entry_labels(vector: Any) -> Labels:
-    """The keys of a dict, or the index of a series."""
-    if isinstance(vector, Mapping):
-        return list(vector)
-    return row_labels(vector) if getattr(vector, "ndim", None) == 1 else None
-
-
-def as_names(labels: Labels) -> tuple[str, ...] | None:
+def as_names(labels: Labels) -> Names:
     """Labels as the names of inputs. Numbers, which pandas gives by default, name nothing."""
     if not labels or not all(isinstance(label, str) for label in labels):
         return None
     return tuple(map(_text, labels))
 
 
+def input_names(X: Any) -> Names:
+    """The names that a table's columns give to the inputs, unless they repeat."""
+    return None if isinstance(X, Tensor) else _distinct(as_names(column_labels(X)))
+
+
+def output_names(Y: Any, X: Any = None) -> Names:
+    """The names of the outputs whose values at ``X`` are ``Y``, unless they repeat.
+
+    They are the name of a series, or any labels of columns but 0, 1, 2, ..., such as times.
+    """
+    labels = column_labels(upright(Y, None, X))
+    if labels is None:
+        return as_names([series_name(Y)])
+    return None if _is_default(labels) else _distinct(tuple(map(_text, labels)))
+
+
+def _distinct(names: Names) -> Names:
+    return names if names and len(set(names)) == len(names) else None
+
+
 def _text(label: Any) -> str:
     return str(label).strip()  # a header that was typed as "a, b" holds " b"
-
-
-def _is_arrow(table: Any) -> bool:
-    return isinstance(getattr(table, "column_names", None), list)
-
-
-def _is_records(table: Any) -> bool:
-    return isinstance(table, list | tuple) and bool(table) and entry_labels(table[0]) is not None
 
 
 def _is_default(labels: Sequence[Any]) -> bool:
@@ -92,35 +85,49 @@ def positions(labels: Sequence[Any], wanted: Sequence[Any], name: str, kind: str
     return [places[text] for text in own]
 
 
-def read_table(table: Any, name: str, wanted: Labels = None) -> ArrayLike:
+def permutation(labels: Sequence[Any], wanted: Sequence[Any], name: str, kind: str) -> list[int]:
+    """As :func:`positions`, where no label may be left over."""
+    order = positions(labels, wanted, name, kind)
+    if others := [labels[i] for i in sorted(set(range(len(labels))) - set(order))]:
+        raise ValueError(
+            f"{name} has the {kind} {_listed(others)}, where only {_listed(wanted)} belong."
+        )
+    return order
+
+
+def read_table(table: Any, name: str, wanted: Labels = None, finite: bool = True) -> ArrayLike:
     """A table's ``wanted`` columns, or all of them, as an ``n x d`` tensor in their own precision.
 
     An array without labels comes back as it is. With ``wanted``, a series is one point if its
-    index has the inputs' names, and otherwise the column that its own name says.
+    index has the inputs' names, and otherwise the column that its own name says. With ``finite``,
+    a cell that is empty or infinite is refused with its place.
     """
     if isinstance(table, Tensor):
         return table
-    if wanted and (entries := entry_labels(table)) is not None and not isinstance(table, Mapping):
-        if len(wanted) > 1 or wanted[0] in entries:
+    table = upright(table, wanted)
+    if wanted and is_series(table):
+        entries = entry_labels(table)
+        if entries is not None and (len(wanted) > 1 or wanted[0] in entries):
             positions(entries, wanted, name, "entry")
             table = [table]
-        else:
-            table = {getattr(table, "name", None) or wanted[0]: table}
+        elif len(wanted) == 1:
+            table = {series_name(table) or wanted[0]: table}
     labels = column_labels(table)
     if labels is None or not (labels or wanted):
         return table
     if wanted is None and len(set(labels)) < len(labels):
         return table  # only their positions tell such columns apart
+    places = positions(labels, wanted, name, "column") if wanted else range(len(labels))
+    if is_xarray(table) and table.ndim > 2:  # a batch
+        return as_tensor(table, name, dtype=None)[..., list(places)]
     rows, columns = None, []
-    for i in positions(labels, wanted, name, "column") if wanted else range(len(labels)):
-        label = labels[i]
-        cells = [record.get(label) for record in table] if _is_records(table) else table[label]
-        where, own = f"Column {label!r} of {name}", None
+    for i, cells in zip(places, columns_at(table, labels, places)):
+        where, own, source = f"Column {labels[i]!r} of {name}", None, table
         if isinstance(table, Mapping):  # whose columns may each have their own order
-            own = entry_labels(cells)
+            own, source = entry_labels(cells), cells
             cells = list(cells.values()) if isinstance(cells, Mapping) else cells
-        rows = rows or own
-        columns.append(in_order(_numbers(cells, where), own, rows, where, "the columns before it"))
+        rows, column = rows or own, _numbers(cells, where, source, finite)
+        columns.append(in_order(column, own, rows, where, "the columns before it"))
         if len(columns[-1]) != len(columns[0]):
             raise ValueError(
                 f"{where} has {len(columns[-1])} rows, but those before it have {len(columns[0])}."
@@ -131,25 +138,25 @@ def read_table(table: Any, name: str, wanted: Labels = None) -> ArrayLike:
     )
 
 
-def _numbers(cells: Any, where: str) -> Tensor:
-    """One column, or an error that names its first cell that is no finite number."""
+def _numbers(cells: Any, where: str, source: Any, finite: bool) -> Tensor:
+    """One column of ``source``, or an error that names its first cell that is no number."""
     numbers = cells
     tensors = isinstance(cells, Tensor) or (isinstance(cells, list) and tensors_in(cells[:1]))
     if not tensors and np.asarray(cells).dtype.kind not in "biufc":
-        numbers = [_number(c, where, i, cells) for i, c in enumerate(np.atleast_1d(cells))]
+        numbers = [_number(c, where, i, source) for i, c in enumerate(np.atleast_1d(cells))]
     column = torch.atleast_1d(as_tensor(numbers, where, dtype=None))
     if column.shape[1:].numel() != 1:
         raise ValueError(
             f"{where} must have one number a row, but has shape {tuple(column.shape)}."
         )
     column = column.flatten()
-    for i in (~column.isfinite()).nonzero().flatten().tolist():
+    for i in (~column.isfinite()).nonzero().flatten().tolist() if finite else ():
         cause = "is empty (NaN)" if column[i].isnan() else f"has {column[i].item()}"
-        raise ValueError(f"{where} must be finite, but {cause} in {_row(i, cells)}.")
+        raise ValueError(f"{where} must be finite, but {cause} in {_row(i, source)}.")
     return column
 
 
-def _number(cell: Any, where: str, i: int, cells: Any) -> float:
+def _number(cell: Any, where: str, i: int, source: Any) -> float:
     """One cell of text makes its whole column text, so numbers are told apart from it here."""
     text = str(cell).strip()
     if text in ("", "None", "<NA>"):
@@ -158,12 +165,12 @@ def _number(cell: Any, where: str, i: int, cells: Any) -> float:
         return float(text if isinstance(cell, np.generic) else cell)
     except (TypeError, ValueError):
         raise ValueError(
-            f"{where} has {text!r}, which is no number, in {_row(i, cells)}."
+            f"{where} has {text!r}, which is no number, in {_row(i, source)}."
         ) from None
 
 
-def _row(i: int, cells: Any) -> str:
-    rows = row_labels(cells)
+def _row(i: int, source: Any) -> str:
+    rows = row_labels(source)
     return f"row {i}" if rows is None or rows[i] == i else f"row {i} (labelled {rows[i]!r})"
 
 
@@ -187,46 +194,102 @@ def in_order(values: ArrayLike, own: Labels, rows: Labels, name: str, other: str
     return as_tensor(values, name, dtype=None)[[places[label] for label in rows]]
 
 
-def read_values(values: Any, rows: Labels, name: str, other: str, wanted: Labels = None) -> Any:
+def read_values(
+    values: Any, rows: Labels, name: str, other: str, wanted: Labels = None, finite: bool = True
+) -> Any:
     """A series or a table as a tensor, in the order of ``rows``. Anything else stays as it is."""
     own = row_labels(values)
-    if column_labels(values) is None:
-        found = values if own is None else _numbers(values, name)
-    else:
-        found = read_table(values, name, wanted)
-    return in_order(found, own, rows, name, other)
+    if column_labels(values) is not None:
+        values = read_table(values, name, wanted, finite)
+    elif own is not None and is_series(values):
+        values = _numbers(values, name, values, finite)
+    return in_order(values, own, rows, name, other)
 
 
 def aligned(
-    names: Labels, X: ArrayLike, Y: ArrayLike, Yvar: ArrayLike = None, where: str = ""
+    names: Labels,
+    X: ArrayLike,
+    Y: ArrayLike,
+    Yvar: ArrayLike = None,
+    where: str = "",
+    outputs: Names = None,
+    finite: bool = True,
 ) -> tuple[ArrayLike, ArrayLike, ArrayLike]:
     """Nodes, values and variances without their labels, with rows and columns that correspond.
 
     Each keeps its precision, and one that has no labels comes back as it is.
 
     Args:
-        names: The measure's names, which pick the columns of ``X``.
-        X: The nodes.
+        names: The inputs' names, which pick the columns of ``X``.
+        X: The nodes, or ``None`` if there are only values.
         Y: The values, which follow the rows of ``X``.
         Yvar: Their variances, which follow those rows, and the columns of ``Y`` if they have them.
         where: Follows the arrays' names in an error.
+        outputs: The outputs' names. If ``Y`` has labels, they must be these, and take this order.
+        finite: Whether a labelled value that is not finite is refused here, with its place.
     """
+    like = X if isinstance(X, Mapping) else upright(X, names)
+    X, Y = upright(X, names), upright(Y, outputs, like)
     used = {n: X[n] for n in names if n in X} if names and isinstance(X, Mapping) else X
     nodes, rows = read_table(X, f"X{where}", names), row_labels(used)
     if rows is not None and isinstance(nodes, Tensor) and len(rows) != len(nodes):
         rows = None  # a series that is one point
-    values = read_values(Y, rows, f"Y{where}", "X")
-    outputs, own = column_labels(Y) or (), column_labels(Yvar) or entry_labels(Yvar) or ()
-    shared = outputs if as_names(outputs) and set(outputs) & set(own) else None
+    values, labels = read_values(Y, rows, f"Y{where}", "X", None, finite), _given(Y, outputs)
+    Yvar, columns = upright(Yvar, labels or outputs, like), labels or outputs
+    own = point_labels(Yvar) or ()
+    # Numbers in the index of a series are those of the rows, if it has as many.
+    by_row = (
+        is_series(Yvar) and not as_names(own) and list(own) == list(rows or row_labels(Y) or ())
+    )
+    shared = columns if not by_row and set(columns or ()) & set(map(_text, own)) else None
     if shared and column_labels(Yvar) is None:  # a series with one variance for each output
         Yvar = [Yvar]
     other = "X" if rows else "Y"
-    return nodes, values, read_values(Yvar, rows or row_labels(Y), f"Yvar{where}", other, shared)
+    noise = read_values(Yvar, rows or row_labels(Y), f"Yvar{where}", other, shared)
+    if outputs is None or labels is None or labels == outputs:
+        return nodes, values, noise
+    order = permutation(labels, outputs, f"Y{where}", "column")
+    values = as_tensor(values, f"Y{where}", dtype=None)[..., order]
+    if noise is not None:
+        noise = as_tensor(noise, f"Yvar{where}")
+        per_row = noise.shape == values.shape[:1]
+        noise = noise[..., order] if noise.shape[-1:] == (len(order),) and not per_row else noise
+    return nodes, values, noise
 
 
-def by_label(**given: Any) -> tuple[tuple[str, ...] | None, list[Any]]:
+def _given(Y: Any, outputs: Names) -> Names:
+    """The labels of the values. Repeated ones count only against ``outputs``, to be refused."""
+    labels = tuple(map(_text, column_labels(Y) or ()))
+    return output_names(Y) or (labels if set(labels) & set(outputs or ()) else None)
+
+
+def read_data(
+    X: ArrayLike, Y: ArrayLike, Yvar: ArrayLike, names: Names = None, finite: bool = True
+) -> tuple[ArrayLike, ArrayLike, ArrayLike, tuple[Names, Names]]:
+    """What :func:`aligned` gives for a model's first data, and their inputs' and outputs' names."""
+    return *aligned(names, X, Y, Yvar, finite=finite), (names or input_names(X), output_names(Y, X))
+
+
+def as_row(value: Any, outputs: Names = None) -> Any:
+    """The values at one point as a table of one row, if they have labels.
+
+    A series may also be a piece of a column. Its labels are those of rows, and are dropped, if it
+    has one entry, or if pandas has numbered them and they are not the ``outputs``.
+    """
+    labels = entry_labels(value)
+    if labels is None or isinstance(value, Mapping):
+        return value
+    numbered = not is_xarray(value) and all(isinstance(label, int) for label in labels)
+    if len(labels) == 1 or (numbered and set(map(_text, labels)) != set(outputs or ())):
+        return _numbers(value, "The value", value, finite=False)
+    positions(labels, labels, "The value", "entry")
+    return [value]
+
+
+def by_label(**given: Any) -> tuple[Names, list[Any]]:
     """The inputs' names, and vectors or square matrices in the order of the first with labels."""
-    labels = {key: entry_labels(value) or column_labels(value) for key, value in given.items()}
+    given = {key: as_vector(value) for key, value in given.items()}
+    labels = {key: point_labels(value) for key, value in given.items()}
     first = next((key for key in given if labels[key]), None)
     if first is None:
         return None, list(given.values())
@@ -236,10 +299,27 @@ def by_label(**given: Any) -> tuple[tuple[str, ...] | None, list[Any]]:
     return as_names(order), [arranged(value, order, key) for key, value in given.items()]
 
 
+def as_vector(value: Any) -> Any:
+    """A frame of one row, as Polars' ``min`` and ``mean`` give, as a dict of its entries.
+
+    Anything else stays as it is, and so does a matrix whose row is labelled as its column.
+    """
+    labels = column_labels(value)
+    if (
+        not labels
+        or getattr(value, "shape", None) != (1, len(labels))
+        or row_labels(value) == labels
+    ):
+        return value
+    positions(labels, labels, "The row", "column")
+    cells = columns_at(value, labels, range(len(labels)))
+    return {label: np.asarray(column)[0] for label, column in zip(labels, cells)}
+
+
 def arranged(value: Any, order: Sequence[Any], name: str) -> ArrayLike:
     """The entries ``order`` of a labelled vector, or those rows and columns of a square table."""
     if (entries := entry_labels(value)) is not None:
-        if any(isinstance(value[label], Mapping) for label in entries):  # a dict of rows
+        if any(isinstance(row, Mapping) for row in as_dict(value).values()):  # a dict of rows
             return torch.stack(
                 [
                     arranged(value[entries[i]], order, name)

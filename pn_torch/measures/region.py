@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from pn_torch.measures.base import Measure
-from pn_torch.measures.labels import as_names, entry_labels, positions
+from pn_torch.measures.labels import as_names, as_vector, positions
+from pn_torch.measures.tables import as_dict, entry_labels
 from pn_torch.tensors import as_tensor
 
 #: A number, which may be infinite, or a function of the earlier inputs.
@@ -27,6 +28,7 @@ class Region(Measure):
     """
 
     def __init__(self, lower: Any, upper: Any) -> None:
+        lower, upper = as_vector(lower), as_vector(upper)
         order = entry_labels(lower) or entry_labels(upper)
         sides = [_limits(side, order, name) for name, side in (("lower", lower), ("upper", upper))]
         sizes = [len(side) for side in sides]
@@ -90,9 +92,10 @@ def is_region(*sides: Any) -> bool:
 
 def entries(side: Any) -> list[Any]:
     """The limits on one side, which may be labelled, a sequence or only one."""
+    side = as_vector(side)
     if (labels := entry_labels(side)) is not None:
-        return [side[label] for label in labels]
-    several = isinstance(side, list | tuple) or getattr(side, "ndim", 0) > 0
+        return [*map(as_dict(side).get, labels)]
+    several = isinstance(side, list | tuple) or len(getattr(side, "shape", ())) > 0
     return list(side) if several else [side]
 
 

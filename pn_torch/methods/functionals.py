@@ -22,12 +22,11 @@ from pn_torch.inference.result import Result
 from pn_torch.inference.table import Table
 from pn_torch.measures import Empirical, Gaussian, Measure, NoExactRule, Uniform
 from pn_torch.measures.composite import product
-from pn_torch.measures.labels import column_labels
 from pn_torch.measures.scores import factors_of
 from pn_torch.methods.dense import Inference, TableFit, integral_of
 from pn_torch.models import as_process
 from pn_torch.models.view import split_outputs
-from pn_torch.tensors import EPS, TINY, ArrayLike, join, map_tensors
+from pn_torch.tensors import EPS, TINY, join, map_tensors
 
 # The points of a functional that are computed together.
 _ROWS = 16
@@ -42,19 +41,6 @@ _FEW, _SHARED, _LEAST = 8, 4096, 16
 
 # A box for an input that is held reaches this share further, so that no point is on a face.
 _MARGIN = 0.01
-
-
-def inputs_of(functional: Functional, X: ArrayLike) -> Measure:
-    """A measure by which to read ``X``, with any names that the functional gives to all inputs."""
-    given = [(a.dims, a.measure.names) for a in _atoms(functional) if a.measure and a.measure.names]
-    whole = [dict(zip(*pair)) for pair in given if len(pair[0]) == functional.dim]
-    names = tuple(whole[0][i] for i in range(functional.dim)) if whole else None
-    order = list(names or column_labels(X) or ())
-    for dims, own in given:
-        for i, name in zip(dims, own):
-            if (names or name in order) and order[i : i + 1] != [name]:
-                raise ValueError(f"A measure has {name!r} as input {i}, but the order is {order}.")
-    return Gaussian(torch.zeros(functional.dim), 1.0).named(names)
 
 
 def _atoms(functional: Functional) -> list[Atom]:

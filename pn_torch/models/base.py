@@ -21,9 +21,11 @@ from pn_torch.gp.conditioned import Conditioned, Observation
 from pn_torch.gp.process import Marginal, Process
 from pn_torch.gp.tracked import Tracked
 from pn_torch.measures import MeasureLike
+from pn_torch.measures.labels import Names, aligned, read_table
+from pn_torch.measures.tables import Labels, point_labels
 from pn_torch.models.access import box_around
 from pn_torch.models.normal import as_posterior, without_floors
-from pn_torch.tensors import as_points, as_values, as_variances
+from pn_torch.tensors import ArrayLike, as_points, as_values, as_variances
 
 
 class ProcessModel(Model, FantasizeMixin):
@@ -31,8 +33,15 @@ class ProcessModel(Model, FantasizeMixin):
 
     A subclass gives that method. It gets posteriors, conditioning, fantasies, pathwise draws and
     subsets of its outputs, and can be a member of a ``ModelListGP``.
+
+    Attributes:
+        input_names: The names of the inputs, or ``None``. Tables of points, and measures that
+            have names, are matched to them.
+        output_names: Those of the outputs, to which tables of values are matched.
     """
 
+    input_names: Names = None
+    output_names: Names = None
     _supports_cache_root = False
 
     def __init__(self) -> None:
@@ -59,6 +68,22 @@ class ProcessModel(Model, FantasizeMixin):
         """The functional that rows of ``train_X`` and candidates stand for."""
         return Evaluation(X)
 
+    def columns(self, labels: Labels) -> Labels:
+        """The columns that :meth:`observe` takes, from a table of points that has ``labels``."""
+        return self.input_names
+
+    def _read_points(self, X: ArrayLike) -> ArrayLike:
+        return read_table(X, "X", self.columns(point_labels(X)))
+
+    def _read_data(self, X: ArrayLike, Y: ArrayLike, noise: ArrayLike) -> tuple[Any, Any, Any]:
+        return aligned(self.columns(point_labels(X)), X, Y, noise, outputs=self.output_names)
+
+    def _frozen(self, process: Process, *parts: Any) -> FrozenModel:
+        """A model of ``process`` that reads tables as this one does."""
+        new = FrozenModel(process, *parts)
+        new.input_names, new.output_names = self.input_names, self.output_names
+        return new
+
     def region(self) -> Tensor:
         """The ``2 x d`` box around the data, within which draws of functions are most exact."""
         if (X := getattr(self, "train_X", None)) is not None:
@@ -80,7 +105,7 @@ class ProcessModel(Model, FantasizeMixin):
             A distribution with ``mean`` and ``variance`` (``[batch] x t``), ``covariance``,
             ``rsample`` and ``weights``, differentiable in the data and the hyperparameters.
         """
-        return self._tracked()(as_functional(functional))
+        return self._tracked()(as_functional(functional).in_order(self.input_names))
 
     def posterior(
         self,
@@ -93,7 +118,7 @@ class ProcessModel(Model, FantasizeMixin):
 
         Means and variances take bounded memory for any q. The covariance is built on demand.
         """
-        X, process, ensemble = as_points(X), self._tracked(), self._is_ensemble
+        X, process, ensemble = as_points(self._read_points(X)), self._tracked(), self._is_ensemble
 
         def marginal_at(X: Tensor) -> Marginal:
             X = X.unsqueeze(-3) if ensemble else X
@@ -105,6 +130,10 @@ class ProcessModel(Model, FantasizeMixin):
             return posterior
         return without_floors(posterior_transform(posterior=posterior, X=X))
 
+    def fantasize(self, X: Tensor, *args: Any, **kwargs: Any) -> ProcessModel:
+        """BoTorch's models after draws of the values at ``X``."""
+        return super().fantasize(as_points(self._read_points(X)), *args, **kwargs)
+
     def condition_on_observations(
         self, X: Tensor, Y: Tensor, noise: Tensor | None = None, **kwargs: Any
     ) -> ProcessModel:
@@ -115,7 +144,7 @@ class ProcessModel(Model, FantasizeMixin):
         """
         if self._is_ensemble:
             raise NotImplementedError("New values would change the weights of an ensemble.")
-        process = self.process()
+        process, (X, Y, noise) = self.process(), self._read_data(X, Y, noise)
         X = as_points(X).to(process.noise.device)
         observed, Y = self.observe(X), as_values(Y, X.shape[-2]).to(X.device)
         if Y.shape[-2:].numel() != observed.size(process.num_outputs):
@@ -123,7 +152,7 @@ class ProcessModel(Model, FantasizeMixin):
         variances = 0.0 if noise is None else as_variances(noise, Y, "noise").flatten(-2)
         seen = Observation(observed, Y.flatten(-2), variances, noise is None)
         batch = np.broadcast_shapes(self.batch_shape, X.shape[:-2], Y.shape[:-2])
-        return FrozenModel(Conditioned(process, seen), batch, self.observe, self.region())
+        return self._frozen(Conditioned(process, seen), batch, self.observe, self.region())
 
     def get_fantasy_model(
         self, inputs: Tensor, targets: Tensor, noise: Tensor | None = None, **kwargs: Any
@@ -147,7 +176,9 @@ class ProcessModel(Model, FantasizeMixin):
         chosen = torch.tensor([i % m for i in idcs], device=process.noise.device)
         member = Member(process, partial(_renumbered, chosen))
         subset = Combination([member], process.dim, process.noise[..., chosen])
-        return FrozenModel(subset, self.batch_shape, Evaluation, self.region(), self._is_ensemble)
+        new = self._frozen(subset, self.batch_shape, Evaluation, self.region(), self._is_ensemble)
+        new.output_names = self.output_names and tuple(self.output_names[i] for i in idcs)
+        return new
 
 
 def _renumbered(chosen: Tensor, term: Term) -> Term:

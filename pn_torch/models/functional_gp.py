@@ -24,6 +24,7 @@ from pn_torch.gp.prior import Prior
 from pn_torch.gp.process import Process
 from pn_torch.gp.repeats import check_agreement, first_rows
 from pn_torch.measures import MeasureLike
+from pn_torch.measures.labels import aligned, as_row, read_data
 from pn_torch.models.base import ProcessModel
 from pn_torch.models.hyperparameters import (
     NoiseLikelihood,
@@ -58,7 +59,8 @@ class FunctionalGP(ProcessModel, GPyTorchModel, GP):
     """A Gaussian process that observes and predicts values, derivatives and integrals.
 
     It conditions in float64 with a jitter at the level of rounding, so it interpolates.
-    Everything is in the user's units; there are no input or outcome transforms.
+    Everything is in the user's units; there are no input or outcome transforms. The labels of
+    tables name the inputs and the outputs, and later tables and measures are matched to them.
 
     Args:
         train_X: ``[batch] x n x d`` nodes. With ``n = 0`` the model is the prior.
@@ -91,6 +93,8 @@ class FunctionalGP(ProcessModel, GPyTorchModel, GP):
         learn_noise: bool = False,
     ) -> None:
         super().__init__()
+        train_X, train_Y, train_Yvar, names = read_data(train_X, train_Y, train_Yvar)
+        self.input_names, self.output_names = names
         X = as_points(train_X, "train_X")
         Y = as_values(train_Y, X.shape[-2], "train_Y").to(X.device)
         Yvar = None if train_Yvar is None else as_variances(train_Yvar, Y, "train_Yvar")
@@ -210,9 +214,13 @@ class FunctionalGP(ProcessModel, GPyTorchModel, GP):
             values: ``[batch] x t``, or ``[batch] x n x k`` with ``n k = t``.
             noise: Variances in the user's units. ``None`` means the model's own noise.
         """
-        functional = as_functional(functional).to(self.train_X.device)
+        functional = as_functional(functional).in_order(self.input_names).to(self.train_X.device)
         size = functional.size(self.num_outputs)
         n, k = block_shape(functional.blocks[0], self.num_outputs)[-2:]
+        if self.num_outputs > 1 and all(term.output is None for term in functional.terms()):
+            names = self.output_names
+            values, noise = (as_row(given, names) if n == 1 else given for given in (values, noise))
+            _, values, noise = aligned(None, None, values, noise, outputs=names)
 
         def flat(array: ArrayLike, name: str) -> Tensor:
             tensor = check_finite(as_tensor(array, name), name).to(self.train_X.device)
@@ -256,6 +264,7 @@ class FunctionalGP(ProcessModel, GPyTorchModel, GP):
 
         ``Y`` may have further leading dimensions, as fantasies do. ``noise`` is in its units.
         """
+        X, Y, noise = self._read_data(X, Y, noise)
         X = as_points(X, "X", self.train_X.shape[-1]).to(self.train_X.device)
         precision, Y = precision_of(Y), as_values(Y, X.shape[-2]).to(X.device)
         if Y.shape[-1] != self.train_Y.shape[-1]:

@@ -15,10 +15,13 @@ from pn_torch.functionals import Atom, Evaluation, Term
 from pn_torch.gp.combination import Combination, Member
 from pn_torch.gp.process import Process
 from pn_torch.measures import Empirical, Measure, MeasureLike, Product, as_measure
+from pn_torch.measures.labels import Names, permutation
+from pn_torch.measures.tables import point_labels
 from pn_torch.models.access import batch_shape_of
 from pn_torch.models.base import FrozenModel, ProcessModel
+from pn_torch.models.names import inputs_of, outputs_of
 from pn_torch.models.view import as_process, default_observe, region_of
-from pn_torch.tensors import as_points
+from pn_torch.tensors import ArrayLike, as_points
 
 # Where an integral over w would cost as much as many values, this many points stand for w, or
 # twice as many in several dimensions. A finite w of up to `_MOST_POINTS` is summed exactly.
@@ -26,15 +29,22 @@ _RULE, _MOST_POINTS = 32, 128
 
 
 def split_inputs(
-    dims: Sequence[int], measure: Measure, dim: int
+    dims: Sequence[int], measure: Measure, dim: int, names: Names
 ) -> tuple[tuple[int, ...], list[int]]:
-    """The inputs ``dims`` that ``measure`` covers, counted from 0, and the others among ``dim``."""
+    """The inputs ``dims`` that ``measure`` covers, counted from 0, and the others among ``dim``.
+
+    If the inputs have ``names``, and the measure too, the first are in the order of the measure's.
+    """
     covered = tuple(int(i) + dim * (i < 0) for i in dims)
     kept = [i for i in range(dim) if i not in covered]
     if len(covered) != measure.dim or len(kept) != dim - measure.dim:
         raise ValueError(
             f"dims must name {measure.dim} different inputs out of {dim}, but is {dims}."
         )
+    if names and measure.names and len(names) == dim:
+        own = [names[i] for i in covered]
+        order = permutation(own, measure.names, f"At dims={list(dims)}, the model", "input")
+        covered = tuple(covered[i] for i in order)
     return covered, kept
 
 
@@ -74,12 +84,16 @@ class IntegratedModel(ProcessModel):
     ) -> None:
         super().__init__()
         process, self.measure = as_process(model, dim), as_measure(measure)
-        self.dims, self._kept = split_inputs(dims, self.measure, process.dim)
+        names = inputs_of(model)
+        self.dims, self._kept = split_inputs(dims, self.measure, process.dim, names)
         if not self._kept:
             raise ValueError("No input would remain; use integrate_model for the whole integral.")
         self._is_ensemble = is_ensemble(model)
         parts = batch_shape_of(model), default_observe(model), region_of(model)
         self._full = FrozenModel(process, *parts, self._is_ensemble)
+        self._full.input_names = names
+        self.input_names = names and tuple(names[i] for i in self._kept)
+        self.output_names = self._full.output_names = outputs_of(model)
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -88,10 +102,16 @@ class IntegratedModel(ProcessModel):
     def region(self) -> Tensor:
         return self._full.region()[:, self._kept]
 
+    def _reader(self, X: ArrayLike) -> ProcessModel:
+        """The model of f if ``X`` is a table that has a column of w, and otherwise this one."""
+        own = set(self._full.input_names or ()) - set(self.input_names or ())
+        return self._full if own & set(point_labels(X) or ()) else self
+
     def condition_on_observations(
         self, X: Tensor, Y: Tensor, noise: Tensor | None = None, **kwargs: Any
     ) -> ProcessModel:
         """The model of g after values of f at points (x, w), or of g itself at points x."""
+        X, Y, noise = self._reader(X)._read_data(X, Y, noise)
         if as_points(X).shape[-1] == len(self._kept):
             return super().condition_on_observations(X, Y, noise)
         conditioned = self._full.condition_on_observations(X, Y, noise)
@@ -99,6 +119,7 @@ class IntegratedModel(ProcessModel):
 
     def fantasize(self, X: Tensor, *args: Any, **kwargs: Any) -> ProcessModel:
         """Models of g after draws of the values of f at points (x, w), or of g at points x."""
+        X = as_points(self._reader(X)._read_points(X))
         if X.shape[-1] == len(self._kept):
             return super().fantasize(X, *args, **kwargs)
         return IntegratedModel(self._full.fantasize(X, *args, **kwargs), self.measure, self.dims)

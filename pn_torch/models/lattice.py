@@ -20,6 +20,7 @@ from pn_torch.gp.solvers.cholesky import MAX_DENSE
 from pn_torch.gp.solvers.circulant import CirculantSolver, eigenvalues, in_order
 from pn_torch.gp.solvers.dense import Projection
 from pn_torch.kernels import ShiftInvariantKernel
+from pn_torch.measures.labels import read_data
 from pn_torch.measures.lattice import lattice_positions
 from pn_torch.models.functional_gp import FunctionalGP
 from pn_torch.models.hyperparameters import log_normal, output_variances, scaled
@@ -58,6 +59,7 @@ class LatticeGP(FunctionalGP):
         covar_module: Kernel | None = None,
         mean_module: Mean | None = None,
     ) -> None:
+        train_X, train_Y, train_Yvar, names = read_data(train_X, train_Y, train_Yvar)
         X = as_points(train_X, "train_X")
         Y = as_values(train_Y, X.shape[-2], "train_Y").to(X.device)
         if X.ndim > 2 or Y.ndim > 2:
@@ -74,7 +76,7 @@ class LatticeGP(FunctionalGP):
         super().__init__(X, train_Y, train_Yvar, covar_module, mean_module)
         if self.train_Yvar is not None and (self.train_Yvar != self.train_Yvar[0, 0]).any():
             raise ValueError("On a lattice, train_Yvar must be the same for all values.")
-        self.positions = positions
+        self.positions, (self.input_names, self.output_names) = positions, names
 
     def _condition(self, process: Process, observation: Observation) -> Process:
         if isinstance(process, Prior):

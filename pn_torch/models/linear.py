@@ -12,6 +12,8 @@ from torch import Tensor
 
 from pn_torch.functionals import Evaluation, Functional
 from pn_torch.measures import Gaussian, MeasureLike, as_measure
+from pn_torch.measures.labels import read_data
+from pn_torch.measures.tables import Labels
 from pn_torch.models.functional_gp import FunctionalGP
 from pn_torch.models.hyperparameters import NoiseLikelihood
 from pn_torch.tensors import ArrayLike, as_points, as_values, as_variances
@@ -48,6 +50,8 @@ class LinearRegression(FunctionalGP):
         prior = as_measure(prior)
         if not isinstance(prior, Gaussian):
             raise ValueError("prior must be a pn.Gaussian or a multivariate normal distribution.")
+        wanted = prior.names if features is None else None
+        train_X, train_Y, _, (labels, outputs) = read_data(train_X, train_Y, None, wanted)
         X = as_points(train_X, "train_X", prior.dim if features is None else None)
         Y = as_values(train_Y, X.shape[-2], "train_Y").to(X.device)
         if Y.shape[-1] != 1:
@@ -58,13 +62,17 @@ class LinearRegression(FunctionalGP):
         # Until `features` is set, the rows of the data are feature vectors.
         kernel = _Covariance(prior.covariance)
         super().__init__(_features(features, X, prior.dim), train_Y, variance, kernel, mean)
-        self.features, self.train_X = features, X
+        self.features, self.train_X, self._labels = features, X, labels
+        self.input_names, self.output_names = prior.names if features else labels, outputs
         self.likelihood = NoiseLikelihood(variance[0])
 
     @property
     def coefficients(self) -> Functional:
         """beta, as a target."""
         return Evaluation(torch.eye(self.dim).to(self.train_X))
+
+    def columns(self, labels: Labels) -> Labels:
+        return self._labels
 
     def observe(self, X: Tensor) -> Functional:
         return Evaluation(_features(getattr(self, "features", None), X, self.covar_module.dim))

@@ -30,12 +30,15 @@ from pn_torch.gp.process import Process
 from pn_torch.gp.windows import Windows, neighbourhoods
 from pn_torch.kernels import LearntTaskKernel, SeparableKernel
 from pn_torch.kernels.tasks import as_task_kernel
+from pn_torch.measures.labels import arranged, input_names, permutation, read_data
+from pn_torch.measures.tables import Labels
 from pn_torch.models.functional_gp import FunctionalGP
 from pn_torch.models.hyperparameters import NoiseLikelihood, default_kernel, scaled
 from pn_torch.tensors import (
     ArrayLike,
     as_count,
     as_points,
+    as_tensor,
     as_values,
     as_variances,
     join,
@@ -148,6 +151,10 @@ class KroneckerGP(_RelatedGP):
         learn_noise: bool = False,
         rank: int | None = None,
     ) -> None:
+        train_X, train_Y, train_Yvar, names = read_data(train_X, train_Y, train_Yvar)
+        if names[1] and (task_names := input_names(task_covariance)):
+            permutation(task_names, names[1], "task_covariance", "column")
+            task_covariance = arranged(task_covariance, names[1], "task_covariance")
         X = as_points(train_X, "train_X")
         n, self._precision = X.shape[-2], precision_of(train_Y)
         Y = as_values(train_Y, n, "train_Y").to(X.device)
@@ -164,6 +171,7 @@ class KroneckerGP(_RelatedGP):
         if mean_module is None and (learn_noise or (Yvar is not None and Yvar.any())):
             mean_module = default_mean(kernel, X, outputs, values, noisy=True)
         super().__init__(X, train_Y if n else Y, Yvar, kernel, mean_module, learn_noise)
+        self.input_names, self.output_names = names
 
     def _condition(self, process: Process, observation: Observation) -> Process:
         X, D = _nodes(observation), self.num_outputs
@@ -224,6 +232,8 @@ class MultiOutputGP(_RelatedGP):
         [1.0, 2.0]
     """
 
+    _task_name: str | None = None
+
     def __init__(
         self,
         train_X: ArrayLike,
@@ -238,6 +248,7 @@ class MultiOutputGP(_RelatedGP):
         num_outputs: int | None = None,
         window: int | None = None,
     ) -> None:
+        train_X, train_Y, train_Yvar, (labels, _) = read_data(train_X, train_Y, train_Yvar)
         rows = as_points(train_X, "train_X")
         width = rows.shape[-1]
         if width < 2 or not -width <= task_feature < width:
@@ -280,6 +291,21 @@ class MultiOutputGP(_RelatedGP):
         if window is None and len(outputs) > max(EXACT, 2 * capacity):
             self.window = capacity
         self._blocks: Tensor | None = None
+        if labels:
+            self._task_name = labels[self.task_feature]
+            self.input_names = tuple(label for label in labels if label != self._task_name)
+
+    def columns(self, labels: Labels) -> Labels:
+        """The inputs, and the task column if the table has it.
+
+        If that has no name, as in the model of a result, it is the table's only other column.
+        """
+        if (names := self.input_names) is None:
+            return None
+        others = [label for label in labels or () if str(label).strip() not in names]
+        tasks = [label for label in others if self._task_name in (None, str(label).strip())]
+        column = self.task_feature
+        return (*names[:column], *tasks, *names[column:]) if len(tasks) == 1 else names
 
     def _columns(self, X: Tensor, name: str | None = None) -> tuple[Tensor, Tensor]:
         """The inputs and the outputs' indices. Data, which have a ``name``, are not rounded."""
@@ -310,7 +336,8 @@ class MultiOutputGP(_RelatedGP):
         posterior_transform: PosteriorTransform | None = None,
     ) -> Posterior:
         """BoTorch's posterior of each row's own output, or of all if there is no task column."""
-        if output_indices is not None and as_points(X).shape[-1] > self.dim:
+        X = as_points(self._read_points(X))
+        if output_indices is not None and X.shape[-1] > self.dim:
             raise ValueError("Give either output_indices or a task column in X, not both.")
         return super().posterior(X, output_indices, observation_noise, posterior_transform)
 
@@ -318,9 +345,10 @@ class MultiOutputGP(_RelatedGP):
         self, X: Tensor, Y: Tensor, noise: Tensor | None = None, **kwargs: Any
     ) -> Self:
         """A new model with more rows. Without a task column, ``Y`` is ``[batch] x q x D``."""
+        X, Y, noise = self._read_data(X, Y, noise)
         X, D, column = as_points(X), self.num_outputs, self.task_feature
         if X.shape[-1] == self.dim and as_values(Y, X.shape[-2]).shape[-1] == D:
-            Y = torch.as_tensor(Y) if hasattr(Y, "dtype") else as_values(Y, X.shape[-2])
+            Y = as_tensor(Y, "Y", dtype=None)
             Y = Y.reshape(-1, D) if Y.ndim < 2 else Y
             noise = None if noise is None else as_variances(noise, Y).flatten(-2).unsqueeze(-1)
             labels = torch.arange(D).to(X).repeat(*X.shape[:-1]).unsqueeze(-1)

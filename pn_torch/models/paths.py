@@ -42,6 +42,7 @@ class ProcessPaths(SamplePath):
     def __init__(self, model: ProcessModel, sample_shape: torch.Size) -> None:
         super().__init__()
         self.center, self.observe = model.process(), model.observe
+        self._read_points = model._read_points
         self.process, summed = model.for_draws()
         self.is_ensemble, self.ensemble_as_batch = model._is_ensemble, False
         m, (lower, upper) = self.process.num_outputs, model.region()
@@ -100,7 +101,7 @@ class ProcessPaths(SamplePath):
         As for BoTorch's own paths, that is ``[batch] x n``, and ``[batch] x m x n`` for several
         outputs, for which the points may have a last batch dimension of 1.
         """
-        X, several = as_points(X), self.process.num_outputs > 1
+        X, several = as_points(self._read_points(X)), self.process.num_outputs > 1
         X = X.squeeze(-3) if several and X.ndim > 2 else X
         X = X.unsqueeze(-3) if self.is_ensemble and not self.ensemble_as_batch else X
         marginal = self.process(functional := self.observe(X))

@@ -8,7 +8,6 @@ from itertools import chain
 from typing import Any, cast
 
 import torch
-from botorch.models import ModelListGP
 from botorch.models.approximate_gp import ApproximateGPyTorchModel
 from botorch.models.model import Model, ModelList
 from gpytorch.models import GP, ApproximateGP
@@ -21,6 +20,8 @@ from pn_torch.gp.process import Marginal, Process
 from pn_torch.gp.tracked import Tracked
 from pn_torch.measures import MeasureLike
 from pn_torch.models.access import at_tasks, box_around, private_copy, raw_inputs
+from pn_torch.models.model_list import ModelListGP
+from pn_torch.models.names import inputs_of
 from pn_torch.models.queried import Queried
 from pn_torch.models.stock import StockModel
 from pn_torch.models.variational import VariationalModel
@@ -60,7 +61,7 @@ def _reading(model: Any) -> StockModel | VariationalModel:
 def _typical_inputs(model: Any, dim: int | None) -> Tensor:
     """``n x d`` points at which the model can predict all its outputs; none if it keeps none."""
     if (X := raw_inputs(model)) is not None:
-        return _inputs_of(default_observe(model)(X))
+        return _points_of(default_observe(model)(X))
     like = next(chain(model.parameters(), model.buffers()), torch.zeros(())).detach().double()
     for module in model.modules():
         if dim is None and getattr(module, "train_inputs", None):
@@ -72,7 +73,7 @@ def _typical_inputs(model: Any, dim: int | None) -> Tensor:
     return like.new_zeros(0 if hasattr(model, "posterior") else 1, dim)
 
 
-def _inputs_of(values: Functional) -> Tensor:
+def _points_of(values: Functional) -> Tensor:
     return next(values.terms()).atom.X.detach().flatten(end_dim=-2)
 
 
@@ -100,7 +101,7 @@ def posterior_of(model: Any, functional: Functional | MeasureLike) -> Marginal:
         A distribution with ``mean``, ``variance``, ``covariance`` and ``rsample``, which is
         differentiable in the hyperparameters.
     """
-    functional = as_functional(functional)
+    functional = as_functional(functional).in_order(inputs_of(model))
     frozen = as_process(model, functional.dim)
     return Tracked(frozen, partial(_live_process, model, frozen), model.parameters())(functional)
 
@@ -147,4 +148,4 @@ def region_of(model: Any) -> Tensor | None:
         boxes = [box for box in map(region_of, model.models) if box is not None]
         return box_around(torch.cat(boxes)) if boxes else None
     X = raw_inputs(model)
-    return None if X is None else box_around(_inputs_of(default_observe(model)(X)))
+    return None if X is None else box_around(_points_of(default_observe(model)(X)))

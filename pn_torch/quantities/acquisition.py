@@ -19,6 +19,7 @@ from pn_torch.functionals import Evaluation
 from pn_torch.inference.calibrated import Calibrated
 from pn_torch.inference.result import Result
 from pn_torch.models.base import FrozenModel
+from pn_torch.models.names import read_points
 from pn_torch.quantities.base import (
     Quantity,
     Target,
@@ -169,8 +170,10 @@ class qQuantityRisk(AcquisitionFunction):
 
     def forward(self, X: ArrayLike) -> Tensor:
         """The ``batch`` values of ``batch x q x d`` candidates. Larger is better."""
+        X = read_points(self.model, X)
         return torch.stack([term(X) for term in self._terms]).mean(0)
 
     def criterion(self, X: ArrayLike) -> Tensor:
         """The ``[batch]`` criterion after ``[batch] x q x d`` points. Smaller is better."""
+        X = read_points(self.model, X)
         return torch.stack([term.criterion(X).log() for term in self._terms]).mean(0).exp()

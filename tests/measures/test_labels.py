@@ -4,19 +4,24 @@ import io
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import torch
 import torch.distributions as td
+import xarray as xr
 from scipy import stats
 
 import pn_torch as pn
 from pn_torch.measures import aligned, discretize
+from pn_torch.tensors import precision_of
 
 INPUTS = {"load": stats.gamma(20), "gap": 2, "area": td.LogNormal(0.0, 0.2)}
 NAMED = pn.as_measure(INPUTS)
 X = NAMED.sample(12, seed=0, method="sobol")
 FRAME = pd.DataFrame(X.numpy(), columns=list(INPUTS), index=[f"run {i}" for i in range(12)])
 SHUFFLED = FRAME[["area", "load", "gap"]].assign(note="fine", when=pd.Timestamp(0))
+POLARS = pl.DataFrame(SHUFFLED.drop(columns="when").to_dict("list"))
+ARRAY = xr.DataArray(FRAME[["area", "load", "gap"]], dims=["run", "input"])
 COVARIANCE = pd.DataFrame([[4, 1], [1, 9]], index=["a", "b"], columns=["a", "b"])
 
 
@@ -74,6 +79,18 @@ def test_a_dict_is_the_product_of_its_values():
         [row for _, row in SHUFFLED.iterrows()],
         {"area": FRAME["area"][::-1], "load": FRAME["load"], "gap": X[:, 1]},
         X.numpy(),
+        POLARS,
+        POLARS.to_dicts(),
+        ARRAY,
+        ARRAY.T,
+        list(ARRAY),
+        ARRAY.to_dataset("input"),
+        ARRAY.to_dataset("input").set_coords("gap"),
+        xr.DataArray(X.numpy()),
+        X.numpy().astype(">f8"),
+        FRAME.to_records(index=False).astype([(name, ">f8") for name in INPUTS]),
+        X.numpy().astype(np.longdouble),
+        X.numpy().astype(object),
     ],
 )
 def test_tables_are_matched_by_label(table):
@@ -84,6 +101,10 @@ def test_one_point_and_one_column():
     assert NAMED.check_points(SHUFFLED.iloc[2]).equal(X[2:3])
     assert NAMED.check_points(SHUFFLED.iloc[2].to_dict()).equal(X[2:3])
     assert NAMED.marginal([0]).check_points(FRAME["load"]).equal(X[:, :1])
+    assert NAMED.check_points(ARRAY[2]).equal(X[2:3])
+    for column in (POLARS["load"], ARRAY.sel(input="load"), pl.Series(X[:, 0].numpy())):
+        assert NAMED.marginal([0]).check_points(column).equal(X[:, :1])
+    assert NAMED.check_points(ARRAY.expand_dims(batch=2)).equal(X.expand(2, -1, -1))
 
 
 def test_without_names_a_table_is_taken_by_position():
@@ -97,6 +118,7 @@ def test_columns_keep_their_graph_and_their_precision():
     single = SHUFFLED.astype({name: "float32" for name in INPUTS})
     nodes, values, _ = aligned(NAMED.names, single, single["load"].astype("Float32"))
     assert nodes.dtype == values.dtype == torch.float32
+    assert precision_of(np.ones(3, ">f4")) == torch.finfo(torch.float32).eps
 
 
 @pytest.mark.parametrize(
@@ -112,6 +134,10 @@ def test_columns_keep_their_graph_and_their_precision():
         (with_cell(np.inf, float), "'area' of X.*inf in row 3"),
         (SHUFFLED.assign(gap=SHUFFLED["when"]), "'gap' of X has '1970.*no number"),
         ({"load": [1, 2], "gap": [2], "area": [1, 1]}, "'gap' of X has 1 rows"),
+        (POLARS.drop("gap"), "no column 'gap'; it has 'area', 'load'"),
+        (POLARS.with_columns(gap=None), "'gap' of X.*empty.*row 0"),
+        (ARRAY.assign_coords(input=["area", "load", "gaps"]), "no column 'gap'"),
+        (ARRAY.where(ARRAY.run != "run 3"), r"'load' of X.*empty.*row 3 \(.*'run 3'"),
     ],
 )
 def test_a_bad_table_is_refused_with_its_place(table, cause):
@@ -127,6 +153,62 @@ def test_values_follow_the_rows_of_the_nodes():
     torch.testing.assert_close((found.mean, found.variance), (clean.mean, clean.variance))
     assert aligned(NAMED.names, FRAME, Y["p"][::-1])[1].equal(X[:, 0])
     assert aligned(None, X, Y, pd.Series({"q": 2.0, "p": 1.0}))[2].tolist() == [[1, 2]]
+
+
+def test_xarray_is_matched_by_coordinates_and_by_the_names_of_its_dimensions():
+    Y = ARRAY.sel(input=["load", "area"]).rename(input="output")
+    nodes, values, noise = aligned(NAMED.names, ARRAY.T, Y[::-1].T, (Y / 4)[:, ::-1])
+    assert nodes.equal(X) and values.equal(X[:, ::2]) and noise.equal(values / 4)
+    assert aligned(NAMED.names, ARRAY, Y[::-1, 0])[1].equal(X[:, 0])
+    square = pn.Uniform({"a": -1, "b": 0}, {"a": 1, "b": 2})
+    points = xr.DataArray(square.sample(12, 0, "sobol"), {"input": ["a", "b"]}, ["run", "input"])
+    result = pn.integrate_data(points[:, ::-1], 3 * points.sel(input="a"), square)
+    assert result.mean.item() == pytest.approx(0, abs=0.02)
+
+
+@pytest.mark.parametrize("table", [pd.DataFrame, pl.DataFrame, dict])
+@pytest.mark.parametrize(
+    "noise", [[[0.2, 0.1]], {"p": 0.1, "q": 0.2}, pd.Series({"q": 0.2, "p": 0.1})]
+)
+def test_values_and_their_noise_take_the_order_of_the_outputs(table, noise):
+    Y = table({"q": [3.0, 4.0], "p": [1.0, 2.0]})
+    _, values, variances = aligned(None, X[:2], Y, noise, outputs=("p", "q"))
+    assert values.tolist() == [[1, 3], [2, 4]] and variances.tolist() == [[0.1, 0.2]]
+    assert aligned(None, X[:2], Y, [5, 6], outputs=("p", "q"))[2].tolist() == [5, 6]  # by row
+
+
+@pytest.mark.parametrize(
+    "Y, cause",
+    [
+        (pd.DataFrame({"p": [1], "r": [2]}), "Y has no column 'q'; it has 'p', 'r'"),
+        (pl.DataFrame({"p": [1], "q": [2], "r": [3]}), "'r', where only 'p', 'q' belong"),
+        (pd.DataFrame([[1, 2, 3]], columns=["p", "q", "p"]), "'p' more than once"),
+        (pd.Series([1], name="p"), "no column 'q'"),
+    ],
+)
+def test_values_of_other_outputs_are_refused_by_name(Y, cause):
+    with pytest.raises(ValueError, match=cause):
+        aligned(None, X[:1], Y, outputs=("p", "q"))
+
+
+def test_levels_are_matched_to_the_best_one():
+    frame = FRAME[["load", "area"]]
+    Y = pd.DataFrame({0.5: frame["load"], 1.5: frame["area"]})
+    box = pn.Uniform(*pn.Empirical(frame).bounds)
+    levels = [(frame.iloc[:, ::-1], Y.iloc[:, ::-1]), (frame[:6], Y[:6] / 10)]
+    result = pn.integrate_multilevel(levels, box)
+    assert result.names == ("load", "area") and result.outputs == ("0.5", "1.5")
+    assert result.X[:12, :2].equal(X[:, ::2]) and result.Y[:12].equal(X[:, ::2])
+
+
+@pytest.mark.parametrize("table", [POLARS.select("area", "load"), ARRAY[:, :2].to_dataset("input")])
+def test_the_statistics_of_a_table_make_measures(table):
+    bounds = pn.Empirical(X[:, [2, 0]]).bounds
+    box = pn.Uniform(table.min(), table[["load", "area"]].max())
+    assert box.names == ("area", "load") and box.bounds.equal(bounds)
+    normal = pn.Gaussian(table.mean(), table[["load", "area"]].max())
+    assert normal.names == box.names and normal.covariance.equal(bounds[1].diag())
+    assert pn.Lebesgue(table.min(), np.inf).names == pn.Empirical(table).names == box.names
 
 
 def test_a_study_takes_a_table():

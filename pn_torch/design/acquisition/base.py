@@ -22,6 +22,7 @@ from pn_torch.gp.conditioned import Observation
 from pn_torch.gp.process import Process
 from pn_torch.losses import LossLike, SquaredError, as_loss
 from pn_torch.measures import MeasureLike
+from pn_torch.models.names import inputs_of, read_points
 from pn_torch.models.view import as_process, default_observe
 from pn_torch.tensors import (
     EPS,
@@ -88,7 +89,7 @@ class DesignAcquisition(AcquisitionFunction):
         self.loss, self.cost_model, self.noise = as_loss(loss), cost_model, noise
         self.observes_values = observe is None
         self.observe = default_observe(model) if observe is None else observe
-        target = as_functional(target)
+        target = as_functional(target).in_order(inputs_of(model))
         process = as_process(model, target.dim)
         process = Pooled(process) if is_ensemble(model) else process
         marginal = process(map_tensors(self._target(process, target), Tensor.detach))
@@ -143,6 +144,7 @@ class DesignAcquisition(AcquisitionFunction):
         self.X_pending = X_pending
 
     def _points(self, X: ArrayLike, name: str = "X", checked: bool = True) -> Tensor:
+        X = read_points(self.model, X, name)
         points = as_points(X, name) if checked else as_rows(X, name)
         return points.to(self._present.process.noise.device)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pn_torch.design.acquisition.base import DesignAcquisition, log_mean
 from pn_torch.design.acquisition.decisions import best_decision, rivals
-from pn_torch.design.acquisition.space import as_space, nearest
+from pn_torch.design.acquisition.space import as_space, in_order, nearest
 from pn_torch.design.criteria.draws import Normals
 from pn_torch.design.criteria.estimate import REPLICATES, Estimate
 from pn_torch.design.criteria.forecast import Forecast
@@ -21,6 +21,7 @@ from pn_torch.functionals import Functional, Integral
 from pn_torch.gp.process import Process
 from pn_torch.measures import Measure, MeasureLike, Product, as_measure
 from pn_torch.models.integrated import cheap_rule, split_inputs
+from pn_torch.models.names import inputs_of
 from pn_torch.models.view import training_data
 from pn_torch.tensors import ArrayLike, as_count, join, map_tensors
 
@@ -88,8 +89,11 @@ class qIntegratedKnowledgeGradient(DesignAcquisition):
     ) -> None:
         self.measure = map_tensors(as_measure(measure), Tensor.detach)
         self._choices = map_tensors(as_space(bounds), Tensor.detach)
-        self.dims, self._kept = split_inputs(
-            dims, self.measure, self.measure.dim + self._choices.dim
+        dim, names = self.measure.dim + self._choices.dim, inputs_of(model)
+        self.dims, self._kept = split_inputs(dims, self.measure, dim, names)
+        self._names = names if names and len(names) == dim else None
+        self._choices = in_order(
+            self._choices, self._names and [self._names[i] for i in self._kept]
         )
         self._output, self._sign = output, 1.0 if maximize else -1.0
         self._count, self._seed = (
@@ -141,7 +145,8 @@ class qIntegratedKnowledgeGradient(DesignAcquisition):
     def space(self) -> Measure:
         """The points (x, w) with x in its bounds and w on its support, for ``optimal_design``."""
         order = np.argsort([*self._kept, *self.dims]).tolist()
-        return Product(self._choices, self.measure.normalized()).marginal(order)
+        space = Product(self._choices, self.measure.normalized()).marginal(order)
+        return space.named(self._names or space.names)
 
     def suggestions(self, count: int, seed: int) -> Tensor:
         X = self.best.new_empty(count, len(self._kept) + len(self.dims))

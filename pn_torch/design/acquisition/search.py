@@ -11,9 +11,10 @@ from pn_torch.autograd import any_grad_mode
 from pn_torch.design.acquisition.base import DesignAcquisition
 from pn_torch.design.acquisition.greedy import has_rank_one_updates, rank_one_greedy
 from pn_torch.design.acquisition.pending import taken_nodes, with_pending
-from pn_torch.design.acquisition.space import as_space, candidates, nearest, with_outputs
+from pn_torch.design.acquisition.space import as_space, candidates, in_order, nearest, with_outputs
 from pn_torch.gp.repeats import is_new
 from pn_torch.measures import Empirical, Measure, MeasureLike
+from pn_torch.models.names import columns_of
 from pn_torch.optimize import minimize
 from pn_torch.tensors import ArrayLike, as_count, map_tensors
 
@@ -88,6 +89,7 @@ class _Search:
     def __init__(
         self, acqf: AcquisitionFunction, space: Measure, n: int, seed: int, maxiter: int
     ) -> None:
+        space = in_order(space, columns_of(getattr(acqf, "model", None), space.names))
         if isinstance(acqf, DesignAcquisition):
             if acqf.batch_shape:
                 raise ValueError("optimal_design needs one model, not a batch of them.")

@@ -15,11 +15,14 @@ from pn_torch.measures import (
     Measure,
     MeasureLike,
     Mixture,
+    NoExactRule,
     Product,
     Uniform,
     UniformSphere,
     as_measure,
 )
+from pn_torch.measures.labels import input_names, permutation
+from pn_torch.measures.tables import Labels
 from pn_torch.tensors import ArrayLike, as_tensor, check_finite
 
 # A finite set with more points than this is searched through draws from it.
@@ -38,8 +41,23 @@ def as_space(space: MeasureLike | ArrayLike) -> Measure:
         )
     lower, upper = bounds.reshape(2, -1)
     if (lower != upper).all() or (lower > upper).any():
-        return Uniform(lower, upper)
-    return Product(*(Uniform(a, b) if a < b else Empirical(a) for a, b in zip(lower, upper)))
+        return Uniform(lower, upper).named(input_names(space))
+    factors = (Uniform(a, b) if a < b else Empirical(a) for a, b in zip(lower, upper))
+    return Product(*factors).named(input_names(space))
+
+
+def in_order(space: Measure, names: Labels) -> Measure:
+    """``space`` with its inputs in the order of ``names``, if it has as many of its own."""
+    if not names or len(names) != space.dim or space.names in (None, tuple(names)):
+        return space
+    order = permutation(space.names or (), names, "The space", "input")
+    try:
+        return space.normalized().marginal(order)
+    except NoExactRule:
+        raise ValueError(
+            f"The space has the inputs {space.names}, which depend on each other in a way that "
+            f"cannot be put in the model's order, {tuple(names)}."
+        ) from None
 
 
 def with_outputs(space: Measure, model: Any, process: Process) -> Measure:

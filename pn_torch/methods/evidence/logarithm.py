@@ -16,6 +16,7 @@ from pn_torch.functionals import Integral
 from pn_torch.gp.repeats import first_rows
 from pn_torch.kernels import StandardizedKernel
 from pn_torch.measures import Measure, MeasureLike, as_measure
+from pn_torch.measures.labels import read_data
 from pn_torch.methods.evidence.boundary import classify
 from pn_torch.methods.evidence.depth import FLOOR, Frame, TailWarp, depths
 from pn_torch.methods.evidence.family import Misfit, fit_peak
@@ -75,10 +76,16 @@ class LogGP(WarpedGP):
         steps: int = TUNING.thorough,
     ) -> None:
         super().__init__()
+        measure = None if measure is None else as_measure(measure)
+        own = None if measure is None else measure.names
+        train_X, train_Y, train_Yvar, names = read_data(
+            train_X, train_Y, train_Yvar, own, finite=False
+        )
+        self.input_names, self.output_names = names
         X, Y, Yvar = as_scalar_data(train_X, train_Y, train_Yvar)
         _check_logs(Y)
         self.train_X, self.train_Y, self.log_scale = X, Y, Y.max().item()
-        measure = None if measure is None else as_measure(measure).to(X.device)
+        measure = None if measure is None else measure.to(X.device)
         noise = torch.zeros_like(Y[:, 0]) if Yvar is None else Yvar[:, 0]
         exact = (noise == 0) & (not learn_noise)
         rows = first_rows(X, Y.nan_to_num(neginf=0.0), exact, precision_of(train_Y), "train_X")

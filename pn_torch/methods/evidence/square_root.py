@@ -20,6 +20,7 @@ from pn_torch.inference.data import Data
 from pn_torch.inference.fit import Effort, fit
 from pn_torch.inference.warps import Warp
 from pn_torch.measures import Empirical
+from pn_torch.measures.labels import read_data
 from pn_torch.methods.evidence.tuning import TUNING
 from pn_torch.methods.evidence.warped import WarpedGP, as_scalar_data
 from pn_torch.models.functional_gp import FunctionalGP
@@ -66,6 +67,8 @@ class SquareRootGP(WarpedGP):
         upper: float | None = None,
     ) -> None:
         super().__init__()
+        train_X, train_Y, train_Yvar, names = read_data(train_X, train_Y, train_Yvar)
+        self.input_names, self.output_names = names
         X, Y, Yvar = as_scalar_data(train_X, train_Y, train_Yvar)
         self.train_X, self.train_Y = X, check_finite(Y, "train_Y")
         bounds = [float(bound) for bound in (lower, upper) if bound is not None] or [0.0]

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from botorch.models import ModelListGP
 from torch import Tensor
 
 from pn_torch.inference.combined import Sum
@@ -16,6 +15,7 @@ from pn_torch.inference.result import Result
 from pn_torch.inference.table import Table
 from pn_torch.measures import Measure
 from pn_torch.methods.dense import Inference, TableFit, integral_of
+from pn_torch.models.model_list import ModelListGP
 from pn_torch.models.view import split_outputs
 
 

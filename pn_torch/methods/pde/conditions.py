@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.functionals import Functional
+from pn_torch.measures.labels import input_names, read_table
 from pn_torch.operators import Directional, Field, Identity, Operator, Partial
 from pn_torch.tensors import ArrayLike, as_points
 
@@ -45,7 +46,10 @@ class Condition:
             raise TypeError(f"Expected one of pn.operators, but got {type(operator).__name__}.")
         self.operator, self.values = operator, values
         self.sides = _as_sides(on)
-        self.points = None if on is None or self.sides else as_points(on, "on").detach()
+        self.points = (
+            None if on is None or self.sides else as_points(read_table(on, "on"), "on").detach()
+        )
+        self.labels = input_names(on)
 
     def at(self, X: Tensor, outward: Tensor | None = None) -> Functional:
         """The left-hand side at ``X``, where a box has the unit normals ``outward``."""

@@ -57,7 +57,12 @@ class PDESolution(CalibratedGP):
         """A result with no number of its own, and this model behind it."""
         posterior = ModelPosterior(self)
         posterior.size = sum(seen.functional.size() for seen in self.observations)
-        return Result.of(self.process()(Evaluation(self.train_X[:0])), self, posterior=posterior)
+        return Result.of(
+            self.process()(Evaluation(self.train_X[:0])),
+            self,
+            posterior=posterior,
+            inputs=self.input_names,
+        )
 
 
 class Widened(Process):

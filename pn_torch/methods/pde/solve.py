@@ -15,6 +15,7 @@ from pn_torch.autograd import any_grad_mode
 from pn_torch.embeddings import covariance
 from pn_torch.functionals import Functional
 from pn_torch.measures import Empirical, Measure, MeasureLike, Uniform
+from pn_torch.measures.labels import Names, input_names
 from pn_torch.methods.pde.check import checked
 from pn_torch.methods.pde.collocation import Collocation
 from pn_torch.methods.pde.conditions import Condition, sides_of
@@ -88,7 +89,8 @@ def solve_pde(
         raise TypeError("conditions must be one or more conditions, such as pn.Dirichlet(0).")
     if mean_module is not None and covar_module is None:
         raise ValueError("A mean_module needs a covar_module: the default fit chooses both.")
-    box, interior = _domain(domain, nodes)
+    names = domain.names if isinstance(domain, Measure) else input_names(domain)
+    box, interior = _domain(domain, nodes, names)
     dim = box.dim if box else interior.shape[-1]  # type: ignore[union-attr]
     if interior is None:
         n = as_count(
@@ -100,7 +102,7 @@ def solve_pde(
     else:
         raise ValueError(f"n_interior is {n_interior}, but {len(interior)} points are given.")
     method = nodes if isinstance(nodes, str) else "optimal"
-    boundary = _boundary(conditions, box, dim, n, n_boundary, method, seed)
+    boundary = _boundary(conditions, box, dim, n, n_boundary, method, seed, names)
     size = n + sum(len(part.X) for part in boundary)
     limit = tolerance.limit(size)
 
@@ -139,11 +141,12 @@ def solve_pde(
     else:
         solution = plain(data(parts), covar_module, mean_module)
     solution.interior, solution.boundary = parts[-1].X, torch.cat([p.X for p in parts[:-1]])
+    solution.input_names = names
     return solution
 
 
 def _domain(
-    domain: MeasureLike | ArrayLike, nodes: str | ArrayLike
+    domain: MeasureLike | ArrayLike, nodes: str | ArrayLike, names: Names
 ) -> tuple[Uniform | None, Tensor | None]:
     """The box and the user's interior nodes; either may be ``None``."""
     if isinstance(nodes, str) and nodes not in METHODS:
@@ -154,7 +157,7 @@ def _domain(
         box = as_box(domain)
         if isinstance(nodes, str):
             return box, None
-        return box, as_points(nodes, "nodes", box.dim).detach().to(box.device)
+        return box, box.named(names).check_points(nodes, "nodes").detach().to(box.device)
     if not isinstance(nodes, str):
         raise ValueError("The domain is a set of points already; `nodes` is for a box.")
     return None, as_points(domain, "domain").detach()
@@ -168,6 +171,7 @@ def _boundary(
     n_boundary: int | None,
     method: str,
     seed: int,
+    names: Names,
 ) -> list[Part]:
     """Each condition with its nodes."""
     if box is None and any(condition.points is None for condition in conditions):
@@ -190,6 +194,8 @@ def _boundary(
                 Part(condition, name, torch.cat([placed[s] for s in own]), box, tuple(own))
             )
         elif len(X := as_points(condition.points, f"`on` of condition {i}", dim)):
+            if names and condition.labels not in (None, names):  # its normals count by position
+                raise ValueError(f"Condition {i} has the columns {condition.labels}, not {names}.")
             parts.append(Part(condition, name, X))
         else:
             raise ValueError(f"Condition {i} has no points.")

@@ -1,0 +1,42 @@
+"""A list of this library's models, one for each output."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from botorch import models
+from botorch.acquisition.objective import PosteriorTransform
+from botorch.posteriors import Posterior
+from torch import Tensor
+
+from pn_torch.measures.labels import aligned
+from pn_torch.models.names import inputs_of, outputs_of, read_points
+from pn_torch.models.normal import without_floors
+from pn_torch.tensors import as_points, as_tensor
+
+
+class ModelListGP(models.ModelListGP):
+    """BoTorch's class, which like its members reads tables and puts no floor on a variance."""
+
+    def posterior(
+        self,
+        X: Tensor,
+        output_indices: list[int] | None = None,
+        observation_noise: bool | Tensor = False,
+        posterior_transform: PosteriorTransform | None = None,
+    ) -> Posterior:
+        X = as_points(read_points(self, X))
+        posterior = super().posterior(X, output_indices, observation_noise, posterior_transform)
+        return posterior if posterior_transform is None else without_floors(posterior)
+
+    def fantasize(self, X: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return super().fantasize(as_points(read_points(self, X)), *args, **kwargs)
+
+    def condition_on_observations(self, X: list[Tensor], Y: Tensor, **kwargs: Any) -> Any:
+        """The list after ``[batch] x n x m`` values, where ``X`` has each output's points."""
+        names, outputs = inputs_of(self), outputs_of(self)
+        _, values, noise = aligned(names, X[0], Y, kwargs.pop("noise", None), outputs=outputs)
+        kwargs |= {} if noise is None else {"noise": as_tensor(noise, "noise")}
+        points = [as_points(read_points(self, own)) for own in X]
+        values = as_tensor(values, "Y", dtype=None)
+        return type(self)(*super().condition_on_observations(points, values, **kwargs).models)
