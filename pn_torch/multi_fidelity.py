@@ -140,11 +140,12 @@ def _checked(levels: Sequence[Any], measure: Measure) -> tuple[list[Table], Meas
     """
     if not levels:
         raise ValueError("levels is empty; give at least one (X, Y).")
-    outputs = None
-    for i, level in reversed(list(enumerate(levels))):
+    for i, level in enumerate(levels):
         if not isinstance(level, list | tuple) or len(level) not in (2, 3):
             raise ValueError(f"Level {i} must be (X, Y) or (X, Y, Yvar).")
-        measure, outputs = named_by(measure, level[0]), outputs or output_names(level[1], level[0])
+    outputs = None
+    for X, Y, *_ in reversed(levels):
+        measure, outputs = named_by(measure, X), outputs or output_names(Y, X)
     # A single output is often called after its level.
     shared = outputs if outputs and len(outputs) > 1 else None
     checked: list[Table] = []

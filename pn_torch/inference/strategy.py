@@ -36,6 +36,7 @@ class History:
         pending: Nodes that are being evaluated.
         failed: Nodes that gave no value.
         precision: The relative rounding of the values as they arrived.
+        outputs: The outputs' names, if the values came with any.
     """
 
     done: Nodes
@@ -44,6 +45,7 @@ class History:
     pending: Nodes
     failed: Nodes
     precision: float
+    outputs: tuple[str, ...] | None = None
 
     @property
     def taken(self) -> Nodes:

@@ -58,5 +58,7 @@ def test_names_pick_the_columns_and_a_gradient_is_refused():
         result.mean.sum().backward()
     with pytest.raises(ValueError, match="'w' as input 1"):
         pn.integrate_data(table, values, pn.Integral({"w": UNIT}, dims=[1], at=[0.5]))
-    with pytest.raises(ValueError, match="as input 0"):
-        pn.integrate_data(table, values, [named, SQUARE.named(["w", "x"])])
+    both = pn.integrate_data(table, Y[:8], [named, named.marginal([1, 0])])
+    assert both.mean[0] == both.mean[1]
+    with pytest.raises(ValueError, match="has no input 'w'"):
+        pn.integrate_data(table, values, [named, SQUARE.named(["v", "x"])])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -129,4 +129,4 @@ class Propagation(Integration):
         return torch.cat(kept)
 
     def estimate(self, history: History) -> Result:
-        return super().estimate(history).estimate(self.quantities)
+        return replace(super().estimate(history), outputs=history.outputs).estimate(self.quantities)
