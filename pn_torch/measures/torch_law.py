@@ -16,6 +16,7 @@ from pn_torch.measures.conversion import DRAWS, misread
 from pn_torch.measures.from_scipy import law_of
 from pn_torch.measures.laws import Law, NumPyLaw, probing
 from pn_torch.measures.tabulated import Tabulated
+from pn_torch.seeding import seeded
 from pn_torch.tensors import tensors_in
 
 # The same distribution in SciPy, from a function that reads a parameter.
@@ -123,9 +124,7 @@ def on_arrays(function: Callable[[Tensor], Tensor], device: torch.device) -> Cal
 
 def draws(distribution: td.Distribution) -> Tensor:
     """``DRAWS x d`` draws, the same each time. Torch can draw from its global generators only."""
-    on_cpu = device_of(distribution).type == "cpu"
-    with probing(), torch.random.fork_rng([] if on_cpu else None):
-        (torch.default_generator if on_cpu else torch).manual_seed(0)
+    with probing(), seeded(0, device_of(distribution)):
         return distribution.sample((DRAWS,)).double().reshape(DRAWS, -1)
 
 

@@ -12,10 +12,10 @@ import torch
 from botorch.posteriors import GPyTorchPosterior, TransformedPosterior
 from botorch.posteriors.ensemble import EnsemblePosterior
 from botorch.posteriors.fully_bayesian import GaussianMixturePosterior
-from botorch.utils.sampling import manual_seed
 from gpytorch.distributions import MultitaskMultivariateNormal
 from torch import Tensor
 
+from pn_torch.seeding import seeded
 from pn_torch.tensors import TINY
 
 # Terms of Mehler's series. They hold 98% of the variance of exp(2 z), and the rest is kept too.
@@ -58,7 +58,7 @@ def moments_of(posterior: Any) -> Moments:
         transformed = _Transformed(_Normal(inner.distribution), steps)
         if transformed.is_elementwise():
             return transformed
-    with manual_seed(0):
+    with seeded(0, posterior.device):
         draws = posterior.rsample(torch.Size([_DRAWS])).movedim(0, -3)
     # The mean of the draws has 1 / count of their variance as its own.
     inflation = (_DRAWS + 1) / (_DRAWS - 1)

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from botorch.utils.sampling import manual_seed
 from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.variational import VariationalStrategy
 from torch import Tensor
@@ -19,6 +18,7 @@ from pn_torch.gp.solvers.cholesky import cholesky, solve_triangular
 from pn_torch.models.access import private_copy
 from pn_torch.models.queried import Queried
 from pn_torch.models.transforms import input_map, outcome_map
+from pn_torch.seeding import seeded
 
 
 class VariationalModel:
@@ -33,7 +33,7 @@ class VariationalModel:
         if type(gp.variational_strategy) is not VariationalStrategy:
             raise ValueError("Only the whitened strategy has an exact rule.")
         nodes = gp.variational_strategy.inducing_points
-        with manual_seed(0):
+        with seeded(0, nodes.device):
             gp(nodes[..., :1, :])  # the first call sets up the distribution, with random draws
         self.shift, self.scale = input_map(
             getattr(self.copy, "input_transform", None), nodes[0].detach()

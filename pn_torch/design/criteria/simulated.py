@@ -17,6 +17,7 @@ from pn_torch.design.criteria.problem import DesignProblem, Utility
 from pn_torch.losses import LossLike, as_loss, as_quantity
 from pn_torch.measures import MeasureLike, as_measure
 from pn_torch.measures.base import unit_points
+from pn_torch.seeding import seeded
 from pn_torch.tensors import as_count, as_points, as_tensor
 
 # The prior's draws grow until a posterior rests on this many of them, in effect.
@@ -246,8 +247,7 @@ class SimulatedProblem(DesignProblem[Estimate]):
 def _seeded(seed: int) -> Iterator[None]:
     """Seed torch's and NumPy's global generators, and put them back afterwards."""
     state = np.random.get_state()
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
-        torch.manual_seed(seed)
+    with seeded(seed, *(torch.device("cuda", i) for i in range(torch.cuda.device_count()))):
         np.random.seed(seed % 2**32)
         try:
             yield
