@@ -23,6 +23,9 @@ from pn_torch.measures.tabulated import Tabulated
 # A table of the density replaces a distribution's own functions if they agree this closely.
 _AGREEMENT = 1e-7
 
+# Their quantile functions are searches too, over a sum of n terms.
+_SEARCHED = type(stats.ksone), type(stats.kstwo)
+
 
 def _checked(measure: Measure, name: str, cdf: Any) -> Measure:
     check_against_cdf(measure, name, cdf)
@@ -93,7 +96,7 @@ def law_of(frozen: Any, name: str = "") -> NumPyLaw:
         own, generic = type(frozen.dist), stats.rv_continuous
         return all(getattr(own, method) is not getattr(generic, method) for method in methods)
 
-    if not has("_cdf", "_ppf"):
+    if not has("_cdf", "_ppf") or isinstance(frozen.dist, _SEARCHED):
         return NumPyLaw(name, _table(frozen) or frozen, frozen=frozen)
     # Next to a finite end other than 0, the points themselves have no more digits.
     enough = has("_sf", "_isf") or 0 < abs(frozen.support()[1]) < math.inf

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributions as td
 from torch import Tensor
+from torch.nn import Module
 
 from pn_torch.measures.base import Measure, as_measure
 from pn_torch.measures.box import Uniform
@@ -40,7 +41,7 @@ from pn_torch.tensors import map_tensors
 def _from_torch(given: td.Distribution) -> Measure:
     if hasattr(given, "lazy_covariance_matrix"):
         return _from_gpytorch(given)
-    d = _unchecked(map_tensors(given, lambda t: t.double() if t.is_floating_point() else t))
+    d = map_tensors(_unchecked(given), lambda t: t.double() if t.is_floating_point() else t)
     try:
         measure = _convert(d, given)
     except (RuntimeError, AssertionError) as error:  # as from a method that a class lacks
@@ -133,6 +134,9 @@ def _unchecked(item: Any) -> Any:
     """A copy that takes points outside its support, which the search for that support tries."""
     if isinstance(item, td.Distribution):
         item = copy.copy(item)
+        # GPyTorch's priors are modules, which keep their parameters apart from their attributes.
+        for held in ("_parameters", "_buffers", "_modules") if isinstance(item, Module) else ():
+            vars(item).update(vars(item)[held], **{held: {}})
         vars(item).update({key: _unchecked(value) for key, value in vars(item).items()})
         item._validate_args = False
         if type(item) is getattr(td, "GeneralizedPareto", None):

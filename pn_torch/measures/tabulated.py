@@ -178,8 +178,10 @@ def _refined(logpdf: Callable[[Any], Any], panels: _Panels) -> _Panels:
             break
         middle = (left[coarse] + right[coarse]) / 2
         halves = _fit(logpdf, np.append(left[coarse], middle), np.append(middle, right[coarse]))
-        # Halving mends one half at least, unless the error is noise.
+        # Halving mends one half at least, unless the error is noise, or each half has a kink. So
+        # only an error that is harmless to the whole mass may be left as noise.
         before, after = (error / mass)[coarse], (halves.error / halves.mass).reshape(2, -1).min(0)
-        halves.error[np.tile((before < 1e-3) & (after > before / 8), 2)] = 0
+        stalled = np.tile((before < 1e-3) & (after > before / 8), 2)
+        halves.error[stalled & (halves.error < _TOLERANCE)] = 0
         panels = _joined([panels.rows(np.delete(np.arange(len(left)), coarse)), halves])
     return panels

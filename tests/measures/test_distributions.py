@@ -1,5 +1,6 @@
 """Conversions from torch and SciPy give the right values, or are refused with their cause."""
 
+import copy
 import math
 import runpy
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributions as td
+from gpytorch import priors
 from scipy import special, stats
 
 import pn_torch as pn
@@ -250,6 +252,52 @@ def test_a_table_of_the_density_has_both_tails(law):
     np.testing.assert_allclose(law.sf(table.isf(p)), p, rtol=1e-8)
     np.testing.assert_allclose(table.cdf(table.ppf(p)), p, rtol=1e-11)
     np.testing.assert_allclose(table.sf(table.isf(p)), p, rtol=1e-11)
+
+
+@pytest.mark.parametrize(
+    "build, means",
+    [
+        (lambda t: priors.NormalPrior(t(0, 1), t(1, 2)), [0, 1]),
+        (lambda t: priors.GammaPrior(t(1, 6), t(1, 2)), [1, 3]),
+        (lambda t: priors.MultivariateNormalPrior(t([0, 1], [2, 3]), torch.eye(2)), [0, 1, 2, 3]),
+    ],
+)
+def test_a_batch_of_priors_is_independent_inputs(build, means):
+    prior = build(lambda *values: torch.tensor(values, dtype=torch.float32))
+    state = copy.deepcopy(prior.state_dict())
+    measure = pn.as_measure(prior)
+    found = measure.moments(torch.eye(len(means), dtype=torch.long))
+    assert found.tolist() == pytest.approx(means, abs=1e-8) and len(measure.blocks()) == len(means)
+    torch.testing.assert_close(prior.state_dict(), state)
+
+
+@pytest.mark.parametrize("given", [stats.ksone(200), stats.kstwo(10)])
+def test_slow_functions_are_not_called_after_the_conversion(given, monkeypatch):
+    u, mean = np.array([0.001, 0.3, 0.999]), given.mean()
+    quantiles, measure = given.ppf(u), pn.as_measure(given)
+    for name in ("_pdf", "_cdf", "_sf", "_ppf", "_isf"):
+        monkeypatch.setattr(given.dist, name, pytest.fail)
+    assert measure.from_unit(torch.tensor(u)[:, None])[:, 0].tolist() == pytest.approx(quantiles)
+    result = pn.integrate(lambda X: X, measure, 16, progress=False)
+    assert result.mean.item() == pytest.approx(mean, rel=1e-3)
+
+
+def test_a_table_does_not_take_kinks_for_noise():
+    given = stats.ksone(1000)  # whose density has one at each multiple of 0.001
+    seeds = given.ppf(stats.norm.cdf([-3, -2, -1]))
+    table = Tabulated(given.logpdf, (seeds[0], seeds[-1]), np.append(seeds[1], 0.008))
+    assert table.total == pytest.approx(np.ptp(given.cdf(seeds)), abs=1e-8)
+
+
+@pytest.mark.parametrize(
+    "name, shapes", [("dpareto_lognorm", (3, 1.2, 1.5, 2)), ("betanbinom", (5, 4, 2))]
+)
+def test_a_heavy_tail_keeps_its_share_of_the_mean(name, shapes):
+    if not hasattr(stats, name):
+        pytest.skip("newer than this SciPy")
+    given = getattr(stats, name)(*shapes)
+    mean = pn.as_measure(given).moments(torch.tensor([[1]]))
+    assert mean.item() == pytest.approx(given.mean(), rel=1e-8)
 
 
 def test_the_sweep_lists_every_distribution_of_torch():
