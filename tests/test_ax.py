@@ -119,6 +119,38 @@ def test_named_inputs_are_matched_to_the_parameters():
     assert result.mean.item() == pytest.approx(0.8, abs=0.02)
 
 
+def test_trials_follow_the_names_of_the_measure_also_from_a_file(tmp_path):
+    client = client_for(("a", (0, 1), "linear"), ("b", (0, 1), "linear"))
+    measure = {"b": pn.Uniform(0.8, 1), "a": scipy.stats.beta(2, 2, scale=0.2)}
+    client.set_generation_strategy(generation_strategy(measure, initial=0))
+    X = pn.Uniform([0, 0], 1).sample(6, seed=0, method="sobol").tolist()
+    attach(client, [{"a": a, "b": b} for a, b in X], lambda a, b: {"y": math.sin(5 * a) * b})
+    client.save_to_json_file(str(tmp_path / "ax.json"))
+    for own in (client, Client.load_from_json_file(str(tmp_path / "ax.json"))):
+        for trial in own.get_next_trials(3).values():
+            assert trial["a"] <= 0.2 and trial["b"] >= 0.8
+    assert integrate_experiment(client, measure).outputs == ("y",)
+
+
+def test_a_measure_on_other_parameters_is_refused_by_name():
+    client = client_for(("a", (0, 1), "linear"), ("b", (0, 1), "linear"), objective="y, w")
+    client.set_generation_strategy(generation_strategy(pn.Uniform({"a": 0, "c": 0}, 1), initial=0))
+    attach(client, [{"a": x, "b": x * x} for x in (0.1, 0.5, 0.9)], lambda a, b: {"y": a, "w": b})
+    with pytest.raises(ValueError, match="has no input 'b'; it has 'a', 'c'"):
+        client.get_next_trials(1)
+
+
+def test_names_are_stored_as_text():
+    names = ("__type", "b c")
+    copula = pn.GaussianCopula(dict.fromkeys(names, scipy.stats.expon()), 0.5)
+    with pytest.warns(UserWarning, match="draws from it are saved"):
+        assert stored(copula).names == names
+    text = json.dumps(object_to_json(pn.Uniform([0, 0], 1).named(names)))
+    assert object_from_json(json.loads(text)).names == names
+    with pytest.raises(ValueError, match="format 3; upgrade"):
+        object_from_json(json.loads(text.replace('"version": 2', '"version": 3')))
+
+
 def test_measures_are_stored_as_json():
     box = pn.Lebesgue(0, 2)
     measure = pn.Product(

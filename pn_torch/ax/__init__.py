@@ -35,7 +35,7 @@ from torch import Tensor
 from pn_torch.ax.storage import register_measures
 from pn_torch.design import acquisition as acquisitions
 from pn_torch.design.acquisition import DesignAcquisition, qBPN
-from pn_torch.functionals import Functional
+from pn_torch.functionals import Functional, Integral, as_functional
 from pn_torch.inference.result import Result
 from pn_torch.measures import Empirical, Measure, MeasureLike, Product, Uniform, as_measure
 from pn_torch.models import FunctionalGP
@@ -66,8 +66,9 @@ def generation_strategy(
     which changes the integral. This strategy fits a ``FunctionalGP`` to the raw numbers instead.
 
     Args:
-        measure: A measure on the tunable parameters, in their order and their own units. The
-            default is uniform on the values that they can take.
+        measure: A measure on the tunable parameters, in their own units. Its names are matched to
+            theirs; without names it has their order. The default is uniform on the values that
+            they can take.
         acquisition: The criterion's class.
         initial: The number of Sobol trials.
         seed: Fixes those.
@@ -139,6 +140,7 @@ def integrate_experiment(
     X = [{name: arm.parameters[name] for name in parameters} for arm in arms]
     Y, errors = (table[column][names].to_numpy(float) for column in ("mean", "sem"))
     Yvar = np.nan_to_num(errors) ** 2
+    Y = dict(zip(names, Y.T))
     return integrate_data(X, Y, measure, Yvar if Yvar.any() else None, **inference)
 
 
@@ -187,17 +189,25 @@ def _inputs(
     sampler: Any = None,
     c: Any = None,
     posterior_transform: Any = None,
+    training_data: Any = None,
 ) -> dict[str, Any]:
     """A criterion's arguments. BoTorch passes on only those that are named here."""
     box = Uniform(*zip(*bounds))
     target = box if target is None else target
-    if not isinstance(target, Functional | list | tuple):
-        target = as_measure(target)
-        draws = target.sample(64, 0, "sobol").cpu()
+    data = next(iter(training_data.values())) if isinstance(training_data, dict) else training_data
+    names = None if data is None else tuple(data.feature_names)
+    if isinstance(target, Functional | list | tuple):
+        target = as_functional(target).in_order(names)
+    else:
+        measure = as_measure(target)
+        target = Integral(measure).in_order(names)
+        atom: Any = next(target.terms()).atom
+        draws = atom.at(atom.measure.sample(64, 0, "sobol")).X.cpu()
         if target.dim != box.dim or not ((box.lower <= draws) & (draws <= box.upper)).any(0).all():
             raise ValueError(
-                f"The measure {target} does not lie in the model's search space {list(bounds)}. "
-                "It must be on the tunable parameters, in their order, after Ax's transforms."
+                f"The measure {measure} does not lie in the model's search space {list(bounds)}. "
+                "It must be on the tunable parameters, by name or in their order, after Ax's "
+                "transforms."
             )
         # Ax's model also holds the metrics of outcome constraints, which have no weight here.
         weights = getattr(posterior_transform, "weights", None)

@@ -22,6 +22,9 @@ from scipy import stats
 from pn_torch import measures
 from pn_torch.measures import Continuous, Empirical, Measure, as_measure, discretize
 
+# Version 2 adds the record "Named" around a measure of version 1, which has no names.
+VERSION = 2
+
 _FIELDS: dict[type, tuple[str, ...]] = {
     measures.Uniform: ("lower", "upper"),
     measures.Lebesgue: ("lower", "upper"),
@@ -41,6 +44,9 @@ def register_measures(kind: Any = Measure) -> None:
 
 
 def _encode(measure: Measure) -> dict[str, Any]:
+    if measure.names:
+        fields = {"version": VERSION, "names": list(measure.names), "measure": measure.named(None)}
+        return {"__type": "pn_torch.Named", **fields}
     name = f"pn_torch.{type(measure).__name__}"
     if type(measure) in _FIELDS:
         return {"__type": name} | {key: getattr(measure, key) for key in _FIELDS[type(measure)]}
@@ -86,7 +92,16 @@ def _from_law(name: str, args: list, kwds: dict, bins: list | None = None) -> Me
     return as_measure(family(**kwds))
 
 
+def _named(version: int, **fields: Any) -> Measure:
+    if version > VERSION:
+        raise ValueError(
+            f"This measure was saved in format {version}; upgrade pn_torch to load it."
+        )
+    return fields["measure"].named(fields["names"])
+
+
 _BUILDERS: dict[type, Callable[..., Measure]] = {kind: kind for kind in _FIELDS}
 _BUILDERS |= {measures.Product: lambda factors: measures.Product(*factors), Continuous: _from_law}
 CORE_DECODER_REGISTRY.update({f"pn_torch.{kind.__name__}": _BUILDERS[kind] for kind in _BUILDERS})
+CORE_DECODER_REGISTRY["pn_torch.Named"] = _named
 register_measures()
