@@ -93,9 +93,12 @@ class Queried(Process):
                 posterior = model.posterior(X)
             moments = moments_of(posterior)
         if moments.mean.shape[-2] != X.shape[-2]:
+            adds = any(getattr(part, "is_one_to_many", False) for part in model.modules())
             raise ValueError(
-                f"{type(model).__name__} gives {moments.mean.shape[-2]} predictions for "
-                f"{X.shape[-2]} points. Pass it without the input transform that adds points."
+                f"{type(model).__name__} gives predictions of shape {tuple(moments.mean.shape)} "
+                f"for {X.shape[-2]} points, but [batch] x {X.shape[-2]} x m are needed."
+                + " Pass it without the input transform that adds points."
+                * adds
             )
         return moments
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from botorch.models.higher_order_gp import FlattenedStandardize
 from botorch.models.transforms.input import (
     AffineInputTransform,
     ChainedInputTransform,
@@ -53,7 +54,7 @@ def outcome_map(
         tasks: For a model with a task column, ``m x d`` inputs that hold each output's label.
         task_feature: That column.
     """
-    if type(transform) is Standardize:
+    if type(transform) in (Standardize, FlattenedStandardize):
         return transform.means.squeeze(-2), transform.stdvs.squeeze(-2)
     if type(transform) is StratifiedStandardize and tasks is not None:
         if transform._stratification_idx % tasks.shape[-1] == task_feature:

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any, cast
 
 import torch
+from botorch.models import HigherOrderGP
 from botorch.models.approximate_gp import ApproximateGPyTorchModel
 from botorch.models.model import Model, ModelList
 from gpytorch.models import GP, ApproximateGP
@@ -20,6 +21,7 @@ from pn_torch.gp.process import Marginal, Process
 from pn_torch.gp.tracked import Tracked
 from pn_torch.measures import MeasureLike
 from pn_torch.models.access import at_tasks, box_around, private_copy, raw_inputs
+from pn_torch.models.higher_order import HigherOrderModel
 from pn_torch.models.model_list import ModelListGP
 from pn_torch.models.names import inputs_of
 from pn_torch.models.queried import Queried
@@ -49,11 +51,15 @@ def as_process(model: Any, dim: int | None = None) -> Process:
         process = reading.process()
         reading.check(process)
     except (ValueError, RuntimeError):  # the latter if its parts do not even fit together
+        if isinstance(model, HigherOrderGP):
+            raise
         return Queried(private_copy(model), _typical_inputs(model, dim))
     return process
 
 
-def _reading(model: Any) -> StockModel | VariationalModel:
+def _reading(model: Any) -> StockModel | VariationalModel | HigherOrderModel:
+    if isinstance(model, HigherOrderGP):
+        return HigherOrderModel(model)
     variational = isinstance(model, ApproximateGP | ApproximateGPyTorchModel)
     return VariationalModel(model) if variational else StockModel(model)
 

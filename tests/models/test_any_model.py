@@ -7,7 +7,13 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
-from botorch.models import ModelListGP, MultiTaskGP, SingleTaskGP, SingleTaskVariationalGP
+from botorch.models import (
+    HigherOrderGP,
+    ModelListGP,
+    MultiTaskGP,
+    SingleTaskGP,
+    SingleTaskVariationalGP,
+)
 from botorch.models.deterministic import GenericDeterministicModel
 from botorch.models.ensemble import EnsembleModel
 from botorch.models.map_saas import EnsembleMapSaasSingleTaskGP
@@ -254,3 +260,31 @@ def test_gradients_in_the_hyperparameters(name):
         raw.data.view(-1)[1] += step
         values.append(pn.integrate_model(model, line).variance.item())
     assert gradient.view(-1)[1].item() == pytest.approx((values[0] - values[1]) / 2e-5, rel=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (6,)])
+def test_a_higher_order_gp_is_integrated_exactly(shape):
+    torch.manual_seed(0)
+    values = 100 + torch.cat([Y, 2 * Y, Y.square()], -1).view(12, *shape)
+    model = HigherOrderGP(X, values, input_transform=Normalize(2, bounds=BOX.bounds)).eval()
+    result = pn.integrate_model(model, BOX)
+    assert result.method == "closed form"
+    with torch.no_grad():
+        assert_close(result.mean, WEIGHTS @ model.posterior(NODES).mean.flatten(1))
+        # Its own posterior has no covariance between points, so condition its prior here.
+        both = model.input_transform(torch.cat([X, NODES]))
+        K, n = model.forward(both).covariance_matrix, values.numel()
+        rule = torch.kron(WEIGHTS.unsqueeze(0), torch.eye(6).double())
+        cross, noisy = rule @ K[n:, :n], K[:n, :n] + model.likelihood.noise * torch.eye(n)
+        covariance = rule @ K[n:, n:] @ rule.T - cross @ torch.linalg.solve(noisy, cross.T)
+    assert_close(result.covariance, covariance * model.outcome_transform.stdvs**2)
+    (slope,) = torch.autograd.grad(result.variance.sum(), model.likelihood.noise_covar.raw_noise)
+    assert slope > 0
+
+
+def test_a_higher_order_gp_without_a_rule_is_refused_with_the_cause():
+    values = torch.cat([Y, 2 * Y], -1).view(12, 2, 2)
+    with pytest.raises(ValueError, match="The outcome transform Log is not affine"):
+        pn.integrate_model(HigherOrderGP(X, values, outcome_transform=Log()), BOX)
+    with pytest.raises(ValueError, match="no batch dimension"):
+        pn.integrate_model(HigherOrderGP(X.repeat(2, 1, 1), values.repeat(2, 1, 1, 1)), BOX)
