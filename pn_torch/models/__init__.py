@@ -7,6 +7,7 @@ from pn_torch.models.functional_gp import FunctionalGP
 from pn_torch.models.integrated import IntegratedModel
 from pn_torch.models.lattice import LatticeGP
 from pn_torch.models.linear import LinearRegression
+from pn_torch.models.model_list import ModelListGP
 from pn_torch.models.multi_output import KroneckerGP, MultiOutputGP
 from pn_torch.models.view import as_process, posterior_of
 
@@ -16,6 +17,7 @@ __all__ = [
     "KroneckerGP",
     "LatticeGP",
     "LinearRegression",
+    "ModelListGP",
     "MultiOutputGP",
     "PolynomialMean",
     "ProcessModel",

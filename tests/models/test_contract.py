@@ -48,6 +48,16 @@ def test_a_list_is_conditioned_as_if_it_had_the_data_from_the_start(noise):
     assert_same(model.posterior(PROBES), gp(every, f(every), noise).posterior(PROBES))
 
 
+@pytest.mark.parametrize("points", [PROBES, PROBES.unsqueeze(-2)])
+def test_a_transformed_list_has_no_floor(points):
+    model = pn.integrate_data(X, f(X), SQUARE).model
+    assert type(model) is pn.models.ModelListGP and isinstance(model, ModelListGP)
+    weights = 1e-8 * torch.tensor([2.0, -1.0, 3.0]).double()
+    summed = model.posterior(points, posterior_transform=ScalarizedPosteriorTransform(weights))
+    expected = model.posterior(points).variance @ weights.square()
+    assert_close(summed.variance.squeeze(-1), expected, rtol=1e-9, atol=0)
+
+
 def test_a_list_fantasizes():
     model = ModelListGP(gp(X, f(X)[:, 0]), FrozenModel(gp(X, f(X)[:, 1]).process()))
     fantasies = model.fantasize(NEW, SobolQMCNormalSampler(torch.Size([256]), seed=0))
