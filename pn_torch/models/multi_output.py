@@ -232,7 +232,8 @@ class MultiOutputGP(_RelatedGP):
         [1.0, 2.0]
     """
 
-    _task_name: str | None = None
+    #: The label of the task column. The model of a result, whose data had none, keeps this one.
+    _task_name = "fidelity"
 
     def __init__(
         self,
@@ -296,16 +297,11 @@ class MultiOutputGP(_RelatedGP):
             self.input_names = tuple(label for label in labels if label != self._task_name)
 
     def columns(self, labels: Labels) -> Labels:
-        """The inputs, and the task column if the table has it.
-
-        If that has no name, as in the model of a result, it is the table's only other column.
-        """
-        if (names := self.input_names) is None:
-            return None
-        others = [label for label in labels or () if str(label).strip() not in names]
-        tasks = [label for label in others if self._task_name in (None, str(label).strip())]
-        column = self.task_feature
-        return (*names[:column], *tasks, *names[column:]) if len(tasks) == 1 else names
+        """The inputs, and the task column if the table has it."""
+        names, column = self.input_names, self.task_feature
+        if names is None or self._task_name not in (str(label).strip() for label in labels or ()):
+            return names
+        return (*names[:column], self._task_name, *names[column:])
 
     def _columns(self, X: Tensor, name: str | None = None) -> tuple[Tensor, Tensor]:
         """The inputs and the outputs' indices. Data, which have a ``name``, are not rounded."""

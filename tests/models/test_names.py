@@ -123,6 +123,14 @@ def test_the_task_column_and_the_task_covariance_are_found_by_label():
     assert related.task_covariance.tolist() == [[9, 1], [1, 4]]
 
 
+def test_the_model_of_fidelities_tells_its_task_column_from_others():
+    levels = [(X, Y[:, 0]), (X[:6], 2 * Y[:6, 0])]
+    model = pn.integrate_multi_fidelity_data(levels, INPUTS).model
+    both = model.posterior(NEW).mean
+    assert_close(model.posterior(flipped(NEW).assign(y=1)).mean, both)
+    assert_close(model.posterior(flipped(NEW).assign(fidelity=1)).mean, both[:, 1:])
+
+
 def test_functionals_are_matched_by_name(gp):
     at = pd.DataFrame({"a": [0.2, 0.7]})
     by_hand = pn.Integral(INPUTS["b"], dims=[1], at=at.to_numpy())
