@@ -1,4 +1,4 @@
-"""The programs whose files release 0.1 wrote into ``data/``. They use only documented names."""
+"""The programs whose files the releases wrote into ``data/``. They use only documented names."""
 
 import scipy.stats
 import torch
@@ -39,7 +39,29 @@ RUNS = {
         [log_likelihood],
         -51.6432795946,
     ),
+    "quantity": (
+        lambda f, **options: pn.propagate(f[0], PLANE, pn.quantities.StdDev(), 32, **options),
+        [integrand],
+        0.6237072612,
+    ),
 }
+
+#: How to open each kind's journal without running anything.
+STUDIES = {
+    "integral": lambda path: pn.Study(PLANE, path=path),
+    "fidelities": lambda path: pn.Study(PLANE, path=path, costs=[1, 4]),
+    "evidence": lambda path: pn.Study(pn.Evidence(PLANE), path=path),
+    "quantity": lambda path: pn.Study(PLANE, path=path, quantity=pn.quantities.StdDev()),
+}
+
+
+def contents(study):
+    """All that a study shows of its trials."""
+    trials = {
+        status: [[trial.id, trial.fidelity, *trial.x.tolist()] for trial in getattr(study, status)]
+        for status in ("done", "pending", "failed")
+    }
+    return {"repr": repr(study), **trials, "Y": study.Y.tolist()}
 
 
 def _grid(n, *steps):

@@ -1,4 +1,4 @@
-"""Files that version 0.1 wrote. Every later version must read them, so never write them anew."""
+"""Files that releases wrote. Every later version must read them, so never write them anew."""
 
 import json
 import shutil
@@ -9,7 +9,7 @@ import scipy.stats
 import torch
 from averaging import Counted
 from ax.api.client import Client
-from stored import MODELS, RUNS, posterior
+from stored import MODELS, RUNS, STUDIES, contents, posterior
 
 import pn_torch as pn
 from pn_torch.ax import integrate_experiment
@@ -37,7 +37,7 @@ def test_a_journal_of_format_1_resumes(tmp_path):
     assert Path(path).read_bytes().startswith((DATA / "journal_v1.jsonl").read_bytes())
 
 
-@pytest.mark.parametrize("kind", RUNS)
+@pytest.mark.parametrize("kind", ["integral", "fidelities", "evidence"])
 def test_a_half_finished_run_of_each_kind_goes_on(kind, tmp_path):
     call, functions, truth = RUNS[kind]
     content = (DATA / f"journal_v1_{kind}.jsonl").read_bytes()
@@ -52,6 +52,33 @@ def test_a_half_finished_run_of_each_kind_goes_on(kind, tmp_path):
     # Two stored values of each function may be computed again, to see that it is the same one.
     assert sum(len(f.X) for f in counted) <= len(result.X) - len(told) + 2 * len(functions)
     assert result.mean.item() == pytest.approx(truth, abs=0.03)
+    assert path.read_bytes().startswith(content)
+
+
+@pytest.mark.parametrize("kind", RUNS)
+def test_a_journal_of_format_2_opens_whole_and_goes_on(kind, tmp_path):
+    call, functions, truth = RUNS[kind]
+    content = (DATA / f"journal_v2_{kind}.jsonl").read_bytes()
+    assert b'"event":"function"' in content and b'"event":"retract"' in content
+    (path := tmp_path / "run.jsonl").write_bytes(content)
+    before = json.loads((DATA / "journals_v2.json").read_text())[kind]
+    assert contents(STUDIES[kind](path)) == before
+
+    with pytest.raises(pn.JournalError, match="different function"):
+        call([*functions[:-1], lambda X: 1.001 * functions[-1](X)], path=path)
+    assert path.read_bytes() == content
+
+    counted = [Counted(f) for f in functions]
+    result = call(counted, path=path)
+    after = contents(STUDIES[kind](path))
+    held = list(zip(after["done"], after["Y"]))
+    assert all(pair in held for pair in zip(before["done"], before["Y"]))
+    assert all(trial in after["done"] for trial in before["pending"])
+    assert after["failed"] == before["failed"] and not after["pending"]
+    new = len(after["done"]) - len(before["done"])
+    assert new <= sum(len(f.X) for f in counted) <= new + 6 * len(functions)
+    assert result.mean.item() == pytest.approx(truth, abs=0.03)
+    assert any("computed again" in flag for flag in result.flags) == (b'"caution"' in content)
     assert path.read_bytes().startswith(content)
 
 

@@ -341,7 +341,7 @@ def test_each_fidelity_has_its_own_function(path, meter):
         run(torch.sin, torch.sin)
 
 
-@pytest.mark.parametrize("kind", RUNS)
+@pytest.mark.parametrize("kind", ["integral", "fidelities", "evidence"])
 def test_a_journal_of_format_1_is_compared_by_its_values(kind, path):
     call, functions, _ = RUNS[kind]
     shutil.copy(stored := TESTS / "data" / f"journal_v1_{kind}.jsonl", path)
