@@ -56,7 +56,7 @@ def log_evidence(
         asynchronous: Whether free workers go on without waiting for a stage to end. The result
             then depends on their timing, so by default they wait.
         **options: ``pointwise``, ``numpy``, ``batch_size``, ``workers``, ``catch``,
-            ``progress`` and ``recheck``, as in :func:`integrate`.
+            ``progress``, ``version`` and ``recheck``, as in :func:`integrate`.
 
     Example:
         >>> result = pn.log_evidence(lambda X: -1000 - 4 * X**2, pn.Gaussian(0, 1), budget=16)

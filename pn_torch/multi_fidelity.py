@@ -19,6 +19,7 @@ from pn_torch.methods.fidelities import best_fidelity, fit_fidelities, multileve
 from pn_torch.methods.regions import from_tables
 from pn_torch.study import Study
 from pn_torch.study.gradients import guarded
+from pn_torch.study.identity import origin
 from pn_torch.tensors import ArrayLike
 
 __all__ = ["integrate_multi_fidelity", "integrate_multi_fidelity_data", "integrate_multilevel"]
@@ -52,7 +53,8 @@ def integrate_multi_fidelity(
         measure: A measure or a distribution.
         costs: The cost of one evaluation of each.
         budget: The total cost.
-        **options: For :meth:`Study.run`, such as ``pointwise``, ``numpy`` and ``progress``.
+        **options: For :meth:`Study.run`, such as ``pointwise``, ``recheck`` and ``version``, which
+            may be a list of one for each simulator.
 
     Example:
         >>> low, high = pn.test_functions.forrester_pair()
@@ -98,7 +100,8 @@ def integrate_multi_fidelity_data(
     def method(tables: list[Table], plain: Measure) -> Result:
         return best_fidelity(fit_fidelities(tables, plain, Inference(**options)), plain)
 
-    result = replace(from_tables(method, checked, measure), outputs=outputs)
+    origins = {i: origin({}, level.Yvar, level.precision) for i, level in enumerate(checked)}
+    result = replace(from_tables(method, checked, measure), outputs=outputs, origin=origins)
     # The lower levels enter as controls, through which no gradient passes.
     return guarded(result, measure, [level.Y for level in checked[:-1]])
 

@@ -23,6 +23,7 @@ from pn_torch.models.names import inputs_of, outputs_of
 from pn_torch.models.view import posterior_of, training_data
 from pn_torch.study import Study
 from pn_torch.study.gradients import guarded
+from pn_torch.study.identity import Version, origin
 from pn_torch.study.loop import Exceptions
 from pn_torch.tensors import ArrayLike, tensors_in
 
@@ -40,6 +41,7 @@ def integrate(
     *,
     path: str | os.PathLike[str] | None = None,
     resume: Result | None = None,
+    version: Version = None,
     recheck: int | None = None,
     pointwise: bool = False,
     numpy: bool = False,
@@ -71,8 +73,10 @@ def integrate(
         executor: A ``concurrent.futures.Executor`` that runs the evaluations in parallel.
         path: A journal that saves each value as it comes. The same call resumes from it.
         resume: The result of an earlier call with the same ``f``, whose values are used again.
+        version: Your name for ``f`` as it now is. Values that were stored under the same name are
+            used without computing any again, so change it whenever ``f`` or its inputs change.
         recheck: How many stored values to compute again, to see that they are those of ``f``. By
-            default none if ``f`` is unchanged, and otherwise a few.
+            default a few, or none if ``version`` is theirs.
         pointwise: Whether ``f`` takes one point of length ``d``.
         numpy: Whether ``f`` takes NumPy arrays rather than tensors.
         batch_size: The number of points in a call of ``f``; see :meth:`Study.run`.
@@ -117,6 +121,7 @@ def integrate(
         catch=catch,
         progress=progress,
         resume=resume,
+        version=version,
         recheck=recheck,
     )
 
@@ -167,7 +172,8 @@ def integrate_data(
         return integral_of(TableFit(inference, tables[0], plain))
 
     result = guarded(from_tables(method, [table], measure), measure)
-    return replace(result, outputs=output_names(Y, X))
+    origins = {0: origin({}, table.Yvar, table.precision)}
+    return replace(result, outputs=output_names(Y, X), origin=origins)
 
 
 def _without_labels(term: Term) -> Term:

@@ -49,8 +49,8 @@ def test_a_half_finished_run_of_each_kind_goes_on(kind, tmp_path):
     result = call(counted, path=path)
     held = {tuple(row) for row in torch.cat([result.X[:, :2], result.Y], -1).tolist()}
     assert len(told) >= 12 and told < held and {tuple(x) for x in nodes} <= {r[:2] for r in held}
-    # Two stored values of each function may be computed again, to see that it is the same one.
-    assert sum(len(f.X) for f in counted) <= len(result.X) - len(told) + 2 * len(functions)
+    # A few stored values of each function may be computed again, to see that it is the same one.
+    assert sum(len(f.X) for f in counted) <= len(result.X) - len(told) + 6 * len(functions)
     assert result.mean.item() == pytest.approx(truth, abs=0.03)
     assert path.read_bytes().startswith(content)
 

@@ -55,7 +55,7 @@ def test_a_tiny_budget_is_kept(budget):
 
 
 def test_an_interrupted_run_resumes_to_the_same_result(tmp_path):
-    options = {"measure": UNIT, "budget": 30, "rtol": 1e-12}
+    options = {"measure": UNIT, "budget": 30, "rtol": 1e-12, "version": "1"}
     f = Counted(lambda X: (X - 0.3).abs(), at=20, error=KeyboardInterrupt())
     with pytest.raises(KeyboardInterrupt) as caught:
         pn.integrate(f, path=tmp_path / "run.jsonl", **options)
@@ -67,8 +67,8 @@ def test_an_interrupted_run_resumes_to_the_same_result(tmp_path):
 
 def test_a_finished_run_goes_on():
     f = Counted(lambda X: (X - 0.5).abs() ** 1.5)
-    short = pn.integrate(f, UNIT, 8)
-    longer = pn.integrate(f, UNIT, 16, resume=short)
+    short = pn.integrate(f, UNIT, 8, version="1")
+    longer = pn.integrate(f, UNIT, 16, resume=short, version="1")
     assert longer.X.equal(f.X) and len(longer.X.unique()) == 16
     assert longer.variance < short.variance and covers(longer, 0.8 * 0.5**2.5)
 
@@ -79,7 +79,7 @@ def test_a_tolerance_is_met_and_a_met_one_costs_nothing_more():
     truth = torch.tensor([(math.e - 1) ** 2, math.sin(1)], dtype=torch.float64)
     assert result.converged and result.reason == "met rtol=0.001" and len(f.X) < 100
     assert ((result.mean - truth).abs() <= 1e-3 * truth).all()
-    assert pn.integrate(f, SQUARE, 200, rtol=1e-3, resume=result).converged
+    assert pn.integrate(f, SQUARE, 200, rtol=1e-3, resume=result, recheck=0).converged
     assert len(f.X) == len(result.X)
 
 

@@ -52,7 +52,7 @@ class Result:
         posterior: The belief about the function, which :meth:`predict` and :meth:`paths` ask.
         measure: What the function was integrated against, if that is one measure.
         parameters: For a log evidence, the posterior of the parameters, as a measure.
-        origin: The fingerprints of the functions that gave ``Y``, which ``resume=`` checks.
+        origin: For each function that gave ``Y``, its version and noise, as data for ``resume=``.
         inputs: The inputs' names, where there is no one ``measure`` to hold them.
         outputs: The outputs' names, if ``Y`` was a table that has any.
         labels: What each of the numbers is, where they differ in more than their output.

@@ -50,17 +50,17 @@ class Graphs:
         calls: The ids and the values of each call or ``tell`` that had a graph.
         constant: The ids whose values are known to have had none.
         cut: Whether a graph was left behind in another process.
-        parameters: What the functions hold that requires a gradient.
+        rechecked: Stored values that were computed again, whose graphs show what they depend on.
     """
 
     calls: list[tuple[np.ndarray, Tensor]] = field(default_factory=list)
     constant: list[np.ndarray] = field(default_factory=list)
     cut: bool = False
-    parameters: list[Tensor] = field(default_factory=list)
+    rechecked: list[Tensor] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         """Whether the values may depend on anything that requires a gradient."""
-        return bool(self.calls or self.parameters or self.cut)
+        return bool(self.calls or self.rechecked or self.cut)
 
     def take(self, ids: np.ndarray, values: Values) -> None:
         if isinstance(values.graph, Tensor):
@@ -68,6 +68,12 @@ class Graphs:
         elif values.graph == "none":
             self.constant.append(ids)
         self.cut = self.cut or (isinstance(values.graph, str) and values.graph == "cut")
+
+    def recheck(self, values: Values) -> None:
+        if isinstance(values.graph, Tensor):
+            self.rechecked.append(values.graph)
+        else:
+            self.cut = self.cut or values.graph == "cut"
 
     def forget(self, id: int) -> None:
         self.calls = [(i[i != id], Y[torch.as_tensor(i != id)]) for i, Y in self.calls]
@@ -87,4 +93,4 @@ class Graphs:
         if np.isin(done, known).all():
             return _refusing(result, [Y], _SPREAD, mean=False)
         unseen = [Y.new_zeros((), requires_grad=True)] if self.cut else []
-        return _refusing(result, [Y, *self.parameters, *unseen], _NO_GRAPH)
+        return _refusing(result, [Y, *self.rechecked, *unseen], _NO_GRAPH)

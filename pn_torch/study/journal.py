@@ -6,19 +6,23 @@ import errno
 import json
 import os
 import re
+import sys
 import zlib
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 from filelock import BaseFileLock, FileLock
 
+if sys.platform != "win32":
+    import fcntl
+
 Record: TypeAlias = dict[str, Any]
 
-FORMAT, VERSION = "pn_torch.study", 2
+FORMAT, VERSION = "pn_torch.study", 3
 
 _START = f'{{"format":"{FORMAT}"'.encode()
 _CHECKSUM = re.compile(rb',"crc":"([0-9a-f]{8})"}')
@@ -60,7 +64,16 @@ class Journal:
         # An archived journal can be read without the lock, which its folder might not take.
         archived = self.path.exists() and not os.access(self.path, os.W_OK)
         with nullcontext() if archived else self.lock("lock"):
-            self._read(apply)
+            # NFS may answer from its cache that a file is missing or short, but it asks the
+            # server when the file is opened to be created. So only an open file is believed.
+            try:
+                file = open(self.path, "a+b" if self.empty and not archived else "rb")  # noqa: SIM115
+            except FileNotFoundError:
+                if self.empty:
+                    raise
+                raise self._lost("deleted") from None
+            with file:
+                self._read(file, apply)
             yield
 
     def append(self, record: Record, apply: Callable[[Record], None]) -> None:
@@ -72,60 +85,55 @@ class Journal:
         body = text[:-1].encode()
         checksum = zlib.crc32(body, checksum)
         line = b'%s%s,"crc":"%08x"}' % (b"\n" if count else b"", body, checksum)
-        try:
-            # A record's line break is written again with the next, in case it was torn off.
-            with open(self.path, "r+b" if count else "wb") as file:
+        # Unbuffered, so that nothing of a failed write is left to follow its removal.
+        with open(self.path, "r+b", buffering=0) as file:
+            try:
+                # A record's line break is written again with the next, in case it was torn off.
                 file.seek(offset)
-                file.write(line + b"\n")
+                rest = line + b"\n"
+                while rest:
+                    rest = rest[file.write(rest) :]
                 file.truncate()
-                file.flush()
-                os.fsync(file.fileno())
-            if not count:
-                for folder in self.path.parents:  # each is an entry in the next, and may be new
-                    _sync(folder)
-        except OSError:
-            if self.path.exists():
-                os.truncate(self.path, min(offset + bool(count), self.path.stat().st_size))
-            raise
+                _flush(file.fileno())
+                if not count:
+                    for folder in self.path.parents:  # each is an entry in the next, and may be new
+                        _sync(folder)
+            except OSError:
+                file.truncate(min(offset + bool(count), file.seek(0, os.SEEK_END)))
+                raise
         apply(record)
         self._position = (offset + len(line), count + 1, checksum)
 
-    def _read(self, apply: Callable[[Record], None]) -> None:
+    def _read(self, file: IO[bytes], apply: Callable[[Record], None]) -> None:
         offset, count, checksum = self._position
-        size = self.path.stat().st_size if self.path.exists() else 0
-        if size == 0 and not count:
-            return
-        if size < offset:
-            raise self._lost("deleted or cut short")
-        with open(self.path, "rb") as file:
-            if count:
-                file.seek(offset - len(ending := b'%08x"}' % checksum))
-                if file.readline().rstrip() != ending:
-                    raise self._lost("replaced")
-            end = file.tell()
-            for raw in file:
-                # Editors add a byte-order mark and blank lines, which the checksums leave out.
-                end, line = end + len(raw), raw.removeprefix(BOM_UTF8).lstrip()
-                start = end - len(line)
-                if not line:
-                    continue
-                if not count:
-                    self._check_format(line)
-                found = _CHECKSUM.search(line)
-                if not found and not line.endswith(b"\n"):
-                    break
-                checksum = zlib.crc32(line[: found.start()] if found else b"", checksum)
-                if not found or int(found[1], 16) != checksum or line[found.end() :].strip():
-                    raise self._damaged(start, "its checksum is missing or wrong, as after an edit")
-                try:
-                    apply(json.loads(line))
-                except (LookupError, TypeError, json.JSONDecodeError) as error:
-                    raise self._damaged(start, f"it is not a record ({error!r})") from error
-                count += 1
-                self._position = (start + found.end(), count, checksum)
-            if self._position[0] != offset:
-                # The writer may have been killed before it synced what now counts as known.
-                _sync(self.path)
+        ending = b'%08x"}' % checksum if count else b""
+        file.seek(offset - len(ending))
+        if count and file.readline().rstrip() != ending:
+            raise self._lost("replaced or cut short")
+        end = file.tell()
+        for raw in file:
+            # Editors add a byte-order mark and blank lines, which the checksums leave out.
+            end, line = end + len(raw), raw.removeprefix(BOM_UTF8).lstrip()
+            start = end - len(line)
+            if not line:
+                continue
+            if not count:
+                self._check_format(line)
+            found = _CHECKSUM.search(line)
+            if not found and not line.endswith(b"\n"):
+                break
+            checksum = zlib.crc32(line[: found.start()] if found else b"", checksum)
+            if not found or int(found[1], 16) != checksum or line[found.end() :].strip():
+                raise self._damaged(start, "its checksum is missing or wrong, as after an edit")
+            try:
+                apply(json.loads(line))
+            except (LookupError, TypeError, json.JSONDecodeError) as error:
+                raise self._damaged(start, f"it is not a record ({error!r})") from error
+            count += 1
+            self._position = (start + found.end(), count, checksum)
+        if self._position[0] != offset:
+            # The writer may have been killed before it synced what now counts as known.
+            _sync(self.path)
 
     def _check_format(self, line: bytes) -> None:
         """Look at the first line before its checksum, which a newer format may define otherwise."""
@@ -160,16 +168,28 @@ def _as_lists(array: np.ndarray) -> Any:
     return array.tolist()
 
 
+def _flush(descriptor: int) -> None:
+    os.fsync(descriptor)
+    # On macOS that only reaches the drive's cache, which a power cut empties.
+    if sys.platform != "win32" and hasattr(fcntl, "F_FULLFSYNC"):
+        with _if_supported():
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
 def _sync(path: Path) -> None:
-    if os.name != "posix":
-        return
-    try:
+    with _if_supported():
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            _flush(descriptor)
         finally:
             os.close(descriptor)
+
+
+@contextmanager
+def _if_supported() -> Iterator[None]:
+    """Some systems refuse to sync a folder, a file that is only read, or a drive's cache."""
+    try:
+        yield
     except OSError as error:
-        # Some file systems refuse to sync a folder, or a file that is only read.
         if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
             raise

@@ -86,7 +86,9 @@ class Ledger:
                 self.retractions += 1
                 self.outputs *= bool(len(self.ids(DONE)))  # its width may have been the mistake
             case "function":
-                self.functions[record["fidelity"]] = record["function"]
+                fields = record["function"]  # format 2 has others, which nothing reads
+                known = fields.keys() & {"version", "code", "caution"}
+                self.functions[record["fidelity"]] = {key: fields[key] for key in sorted(known)}
             case "add":
                 end = self._place(record)
                 self._fill(np.arange(record["first"], end), record)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, CancelledError
+from concurrent.futures import BrokenExecutor, CancelledError, Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,12 +18,12 @@ from tqdm import tqdm
 
 from pn_torch.inference.result import Result
 from pn_torch.study.earlier import add
-from pn_torch.study.identity import Identity, Stored
-from pn_torch.study.journal import JournalError
+from pn_torch.study.identity import Identity
 from pn_torch.study.ledger import DONE, PENDING, Values
 from pn_torch.study.pool import Pool
+from pn_torch.study.recheck import Recheck, Stored
 from pn_torch.study.schedule import Schedule
-from pn_torch.study.simulator import MISMATCHES, IntegrandError, Simulator
+from pn_torch.study.simulator import MISMATCHES, Answer, Failure, Simulator
 
 #: What an ``except`` clause takes.
 Exceptions: TypeAlias = type[Exception] | tuple[type[Exception], ...]
@@ -31,12 +32,20 @@ _LARGEST_BATCH = 2**16
 _BAR_DELAY = 2.0
 
 
+class _Bar(tqdm):
+    """tqdm shares its lock with forked processes, so one that is killed could hang the rest."""
+
+    _lock = threading.RLock()
+    monitor_interval = 0
+
+
 @dataclass(eq=False)
 class Loop:
     """One run: ask, evaluate and tell until nothing is left. ``Study.run`` has the options."""
 
     schedule: Schedule
     simulators: list[Simulator]
+    identities: list[Identity]
     pool: Pool | None
     batch_size: int | None
     asynchronous: bool
@@ -44,36 +53,25 @@ class Loop:
     progress: bool
     resumed: Sequence[Stored]
     recheck: int | None
-    _identities: list[Identity] = field(default_factory=list)
+    # The trials of each call on the pool, and calls that began before their turn, by their nodes.
+    _running: dict[Future[Answer], np.ndarray] = field(default_factory=dict)
+    _early: dict[tuple[int, bytes], Future[Answer]] = field(default_factory=dict)
     _waiting: deque[np.ndarray] = field(default_factory=deque)
     _started: set[int] = field(default_factory=set)
     _bar: Any = None
 
     def run(self) -> Result:
-        schedule = self.schedule
         with self._alone():
             self._save()
-            self._claim()
-            with schedule.synced() as ledger:
-                ids, spent = ledger.ids(PENDING), schedule.spent()
-                # What an earlier run left pending comes first, as far as the budget now goes.
-                self._queue(ids[: schedule.affordable(ledger.fidelity[ids], spent)])
-            with tqdm(
-                total=ledger.budget,
-                initial=spent,
-                bar_format="{l_bar}{bar}| {n:,.0f}/{total_fmt} [{elapsed}<{remaining}]",
-                delay=_BAR_DELAY,
-                leave=False,
-                disable=not self.progress,
-            ) as self._bar:
-                try:
-                    while self._advance():
-                        self._evaluate()
-                finally:
-                    self._drain()
-                    self._part()
-            with schedule.synced():
-                return schedule.result()
+            try:
+                self._claim()
+                self._begin()
+                self._finish()
+            finally:
+                if self.pool:
+                    self.pool.abandon()
+            with self.schedule.synced():
+                return self.schedule.result()
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
@@ -92,21 +90,16 @@ class Loop:
 
     def _claim(self) -> None:
         """See that the stored values are these functions', before any is added to them."""
-        schedule, several = self.schedule, len(self.simulators) > 1
-        for fidelity, simulator in enumerate(self.simulators):
-            identity = Identity(simulator.function, f"Simulator {fidelity}" if several else "f")
-            self._identities.append(identity)
-            for stored in (*self._held(fidelity), *self.resumed[fidelity : fidelity + 1]):
-                if len(stored.X):
-                    probe = partial(self._probe, fidelity)
-                    identity.claim(stored, probe, self.recheck, schedule.strategy.noisy)
-        schedule.graphs.parameters = [t for i in self._identities for t in i.moments[0].parameters]
-        if self.resumed:
-            with schedule.synced():
-                X, Y = map(np.vstack, zip(*((s.X, s.values.Y) for s in self.resumed)))
-                counts = [len(stored.X) for stored in self.resumed]
-                add(schedule, X, Values(Y), np.arange(len(counts)).repeat(counts))
-        self._record(range(len(self.simulators)))
+        checks = [
+            (fidelity, check)
+            for fidelity, identity in enumerate(self.identities)
+            for stored in (*self._held(fidelity), *self.resumed[fidelity : fidelity + 1])
+            if len(stored.X) and (check := identity.claim(stored, self.recheck))
+        ]
+        if self.pool and checks:
+            self._start_early(self.pool, checks)
+        for fidelity, check in checks:
+            check.run(partial(self._again, fidelity), self.schedule.strategy.noisy)
 
     def _held(self, fidelity: int) -> list[Stored]:
         """The study's values, unless no function gave any and the caller has just supplied them."""
@@ -117,49 +110,91 @@ class Loop:
                 return []
             done = done[ledger.fidelity[done] == fidelity]
             where = str(schedule.journal.path) if schedule.journal else "this study"
-            return [Stored(ledger.X[done], ledger.values(done), record, where)]
+            return [Stored(ledger.X[done], ledger.values(done), record or {}, where)]
 
-    def _probe(self, fidelity: int, X: np.ndarray) -> list[Values | None]:
+    def _start_early(self, pool: Pool, checks: list[tuple[int, Recheck]]) -> None:
+        """Start the checks' calls, and the run's first ones on the workers that they leave free.
+
+        The latter are planned on a draft, so that a refusal leaves the study as it was.
+        """
+
+        def calls() -> Iterator[tuple[int, np.ndarray]]:
+            for fidelity, check in checks:
+                yield from ((fidelity, x) for x in check.X[check.rows, None])
+            draft = replace(self, schedule=self.schedule.draft(), _waiting=deque(), _started=set())
+            draft._begin()
+            draft._advance()
+            yield from ((draft._fidelity(i), draft.schedule.ledger.X[i]) for i in draft._waiting)
+
+        for fidelity, X in calls():
+            self._early[fidelity, X.tobytes()] = self._start(pool, fidelity, X)
+            if not pool.has_room(len(self._early)):
+                return
+
+    def _start(self, pool: Pool, fidelity: int, X: np.ndarray) -> Future[Answer]:
+        early = self._early.pop((fidelity, X.tobytes()), None)
+        return pool.start(self.simulators[fidelity], X) if early is None else early
+
+    def _again(self, fidelity: int, X: np.ndarray, together: bool) -> list[Values | None]:
         """New values at nodes that have one, or ``None`` for a failure that the run would catch."""
-        simulator, pool = replace(self.simulators[fidelity], graphs=False), self.pool
+        size = (self.batch_size or (1 if self._careful else _LARGEST_BATCH)) if together else 1
+        batches, pool = [X[i : i + size] for i in range(0, len(X), size)], self.pool
+        calls = [
+            partial(pool.take, self._start(pool, fidelity, batch))
+            if pool
+            else partial(self._call, fidelity, batch)
+            for batch in batches
+        ]
         found: list[Values | None] = []
-        size = pool.workers if pool else 1
-        for nodes in np.split(X[:, None], range(size, len(X), size)):
-            calls = [
-                pool.start(simulator, x).result if pool else partial(simulator, x) for x in nodes
-            ]
-            for x, call in zip(nodes, calls):
-                outcome = self._outcome(call, simulator, x)
-                found.append(None if isinstance(outcome, Exception) else outcome)
+        for batch, call in zip(batches, calls):
+            outcome = self._outcome(call, fidelity, batch)
+            if isinstance(outcome, Exception):
+                found += [None] * len(batch)
+                continue
+            self.schedule.graphs.recheck(outcome)
+            failed = ~self.schedule.finite(outcome) & bool(self.catch)
+            found += [None if bad else outcome.rows(np.array([i])) for i, bad in enumerate(failed)]
         return found
 
-    def _watch(self, fidelities: Sequence[int]) -> None:
-        for fidelity in fidelities:
-            self._identities[fidelity].watch()
-        self._record(fidelities)
+    def _begin(self) -> None:
+        """Record the functions, take in the values to resume, and queue what is pending."""
+        schedule = self.schedule
+        with schedule.synced() as ledger:
+            for fidelity, identity in enumerate(self.identities):
+                if (function := identity.record()) != ledger.functions.get(fidelity):
+                    schedule.commit(
+                        {"event": "function", "fidelity": fidelity, "function": function}
+                    )
+            for fidelity, stored in enumerate(self.resumed):
+                add(schedule, stored.X, stored.values, fidelity)
+            # What an earlier run left pending comes first, as far as the budget now goes.
+            ids = ledger.ids(PENDING)
+            self._queue(ids[: schedule.affordable(ledger.fidelity[ids], schedule.spent())])
 
-    def _part(self) -> None:
-        """Record the functions as the run leaves them. That only spares the next a few calls."""
-        try:
-            self._watch(range(len(self.simulators)))
-        except (JournalError, OSError):
-            self.schedule.ledger.functions.update(enumerate(i.record() for i in self._identities))
-
-    def _record(self, fidelities: Sequence[int]) -> None:
-        with self.schedule.synced() as ledger:
-            for fidelity in fidelities:
-                function = self._identities[fidelity].record()
-                if function != ledger.functions.get(fidelity):
-                    record = {"event": "function", "fidelity": fidelity, "function": function}
-                    self.schedule.commit(record)
+    def _finish(self) -> None:
+        """Evaluate until nothing is left."""
+        with _Bar(
+            total=self.schedule.ledger.budget,
+            initial=self.schedule.spent(),
+            bar_format="{l_bar}{bar}| {n:,.0f}/{total_fmt} [{elapsed}<{remaining}]",
+            delay=_BAR_DELAY,
+            miniters=0,
+            leave=False,
+            disable=not self.progress,
+        ) as self._bar:
+            try:
+                while self._advance():
+                    self._evaluate()
+            finally:
+                self._drain()
 
     def _say(self, message: str) -> None:
         if self.progress:
-            tqdm.write(message, file=sys.stderr)
+            _Bar.write(message, file=sys.stderr)
 
     def _advance(self) -> bool:
         """Find work for idle workers. Returns whether any is waiting or running."""
-        busy = len(self._waiting) + (len(self.pool.running) if self.pool else 0)
+        busy = len(self._waiting) + len(self._running)
         idle = (self.pool.workers if self.pool else 1) - busy
         if idle > 0 and (self.asynchronous or not busy):
             with self.schedule.synced():
@@ -167,10 +202,16 @@ class Loop:
                 self._queue(self.schedule.ask(idle if self.asynchronous else 1, whole=True))
         return bool(busy or self._waiting)
 
+    @property
+    def _careful(self) -> bool:
+        """Whether evaluations seem dear, so that calls should be of single nodes."""
+        return bool(
+            self.schedule.journal or self.pool or self.catch or self.simulators[0].pointwise
+        )
+
     def _queue(self, ids: np.ndarray) -> None:
         """Cut ids into calls, each so small beside the run so far that a crash loses little."""
-        careful = self.schedule.journal or self.pool or self.catch or self.simulators[0].pointwise
-        fidelity = self.schedule.ledger.fidelity[ids]
+        careful, fidelity = self._careful, self.schedule.ledger.fidelity[ids]
         for run in np.split(ids, np.flatnonzero(np.diff(fidelity)) + 1):
             while len(run):
                 before = int(run[0])
@@ -188,24 +229,30 @@ class Loop:
     def _fidelity(self, ids: np.ndarray) -> int:
         return int(self.schedule.ledger.fidelity[ids[0]])
 
+    def _call(self, fidelity: int, X: np.ndarray) -> Answer:
+        return self.simulators[fidelity](X)
+
     def _evaluate(self) -> None:
         """Start what is waiting, and take in at least one call's outcome."""
         X, pool = self.schedule.ledger.X, self.pool
         if pool is None:
             ids = self._waiting.popleft()
-            self._take(ids, partial(self.simulators[self._fidelity(ids)], X[ids]))
+            self._take(ids, partial(self._call, self._fidelity(ids), X[ids]))
             return
-        while self._waiting and not pool.full:
+        while self._waiting and pool.has_room(len(self._running)):
             ids = self._waiting.popleft()
-            pool.submit(self.simulators[self._fidelity(ids)], X[ids], ids)
-        for future in pool.finished():
-            self._take(pool.running[future], future.result)
-            del pool.running[future]
+            self._running[self._start(pool, self._fidelity(ids), X[ids])] = ids
+        for call in pool.finished(self._running):
+            self._take(self._running[call], partial(pool.take, call))
+            del self._running[call]
 
-    def _take(self, ids: np.ndarray, call: Callable[[], Values]) -> None:
+    def _take(self, ids: np.ndarray, call: Callable[[], Answer]) -> None:
         """Record the values of one call, or its failure."""
-        simulator = self.simulators[self._fidelity(ids)]
-        outcome = self._outcome(call, simulator, self.schedule.ledger.X[ids])
+        try:
+            outcome = self._outcome(call, self._fidelity(ids), self.schedule.ledger.X[ids])
+        except Exception as error:
+            error.add_note(f"Trial {ids[0]} was in the call, and is still pending.")
+            raise
         if isinstance(outcome, Exception):
             self._fail(ids, repr(outcome))
         else:
@@ -213,32 +260,33 @@ class Loop:
         self._bar.update(self.schedule.cost(ids))
 
     def _outcome(
-        self, call: Callable[[], Values], simulator: Simulator, X: np.ndarray
+        self, call: Callable[[], Answer], fidelity: int, X: np.ndarray
     ) -> Values | Exception:
-        """The values of a call at ``X``, or its exception if that is one to catch."""
+        """The values of a call at ``X``, or the function's exception if that is one to catch."""
+        simulator = self.simulators[fidelity]
         try:
-            return call()
-        except (IntegrandError, BrokenExecutor, CancelledError):
-            raise  # these say nothing about the nodes
-        except self.catch as error:
+            values, dtype = call()
+        except Failure as failure:
+            error = failure.error
+        else:
+            proven = max(simulator.proven, len(X))
+            self.simulators[fidelity] = replace(simulator, dtype=dtype, proven=proven)
+            return values
+        # An executor that the function itself uses says nothing about the nodes either.
+        if isinstance(error, self.catch) and not isinstance(error, BrokenExecutor | CancelledError):
             return error
-        except MISMATCHES as error:
-            # A function that has never worked on such a shape may be written for another.
-            batch = len(X) > 1 and not simulator.pointwise
-            if type(error) not in MISMATCHES or simulator.proven > batch:
-                raise
+        # A function that has never worked on such a shape may be written for another.
+        batch = len(X) > 1 and not simulator.pointwise
+        if type(error) in MISMATCHES and simulator.proven <= batch:
             raise simulator.mismatch(X, f"raised {error!r}") from error
+        raise error
 
     def _receive(self, ids: np.ndarray, values: Values) -> None:
         """Save the good values of one call, then object to the others."""
-        schedule, fidelity = self.schedule, self._fidelity(ids)
+        schedule = self.schedule
         good = schedule.acceptable(values)
         schedule.unsaved.append((ids, values) if good.all() else (ids[good], values.rows(good)))
-        if len(self._identities[fidelity].moments) == 1:
-            self._watch([fidelity])  # now, because a run that is killed has no end
         self._save()
-        if len(ids) > self.simulators[fidelity].proven:
-            self.simulators[fidelity] = replace(self.simulators[fidelity], proven=len(ids))
         if self.catch:
             self._fail(ids[~good], "The value was not finite.")
         elif not good.all():
@@ -260,14 +308,19 @@ class Loop:
 
     def _drain(self) -> None:
         """After an exception, keep the values of the calls that had started."""
-        if self.pool is None:
-            return
-        if count := self.pool.cancel_queued():
-            self._say(f"Stopping once {count} running call(s) end. Interrupt to abandon them.")
-        while self.pool.running:
-            for future in self.pool.finished():
-                if not future.cancelled() and future.exception() is None:
-                    # The run is ending already. A bad value stays pending, an unsaved one queued.
-                    with suppress(ValueError, OSError):
-                        self._receive(self.pool.running[future], future.result())
-                del self.pool.running[future]
+        pool, said = self.pool, False
+        while pool and self._running:
+            # An executor may show only later which calls wait, and a broken one never.
+            with suppress(Exception):
+                for call in pool.cancel_queued():
+                    self._running.pop(call, None)
+            finished = pool.finished(self._running, wait=False)
+            for call in finished:
+                # The run is ending already. A bad value stays pending, an unsaved one queued.
+                with suppress(Exception):
+                    if not pool.interrupted(call):
+                        self._receive(self._running[call], pool.take(call).values)
+                del self._running[call]
+            if self._running and not said:
+                said, count = True, len(self._running)
+                self._say(f"Stopping once {count} running call(s) end. Interrupt to abandon them.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
 from bisect import bisect_right
@@ -19,6 +20,7 @@ from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import History, Strategy
 from pn_torch.study.gradients import Graphs, guarded
 from pn_torch.study.header import describe, difference
+from pn_torch.study.identity import origin
 from pn_torch.study.journal import Journal, JournalError, JournalLost, Record
 from pn_torch.study.ledger import DONE, FAILED, PENDING, Ledger, Values
 
@@ -96,6 +98,13 @@ class Schedule:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
+
+    def draft(self) -> Schedule:
+        """A copy with no journal, on which to see what would come next."""
+        with self.synced() as ledger:
+            draft = copy.copy(self)
+            draft.journal, draft.ledger = None, copy.deepcopy(ledger)
+        return draft
 
     @contextmanager
     def synced(self, reading: bool = False) -> Iterator[Ledger]:
@@ -186,7 +195,11 @@ class Schedule:
         expected = 1 if log else self.ledger.outputs or max(Y.shape[1], 1)
         if Y.shape[1] != expected:
             raise ValueError(f"Each node has {expected} output(s), but {Y.shape[1]} were given.")
-        return (np.isfinite(Y) | (np.isneginf(Y) & log)).all(1)
+        return self.finite(values)
+
+    def finite(self, values: Values) -> np.ndarray:
+        """Which rows are finite, or a logarithm of zero where the values are logarithms."""
+        return (np.isfinite(values.Y) | (np.isneginf(values.Y) & self.strategy.log_values)).all(1)
 
     def save(self, ids: np.ndarray, values: Values) -> None:
         """Record acceptable values. A trial that has one already keeps it."""
@@ -272,10 +285,13 @@ class Schedule:
         """The result from every value so far."""
         ledger, converged = self.ledger, self.converged()
         reason = f"met {self.tolerance}" if converged else self._standing()
-        result, origin = self._differentiable(), dict(ledger.functions)
-        cautions = [self._lost, *(function.get("caution") for function in origin.values())]
+        result, done, origins = self._differentiable(), ledger.ids(DONE), {}
+        for i in range(len(self.costs)):
+            values = ledger.values(done[ledger.fidelity[done] == i])
+            origins[i] = origin(ledger.functions.get(i, {}), values.Yvar, values.precision)
+        cautions = [self._lost, *(function.get("caution") for function in origins.values())]
         flags = (*result.flags, *filter(None, cautions))
-        result = replace(result, converged=converged, reason=reason, flags=flags, origin=origin)
+        result = replace(result, converged=converged, reason=reason, flags=flags, origin=origins)
         failed = ledger.ids(FAILED)
         if not len(failed):
             return result

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import pickle
+import re
+import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,12 +19,65 @@ from pn_torch.tensors import as_tensor, precision_of
 #: What a function raises when it is given a shape or a type that it was not written for.
 MISMATCHES = (ValueError, TypeError, IndexError, RuntimeError)
 
+# How torch's errors name the floating-point types.
+_DOUBLE = re.compile(r"\b(double|float64)(tensor)?\b", re.IGNORECASE)
+_LOWER = {
+    torch.bfloat16: re.compile(r"\bbfloat16", re.IGNORECASE),
+    torch.float16: re.compile(r"\b(half|float16)(tensor)?\b", re.IGNORECASE),
+    torch.float32: re.compile(r"\bfloat(32|tensor)?\b", re.IGNORECASE),
+}
+_TYPE = re.compile(r"\bd?type\b", re.IGNORECASE)
+
 
 class IntegrandError(ValueError, TypeError, IndexError, RuntimeError):
     """The integrand does not take or return what was expected.
 
     It derives from each error that it may stand in for, so a handler for those still works.
     """
+
+
+class Failure(Exception):
+    """The function raised ``error``. Any other exception of a call says nothing about its nodes."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(repr(error))
+        self.error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An exception that did not survive pickling would pass for a fault of the executor."""
+        error, trace = self.error, "".join(traceback.format_exception(self.error))
+        if _survives(error):
+            return _arrived, (error, trace)
+        args = [arg if _survives(arg) else repr(arg) for arg in error.args]
+        state = {name: value for name, value in vars(error).items() if _survives(value)}
+        return _rebuilt, (type(error), args, state, trace)
+
+
+def _survives(value: Any) -> bool:
+    try:
+        pickle.loads(pickle.dumps(value))
+    except Exception:  # an object may refuse in any way
+        return False
+    return True
+
+
+def _arrived(error: Exception, trace: str) -> Failure:
+    error.add_note(f"On the worker:\n{trace}")
+    return Failure(error)
+
+
+def _rebuilt(kind: type[Exception], args: list[Any], state: dict[str, Any], trace: str) -> Failure:
+    error = kind.__new__(kind)  # its constructor may take other arguments than it keeps
+    error.args = tuple(args)
+    vars(error).update(state)
+    return _arrived(error, trace)
+
+
+class Answer(NamedTuple):
+    """The values of one call, and the type in which the function took its points."""
+
+    values: Values
+    dtype: torch.dtype
 
 
 @dataclass(frozen=True)
@@ -33,6 +89,7 @@ class Simulator:
         pointwise: Whether it takes one point at a time.
         numpy: Whether it takes NumPy arrays rather than tensors.
         device: Where its tensors go.
+        dtype: Their type: float64, unless it has refused that.
         proven: The most points for which it has returned a right shape.
         graphs: Whether the caller wants the values' graphs.
         remote: Whether this is a copy, whose graphs do not lead to the caller's tensors.
@@ -42,6 +99,7 @@ class Simulator:
     pointwise: bool
     numpy: bool
     device: torch.device
+    dtype: torch.dtype = torch.float64
     proven: int = 0
     graphs: bool = False
     remote: bool = False
@@ -49,8 +107,30 @@ class Simulator:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "remote": True}
 
-    def __call__(self, X: np.ndarray, nonce: int = 0) -> Values:
-        """The values at ``X``. A new ``nonce`` keeps an executor from answering from its cache."""
+    def __call__(self, X: np.ndarray) -> Answer:
+        """The values at ``X``. If the function raises, this raises :class:`Failure`."""
+        try:
+            return Answer(self._values(X), self.dtype)
+        except IntegrandError:
+            raise
+        except Exception as error:
+            failure, wanted = Failure(error), self._wanted(error)
+        if wanted is None:
+            raise failure  # with no context, which an executor would try to pickle too
+        return replace(self, dtype=wanted)(X)
+
+    def _wanted(self, error: Exception) -> torch.dtype | None:
+        """The type that torch asks for in place of float64, as it does for a float32 network.
+
+        The network may be anywhere within the function, so only the error can tell.
+        """
+        if self.numpy or self.dtype != torch.float64 or type(error) not in MISMATCHES:
+            return None
+        if not (_TYPE.search(text := str(error)) and _DOUBLE.search(text)):
+            return None
+        return next((dtype for dtype, name in _LOWER.items() if name.search(text)), None)
+
+    def _values(self, X: np.ndarray) -> Values:
         if self.pointwise:
             rows = [self._call(x) for x in X]
             for row in rows:
@@ -64,14 +144,14 @@ class Simulator:
             if not fits and not (len(X) == 1 and Y.ndim < 2 and self._squeezes(X)):
                 raise self.mismatch(X, f"returned shape {tuple(Y.shape)}")
             precision = precision_of(Y)
-        Y = Y.double().reshape(len(X), -1)
+        Y, precision = Y.double().reshape(len(X), -1), max(precision, torch.finfo(self.dtype).eps)
         values = Values(Y.detach().numpy(), None, precision, "none" if self.graphs else "unknown")
         return values._replace(graph="cut" if self.remote else Y) if Y.requires_grad else values
 
     def _call(self, X: np.ndarray) -> Tensor:
         # Copies, because the function may change its argument, and write to its value again.
-        value = self.function(X.copy() if self.numpy else torch.tensor(X, device=self.device))
-        value = as_tensor(value, "The integrand's value", dtype=None)
+        points = X.copy() if self.numpy else torch.tensor(X, dtype=self.dtype, device=self.device)
+        value = as_tensor(self.function(points), "The integrand's value", dtype=None)
         return (value if self.graphs else value.detach()).to("cpu", copy=True)
 
     def _squeezes(self, X: np.ndarray) -> bool:

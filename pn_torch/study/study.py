@@ -26,11 +26,11 @@ from pn_torch.methods.regions import on_region
 from pn_torch.quantities.base import Quantity, as_quantities
 from pn_torch.study.earlier import add
 from pn_torch.study.header import recorded_seed
-from pn_torch.study.identity import Stored
+from pn_torch.study.identity import Identity, Version, checksum, stored_in, versions
 from pn_torch.study.journal import JournalError
 from pn_torch.study.ledger import DONE, FAILED, PENDING, Values
 from pn_torch.study.loop import Exceptions, Loop
-from pn_torch.study.pool import Pool
+from pn_torch.study.pool import pool_of
 from pn_torch.study.schedule import Schedule, Tolerance
 from pn_torch.study.simulator import Simulator
 from pn_torch.tensors import ArrayLike, as_count, as_tensor, as_variances, precision_of
@@ -286,6 +286,7 @@ class Study:
         catch: Exceptions = (),
         progress: bool = True,
         resume: Result | None = None,
+        version: Version = None,
         recheck: int | None = None,
     ) -> Result:
         """Evaluate the pending trials and then new ones, to the tolerance or the budget's end.
@@ -308,8 +309,10 @@ class Study:
                 value that is not finite fails its trial too.
             progress: Whether a run that lasts shows a bar.
             resume: The result of an earlier run of ``f``, whose values are used again.
+            version: Your name for ``f`` as it now is, or a list of one per fidelity. Values that
+                were stored under the same name are used without computing any again.
             recheck: How many stored values of each function to compute again and compare, on top
-                of the budget. By default none if ``f`` is unchanged, and otherwise a few.
+                of the budget. By default a few, or none if ``version`` is theirs.
 
         Raises:
             JournalError: If the stored values are those of another function.
@@ -326,14 +329,23 @@ class Study:
         workers = None if workers is None else as_count(workers, "workers", least=1)
         batch_size = None if batch_size is None else as_count(batch_size, "batch_size", least=1)
         recheck = None if recheck is None else as_count(recheck, "recheck")
-        resumed = [] if resume is None else _stored(resume, strategy)
+        resumed = [] if resume is None else stored_in(resume, strategy)
+        keeps_code = schedule.journal is not None or resume is not None
+        identities = [
+            Identity(
+                f"Simulator {i}" if len(functions) > 1 else "f",
+                name,
+                checksum(functions[i]) if keeps_code else None,
+            )
+            for i, name in enumerate(versions(version, len(functions)))
+        ]
         device, graphs = strategy.measure.device, torch.is_grad_enabled()
         simulators = [Simulator(g, pointwise, numpy, device, graphs=graphs) for g in functions]
         asynchronous = not strategy.adaptive if asynchronous is None else asynchronous
-        pool = None if executor is None else Pool(executor, workers)
+        pool = None if executor is None else pool_of(executor, workers)
         options = batch_size, asynchronous, catch, progress, resumed, recheck
         try:
-            return Loop(schedule, simulators, pool, *options).run()
+            return Loop(schedule, simulators, identities, pool, *options).run()
         except BaseException as error:
             error.study = self  # type: ignore[attr-defined]
             if isinstance(error, JournalError):
@@ -378,24 +390,3 @@ def _values(Y: Tensor, Yvar: ArrayLike) -> Values:
     values = Values(Y.detach().double().cpu().numpy(), noise, precision_of(Y))
     live = Y.requires_grad and torch.is_grad_enabled()
     return values._replace(graph=Y.to("cpu", torch.float64, copy=True)) if live else values
-
-
-def _stored(result: Result, strategy: Strategy) -> list[Stored]:
-    """An earlier result's values for each simulator. With costs, its nodes end in the fidelity."""
-    if not isinstance(result, Result) or result.X is None or result.Y is None:
-        raise ValueError(f"resume must be the result of an earlier run, not {result!r}.")
-    X, Y = result.X.detach().cpu(), result.Y.detach().cpu().numpy()
-    labelled = strategy.kind == MultiFidelity.kind or len(strategy.costs) > 1
-    fidelity = X[:, -1].numpy() if labelled else np.zeros(len(X))
-    if not np.isin(fidelity, range(len(strategy.costs))).all():
-        raise ValueError(f"resume is not from a run with these {len(strategy.costs)} simulators.")
-    nodes = strategy.measure.check_points(X[:, :-1] if labelled else X, "resume.X").cpu().numpy()
-    return [
-        Stored(
-            nodes[fidelity == i],
-            Values(Y[fidelity == i]),
-            result.origin.get(i),
-            "the result to resume",
-        )
-        for i in range(len(strategy.costs))
-    ]

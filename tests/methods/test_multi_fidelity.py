@@ -215,6 +215,6 @@ def test_a_finished_run_is_resumed_without_evaluating_anything_again():
     low, high = forrester_pair()
     simulators = [Counted(low), Counted(high)]
     first = pn.integrate_multi_fidelity(simulators, LINE, [1, 4], 24)
-    longer = pn.integrate_multi_fidelity(simulators, LINE, [1, 4], 48, resume=first)
+    longer = pn.integrate_multi_fidelity(simulators, LINE, [1, 4], 48, resume=first, recheck=0)
     assert sum(len(X) for f in simulators for X in f.calls) == len(longer.X) > len(first.X)
     assert longer.diagnostics["cost"] <= 48 and covers(longer, high.integral)

@@ -132,7 +132,7 @@ def test_a_second_run_waits_and_evaluates_nothing_twice(path, monkeypatch, capsy
     def run(_):
         study = opened(path, 20)
         both.wait()
-        return study.run(f)
+        return study.run(f, version="1")
 
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(run, range(2))

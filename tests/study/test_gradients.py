@@ -71,7 +71,7 @@ def test_stored_values_refuse_a_gradient(a, tmp_path, journal, budget):
     f, path = Counted(partial(scaled, a)), tmp_path / "run.jsonl" if journal else None
     first = pn.Study(Averaging(), 8, path).run(f)
     result = pn.Study(Averaging(), budget, path).run(f, resume=None if journal else first)
-    assert len(f.X) == budget and result.mean.detach().item() == result.Y.mean()
+    assert len(f.X) == budget + 2 and result.mean.detach().item() == result.Y.mean()
     with pytest.raises(RuntimeError, match="stored earlier"):
         slope(result.mean, a)
 

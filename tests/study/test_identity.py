@@ -1,8 +1,7 @@
 """Stored values belong to one function."""
 
 import functools
-import itertools
-import logging
+import json
 import math
 import os
 import shutil
@@ -11,22 +10,19 @@ import sys
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
-import pandas
 import pytest
-import scipy.interpolate
-import scipy.stats
+import scipy.integrate
 import torch
 from averaging import Averaging, Counted, answer, wave
 from stored import RUNS
 
 import pn_torch as pn
-from pn_torch.study.fingerprint import Fingerprint
 
+PATIENCE = 60
 TESTS = Path(__file__).parents[1]
 
 
@@ -57,60 +53,47 @@ def defined(text, **names):
     return names["f"]
 
 
-def module_with(**names):
-    vars(module := types.ModuleType("settings")).update(names)
-    return module
+def reading_files(folder, how):
+    """A function whose factor is in a file that it does not name in full, and how to set that."""
+    file = folder / "k.txt"
+    file.write_text("1")
+    read = {
+        "join": lambda: Path(os.path.join(str(folder), "k.txt")).read_text(),
+        "slash": lambda: (folder / "k.txt").read_text(),
+        "shell": lambda: subprocess.check_output("cat k.txt", shell=True, cwd=folder),
+        "handle": lambda handle=file.open("rb", 0): handle.seek(0) or handle.read(),  # noqa: B008
+        "edited": lambda: file.write_text(text := file.read_text() + " ") and text,
+    }[how]
+    return lambda X: float(read()) * X, lambda k: file.write_text(str(k))
 
 
-@dataclass(frozen=True, slots=True)
-class Slotted:
-    c: float
-
-    def __call__(self, X):
-        return self.c * X
-
-
-def layer(c):
-    linear = torch.nn.Linear(1, 1, bias=False).double().requires_grad_(False)
-    linear.weight.fill_(c)
-    return torch.nn.Sequential(linear)
+def reading_modules(_, how):
+    constants = types.ModuleType("wave" if how == "named as a standard one" else "constants")
+    constants.K, name = 1, "k"
+    f = {
+        "argument": lambda X: (lambda module: module.K * X)(constants),
+        "getattr": lambda X: getattr(constants, name.upper()) * X,
+        "named as a standard one": defined("f = lambda X: wave.K * X", wave=constants),
+    }[how]
+    return f, functools.partial(setattr, constants, "K")
 
 
 WHERE = {
-    "closure": lambda c: lambda X: c * X,
-    "constant": lambda c: defined(f"f = lambda X: {c} * X"),
-    "default": lambda c: lambda X, c=c: c * X,
-    "keyword": lambda c: lambda X, *, c=c: c * X,
-    "global": lambda c: defined("f = lambda X: C * X", C=c),
-    "nested global": lambda c: defined("f = lambda X: sum(C * X for _ in 'a')", C=c),
-    "helper": lambda c: defined(f"g = lambda X: {c} * X\nf = lambda X: g(X)"),
-    "module": lambda c: defined("f = lambda X: m.sub.C * X", m=module_with(sub=module_with(C=c))),
-    "class": lambda c: defined(f"class A:\n C = {c}\nclass B(A): pass\nf = lambda X: B.C * X"),
-    "property": lambda c: defined(f"class A:\n C = property(lambda _: {c})\nf=lambda X: A().C * X"),
-    "slots": Slotted,
-    "method": lambda c: Slotted(c).__call__,
-    "attribute": lambda c: Counted(Slotted(c)),
-    "partial": lambda c: functools.partial(torch.mul, other=c),
-    "dict": lambda c: defined("f = lambda X: d['a'][1][0] * X", d={"a": {1: [c]}}),
-    "array": lambda c: defined("f = lambda X: float(a[5000]) * X", a=np.full(9999, c)),
-    "table": lambda c: defined("f = lambda X: t['a'][0] * X", t=pandas.DataFrame({"a": [c]})),
-    "network": layer,
-    "decorated": lambda c: torch.no_grad()(lambda X: c * X),
-    "cached": lambda c: defined("f = lambda X: g() * X", g=functools.cache(lambda: c)),
-    "vectorized": lambda c: np.vectorize(lambda x: c * x),
-    "distribution": lambda c: scipy.stats.norm(scale=c).pdf,
-    "spline": lambda c: scipy.interpolate.CubicSpline([0, 1], [0, c]),
+    **dict.fromkeys(["join", "slash", "shell", "handle", "edited"], reading_files),
+    **dict.fromkeys(["argument", "getattr", "named as a standard one"], reading_modules),
 }
 
 
-@pytest.mark.parametrize("where", WHERE)
-def test_a_constant_counts_wherever_it_is(where, run):
-    first = run(WHERE[where](1.0))
-    again = run(WHERE[where](1.0))
+@pytest.mark.parametrize("how", WHERE)
+def test_a_constant_counts_wherever_it_is(how, run, tmp_path):
+    f, change = WHERE[how](tmp_path, how)
+    first, again = run(f), run(f)
     assert again.Y.equal(first.Y) and not again.flags
+    change(1.0001)
     with pytest.raises(pn.JournalError, match="different function.*stored value.*recheck=0"):
-        run(WHERE[where](1.0001))
-    assert run(WHERE[where](1.0), 20).Y[:16].equal(first.Y)
+        run(f)
+    change(1)
+    assert run(f, 20).Y[:16].equal(first.Y)
 
 
 def test_the_default_inference_never_gets_another_functions_values(path):
@@ -127,59 +110,80 @@ def test_the_default_inference_never_gets_another_functions_values(path):
     assert not len(pn.Study(line, path=path.with_name("new")).X)
 
 
-def test_a_refusal_names_what_has_changed(run):
-    settings = {"scale": 1.0, "calls": 0}
-
-    def f(X):
-        settings["calls"] += 1
-        return settings["scale"] * X
-
-    run(f)
-    settings["scale"] = 2.0
-    with pytest.raises(pn.JournalError, match=r"f has changed \(settings\)"):
-        run(f)
+@pytest.mark.parametrize(("stored", "again"), [(1, 1), (4, 2), (12, 4), (200, 6)])
+def test_a_few_values_are_computed_again_on_every_resume(run, stored, again):
+    run(f := Counted(), stored)
+    for resumes in (1, 2):
+        assert not run(f, stored).flags and len(f.X) == stored + resumes * again
 
 
-def test_what_the_first_call_loads_is_no_counter(run):
-    class Lazy:
-        scale = None
+def test_only_the_users_word_spares_them(run):
+    run(wave, version="3")
+    for options, count in [
+        ({"version": "3"}, 0),
+        ({"version": 3, "recheck": 7}, 7),
+        ({"version": 3}, 0),
+        ({"version": "4"}, 10),
+        ({"version": "4"}, 0),
+        ({"recheck": 0}, 0),
+        ({"version": "4"}, 5),  # the run before might have added another function's values
+    ]:
+        run(f := Counted(), **options)
+        assert f.attempts == count, options
+    with pytest.raises(pn.JournalError, match="different function"):
+        run(torch.sin, version="5")
+
+
+@pytest.mark.parametrize("kind", RUNS)
+def test_every_entry_point_takes_a_version(kind, path):
+    call, functions, _ = RUNS[kind]
+    first = call(functions, path=path, version="3")
+    # What a result keeps of its functions must survive a file.
+    loaded = replace(first, origin=json.loads(json.dumps(first.origin)))
+    for options in ({"path": path}, {"resume": loaded}):
+        counted = [Counted(f) for f in functions]
+        assert call(counted, version="3", **options).Y.equal(first.Y)
+        assert not any(f.attempts for f in counted)
+    call(counted, path=path, recheck=3)
+    assert all(f.attempts == 3 for f in counted)
+
+
+@pytest.mark.parametrize("version", [1.5, ["a", "b"], {"a": 1}])
+def test_a_bad_version_is_refused(version):
+    with pytest.raises(ValueError, match="version must be a string"):
+        pn.Study(Averaging(), 4).run(pytest.fail, version=version)
+
+
+def test_a_plain_run_never_looks_inside_the_function(path):
+    looks = []
+
+    class Watched:
+        def __getattribute__(self, name):
+            looks.append(name)
+            return object.__getattribute__(self, name)
 
         def __call__(self, X):
-            self.scale = self.scale or 1.0
-            return self.scale * X
+            return wave(X)
 
-    run(f := Lazy())
-    assert not run(f).flags and not run(Lazy()).flags
-    f.scale = 2.0
-    with pytest.raises(pn.JournalError):
-        run(f)
+    held = Watched()
+    result = pn.Study(Averaging(), 8).run(lambda X: held(X))
+    assert result.origin == {0: {}}
+    pn.Study(Averaging(), 8, path).run(lambda X: held(X))  # a journal reads only f's own code
+    assert not looks
+    pn.Study(Averaging(), 8).run(held)
+    assert set(looks) <= {"__class__"}
 
 
-def test_input_files_and_the_environment_count(run, tmp_path, monkeypatch):
-    (deck := tmp_path / "deck").write_text("1")
-    monkeypatch.setenv("GAIN", "1")
+def test_a_journal_holds_no_data_of_the_function(path):
+    visits = {"patient 4711": 0}
 
     def f(X):
-        return float(deck.read_text()) * float(os.environ["GAIN"]) * X
+        visits["patient 4711"] += 1
+        return wave(X)
 
-    run(f)
-    for change in (lambda n: deck.write_text(n), lambda n: monkeypatch.setenv("GAIN", n)):
-        change("2")
-        with pytest.raises(pn.JournalError):
-            run(f)
-        change("1")
-        assert not run(f).flags
-
-
-def test_what_cannot_be_read_is_compared_by_its_values(run):
-    def opaque(c):
-        inner = np.frompyfunc(lambda x: c * x, 1, 1)
-        return lambda X: inner(X.numpy()).astype(float)
-
-    run(opaque(1))
-    assert "cannot be compared" in run(opaque(1)).flags[0]
-    with pytest.raises(pn.JournalError):
-        run(opaque(2))
+    for budget in (8, 12):
+        result = pn.Study(Averaging(), budget, path).run(f)
+    assert not any(word in path.read_text() + str(result.origin) for word in ("patient", "visits"))
 
 
 IN_PART = {
@@ -210,71 +214,27 @@ def test_a_change_that_the_sample_misses_has_a_caution_until_it_is_settled(path)
         return wave(X) + (X[:, 0] == x)
 
     for _ in range(2):
-        assert "6 of the 64 values were computed again" in run(f).flags[0]
+        assert "12 of the 64 values were computed again" in run(f).flags[0]
     with pytest.raises(pn.JournalError, match=f"at x = .{x}"):
         run(f, recheck=64)
     assert not run(wave, recheck=64).flags and not run(wave).flags
 
 
-def paid(X):
-    """Counts where no fingerprint looks."""
-    logging.getLogger("paid").handlers[0].count += len(X)
-    return wave(X)
-
-
-@pytest.fixture
-def meter():
-    handler = logging.NullHandler()
-    handler.count = 0
-    logging.getLogger("paid").handlers = [handler]
-    return handler
-
-
-STATEFUL = {
-    "list": "calls = []\ndef f(X):\n calls.append(X)\n return paid(X)",
-    "shared": "c = []\ndef g(X):\n c.append(X)\n return paid(X)\nf = lambda X: g(X) + 0 * len(c)",
-    "global": "n = 0\ndef f(X):\n global n\n n += len(X)\n return paid(X)",
-    "attribute": "def f(X):\n f.n += 1\n return paid(X)\nf.n = 0",
-    "dict": "d = {}\ndef f(X):\n d['n'] = d.get('n', 0) + 1\n return paid(X)",
-    "cache": "d = {}\ndef f(X):\n return d.setdefault(tuple(X[:, 0].tolist()), paid(X))",
-    "tensor": "n = torch.zeros(())\ndef f(X):\n n.add_(1)\n return paid(X)",
-    "last": "def f(X):\n f.last = X\n return paid(X)",
-    "lock": "lock, n = threading.Lock(), [0]\ndef f(X):\n with lock: n[0] += 1\n return paid(X)",
-    "count": "n = itertools.count()\ndef f(X):\n next(n)\n return paid(X)",
-    "mock": "f = mock.Mock(side_effect=paid)",
-}
-
-
-@pytest.mark.parametrize("name", STATEFUL)
-def test_a_function_that_keeps_records_pays_nothing_twice(name, run, meter):
-    def fresh():
-        modules = {m.__name__.split(".")[-1]: m for m in (torch, threading, itertools, mock)}
-        return defined(STATEFUL[name], paid=paid, **modules)
-
-    run(f := fresh())
-    assert not run(f, 20).flags and not run(fresh(), 24).flags and meter.count == 24
-
-
-def test_a_counter_may_be_reset_or_used_elsewhere(run):
-    run(f := Counted())
-    f(torch.zeros(3, 1))
-    f.calls.clear()
-    run(f, 20)
-    assert len(f.X) == 4
-
-
 @pytest.mark.parametrize(
-    ("edit", "cost"),
+    ("edit", "again"),
     [
-        ('\n\ndef f(x):\n """Words."""\n # More.\n other = paid(x)\n return (\n other)', 0),
-        ("def f(X):\n print(end='')\n return paid(X)", 2),
-        ("f = lambda X: (paid(X) + 0.1) - 0.1", 6),
+        ('\n\ndef f(x):\n """Words."""\n # More.\n other = paid(x)\n return (\n other)', 5),
+        ("def f(X):\n print(end='')\n return paid(X)", 10),
     ],
 )
-def test_a_harmless_edit_costs_a_few_values_once(edit, cost, run, meter):
-    first = run(defined("def f(X):\n y = paid(X)\n return y", paid=paid))
-    for _ in range(2):
-        assert run(defined(edit, paid=paid)).Y.equal(first.Y) and meter.count == 16 + cost
+def test_an_edit_of_the_code_doubles_the_check_once(edit, again, path):
+    def run(text):
+        paid = Counted()
+        result = pn.Study(Averaging(), 16, path).run(defined(text, paid=paid))
+        return paid.attempts, bool(result.flags)
+
+    run("def f(X):\n y = paid(X)\n return y")
+    assert [run(edit), run(edit)] == [(again, again > 5), (5, again > 5)]
 
 
 SCRIPT = """
@@ -283,69 +243,169 @@ from averaging import Averaging, wave
 import pn_torch as pn
 
 path, log = sys.argv[1:]
-calls, tags = [], {"a", "b", "c"}
 
 def f(X):
-    calls.append(len(tags))
     with open(log, "a") as file:
         file.write("x" * len(X))
-    if os.path.getsize(log) == 6:
+    if os.path.getsize(log) == 10 and "a" in {"a", "b", "c", "d"}:
         os._exit(9)
-    import colorsys
     return wave(X)
 
 assert not pn.Study(Averaging(), 12, path).run(f).flags
 """
 
 
-def test_a_new_process_pays_nothing_twice_after_a_kill(path):
+def test_a_new_process_sees_no_edit_after_a_kill(path):
     log = path.with_name("log")
     for seed, status in enumerate([9, 0]):
         paths = os.pathsep.join([str(TESTS), str(Path(pn.__file__).parents[1])])
         env = os.environ | {"PYTHONPATH": paths, "PYTHONHASHSEED": str(seed)}
         command = [sys.executable, "-c", SCRIPT, path, log]
         assert subprocess.run(command, env=env).returncode == status
-    assert len(log.read_text()) == 12 + 1  # the call that was killed
+    assert len(log.read_text()) == 12 + 1 + 3  # with the call that was killed, and the check
 
 
-def noisy(scale, seed, edited=False):
-    rng = np.random.default_rng(seed)
+NOISES = {
+    "normal": lambda x, rng: x + 0.1 * rng.normal(size=len(x)),
+    "growing": lambda x, rng: np.exp(6 * x) * rng.gamma(2, 0.5, len(x)),
+    "heavy": lambda x, rng: rng.standard_cauchy(len(x)),
+    "in part": lambda x, rng: x + (x > 0.6) * rng.normal(size=len(x)),
+    "counts": lambda x, rng: rng.poisson(3, len(x)),
+    "0 or 1": lambda x, rng: rng.random(len(x)) < 0.2,
+    "rounded": lambda x, rng: (x + 0.05 * rng.normal(size=len(x))).round(1),
+    "in one output": lambda x, rng: np.stack([x, rng.normal(size=len(x))], -1),
+}
 
-    def f(X):
-        return scale * paid(X) + 0.002 * torch.as_tensor(rng.standard_normal(len(X)))
 
-    return (lambda X: f(X)) if edited else f
+@pytest.mark.parametrize("name", NOISES)
+def test_noise_that_was_not_declared_resumes(name):
+    rng = np.random.default_rng(0)
+    f = Counted(lambda X: NOISES[name](X[:, 0].numpy(), rng))
+    for seed in range(20):
+        first = pn.Study(Averaging(seed=seed), 64).run(f)
+        again = pn.Study(Averaging(seed=seed), 64).run(f, resume=first)
+        assert again.Y.equal(first.Y) and not again.flags
+    assert len(f.X) <= 20 * (64 + 18)
+
+
+def test_declared_noise_may_be_too_rare_to_show_again():
+    class Noisy(Averaging):
+        noisy = True
+
+    first = pn.Study(Noisy(), 16).run(lambda X: X > 0.95)
+    assert first.Y.sum() == 1
+    assert pn.Study(Noisy(), 16).run(lambda X: 0 * X, resume=first).Y.equal(first.Y)
+    with pytest.raises(pn.JournalError, match="different function"):
+        pn.Study(Noisy(), 16).run(lambda X: 2 * (X > 0.95), resume=first)
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_noise_is_told_from_a_change(run, meter, seed):
-    run(noisy(1, seed))
-    assert not run(noisy(1, seed + 10)).flags and meter.count == 16
+def test_noise_is_told_from_a_change(run, seed):
+    rng = np.random.default_rng(seed)
+
+    def noisy(scale):
+        return lambda X: scale * wave(X) + 0.002 * torch.as_tensor(rng.standard_normal(len(X)))
+
+    run(noisy(1))
+    assert not run(noisy(1)).flags
     with pytest.raises(pn.JournalError, match="noise does not explain"):
-        run(noisy(1.5, seed + 20))
-    assert "agree" in run(noisy(1, seed + 30, edited=True)).flags[0]
+        run(noisy(1.5))
 
 
-def test_each_fidelity_has_its_own_function(path, meter):
-    def run(*functions):
+def stepped_together(X):
+    """The solver's steps, and so its errors, depend on the whole batch."""
+    rates = 8 * X[:, 0].numpy()
+    return scipy.integrate.solve_ivp(lambda _, y: rates * y, (0, 1), np.ones(len(X))).y[:, -1]
+
+
+def seeded(X):
+    return wave(X) + torch.as_tensor(np.random.default_rng(0).normal(size=len(X)))
+
+
+@pytest.mark.parametrize("f", [stepped_together, seeded])
+def test_values_that_depend_on_their_batch_resume(f, run):
+    assert run(f, 64).Y.equal(run(f, 64).Y)
+
+
+def test_each_fidelity_has_its_own_function(path):
+    def run(*functions, **options):
         with ThreadPoolExecutor(2) as pool:
-            return pn.Study(Averaging(costs=(1.0, 2.0)), 24, path).run(functions, pool)
+            return pn.Study(Averaging(costs=(1.0, 2.0)), 24, path).run(functions, pool, **options)
 
-    run(torch.sin, paid)
-    for functions in [(torch.cos, paid), (paid, torch.sin)]:
-        with pytest.raises(pn.JournalError, match="Simulator 0 has changed"):
-            run(*functions)
-    meter.count = 0
-    assert "Simulator 0" in run(lambda X: X.sin(), paid).flags[0] and meter.count == 0
-    with pytest.raises(pn.JournalError, match="Simulator 1 has changed"):
+    run(torch.sin, wave, version=["a", "b"])
+    with pytest.raises(pn.JournalError, match="Simulator 0 gives"):
+        run(torch.cos, wave)
+    with pytest.raises(pn.JournalError, match="Simulator 1 gives"):
         run(torch.sin, torch.sin)
+    result = run(low := Counted(torch.sin), high := Counted(), version=["c", "b"])
+    assert "Simulator 0 has changed its version" in result.flags[0]
+    assert (low.attempts, high.attempts) == (4, 0)
+
+
+@pytest.mark.parametrize("source", ["journal", "resume", "resume with a new journal"])
+def test_free_workers_start_on_new_nodes_beside_the_check(source, path):
+    first = pn.Study(Averaging(), 6, path if source == "journal" else None).run(wave)
+    together = threading.Barrier(2 + 4, timeout=PATIENCE)
+    study = pn.Study(Averaging(), 10, None if source == "resume" else path)
+    before, resume = study.X, None if source == "journal" else first
+
+    def run(scale):
+        f = Counted(lambda X: scale * wave(X))
+
+        def meeting(X):
+            value = f(X)
+            if f.attempts <= 6:
+                together.wait()
+            return value
+
+        with ThreadPoolExecutor(6) as pool:
+            return study.run(meeting, pool, resume=resume, recheck=2), f
+
+    content = path.exists() and path.read_bytes()
+    with pytest.raises(pn.JournalError, match="different function"):
+        run(2)
+    assert study.X.equal(before) and not study.pending
+    assert content == (path.exists() and path.read_bytes())
+    result, f = run(1)
+    assert result.Y.equal(pn.Study(Averaging(), 10).run(wave, resume=first).Y) and len(f.X) == 6
+
+
+def test_resume_keeps_the_noise_and_the_rounding_of_the_values():
+    line, rng = pn.Uniform(0, 1), np.random.default_rng(0)
+
+    def f(X):
+        return (X + 0.3 * torch.as_tensor(rng.normal(size=X.shape))).float()
+
+    study = pn.Study(line, 12)
+    for trial in study.ask(12):
+        study.tell(trial.id, f(trial.x), Yvar=0.09)
+    told = study.result()
+    for first in (told, pn.integrate_data(told.X, told.Y.float(), line, Yvar=0.09)):
+        again = pn.integrate(f, line, 12, resume=first)
+        torch.testing.assert_close(again.interval(), told.interval())
+        assert again.origin[0]["precision"] == torch.finfo(torch.float32).eps
+
+
+def test_resume_keeps_the_noise_of_each_fidelity():
+    X, line = torch.linspace(0, 1, 5, dtype=torch.float64), pn.Uniform(0, 1)
+    first = pn.integrate_multi_fidelity_data([(X, X), (X[::2], X[::2], [1, 2, 3])], line)
+    study = pn.Study(Averaging(costs=(1.0, 2.0)), 11)
+    history = study.run([torch.clone] * 2, resume=first).diagnostics["history"]
+    assert history.Yvar.flatten().tolist() == [0] * 5 + [1, 2, 3]
+
+
+def test_rounded_values_among_whole_ones_are_no_other_function(path):
+    study = pn.Study(Averaging(), 12, path)
+    study.add([0.0, 1.0], [1.0, 2.718])
+    first = study.run(torch.exp)
+    assert study.run(torch.exp, recheck=12).Y.equal(first.Y)
 
 
 @pytest.mark.parametrize("kind", ["integral", "fidelities", "evidence"])
 def test_a_journal_of_format_1_is_compared_by_its_values(kind, path):
     call, functions, _ = RUNS[kind]
     shutil.copy(stored := TESTS / "data" / f"journal_v1_{kind}.jsonl", path)
-    with pytest.raises(pn.JournalError, match="Nothing says which function"):
+    with pytest.raises(pn.JournalError, match="different function"):
         call([*functions[:-1], lambda X: 1.001 * functions[-1](X)], path=path)
     assert path.read_bytes() == stored.read_bytes()
 
@@ -357,7 +417,7 @@ def test_values_that_were_told_in_another_process_are_compared(path):
     with pytest.raises(pn.JournalError):
         pn.Study(Averaging(), path=path).run(torch.sin)
     answer(study, study.ask(1))
-    assert len(pn.Study(Averaging(), path=path).run(f := Counted()).X) == 12 and len(f.X) == 3 + 2
+    assert len(pn.Study(Averaging(), path=path).run(f := Counted()).X) == 12 and len(f.X) == 3 + 3
 
 
 def test_a_likelihood_of_zero_is_compared_like_any_value(path):
@@ -376,21 +436,10 @@ def test_a_likelihood_of_zero_is_compared_like_any_value(path):
 
 def test_a_failure_that_is_caught_proves_nothing(run):
     run(wave)
-    assert "1 of the 16" in run(Counted(at=1, error=OSError()), catch=OSError).flags[0]
+    assert len(run(Counted(at=1, error=OSError()), catch=OSError).X) == 16
+    assert len(run(lambda X: wave(X).where(X[:, 0] > 0.5, math.nan), catch=OSError).X) == 16
     with pytest.raises(pn.JournalError, match="now fails"):
         run(lambda X: 1 / 0, catch=ZeroDivisionError)
-
-
-def test_a_variable_that_is_read_by_its_text_counts(run):
-    run(defined("f = lambda X: eval('C * X')", C=1))
-    with pytest.raises(pn.JournalError):
-        run(defined("f = lambda X: eval('C * X')", C=2))
-
-
-def test_a_fingerprint_of_too_much_gives_up():
-    endless = functools.reduce(lambda inner, i: [inner, i], range(100), [])
-    for held in (endless, list(range(20_000)), (x for x in "ab")):
-        assert Fingerprint(lambda X, held=held: X).summary(()).whole is None
 
 
 def test_a_table_that_was_saved_with_five_digits_resumes_only_its_own_function():

@@ -67,7 +67,7 @@ def test_the_file_is_as_documented(path):
         assert record["crc"] == f"{checksum:08x}"
         events.append(record["event"])
     assert events == ["start", "budget", "add", "plan", "ask", "fail", "tell", "tell"]
-    assert path.read_bytes().startswith(b'{"format":"pn_torch.study","version":2,')
+    assert path.read_bytes().startswith(b'{"format":"pn_torch.study","version":3,')
 
 
 def test_a_file_that_is_cut_anywhere_goes_on(path, monkeypatch):
@@ -108,7 +108,7 @@ DAMAGE = {
     "line 9.*checksum": lambda lines: [b"\n", *lines[:4], b"\n \n", *lines[4:5], *lines[6:]],
     "not a study's journal": lambda lines: [b"x,y\n", b"1,2\n"],
     "line 1 is damaged": lambda lines: [b"a note without a line break"],
-    "version 3, which is newer": lambda lines: [lines[0].replace(b'"version":2', b'"version":3')],
+    "version 4, which is newer": lambda lines: [lines[0].replace(b'"version":3', b'"version":4')],
 }
 
 
@@ -162,7 +162,7 @@ def test_the_values_outlive_a_journal_that_is_deleted_during_a_run(tmp_path, wor
     assert "was deleted" in study.result().flags[0] and f"{len(paid)} done" in repr(study)
     with pytest.raises(pn.JournalError, match="resume="):
         study.ask()
-    assert len(opened(path, 20).run(f, resume=study.result()).X) == len(paid) == 20
+    assert len(opened(path, 20).run(f, resume=study.result(), recheck=0).X) == len(paid) == 20
 
 
 RESAVED = {
@@ -250,9 +250,10 @@ def test_a_journal_keeps_its_seed_and_its_kind(path):
 def test_the_budget_may_change_between_runs(path):
     f = Counted(at=4, error=KeyboardInterrupt())
     with pytest.raises(KeyboardInterrupt):
-        opened(path, 20).run(f)
+        opened(path, 20).run(f, version=1)
     for budget, count in [(5, 5), (None, 5), (2, 5), (30, 30), (None, 30)]:
-        assert len(opened(path, budget).run(f).X) == len(f.X) == len(f.X.unique()) == count
+        result = opened(path, budget).run(f, version=1)
+        assert len(result.X) == len(f.X) == len(f.X.unique()) == count
 
 
 def test_an_archived_journal_is_read_without_a_lock(path, monkeypatch):
@@ -306,5 +307,5 @@ def test_a_run_holds_on_to_values_that_a_full_disk_refused(path, workers):
     with ThreadPoolExecutor(3) as pool, pytest.raises(OSError) as caught, room_for(2400):
         pn.Study(Averaging(), 20, path).run(f, pool if workers else None)
     assert "did not reach the journal" in caught.value.__notes__[-1]
-    caught.value.study.run(f)
+    caught.value.study.run(f, recheck=0)
     assert len(f.X) == len(opened(path).X) == 20

@@ -149,7 +149,7 @@ def test_values_survive_an_exception(error, at):
         study_in().run(f)
     study = caught.value.study
     assert len(study.X) == sum(map(len, f.calls)) and study.Y[:, 0].equal(wave(study.X))
-    assert study.run(f).X.equal(study_in().run(wave).X) and len(f.X) == 20
+    assert study.run(f, recheck=0).X.equal(study_in().run(wave).X) and len(f.X) == 20
 
 
 def holed(X):
