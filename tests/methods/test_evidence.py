@@ -174,9 +174,9 @@ def test_a_journal_and_an_executor_give_the_same_run(plain, tmp_path):
         return skewed(X)
 
     with pytest.raises(OSError, match="went down"):
-        log_evidence(crashing, PLANE, 22, path=tmp_path / "run.jsonl")
+        log_evidence(crashing, PLANE, 22, path=tmp_path / "run.jsonl", version=1)
     with ThreadPoolExecutor(3) as pool:
-        result = log_evidence(crashing, PLANE, 22, executor=pool, path=tmp_path / "run.jsonl")
+        result = log_evidence(crashing, PLANE, 22, 0, pool, path=tmp_path / "run.jsonl", version=1)
     assert sum(calls) == 23
     assert result.X.equal(plain.X)
     assert result.mean.equal(plain.mean)
