@@ -2,11 +2,11 @@
 
 python benchmarks/audit.py --seed 5 [--count 160] [--verbose]
 
-Each level of each factor gets a row. A run's answer is one number for each output, or for a band one
-at each of 200 points. A number is covered if its 95% interval comes within two standard errors of
-the reference. A miss is its distance over the half-width plus that margin; the table has the worst
-among the runs, or for bands the worst 95th percentile. "Over Sobol" is the geometric mean of the
-error over that of the same question put to as many Sobol points, with the same noise.
+Each level of each factor gets a row. A run's answer is one number for each output, or for a band
+one at each of 200 points. A number is covered if its 95% interval comes within two standard errors
+of the reference. A miss is its distance over the half-width plus that margin; the table has the
+worst among the runs, or for bands the worst 95th percentile. Errors and half-widths are geometric
+means, over the error of the same question put to as many Sobol points with the same noise.
 """
 
 import argparse
@@ -73,7 +73,7 @@ def question(name, found):
 def fitted(row, f, measure, Yvar, quantity, seed):
     """The result of the row's entry point."""
     options, budget = {"learn_noise": row["noise"] == "learnt"}, row["budget"]
-    if row["families"] == "with a kernel" and hasattr(pn, "families"):
+    if row["families"] == "with a kernel" and "families" in pn.__all__:
         options["families"] = [*pn.families.default(), RQKernel(ard_num_dims=measure.dim)]
     if row["entry"] == "data":
         X, target = measure.sample(budget, seed), measure

@@ -8,7 +8,7 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pn_torch import kernels, losses, operators, quantities, test_functions
+    from pn_torch import families, kernels, losses, operators, quantities, test_functions
     from pn_torch.design.acquisition import (
         optimal_design,
         qAOptimality,
@@ -116,6 +116,7 @@ __all__ = [
     "as_measure",
     "boundary_of",
     "embedding_method",
+    "families",
     "integrate",
     "integrate_data",
     "integrate_model",

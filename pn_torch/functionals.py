@@ -190,6 +190,13 @@ class Functional(TensorTree):
     def device(self) -> torch.device:
         return self.blocks[0][0].atom.X.device
 
+    @property
+    def is_values(self) -> bool:
+        """Whether this is one block of plain evaluations."""
+        first, *others = self.terms()
+        plain = not isinstance(first.coefficient, Tensor) and first.coefficient == 1
+        return plain and first.atom.is_value and not others
+
     def size(self, num_outputs: int = 1) -> int:
         """The number of components, for a function that has ``num_outputs``."""
         shapes = (block_shape(block, num_outputs) for block in self.blocks)

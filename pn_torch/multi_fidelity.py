@@ -40,6 +40,7 @@ def integrate_multi_fidelity(
     learn_noise: bool = False,
     calibration: str = "average",
     degree: int = 0,
+    families: Sequence[Any] | None = None,
     **options: Any,
 ) -> Result:
     """The integral of the last simulator, for a total cost of at most ``budget``.
@@ -66,6 +67,7 @@ def integrate_multi_fidelity(
         "learn_noise": learn_noise,
         "calibration": calibration,
         "degree": degree,
+        "families": families,
     }
     study = Study(measure, budget, path, seed, rtol=rtol, atol=atol, costs=costs, **inference)
     return study.run(list(simulators), executor, resume=resume, **options)
@@ -83,7 +85,7 @@ def integrate_multi_fidelity_data(
     Args:
         levels: ``(X, Y)`` or ``(X, Y, Yvar)`` for each fidelity, from the lowest to the best.
         measure: A measure or a distribution.
-        **options: ``learn_noise``, ``calibration`` and ``degree``, as in ``integrate_data``.
+        **options: Those of :func:`~pn_torch.integrate_data`, such as ``learn_noise``.
 
     Returns:
         A result whose ``model`` is a :class:`MultiOutputGP` over the fidelities, and whose
@@ -118,7 +120,7 @@ def integrate_multilevel(
         levels: ``(X, Y)`` or ``(X, Y, Yvar)`` for each summand: values of the coarsest level, and
             then differences between two levels at the same nodes.
         measure: A measure or a distribution.
-        **options: ``learn_noise``, ``calibration`` and ``degree``, as in ``integrate_data``.
+        **options: Those of :func:`~pn_torch.integrate_data`, such as ``learn_noise``.
 
     Returns:
         A result whose ``model`` lists the summands' models. Its ``diagnostics`` hold each one's

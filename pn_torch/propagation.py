@@ -15,7 +15,7 @@ from pn_torch.study import Study
 
 __all__ = ["propagate"]
 
-_PLANNING = ("adaptive", "acquisition", "learn_noise", "calibration", "degree")
+_PLANNING = ("adaptive", "acquisition", "learn_noise", "calibration", "degree", "families")
 
 
 def propagate(

@@ -55,6 +55,7 @@ def integrate(
     learn_noise: bool = False,
     calibration: str = "average",
     degree: int = 0,
+    families: Sequence[Any] | None = None,
 ) -> Result:
     r"""The integral :math:`\int f \, d\mu` from few evaluations, with its uncertainty.
 
@@ -91,6 +92,7 @@ def integrate(
         learn_noise: Whether the values are noisy.
         calibration: As in :func:`integrate_data`.
         degree: As in :func:`integrate_data`.
+        families: As in :func:`integrate_data`.
 
     Example:
         >>> result = pn.integrate(lambda X: X.sin() + 1, pn.Gaussian(0, 1), budget=32)
@@ -109,6 +111,7 @@ def integrate(
         learn_noise=learn_noise,
         calibration=calibration,
         degree=degree,
+        families=families,
     )
     return study.run(
         f,
@@ -136,6 +139,7 @@ def integrate_data(
     learn_noise: bool = False,
     calibration: str = "average",
     degree: int = 0,
+    families: Sequence[Any] | None = None,
 ) -> Result:
     """The integral of a function that is known at some points, by the default model.
 
@@ -148,13 +152,15 @@ def integrate_data(
         learn_noise: Whether to fit a noise variance, on top of ``Yvar``.
         calibration: How the hyperparameters are inferred.
         degree: The degree of the polynomial mean, which is integrated exactly.
+        families: What the data choose among: GPyTorch kernels, and subclasses of
+            :class:`~pn_torch.families.Family`. The default is :func:`pn_torch.families.default`.
 
     Example:
         >>> X = torch.linspace(0, 1, 12, dtype=torch.float64)
         >>> round(pn.integrate_data(X, 3 * X**2, pn.Uniform(0, 1)).mean.item(), 3)
         1.0
     """
-    inference = Inference(learn_noise=learn_noise, calibration=calibration, degree=degree)
+    inference = Inference(learn_noise, calibration, degree, families)
     if isinstance(measure, Functional | list | tuple):
         functional = as_functional(measure)
         # A measure that names all the inputs picks the columns, as it does by itself.

@@ -17,12 +17,13 @@ from functools import cached_property
 
 import torch
 
-from pn_torch.functionals import Evaluation
+from pn_torch.functionals import Functional
 from pn_torch.gp.conditioned import ConditionedMarginal
 from pn_torch.inference.candidate import Candidate, Hypothesis
 from pn_torch.inference.data import Data
-from pn_torch.inference.family import Family
-from pn_torch.inference.posterior import Error, Fitted
+from pn_torch.inference.errors import Error
+from pn_torch.inference.family import ProcessFamily
+from pn_torch.inference.posterior import Fitted
 from pn_torch.tensors import TINY
 
 # Shares of the degrees of freedom that fitted hyperparameters use up: from which any family's
@@ -44,12 +45,14 @@ class LocalAllowance:
 
     Args:
         fitted: The fit.
-        groups: Rows that vouch for each other, as on a line of a grid, and are left out together.
 
     Attributes:
         residuals: ``k x n`` leave-one-out residuals of the members' average.
-        doubt: ``k`` measures of how much is left to learn, relative to the values.
         standardized: The same, over the standard deviations that the best member expects.
+        unexplained: The same, without the share that is noise.
+        loadings: Their directions. The errors of two outputs are as correlated as these.
+        breaks: The ``k`` largest jumps of any member.
+        doubt: ``k`` measures of how much is left to learn, relative to the values.
         scales: ``k x n`` values of a^2.
         excess: ``k x n`` parts of the residuals that the best member does not expect.
     """
@@ -57,16 +60,22 @@ class LocalAllowance:
     def __init__(self, fitted: Fitted) -> None:
         self.best = best = fitted.best
         self.residuals = fitted.average([m.candidate.left_out.values for m in fitted.members])
-        self.doubt = best.doubt
+        jumps = (m.candidate.family.largest_break + 0 * best.doubt for m in fitted.members)
+        self.breaks = torch.stack(list(jumps)).amax(0)
+        self.doubt = best.doubt.maximum(self.breaks)
         variances, scale = best.left_out.variances, best.scale.unsqueeze(-1)
         self.standardized = self.residuals / (scale * variances).sqrt()
 
         noisy = (best.noise / variances).clamp_max(1)
+        self.unexplained = self.residuals * (1 - noisy)
+        self.loadings = torch.nn.functional.normalize(self.standardized + TINY**0.25, eps=TINY)
         # Hyperparameters were fitted to the values that are left out, which flatters the residuals.
         # The factor is Akaike's final prediction error, and the fitted scale also counts for more.
         used = min(fitted.parameters / max(float(best.process.solver.dof), 1.0), _MOST_USED)
         inflation = best.family.optimism * (1 + used) / (1 - used)
-        own_scale = max(best.family.own_scale, Family.own_scale * min(used / _MUCH_USED, 1) ** 2)
+        own_scale = max(
+            best.family.own_scale, ProcessFamily.own_scale * min(used / _MUCH_USED, 1) ** 2
+        )
         squares = self.standardized.square()
         typical = squares.median(-1, keepdim=True).values / _MEDIAN_SQUARE
         local = squares.lerp(typical, _TYPICAL)
@@ -77,23 +86,29 @@ class LocalAllowance:
 
     def rough_on(self, data: Data) -> Candidate:
         """The roughest kernel of the best family, at the best parameters, given ``data``."""
-        return Hypothesis(self.best.family.roughest(), data).like(self.best.theta)
+        family, theta = self.best.family.roughest(self.best.theta)
+        return Hypothesis(family, data).like(theta)
 
     @cached_property
     @torch.no_grad()
     def rough(self) -> Candidate:
         """That kernel given all the data. A large fit pays for it only if a point is predicted."""
-        if self.best.family.roughest().name == self.best.family.name:
+        if self.best.family.roughest(self.best.theta)[0] is self.best.family:
             return self.best
         return self.rough_on(self.best.hypothesis.data)
 
-    def at(self, points: Evaluation, best: ConditionedMarginal) -> list[Error]:
-        rough = self.rough(points)
+    def of(self, functional: Functional, best: ConditionedMarginal) -> list[Error]:
+        rough = self.rough(functional)
         solver, prior = self.rough.process.solver, self.rough.process.observed.prior_variance
         # The kernel's own weights: those of the unknown mean would reach every node.
         near = solver.whiten(rough.projection.explained[..., 0, :, :], transposed=True).abs()
         near = near * prior.sqrt().unsqueeze(-1) + TINY**0.5
         near = near / near.sum(-2, keepdim=True)
         own = self.scales @ near
+        # An excess may be many decades above the others, and must not leak through a small weight.
+        near = near.square() / near.square().sum(-2, keepdim=True)
         extra = (self.excess.square() / self.rough.left_out.variances) @ near
-        return [Error((own + TINY).sqrt(), best), Error((extra + TINY).sqrt(), rough)]
+        return [
+            Error((own + TINY).sqrt(), best, "model"),
+            Error((extra + TINY).sqrt(), rough, "allowance"),
+        ]

@@ -6,13 +6,14 @@ A kernel that looks smooth along the data says nothing of those, and neither doe
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from scipy.special import bdtr
 from torch import Tensor
 
-from pn_torch.inference.posterior import Error, Pointwise, Posterior
+from pn_torch.inference.errors import Belief, Error
+from pn_torch.inference.posterior import Posterior, Wrapped
 from pn_torch.measures import Measure
 
 # A polynomial is unexplored if its variance over the nodes is below this share of that under the
@@ -152,19 +153,22 @@ def _least_ratio(seen: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return ratios[..., 0], direction[..., 0], outside.double().mean((-2, -1))
 
 
-class Unexplored(Posterior):
+class Unexplored(Wrapped):
     """A posterior that knows nothing where the table has gaps."""
 
     def __init__(self, posterior: Posterior, coverage: Coverage) -> None:
-        self.posterior, self.coverage = posterior, coverage
-        self.dim, self.signed, self.size = posterior.dim, posterior.signed, posterior.size
+        super().__init__(posterior)
+        self.coverage = coverage
 
-    def mean(self, X: Tensor) -> Tensor:
-        return self.posterior.mean(X)
+    def at(self, X: Tensor) -> Belief:
+        return _unknown(self.inner.at(X), self.coverage.hides(X).unsqueeze(-2))
 
-    def at(self, X: Tensor) -> Pointwise:
-        at = self.posterior.at(X)
-        unknown = torch.zeros_like(at.mean).masked_fill(
-            self.coverage.hides(X).unsqueeze(-2), torch.inf
-        )
-        return Pointwise(at.mean, [*at.errors, Error(unknown)])
+    def integral(self, measure: Measure) -> Belief | None:
+        found, own = self.inner.integral(measure), self.coverage.measure.matches(measure)
+        hidden = self.coverage.hides(measure.sample(_DRAWS, seed=0, method="sobol")).any() | own
+        return found and _unknown(found, hidden)
+
+
+def _unknown(belief: Belief, hidden: Tensor) -> Belief:
+    scale = torch.zeros_like(belief.mean).masked_fill(hidden, torch.inf)
+    return replace(belief, errors=[*belief.errors, Error(scale, cause="unexplored")])

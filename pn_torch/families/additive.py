@@ -8,6 +8,7 @@ the product of j weights (Sloan and Woźniakowski, 1998).
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -18,9 +19,10 @@ from torch import Tensor
 from pn_torch.embeddings.pair import Pair
 from pn_torch.embeddings.registry import rule
 from pn_torch.embeddings.separable import Factor, factors_of, multiply
-from pn_torch.families.base import Stationary, shared_and_own
+from pn_torch.families.base import Family, shared_and_own
 from pn_torch.families.gram import ProductForm
-from pn_torch.inference.family import Family
+from pn_torch.families.setting import Setting
+from pn_torch.inference.family import ProcessFamily
 from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
 from pn_torch.tensors import product_of
 
@@ -89,12 +91,18 @@ def _embed(kernel: WeightedKernel, pair: Pair) -> Tensor:
     return multiply(list(map(_WeightedFactor, factors, kernel.weights)), pair)
 
 
-class Additive(Stationary):
+class Additive(Family):
     """The extra parameters are the logits of the ``d`` weights."""
 
     label = "with weighted inputs"
-    refines = True
+    optional = refines = True
     is_product = True
+
+    @classmethod
+    def variants(cls, setting: Setting) -> Iterator[Family]:
+        independent = 1 < setting.X.shape[-1] == len(setting.chart.space.blocks())
+        for log in setting.logarithms if independent else ():
+            yield from cls.ladder(setting, setting.chart, log)
 
     def extra_root(self) -> Tensor:
         return shared_and_own(self.lengthscale, _SHARED, _OWN)
@@ -111,10 +119,12 @@ class Additive(Stationary):
         """Those of a function of one input, as the weights take the place of long ones."""
         return _LONGER * self.chart.lengthscale / len(self.chart.lengthscale) ** 0.5
 
-    def starts(self, best: tuple[Family, Tensor] | None) -> Tensor:
+    def starts(self, best: tuple[ProcessFamily, Tensor] | None) -> Tensor:
         other, theta = best or (None, None)
-        if theta is None or not isinstance(other, Stationary) or other.kind == self.kind:
+        if theta is None or not isinstance(other, Family) or other.kind == self.kind:
             return super().starts(best)
+        if not len(other.lengthscale):
+            return super().starts(None)
         # An input that had a long lengthscale gets a small weight.
         ratios, _, noise = other.split(theta[: len(other.root)])
         logits = -2 * (ratios - ratios.quantile(0.25)).clamp_min(0)

@@ -1,11 +1,11 @@
-"""What the families of the default inference share: coordinates, lengthscales, a mean and noise."""
+"""The base of the default's families and of a user's: lengthscales, a trend, a mean and noise."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
@@ -13,19 +13,31 @@ from gpytorch.kernels import Kernel, RBFKernel
 from torch import Tensor
 
 from pn_torch.embeddings.pair import Pair
-from pn_torch.embeddings.registry import embed_forward
+from pn_torch.embeddings.registry import embed
 from pn_torch.families.gram import ProductForm, ProductGram
-from pn_torch.functionals import Atom, Evaluation, Functional, Integral
-from pn_torch.gp.means import PolynomialMean
+from pn_torch.families.setting import Chart, Setting
+from pn_torch.families.trend import TrendKernel
+from pn_torch.functionals import Atom, Evaluation, Functional, Integral, Term
 from pn_torch.gp.prior import Prior
-from pn_torch.inference.family import Family
+from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.gram import Gram, with_noise
-from pn_torch.inference.rules import is_pool
+from pn_torch.inference.rules import inner_rule, is_pool, stencil
 from pn_torch.inference.warps import Logarithm, Warp
 from pn_torch.kernels import ProductMaternKernel, StandardizedKernel
-from pn_torch.measures import Measure
-from pn_torch.measures.scores import normal_inputs
+from pn_torch.measures import Empirical, Measure
 from pn_torch.models.hyperparameters import log_normal, log_scale
+
+#: The values of nu that are tried.
+SMOOTHNESS = (0.5, 1.5, 2.5, 3.5, math.inf)
+
+#: The most inputs for a jump, a pole or a heavy tail.
+FEATURE_DIM = 6
+
+# A family with extra parameters needs this many nodes for each of them, and for one more.
+_NODES_PER_EXTRA = 2
+
+# The median and the standard deviation of the log of a trend's variance, over the kernel's scale.
+_LOG_TREND, _TREND_WIDTH = 3.0, 6.0
 
 # Prior standard deviations of the log lengthscales: one factor that they share, and each its own.
 # A pool's many features would otherwise let a few values be explained by chance.
@@ -38,91 +50,31 @@ LOG_NOISE, NOISE_WIDTH = -5.0, 4.0
 _SCAN, _NEAR = (0.0, -1.0, -2.0, -3.5, 1.0), (0.0, -0.7, 0.7)
 
 
-def typical_lengthscale(measure: Measure) -> Tensor:
-    """sqrt(d) / 2 on the unit cube, and in proportion to the spread of any other measure."""
-    draws = measure.sample(512, seed=0, method="sobol").detach()
-    lower, upper = draws.quantile(draws.new_tensor([0.05, 0.95]), dim=0)
-    whole = measure.bounds.detach().diff(dim=0)[0]
-    whole = torch.where(whole > 1e-150, whole, 1.0)  # an input that is held fixed
-    span = torch.where(upper > lower, (upper - lower) / 0.9, whole)
-    return span * math.sqrt(measure.dim) / 2
-
-
-class Chart:
-    """Coordinates in which a kernel sees a probability measure.
-
-    Args:
-        measure: The measure.
-        label: What the diagnostics call its standard coordinates. Without one, the coordinates
-            are the user's own.
-
-    Attributes:
-        space: The measure in these coordinates.
-        lengthscale: The ``d`` prior medians of the lengthscales.
-        normal: ``d`` flags for the inputs whose standard coordinates are normal scores.
-    """
-
-    def __init__(self, measure: Measure, label: str = "") -> None:
-        self.measure, self.label = measure, label
-        self.space = measure.standard() if label else measure
-        self.lengthscale = typical_lengthscale(self.space)
-        self.normal = normal_inputs(measure)
-
-    def __call__(self, X: Tensor) -> Tensor:
-        return self.measure.standardize(X) if self.label else X
-
-
 @dataclass(frozen=True, eq=False)
-class Setting:
-    """What all families of one fit have in common.
+class Family(ProcessFamily):
+    """A product Matérn kernel, or RBF, with one lengthscale for each input. Subclass it.
+
+    A subclass gives any of :meth:`trend`, :meth:`shaped` and :meth:`variants`, and says how many
+    ``parameters`` those take. theta holds the log lengthscales over their medians, then those
+    ``extra`` parameters, then the log noise if it is learnt.
 
     Attributes:
-        X: The ``n x d`` nodes.
-        degree: The degree of the unknown polynomial mean.
-        learn_noise: Whether the values have noise of an unknown variance.
-        control: Maps points to the ``... x 1`` values of a function whose integral is 0. It joins
-            the mean's basis, and travels as a last coordinate that the kernel does not see.
-        noisy: Whether the values have noise, known or not.
-    """
-
-    X: Tensor
-    degree: int = 0
-    learn_noise: bool = False
-    control: Callable[[Tensor], Tensor] | None = None
-    noisy: bool = False
-
-    def polynomial(self) -> PolynomialMean:
-        """A new module for the mean, without the control."""
-        return PolynomialMean(self.degree, torch.stack([self.X.amin(0), self.X.amax(0)]))
-
-    @cached_property
-    def mean(self) -> PolynomialMean:
-        """The mean on a family's coordinates."""
-        plain = self.polynomial()
-        return plain if self.control is None else _WithControl(self.degree, plain.bounds)
-
-
-class _WithControl(PolynomialMean):
-    """A polynomial in all coordinates but the last, plus a multiple of the last."""
-
-    def basis(self, atom: Atom, outputs: Tensor, num_outputs: int) -> Tensor:
-        monomials = super().basis(atom.select(range(atom.dim - 1)), outputs, num_outputs)
-        return torch.cat([monomials, atom.X[..., None, -1:]], -1)
-
-
-@dataclass(frozen=True, eq=False)
-class Stationary(Family):
-    """A product Matérn kernel, or RBF, with one lengthscale for each input.
-
-    theta holds the log lengthscales over their medians, then any ``extra`` parameters, then the log
-    noise if it is learnt. A new family is a subclass with a ``label``, the prior of its extra
-    parameters, and a ``shaped`` kernel.
-
-    Attributes:
-        setting: The nodes and the options.
+        setting: The table and the options.
         chart: The kernel's coordinates.
         nu: Its smoothness.
         logarithm: Whether it models log |f|.
+        parameters: The number of the subclass's own parameters. Each has a standard normal prior.
+
+    Example:
+        >>> class Decay(pn.families.Family):
+        ...     parameters = 1
+        ...
+        ...     def trend(self, X, parameters):
+        ...         return (-3 * parameters[0].exp() * X).exp()
+        >>> X = torch.tensor([0.3, 0.45, 0.6, 0.7, 0.85, 1.0], dtype=torch.float64)
+        >>> result = pn.integrate_data(X, 8 * (-8 * X).exp(), pn.Uniform(0, 1), families=[Decay])
+        >>> round(result.mean.item(), 2)
+        1.0
     """
 
     setting: Setting
@@ -130,14 +82,44 @@ class Stationary(Family):
     nu: float = math.inf
     logarithm: bool = False
 
+    parameters: ClassVar[int] = 0
     #: What the diagnostics add to the kernel's name.
     label: ClassVar[str] = ""
-    #: Whether the kernel is a ``module`` that has exact integrals wherever a product kernel has.
-    has_embeddings: ClassVar[bool] = True
-    #: Whether its winning shows that the function is harder in some places than in others.
-    is_local: ClassVar[bool] = False
     #: Whether the kernel has a ``product_form``, which is quicker to search. It is not inherited.
-    is_product: ClassVar[bool] = True
+    is_product: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        if "label" not in vars(cls) and cls.__module__.partition(".")[0] != "pn_torch":
+            cls.label, cls.optional, cls.refines = f"with {cls.__name__}", False, False
+        if "trend" in vars(cls):
+            cls.has_embeddings = False
+
+    @classmethod
+    def variants(cls, setting: Setting) -> Iterator[Family]:
+        """The forms that it takes for a table; none if it does not apply."""
+        return cls.ladder(setting, setting.charts.own)
+
+    @classmethod
+    def ladder(
+        cls,
+        setting: Setting,
+        chart: Chart,
+        logarithm: bool = False,
+        nus: Sequence[float] = SMOOTHNESS,
+        **fields: Any,
+    ) -> Iterator[Family]:
+        """The family at each smoothness. An optional one needs nodes for its extra parameters."""
+        rungs = [cls(setting, chart, nu, logarithm, **fields) for nu in nus]
+        extra = len(rungs[0].extra_root()) * cls.optional
+        yield from rungs if not extra or len(setting.X) >= _NODES_PER_EXTRA * (extra + 1) else ()
+
+    def trend(self, X: Tensor, parameters: Tensor) -> Tensor | None:
+        """``... x p`` functions of ``... x d`` points, whose unknown multiples f may hold."""
+        return None
+
+    @property
+    def _has_trend(self) -> bool:
+        return type(self).trend is not Family.trend
 
     @cached_property
     def kind(self) -> str:  # type: ignore[override]
@@ -156,11 +138,13 @@ class Stationary(Family):
 
     def extra_root(self) -> Tensor:
         """The root of the prior covariance of the extra parameters."""
-        return self.lengthscale.new_zeros(0, 0)
+        widths = [1.0] * self.parameters + [_TREND_WIDTH] * self._has_trend
+        return self.lengthscale.new_tensor(widths).diag()
 
     def extra_starts(self) -> Tensor:
         """Values of the extra parameters to try first, one in each row."""
-        return self.lengthscale.new_zeros(1, len(self.extra_root()))
+        steps = torch.eye(len(self.extra_root())).to(self.lengthscale)[: self.parameters]
+        return torch.cat([steps.new_zeros(1, steps.shape[-1]), steps, -steps])
 
     def shaped(self, kernel: Kernel, extra: Tensor) -> Kernel:
         """The family's kernel, from the stationary one and the extra parameters."""
@@ -195,7 +179,14 @@ class Stationary(Family):
         kernel = self.stationary(ard_num_dims=len(ratios), lengthscale_constraint=_LOG_SCALE)
         del kernel.raw_lengthscale
         kernel.raw_lengthscale = (self.lengthscale.log() + ratios).unsqueeze(0)
-        return self.shaped(kernel, extra)
+        return self._whole(kernel, extra)
+
+    def _whole(self, stationary: Kernel, extra: Tensor) -> Kernel:
+        kernel = self.shaped(stationary, extra)
+        if not self._has_trend:
+            return kernel
+        trend = partial(self.trend, parameters=extra[: self.parameters])
+        return TrendKernel(kernel, trend, self.chart(self.setting.X), _LOG_TREND + extra[-1])
 
     def module(self, theta: Tensor) -> Kernel:
         """The kernel as an ordinary module on the user's inputs, which can be fitted further."""
@@ -203,26 +194,29 @@ class Stationary(Family):
         prior = log_normal("lengthscale", self.lengthscale, 1.5)
         kernel = self.stationary(ard_num_dims=len(ratios), **prior).to(theta)
         kernel.lengthscale = self.lengthscale * ratios.exp()
-        kernel = self.shaped(kernel, extra)
+        kernel = self._whole(kernel, extra)
         return StandardizedKernel(kernel, self.chart.measure) if self.chart.label else kernel
 
     def process(self, theta: Tensor) -> Prior:
         kernel, dim = self.kernel(theta), self.width
         if self.setting.control is not None:
-            kernel.active_dims = torch.arange(dim, device=theta.device)
+            if kernel.active_dims is None:
+                kernel.active_dims = torch.arange(dim, device=theta.device)
             dim += 1
         return Prior(kernel, self.setting.mean, dim, self.noise(theta))
 
     def gram(self, observed: Functional) -> Gram:
-        if not vars(type(self)).get("is_product"):
+        if not (vars(type(self)).get("is_product") and observed.is_values):
             return super().gram(observed)
         return ProductGram(
             observed.blocks[0][0].atom.X[:, : self.width], self.nu, self.product_form
         )
 
     def covariance(self, theta: Tensor, observed: Functional) -> Tensor:
+        if not observed.is_values:
+            return super().covariance(theta, observed)
         atom = observed.blocks[0][0].atom.select(range(self.width))
-        return with_noise(embed_forward(self.kernel(theta), Pair(atom, atom)), self.noise(theta))
+        return with_noise(embed(self.kernel(theta), Pair(atom, atom)), self.noise(theta))
 
     def product_form(self, theta: Tensor) -> ProductForm:
         """The kernel's parameters, if it ``is_product``."""
@@ -238,36 +232,68 @@ class Stationary(Family):
         return self.chart(X)
 
     def pull(self, functional: Functional) -> Functional:
-        X, control = functional.blocks[0][0].atom.X, self.setting.control
-        Z = self.coordinates(X)
-        return Evaluation(Z if control is None else torch.cat([Z, control(X)], -1))
+        if self._is_direct and self.has_embeddings:
+            return functional
+        return Functional([sum(map(self._pulled, block), ()) for block in functional.blocks])
+
+    @property
+    def _is_direct(self) -> bool:
+        """Whether the kernel sees the user's points as they are."""
+        same = type(self).coordinates is Family.coordinates and not self.chart.label
+        return same and self.setting.control is None
+
+    def _pulled(self, term: Term) -> tuple[Term, ...]:
+        """Values on the family's coordinates, whose weighted sum is the term."""
+        atom, control = term.atom, self.setting.control
+        if not atom.is_value:
+            if self.logarithm:
+                raise ValueError("A derivative or an integral of f is not linear in log |f|.")
+            nodes = self.setting.X[:, list(atom.dims)]
+            points, weights = stencil(atom, self.setting.X, lambda m: inner_rule(m, nodes, 128))
+            values = (Atom(X, (0,) * atom.dim) for X in points.unbind(-2))
+            terms = (Term(a, term.output, term.coefficient * w) for a, w in zip(values, weights))
+            return sum(map(self._pulled, terms), ())
+        Z = self.coordinates(atom.X)
+        Z = Z if control is None else torch.cat([Z, control(atom.X)], -1)
+        return (Term(Atom(Z, (0,) * Z.shape[-1]), term.output, term.coefficient),)
 
     def summands(self, X: Tensor) -> Functional:
-        """As :meth:`pull`, for the points of a sum that stands for an integral."""
+        """As :meth:`pull` of values, in a sum that stands for the fit's own measure."""
         Z = self.coordinates(X)
         return Evaluation(torch.nn.functional.pad(Z, (0, int(self.setting.control is not None))))
 
-    def integral(self, space: Measure) -> Functional:
-        """The integral against a measure on the family's coordinates."""
+    def integral(self, measure: Measure | None = None) -> Functional | None:
+        if self.logarithm or not self.has_embeddings:
+            return None
+        if measure is None:
+            return self.over(self.chart.space)
+        return Integral(measure) if self._is_direct else None
+
+    def over(self, space: Measure) -> Functional:
+        """The integral against a measure on the family's coordinates, without the control."""
         if self.setting.control is None:
             return Integral(space)
         return Integral(space, dims=range(space.dim), at=self.lengthscale.new_zeros(1, 1))
 
+    def sum_over(self, X: Tensor, weights: Tensor) -> Functional:
+        """The weighted mean of ``N`` :meth:`summands`."""
+        return self.over(Empirical(self.coordinates(X), weights))
+
     def warp(self, Y: Tensor) -> Warp:
         return Logarithm(Y) if self.logarithm else Warp(Y)
 
-    def roughest(self) -> Stationary:
-        return replace(self, nu=0.5)
+    def roughest(self, theta: Tensor) -> tuple[ProcessFamily, Tensor]:
+        return self if self.nu == 0.5 else replace(self, nu=0.5), theta
 
-    def starts(self, best: tuple[Family, Tensor] | None) -> Tensor:
+    def starts(self, best: tuple[ProcessFamily, Tensor] | None) -> Tensor:
         other, theta = best or (None, None)
         extras, d = self.extra_starts(), len(self.lengthscale)
         ratios, noise = extras.new_zeros(d), extras.new_zeros(int(self.setting.learn_noise))
-        if isinstance(other, Stationary) and theta is not None:
+        if isinstance(other, Family) and theta is not None:
             ratios, extra, noise = other.split(theta[: len(other.root)])
-            ratios = ratios if len(ratios) == d else ratios.mean().expand(d)
+            ratios = ratios if len(ratios) == d else ratios.mean().nan_to_num().expand(d)
             extras = extra.unsqueeze(0) if other.kind == self.kind else extras
-        if isinstance(other, Stationary) and other.kind == self.kind:
+        if isinstance(other, Family) and other.kind == self.kind:
             lengths = [ratios + shift for shift in _NEAR]
         else:
             lengths = [ratios + shift for shift in (_NEAR if other else _SCAN)]

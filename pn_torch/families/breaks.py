@@ -7,6 +7,7 @@ which draws the next nodes into it.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -17,12 +18,14 @@ from gpytorch.means import ZeroMean
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
+from pn_torch.families.base import SMOOTHNESS, Family
 from pn_torch.families.pieces import InPieces
+from pn_torch.families.setting import Setting
 from pn_torch.functionals import Evaluation
 from pn_torch.gp.conditioned import Conditioned, Observation
 from pn_torch.gp.prior import Prior
-from pn_torch.inference.posterior import Error
-from pn_torch.inference.rules import Rule
+from pn_torch.inference.errors import Error
+from pn_torch.inference.warps import Warp
 from pn_torch.kernels import BrownianKernel
 from pn_torch.tensors import TINY
 
@@ -99,12 +102,20 @@ class Broken(InPieces):
 
     breaks: Breaks
 
+    @classmethod
+    def variants(cls, setting: Setting) -> Iterator[Family]:
+        X, Y = setting.X, setting.Y
+        if X.shape[-1] == 1 and cls.may_break(setting):
+            breaks = find_breaks(X[:, 0], Warp(Y).latent(Y))
+            if len(breaks.lower):
+                yield from cls.ladder(setting, setting.chart, nus=SMOOTHNESS[1:], breaks=breaks)
+
     @property
     def pieces(self) -> int:
         return len(self.breaks.lower) + 1
 
     @property
-    def largest_break(self) -> Tensor:
+    def largest_break(self) -> Tensor:  # type: ignore[override]
         return self.breaks.sizes.amax(-1)
 
     def _progress(self, X: Tensor) -> Tensor:
@@ -123,11 +134,6 @@ class Broken(InPieces):
         motion = Prior(BrownianKernel(), ZeroMean(), 1, ends.new_zeros(1))
         return Conditioned(motion, Observation(Evaluation(ends)))
 
-    def unseen_errors(self, X: Tensor) -> list[Error]:
+    def errors(self, theta: Tensor, X: Tensor, mean: Tensor) -> list[Error]:
         scale = self.breaks.sizes @ self._inside(X)[..., 0, :, :].mT
-        return [Error(scale, self._bridges(Evaluation(self.piece(X).unsqueeze(-1))))]
-
-    def unseen_variance(self, rule: Rule) -> Tensor:
-        """A twelfth of (size x mass)^2 for each gap."""
-        masses = rule.weights @ self._inside(rule.points)
-        return (masses * self.breaks.sizes).square().sum(-1) / 12
+        return [Error(scale, self._bridges(Evaluation(self.piece(X).unsqueeze(-1))), "breaks")]

@@ -10,6 +10,7 @@ trapezoidal rule gives to rounding.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,14 +19,16 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 from torch.special import log_ndtr
 
-from pn_torch.discrepancy.reach import growth
+from pn_torch.discrepancy.tail_index import ends
 from pn_torch.embeddings.pair import Method, Pair
 from pn_torch.embeddings.registry import embed, rule
-from pn_torch.families.base import Stationary, shared_and_own
+from pn_torch.families.base import FEATURE_DIM, SMOOTHNESS, Family, shared_and_own
+from pn_torch.families.setting import Setting
 from pn_torch.functionals import Atom
+from pn_torch.inference.errors import Error
 from pn_torch.measures import Empirical, Gaussian, Measure, NoExactRule
 from pn_torch.measures.composite import product
-from pn_torch.measures.scores import factors_of, tail_mass
+from pn_torch.measures.scores import factors_of
 
 # The prior standard deviation, in one dimension, of -log(1 - power). It falls as 1 / sqrt(d).
 _WIDTH = 1.0
@@ -35,6 +38,13 @@ _LEAST, _MOST = -1.0, 4.0
 
 # Past this score, a power may exceed that of the last values by so much.
 _FAR_OUT, _LEEWAY = 3.0, 0.15
+
+# A pole is suspected if a value is so many times the usual distance from the median, at a node
+# that is within this share of the nodes from an end.
+_OUTLYING, _OUTERMOST = 4.0, 0.03
+
+# The share of what the powers put beyond the nodes that may be wrong.
+_EXTRAPOLATED = 0.1
 
 # The variance of a multiple of the envelope itself, which makes a pure power the simplest case.
 _LEVEL = 100.0
@@ -113,21 +123,17 @@ def _tilted(measure: Measure, powers: Tensor) -> tuple[Measure, Tensor]:
     return product(parts), mass
 
 
-def largest_powers(Z: Tensor, Y: Tensor) -> Tensor:
-    """``2 x d`` limits on the powers, for ``n x k`` values at ``n x d`` scores.
-
-    On a line, values that have levelled off far out rule out a pole, however well a large power
-    would suit the rest of them.
-    """
-    limits = Z.new_ones(2, Z.shape[-1])
-    for end, z in enumerate([-Z[:, 0], Z[:, 0]] if Z.shape[-1] == 1 else []):
-        if z.max() > _FAR_OUT:
-            limits[end] = max(0.0, *(growth(z, y) for y in Y.mT)) + _LEEWAY
-    return limits
+def _has_pole(X: Tensor, Y: Tensor) -> bool:
+    """Whether an outlying value lies among the outermost nodes of some input."""
+    sizes = (Y - Y.median(0).values).abs()
+    largest, rows = sizes.max(0)
+    ranks = (X[rows].unsqueeze(1) > X).double().mean(1)
+    outermost = torch.minimum(ranks, 1 - ranks).amin(-1) <= _OUTERMOST + 1 / len(X)
+    return bool((outermost & (largest > _OUTLYING * sizes.quantile(0.75, dim=0))).any())
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Growth(Stationary):
+class Growth(Family):
     """The extra parameters are -log(1 - power), for the ``d`` lower ends and the ``d`` upper.
 
     Attributes:
@@ -137,7 +143,23 @@ class Growth(Stationary):
     limits: Tensor | None = None
 
     label = "with growth"
-    is_local = True
+    optional = is_local = follows_tails = True
+
+    @classmethod
+    def variants(cls, setting: Setting) -> Iterator[Family]:
+        X, Y, d = setting.X, setting.Y, setting.X.shape[-1]
+        if setting.plain or d > FEATURE_DIM:
+            return
+        charts, limits = setting.charts, None
+        chart = setting.usable(charts.scores if d == 1 or _has_pole(X, Y) else charts.tails)
+        if not (chart.label and chart.normal.any()):
+            return
+        if d == 1:  # values that have levelled off far out rule out a pole, whatever suits the rest
+            Z = chart(X) * X.new_tensor([-1, 1])
+            powers = ends(Z, Y).outer.amax(-1).clamp_min(0) + _LEEWAY
+            limits = powers.where(Z.amax(0) > _FAR_OUT, 1.0).unsqueeze(-1)
+        # Beyond the nodes an RBF kernel returns to 0 too soon.
+        yield from cls.ladder(setting, chart, nus=SMOOTHNESS[1:-1], limits=limits)
 
     def extra_root(self) -> Tensor:
         width = _WIDTH / len(self.lengthscale) ** 0.5
@@ -158,25 +180,10 @@ class Growth(Stationary):
     def shaped(self, kernel: Kernel, extra: Tensor) -> Kernel:
         return GrowthKernel(kernel, self.powers(extra))
 
-    def beyond(self, theta: Tensor, sizes: Tensor) -> Tensor:
-        """``2 x d x k`` parts of the integrals that the powers put beyond each end's last node.
-
-        Args:
-            theta: The parameters.
-            sizes: ``n x k`` distances of the values from their median.
-        """
-        Z, powers = self.chart(self.setting.X), self.powers(self.split(theta[: len(self.root)])[1])
-        outermost, rows = torch.stack([-Z, Z]).max(1)
-        shares = tail_mass(outermost) * powers.clamp_min(0) / (1 - powers)
-        # A last node may owe its size to the other inputs.
-        logs = (_log_envelopes(Z[rows], powers) - _log_envelopes(0 * Z[0], powers)).clamp_min(0)
-        others = logs.sum(-1) - logs.diagonal(dim1=-2, dim2=-1)
-        return (shares / others.exp()).unsqueeze(-1) * sizes[rows]
-
-    def extrapolated(self, theta: Tensor, X: Tensor) -> Tensor:
-        """The share of each value at ``... x d`` points that is growth beyond the last nodes."""
-        powers = self.powers(self.split(theta[: len(self.root)])[1]).clamp_min(0)
+    def errors(self, theta: Tensor, X: Tensor, mean: Tensor) -> list[Error]:
+        """A share of each value's growth beyond the last nodes, which no residual vouches for."""
+        powers = self.powers(self.split(theta)[1]).clamp_min(0)
         Z, seen = self.chart(X), self.chart(self.setting.X)
         inside = Z.clamp(seen.amin(0), seen.amax(0))
         logs = (_log_envelopes(inside, powers) - _log_envelopes(Z, powers)).sum(-1)
-        return -logs.clamp_max(0).expm1()
+        return [Error(-_EXTRAPOLATED * logs.clamp_max(0).expm1() * mean, cause="growth")]

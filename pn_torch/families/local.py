@@ -8,6 +8,7 @@ Gaussian Process Regression*, with the local factor rho(x) = (spacing near x)^po
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -15,10 +16,14 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from pn_torch.families.base import Stationary
+from pn_torch.families.base import Family
+from pn_torch.families.setting import Setting
 from pn_torch.kernels.distance import coordinates, squared_distance
 from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
 from pn_torch.tensors import TINY
+
+#: The most inputs.
+LOCAL_DIM = 4
 
 # A larger power would let sparse nodes pass for a sign that the function is smooth there.
 _MOST_POWER = 1.3
@@ -59,15 +64,22 @@ class LocalKernel(Kernel):
         return overlap * polynomial_decay(MATERN_POLYNOMIALS[self.nu], r)
 
 
-class Local(Stationary):
+class Local(Family):
     """The extra parameters are the ``d`` slopes, the power, and the shears that turn the axes."""
 
     label = "with a local lengthscale"
-    refines = True
+    optional = refines = True
     has_embeddings = False
     is_local = True
     own_scale = 0.0
     optimism = 3.0  # the lengthscale follows the spacing of all nodes, the left-out one included
+
+    @classmethod
+    def variants(cls, setting: Setting) -> Iterator[Family]:
+        # On the sphere it is likelier for any rough field, yet integrates it worse.
+        applies = setting.may_sum and setting.X.shape[-1] <= LOCAL_DIM and not setting.on_sphere
+        for log in setting.logarithms if applies else ():
+            yield from cls.ladder(setting, setting.chart, log)
 
     def extra_root(self) -> Tensor:
         d = len(self.lengthscale)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from pn_torch.embeddings.pair import Pair
 from pn_torch.embeddings.registry import embed, rule
-from pn_torch.families.base import LOG_NOISE, NOISE_WIDTH, Stationary
+from pn_torch.families.base import LOG_NOISE, NOISE_WIDTH, Family
 from pn_torch.families.gram import ProductForm
+from pn_torch.families.setting import Setting
 from pn_torch.kernels.distance import coordinates
 
 
@@ -37,12 +39,17 @@ def _embed(kernel: NuggetKernel, pair: Pair) -> Tensor:
     return value + kernel.nugget * _same(pair.a.X, pair.b.X, False) if pair.is_value else value
 
 
-class Nugget(Stationary):
+class Nugget(Family):
     """A stationary kernel plus a nugget, whose logarithm is the extra parameter."""
 
     label = "with a nugget"
-    refines = True
+    optional = refines = True
     is_product = True
+
+    @classmethod
+    def variants(cls, setting: Setting) -> Iterator[Family]:
+        if not (setting.learn_noise or setting.on_sphere):
+            yield from cls.ladder(setting, setting.chart, nus=[2.5])
 
     def extra_root(self) -> Tensor:
         return self.lengthscale.new_full((1, 1), NOISE_WIDTH)

@@ -16,13 +16,15 @@ from torch import Tensor
 
 from pn_torch.embeddings.pair import Pair
 from pn_torch.embeddings.registry import embed_forward, rule
-from pn_torch.families.base import Stationary
-from pn_torch.inference.posterior import Error
-from pn_torch.inference.rules import Rule
+from pn_torch.families.base import Family
+from pn_torch.families.setting import Setting
 from pn_torch.measures import NoExactRule
 
 # The prior standard deviation of the log of the rate at which the pieces' correlation decays.
 _DECAY_WIDTH = 3.0
+
+# A break stands out only among so many nodes for each input.
+_NODES_PER_INPUT = 8
 
 
 class PiecewiseKernel(Kernel):
@@ -43,12 +45,12 @@ def _embed(kernel: PiecewiseKernel, pair: Pair) -> Tensor:
     return smooth * (a @ kernel.correlation @ b.mT)
 
 
-class InPieces(Stationary):
+class InPieces(Family):
     """The extra parameter is the log of the decay. Errors are in the units of the latent values."""
 
     label = "in pieces"
     has_embeddings = False
-    is_local = True
+    optional = is_local = True
     own_scale = 0.0
 
     @property
@@ -56,22 +58,15 @@ class InPieces(Stationary):
     def pieces(self) -> int:
         """How many there are."""
 
-    @property
-    @abstractmethod
-    def largest_break(self) -> Tensor:
-        """The ``k`` largest differences between neighbouring pieces."""
-
     @abstractmethod
     def piece(self, X: Tensor) -> Tensor:
         """The ``... x t`` numbers of the pieces at ``... x t x d`` points."""
 
-    @abstractmethod
-    def unseen_errors(self, X: Tensor) -> list[Error]:
-        """From the doubt about the pieces, at ``[batch] x 1 x t x d`` points."""
-
-    @abstractmethod
-    def unseen_variance(self, rule: Rule) -> Tensor:
-        """The ``k`` variances of the integral of those errors."""
+    @staticmethod
+    def may_break(setting: Setting) -> bool:
+        """Whether a break would stand out among the values."""
+        enough = len(setting.X) >= _NODES_PER_INPUT * setting.X.shape[-1]
+        return enough and setting.may_sum and not setting.noisy
 
     def extra_root(self) -> Tensor:
         return self.lengthscale.new_full((1, 1), _DECAY_WIDTH)

@@ -8,6 +8,7 @@ other side is an error of its own, with the variance (size of the jump)^2 p (1 -
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
 from typing import Any
@@ -17,17 +18,17 @@ from gpytorch.kernels import Kernel
 from gpytorch.means import ZeroMean
 from torch import Tensor
 
-from pn_torch.families.base import Chart
+from pn_torch.families.base import FEATURE_DIM, SMOOTHNESS, Family
 from pn_torch.families.pieces import InPieces
-from pn_torch.functionals import Evaluation, Integral
+from pn_torch.families.setting import Chart, Setting
+from pn_torch.functionals import Evaluation
 from pn_torch.gp.classifier import propagate
 from pn_torch.gp.conditioned import Conditioned, Observation
 from pn_torch.gp.prior import Prior
 from pn_torch.gp.process import Marginal
-from pn_torch.inference.posterior import Error
-from pn_torch.inference.rules import Rule
+from pn_torch.inference.errors import Error
+from pn_torch.inference.warps import Warp
 from pn_torch.kernels.distance import distance, squared_distance
-from pn_torch.measures import Empirical
 from pn_torch.measures.scores import tail_mass
 from pn_torch.tensors import TINY
 
@@ -50,8 +51,11 @@ _SHAPES = ((1e-4, 1e-5, 1.0), (3.0, 1e-3, 1.0), (1.0, 0.3, 1.0), (1.0, 1.0, 0.35
 # What the classifier does not explain of a side is correlated over this share of a lengthscale.
 _COHERENCE = 0.02
 
-# The boundary need not have the classifier's shape, so the integral's variance counts this much.
-_MISPLACED = 1.5
+# The boundary need not have the classifier's shape, so its error counts this much.
+_MISPLACED = 1.2
+
+# The most nodes for a classifier.
+_CLASSIFIED = 512
 
 
 class _BoundaryKernel(Kernel):
@@ -154,12 +158,24 @@ class TwoSided(InPieces):
     jump: Jump
     classifier: Conditioned
 
+    @classmethod
+    def variants(cls, setting: Setting) -> Iterator[Family]:
+        (n, d), Y = setting.X.shape, setting.Y
+        if 1 < d <= FEATURE_DIM and n <= _CLASSIFIED and cls.may_break(setting):
+            # Outputs that are one function in other units have one jump.
+            latent = Warp(Y).latent(Y)
+            if not (latent.abs() - latent[:, :1].abs()).allclose(0 * latent, atol=1e-6):
+                return
+            if (jump := Jump(setting.chart, setting.X, latent[:, 0])).is_clear:
+                fields = {"jump": jump, "classifier": jump.classifier()}
+                yield from cls.ladder(setting, setting.chart, False, SMOOTHNESS, **fields)
+
     @property
     def pieces(self) -> int:
         return 2
 
     @property
-    def largest_break(self) -> Tensor:
+    def largest_break(self) -> Tensor:  # type: ignore[override]
         return self.jump.sizes.max().reshape(1)
 
     def _score(self, X: Tensor) -> tuple[Tensor, Marginal]:
@@ -172,7 +188,7 @@ class TwoSided(InPieces):
     def piece(self, X: Tensor) -> Tensor:
         return torch.special.ndtr(self._score(X)[0])
 
-    def unseen_errors(self, X: Tensor) -> list[Error]:
+    def errors(self, theta: Tensor, X: Tensor, mean: Tensor) -> list[Error]:
         """The part of the side's error that is linear in the classifier, and the rest."""
         (z, marginal), size = self._score(X), self.jump.size(X)
         density = (-z * z / 2).exp() / math.sqrt(2 * math.pi)
@@ -181,15 +197,6 @@ class TwoSided(InPieces):
             _BoundaryKernel(None, 1.0, _COHERENCE), ZeroMean(), X.shape[-1], X.new_zeros(1)
         )
         return [
-            Error(size * density / marginal.stddev, marginal),
-            Error(size * rest, field(marginal.functional)),
+            Error(_MISPLACED * size * density / marginal.stddev, marginal, "boundary"),
+            Error(size * rest, field(marginal.functional), "sides"),
         ]
-
-    def unseen_variance(self, rule: Rule) -> Tensor:
-        def scale(X: Tensor) -> Tensor:
-            return self.unseen_errors(X.unsqueeze(0))[0].scale[0]
-
-        weights = rule.weights * torch.cat([*map(scale, rule.points.split(2048))]) + TINY
-        near = Rule(rule.points, weights, True).thinned(torch.ones_like(weights), 1024)
-        mean = Integral(Empirical(self.jump.scaled(near.points), near.weights))
-        return _MISPLACED * weights.sum().square() * self.classifier(mean).model_variance

@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from gpytorch.kernels import Kernel, MaternKernel
 from torch import Tensor
 
-from pn_torch.families.base import Stationary
+from pn_torch.families.base import Family
 from pn_torch.families.nugget import Nugget
+from pn_torch.families.setting import Setting
 from pn_torch.kernels import SphereRBFKernel, SphereSobolevKernel
 
 
-class Sphere(Stationary):
+class Sphere(Family):
     """Radial kernels with one lengthscale. The roughest is the Sobolev kernel, which has none."""
+
+    optional = True
+
+    @classmethod
+    def variants(cls, setting: Setting) -> Iterator[Family]:
+        for log in setting.logarithms if setting.on_sphere else ():
+            yield from cls.ladder(setting, setting.chart, log, (0.5, 1.5, 2.5, math.inf))
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -39,3 +48,10 @@ class Sphere(Stationary):
 
 class SphereNugget(Sphere, Nugget):
     """The same with a nugget."""
+
+    label = Nugget.label
+
+    @classmethod
+    def variants(cls, setting: Setting) -> Iterator[Family]:
+        if setting.on_sphere and not setting.learn_noise:
+            yield from cls.ladder(setting, setting.chart, nus=[math.inf])

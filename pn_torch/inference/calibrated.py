@@ -1,44 +1,31 @@
 """One output of a posterior as a Gaussian process, for design and for any linear functional.
 
-A posterior knows its mean and its covariance at points. So an integral becomes a sum over an inner
-rule, and a derivative a central difference. An ordinary GP on the same data, whose functionals are
-exact, is the control variate for the mean.
+A posterior knows its belief at points, and about integrals over all inputs. Any other integral
+becomes a sum over an inner rule, and a derivative a central difference. An ordinary GP on the same
+data, whose functionals are exact, is the control variate for their means.
 """
 
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pn_torch.embeddings import Method
-from pn_torch.functionals import Atom, Block, Evaluation, Functional, block_shape
+from pn_torch.functionals import Atom, Block, Evaluation, Functional, Term, block_shape
 from pn_torch.gp.prior import check_functional
 from pn_torch.gp.process import Marginal, Process
-from pn_torch.inference.posterior import Pointwise, Posterior
-from pn_torch.inference.rules import Rule, inner_rule
+from pn_torch.inference.errors import Belief
+from pn_torch.inference.posterior import Posterior
+from pn_torch.inference.rules import Rule, inner_rule, stencil
 from pn_torch.measures import Empirical, Measure, NoExactRule
 from pn_torch.tensors import TINY, join, sum_of, tensors_in
 
 # The points for an integral over all inputs, how many they are chosen from, and for some inputs.
 _WHOLE, _POOL, _PARTIAL = 1024, 8192, 128
-
-# The step of a central difference, as a share of the nodes' range. The rough part of the error has
-# no derivative, so this is also the scale on which its slope is measured.
-_STEP = 5e-3
-
-
-class KnownIntegral(NamedTuple):
-    """An integral that the fit has already computed, more exactly than an inner rule would."""
-
-    measure: Measure
-    mean: Tensor
-    variance: Tensor
-    weights: Tensor
-    method: Method
 
 
 class Calibrated(Process):
@@ -50,7 +37,6 @@ class Calibrated(Process):
         nodes: The ``n x d`` nodes behind it.
         noise: The variance of a new value's noise, of length 1.
         plain: An ordinary GP's posterior on the same data, if the means of functionals matter.
-        known: The integral against one probability measure.
         fineness: A factor on the number of points in each inner rule.
     """
 
@@ -63,21 +49,17 @@ class Calibrated(Process):
         nodes: Tensor,
         noise: Tensor,
         plain: Process | None = None,
-        known: KnownIntegral | None = None,
         fineness: int = 1,
     ) -> None:
-        self.fineness = fineness
         self.posterior, self.output, self.nodes = posterior, output, nodes
-        self.plain, self.known, self.dim, self.noise = plain, known, posterior.dim, noise
+        self.plain, self.dim, self.noise, self.fineness = plain, posterior.dim, noise, fineness
 
     def __call__(self, functional: Functional) -> Marginal:
         check_functional(functional, self.dim, 1)
         return _CalibratedMarginal(self, functional.to(self.nodes.device))
 
-    def rule(self, atom: Atom) -> Rule:
+    def rule(self, atom: Atom, measure: Measure) -> Rule:
         """The points that stand for an atom's measure, denser where the error is larger."""
-        measure = atom.measure
-        assert measure is not None
         if atom.dims != tuple(range(self.dim)):
             return inner_rule(measure, self.nodes[:, list(atom.dims)], self.fineness * _PARTIAL)
         whole, pool = self.fineness * _WHOLE, self.fineness * _POOL
@@ -92,6 +74,45 @@ class Calibrated(Process):
         return stddev if stddev.isfinite().all() else torch.ones_like(stddev)
 
 
+class _Whole:
+    """An integral over all inputs, which the posterior computes better than a stencil would.
+
+    Its covariances with other functionals are still a stencil's. So that they stay consistent with
+    its own variance, the stencil is shrunk, or else a remainder that is independent of them joins.
+    """
+
+    def __init__(self, process: Calibrated, atom: Atom, belief: Belief) -> None:
+        self.process, self.atom, self.belief = process, atom, belief
+        self.mean, self.stddev = (t[process.output, 0] for t in (belief.mean, belief.stddev()))
+
+    @classmethod
+    def of(cls, process: Calibrated, atom: Atom) -> _Whole | None:
+        whole = atom.dims == tuple(range(atom.dim)) and not any(atom.order) and atom.X.ndim == 2
+        fixed = not any(tensor.requires_grad for tensor in tensors_in(atom.measure))
+        belief = whole and fixed and atom.measure and process.posterior.integral(atom.measure)
+        return cls(process, atom, belief) if belief else None
+
+    @cached_property
+    def rule(self) -> Rule:
+        assert self.atom.measure is not None
+        return self.process.rule(self.atom, self.atom.measure)
+
+    @cached_property
+    @torch.no_grad()
+    def summed(self) -> Tensor:
+        """The standard deviation of the rule's sum."""
+        at, weights = self.process.posterior.at(self.rule.points), self.rule.weights
+        return (weights @ at.covariance(at, self.process.output) @ weights).clamp_min(TINY).sqrt()
+
+    def shrunk(self, _: Measure) -> Rule:
+        factor = (self.stddev / self.summed).nan_to_num(1).clamp_max(1)
+        return self.rule._replace(weights=factor * self.rule.weights)
+
+    @property
+    def remainder(self) -> Tensor:
+        return (self.stddev.square() - self.summed.square()).relu().nan_to_num(0, 0).sqrt()
+
+
 class _Stencil:
     """A block of ``n x k`` components, each a weighted sum of the values at its row's points.
 
@@ -100,33 +121,20 @@ class _Stencil:
         weights: ``[batch] x n x k x N``.
     """
 
-    def __init__(self, process: Calibrated, block: Block) -> None:
+    def __init__(self, process: Calibrated, block: Block, wholes: dict[Atom, _Whole]) -> None:
         self.process, shape = process, block_shape(block, 1)
         points, weights = [], []
         for term in block:
-            own, factors = self._atom(term.atom)
+            atom = term.atom
+            rule = wholes[atom].shrunk if atom in wholes else lambda m, a=atom: process.rule(a, m)
+            own, factors = stencil(atom, process.nodes, rule)
             coefficient = torch.as_tensor(term.coefficient, dtype=own.dtype).to(own.device)
             points.append(own.expand(*shape[:-1], -1, -1))
             weights.append(coefficient.expand(shape).unsqueeze(-1) * factors)
         self.points, self.weights = torch.cat(points, -2), torch.cat(weights, -1)
 
-    def _atom(self, atom: Atom) -> tuple[Tensor, Tensor]:
-        """``[batch] x n x N x d`` points and ``N`` weights."""
-        X, weights = atom.X.unsqueeze(-2), atom.X.new_ones(1)
-        if atom.measure is not None:
-            rule = self.process.rule(atom)
-            X, weights = atom.at(rule.points).X.unflatten(-2, (-1, len(rule.points))), rule.weights
-        for i, order in enumerate(atom.order):
-            for _ in range(order):
-                lower, upper = self.process.nodes[:, i].aminmax()
-                step = torch.zeros_like(self.process.nodes[0])
-                step[i] = _STEP * (upper - lower if upper > lower else 1.0)
-                X = torch.cat([X + step, X - step], -2)
-                weights = torch.cat([weights, -weights]) / (2 * step[i])
-        return X, weights
-
     @cached_property
-    def flat(self) -> Pointwise:
+    def flat(self) -> Belief:
         """The posterior at all ``n N`` points together."""
         return self.process.posterior.at(self.points.flatten(-3, -2))
 
@@ -161,35 +169,51 @@ class _CalibratedMarginal(Marginal):
     process: Calibrated
 
     def __init__(self, process: Calibrated, functional: Functional) -> None:
-        terms = list(functional.terms())
-        self.is_values = all(term.atom.is_value for term in terms)
-        #: The factor on the integral that the fit knows, if the functional is just that.
-        self.multiple: Tensor | None = None
-        known, atom = process.known, terms[0].atom
-        if known and functional.size() == len(terms) == 1 and _is_integral(atom, known.measure):
-            self.multiple = (terms[0].coefficient * known.mean.new_ones(1, 1)).flatten(-2)
-        method = Method.CLOSED_FORM if self.is_values else Method.DISCRETIZED
-        super().__init__(process, functional, known.method if known and self.is_known else method)
-
-    @property
-    def is_known(self) -> bool:
-        return self.multiple is not None
+        atoms = dict.fromkeys(term.atom for term in functional.terms())
+        self.wholes = {atom: whole for atom in atoms if (whole := _Whole.of(process, atom))}
+        others = [atom for atom in atoms if atom not in self.wholes]
+        self.is_exact = all(atom.is_value for atom in others)
+        #: Whether each component is a multiple of one whole integral, and so needs no stencil.
+        self.is_whole = not others and all(len(block) == 1 for block in functional.blocks)
+        methods = [whole.belief.method for whole in self.wholes.values()]
+        least = Method.CLOSED_FORM if self.is_exact else Method.DISCRETIZED
+        super().__init__(process, functional, max([least, *methods]))
 
     @cached_property
     def stencils(self) -> list[_Stencil]:
-        return [_Stencil(self.process, block) for block in self.functional.blocks]
+        return [_Stencil(self.process, block, self.wholes) for block in self.functional.blocks]
 
     def _sum(self, values: list[Tensor]) -> Tensor:
         parts = [s.sum(value.unsqueeze(-1))[..., 0] for s, value in zip(self.stencils, values)]
         return join(parts, -1, 1)
 
     @cached_property
+    def _loadings(self) -> Tensor:
+        """The ``[batch] x t x W`` coefficients of the components on the whole integrals."""
+        like = self.process.nodes
+
+        def one_hot(atom: Atom, _: Tensor) -> Tensor:
+            return like.new_tensor([atom is other for other in self.wholes])
+
+        return self.functional.apply(one_hot, 1)
+
+    def _stacked(self, name: str) -> Tensor:
+        return torch.stack([getattr(whole, name) for whole in self.wholes.values()])
+
+    @cached_property
     def mean(self) -> Tensor:
         process = self.process
-        if process.known and self.multiple is not None:
-            return self.multiple * process.known.mean
+        if self.wholes:
+
+            def without(term: Term) -> Term:
+                node = Atom(process.nodes[:1], term.atom.order)
+                zeroed = replace(term, atom=node, coefficient=0 * term.coefficient)
+                return zeroed if term.atom in self.wholes else term
+
+            rest = 0.0 if self.is_whole else process(self.functional.map(without)).mean
+            return self._loadings @ self._stacked("mean") + rest
         summed = self._sum([s.flat.mean[..., process.output, :] for s in self.stencils])
-        if self._plain is None or self.is_values:
+        if self.is_exact or self._plain is None:
             return summed
         plain = [
             self._plain.process(Evaluation(s.points.flatten(-3, -2))).mean for s in self.stencils
@@ -213,50 +237,53 @@ class _CalibratedMarginal(Marginal):
 
     @cached_property
     def prior_variance(self) -> Tensor:
-        if self.is_known:
+        if self.is_whole:
             return self.cross(None)
         return join([stencil.prior_variances() for stencil in self.stencils], -1, 1)
 
     @property
     def weights(self) -> Tensor:
-        if self.process.known and self.multiple is not None:
-            return self.multiple.unsqueeze(-1) * self.process.known.weights
+        known = [whole.belief.weights for whole in self.wholes.values()]
+        if self.is_whole and all(own is not None for own in known):
+            return self._loadings @ torch.stack([own[self.process.output] for own in known])  # type: ignore[index]
         return super().weights if self._plain is None else self._plain.weights
 
     @cached_property
     def sampling_error(self) -> Tensor:
-        if self.is_values or self.is_known or self._plain is None:
+        if self.is_exact or self._plain is None:
             return self.mean.unsqueeze(-1)[..., :0]
         return self._plain.sampling_error
 
-    @cached_property
-    def _summed_variances(self) -> Tensor:
-        return join([stencil.variances() for stencil in self.stencils], -1, 1)
+    def _remainders(self, other: _CalibratedMarginal) -> tuple[Tensor, Tensor]:
+        """Two matrices whose product is the covariance of the whole integrals' remainders."""
+        same = [[a.measure.matches(b.measure) for b in other.wholes] for a in self.wholes]  # type: ignore[union-attr, arg-type]
+        left, right = (side._loadings * side._stacked("remainder") for side in (self, other))
+        return left @ left.new_tensor(same), right
 
     @cached_property
-    def _shrinkage(self) -> Tensor:
-        """``t x 1`` factors, so that no covariance exceeds what the known variance allows."""
-        if not self.is_known:
-            return self.process.nodes.new_ones(1, 1)
-        ratio = self.cross(None) / self._summed_variances.clamp_min(TINY)
-        return ratio.clamp_max(1).sqrt().unsqueeze(-1)
+    def _variances(self) -> Tensor:
+        if self.is_whole:
+            sizes = (self._loadings * self._stacked("stddev")).where(self._loadings != 0, 0.0)
+            return sizes.square().sum(-1)
+        summed = join([stencil.variances() for stencil in self.stencils], -1, 1)
+        if not self.wholes:
+            return summed
+        unknown = ((self._loadings != 0) & self._stacked("stddev").isinf()).any(-1)
+        return (summed + torch.mul(*self._remainders(self)).sum(-1)).where(~unknown, torch.inf)
 
     def cross(self, other: Marginal | None) -> Tensor:
-        if self.process.known and self.multiple is not None and other in (None, self):
-            variance = self.multiple.square() * self.process.known.variance
-            return variance if other is None else variance.unsqueeze(-1)
         if other is None:
-            return self._summed_variances
+            return self._variances
+        if other is self and self.is_whole and len(self.wholes) == 1:
+            root = (self._loadings * self._stacked("stddev")).nan_to_num(0, 0, 0)
+            return (root @ root.mT).diagonal_scatter(self._variances, 0, -2, -1)
         assert isinstance(other, _CalibratedMarginal)
 
         def block(a: _Stencil, b: _Stencil) -> Tensor:
             return b.sum(a.sum(a.flat.covariance(b.flat, self.process.output)).mT).mT
 
-        rows = [join([block(a, b) for b in other.stencils], -1) for a in self.stencils]
-        return self._shrinkage * join(rows, -2) * other._shrinkage.mT
-
-
-def _is_integral(atom: Atom, measure: Measure) -> bool:
-    whole = atom.dims == tuple(range(atom.dim)) and not any(atom.order) and atom.X.ndim == 2
-    fixed = not any(tensor.requires_grad for tensor in tensors_in(atom.measure))
-    return whole and fixed and atom.measure is not None and measure.matches(atom.measure)
+        matrix = join([join([block(a, b) for b in other.stencils], -1) for a in self.stencils], -2)
+        if not (self.wholes and other.wholes):
+            return matrix
+        left, right = self._remainders(other)
+        return matrix + left @ right.mT

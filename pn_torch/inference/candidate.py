@@ -14,8 +14,9 @@ from pn_torch.functionals import Functional
 from pn_torch.gp.conditioned import Conditioned, ConditionedMarginal, Observation, Residuals
 from pn_torch.gp.solvers.likelihood import Misfit, column_space
 from pn_torch.inference.data import Data
-from pn_torch.inference.family import Family
+from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.gram import Gram, with_noise
+from pn_torch.inference.jackknife import Jackknife
 from pn_torch.tensors import TINY
 
 # Noise below this share of the values' variance is lost in the solver's jitter.
@@ -41,7 +42,7 @@ class Hypothesis:
         root: The root of the prior covariance of theta.
     """
 
-    def __init__(self, family: Family, data: Data) -> None:
+    def __init__(self, family: ProcessFamily, data: Data) -> None:
         self.family, self.data, self.warp = family, data, family.warp(data.Y)
         self.observed, self.values = family.pull(data.functional), self.warp.latent(data.Y).mT
         slope = self.warp.slope(data.Y).abs()
@@ -133,7 +134,7 @@ class Candidate:
         return Conditioned(self.family.process(own), self.family.observation(own, seen))
 
     @property
-    def family(self) -> Family:
+    def family(self) -> ProcessFamily:
         return self.hypothesis.family
 
     @property
@@ -157,7 +158,11 @@ class Candidate:
     @cached_property
     def left_out(self) -> Residuals:
         """``k x n`` leave-one-out residuals of the process, and ``n`` variances at unit scale."""
-        return self.process.leave_one_out()
+        return self.jackknife.left_out
+
+    @cached_property
+    def jackknife(self) -> Jackknife:
+        return Jackknife(self.process)
 
     @cached_property
     def doubt(self) -> Tensor:

@@ -23,6 +23,11 @@ def t_factor(dof: float) -> float:
     return float(stdtrit(dof, 0.975))
 
 
+def half_width_factor(dof: float) -> float:
+    """The same over its standard deviation, for at least 3 degrees of freedom."""
+    return t_factor(max(dof, 3)) * (1 - 2 / max(dof, 3)) ** 0.5
+
+
 @dataclass(frozen=True, eq=False)
 class Distribution:
     """A multivariate Student-t distribution, or an equal mixture of ``K`` of them.

@@ -10,11 +10,13 @@ from torch import Tensor
 from pn_torch.functionals import Functional
 from pn_torch.gp.conditioned import Observation
 from pn_torch.gp.process import Process
+from pn_torch.inference.errors import Error
 from pn_torch.inference.gram import Gram, GramOf, with_noise
 from pn_torch.inference.warps import Warp
+from pn_torch.measures import Measure
 
 
-class Family(ABC):
+class ProcessFamily(ABC):
     """Gaussian processes of unit scale, with ``P`` parameters theta ~ N(0, root root^T).
 
     Attributes:
@@ -23,10 +25,15 @@ class Family(ABC):
             and so passes over those that cannot win.
         nu: Its smoothness.
         root: The ``P x P`` lower triangular root of the prior covariance. ``P`` may be 0.
+        optional: Whether it is passed over once another predicts every value to rounding.
         refines: Whether it is worth a try only if its warp has done about as well as any.
         own_scale: The weight of its fitted scale, beside that of the residuals nearby, in the
             allowance. A family for functions with local features has little use for one scale.
         optimism: The factor by which its residuals understate the variance between the nodes.
+        has_embeddings: Whether it has exact integrals wherever a product kernel has.
+        is_local: Whether its winning shows that f is harder in some places than in others.
+        follows_tails: Whether it goes on growing beyond the nodes, so that they should follow.
+        largest_break: The ``k`` sizes of its jumps, in latent units, which no residual shows.
         bounds: The least and the largest theta.
     """
 
@@ -34,7 +41,12 @@ class Family(ABC):
     kind: str
     nu: float = math.inf
     root: Tensor
+    optional = False
     refines = False
+    has_embeddings = True
+    is_local = False
+    follows_tails = False
+    largest_break: Tensor | float = 0.0
     own_scale = 0.5
     optimism = 1.0
     bounds: tuple[Tensor | float, Tensor | float] = (-25.0, 25.0)
@@ -56,6 +68,14 @@ class Family(ABC):
         """A functional of the user's function, as one of the process: a change of coordinates."""
         return functional
 
+    def integral(self, measure: Measure | None = None) -> Functional | None:
+        """The pulled integral against a measure, or the fit's own, if it may have a closed form."""
+        return None
+
+    def errors(self, theta: Tensor, X: Tensor, mean: Tensor) -> list[Error]:
+        """What no residual shows, at ``[batch] x 1 x t x d`` points with the latent ``mean``."""
+        return []
+
     def warp(self, Y: Tensor) -> Warp:
         """The map between the ``n x k`` values and those of the process."""
         return Warp(Y)
@@ -67,10 +87,10 @@ class Family(ABC):
         """
         return seen
 
-    def roughest(self) -> Family:
-        """The family with the same parameters whose paths are continuous and no more."""
-        return self
+    def roughest(self, theta: Tensor) -> tuple[ProcessFamily, Tensor]:
+        """A like family whose paths are continuous and no more, and its theta for this one's."""
+        return self, theta
 
-    def starts(self, best: tuple[Family, Tensor] | None) -> Tensor:
+    def starts(self, best: tuple[ProcessFamily, Tensor] | None) -> Tensor:
         """``S x P`` values of theta to try first, given the best family so far and its theta."""
         return self.root.new_zeros(1, len(self.root))

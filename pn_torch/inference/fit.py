@@ -14,7 +14,7 @@ from torch import Tensor
 from pn_torch.inference.average import Average, Member, by_evidence
 from pn_torch.inference.candidate import Candidate, Hypothesis, Score, marginal_likelihood
 from pn_torch.inference.data import Data
-from pn_torch.inference.family import Family
+from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.posterior import Allowance, Fitted
 from pn_torch.inference.warps import Warp
 from pn_torch.optimize import minimize
@@ -46,7 +46,7 @@ class _Mode(NamedTuple):
 
 @torch.no_grad()
 def fit(
-    families: Sequence[Family],
+    families: Sequence[ProcessFamily],
     data: Data,
     allowance: Allowance | None = None,
     *,
@@ -102,29 +102,35 @@ class _Search:
     def best(self) -> _Mode | None:
         return max(self.modes, key=lambda mode: mode.score, default=None)
 
-    def over(self, families: Sequence[Family]) -> list[_Mode]:
+    @property
+    def base(self) -> _Mode | None:
+        """The best that is not local. Others start from it, and refine what suits it."""
+        modes = [mode for mode in self.modes if not mode.candidate.family.is_local]
+        return max(modes, key=lambda mode: mode.score, default=self.best)
+
+    def over(self, families: Sequence[ProcessFamily]) -> list[_Mode]:
         for _, ladder in groupby(families, key=lambda family: family.kind):
             rungs = list(ladder)
             if self._could_win(rungs[0]):
                 self._climb(rungs)
         return [mode for mode in self.modes if mode.score > -math.inf] or self.modes[:1]
 
-    def _could_win(self, family: Family) -> bool:
-        if self.best is None:
+    def _could_win(self, family: ProcessFamily) -> bool:
+        if self.best is None or self.base is None:
             return True
         best, warp = self.best.candidate, type(family.warp(self.data.Y))
         alike = [mode.score for mode in self.modes if type(mode.candidate.hypothesis.warp) is warp]
-        if family.refines and max(alike, default=math.inf) < self.best.score - self.margin / 2:
+        if family.refines and max(alike, default=math.inf) < self.base.score - self.margin / 2:
             return False
         # Once every value is predicted to rounding, scores compare nothing but the solver's jitter.
-        settled = best.doubt.max() < self.effort.settled
+        settled = family.optional and best.doubt.max() < self.effort.settled
         return not settled or warp not in (Warp, type(best.hypothesis.warp))
 
-    def _climb(self, ladder: list[Family]) -> None:
+    def _climb(self, ladder: list[ProcessFamily]) -> None:
         """Start at the smoothness of the best family so far, and go each way while that pays."""
         nu = self.best.candidate.family.nu if self.best else self.effort.first_nu
         first = min(range(len(ladder)), key=lambda i: abs(1 / (1 + ladder[i].nu) - 1 / (1 + nu)))
-        start = top = self._mode(ladder[first], self.best)
+        start = top = self._mode(ladder[first], self.base)
         for rungs in (ladder[first + 1 :], ladder[:first][::-1]):
             last = start
             for family in rungs:
@@ -140,7 +146,7 @@ class _Search:
     def margin(self) -> float:
         return self.effort.margin * max(1.0, len(self.data.Y) / 64)
 
-    def _mode(self, family: Family, near: _Mode | None) -> _Mode:
+    def _mode(self, family: ProcessFamily, near: _Mode | None) -> _Mode:
         """The best of the family's starts, then L-BFGS-B."""
         hypothesis = Hypothesis(family, self.data)
 

@@ -13,9 +13,10 @@ from torch import Tensor
 from pn_torch.functionals import Evaluation
 from pn_torch.gp.conditioned import Observation, condition
 from pn_torch.gp.process import Process
-from pn_torch.inference.calibrated import Calibrated, KnownIntegral
+from pn_torch.inference.calibrated import Calibrated
 from pn_torch.inference.distribution import Distribution
-from pn_torch.inference.posterior import Error, Pointwise, Posterior
+from pn_torch.inference.errors import Belief, Error
+from pn_torch.inference.posterior import Posterior
 from pn_torch.models import FunctionalGP, as_process
 
 
@@ -28,9 +29,9 @@ class CalibratedGP(FunctionalGP):
 
     _belief: Callable[[Tensor, Process], Process] | None = None
 
-    def calibrate(self, posterior: Posterior, output: int, known: KnownIntegral | None) -> None:
+    def calibrate(self, posterior: Posterior, output: int) -> None:
         """Stand for ``posterior`` while the hyperparameters keep their present values."""
-        self.stand_for(partial(Calibrated, posterior, output, self.train_X, known=known))
+        self.stand_for(partial(Calibrated, posterior, output, self.train_X))
 
     def stand_for(self, belief: Callable[[Tensor, Process], Process]) -> None:
         """Likewise for any ``belief``, made from the noise and the GP on the data so far."""
@@ -73,10 +74,10 @@ class ModelPosterior(Posterior):
             return Distribution(mean.transpose(-3, -2), variance.transpose(-3, -2), mixture=True)
         return Distribution(mean, variance)
 
-    def at(self, X: Tensor) -> Pointwise:
+    def at(self, X: Tensor) -> Belief:
         marginals = [self.process(Evaluation(X.unsqueeze(-3), j)) for j in range(len(self.signed))]
         mean = torch.cat([marginal.mean for marginal in marginals], -2)
         if self.mixture or mean.shape[:-1] != (*X.shape[:-2], len(marginals)):
             raise ValueError("Joint draws need one model, not a batch or an ensemble of them.")
         own = torch.eye(len(marginals)).to(mean).unsqueeze(-1)
-        return Pointwise(mean, [Error(j.expand_as(mean), part) for j, part in zip(own, marginals)])
+        return Belief(mean, [Error(j.expand_as(mean), part) for j, part in zip(own, marginals)])

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pn_torch.functionals import Evaluation
+from pn_torch.functionals import Evaluation, Functional
 from pn_torch.gp.conditioned import ConditionedMarginal
-from pn_torch.gp.process import ROUNDING_FLOOR, Marginal, check_proper
 from pn_torch.inference.average import Member
 from pn_torch.inference.candidate import Candidate
 from pn_torch.inference.distribution import Band, Distribution
-from pn_torch.inference.family import Family
-from pn_torch.tensors import TINY, as_count, root_sum_of_squares, sum_of
+from pn_torch.inference.errors import Belief, Error
+from pn_torch.inference.family import ProcessFamily
+from pn_torch.inference.paths import draw
+from pn_torch.measures import Measure
+from pn_torch.tensors import TINY, as_count, sum_of
 
 #: Points are predicted in chunks of about this many numbers, for each of their nodes or outputs.
 CHUNK = 2**20
@@ -32,54 +33,6 @@ _HEADROOM = 1.5
 
 # A joint draw is exact at this many of its points, and at the others has the right variance.
 _ANCHORS = 1024
-
-
-class Error(NamedTuple):
-    """One independent part of the error at ``t`` points: ``scale`` times a Gaussian process.
-
-    Attributes:
-        scale: ``[batch] x m x t``, in the user's units.
-        marginal: The process at the points, with a batch dimension of 1 for the outputs. ``None``
-            stands for one standard normal variable that all points share.
-    """
-
-    scale: Tensor
-    marginal: Marginal | None = None
-
-    def stddev(self) -> Tensor:
-        """``[batch] x m x t``."""
-        if self.marginal is None:
-            return self.scale.abs()
-        least = ROUNDING_FLOOR * self.marginal.prior_variance
-        return self.scale.abs() * self.marginal.cross(None).maximum(least).sqrt()
-
-
-@dataclass(frozen=True, eq=False)
-class Pointwise:
-    """A posterior at ``t`` points: a ``[batch] x m x t`` mean, plus independent errors."""
-
-    mean: Tensor
-    errors: Sequence[Error]
-
-    def stddev(self) -> Tensor:
-        """``[batch] x m x t``."""
-        return root_sum_of_squares(torch.stack([error.stddev() for error in self.errors]), 0)
-
-    def covariance(self, other: Pointwise, output: int, unit: Tensor | float = 1.0) -> Tensor:
-        """``[batch] x t x t'`` for one output. Each side is divided by one or ``t`` units."""
-        pairs = [
-            (a.scale[..., output, :] / unit, b.scale[..., output, :] / unit, a.marginal, b.marginal)
-            for a, b in zip(self.errors, other.errors)
-        ]
-        shared = [(a, b) for a, b, marginal, _ in pairs if marginal is None]
-        total: Any = 0.0
-        if shared:
-            left, right = (torch.stack(side, -1) for side in zip(*shared))
-            total = left @ right.mT
-        for a, b, mine, theirs in pairs:
-            if mine is not None:
-                total = total + a.unsqueeze(-1) * mine.cross(theirs)[..., 0, :, :] * b.unsqueeze(-2)
-        return total
 
 
 class Posterior(ABC):
@@ -96,8 +49,17 @@ class Posterior(ABC):
     size: int
 
     @abstractmethod
-    def at(self, X: Tensor) -> Pointwise:
+    def at(self, X: Tensor) -> Belief:
         """The belief at ``[batch] x t x d`` points, differentiable in them."""
+
+    @property
+    def noise(self) -> Tensor:
+        """The ``m`` variances of a typical value's noise, in the user's units."""
+        return torch.zeros_like(self.signed, dtype=torch.float64)
+
+    def integral(self, measure: Measure) -> Belief | None:
+        """That about the integrals against a probability measure, if it has more than a sum."""
+        return None
 
     def chunks(self, X: Tensor) -> tuple[Tensor, ...]:
         """``t x d`` points in parts that take little memory."""
@@ -117,54 +79,20 @@ class Posterior(ABC):
 
     @torch.no_grad()
     def paths(self, X: Tensor, count: int, seed: int = 0, exact: int = _ANCHORS) -> Tensor:
-        """``count x t x m`` joint draws of the function at ``t x d`` points.
-
-        Each error is drawn exactly at up to ``exact`` of the points, and carried to the others by
-        its conditional mean. What that leaves out is drawn independently, so time and memory
-        are linear in ``t``, and every point has its right variance. Outputs are independent.
-        """
-        random, m = np.random.default_rng(seed), len(self.signed)
-
-        def normal(size: int) -> Tensor:
-            return X.new_tensor(random.standard_normal((as_count(count, "count"), m, size)))
-
-        anchors = self.at(X[random.permutation(len(X))[:exact]])
-        bases = [None if e.marginal is None else _whitener(e.marginal) for e in anchors.errors]
-        shared = [normal(1 if basis is None else basis.shape[-1]) for basis in bases]
-        draws = []
-        for at in map(self.at, self.chunks(X)):
-            check_proper(stddev := at.stddev())
-            unit = stddev.clamp_min(TINY)
-            total, explained = X.new_zeros(()), X.new_zeros(())
-            for error, anchor, basis, z in zip(at.errors, anchors.errors, bases, shared):
-                loading = X.new_ones(unit.shape[-1], 1)
-                if error.marginal is not None and basis is not None:
-                    loading = error.marginal.cross(anchor.marginal)[0] @ basis
-                total = total + error.scale / unit * (z @ loading.mT)
-                explained = explained + (error.scale / unit * loading.norm(dim=-1)).square()
-            total = total + (1 - explained).clamp_min(0).sqrt() * normal(unit.shape[-1])
-            total = total / explained.clamp_min(1).sqrt()  # only rounding explains more than all
-            band = Band(at.mean.mT, torch.ones_like(unit.mT), unit=unit.mT, signed=self.signed)
-            draws.append(band.from_normal(total.mT))
-        return torch.cat(draws, 1)
+        """``count x t x m`` joint draws at ``t x d`` points, with up to ``exact`` anchors."""
+        anchors = self.at(X[np.random.default_rng([seed, 1]).permutation(len(X))[:exact]])
+        chunks = map(self.at, self.chunks(X))
+        return draw(anchors, chunks, self.signed, as_count(count, "count"), seed)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # nothing in it changes
 
 
-def _whitener(marginal: Marginal) -> Tensor:
-    """B with B^T C B = I, for the covariance C, without the directions that rounding decides."""
-    unit = marginal.prior_variance[0].sqrt()
-    values, vectors = torch.linalg.eigh(marginal.cross(marginal)[0] / unit / unit.unsqueeze(-1))
-    kept = values > max(-4 * values[0].item(), len(values) * ROUNDING_FLOOR)
-    return vectors[:, kept] * values[kept].rsqrt() / unit.unsqueeze(-1)
-
-
 class Errors(Protocol):
     """How wrong the members' average may be."""
 
-    def at(self, points: Evaluation, best: ConditionedMarginal) -> list[Error]:
-        """The errors at some points, in latent units, given the best member's marginal there."""
+    def of(self, functional: Functional, best: ConditionedMarginal) -> list[Error]:
+        """The errors of a functional in latent units, given the best member's marginal of it."""
 
 
 #: Makes the errors of a fit, once its members are known.
@@ -189,7 +117,7 @@ class Fitted(Posterior):
         members: list[Member],
         allowance: Allowance | None,
         ranked: Candidate,
-        ranking: list[tuple[Family, Tensor]],
+        ranking: list[tuple[ProcessFamily, Tensor]],
     ) -> None:
         self.members, self.best, self._ranked = members, members[0].candidate, ranked
         self.data, self.warp = self.best.hypothesis.data, self.best.hypothesis.warp
@@ -204,7 +132,6 @@ class Fitted(Posterior):
 
     @property
     def noise(self) -> Tensor:
-        """The ``k`` variances of a typical value's noise, in the user's units."""
         slope = self.warp.slope(self.data.Y).abs().median(0).values
         return ((self.best.noise.median() * self.best.scale).sqrt() * slope).square()
 
@@ -235,13 +162,47 @@ class Fitted(Posterior):
         chunks = X.split(max(_CACHED // max(self.size, len(self.signed)), 256))
         return self.values(torch.cat([part(Evaluation(x)) for x in chunks]))
 
-    def at(self, X: Tensor) -> Pointwise:
+    def at(self, X: Tensor) -> Belief:
         points = Evaluation(X.unsqueeze(-3))
         marginals = [member.candidate(points) for member in self.members]
         latent = self.average([marginal.mean for marginal in marginals])
-        errors = self.errors.at(points, marginals[0])
-        for member, marginal in zip(self.members, marginals):
-            errors.append(Error(member.share.sqrt().unsqueeze(-1) * (marginal.mean - latent)))
+        errors = self.errors.of(points, marginals[0])
+        # A family's own errors count by its weight, and once for all of its smoothnesses.
+        kinds = [member.candidate.family.kind for member in self.members]
+        for i, ((own, share), marginal) in enumerate(zip(self.members, marginals)):
+            gap = share.sqrt().unsqueeze(-1) * (marginal.mean - latent)
+            errors.append(Error(gap, None, f"{i} {own.family.name}: members"))
+            if kinds.index(kinds[i]) == i:
+                share = sum_of(m.share for m, kind in zip(self.members, kinds) if kind == kinds[i])
+                found = own.family.errors(
+                    own.theta[: len(own.family.root)], X.unsqueeze(-3), latent
+                )
+                errors += [
+                    e.times(share.sqrt().unsqueeze(-1))._replace(cause=f"{kinds[i]}: {e.cause}")
+                    for e in found
+                ]
         mean = self.values(latent.mT)
-        slope = self.warp.slope(mean).mT
-        return Pointwise(mean.mT, [error._replace(scale=slope * error.scale) for error in errors])
+        slope, loadings = self.warp.slope(mean).mT, self.errors.loadings
+        # A shape in space is linear in the values, so all outputs share its variable.
+        errors = [
+            e.times(slope)._replace(loadings=loadings if e.marginal else loadings[:, :1] ** 0)
+            for e in errors
+        ]
+        return Belief(mean.mT, errors)
+
+
+class Wrapped(Posterior):
+    """A posterior that answers as another, but for what a subclass changes."""
+
+    def __init__(self, inner: Posterior) -> None:
+        self.inner, self.dim, self.signed, self.size = inner, inner.dim, inner.signed, inner.size
+
+    @property
+    def noise(self) -> Tensor:
+        return self.inner.noise
+
+    def mean(self, X: Tensor) -> Tensor:
+        return self.inner.mean(X)
+
+    def at(self, X: Tensor) -> Belief:
+        return self.inner.at(X)

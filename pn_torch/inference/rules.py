@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pn_torch.functionals import Atom
 from pn_torch.measures import BATCHES, Empirical, Measure, batch_error
 from pn_torch.measures.scores import LARGEST_SCORE, normal_inputs, scored
 from pn_torch.tensors import TINY
@@ -29,8 +30,19 @@ _PILOT, _PASSES = 512, 2
 # The order of the Gauss rule on each panel of a line, at most.
 _ORDER = 8
 
+# The step of a central difference, as a share of the nodes' range. The rough part of an error has
+# no derivative, so this is also the scale on which its slope is measured.
+_STEP = 5e-3
+
 # A finite measure with more inputs than this is a pool.
 _FEW_FEATURES = 6
+
+
+def is_same(first: Measure, second: Measure) -> bool:
+    """Whether two measures are one. A user's class may hold parameters that are no tensors."""
+    if first is second or not first.matches(second):
+        return first is second
+    return first.sample(4, 0).allclose(second.sample(4, 0), rtol=1e-12, atol=0)
 
 
 def is_pool(measure: Measure) -> bool:
@@ -139,6 +151,25 @@ def inner_rule(
         mean = trust * (shares @ Z)
         stddev = (1 + trust * (shares @ (Z - mean).square() - 1)).clamp_min(1).sqrt()
     return moved(draws, mean, stddev)[1]
+
+
+def stencil(atom: Atom, nodes: Tensor, rule: Callable[[Measure], Rule]) -> tuple[Tensor, Tensor]:
+    """``[batch] x n x N x d`` points and ``N`` weights, whose sums stand for an atom's rows.
+
+    An integral becomes its ``rule``, and a derivative a central difference.
+    """
+    X, weights = atom.X.unsqueeze(-2), atom.X.new_ones(1)
+    if atom.measure is not None:
+        points, weights, _ = rule(atom.measure)
+        X = atom.at(points).X.unflatten(-2, (-1, len(points)))
+    for i, order in enumerate(atom.order):
+        for _ in range(order):
+            lower, upper = nodes[:, i].aminmax()
+            step = torch.zeros_like(nodes[0])
+            step[i] = _STEP * (upper - lower if upper > lower else 1.0)
+            X = torch.cat([X + step, X - step], -2)
+            weights = torch.cat([weights, -weights]) / (2 * step[i])
+    return X, weights
 
 
 def _line_rule(line: Measure, nodes: Tensor, size: int) -> Rule:

@@ -3,33 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pn_torch.functionals import Atom, Functional, Term, block_shape
+from pn_torch.functionals import Atom, Functional, Term
 from pn_torch.gp.combination import side_by_side
+from pn_torch.gp.joint import Joint, pieces
 from pn_torch.gp.prior import check_functional
 from pn_torch.gp.process import Process
 from pn_torch.gp.solvers.cholesky import check_size
 from pn_torch.inference.calibrated import Calibrated
-from pn_torch.inference.distribution import Distribution
+from pn_torch.inference.distribution import Distribution, half_width_factor, t_factor
 from pn_torch.inference.result import Result
 from pn_torch.inference.table import Table
-from pn_torch.measures import Empirical, Gaussian, Measure, NoExactRule, Uniform
+from pn_torch.measures import Empirical, Gaussian, Measure, Uniform
 from pn_torch.measures.composite import product
 from pn_torch.measures.scores import factors_of
 from pn_torch.methods.dense import Inference, TableFit, integral_of
 from pn_torch.models import as_process
 from pn_torch.models.view import split_outputs
 from pn_torch.tensors import EPS, TINY, join, map_tensors
-
-# The points of a functional that are computed together.
-_ROWS = 16
 
 # The mean is summed over a rule this many times finer than the variance. The difference between
 # the two rules counts as its error.
@@ -90,24 +87,17 @@ def functionals_of(
     whole = integral_of(fit)
     own = [as_process(model) for model in split_outputs(whole.model)]
     plains = [p.plain or p if isinstance(p, Calibrated) else p for p in own]
-    coarse, fine = (_calibrated(fit, plains, fineness) for fineness in (1, _FINER))
-    # Small residuals among the nodes do not vouch for the edges, where one component may lie. So
-    # where an ordinary GP is the best member, its own variance is the least.
-    floored = torch.zeros(len(own), dtype=torch.bool, device=fit.X.device)
-    for group in fit.groups:
-        floored[group.outputs] = group.plain is group.fitted.best
+    correlation = getattr(whole.model, "correlation", None)
+    coarse, fine = (_calibrated(fit, plains, correlation, fineness) for fineness in (1, _FINER))
 
     def moments(piece: Functional) -> list[Tensor]:
         marginal, mean = coarse(piece), fine(piece).mean
-        rule = (mean - marginal.mean).square() + (max(table.precision, 2 * EPS) * mean).square()
         variance = marginal.model_variance
-        if (flags := floored[piece.outputs(len(own))]).any():
-            with suppress(NoExactRule):
-                variance = variance.maximum(flags * side_by_side(plains)(piece).model_variance)
+        rule = (mean - marginal.mean).square() + (max(table.precision, 2 * EPS) * mean).square()
         draws = marginal.sampling_error.square().sum(-1)
         return torch.broadcast_tensors(mean, variance + rule + draws, variance)
 
-    parts = zip(*map(moments, _pieces(functional, coarse.num_outputs)))
+    parts = zip(*map(moments, pieces(functional, coarse.num_outputs)))
     mean, variance, shared = (join(list(part), -1, 1) for part in parts)
     variance, flags = variance.nan_to_num(math.inf, math.inf), whole.flags
     if not fit.coverage.gaps:
@@ -116,41 +106,29 @@ def functionals_of(
     elif variance.isfinite().all():  # the table has gaps, but not where it was asked
         flags = tuple(flag for flag in flags if flag not in fit.coverage.messages())
     matrix = partial(_scale_matrix, coarse, functional, shared, variance)
+    dof = whole.distribution.dof
     return Result(
-        Distribution(mean, variance, matrix, whole.distribution.dof),
+        Distribution(mean, variance, matrix, dof, unit=half_width_factor(dof) / t_factor(dof)),
         whole.model,
         table.X,
         table.Y,
         shared.nan_to_num(math.inf, math.inf),
         "the fitted posterior, summed over points",
         flags=flags,
-        diagnostics={k: v for k, v in whole.diagnostics.items() if k != "allowance"},
+        diagnostics={
+            k: v for k, v in whole.diagnostics.items() if k not in ("allowance", "errors")
+        },
         posterior=whole.posterior,
     )
 
 
-def _calibrated(fit: TableFit, plains: list[Process], fineness: int) -> Process:
+def _calibrated(fit: TableFit, plains: list[Process], correlation: Any, fineness: int) -> Process:
     """The fit's posterior, with an ordinary GP for each output as its control variate."""
     outputs = [
         Calibrated(fit.posterior, j, fit.X, plain.noise, plain, fineness=fineness)
         for j, plain in enumerate(plains)
     ]
-    return outputs[0] if len(outputs) == 1 else side_by_side(outputs)
-
-
-def _pieces(functional: Functional, num_outputs: int) -> Iterator[Functional]:
-    """The functional's components in order, a few points at a time."""
-    for block in functional.blocks:
-        n = block_shape(block, num_outputs)[-2]
-        for start in range(0, max(n, 1), _ROWS):
-
-            def cut(tensor: Tensor, start: int = start, n: int = n) -> Tensor:
-                has_rows = tensor.ndim > 1 and tensor.shape[-2] == n
-                return tensor[..., start : start + _ROWS, :] if has_rows else tensor
-
-            atoms = [replace(term.atom, X=cut(term.atom.X)) for term in block]
-            rest = [map_tensors((term.output, term.coefficient), cut) for term in block]
-            yield Functional([tuple(Term(atom, *own) for atom, own in zip(atoms, rest))])
+    return outputs[0] if len(outputs) == 1 else Joint(side_by_side(outputs), correlation)
 
 
 @torch.no_grad()
@@ -167,8 +145,11 @@ def _scale_matrix(
         return replace(term, atom=replace(term.atom, measure=points))
 
     functional = functional.map(coarser) if count > _FEW else functional
-    marginals = [process(piece) for piece in _pieces(functional, process.num_outputs)]
-    matrix = join([join([a.cross(b) for b in marginals], -1) for a in marginals], -2)
+    if isinstance(process, Joint):
+        matrix = (marginal := process(functional)).cross(marginal)
+    else:
+        marginals = list(map(process, pieces(functional, 1)))
+        matrix = join([join([a.cross(b) for b in marginals], -1) for a in marginals], -2)
     matrix = matrix.nan_to_num(0, 0, 0)
     roots = shared.nan_to_num(0, 0).sqrt() / matrix.diagonal(0, -2, -1).clamp_min(TINY).sqrt()
     matrix = roots.unsqueeze(-1) * matrix * roots.unsqueeze(-2)

@@ -16,7 +16,8 @@ from pn_torch.autograd import refusing
 from pn_torch.gp.repeats import first_equal
 from pn_torch.inference.calibrated import Calibrated
 from pn_torch.inference.distribution import Distribution
-from pn_torch.inference.posterior import Pointwise, Posterior
+from pn_torch.inference.errors import Belief
+from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import History, Nodes, Strategy
 from pn_torch.inference.table import Table
@@ -180,7 +181,7 @@ def _restored(
     # Of what the method added to its result, nothing that speaks of the box may pass.
     return Result(
         replace(own, center=center, spread=spread),
-        join_outputs(models),
+        join_outputs(models, getattr(result.model, "correlation", None)),
         labelled([table.X for table in tables]) if levels else X,
         Y,
         result.model_variance,
@@ -226,7 +227,7 @@ class _Divided(Posterior):
         Z, jacobian = self.change.inverse(X.flatten(end_dim=-2))
         return Z.view_as(X), jacobian.where(jacobian > 0, math.nan).view(*X.shape[:-1], 1)
 
-    def at(self, X: Tensor) -> Pointwise:
+    def at(self, X: Tensor) -> Belief:
         Z, jacobian = self._located(X)
         if (outside := jacobian[..., 0].isnan()).any():
             raise ValueError(
@@ -234,8 +235,8 @@ class _Divided(Posterior):
                 f"{X[outside][0].tolist()}."
             )
         at = self.plain.at(Z)
-        errors = [error._replace(scale=error.scale / jacobian.mT) for error in at.errors]
-        return Pointwise(at.mean / jacobian.mT, errors)
+        errors = [error.times(1 / jacobian.mT) for error in at.errors]
+        return Belief(at.mean / jacobian.mT, errors)
 
     def predict(self, X: Tensor) -> Distribution:
         Z, jacobian = self._located(X)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from botorch import models
@@ -9,14 +10,23 @@ from botorch.acquisition.objective import PosteriorTransform
 from botorch.posteriors import Posterior
 from torch import Tensor
 
+from pn_torch.gp.combination import side_by_side
+from pn_torch.gp.joint import Joint
 from pn_torch.measures.labels import aligned
+from pn_torch.models.base import FrozenModel
 from pn_torch.models.names import inputs_of, outputs_of, read_points
 from pn_torch.models.normal import without_floors
 from pn_torch.tensors import as_points, as_tensor
 
 
 class ModelListGP(models.ModelListGP):
-    """BoTorch's class, which like its members reads tables and puts no floor on a variance."""
+    """BoTorch's class, which like its members reads tables and puts no floor on a variance.
+
+    Attributes:
+        correlation: Computes the ``m x m`` correlations of the members' errors, if they have any.
+    """
+
+    correlation: Callable[[], Tensor] | None = None
 
     def posterior(
         self,
@@ -26,6 +36,10 @@ class ModelListGP(models.ModelListGP):
         posterior_transform: PosteriorTransform | None = None,
     ) -> Posterior:
         X = as_points(read_points(self, X))
+        if self.correlation is not None:
+            apart = side_by_side([member._tracked() for member in self.models])
+            joint = FrozenModel(Joint(apart, self.correlation))
+            return joint.posterior(X, output_indices, observation_noise, posterior_transform)
         posterior = super().posterior(X, output_indices, observation_noise, posterior_transform)
         return posterior if posterior_transform is None else without_floors(posterior)
 

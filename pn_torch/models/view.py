@@ -17,6 +17,7 @@ from torch.nn import Module
 
 from pn_torch.functionals import Evaluation, Functional, as_functional
 from pn_torch.gp.combination import Combination, side_by_side
+from pn_torch.gp.joint import Joint
 from pn_torch.gp.process import Marginal, Process
 from pn_torch.gp.tracked import Tracked
 from pn_torch.measures import MeasureLike
@@ -109,12 +110,18 @@ def posterior_of(model: Any, functional: Functional | MeasureLike) -> Marginal:
     """
     functional = as_functional(functional).in_order(inputs_of(model))
     frozen = as_process(model, functional.dim)
-    return Tracked(frozen, partial(_live_process, model, frozen), model.parameters())(functional)
+    process = Tracked(frozen, partial(_live_process, model, frozen), model.parameters())
+    correlation = model.correlation if isinstance(model, ModelListGP) else None
+    return (Joint(process, correlation) if correlation else process)(functional)
 
 
-def join_outputs(models: Sequence[Any]) -> Any:
+def join_outputs(models: Sequence[Any], correlation: Callable[[], Tensor] | None = None) -> Any:
     """One model for models of one output each: the only one, or a ``ModelListGP``."""
-    return models[0] if len(models) == 1 else ModelListGP(*models)
+    if len(models) == 1:
+        return models[0]
+    joined = ModelListGP(*models)
+    joined.correlation = correlation
+    return joined
 
 
 def split_outputs(model: Any) -> list[Any]:

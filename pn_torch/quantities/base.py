@@ -19,10 +19,10 @@ from torch import Tensor
 from pn_torch.autograd import any_grad_mode, refusing
 from pn_torch.inference.result import Result
 from pn_torch.measures import Measure
-from pn_torch.quantities.draws import Sampled, around, stretches
+from pn_torch.quantities.draws import Sampled, around
 from pn_torch.quantities.inputs import Inputs
 from pn_torch.quantities.output import FULL, Effort, Output, Sample
-from pn_torch.tensors import EPS, TINY
+from pn_torch.tensors import EPS
 
 # The draws of the function, and the share of one quantity's points at which they are exact.
 _PATHS, _EXACT = 256, 0.6
@@ -49,8 +49,7 @@ class Plan:
         samples: The points at which to draw the function.
         of: Maps ``... x N`` values at each sample to the ``... x k`` quantity. Only its changes
             count, so it may be off by a constant.
-        half_width: That of the 95% interval, if it is known better than draws show it.
-        steep: Whether an error twice as large may change it by far more than twice as much.
+        steep: Whether it rests on rare large errors, so that a draw's exponential counts in full.
     """
 
     output: Output
@@ -58,7 +57,6 @@ class Plan:
     error: Tensor
     samples: Sequence[Sample]
     of: Callable[..., Tensor]
-    half_width: Tensor | None = None
     steep: bool = False
 
 
@@ -140,8 +138,11 @@ class Quantity:
                 )
             return found.reshape(*values.shape[:-1], -1).to(values)
 
-        error = sample.error(lambda rows, weights: of(sample.values[rows], weights))
-        return Plan(output, of(sample.values, sample.weights), error, [drawn], of)
+        def on(rows: slice, weights: Tensor) -> Tensor:
+            values = sample.values[rows]
+            return of(values, output.tilted(values, weights) if self.moments else weights)
+
+        return Plan(output, on(slice(None), sample.weights), sample.error(on), [drawn], of)
 
     def target(self, output: Output) -> Target:
         """The quantity to first order in the function. Without a gradient, the mean stands in."""
@@ -255,7 +256,6 @@ def joint(
     most, found = [_most_moments(integral, j) for j in outputs], []
     for j, own in zip(outputs, most):
         output = Output(integral.posterior, integral.X, inputs, j, effort)
-        output.integral = integral
         found.append(_draws(quantities, output, own))
     counts = [part.shape[-1] for part in found[0]]
     draws = torch.stack([torch.cat(parts, -1) for parts in found], -1).flatten(-2)
@@ -280,26 +280,20 @@ def _draws(quantities: Sequence[Quantity], output: Output, moments: int) -> list
     draws = []
     for quantity, plan in zip(quantities, plans):
         deviations = plan.center.new_zeros(_PATHS, len(plan.center))
-        if known := quantity.moments <= moments:
+        if quantity.moments <= moments:
             deviations = _changes(plan, [paths[id(sample)] for sample in plan.samples])
             deviations = _with_error(plan, deviations, random)
-        own = around(plan.center, deviations, quantity.relative)
-        if known and plan.half_width is not None:
-            changes = around(0 * plan.center, deviations, False)
-            size = changes.abs().quantile(0.95, 0).clamp_min(TINY)
-            own = plan.center + changes / size * plan.half_width
-        draws.append(own)
+        draws.append(around(plan.center, deviations, quantity.relative))
     return draws
 
 
 def _changes(plan: Plan, paths: list[Tensor]) -> Tensor:
-    """``S x k`` changes of the quantity on draws of the function, whose own scale is in doubt."""
+    """``S x k`` changes of the quantity on draws of the function."""
     output, means = plan.output, [sample.values for sample in plan.samples]
-    factors = plan.center.new_tensor(stretches(_PATHS, len(output.X) - output.inputs.dim))[:, None]
     if not plan.steep:
-        return factors * (plan.of(*map(output.tempered, paths, means)) - plan.of(*means))
-    latent = (output.latent(mean).lerp(output.latent(y), factors) for mean, y in zip(means, paths))
-    return plan.of(*map(output.from_latent, latent)) - plan.of(*means)
+        paths = list(map(output.tempered, paths, means))
+        paths = [output.summed(y) if s is output.drawn else y for s, y in zip(plan.samples, paths)]
+    return plan.of(*paths) - plan.of(*means)
 
 
 def _with_error(plan: Plan, deviations: Tensor, random: np.random.Generator) -> Tensor:

@@ -6,20 +6,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
-from scipy import stats
 from torch import Tensor
 
 from pn_torch.gp.process import check_proper
 from pn_torch.inference.distribution import Distribution
 from pn_torch.tensors import EPS, TINY, root_sum_of_squares
-
-# The least and the most degrees of freedom of the errors' scale, and the nodes that each takes.
-_DOF, _NODES_PER_DOF = (1.5, 3.0), 6
-
-# A quantity leans on the tails more than the residuals do. benchmarks/quantities.py chose this.
-_MARGIN = 1.15
 
 # No deviation is more than so many times the one that 95% stay below, or it would rule the mean.
 _LARGEST = 2.5
@@ -61,16 +53,6 @@ class Sampled(Distribution):
     def rsample(self, shape: Sequence[int]) -> Tensor:
         check_proper(self.spread)
         return self.draws[torch.randint(len(self.draws), tuple(shape), device=self.draws.device)]
-
-
-def stretches(count: int, spare: int) -> np.ndarray:
-    """``count`` factors on the errors of a fit that has ``spare`` more nodes than inputs.
-
-    The errors' scale comes from a few residuals, so it is itself in doubt, as in Student's t.
-    """
-    dof = float(np.clip(spare / _NODES_PER_DOF, *_DOF))
-    levels = (np.arange(count) + 0.5) / count
-    return _MARGIN * (dof / stats.chi2.ppf(levels, dof)) ** 0.5
 
 
 def around(center: Tensor, deviations: Tensor, relative: bool) -> Tensor:

@@ -25,6 +25,7 @@ class Inputs:
     """A probability measure in coordinates where each independent group has its own columns.
 
     Attributes:
+        measure: The probability measure.
         standard: The measure in those coordinates, which are each group's standard ones.
         groups: Each group's columns there.
         labels: What to call each group.
@@ -32,7 +33,7 @@ class Inputs:
     """
 
     def __init__(self, measure: Measure) -> None:
-        measure = map_tensors(measure, Tensor.detach).normalized()
+        self.measure = measure = map_tensors(measure, Tensor.detach).normalized()
         self._blocks = measure.blocks()
         self._parts = [measure.marginal(block).named(None) for block in self._blocks]
         self._order = np.argsort(np.concatenate(self._blocks)).tolist()

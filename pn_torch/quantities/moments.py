@@ -38,16 +38,6 @@ class Mean(Quantity):
     def of(self, values: Tensor, weights: Tensor) -> Tensor:
         return values @ weights
 
-    def plan(self, output: Output) -> Plan:
-        assert output.integral is not None
-        own, drawn = self.estimate(output.integral).distribution, output.drawn
-        center, half_width = (t.detach()[[output.index]] for t in (own.center, own.half_width))
-
-        def of(values: Tensor) -> Tensor:
-            return self.of(values, drawn.weights).unsqueeze(-1)
-
-        return Plan(output, center, center[:, None][:, :0], [drawn], of, half_width)
-
     def target(self, output: Output) -> Target:
         return Target(output, output.drawn.points, output.drawn.weights.unsqueeze(0))
 

@@ -11,22 +11,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pn_torch.inference.average import Member
-from pn_torch.inference.candidate import Hypothesis
-from pn_torch.inference.combined import Constant, SideBySide, Sum
-from pn_torch.inference.posterior import Fitted, Pointwise, Posterior
-from pn_torch.inference.result import Result
+from pn_torch.discrepancy.posterior import Refined, WithDiscrepancy
+from pn_torch.inference.combined import Constant, Selected, SideBySide, Sum
+from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.rules import Rule
 from pn_torch.measures import BATCHES, batch_error
 from pn_torch.quantities.expansion import Expansion, Polynomials
 from pn_torch.quantities.inputs import Inputs, thinned
-from pn_torch.tensors import TINY, root_sum_of_squares
+from pn_torch.tensors import EPS, TINY, root_sum_of_squares
 
 # A rule in which less than this share of the points count has left the bulk behind.
 _CENTRAL = 0.3
 
 # From this kurtosis on, an expansion is no guide to the output.
 _HEAVY = 300.0
+
+# The most steps in tilting a rule's weights.
+_NEWTON_STEPS = 20
 
 # exp of a larger number would soon overflow.
 _LARGEST_LOG = 690.0
@@ -95,7 +96,6 @@ class Output:
 
     Attributes:
         posterior: That output alone.
-        integral: The result for its integral, where that is at hand.
         varies: Whether anything was fitted.
         noise: The variance of a new value's noise, of length 1.
         shared: What several quantities use, by its class.
@@ -103,7 +103,6 @@ class Output:
     """
 
     posterior: Any
-    integral: Result | None
 
     def __init__(
         self,
@@ -116,10 +115,8 @@ class Output:
     ) -> None:
         self.whole, self.inputs, self.index, self.effort = whole, inputs, index, effort
         self.posterior, self.X = _one_output(whole, index, signed), X.detach()[:, : inputs.dim]
-        self.nodes, self.integral = inputs.coordinates(self.X), None
-        fit = getattr(self.posterior, "whole", None)
-        self.varies = not isinstance(fit, Constant)
-        self.noise = fit.noise[self.posterior.kept] if isinstance(fit, Fitted) else X.new_zeros(1)
+        self.nodes, self.noise = inputs.coordinates(self.X), self.posterior.noise
+        self.varies = not isinstance(getattr(self.posterior, "whole", None), Constant)
         self.shared: dict[type, Any] = {}
         self._pilot = self.mean(inputs.even(64).points)
         self.sign = int(self._pilot[0].sign()) if self.posterior.signed[0] else 0
@@ -158,6 +155,47 @@ class Output:
             return draws
         error = (draws / mean).log()
         return torch.where(error > 1, math.e * error * mean, draws)
+
+    @cached_property
+    def _integral(self) -> tuple[Tensor, Tensor] | None:
+        """The mean and the standard deviation of E f, but for the error of a measure's draws."""
+        if (belief := self.posterior.integral(self.inputs.measure)) is None:
+            return None
+        errors = [error for error in belief.errors if not error.cause.endswith("draws")]
+        stddev = replace(belief, errors=errors).stddev()[0, 0]
+        return (belief.mean[0, 0], stddev) if stddev.isfinite() else None
+
+    def tilted(self, values: Tensor, weights: Tensor) -> Tensor:
+        """The nearest ``weights``, in entropy, that give ``N`` means their known integral.
+
+        That makes the integral a control variate for any quantity. Source: Deville and Särndal
+        (1992), *Calibration Estimators in Survey Sampling*.
+        """
+        if self._integral is None or self.inputs.standard.has_draws:
+            return weights
+        gaps, logs = values - self._integral[0], weights.log()
+        gaps = gaps / gaps.abs().max().clamp_min(TINY)
+        for _ in range(_NEWTON_STEPS if gaps.min() < 0 < gaps.max() else 0):
+            weights = logs.softmax(0)
+            mean = weights @ gaps
+            if mean.abs() < 4 * EPS * (weights @ gaps.abs()):
+                break
+            logs = logs - gaps * (mean / (weights @ (gaps - mean).square())).clamp(-2, 2)
+        return weights
+
+    def summed(self, draws: Tensor) -> Tensor:
+        """``S x N`` draws at the ``drawn`` points, moved so that their sums err as E f does.
+
+        So few points add an error of their own to a sum, and may miss what lies at a pole.
+        """
+        if self._integral is None:
+            return draws
+        errors, weights = draws - self.drawn.values, self.drawn.weights
+        sums, shape = errors @ weights, errors.abs().mean(0)
+        shape = shape.minimum(self.drawn.values.abs()) if self.sign else shape
+        shape = shape / (shape @ weights) if shape.any() else 1 + shape
+        scores = torch.special.ndtri((sums.argsort().argsort().to(sums) + 0.5) / len(sums))
+        return draws + (self._integral[1] * scores - sums).unsqueeze(-1) * shape
 
     def predict(self, Z: Tensor) -> tuple[Tensor, Tensor]:
         """The best guess, and the standard deviation of its :meth:`latent`."""
@@ -229,25 +267,10 @@ def frame_of(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     return mean, torch.where(stddev > TINY, stddev, 1.0)
 
 
-class _Selected(Posterior):
-    def __init__(self, whole: Posterior, index: int) -> None:
-        self.whole, self.kept = whole, slice(index, index + 1)
-        self.dim, self.signed = whole.dim, whole.signed[self.kept]
-        self.size = max(whole.size, len(whole.signed))
-
-    def mean(self, X: Tensor) -> Tensor:
-        return torch.cat([self.whole.mean(part)[:, self.kept] for part in self.chunks(X)])
-
-    def at(self, X: Tensor) -> Pointwise:
-        at = self.whole.at(X)
-        errors = [error._replace(scale=error.scale[..., self.kept, :]) for error in at.errors]
-        return replace(at, mean=at.mean[..., self.kept, :], errors=errors)
-
-
 @singledispatch
 def _one_output(posterior: Any, index: int, signed: bool) -> Posterior:
     """One output, at a cost that does not grow with the number of fits beside its own."""
-    return _Selected(posterior, index)
+    return Selected(posterior, index)
 
 
 @_one_output.register
@@ -259,15 +282,16 @@ def _of_groups(posterior: SideBySide, index: int, signed: bool) -> Posterior:
 @_one_output.register
 def _of_sum(posterior: Sum, index: int, signed: bool) -> Posterior:
     factors = (t[..., [index]] for t in (posterior.means, posterior.errors, posterior.offset))
-    return Sum([_one_output(term, index, signed) for term in posterior.terms], *factors)
+    return Sum([_one_output(term, index, signed) for term in posterior.parts], *factors)
 
 
 @_one_output.register
-def _of_fit(posterior: Fitted, index: int, signed: bool) -> Posterior:
-    if not signed and posterior.signed.any():
-        data, ranking = posterior.data, posterior.ranking
-        family, theta = next(pair for pair in ranking if not pair[0].warp(data.Y).sign.any())
-        best = Hypothesis(family, data).like(theta)
-        members = [Member(best, torch.ones_like(data.Y[0]))]
-        posterior = Fitted(members, type(posterior.errors), best, ranking)
-    return _Selected(posterior, index)
+def _of_refined(posterior: Refined, index: int, signed: bool) -> Posterior:
+    return Selected(posterior, index) if signed else _one_output(posterior.inner, index, signed)
+
+
+@_one_output.register
+def _of_fit(posterior: WithDiscrepancy, index: int, signed: bool) -> Posterior:
+    return Selected(
+        posterior if signed or not posterior.signed.any() else posterior.unwarped, index
+    )

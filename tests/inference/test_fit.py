@@ -14,7 +14,7 @@ from pn_torch.gp.prior import Prior
 from pn_torch.gp.solvers.likelihood import Misfit, column_space
 from pn_torch.inference.candidate import Hypothesis, marginal_likelihood
 from pn_torch.inference.data import Data
-from pn_torch.inference.family import Family
+from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.fit import fit
 
 X = pn.Uniform(0, 3).sample(20, seed=0, method="sobol")
@@ -52,7 +52,7 @@ def test_the_quick_likelihood_is_the_solvers():
     assert_close(quick, torch.autograd.grad(total, matrix)[0], rtol=1e-5, atol=1e-5)
 
 
-class Smooth(Family):
+class Smooth(ProcessFamily):
     name = kind = "smooth"
     root = torch.eye(1).double()
 

@@ -10,7 +10,8 @@ import torch
 from scipy import stats
 
 import pn_torch as pn
-from pn_torch.inference.posterior import Error, Pointwise, Posterior
+from pn_torch.inference.errors import Belief, Error
+from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.rules import Rule
 from pn_torch.quantities.expansion import Expansion, Polynomials
 from pn_torch.quantities.inputs import Inputs, thinned
@@ -129,7 +130,7 @@ def test_doubt_about_a_logarithm_does_not_blow_up_the_spread():
 
         def at(self, X):
             mean = torch.where(X.mT < 0.1, 1e-6, X.mT)
-            return Pointwise(mean, [Error(mean * torch.where(X.mT < 0.1, 8, 1e-6))])
+            return Belief(mean, [Error(mean * torch.where(X.mT < 0.1, 8, 1e-6))])
 
     X = torch.linspace(0.1, 0.9, 9, dtype=torch.float64)
     result = replace(pn.integrate_data(X, X, pn.Uniform(0, 1)), posterior=Negligible())

@@ -12,9 +12,7 @@ from torch import Tensor
 from pn_torch.design.acquisition import qBayesRisk
 from pn_torch.design.acquisition.greedy import rank_one_greedy
 from pn_torch.design.acquisition.space import nearest
-from pn_torch.discrepancy.reach import within_reach
-from pn_torch.families.base import Stationary
-from pn_torch.families.growth import Growth
+from pn_torch.families import Stationary
 from pn_torch.gp.prior import Prior
 from pn_torch.gp.repeats import is_new
 from pn_torch.inference.posterior import Fitted
@@ -22,8 +20,8 @@ from pn_torch.inference.rules import Rule, inner_rule
 from pn_torch.measures import Empirical
 from pn_torch.measures.scores import normal_inputs, scored
 from pn_torch.methods.dense.inference import TableFit
-from pn_torch.methods.dense.poles import summit
-from pn_torch.methods.dense.scouts import are_outer
+from pn_torch.methods.dense.probes import guessed, open_ends
+from pn_torch.methods.dense.reach import within_reach
 from pn_torch.models.base import FrozenModel
 from pn_torch.tensors import TINY, root_sum_of_squares
 
@@ -44,10 +42,6 @@ _PROBES, _EVEN = 512, 0.6
 # The share of a fitted log lengthscale's excess over the shortest that counts, and the most.
 _TRUSTED, _LONGEST = 0.7, 2.0
 
-# An end is open while this share of a typical value lies beyond it, and then gets a node that is
-# at least so many normal scores further out.
-_OPEN, _FURTHER = 1e-6, 0.2
-
 # An error of over so many times the largest value is an exponential that has run away.
 _EXPLODED = 10.0
 
@@ -65,7 +59,7 @@ def risk_nodes(fit: TableFit, pending: Tensor, count: int, seed: int) -> Tensor:
     for turn, (fitted, column) in enumerate(outputs):
         share = (count - len(X) + len(pending)) // (len(outputs) - turn)
         rule, allowed = _focused_rule(fit, fitted, column, X, share, seed + turn)
-        probes = _probes(fitted, column, rule.points, allowed)[: share // 2]
+        probes = guessed(fitted, fit.probability, column, rule.points, allowed)[: share // 2]
         X, allowed = torch.cat([X, rule.points[probes]]), allowed.index_fill(0, probes, False)
         X = torch.cat([X, _greedy(fitted, column, rule, allowed, X, share - len(probes))])
     return X[len(pending) :]
@@ -107,33 +101,9 @@ def _in_doubt(fit: TableFit) -> list[tuple[Fitted, int]]:
         (doubt, group.fitted, column)
         for group in fit.groups
         for column, doubt in enumerate(group.fitted.errors.doubt.tolist())
-        if doubt > _SETTLED or _open_ends(group.fitted, column)
+        if doubt > _SETTLED or open_ends(group.fitted, fit.probability, column)
     ]
     return [(fitted, column) for _, fitted, column in sorted(found, key=lambda entry: -entry[0])]
-
-
-def _open_ends(fitted: Fitted, column: int) -> list[list[int]]:
-    """The (end, input) pairs beyond whose last node a fitted power puts much of the integral."""
-    family, y = fitted.best.family, fitted.data.Y[:, column : column + 1]
-    if not isinstance(family, Growth):
-        return []
-    sizes = (y - y.median()).abs()
-    return (
-        (family.beyond(fitted.best.theta, sizes)[..., 0] > _OPEN * sizes.median())
-        .nonzero()
-        .tolist()
-    )
-
-
-def _probes(fitted: Fitted, column: int, X: Tensor, allowed: Tensor) -> Tensor:
-    """The rows of ``X`` where the fit only guesses: on a summit, and farthest past open ends."""
-    family: Any = fitted.best.family
-    rows = summit(fitted, column, X, allowed & ~are_outer(family.chart.measure, X))
-    for end, i in _open_ends(fitted, column):
-        seen, Z = ((2 * end - 1) * family.chart(points)[:, i] for points in (fitted.data.X, X))
-        farthest, row = Z.where(allowed, -torch.inf).max(0)
-        rows += [int(row)] * bool(farthest > seen.max() + _FURTHER)
-    return X.new_tensor(sorted(set(rows))).long()
 
 
 def _focused_rule(

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from pn_torch.inference.average import Average, Member
 from pn_torch.inference.candidate import Candidate
+from pn_torch.inference.jackknife import weights_of_sum
 from pn_torch.inference.rules import Rule, inner_rule
 from pn_torch.measures import Measure
 from pn_torch.tensors import TINY, root_sum_of_squares
@@ -70,7 +71,5 @@ def _jackknife(candidate: Candidate, rule: Rule) -> Tensor:
     family: Any = candidate.family
     marginal, warp = candidate.process(family.summands(rule.points)), candidate.hypothesis.warp
     loadings = rule.weights * warp.slope(warp.values(marginal.mean.mT)).mT
-    solver = candidate.process.solver
-    cross, basis = marginal.observed_cross @ loadings.mT, loadings @ marginal.before.basis
-    changes = solver.weights(solver.project(cross, basis)) * candidate.left_out.values
+    changes = candidate.jackknife.changes(weights_of_sum([marginal], loadings))
     return root_sum_of_squares(changes, -1).nan_to_num(torch.inf).clamp(TINY, 1 / TINY)

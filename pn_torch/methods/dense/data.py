@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pn_torch.functionals import Evaluation
 from pn_torch.gp.repeats import first_close, first_rows
-from pn_torch.inference.data import Data
+from pn_torch.inference.data import spread_of
 from pn_torch.inference.table import Table
 from pn_torch.tensors import EPS, TINY, root_sum_of_squares
 
@@ -46,13 +45,6 @@ def distinct_rows(table: Table, lengthscale: Tensor) -> Tensor:
     return (first == torch.arange(len(X), device=X.device)) | ~(agree & exact & exact[first])
 
 
-def spread_of(Y: Tensor) -> Tensor:
-    """The ``m`` root mean squares of ``n x m`` values around their medians."""
-    if not len(Y):
-        return Y.new_zeros(Y.shape[-1])
-    return root_sum_of_squares(Y - Y.median(0).values, 0) / len(Y) ** 0.5
-
-
 def known_errors(table: Table, lengthscale: Tensor) -> Tensor:
     """``n x m`` standard deviations from the given noise, and the rounding of values and nodes."""
     X, Y, Yvar, precision, node_precision = table
@@ -71,36 +63,32 @@ def varying(Y: Tensor, Yvar: Tensor | None) -> Tensor:
 def groups(Y: Tensor, errors: Tensor, outputs: Tensor, separate: bool) -> Iterator[Tensor]:
     """The ``outputs`` that are fitted together.
 
-    A few are fitted one by one. Many share a fit if their noise is of a similar size, and if they
-    either all or none keep one sign over several decades.
+    A few are fitted one by one, unless they are one function in other units. Many share a fit if
+    their noise is of a similar size, and if they all or none keep one sign over several decades.
     """
-    if separate or len(outputs) <= _SEPARATE:
-        yield from (column for column in outputs.split(1) if len(column))
-        return
     Y, errors = Y[:, outputs], errors[:, outputs]
-    levels = (errors.mean(0) / spread_of(Y).clamp_min(TINY)).clamp(_NEGLIGIBLE, 1e9).log2().floor()
-    decades = ((Y > 0).all(0) | (Y < 0).all(0)) & (Y.abs().amax(0) > 100 * Y.abs().amin(0))
-    labels = 2 * levels + decades
+    levels = (errors.mean(0) / spread_of(Y).clamp_min(TINY)).clamp(_NEGLIGIBLE, 1e9).log2()
+    if separate or len(outputs) < 2:
+        labels = outputs
+    elif len(outputs) <= _SEPARATE:
+        same = are_copies(Y - Y.mean(0)) & ((levels - levels.unsqueeze(-1)).abs() < 1)
+        labels = (same & (len(Y) > 3) | torch.eye(len(outputs)).to(same)).int().argmax(-1)
+    else:
+        decades = ((Y > 0).all(0) | (Y < 0).all(0)) & (Y.abs().amax(0) > 100 * Y.abs().amin(0))
+        labels = 2 * levels.floor() + decades
     yield from (outputs[labels == label] for label in labels.unique())
 
 
-def subset(data: Data, size: int, at_random: bool = False) -> Data:
-    """At most ``size`` rows: the extreme values, random rows, and some nearest neighbours.
+def are_copies(Y: Tensor) -> Tensor:
+    """``m x m`` flags for the pairs of ``n x m`` columns that are multiples of each other."""
+    directions = Y / root_sum_of_squares(Y, 0).clamp_min(TINY)
+    return (directions.mT @ directions).abs() > 1 - 32 * EPS
 
-    The neighbours show the fit what happens at the spacing of the whole set.
-    """
-    X, Y = data.X, data.Y
-    if len(X) <= size:
-        return data
-    priority = Y.new_tensor(np.random.default_rng(0).random(len(X)))
-    if not at_random:
-        scores = (Y - Y.median(0).values).abs() / spread_of(Y).clamp_min(TINY)
-        priority[scores.amax(-1).topk(4).indices] = 2
-        Z = X / X.std(0).clamp_min(TINY**0.5)
-        distances = torch.cdist(Z[priority.topk(size // 4).indices] - Z[0], Z - Z[0])
-        priority[distances.topk(2, largest=False).indices.flatten()] += 1
-    rows = priority.topk(size).indices
-    return Data(Evaluation(X[rows]), Y[rows], None if data.error is None else data.error[rows])
+
+def are_shifted(Y: Tensor) -> bool:
+    """Whether a few columns are one function in other units, which differ in their zero."""
+    few = 1 < Y.shape[-1] <= _SEPARATE
+    return few and bool(are_copies(Y - Y.mean(0)).all() and not are_copies(Y).all())
 
 
 def spread_rows(X: Tensor, size: int) -> Tensor:

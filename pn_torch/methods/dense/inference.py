@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pn_torch.discrepancy.posterior import Refined, WithDiscrepancy
+from pn_torch.discrepancy.residuals import LocalAllowance
 from pn_torch.discrepancy.unexplored import Coverage, Unexplored
-from pn_torch.families import Charts, families
-from pn_torch.families.base import Setting
+from pn_torch.families import Sphere, Stationary, as_families, variants
+from pn_torch.families.setting import Charts, Setting
 from pn_torch.functionals import Evaluation
 from pn_torch.gp.repeats import first_equal, is_new
 from pn_torch.gp.solvers.cholesky import MAX_DENSE
@@ -25,25 +27,27 @@ from pn_torch.inference.candidate import (
     marginal_likelihood,
 )
 from pn_torch.inference.combined import Constant, SideBySide
-from pn_torch.inference.data import Data
+from pn_torch.inference.data import Data, subset
 from pn_torch.inference.fit import fit
 from pn_torch.inference.posterior import Fitted, Posterior
 from pn_torch.inference.table import Table
 from pn_torch.measures import Empirical, Measure
 from pn_torch.measures.scores import factors_of
-from pn_torch.methods.dense.allowance import WithUnseen
 from pn_torch.methods.dense.choice import checked
 from pn_torch.methods.dense.data import (
+    are_shifted,
     distinct_rows,
     groups,
     known_errors,
     spread_rows,
-    subset,
     varying,
 )
+from pn_torch.methods.dense.regression import AllRows
 from pn_torch.tensors import TINY, as_count, map_tensors
 
 CALIBRATIONS = ("average", "marginal_likelihood", "cross_validation", "full_bayes")
+
+_SIMPLEST = Stationary, Sphere
 
 # The most nodes on which hyperparameters are fitted, families ranked, and several families solved.
 _FITTED, _RANKED, _AVERAGED = 256, 1024, 2048
@@ -73,10 +77,12 @@ class Inference:
     learn_noise: bool = False
     calibration: str = "average"
     degree: int = 0
+    families: Any = None
     for_control: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "degree", as_count(self.degree, "degree"))
+        object.__setattr__(self, "families", as_families(self.families))
         if self.calibration not in CALIBRATIONS:
             raise ValueError(
                 f"calibration must be one of {CALIBRATIONS}, but is {self.calibration!r}."
@@ -158,15 +164,26 @@ class TableFit:
         if self.control is not None:
             unit = self.control(self.X)[:, outputs].abs().mean().clamp_min(TINY**0.5)
             control = _Control(self.control, outputs, unit)
-        setting = Setting(self.X, options.degree, options.learn_noise, control, self.noisy)
-        found = families(self.charts, setting, data.Y, options.for_control or self.thinned)
+        setting = Setting(
+            self.X,
+            data.Y,
+            self.charts,
+            options.degree,
+            options.learn_noise,
+            control,
+            self.noisy,
+            plain=options.for_control or self.thinned,
+            linear=are_shifted(data.Y),
+        )
+        # Where none of the user's choice applies, as with no break to find, the simplest does.
+        found = variants(options.families, setting) or variants(_SIMPLEST, setting)
         average: Any = {"marginal_likelihood": best_only, "cross_validation": best_only}
         average["average"] = partial(by_evidence, power=_TEMPERING)
         average["full_bayes"] = by_sampling
         fitted = fit(
             found[:1] if self.exhausted else found,
             data,
-            WithUnseen,
+            LocalAllowance,
             score=cross_validation
             if options.calibration == "cross_validation"
             else marginal_likelihood,
@@ -177,12 +194,13 @@ class TableFit:
             ),
             subsets=(subset(data, _FITTED), subset(data, _RANKED)),
         )
-        return Group(outputs, fitted, _plain(fitted))
+        return Group(outputs, fitted, _plain(fitted, setting))
 
     def foresees(self, X: Tensor, Y: Tensor) -> bool:
         """Whether ``t x m`` new values lie within a few standard deviations of the fit."""
-        band = self.posterior.predict(X)
-        return bool(((Y - band.center).abs() < _FORESEEN * band.scale).all() and self.groups)
+        bands = [(Y[:, outputs], fitted.predict(X)) for outputs, fitted, _ in self.groups]
+        held = [((y - band.center).abs() < _FORESEEN * band.scale).all() for y, band in bands]
+        return bool(held and all(held) and (Y == self.Y[0])[:, self.constant].all())
 
     def control_factors(self) -> Tensor:
         """The ``m`` coefficients of the controls, in the user's units."""
@@ -204,13 +222,32 @@ class TableFit:
         return rest.nonzero()[:, 0]
 
     @cached_property
+    def beliefs(self) -> list[WithDiscrepancy]:
+        """That about each group's outputs, from the rows that are fitted."""
+        known = self.dof, self.table.precision, self.coverage.grids
+        return [WithDiscrepancy(g.fitted, self.probability, g.plain, *known) for g in self.groups]
+
+    @cached_property
+    def parts(self) -> list[Posterior]:
+        """The same, with the integrals from all rows of a table that is thinned."""
+        if not self.thinned or self.control is not None:
+            return list(self.beliefs)
+        table = Table(*map_tensors(tuple(self.table), lambda t: t.detach()[self.distinct]))
+        errors, centres = known_errors(table, self.charts.own.lengthscale), self.kept[self.distinct]
+        rules = (
+            AllRows(p, table.X, table.Y[:, j], errors[:, j], centres) for j, _, p in self.groups
+        )
+        return [Refined(own, self.probability, rule) for own, rule in zip(self.beliefs, rules)]
+
+    @cached_property
     def posterior(self) -> Posterior:
         """The belief about all outputs."""
-        parts: list[tuple[Tensor, Posterior]] = [(g.outputs, g.fitted) for g in self.groups]
+        parts = [(group.outputs, part) for group, part in zip(self.groups, self.parts)]
         if len(self.constant):
             values = self.Y[:, self.constant].mean(0).nan_to_num(0)
-            stddev = torch.full_like(values, 0.0 if self.groups or self.exhausted else math.inf)
-            parts.append((self.constant, Constant(values, stddev, self.measure.dim)))
+            unknown = 0.0 if self.exhausted else math.inf
+            at_points = 0.0 if self.groups else unknown
+            parts.append((self.constant, Constant(values, at_points, unknown, self.measure.dim)))
         posterior = parts[0][1] if len(parts) == 1 else SideBySide(parts)
         return Unexplored(posterior, self.coverage) if self.coverage.gaps else posterior
 
@@ -242,17 +279,17 @@ class _Control:
         return self.function(X)[..., self.output] / self.unit
 
 
-def _plain(fitted: Fitted) -> Candidate:
+def _plain(fitted: Fitted, setting: Setting) -> Candidate:
     """The most probable candidate that is an ordinary GP."""
-
-    def is_plain(family: Any) -> bool:
-        return family.has_embeddings and not family.logarithm
-
     for member in fitted.members:
-        if is_plain(member.candidate.family):
+        if member.candidate.family.integral():
             return member.candidate
-    family, theta = next(pair for pair in fitted.ranking if is_plain(pair[0]))
-    return Hypothesis(family, fitted.data).like(theta)
+    ranking = [pair for pair in fitted.ranking if pair[0].integral()]
+    if not ranking:  # the user's families have none
+        few = subset(fitted.data, _FITTED)
+        simple = [family for family in variants(_SIMPLEST, setting) if family.integral()]
+        ranking = fit(simple, few, average=best_only).ranking
+    return Hypothesis(ranking[0][0], fitted.data).like(ranking[0][1])
 
 
 def _exhausts(X: Tensor, measure: Measure) -> bool:

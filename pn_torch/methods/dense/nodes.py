@@ -11,14 +11,15 @@ from torch import Tensor
 
 from pn_torch.design.acquisition import optimal_design, qBayesRisk
 from pn_torch.design.acquisition.space import candidates, nearest
-from pn_torch.embeddings import Method
-from pn_torch.families.base import typical_lengthscale
+from pn_torch.embeddings import Method, make_exact
+from pn_torch.families.setting import typical_lengthscale
+from pn_torch.functionals import Integral
 from pn_torch.gp.repeats import is_new
-from pn_torch.inference.rules import is_pool
+from pn_torch.inference.quadrature import points_in
+from pn_torch.inference.rules import inner_rule, is_pool
 from pn_torch.kernels import SphereSobolevKernel
 from pn_torch.measures import Empirical, Gaussian, Measure, Uniform, UniformSphere
 from pn_torch.measures.scores import map_parts
-from pn_torch.methods.dense.integral import affordable
 from pn_torch.methods.dense.pool import balanced_subset
 from pn_torch.models import FunctionalGP
 from pn_torch.models.hyperparameters import stationary_kernel
@@ -73,7 +74,9 @@ def default_nodes(
         lengthscale = lengthscale * stretch * stretch.pow(-2).mean().sqrt()
     on_sphere = isinstance(space, UniformSphere) and space.dim == 3
     kernel = SphereSobolevKernel() if on_sphere else stationary_kernel(1.5, lengthscale)
-    target = affordable(kernel, space, max(1024, 2 * total), Method.SCALE_MIXTURE)
+    target, most = space, max(1024, 2 * total)
+    if points_in(space) > most or make_exact(kernel, Integral(space))[1] > Method.SCALE_MIXTURE:
+        target = inner_rule(space, space.bounds[:0], most).as_measure()
     prior = FunctionalGP(earlier[:0], earlier[:0, :1], covar_module=kernel, mean_module=mean)
     risk = qBayesRisk(prior, target, X_pending=earlier)
     steps = next((steps for most, steps in _STEPS if polish and total <= most), 0)

@@ -9,6 +9,7 @@ Learning*, Section 8.3.1.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,13 +20,20 @@ from pn_torch.functionals import Evaluation
 from pn_torch.gp.process import ROUNDING_FLOOR, Marginal
 from pn_torch.gp.solvers.cholesky import MAX_TRIES, cholesky, solve_triangular
 from pn_torch.inference.candidate import Candidate
-from pn_torch.tensors import TINY
+from pn_torch.inference.errors import Belief, Error
+from pn_torch.tensors import TINY, root_sum_of_squares
 
 # Rows at a time, and the points on each side at which the rule's error is measured.
 _CHUNK, _PROBES = 2048, 512
 
 # This share of the prior variance is too small to tell from rounding in the normal equations.
 _NUGGET = 1e-12
+
+# The errors that more rows between the same outermost nodes lower.
+_BETWEEN = ("model", "allowance", "members", "bias")
+
+# A regression is not used if its variance is so many times that of its centres' own rule.
+_WORSE = 1.5
 
 
 class _Rows(NamedTuple):
@@ -64,7 +72,7 @@ class Regression:
         self.noise = ((error / warp.unit).square() / plain.scale).amax(-1) + plain.process.noise
         variances = self.centres.prior_variance
         self.factor = cholesky(self.centres.cross(self.centres), noise=_NUGGET * variances)
-        self.target = self.prior(family.integral(family.chart.space))
+        self.target = self.prior(family.over(family.chart.space))
         own = plain.process.update(self.target)
         self.discretization = own.sampling_error.square().sum(-1)[..., 0]
 
@@ -134,3 +142,38 @@ class Regression:
         variance = variance + self.weights.square() @ self.noise
         self.weights[centres] += solver.weights(left)[0]
         return variance + ROUNDING_FLOOR * self.target.prior_variance[0] + TINY
+
+
+class AllRows:
+    """Maps the belief about the integrals from the centres to that from all rows.
+
+    Its arguments are those of :class:`Regression`.
+    """
+
+    def __init__(self, plain: Candidate, X: Tensor, Y: Tensor, error: Tensor, centres: Tensor):
+        self.arguments, self.warp, self.centres = (
+            (plain, X, Y, error, centres),
+            plain.hypothesis.warp,
+            centres,
+        )
+
+    @cached_property
+    def rule(self) -> Regression:
+        return Regression(*self.arguments)
+
+    def __call__(self, belief: Belief) -> Belief:
+        rule, unit = self.rule, self.warp.unit.unsqueeze(-1)
+        if rule.gain > _WORSE:  # it extrapolates far, which the centres alone do better
+            weights = unit.new_zeros(len(unit), len(self.centres))
+            weights[:, self.centres] = belief.weights  # type: ignore[assignment]
+            return Belief(belief.mean, belief.errors, weights=weights)
+        lowered = [e.cause.endswith(_BETWEEN) for e in belief.errors]
+        errors = [e.times(rule.gain.sqrt()) if low else e for e, low in zip(belief.errors, lowered)]
+        between = root_sum_of_squares(
+            torch.cat([e.scale for e, low in zip(errors, lowered) if low] or [0 * unit], -1) / unit,
+            -1,
+        )
+        rest = (rule.sampling - between.square()).relu() + rule.discretization
+        errors.append(Error(unit * rest.sqrt().unsqueeze(-1), None, "rows", errors[-1].loadings))
+        mean = self.warp.values(rule.weights @ rule.values).unsqueeze(-1)
+        return Belief(mean, errors, weights=rule.weights.expand(len(unit), -1))

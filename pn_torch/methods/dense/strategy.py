@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from pn_torch.design.acquisition import optimal_design, qBayesRisk, qBPN
-from pn_torch.families import LOCAL_DIM
+from pn_torch.discrepancy.regimes import are_outer
+from pn_torch.families.local import LOCAL_DIM
 from pn_torch.gp.repeats import first_close
 from pn_torch.gp.solvers.cholesky import check_size
 from pn_torch.inference.result import Result
@@ -19,8 +20,8 @@ from pn_torch.measures import Empirical, Measure
 from pn_torch.methods.dense.adaptive import candidates, risk_nodes, stretch_if_even
 from pn_torch.methods.dense.inference import Inference, TableFit, check_inputs
 from pn_torch.methods.dense.nodes import default_nodes
+from pn_torch.methods.dense.probes import changes_regime, tail_probes
 from pn_torch.methods.dense.result import integral_of
-from pn_torch.methods.dense.scouts import are_outer, is_surprised, scouts
 from pn_torch.tensors import TINY, map_tensors
 
 # The share of each later stage that ignores the values, so that no model chooses its own test.
@@ -106,8 +107,8 @@ class Integration(Strategy):
         if not (self.adapts and n < _ADAPTED and 2 * len(history.Y) >= max(n, 2 * _FEWEST_CHOSEN)):
             return Nodes.of(self._together(taken, n + count, total)[n:])
         fit, blind = self._guide(history, total), int(_BLIND * count)
-        X = torch.cat([taken, scouts(fit, taken, blind, self.seed + n)])
-        stretch = stretch_if_even(fit) if self._by_risk and not is_surprised(fit) else None
+        X = torch.cat([taken, tail_probes(fit, taken, blind, self.seed + n)])
+        stretch = stretch_if_even(fit) if self._by_risk and not changes_regime(fit) else None
         if stretch is None:
             adapted = self._adapted(history, X, count - blind)
             X, missing = torch.cat([X, adapted]), n + count - len(X) - len(adapted)
@@ -116,7 +117,7 @@ class Integration(Strategy):
         if stretch.median() < _INERT:
             return Nodes.of(self._together(X, n + count, total)[n:])
         # Most inputs hardly matter. Once half of the values say so, the rest are placed at once,
-        # unless a scout may need a stage to follow it.
+        # unless a probe may need a stage to follow it.
         end = n + count
         if total is not None and self._is_planned(total) and total <= 2 * n == 2 * len(X):
             end = total
@@ -130,7 +131,7 @@ class Integration(Strategy):
     def _together(self, taken: Tensor, end: int, total: int | None) -> Tensor:
         """``taken``, and up to ``end`` nodes that are optimised together, for an even error.
 
-        They continue the plan for the ``total``, unless a stage has left it for more than a scout.
+        They continue the plan for the ``total``, unless a stage has left it for more than a probe.
         """
         n = len(taken)
         if total is not None and self._is_planned(total):

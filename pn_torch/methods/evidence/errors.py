@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pn_torch.functionals import Integral
 from pn_torch.gp.conditioned import Conditioned
+from pn_torch.inference.jackknife import Jackknife
 from pn_torch.methods.evidence.depth import FLOOR, bulk_depth
 from pn_torch.methods.evidence.search import is_quadratic, rival
 from pn_torch.methods.evidence.space import Scores
@@ -36,7 +37,7 @@ def error_budget(
     Z, d = scores(X), scores.dim
     assert isinstance(process, Conditioned)
     marginal = process(Integral(rule))
-    changes = marginal.weights[0] * process.leave_one_out().values
+    changes = Jackknife(process).changes(marginal.weights[0])
     pointwise = rule.weights.abs() @ latent_at(model.base, rule.points)[1]
     # A peak is found once d + 1 nodes lie in its bulk, and little of it above the best of them.
     shortfall = depth[depth.isfinite()].sort().values[: d + 1][-1] - bulk_depth(d)

@@ -16,7 +16,7 @@ from pn_torch.gp.prior import Prior
 from pn_torch.inference.average import best_only
 from pn_torch.inference.candidate import Candidate
 from pn_torch.inference.data import Data
-from pn_torch.inference.family import Family
+from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.fit import Effort, fit
 from pn_torch.methods.evidence.depth import STEP, Frame, TailWarp
 from pn_torch.methods.evidence.kernel import PeakKernel
@@ -41,7 +41,7 @@ class Misfit(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Peak(Family):
+class Peak(ProcessFamily):
     """Warped depths under a :class:`PeakKernel`, whose amplitudes are in nats and not rescaled.
 
     theta holds the logarithms of the ``Priors`` and of the ``d x d`` metric, in prior widths.
@@ -75,7 +75,7 @@ class Peak(Family):
     def root(self) -> Tensor:  # type: ignore[override]
         return torch.ones_like(self._priors[0]).diag()
 
-    def starts(self, best: tuple[Family, Tensor] | None) -> Tensor:
+    def starts(self, best: tuple[ProcessFamily, Tensor] | None) -> Tensor:
         first = self.depth.new_tensor(self.first)
         return torch.nn.functional.pad(first, (0, len(self.root) - first.shape[-1]))
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from pn_torch.functionals import Evaluation
 from pn_torch.gp.conditioned import Conditioned
-from pn_torch.inference.posterior import Error, Pointwise, Posterior
+from pn_torch.inference.errors import Belief, Error
+from pn_torch.inference.posterior import Posterior
 from pn_torch.methods.evidence.tuning import TUNING
 from pn_torch.methods.evidence.warped import WarpedGP
 
@@ -35,9 +36,9 @@ class LogLikelihood(Posterior):
             TUNING.flattery * (residuals.square() / variances).mean().clamp_min(1).sqrt()
         )
 
-    def at(self, X: Tensor) -> Pointwise:
+    def at(self, X: Tensor) -> Belief:
         X = X.unsqueeze(-3)
         marginal = self.process(Evaluation(X))
         log, slope = self.model.unwarp(marginal.mean)
         errors = [Error(self.inflation * slope, marginal), Error(self.model.unexplained(X, log))]
-        return Pointwise(self.best + log, errors)
+        return Belief(self.best + log, errors)

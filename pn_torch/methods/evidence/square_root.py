@@ -11,7 +11,8 @@ from gpytorch.means import ZeroMean
 from torch import Tensor
 
 from pn_torch.autograd import any_grad_mode
-from pn_torch.families.base import Chart, Setting, Stationary
+from pn_torch.families.base import Family
+from pn_torch.families.setting import Charts, Setting
 from pn_torch.functionals import Evaluation
 from pn_torch.gp.prior import Prior
 from pn_torch.gp.repeats import is_new
@@ -95,7 +96,7 @@ class SquareRootGP(WarpedGP):
         return (latent.square() / 2).log(), 2 / latent
 
 
-class _AroundZero(Stationary):
+class _AroundZero(Family):
     """A stationary kernel with a mean of zero, which is the bound."""
 
     @property
@@ -113,10 +114,10 @@ def _kernel(X: Tensor, G: Tensor, noise: Tensor | None) -> Kernel:
     """The more probable of a product Matérn-5/2 and an RBF kernel for the ``n x 1`` values of g."""
     rows = is_new(X, X[:0])
     data = Data(Evaluation(X[rows]), G[rows], None if noise is None else noise[rows].sqrt())
-    setting, chart = Setting(X), Chart(Empirical(X))
-    families = [_AroundZero(setting, chart, nu) for nu in (2.5, math.inf)]
+    setting = Setting(X, G, Charts(Empirical(X)))
+    families = [_AroundZero(setting, setting.charts.own, nu) for nu in (2.5, math.inf)]
     fitted = fit(families, data, average=best_only, effort=Effort(40, TUNING.gain))
     best, family = fitted.best, fitted.best.family
-    assert isinstance(family, Stationary)
+    assert isinstance(family, Family)
     kernel = family.module(best.theta[: len(family.root)])
     return scaled(kernel, (best.scale * fitted.warp.unit.square())[0])

@@ -125,11 +125,11 @@ def best_fidelity(fits: Sequence[Fidelity], measure: Measure) -> Result:
         parts[-1].mean if len(levels[-1].X) else measure.mass * fits[-1].average,
         parts,
         factors,
+        fits[-1].posterior,
         _joint_model(fits, rho),
         "Fidelity",
         Y=torch.cat([level.Y for level in levels]),
         diagnostics={"rho": rho[1:]},
-        posterior=fits[-1].posterior,
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,13 +11,14 @@ import torch
 from torch import Tensor
 
 from pn_torch.inference.combined import Sum
-from pn_torch.inference.distribution import Distribution, t_factor
+from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.result import Result
 from pn_torch.inference.table import Table
 from pn_torch.measures import Measure
 from pn_torch.methods.dense import Inference, TableFit, integral_of
 from pn_torch.models.model_list import ModelListGP
 from pn_torch.models.view import split_outputs
+from pn_torch.tensors import map_tensors
 
 
 def _half_widths(parts: Sequence[Result]) -> Tensor:
@@ -27,33 +29,24 @@ def _times(factor: Tensor, spread: Tensor) -> Tensor:
     return torch.where(factor != 0, factor * spread, 0.0)  # which 0 times infinity is not
 
 
-def _combined(center: Tensor, parts: Sequence[Result], factors: Tensor) -> Distribution:
-    """A Student-t distribution for an error that is the sum of ``L x m`` factors times the parts'.
-
-    The 95% half-widths add in squares, which errs on the wide side for Student-t variables. The
-    degrees of freedom are Welch's, but at least 3, so that the variance is finite.
-    """
-    dofs = [part.distribution.dof for part in parts]
-    squares = _times(factors.square(), _half_widths(parts).square())
-    shares = (squares / squares.sum(0)).nan_to_num(0)
-    inverse = (shares.square() / shares.new_tensor(dofs).unsqueeze(-1)).sum(0).max().item()
-    dof = max(3.0, 1 / inverse) if inverse else 3.0
-    scales = factors * factors.new_tensor([*map(t_factor, dofs)]).unsqueeze(-1) / t_factor(dof)
-    matrix = partial(_matrix, [part.distribution for part in parts], scales)
-    return Distribution(center, squares.sum(0) / t_factor(dof) ** 2, matrix, dof)
-
-
-def _matrix(parts: Sequence[Distribution], scales: Tensor) -> Tensor:
-    matrices = torch.stack([part.scale_matrix() for part in parts])
-    return _times(scales.unsqueeze(-1) * scales.unsqueeze(-2), matrices).sum(0)
-
-
 def weighted_sum(
-    center: Tensor, parts: Sequence[Result], factors: Tensor, model: Any, name: str, **fields: Any
+    center: Tensor,
+    parts: Sequence[Result],
+    factors: Tensor,
+    posterior: Posterior,
+    model: Any,
+    name: str,
+    **fields: Any,
 ) -> Result:
-    """The result at ``center`` whose error is the sum of ``L x m`` factors times the parts'."""
-    distribution = _combined(center, parts, factors)
+    """The integral of a ``posterior`` with ``L x m`` factors on its parts' errors."""
+    measure: Any = parts[0].measure
     widths = _times(factors.abs(), _half_widths(parts))
+    # The level with the widest interval shapes the tails.
+    dof = max(3.0, parts[int(widths.nan_to_num(0, 0).amax(-1).argmax())].distribution.dof)
+    belief: Any = posterior.integral(map_tensors(measure, Tensor.detach).normalized())
+    distribution = belief.distribution(dof)
+    mass = measure.mass.detach() if isinstance(measure.mass, Tensor) else measure.mass
+    distribution = replace(distribution, center=center, unit=mass * distribution.unit)
     # A level's cautions are noise unless the level matters.
     matters = (widths.square() >= 0.05 * widths.square().sum(0)).any(-1).tolist()
     flags = [f"{name} {i}: {f}" for i, part in enumerate(parts) for f in part.flags if matters[i]]
@@ -71,7 +64,8 @@ def weighted_sum(
         model_variance=own.sum(0),
         method=", ".join(dict.fromkeys(part.method for part in parts)),
         flags=tuple(flags),
-        measure=parts[0].measure,
+        posterior=posterior,
+        measure=measure,
         summarize=parts[0].summarize,
         moments=partial(_fewest_moments, parts),
         diagnostics=diagnostics | fields.pop("diagnostics", {}),
@@ -99,11 +93,11 @@ def multilevel(levels: Sequence[Table], measure: Measure, inference: Inference) 
         means.sum(0),
         parts,
         ones,
+        Sum(posteriors, ones, ones, 0 * ones[0]),
         ModelListGP(*(m for part in parts for m in split_outputs(part.model))),
         "Level",
         Y=torch.cat([level.Y for level in levels]),
         rule=partial(_side_by_side, parts),
-        posterior=Sum(posteriors, ones, ones, 0 * ones[0]),
     )
 
 

@@ -8,17 +8,21 @@ variances, so further evaluations do not make the result worse.
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from pn_torch.discrepancy.posterior import Refined
+from pn_torch.discrepancy.tail_index import Ends
+from pn_torch.discrepancy.tails import moments_at_ends
 from pn_torch.gp.kronecker import check_weights
 from pn_torch.inference.distribution import Distribution, t_factor
+from pn_torch.inference.errors import Belief, Error
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import History
 from pn_torch.measures import Empirical
 from pn_torch.methods.dense import TableFit
-from pn_torch.methods.dense.divergence import diverging_end
 from pn_torch.methods.lattice.control_variate import ControlVariate
 from pn_torch.methods.lattice.sequences import SHIFTS, Sequence, Weighted, margin
 from pn_torch.tensors import EPS, TINY
@@ -31,6 +35,10 @@ _CONTROLLED = 2**19
 _CLEAR_GAIN = 0.15
 #: A residual of more standard deviations than this shows something that the dense fit has missed.
 _SURPRISE = 6.0
+
+
+def _instead(better: Belief, _: Belief) -> Belief:
+    return better
 
 
 class CombinedEstimate:
@@ -110,10 +118,10 @@ class CombinedEstimate:
 
     def _diverging(self, unknown: Tensor) -> Tensor:
         """Which of the outputs that the dense fit cannot tell still look divergent."""
-        X, Y = self.history.done.X, self.history.Y
-        found = torch.zeros_like(unknown)
-        for j in unknown.nonzero()[:, 0].tolist():
-            found[j] = diverging_end(self.measure, X, Y[:, j]) is not None
+        X, Y, found = self.history.done.X, self.history.Y[:, unknown], unknown.clone()
+        if unknown.any():
+            counts = moments_at_ends(Ends.of(self.measure, X, Y), Y, self.measure.dim)
+            found[unknown] = (counts == 0).any(0)
         return found
 
     def _scaled(self, values: Tensor) -> Tensor:
@@ -169,9 +177,14 @@ class CombinedEstimate:
         sizes = [len(rows) for rows in self.plain.blocks]
         fitted = int(self.dense_rows.sum())
         relevant = ((self.share > 0.5) | self.diverges).any() or not self.range.all()
+        distribution = Distribution(center, spread, self._matrix, DOF)
+        mean, stddev = (t.unsqueeze(-1) / self.mass for t in (center, distribution.stddev()))
+        refined = partial(_instead, Belief(mean, [Error(stddev, cause="sequence")]))
+        assert self.dense.posterior is not None
         return replace(
             self.dense,
-            distribution=Distribution(center, spread, self._matrix, DOF),
+            distribution=distribution,
+            posterior=Refined(self.dense.posterior, self.measure, refined),
             model_variance=own.minimum(spread),
             method=f"a dense fit on {fitted:,} nodes and {self.sequence.describe(sizes)}",
             flags=(*(self.dense.flags if relevant else ()), *self._flags()),

@@ -81,5 +81,5 @@ def _functional(family: Any, target: Target) -> Any:
     if isinstance(target, Tensor):
         return family.pull(Evaluation(target))
     if target is None:
-        return family.integral(family.chart.space)
-    return family.integral(Empirical(family.coordinates(target.points), target.weights))
+        return family.over(family.chart.space)
+    return family.sum_over(target.points, target.weights)

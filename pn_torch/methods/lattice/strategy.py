@@ -204,7 +204,7 @@ def _is_smooth(fit: TableFit) -> bool:
     def resolved(fitted: Any) -> bool:
         values = fitted.best.hypothesis.values[:, inside]
         errors = fitted.errors.residuals[:, inside].square().mean(-1).sqrt()
-        return fitted.errors.pieces is None and bool((errors < _SMOOTH * values.std(-1)).all())
+        return not fitted.errors.breaks.any() and bool((errors < _SMOOTH * values.std(-1)).all())
 
     return bool(fit.groups) and not fit.noisy and all(resolved(g.fitted) for g in fit.groups)
 

@@ -17,11 +17,13 @@ from torch import Tensor
 from pn_torch.functionals import Evaluation, Functional
 from pn_torch.gp.conditioned import ConditionedMarginal
 from pn_torch.inference.candidate import Candidate
-from pn_torch.inference.family import Family
-from pn_torch.inference.posterior import Error, Fitted
+from pn_torch.inference.errors import Error
+from pn_torch.inference.family import ProcessFamily
+from pn_torch.inference.jackknife import Jackknife
+from pn_torch.inference.posterior import Fitted
 from pn_torch.methods.pde.residual import Residual
 from pn_torch.methods.pde.tuning import TUNING
-from pn_torch.tensors import EPS, TINY
+from pn_torch.tensors import EPS, TINY, sum_of
 
 
 def influence(candidate: Candidate, marginal: ConditionedMarginal) -> Tensor:
@@ -35,15 +37,13 @@ def influence(candidate: Candidate, marginal: ConditionedMarginal) -> Tensor:
     return squares
 
 
-class Jackknife:
-    """The changes that leaving out rows would make to one candidate."""
+class Leveraged:
+    """The jackknife of one candidate, in which no row has more than a limited leverage."""
 
     def __init__(self, candidate: Candidate) -> None:
         data: Any = candidate.hypothesis.data
         self.candidate = candidate
-        self.lines = [
-            list(zip(lines, candidate.process.leave_groups_out(lines))) for lines in data.lines()
-        ]
+        self.lines = Jackknife(candidate.process, list(data.lines()))
 
     def variance(self, marginal: ConditionedMarginal) -> Tensor:
         """The ``[batch] x t`` sums of the squared changes, one for each row.
@@ -53,12 +53,8 @@ class Jackknife:
         """
         weights, most = marginal.weights, TUNING.leverage * marginal.model_variance
         largest = influence(self.candidate, marginal) @ self.candidate.left_out.values[0].square()
-        for lines in self.lines:
-            total = torch.zeros_like(most)
-            for rows, (residuals, covariance) in lines:
-                own = weights[..., rows]
-                expected = (own @ covariance * own).sum(-1)
-                total = total + (own @ residuals[0]).square() * most / expected.maximum(most)
+        for lines in self.lines.by_groups(weights):
+            total = sum_of(squares * most / expected.maximum(most) for squares, expected in lines)
             largest = largest.maximum(total / 2)
         return largest
 
@@ -72,21 +68,23 @@ class Doubt:
         residual: Gives the errors that a candidate's residual between the nodes causes.
     """
 
-    def __init__(self, fitted: Fitted, says: Mapping[Family, Tensor], residual: Residual) -> None:
+    def __init__(
+        self, fitted: Fitted, says: Mapping[ProcessFamily, Tensor], residual: Residual
+    ) -> None:
         data: Any = fitted.data
         self.checked = residual(fitted.best)
-        self.jackknife, probes = Jackknife(fitted.best), Evaluation(data.probes)
+        self.jackknife, probes = Leveraged(fitted.best), Evaluation(data.probes)
         self.rivals = [(says[rival.family], rival) for rival, _ in fitted.members[1:]]
         # A small residual may be luck, so what is typical of any good kernel counts everywhere.
-        doubts = [say * Jackknife(rival).variance(rival(probes)) for say, rival in self.rivals]
+        doubts = [say * Leveraged(rival).variance(rival(probes)) for say, rival in self.rivals]
         own = fitted.best(probes)
         doubt = torch.stack([self.jackknife.variance(own), *doubts]).amax(0)
-        share = TUNING.typical_on_grid if self.jackknife.lines else TUNING.typical
+        share = TUNING.typical_on_grid if self.jackknife.lines.groupings else TUNING.typical
         self.factor = data.caution**2
         doubt = share * self.factor * doubt + (TUNING.rounding * EPS * own.mean.abs().max()) ** 2
         self.scale = fitted.best.scale * (not data.adapted) + (doubt / own.model_variance).median()
 
-    def at(self, functional: Functional, best: ConditionedMarginal) -> list[Error]:
+    def of(self, functional: Functional, best: ConditionedMarginal) -> list[Error]:
         local = self.factor * self.jackknife.variance(best) / best.model_variance.clamp_min(TINY)
         errors = [Error((self.scale + local).sqrt(), best)]
         errors += map(Error, self.checked(functional).unbind(-1))

@@ -12,7 +12,7 @@ from torch import Tensor
 from pn_torch.functionals import Functional
 from pn_torch.gp.means import PolynomialMean
 from pn_torch.gp.prior import Prior
-from pn_torch.inference.family import Family
+from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.warps import Warp
 from pn_torch.kernels import RadialMaternKernel
 from pn_torch.kernels.matern import MATERN_POLYNOMIALS
@@ -24,7 +24,7 @@ from pn_torch.methods.pde.tuning import TUNING
 from pn_torch.models.hyperparameters import log_normal, log_scale
 
 
-class Radial(Family):
+class Radial(ProcessFamily):
     """A Matérn kernel, or RBF beyond the smoothest, with an unknown ``mean``.
 
     theta holds the logarithms of the ``d`` lengthscales over the widths of the box.
@@ -71,7 +71,7 @@ class Radial(Family):
     def warp(self, Y: Tensor) -> Warp:
         return Warp(Y, centered=False)
 
-    def starts(self, best: tuple[Family, Tensor] | None) -> Tensor:
+    def starts(self, best: tuple[ProcessFamily, Tensor] | None) -> Tensor:
         steps = torch.linspace(self.shortest, math.log(TUNING.longest), TUNING.starts + 2)
         return steps[1:-1, None].to(self.widths).expand(-1, len(self.widths))
 
@@ -87,7 +87,7 @@ class Reference(Radial):
     def lengthscale(self, theta: Tensor) -> Tensor:
         return self.widths * math.exp(self.shortest + TUNING.reference)
 
-    def starts(self, best: tuple[Family, Tensor] | None) -> Tensor:
+    def starts(self, best: tuple[ProcessFamily, Tensor] | None) -> Tensor:
         return self.root.new_zeros(1, 0)
 
 

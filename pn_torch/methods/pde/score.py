@@ -17,7 +17,7 @@ from torch import Tensor
 from pn_torch.functionals import Evaluation
 from pn_torch.inference.average import Member
 from pn_torch.inference.candidate import Candidate, Hypothesis
-from pn_torch.inference.family import Family
+from pn_torch.inference.family import ProcessFamily
 from pn_torch.methods.pde.allowance import Jackknife, influence
 from pn_torch.methods.pde.collocation import Collocation
 from pn_torch.methods.pde.residual import Residual
@@ -33,11 +33,11 @@ class Judge:
     """
 
     def __init__(
-        self, reference: Family, subsets: Sequence[Collocation], residual: Residual
+        self, reference: ProcessFamily, subsets: Sequence[Collocation], residual: Residual
     ) -> None:
         self.residual = residual
         self.yardsticks = {data: _yardstick(reference, data) for data in set(subsets)}
-        self.says: dict[Family, Tensor] = {}
+        self.says: dict[ProcessFamily, Tensor] = {}
 
     def __call__(self, candidate: Candidate) -> Tensor:
         """The log posterior per row, less :meth:`error`."""
@@ -105,7 +105,7 @@ class Judge:
         return (squares.mean() + TINY).log().nan_to_num(math.inf) / 2
 
 
-def _yardstick(family: Family, data: Collocation) -> tuple[Tensor, Tensor]:
+def _yardstick(family: ProcessFamily, data: Collocation) -> tuple[Tensor, Tensor]:
     """How much each row matters to the solution, and how much the solution varies."""
     reference = Hypothesis(family, data)(data.Y.new_zeros(0))
     solution = reference(Evaluation(data.probes))

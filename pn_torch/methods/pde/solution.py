@@ -12,8 +12,9 @@ from pn_torch.functionals import Evaluation, Functional
 from pn_torch.gp.conditioned import Conditioned, Observation
 from pn_torch.gp.prior import check_functional
 from pn_torch.gp.process import Marginal, Process
+from pn_torch.inference.errors import Error
 from pn_torch.inference.model import CalibratedGP, ModelPosterior
-from pn_torch.inference.posterior import Error, Fitted
+from pn_torch.inference.posterior import Fitted
 from pn_torch.inference.result import Result
 from pn_torch.methods.pde.collocation import Collocation
 from pn_torch.methods.pde.families import Radial
@@ -116,14 +117,14 @@ class _WidenedMarginal(Marginal):
 
     @cached_property
     def errors(self) -> list[Error]:
-        errors = self.process.errors.at(self.functional, self.best)
+        errors = self.process.errors.of(self.functional, self.best)
         return [error._replace(scale=self.process.unit * error.scale) for error in errors]
 
     @cached_property
     def prior_variance(self) -> Tensor:
         return sum_of(
             scale.square() * (1 if own is None else own.prior_variance)
-            for scale, own in self.errors
+            for scale, own, *_ in self.errors
         )
 
     def cross(self, other: Marginal | None) -> Tensor:
@@ -132,5 +133,5 @@ class _WidenedMarginal(Marginal):
         assert isinstance(other, _WidenedMarginal)
         return sum_of(
             a.unsqueeze(-1) * b.unsqueeze(-2) * (1 if own is None else own.cross(theirs))
-            for (a, own), (b, theirs) in zip(self.errors, other.errors)
+            for (a, own, *_), (b, theirs, *_) in zip(self.errors, other.errors)
         )

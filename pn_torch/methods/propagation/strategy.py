@@ -11,7 +11,6 @@ from torch import Tensor
 
 from pn_torch.design.acquisition import qBayesRisk, qBPN
 from pn_torch.design.acquisition.space import nearest
-from pn_torch.discrepancy.reach import within_reach
 from pn_torch.gp.repeats import is_new
 from pn_torch.gp.solvers.cholesky import check_size
 from pn_torch.inference.result import Result
@@ -19,6 +18,7 @@ from pn_torch.inference.strategy import History, Nodes
 from pn_torch.measures.scores import normal_inputs
 from pn_torch.methods.dense import Integration, TableFit
 from pn_torch.methods.dense.nodes import default_nodes
+from pn_torch.methods.dense.reach import within_reach
 from pn_torch.quantities import Mean, Quantity
 from pn_torch.quantities.acquisition import TargetRisk
 from pn_torch.quantities.base import checked_inputs

@@ -6,6 +6,7 @@ import statistics
 
 import pytest
 import torch
+from pn_torch.methods.dense.inner_sum import Control, sharpened
 from scipy import integrate, stats
 
 import pn_torch as pn
@@ -13,7 +14,6 @@ from pn_torch.inference.candidate import marginal_likelihood
 from pn_torch.inference.rules import inner_rule
 from pn_torch.inference.table import Table
 from pn_torch.methods.dense import Inference, TableFit
-from pn_torch.methods.dense.inner_sum import Control, sharpened
 from pn_torch.methods.dense.result import Integrals
 
 UNIT, SQUARE = pn.Uniform(0, 1), pn.Uniform([0, 0], 1)

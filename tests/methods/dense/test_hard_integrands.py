@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
+from pn_torch.methods.dense.divergence import diverging_end
 from scipy import stats
 
 import pn_torch as pn
-from pn_torch.methods.dense.divergence import diverging_end
 
 UNIT, JOHNSON = pn.Uniform(0, 1), stats.johnsonsu(-0.01, 1.1)
 

@@ -1,4 +1,4 @@
-"""Allowances for the part of an integral that lies beyond the outermost nodes."""
+"""A trend that goes on beyond the outermost nodes, where a stationary kernel forgets it."""
 
 from __future__ import annotations
 
@@ -7,37 +7,30 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pn_torch.discrepancy.reach import growth
 from pn_torch.measures import Continuous, Empirical, Measure
-from pn_torch.measures.scores import factors_of, normal_inputs, tail_mass
+from pn_torch.measures.scores import factors_of
 
 # The mass that lies beyond the last panel of the 1-D rule.
 _CUT = 1.5e-15
 
-#: The share of what a fitted power puts beyond the nodes that may be wrong.
-EXTRAPOLATED = 0.1
-
 # The steps from the last node to the middle, and the share of a change that a parabola may miss.
 _STEPS, _HOLDS = 20, 0.02
-
-# The largest power of the mass beyond them by which the last values are taken to go on growing.
-_STEEPEST = 0.9
 
 # A finite measure whose last atom has less mass than this stands for one that goes on.
 _TRUNCATED = 1e-14
 
 
-def truncation_variance(predict: Callable[[Tensor], Tensor], measure: Measure) -> Tensor:
-    """The square of what a count's atoms past its last may add, were their terms to fall slowly."""
+def truncation_error(predict: Callable[[Tensor], Tensor], measure: Measure) -> Tensor:
+    """What a count's atoms past its last may add, were their terms to fall slowly."""
     if not isinstance(measure, Empirical) or measure.dim > 1:
         return measure.bounds.new_zeros(())
     ends = measure.points[:, 0].argsort()[[0, -1]]
     masses = measure.weights[ends] * (measure.weights[ends] < _TRUNCATED)
-    return (len(measure.points) * masses @ predict(measure.points[ends]).abs()).square()
+    return len(measure.points) * masses @ predict(measure.points[ends]).abs()
 
 
-def tail_variance(predict: Callable[[Tensor], Tensor], measure: Measure, X: Tensor) -> Tensor:
-    """The squared change of the integral, were the fit continued past the outermost nodes.
+def continuation_error(predict: Callable[[Tensor], Tensor], measure: Measure, X: Tensor) -> Tensor:
+    """The change of the integral, were the fit continued past the outermost nodes.
 
     In each tail of an input with a density, the fit goes on from the last node as its Taylor
     polynomial of degree 0, 1 or 2. The one that is closest to the fit counts, so a model that
@@ -68,7 +61,7 @@ def tail_variance(predict: Callable[[Tensor], Tensor], measure: Measure, X: Tens
             holds = (whole[0] - inside[3]).abs() < _HOLDS * (inside[0] - inside[3]).abs()
             change = (weights @ (whole[1:] - outside).abs()).where(holds, local.amin(0))
             total = total + change + _CUT * torch.cat([inside, outside]).abs().amax(0)
-    return total**2
+    return total
 
 
 def _continued(values: Tensor, t: Tensor) -> Tensor:
@@ -77,15 +70,3 @@ def _continued(values: Tensor, t: Tensor) -> Tensor:
     bend = values[0] - 2 * values[1] + values[2]
     level = values[0].expand(len(t), -1)
     return torch.stack([level, t.outer(slope), (t**2).outer(bend) / 2]).cumsum(0)
-
-
-def further_growth(measure: Measure, X: Tensor, Y: Tensor) -> Tensor:
-    """The ``k`` amounts that ``n x k`` values would add in normal tails, by their last growth."""
-    Z, sizes, total = measure.standardize(X), (Y - Y.median(0).values).abs(), torch.zeros_like(Y[0])
-    for i in normal_inputs(measure).nonzero()[:, 0].tolist():
-        for z in (-Z[:, i], Z[:, i]):
-            if z.max() < Z[z.argmax()].abs().max():  # that node's size is due to another input
-                continue
-            powers = Y.new_tensor([growth(z, y) for y in Y.mT]).clamp(0, _STEEPEST)
-            total += sizes[z.argmax()] * tail_mass(z.max()) * powers / (1 - powers)
-    return total

@@ -1,0 +1,98 @@
+"""The tail index of a pole at a point, a corner or an edge, from the level sets of the fit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pn_torch.discrepancy.tail_index import TailIndex, spread_below, tail_index
+from pn_torch.inference.posterior import Fitted
+from pn_torch.measures import Measure, Uniform
+from pn_torch.measures.scores import normal_inputs, scored, tail_mass
+from pn_torch.tensors import EPS, TINY
+
+# The points around a peak, and the most inputs in which they find its level sets.
+_POINTS, _MOST_INPUTS = 4096, 6
+
+# The levels run from half of the peak down to that which holds this mass.
+_LEVELS, _BULK, _LONE = 12, 0.05, 10.0
+
+# A peak is so many times the upper quartile of the sizes. An output has at most the second number.
+_OUTLYING, _MOST_PEAKS = 2.0, 4
+
+#: A peak is resolved once more than so many values exceed half of it.
+CROWD = 8
+
+
+class Peak(NamedTuple):
+    """One output's peak.
+
+    Attributes:
+        column: The output.
+        high: ``n`` flags for its nodes above half of its height.
+        index: Its growth, up to that half.
+    """
+
+    column: int
+    high: Tensor
+    index: TailIndex
+
+
+def peaks(fitted: Fitted, measure: Measure, allowed: Tensor) -> Iterator[Peak]:
+    """The unresolved peaks of each output, whose highest nodes are among the ``allowed`` ones."""
+    X, Y, chart = fitted.data.X, fitted.data.Y, scored(measure)
+    normal, middle = normal_inputs(chart), Y.median(0).values
+    if not 0 < normal.sum() <= _MOST_INPUTS:
+        return
+    Z, sizes = chart.standardize(X), (Y - middle).abs()
+    U, found = tail_mass(-Z[:, normal]), dict[int, list[tuple[int, Tensor, Tensor, Tensor]]]()
+    for column, size in enumerate(sizes.mT):
+        rows = _summits(U, size)
+        cells = torch.cdist(U, U[rows]).argmin(-1) if len(rows) else rows
+        for i, row in enumerate(rows.tolist()):
+            high = (cells == i) & (size > size[row] / 2)
+            high[row] = True
+            second = size.where(cells == i, 0).topk(2).values[1]
+            if allowed[row] and high.sum() <= CROWD:
+                found.setdefault(row, []).append((column, high, second, rows))
+    for row in sorted(found, key=lambda row: -len(found[row]))[: 2 * _MOST_PEAKS]:
+        around, weights = _around(U, row)
+        scores = chart.standard().sample(_POINTS, 1, "sobol")
+        # Beyond the nodes a fit may fall again, which the function need not.
+        scores[:, normal] = torch.special.ndtri(around).clamp(*Z[:, normal].aminmax(dim=0))
+        signs = (Y[row] - middle).sign()
+        values = (fitted.mean(chart.unstandardize(scores)) - middle) * signs
+        for column, high, second, rows in found[row]:
+            spread = spread_below(Y, signs)[column]
+            own = values[:, column].where(rows[torch.cdist(around, U[rows]).argmin(-1)] == row, 0)
+            level = sizes[row, column].minimum(own.max()) / 2
+            # How wide a lone top is, the fit only guesses. The next value is the last known one.
+            if high.sum() == 1 and weights @ (own > second).to(level) < _BULK / _LONE:
+                level = level.minimum(second)
+            mass = weights @ (own > level).to(level)
+            if 0 < mass < _BULK:
+                own, order = own.sort(descending=True)
+                logs = torch.linspace(1, 0, _LEVELS).to(mass) * (mass / _BULK).log()
+                levels = own[torch.searchsorted(weights[order].cumsum(0), _BULK * logs.exp())]
+                place = rows.new_tensor(row)
+                index = tail_index(place, levels, logs + mass.new_tensor(_BULK).log(), spread)
+                yield Peak(column, high, index._replace(level=level))
+
+
+def _summits(U: Tensor, sizes: Tensor) -> Tensor:
+    """The rows of outlying sizes that exceed those of their nearest neighbours, largest first."""
+    rows = sizes.topk(min(len(sizes), CROWD * _MOST_PEAKS)).indices
+    rows = rows[sizes[rows] > _OUTLYING * sizes.quantile(0.75)]
+    near = torch.cdist(U[rows], U).topk(min(len(U), 2 * U.shape[-1] + 3), largest=False).indices
+    return rows[sizes[rows] >= sizes[near].amax(-1)][:_MOST_PEAKS] if len(rows) else rows
+
+
+def _around(U: Tensor, row: int) -> tuple[Tensor, Tensor]:
+    """Points of the unit cube, as many at each scale of distance from a node, and their weights."""
+    distances = (U - U[row]).abs().amax(-1)
+    finest = (distances.where(distances > 0, 1).min() / 4).clamp_min(EPS**0.75)
+    T = Uniform(*(torch.stack([-U[row], 1 - U[row]]) / finest).asinh()).sample(_POINTS, 0, "sobol")
+    return (U[row] + finest * T.sinh()).clamp(TINY, 1 - EPS), T.cosh().log().sum(-1).softmax(0)

@@ -1,0 +1,244 @@
+"""A fit with the errors that only show under a measure. Every answer is a question to it.
+
+Two errors join the fit's own. Each is one normal variable times a shape in space.
+
+- A bias, in proportion to the fit's standard deviation. It makes up what the fit's errors leave
+  of the jackknife variance of the integral, as when many residuals have one sign.
+- What no node has seen, in a tail or on a pole. It lies where the values are also largest.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pn_torch.discrepancy.continuation import continuation_error, truncation_error
+from pn_torch.discrepancy.regimes import are_outer, regime_changes, regime_error
+from pn_torch.discrepancy.residuals import LocalAllowance
+from pn_torch.discrepancy.sums import ErrorSums
+from pn_torch.discrepancy.tails import Tails
+from pn_torch.embeddings import Method
+from pn_torch.inference.average import Member
+from pn_torch.inference.candidate import Candidate, Hypothesis
+from pn_torch.inference.distribution import half_width_factor, t_factor
+from pn_torch.inference.errors import Belief, Error
+from pn_torch.inference.posterior import Fitted, Posterior, Wrapped
+from pn_torch.inference.quadrature import Quadrature
+from pn_torch.inference.rules import is_same
+from pn_torch.measures import Measure
+from pn_torch.tensors import EPS, TINY, sum_of
+
+# A variance that comes from residuals rests on few of them, and has about this many degrees of
+# freedom. They shape the tails; the 95% half-width does not depend on them.
+_RESIDUAL_DOF = 3.0
+
+# Residuals have heavy tails, so this many count as one degree of freedom in the half-width, which
+# is Satterthwaite's count for a kurtosis of 9. Noise lightens them. The count stops at the last.
+_RESIDUALS_PER_DOF, _NOISY_PER_DOF, _FEWEST_DOF = 4.0, 3.0, 2.0
+
+# The unseen part lies among the largest values, which hold this mass.
+_TOP = 0.02
+
+# With more nodes the jackknife stands for the sum of the errors, which would cost another solve.
+_SUMMED_NODES = 2048
+
+# Each output of a model asks for the same integrals, so the last few are kept.
+_REMEMBERED = 32
+
+# The relative error of the 1-D rule for a density.
+_LINE_RULE = 1e-10
+
+
+def result_dof(free: int, noisy: bool) -> float:
+    """The degrees of freedom of a result from ``free`` more values than the mean takes."""
+    return max(free, 1) if noisy else min(max(free, 1), _RESIDUAL_DOF)
+
+
+class WithDiscrepancy(Wrapped):
+    """The belief about a fit's ``k`` outputs.
+
+    Args:
+        fitted: The fit.
+        measure: The probability measure under which it was made.
+        plain: An ordinary GP on the same data.
+        free: The number of values, less that of the mean's coefficients.
+        precision: Their relative rounding.
+        grids: For each input that has few levels, the rows of each level.
+    """
+
+    def __init__(
+        self,
+        fitted: Fitted,
+        measure: Measure,
+        plain: Candidate,
+        free: int,
+        precision: float,
+        grids: list[list[Tensor]],
+    ) -> None:
+        self.fitted, self.measure, self.plain, self.grids = fitted, measure, plain, grids
+        super().__init__(fitted)
+        self._integrals: deque[tuple[Measure, Belief]] = deque(maxlen=_REMEMBERED)
+        self.free, self.precision = max(free, 1), precision
+        family: Any = fitted.best.family
+        noisy = family.setting.noisy
+        fewer = self.free / (_NOISY_PER_DOF if noisy else _RESIDUALS_PER_DOF)
+        self._unit = half_width_factor(result_dof(free, noisy))
+        # The errors' scale is itself in doubt, so they are widened as Student's t would.
+        self.widening = t_factor(max(fewer, min(self.free, _FEWEST_DOF))) / self._unit
+
+    def at(self, X: Tensor) -> Belief:
+        at = self.fitted.at(X)
+        extra = self._errors(self._shapes(at) * self._amplitudes.unsqueeze(-1))
+        return Belief(at.mean, [error.times(self.widening) for error in [*at.errors, *extra]])
+
+    def integral(self, measure: Measure) -> Belief:
+        for known, belief in self._integrals:
+            if is_same(known, measure):
+                return belief
+        self._integrals.append((measure, self._integrate(measure)))
+        return self._integrals[-1][1]
+
+    @torch.no_grad()
+    def _integrate(self, measure: Measure) -> Belief:
+        own = is_same(self.measure, measure)
+        sums = self.sums if own else self._sums(measure)
+        quadrature, unit = sums.quadrature, sums.quadrature.unit
+        if own:
+            errors = sums.errors if self.size <= _SUMMED_NODES else []
+            bias, unseen = 0 * unit, self.unseen
+        else:
+            errors = sums.errors
+            bias, unseen = self._amplitudes * self._integrated_shapes(sums)
+        bias = bias.maximum(_shortfall(sums, errors))
+        diverges = unit.new_tensor([not self.tails.moments(j) for j in range(len(unit))]).bool()
+        unseen = unseen.masked_fill(diverges, math.inf)
+        errors = [*errors, *self._errors(torch.stack([bias, unseen]).unsqueeze(-1))]
+        errors = [error.times(self.widening) for error in errors]
+
+        # The computed mean has errors of its own, which are not the function's.
+        digits = _LINE_RULE if quadrature.method is Method.LINE_RULE else 2 * EPS
+        terms = (quadrature.weights * self.fitted.data.Y.mT).norm(dim=-1).nan_to_num(posinf=0)
+        numerical = {
+            "inner sum": quadrature.inner_variance.sqrt() * unit * self.widening,
+            "rounding": max(self.precision, digits) * quadrature.mean.abs().maximum(terms),
+            "draws": quadrature.draws_variance().sqrt() * unit * t_factor(self.free) / self._unit,
+        }
+        errors += [self._error(size.unsqueeze(-1), cause) for cause, size in numerical.items()]
+        mean = quadrature.mean.unsqueeze(-1)
+        return Belief(mean, errors, weights=quadrature.weights, method=quadrature.method)
+
+    @cached_property
+    @torch.no_grad()
+    def unwarped(self) -> WithDiscrepancy:
+        """The belief of the best family on f itself, under which f may change its sign."""
+        data, ranking = self.fitted.data, self.fitted.ranking
+        linear = (Hypothesis(f, data).like(t) for f, t in ranking if not f.warp(data.Y).sign.any())
+        best = next(linear, self.plain)
+        fitted = Fitted([Member(best, torch.ones_like(data.Y[0]))], LocalAllowance, best, ranking)
+        return WithDiscrepancy(
+            fitted, self.measure, self.plain, self.free, self.precision, self.grids
+        )
+
+    def _sums(self, measure: Measure | None) -> ErrorSums:
+        quadrature = Quadrature(self.fitted, measure or self.measure, self.plain, measure is None)
+        sums = ErrorSums(quadrature, self.grids)
+        quadrature.sharpen(sum_of(sums.jackknife.values()))
+        return sums
+
+    @cached_property
+    @torch.no_grad()
+    def sums(self) -> ErrorSums:
+        """Those under the fit's own measure."""
+        return self._sums(None)
+
+    @cached_property
+    @torch.no_grad()
+    def tails(self) -> Tails:
+        return Tails(self.fitted, self.measure)
+
+    @cached_property
+    @torch.no_grad()
+    def unseen(self) -> Tensor:
+        """The ``k`` standard deviations of what no node has seen of the integrals."""
+        fitted, measure, X = self.fitted, self.measure, self.fitted.data.X
+        family: Any = fitted.best.family
+        middle = fitted.data.Y.median(0).values
+
+        def relative(X: Tensor) -> Tensor:
+            return fitted.mean(X) - middle
+
+        total = self.tails.stddev().hypot(truncation_error(relative, measure))
+        if not family.chart.label:
+            total = total.hypot(continuation_error(relative, measure, X))
+        if found := list(regime_changes(fitted, measure, X)):
+            own = self.sums.quadrature
+            masses = own.rule.weights * are_outer(measure, own.rule.points)
+            outer = (own.values - middle.unsqueeze(-1)).abs() @ masses
+            total = total.hypot(regime_error(found, outer, X.shape[-1]))
+        return total
+
+    @cached_property
+    @torch.no_grad()
+    def _level(self) -> Tensor:
+        """The ``k x 1`` sizes from which on values are among the largest."""
+        weights, at = self.sums.sides[0]
+        sizes, order = (at.mean - self.sums.quadrature.origin).abs().sort(descending=True)
+        first = (weights[order].cumsum(-1) < _TOP).sum(-1, keepdim=True).clamp_max(len(weights) - 1)
+        return sizes.gather(-1, first).clamp_min(TINY)
+
+    def _shapes(self, at: Belief) -> Tensor:
+        """``[batch] x 2 x k x t``: those of the bias and of the unseen part."""
+        stddev, sizes = at.stddev(), (at.mean - self.sums.quadrature.origin).abs()
+        return torch.stack([stddev, stddev * (sizes / self._level).clamp_max(1) ** 4], -3)
+
+    def _integrated_shapes(self, sums: ErrorSums) -> Tensor:
+        return sums.mean_of([self._shapes(at) for _, at in sums.sides])
+
+    @cached_property
+    @torch.no_grad()
+    def _amplitudes(self) -> Tensor:
+        """``2 x k`` factors on the shapes."""
+        sizes = torch.stack([_shortfall(self.sums, self.sums.errors), self.unseen])
+        return (sizes / self._integrated_shapes(self.sums)).nan_to_num(0, 0)
+
+    def _errors(self, scales: Tensor) -> list[Error]:
+        return list(map(self._error, scales.unbind(-3), ("bias", "unseen")))
+
+    def _error(self, scale: Tensor, cause: str) -> Error:
+        signs = self.fitted.warp.slope(self.fitted.data.Y[:1]).sign().mT
+        return Error(signs * scale, None, cause, self.fitted.errors.loadings)
+
+
+def _shortfall(sums: ErrorSums, errors: list[Error]) -> Tensor:
+    """The ``k`` standard deviations that ``errors`` leave of the jackknife's."""
+    unit, left = sums.quadrature.unit, sum_of(sums.jackknife.values())
+    for error in errors:
+        if error.cause.endswith(("model", "allowance", "members")):
+            left = left - (error.scale[:, 0] / unit).square()
+    return left.relu().sqrt() * unit
+
+
+class Refined(Wrapped):
+    """A posterior whose integral is known better than its fit does, from further values.
+
+    Args:
+        posterior: The fit's.
+        measure: The probability measure.
+        refine: Maps the fit's integral to the better one.
+    """
+
+    def __init__(
+        self, posterior: Posterior, measure: Measure, refine: Callable[[Belief], Belief]
+    ) -> None:
+        super().__init__(posterior)
+        self.measure, self.refine = measure, refine
+
+    def integral(self, measure: Measure) -> Belief | None:
+        found = self.inner.integral(measure)
+        return self.refine(found) if found and is_same(self.measure, measure) else found

@@ -1,0 +1,199 @@
+"""The tail index: the power p by which values grow as the mass M beyond them falls, y ~ M^-p.
+
+Moment j of the output exists if j p < 1. Beyond the largest value y, on its mass M, lies a further
+y M p / (1 - p) of the integral. The index is the slope of log(y - origin) against -log M, for the
+origin that makes them straightest. Its doubt is its drift: a pole keeps its power, while that of a
+bounded or a log-normal output falls. Source: de Haan and Ferreira (2006), *Extreme Value Theory*.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pn_torch.measures import Measure
+from pn_torch.measures.scores import normal_inputs, scored
+from pn_torch.tensors import EPS, TINY
+
+#: A power from this on cannot be told from 1.
+DIVERGENT = 0.95
+
+#: A power is steady if its outer part keeps this share of its inner one.
+STEADY = 0.88
+
+# The least ratio of the masses beyond two nodes whose values are compared.
+_APART = 2.5
+
+# The cost of moving the origin by the values' spread, in squared nats of misfit for each level.
+_PULL = 1e-4
+
+
+class TailIndex(NamedTuple):
+    """The growth of each of ``k`` outputs towards each of ``P`` places. All fields are ``P x k``.
+
+    Attributes:
+        row: The outermost node.
+        level: Its distance from the median value.
+        mass: The mass beyond it.
+        power: p.
+        outer: The same on the outer half of the levels,
+        inner: and on the inner half.
+        span: The log of the ratio of the masses at those two halves.
+    """
+
+    row: Tensor
+    level: Tensor
+    mass: Tensor
+    power: Tensor
+    outer: Tensor
+    inner: Tensor
+    span: Tensor
+
+    def excess(self, moment: int = 1) -> Tensor:
+        """What lies above the level in a moment, over level^moment x mass. It may be infinite.
+
+        With t = -log M, a power that falls as p - c t leaves the integral of
+        exp((p - 1) t - c t^2 / 2), less 1, which is p / (1 - p) for c = 0.
+        """
+        fall = (STEADY * self.inner - self.outer).relu() / self.span.clamp_min(EPS)
+        root = (2 * moment * fall).clamp_min(EPS).sqrt()
+        power = moment * self.power.where(fall == 0, self.outer)
+        excess = math.sqrt(math.pi) / root * torch.special.erfcx((1 - power) / root) - 1
+        return excess.relu().masked_fill(excess > DIVERGENT / (1 - DIVERGENT), math.inf)
+
+    def moments(self) -> Tensor:
+        """How many of the first two moments look finite."""
+        return self.excess(1).isfinite().long() + self.excess(2).isfinite().long()
+
+
+def tail_index(row: Tensor, sizes: Tensor, log_masses: Tensor, spread: Tensor) -> TailIndex:
+    """From ``... x L`` levels above the median, outermost first, and their masses' logarithms.
+
+    ``spread`` is the ``...`` distance from the median to the lower decile, and the origin lies
+    within twice that below the median.
+    """
+    level, sizes = sizes[..., 0], sizes.cummin(-1).values
+    steps = torch.linspace(0, 2, 33).to(sizes).unsqueeze(-1)
+    lifted = sizes - sizes[..., -1:].clamp_max(0)
+    heights = lifted.unsqueeze(-2) + steps * spread[..., None, None]
+    logs = heights.where(heights > 0, EPS * lifted[..., None, :1]).clamp_min(TINY).log()
+    t = -log_masses.unsqueeze(-2)
+    gaps = logs - _slope(t, logs).unsqueeze(-1) * t
+    misfit = (gaps - gaps.mean(-1, keepdim=True)).square().mean(-1) + _PULL * (
+        steps[:, 0] - 1
+    ).square()
+    logs, t = logs.take_along_dim(misfit.argmin(-1)[..., None, None], -2)[..., 0, :], t[..., 0, :]
+    outer, inner = map(_slope, t.chunk(2, -1), logs.chunk(2, -1))
+    first, second = (half.mean(-1) for half in t.chunk(2, -1))
+    mass = log_masses[..., 0].exp()
+    return TailIndex(row, level, mass, _slope(t, logs), outer, inner, first - second)
+
+
+def _slope(x: Tensor, y: Tensor) -> Tensor:
+    x = x - x.mean(-1, keepdim=True)
+    return (x * (y - y[..., -1:])).sum(-1) / x.square().sum(-1).clamp_min(EPS)
+
+
+def ends(Z: Tensor, Y: Tensor, blurred: bool = False) -> TailIndex:
+    """Towards the upper end of each column of ``n x P`` normal scores, for ``n x k`` values.
+
+    The levels are the values at four nodes. Where other inputs have ``blurred`` the growth, each
+    inner one is the largest of three.
+    """
+    log_masses, order = torch.special.log_ndtr(-Z.mT).sort()
+    sizes = Y - Y.median(0).values
+    signs = torch.where(sizes[order[:, 0]] < 0, -1.0, 1.0)
+    rungs, window = [order[:, :1] * 0], torch.arange(3 if blurred else 1, device=Z.device)
+    for _ in range(3):
+        further = log_masses.gather(1, rungs[-1][:, -1:]) + math.log(_APART)
+        first = torch.searchsorted(log_masses.contiguous(), further)
+        rungs.append((first + window).clamp_max(len(Z) - 1))
+    found = [(signs.unsqueeze(1) * sizes[order.gather(1, rung)]).max(1) for rung in rungs]
+    masses = [log_masses.gather(1, rung.gather(1, own.indices)) for rung, own in zip(rungs, found)]
+    levels, rows = torch.stack([own.values for own in found], -1), order[:, :1].expand_as(signs)
+    index = tail_index(rows, levels, torch.stack(masses, -1), spread_below(Y, signs))
+    return index._replace(power=index.outer)
+
+
+def spread_below(Y: Tensor, signs: Tensor) -> Tensor:
+    """From the medians of ``n x k`` values to their deciles, against ``... x k`` signs."""
+    lower, upper = (Y - Y.median(0).values).sort(0).values[[len(Y) // 10, -1 - len(Y) // 10]]
+    return upper.where(signs < 0, -lower)
+
+
+class Ends(NamedTuple):
+    """The lower and the upper end of each input that has a normal score, a box's faces included.
+
+    Attributes:
+        inputs: The ``P`` inputs.
+        sides: -1 or 1 for each.
+        scores: The nodes' ``n x P`` normal scores towards each end.
+        index: The growth there.
+    """
+
+    inputs: Tensor
+    sides: Tensor
+    scores: Tensor
+    index: TailIndex
+
+    @classmethod
+    def of(cls, measure: Measure, X: Tensor, Y: Tensor) -> Ends:
+        chart = scored(measure)
+        inputs = normal_inputs(chart).nonzero()[:, 0].repeat_interleave(2)
+        sides = (2 * (torch.arange(len(inputs), device=X.device) % 2) - 1).to(X)
+        scores = sides * chart.standardize(X)[:, inputs]
+        return cls(inputs, sides, scores, ends(scores, Y, measure.dim > 1))
+
+    def checked(
+        self, measure: Measure, X: Tensor, Y: Tensor, fit: Callable[[Tensor], Tensor]
+    ) -> Ends:
+        """With the growth of a ``fit`` on the line to each last node, where that is the slower.
+
+        Other inputs can make values grow that would not along a line.
+        """
+        chart, (last, rows) = scored(measure), self.scores.max(0)
+        log_masses = torch.special.log_ndtr(-last).unsqueeze(-1)
+        log_masses = log_masses + math.log(_APART) * torch.arange(4).to(X)
+        steps = -torch.special.ndtri(log_masses.exp().clamp_max(0.9)) - last.unsqueeze(-1)
+        along = self.sides[:, None] * torch.eye(measure.dim).to(X)[self.inputs]
+        Z = chart.standardize(X[rows]).unsqueeze(1) + steps.unsqueeze(-1) * along.unsqueeze(1)
+        middle = Y.median(0).values
+        signs = torch.where(Y[rows] < middle, -1.0, 1.0)
+        sizes = (fit(chart.unstandardize(Z.flatten(0, 1))) - middle).view(len(Z), 4, -1).mT
+        spread = spread_below(Y, signs)
+        line = tail_index(self.index.row, signs[..., None] * sizes, log_masses[:, None], spread)
+        line = line._replace(level=self.index.level, power=line.outer)
+        slower = line.excess() < self.index.excess()
+        return self._replace(
+            index=TailIndex(*(a.where(slower, b) for a, b in zip(line, self.index)))
+        )
+
+    def unseen(self) -> Tensor:
+        """``P x k`` parts of the integrals that growth puts beyond the last nodes."""
+        # A node owes its size to the input in which it is farthest out.
+        outermost, rows = self.scores.max(0)
+        own = outermost >= self.scores[rows].amax(-1) if len(rows) else outermost
+        return own.unsqueeze(-1) * unseen(self.index)
+
+    def moments(self, dim: int) -> Tensor:
+        """``P x k`` counts of finite moments, or 2 where the nodes are too shallow to tell."""
+        index, n = self.index, len(self.scores)
+        shown = (index.inner > index.outer / 2) | (index.mass < _VERY_DEEP)
+        return index.moments().where(shown & (index.mass < (_DEEP / n if dim > 1 else 1)), 2)
+
+
+# With several inputs the others blur the growth, so the mass beyond the last of n nodes must be
+# below this over n. With less mass than the second number, its own power is proof enough.
+_DEEP, _VERY_DEEP = 0.05, 1e-10
+
+# The largest excess that is extrapolated, which is that of the power 0.9.
+_MOST = 9.0
+
+
+def unseen(index: TailIndex) -> Tensor:
+    """The part of the integral that lies above the level."""
+    return index.level * index.mass * index.excess().clamp_max(_MOST)

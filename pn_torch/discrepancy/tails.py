@@ -1,0 +1,117 @@
+"""What no node has seen, in a tail or on a pole: its error, and which moments exist."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from pn_torch.discrepancy.peaks import Peak, peaks
+from pn_torch.discrepancy.regimes import are_outer
+from pn_torch.discrepancy.tail_index import STEADY, Ends, unseen
+from pn_torch.inference.posterior import Fitted
+from pn_torch.measures import Measure
+from pn_torch.measures.scores import normal_inputs, scored
+from pn_torch.tensors import TINY, root_sum_of_squares
+
+# The standard deviation of the error, as a share of the unseen part. At an end it is so many times
+# the share by which the last value is mispredicted, and at most the second number.
+_AT_END, _MOST = 5.0, 0.75
+
+# On a peak it rises from 0 to that between these shares.
+_MISSED = 0.01, 0.03
+
+# A peak's power means something from the first of these spans on, and decides from the second.
+_SHORT, _LONG = 0.55, 1.7
+
+# The least doubt of that power.
+_LEAST_DOUBT = 0.02
+
+# A peak lies at a corner if two of its normal scores exceed this.
+_AT_CORNER = 1.5
+
+
+class Tails:
+    """Those of a fit's ``k`` outputs under a probability measure."""
+
+    def __init__(self, fitted: Fitted, measure: Measure) -> None:
+        self.fitted, self.measure, Y = fitted, measure, fitted.data.Y
+        self.ends = Ends.of(measure, fitted.data.X, Y)
+        if measure.dim > 1 and len(self.ends.inputs):
+            self.ends = self.ends.checked(measure, fitted.data.X, Y, fitted.mean)
+        self.misses = (fitted.errors.unexplained.mT * fitted.warp.slope(Y)).abs()
+
+    @cached_property
+    def peaks(self) -> list[tuple[Peak, Tensor]]:
+        """Each with the share of its unseen part that is in doubt."""
+        X, found = self.fitted.data.X, []
+        allowed = ~are_outer(self.measure, X)
+        if X.shape[-1] == 1:
+            allowed &= (X[:, 0] > X.min()) & (X[:, 0] < X.max())
+        sizes = (self.fitted.data.Y - self.fitted.data.Y.median(0).values).abs()
+        for peak in peaks(self.fitted, self.measure, allowed):
+            index, miss = peak.index, self.misses[peak.high, peak.column].max()
+            ratio = index.outer / index.inner.clamp_min(TINY)
+            # A bounded peak levels off towards its top. One value alone cannot show that.
+            steady = _ramp(ratio, 2 * STEADY - 1, STEADY) if peak.high.sum() > 1 else 1
+            doubt = steady * _MOST * _ramp(miss / sizes[index.row, peak.column], *_MISSED)
+            if index.span > _LONG and not self.fitted.best.family.follows_tails:
+                # Any other fit rounds a pole off, however well it predicts the nodes around it.
+                doubt = doubt.maximum(_MOST * _ramp(ratio, STEADY, (1 + STEADY) / 2))
+            found += [(peak, doubt)] * bool(index.span > _SHORT)
+        return found
+
+    def stddev(self) -> Tensor:
+        """The ``k`` standard deviations of the integrals' errors, in the user's units."""
+        index = self.ends.index
+        doubt = _AT_END * self.misses.gather(0, index.row) / index.level.clamp_min(TINY)
+        if not len(index.row):
+            return torch.zeros_like(self.misses[0])
+        total = root_sum_of_squares(doubt.clamp_max(_MOST) * self.ends.unseen(), 0)
+        for peak, doubt in self.peaks:
+            total[peak.column] += doubt * unseen(peak.index)
+        return total
+
+    @cached_property
+    def _verdicts(self) -> list[tuple[int, str | int]]:
+        X, Y = self.fitted.data.X, self.fitted.data.Y
+        found: list[tuple[int, str | int]] = [(2, "")] * Y.shape[-1]
+        for peak, doubt in self.peaks:
+            # The masses come from the fit, so the power is in doubt by the difference of its halves.
+            index, row = peak.index, int(peak.index.row)
+            upper = index.power + (index.outer - index.inner).abs() / 2 + _LEAST_DOUBT
+            count = int(index._replace(power=upper).moments())
+            if peak.index.span > _LONG and doubt >= _MOST and count < found[peak.column][0]:
+                chart = scored(self.measure)
+                far = normal_inputs(chart) & (chart.standardize(X[row]).abs() > _AT_CORNER)
+                names = [self.measure.label(i) for i in far.nonzero()[:, 0].tolist()]
+                found[peak.column] = (
+                    count,
+                    "a corner of " + " and ".join(names) if names[1:] else row,
+                )
+        counts = moments_at_ends(self.ends, Y, self.measure.dim)
+        for end, column in (counts < 2).nonzero().tolist():
+            if counts[end, column] <= found[column][0]:
+                side, i = "upper" if self.ends.sides[end] > 0 else "lower", self.ends.inputs[end]
+                place = f"the {side} end of {self.measure.label(int(i))}"
+                found[column] = int(counts[end, column]), place
+        return found
+
+    def moments(self, column: int) -> int:
+        """How many of an output's first two moments look finite."""
+        return self._verdicts[column][0]
+
+    def place(self, column: int) -> str | int:
+        """Where it grows fastest: an end or a corner in words, or the row of an inner peak."""
+        return self._verdicts[column][1]
+
+
+def moments_at_ends(ends: Ends, Y: Tensor, dim: int) -> Tensor:
+    """``P x k`` counts of finite moments, where the last value stands out among ``n x k``."""
+    usual = (Y - Y.median(0).values).abs().sort(0).values[3 * len(Y) // 4]
+    return ends.moments(dim).where(ends.index.level > 2 * usual, 2)
+
+
+def _ramp(x: Tensor, start: float, end: float) -> Tensor:
+    return torch.clamp((x - start) / (end - start), 0, 1)

@@ -1,0 +1,169 @@
+"""What the families of one fit have in common: the table, its coordinates and the options."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from pn_torch.functionals import Atom
+from pn_torch.gp.means import PolynomialMean
+from pn_torch.inference.rules import is_pool
+from pn_torch.measures import Gaussian, Measure, Uniform, UniformSphere
+from pn_torch.measures.scores import factors_of, normal_inputs, scored
+
+# The most nodes for a family whose integral takes a sum over points.
+_SUMMED = 2048
+
+# Values whose sizes differ by less than this factor gain nothing from a logarithm.
+_LEAST_RATIO = 1.3
+
+
+def typical_lengthscale(measure: Measure) -> Tensor:
+    """sqrt(d) / 2 on the unit cube, and in proportion to the spread of any other measure."""
+    draws = measure.sample(512, seed=0, method="sobol").detach()
+    lower, upper = draws.quantile(draws.new_tensor([0.05, 0.95]), dim=0)
+    whole = measure.bounds.detach().diff(dim=0)[0]
+    whole = torch.where(whole > 1e-150, whole, 1.0)  # an input that is held fixed
+    span = torch.where(upper > lower, (upper - lower) / 0.9, whole)
+    return span * math.sqrt(measure.dim) / 2
+
+
+class Chart:
+    """Coordinates in which a kernel sees a probability measure.
+
+    Args:
+        measure: The measure.
+        label: What the diagnostics call its standard coordinates. Without one, the coordinates
+            are the user's own.
+
+    Attributes:
+        space: The measure in these coordinates.
+        lengthscale: The ``d`` prior medians of the lengthscales.
+        normal: ``d`` flags for the inputs whose standard coordinates are normal scores.
+    """
+
+    def __init__(self, measure: Measure, label: str = "") -> None:
+        self.measure, self.label = measure, label
+        self.space = measure.standard() if label else measure
+        self.lengthscale = typical_lengthscale(self.space)
+        self.normal = normal_inputs(measure)
+
+    def __call__(self, X: Tensor) -> Tensor:
+        return self.measure.standardize(X) if self.label else X
+
+
+class Charts:
+    """The coordinates in which families may see a probability measure.
+
+    Attributes:
+        own: The user's.
+    """
+
+    def __init__(self, measure: Measure) -> None:
+        self.measure, self.own = measure, Chart(measure)
+
+    @cached_property
+    def tails(self) -> Chart:
+        """Independent normal scores for densities and Gaussians."""
+        return Chart(self.measure, "standard coordinates")
+
+    @cached_property
+    def standard(self) -> Chart:
+        """The same, if that is more than a change of units."""
+        return self.tails if any(map(_is_curved, factors_of(self.measure))) else self.own
+
+    @cached_property
+    def scores(self) -> Chart:
+        """Normal scores for boxes too."""
+        boxed = any(isinstance(factor, Uniform) for factor in factors_of(self.measure))
+        return Chart(scored(self.measure), "normal scores") if boxed else self.tails
+
+
+def _is_curved(factor: Measure) -> bool:
+    if isinstance(factor, Gaussian):
+        return len(factor.blocks()) < factor.dim
+    return isinstance(factor.standard(), Gaussian)
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """What a family is told of the fit that it takes part in.
+
+    Attributes:
+        X: The ``n x d`` nodes.
+        Y: The ``n x k`` values.
+        charts: The measure's coordinates.
+        degree: The degree of the unknown polynomial mean.
+        learn_noise: Whether the values have noise of an unknown variance.
+        control: Maps points to the ``... x 1`` values of a function whose integral is 0. It joins
+            the mean's basis, and travels as a last coordinate that the kernel does not see.
+        noisy: Whether the values have noise, known or not.
+        plain: Whether the fit wants bounded families with closed forms.
+        linear: Whether it must be linear in the values, as where outputs differ by a constant.
+    """
+
+    X: Tensor
+    Y: Tensor
+    charts: Charts
+    degree: int = 0
+    learn_noise: bool = False
+    control: Callable[[Tensor], Tensor] | None = None
+    noisy: bool = False
+    plain: bool = False
+    linear: bool = False
+
+    @property
+    def may_sum(self) -> bool:
+        """Whether a family may lack closed forms, and so be integrated by a sum over points."""
+        return not (self.plain or self.degree or self.control) and len(self.X) <= _SUMMED
+
+    @property
+    def on_sphere(self) -> bool:
+        return isinstance(self.charts.measure, UniformSphere) and self.X.shape[-1] == 3
+
+    @cached_property
+    def logarithms(self) -> tuple[bool, ...]:
+        """``False``, and ``True`` if log |f| is worth a model too."""
+        # A logarithm would turn noise into a bias, and so what a pool's features leave unexplained.
+        exact = self.may_sum and not (self.noisy or self.linear or is_pool(self.charts.measure))
+        signed, sizes = (self.Y > 0).all(0) | (self.Y < 0).all(0), self.Y.abs()
+        varied = (signed & (sizes.amax(0) > _LEAST_RATIO * sizes.amin(0))).all()
+        return (False, True) if exact and varied else (False,)
+
+    @cached_property
+    def chart(self) -> Chart:
+        """The coordinates that suit most families."""
+        return self.usable(self.charts.standard)
+
+    def usable(self, chart: Chart) -> Chart:
+        """``chart``, if the nodes stay distinct there, as they do strictly inside the support."""
+        own, X = self.charts.own, self.X
+        if self.degree or not chart.label:
+            return own
+        Z, back = chart(X), chart.measure.unstandardize
+        close = (back(Z) - X).abs() <= 1e-3 * (own.lengthscale + (X - X.median(0).values).abs())
+        at_end = (chart(back(Z + Z.sign())) - Z).abs() < 1e-3
+        return chart if close.all() and not (at_end & (Z != 0))[:, chart.normal].any() else own
+
+    def polynomial(self) -> PolynomialMean:
+        """A new module for the mean, without the control."""
+        return PolynomialMean(self.degree, torch.stack([self.X.amin(0), self.X.amax(0)]))
+
+    @cached_property
+    def mean(self) -> PolynomialMean:
+        """The mean on a family's coordinates."""
+        plain = self.polynomial()
+        return plain if self.control is None else _WithControl(self.degree, plain.bounds)
+
+
+class _WithControl(PolynomialMean):
+    """A polynomial in all coordinates but the last, plus a multiple of the last."""
+
+    def basis(self, atom: Atom, outputs: Tensor, num_outputs: int) -> Tensor:
+        monomials = super().basis(atom.select(range(atom.dim - 1)), outputs, num_outputs)
+        return torch.cat([monomials, atom.X[..., None, -1:]], -1)

@@ -1,0 +1,122 @@
+"""The one list of errors, from which every variance, covariance and draw comes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pn_torch.embeddings import Method
+from pn_torch.gp.process import ROUNDING_FLOOR, Marginal
+from pn_torch.inference.distribution import Distribution, half_width_factor, t_factor
+from pn_torch.tensors import TINY, root_sum_of_squares
+
+
+class Error(NamedTuple):
+    """One part of the error of ``t`` components: ``scale`` times a Gaussian process.
+
+    Errors of different causes are independent. Those of one cause are correlated across the
+    outputs, by the inner products of their loadings.
+
+    Attributes:
+        scale: ``[batch] x m x t``, in the user's units.
+        marginal: The process, with a batch dimension of 1 for the outputs. ``None`` stands for one
+            standard normal variable, whose shape in space is the ``scale``.
+        cause: What the diagnostics call it.
+        loadings: ``m x r`` rows of length 1, or 0 for an output that it does not touch. ``None``
+            stands for independent outputs.
+    """
+
+    scale: Tensor
+    marginal: Marginal | None = None
+    cause: str = ""
+    loadings: Tensor | None = None
+
+    def stddev(self) -> Tensor:
+        """``[batch] x m x t``."""
+        if self.marginal is None:
+            return self.scale.abs()
+        least = ROUNDING_FLOOR * self.marginal.prior_variance
+        return self.scale.abs() * self.marginal.cross(None).maximum(least).sqrt()
+
+    def times(self, factor: Tensor | float) -> Error:
+        return self._replace(scale=factor * self.scale)
+
+
+@dataclass(frozen=True, eq=False)
+class Belief:
+    """``t`` values or integrals of ``m`` outputs: a ``[batch] x m x t`` mean, plus errors.
+
+    Attributes:
+        weights: For one integral, the ``m x n`` derivatives of its mean in the values, if known.
+        method: How that mean was computed.
+    """
+
+    mean: Tensor
+    errors: Sequence[Error]
+    weights: Tensor | None = field(default=None, kw_only=True)
+    method: Method = field(default=Method.CLOSED_FORM, kw_only=True)
+
+    def stddev(self) -> Tensor:
+        """``[batch] x m x t``."""
+        each = torch.stack([error.stddev() for error in self.errors])
+        unknown = ~each.isfinite()
+        return root_sum_of_squares(each.masked_fill(unknown, 0), 0).masked_fill(
+            unknown.any(0), torch.inf
+        )
+
+    def covariance(self, other: Belief, output: int, unit: Tensor | float = 1.0) -> Tensor:
+        """``[batch] x t x t'`` for one output. Each side is divided by one or ``t`` units."""
+        pairs = [
+            (a.scale[..., output, :] / unit, b.scale[..., output, :] / unit, a.marginal, b.marginal)
+            for a, b in zip(self.errors, other.errors)
+        ]
+        shared = [(a, b) for a, b, marginal, _ in pairs if marginal is None]
+        total: Any = 0.0
+        if shared:
+            left, right = (torch.stack(side, -1) for side in zip(*shared))
+            total = left @ right.mT
+        for a, b, mine, theirs in pairs:
+            if mine is not None:
+                total = total + a.unsqueeze(-1) * mine.cross(theirs)[..., 0, :, :] * b.unsqueeze(-2)
+        return total
+
+    def shares(self) -> dict[str, Tensor]:
+        """For one integral, each cause's ``m`` shares of the variance."""
+        stddev, found = self.stddev()[:, 0].clamp_min(TINY), dict[str, Any]()
+        for error in self.errors:
+            cause, share = error.cause.rpartition(": ")[2], error.scale[:, 0] / stddev
+            found[cause] = found.get(cause, 0) + share.nan_to_num(1).square()
+        return found
+
+    def correlation(self) -> Tensor:
+        """For one integral, the ``m x m`` correlations of the outputs."""
+        stddev = self.stddev().clamp_min(TINY)
+        roots = by_cause(self.errors, lambda error: (error.scale / stddev).nan_to_num(0))
+        zeros = stddev.new_zeros(len(stddev), len(stddev))
+        return sum((root @ root.mT for root in roots.values()), zeros).fill_diagonal_(1)
+
+    def distribution(self, dof: float) -> Distribution:
+        """For one integral, Student's t with its variance, or if it has none, the width of t_3."""
+        stddev = self.stddev()[:, 0]
+        known, factor = stddev.isfinite(), half_width_factor(dof) / t_factor(dof)
+        spread = torch.where(known, 1.0, torch.inf).to(stddev)
+        unit = (factor * stddev).where(known, 1.0)
+        return Distribution(self.mean[:, 0], spread, partial(_matrix, self, spread), dof, unit=unit)
+
+
+def _matrix(belief: Belief, spread: Tensor) -> Tensor:
+    return belief.correlation().diagonal_scatter(spread)
+
+
+def by_cause(errors: Sequence[Error], factor: Callable[[Error], Any]) -> dict[str, Tensor]:
+    """For each cause, the ``m x r`` sum of its errors' loadings, each times a ``factor``."""
+    found: dict[str, Any] = {}
+    for error in errors:
+        if error.loadings is not None:
+            found[error.cause] = found.get(error.cause, 0) + factor(error) * error.loadings
+    return found

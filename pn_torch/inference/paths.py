@@ -1,0 +1,75 @@
+"""Joint draws of a function, from a list of errors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pn_torch.gp.process import ROUNDING_FLOOR, Marginal, check_proper
+from pn_torch.inference.distribution import Band
+from pn_torch.inference.errors import Belief, by_cause
+from pn_torch.tensors import TINY
+
+
+def draw(
+    anchors: Belief, chunks: Iterable[Belief], signed: Tensor, count: int, seed: int
+) -> Tensor:
+    """``count x t x m`` draws at the ``t`` points of the ``chunks``.
+
+    Each error is drawn exactly at the ``anchors``, and carried to the other points by its
+    conditional mean. What that leaves out is drawn independently, so time and memory are linear
+    in ``t``, and every point has its right variance. Outputs with different processes are coupled
+    through the symmetric roots of their covariances.
+    """
+    random, (m, size) = np.random.default_rng(seed), anchors.mean.shape
+    roots = {cause: _few_columns(own) for cause, own in by_cause(anchors.errors, _one).items()}
+
+    def normal(root: Tensor | None, size: int) -> Tensor:
+        rank = m if root is None else root.shape[-1]
+        z = anchors.mean.new_tensor(random.standard_normal((count, rank, size)))
+        return z if root is None else root @ z
+
+    bases, shared, common = [], [], dict[object, Tensor]()
+    for i, error in enumerate(anchors.errors):
+        key = i if error.loadings is None else error.cause
+        if key not in common:
+            common[key] = normal(roots.get(error.cause), 1 if error.marginal is None else size)
+        vectors, basis = (None, None) if error.marginal is None else _whitener(error.marginal)
+        bases.append(basis)
+        shared.append(common[key] if vectors is None else common[key] @ vectors)
+    first, draws = roots.get(anchors.errors[0].cause), []
+    for at in chunks:
+        check_proper(stddev := at.stddev())
+        unit = stddev.clamp_min(TINY)
+        total, explained = unit.new_zeros(()), unit.new_zeros(())
+        for error, anchor, basis, z in zip(at.errors, anchors.errors, bases, shared):
+            loading = unit.new_ones(unit.shape[-1], 1)
+            if error.marginal is not None and basis is not None:
+                loading = error.marginal.cross(anchor.marginal)[0] @ basis
+            total = total + error.scale / unit * (z @ loading.mT)
+            explained = explained + (error.scale / unit * loading.norm(dim=-1)).square()
+        total = total + (1 - explained).clamp_min(0).sqrt() * normal(first, unit.shape[-1])
+        total = total / explained.clamp_min(1).sqrt()  # only rounding explains more than all
+        band = Band(at.mean.mT, torch.ones_like(unit.mT), unit=unit.mT, signed=signed)
+        draws.append(band.from_normal(total.mT))
+    return torch.cat(draws, 1)
+
+
+def _one(_: object) -> float:
+    return 1.0
+
+
+def _few_columns(loadings: Tensor) -> Tensor:
+    """Loadings with the same inner products, and no more columns than rows."""
+    return torch.linalg.qr(loadings.mT).R.mT
+
+
+def _whitener(marginal: Marginal) -> tuple[Tensor, Tensor]:
+    """The eigenvectors of the covariance C that rounding leaves, and B with B^T C B = I."""
+    unit = marginal.prior_variance[0].sqrt()
+    values, vectors = torch.linalg.eigh(marginal.cross(marginal)[0] / unit / unit.unsqueeze(-1))
+    kept = values > max(-4 * values[0].item(), len(values) * ROUNDING_FLOOR)
+    return vectors[:, kept], vectors[:, kept] * values[kept].rsqrt() / unit.unsqueeze(-1)

@@ -1,0 +1,219 @@
+"""The integral of a fit's mean: by closed forms where it has them, and else by an inner sum."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pn_torch.embeddings import Method
+from pn_torch.functionals import Evaluation, Functional
+from pn_torch.gp.conditioned import ConditionedMarginal
+from pn_torch.gp.repeats import first_equal
+from pn_torch.inference.candidate import Candidate
+from pn_torch.inference.inner_sum import Control, product_control, sharpened
+from pn_torch.inference.jackknife import weights_of_sum
+from pn_torch.inference.posterior import CHUNK, Fitted
+from pn_torch.inference.rules import Rule, inner_rule
+from pn_torch.measures import BATCHES, Empirical, Measure, Mixture, Product, batch_error
+from pn_torch.tensors import EPS, TINY, root_sum_of_squares, sum_of
+
+# The points in a single sum over the measure: in few inputs, and otherwise.
+_FINE, _COARSE = 2**14, 2**13
+
+# The most points in a finer sum, and its most work. A kernel's entry costs its inputs and so many.
+_FINEST, _AFFORDABLE, _OVERHEAD = 2**17, 2**28, 4
+
+
+def points_in(measure: Measure) -> int:
+    """The length of the longest sum that integrating against ``measure`` takes."""
+    if isinstance(measure, Product):
+        return max(map(points_in, measure.factors))
+    if isinstance(measure, Mixture):
+        return sum(map(points_in, measure.components))
+    return len(measure.points) if isinstance(measure, Empirical) else 1
+
+
+def _visits(measure: Measure, fitted: Fitted) -> tuple[Tensor, Rule | None]:
+    """The mass of each node and the rule for the rest, if exact values hold most of a finite one.
+
+    Those values are then summed as they are, and only the rest has an error.
+    """
+    family: Any = fitted.best.family
+    X, exact = fitted.data.X, not family.setting.noisy
+    masses = X.new_zeros(len(X))
+    if exact and isinstance(measure, Empirical) and len(measure.points) <= _COARSE:
+        rows = first_equal(torch.cat([X, measure.points]))[len(X) :]
+        seen = rows < len(X)
+        if measure.weights[seen].sum() > 0.5:
+            masses.index_add_(0, rows[seen], measure.weights[seen])
+            return masses, Rule(measure.points, measure.weights * ~seen + TINY**0.25, False)
+    return masses, None
+
+
+class Quadrature:
+    """The integrals of a fit's ``k`` outputs against a probability measure.
+
+    A member with closed forms uses them. Any other is summed over an inner rule. The ordinary
+    GP ``plain`` is one of that sum's control variates.
+
+    Args:
+        fitted: The fit.
+        measure: The measure.
+        plain: An ordinary GP on the same data.
+        own: Whether it is the measure under which the fit was made.
+
+    Attributes:
+        mean: The ``k`` estimates.
+        weights: ``k x n`` weights, whose product with the values is the mean, and its derivative.
+        slopes: For each member, the ``(k or 1) x n`` derivatives in the latent values.
+        slope: Their average.
+        origin: The ``k x 1`` median values.
+        unit: The ``k`` units of the slopes and of variances.
+        inner_variance: The ``k`` variances of the inner sum.
+        exact: For each member, its marginal of the integral if it has closed forms.
+        visited: ``n`` masses of the nodes, if they are most of a finite measure; else zeros.
+        method: The least exact way in which a member was integrated.
+    """
+
+    def __init__(self, fitted: Fitted, measure: Measure, plain: Candidate, own: bool) -> None:
+        self.fitted, self.measure, self.plain, self.own = fitted, measure, plain, own
+        Y = fitted.data.Y.mT
+        self.origin, self.linear = Y.median(-1, keepdim=True).values, not fitted.signed.any()
+        self.unit = root_sum_of_squares(Y - self.origin, -1).clamp_min(TINY) / len(Y.mT) ** 0.5
+        self.scaled = (Y - self.origin) / self.unit.unsqueeze(-1)
+        self.visited, self._unvisited = _visits(measure, fitted)
+        self.exact = exact = [self.closed_form(member.candidate) for member in fitted.members]
+        self.method = max(Method.DISCRETIZED if m is None else m.method for m in exact)
+        self.method = self.method if self._unvisited is None else Method.CLOSED_FORM
+        self.inner_variance, self._marginals = 0 * self.unit, dict[int, Any]()
+        self.slopes = [
+            weights_of_sum(self._on_rule(member.candidate), self._loadings)
+            if marginal is None
+            else marginal.weights
+            for member, marginal in zip(fitted.members, exact)
+        ]
+        self._estimate()
+
+    def closed_form(self, candidate: Candidate) -> ConditionedMarginal | None:
+        """The candidate's marginal of the integral, if it has one."""
+        functional = candidate.family.integral(None if self.own else self.measure)
+        if functional is None or self._unvisited is not None:
+            return None
+        marginal = candidate.process(functional)
+        return None if marginal.method is Method.DISCRETIZED else marginal
+
+    def _at(self, candidate: Candidate, X: Tensor) -> ConditionedMarginal:
+        family: Any = candidate.family
+        return candidate.process(family.summands(X)) if self.own else candidate(Evaluation(X))
+
+    @cached_property
+    def rule(self) -> Rule:
+        X = self.fitted.data.X
+        return self._unvisited or self._rule(
+            _FINE if X.shape[-1] <= 3 and len(X) <= 256 else _COARSE
+        )
+
+    def _rule(self, size: int) -> Rule:
+        return inner_rule(self.measure, self.fitted.data.X, size, self.magnitude)
+
+    @property
+    def magnitude(self) -> Callable[[Tensor], Tensor] | None:
+        """For a logarithm, the map from points to the values' size, which a rule should follow."""
+        return None if self.linear else lambda X: (self.fitted.mean(X) / self.unit).abs().mean(-1)
+
+    def _on_rule(self, candidate: Candidate) -> list[ConditionedMarginal]:
+        """The candidate at the rule's points, in chunks."""
+        if (key := id(candidate)) not in self._marginals:
+            chunks = self.rule.points.split(max(CHUNK // 8 // self.fitted.size, 256))
+            self._marginals[key] = [self._at(candidate, X) for X in chunks]
+        return self._marginals[key]
+
+    def _latent(self, candidate: Candidate) -> Tensor:
+        """The candidate's ``k x N`` means at the rule's points."""
+        return torch.cat([marginal.mean for marginal in self._on_rule(candidate)], -1)
+
+    @cached_property
+    def values(self) -> Tensor:
+        """The posterior's ``k x N`` values at the rule's points."""
+        latent = self.fitted.average([self._latent(m.candidate) for m in self.fitted.members])
+        return self.fitted.values(latent.mT).mT
+
+    @cached_property
+    def _loadings(self) -> Tensor:
+        """The ``(k or 1) x N`` derivatives of the rule's sum in the latent process, in units."""
+        weights = self.rule.weights.unsqueeze(0)
+        return weights if self.linear else weights * self.values / self.unit.unsqueeze(-1)
+
+    def _estimate(self) -> None:
+        """Set the mean and the weights."""
+        fitted, unit = self.fitted, self.unit.unsqueeze(-1)
+        self.slope = fitted.average(self.slopes)
+        if self.linear:
+            self.weights, relative = self.slope, (self.slope * self.scaled).sum(-1)
+        else:
+            self.weights = self.slope * unit / fitted.data.Y.mT
+            relative = (self.values - self.origin) / unit @ self.rule.weights
+        self.weights = self.weights + self.visited
+        self.mean = self.origin[:, 0] + self.unit * (relative + self.scaled @ self.visited)
+        if not self.linear:  # an integral far below the median value keeps its digits
+            self.mean = (self.weights * fitted.data.Y.mT).sum(-1)
+
+    def sharpen(self, others: Tensor) -> None:
+        """Correct the share of the estimate that is a sum, while it matters beside ``others``."""
+        shares = [m.share for m, own in zip(self.fitted.members, self.exact) if own is None]
+        if not shares or not self.rule.sampled:
+            return
+        share = sum_of(shares)
+        fitted, unit, X = self.fitted, self.unit.unsqueeze(-1), self.fitted.data.X
+        origin = self.origin * self.linear
+
+        def function(X: Tensor) -> Tensor:
+            return (fitted.mean(X).mT - origin) / unit
+
+        def controls() -> Iterator[Control]:
+            if not self.linear and (product := product_control(function, self.measure, self.rule)):
+                yield product
+            if (exact := self.closed_form(self.plain)) is not None:
+                # A kernel that is too smooth for the values has huge coefficients, which cancel.
+                terms = self.plain.process.fit.dual * exact.observed_cross
+                yield Control(self._plain_mean, exact.mean[:, 0], EPS * terms.abs().sum((-2, -1)))
+
+        def finer() -> Rule | None:
+            each = fitted.size * len(fitted.members) * (X.shape[-1] + _OVERHEAD) + _OVERHEAD * len(
+                unit
+            )
+            size = 2 ** int(math.log2(min(_AFFORDABLE / each, _FINEST)))
+            return self._rule(size) if size >= 4 * len(self.rule.points) else None
+
+        values = (self.values - origin) / unit
+        rest = others / share.square()
+        found = sharpened(function, values, self.rule, controls(), finer, rest)
+        self.inner_variance = share.square() * found.variance
+        # The least change of the weights that keeps their sum, and gives the new mean.
+        change = share * (found.mean - values @ self.rule.weights)
+        direction = self.scaled - self.scaled.mean(-1, keepdim=True)
+        self.weights = self.weights + direction * (change / direction.square().sum(-1))[:, None]
+        self.mean = self.mean + self.unit * change
+
+    def _plain_mean(self, X: Tensor) -> Tensor:
+        """The ordinary GP's ``k x t`` latent means."""
+        return torch.cat([self._at(self.plain, x).mean for x in self.fitted.chunks(X)], -1)
+
+    def draws_variance(self) -> Tensor:
+        """That from draws that stand for the measure, by the batch means of an ordinary GP."""
+        if not self.measure.has_draws:
+            return 0 * self.unit
+        family: Any = self.plain.family
+        if self.own:
+            batches = [family.over(family.chart.space.batch(i)) for i in range(BATCHES)]
+            means = self.plain.process(Functional.stack(*batches)).mean
+        else:
+            X = self.fitted.data.X
+            rules = (inner_rule(self.measure.batch(i), X, _COARSE) for i in range(BATCHES))
+            means = torch.stack([self._plain_mean(r.points) @ r.weights for r in rules], -1)
+        return batch_error(means, -1).square().sum(-1)
