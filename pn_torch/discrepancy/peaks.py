@@ -33,12 +33,12 @@ class Peak(NamedTuple):
     Attributes:
         column: The output.
         high: ``n`` flags for its nodes above half of its height.
-        index: Its growth, up to that half.
+        growth: Its tail index, up to that half.
     """
 
     column: int
     high: Tensor
-    index: TailIndex
+    growth: TailIndex
 
 
 def peaks(fitted: Fitted, measure: Measure, allowed: Tensor) -> Iterator[Peak]:

@@ -132,13 +132,13 @@ class Ends(NamedTuple):
         inputs: The ``P`` inputs.
         sides: -1 or 1 for each.
         scores: The nodes' ``n x P`` normal scores towards each end.
-        index: The growth there.
+        growth: The growth there.
     """
 
     inputs: Tensor
     sides: Tensor
     scores: Tensor
-    index: TailIndex
+    growth: TailIndex
 
     @classmethod
     def of(cls, measure: Measure, X: Tensor, Y: Tensor) -> Ends:
@@ -165,11 +165,11 @@ class Ends(NamedTuple):
         signs = torch.where(Y[rows] < middle, -1.0, 1.0)
         sizes = (fit(chart.unstandardize(Z.flatten(0, 1))) - middle).view(len(Z), 4, -1).mT
         spread = spread_below(Y, signs)
-        line = tail_index(self.index.row, signs[..., None] * sizes, log_masses[:, None], spread)
-        line = line._replace(level=self.index.level, power=line.outer)
-        slower = line.excess() < self.index.excess()
+        line = tail_index(self.growth.row, signs[..., None] * sizes, log_masses[:, None], spread)
+        line = line._replace(level=self.growth.level, power=line.outer)
+        slower = line.excess() < self.growth.excess()
         return self._replace(
-            index=TailIndex(*(a.where(slower, b) for a, b in zip(line, self.index)))
+            growth=TailIndex(*(a.where(slower, b) for a, b in zip(line, self.growth)))
         )
 
     def unseen(self) -> Tensor:
@@ -177,11 +177,11 @@ class Ends(NamedTuple):
         # A node owes its size to the input in which it is farthest out.
         outermost, rows = self.scores.max(0)
         own = outermost >= self.scores[rows].amax(-1) if len(rows) else outermost
-        return own.unsqueeze(-1) * unseen(self.index)
+        return own.unsqueeze(-1) * unseen(self.growth)
 
     def moments(self, dim: int) -> Tensor:
         """``P x k`` counts of finite moments, or 2 where the nodes are too shallow to tell."""
-        index, n = self.index, len(self.scores)
+        index, n = self.growth, len(self.scores)
         shown = (index.inner > index.outer / 2) | (index.mass < _VERY_DEEP)
         return index.moments().where(shown & (index.mass < (_DEEP / n if dim > 1 else 1)), 2)
 

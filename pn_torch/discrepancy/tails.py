@@ -51,7 +51,7 @@ class Tails:
             allowed &= (X[:, 0] > X.min()) & (X[:, 0] < X.max())
         sizes = (self.fitted.data.Y - self.fitted.data.Y.median(0).values).abs()
         for peak in peaks(self.fitted, self.measure, allowed):
-            index, miss = peak.index, self.misses[peak.high, peak.column].max()
+            index, miss = peak.growth, self.misses[peak.high, peak.column].max()
             ratio = index.outer / index.inner.clamp_min(TINY)
             # A bounded peak levels off towards its top. One value alone cannot show that.
             steady = _ramp(ratio, 2 * STEADY - 1, STEADY) if peak.high.sum() > 1 else 1
@@ -64,13 +64,13 @@ class Tails:
 
     def stddev(self) -> Tensor:
         """The ``k`` standard deviations of the integrals' errors, in the user's units."""
-        index = self.ends.index
+        index = self.ends.growth
         doubt = _AT_END * self.misses.gather(0, index.row) / index.level.clamp_min(TINY)
         if not len(index.row):
             return torch.zeros_like(self.misses[0])
         total = root_sum_of_squares(doubt.clamp_max(_MOST) * self.ends.unseen(), 0)
         for peak, doubt in self.peaks:
-            total[peak.column] += doubt * unseen(peak.index)
+            total[peak.column] += doubt * unseen(peak.growth)
         return total
 
     @cached_property
@@ -78,11 +78,11 @@ class Tails:
         X, Y = self.fitted.data.X, self.fitted.data.Y
         found: list[tuple[int, str | int]] = [(2, "")] * Y.shape[-1]
         for peak, doubt in self.peaks:
-            # The masses come from the fit, so the power is in doubt by the difference of its halves.
-            index, row = peak.index, int(peak.index.row)
+            # The masses come from the fit, so the power is as unsure as its halves differ.
+            index, row = peak.growth, int(peak.growth.row)
             upper = index.power + (index.outer - index.inner).abs() / 2 + _LEAST_DOUBT
             count = int(index._replace(power=upper).moments())
-            if peak.index.span > _LONG and doubt >= _MOST and count < found[peak.column][0]:
+            if peak.growth.span > _LONG and doubt >= _MOST and count < found[peak.column][0]:
                 chart = scored(self.measure)
                 far = normal_inputs(chart) & (chart.standardize(X[row]).abs() > _AT_CORNER)
                 names = [self.measure.label(i) for i in far.nonzero()[:, 0].tolist()]
@@ -110,7 +110,7 @@ class Tails:
 def moments_at_ends(ends: Ends, Y: Tensor, dim: int) -> Tensor:
     """``P x k`` counts of finite moments, where the last value stands out among ``n x k``."""
     usual = (Y - Y.median(0).values).abs().sort(0).values[3 * len(Y) // 4]
-    return ends.moments(dim).where(ends.index.level > 2 * usual, 2)
+    return ends.moments(dim).where(ends.growth.level > 2 * usual, 2)
 
 
 def _ramp(x: Tensor, start: float, end: float) -> Tensor:

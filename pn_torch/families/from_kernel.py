@@ -94,7 +94,7 @@ class FromKernel(Family):
     def kind(self) -> str:  # type: ignore[override]
         return self.title
 
-    name = kind  # type: ignore[assignment]
+    name = kind
 
     @cached_property
     def has_embeddings(self) -> bool:  # type: ignore[override]
@@ -110,7 +110,8 @@ class FromKernel(Family):
             for full, raw, constraint in self.given.named_parameters_and_constraints():
                 value = raw.detach() if constraint is None else constraint.transform(raw.detach())
                 if raw.requires_grad:
-                    yield _Parameter(*full.rpartition(".")[::2], value, constraint)
+                    path, _, name = full.rpartition(".")
+                    yield _Parameter(path, name, value, constraint)
 
         return list(found())
 

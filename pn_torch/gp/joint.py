@@ -73,9 +73,9 @@ def joint_covariance(functional: Functional, own: Tensor, correlation: Tensor) -
         terms.append(single.apply(rows, m))
         outputs.append(single.outputs(m))
     matrix = 0 * terms[0][..., :1]
-    for a, i in zip(terms, outputs):
-        for b, j in zip(terms, outputs):
-            matrix = matrix + a @ b.mT * correlation[i.unsqueeze(-1), j.unsqueeze(-2)]
+    for a, left in zip(terms, outputs):
+        for b, right in zip(terms, outputs):
+            matrix = matrix + a @ b.mT * correlation[left.unsqueeze(-1), right.unsqueeze(-2)]
     return matrix
 
 
@@ -106,7 +106,7 @@ class _JointMarginal(Marginal):
     basis = property(lambda self: self.inner.basis)
     prior_variance = property(lambda self: self.inner.prior_variance)
     weights = property(lambda self: self.inner.weights)
-    sampling_error = property(lambda self: self.inner.sampling_error)  # type: ignore[assignment]
+    sampling_error = property(lambda self: self.inner.sampling_error)
 
     @cached_property
     def _matrix(self) -> Tensor:

@@ -15,7 +15,7 @@ from skfem.helpers import dot, grad
 
 import pn_torch as pn
 from pn_torch.inference.candidate import Hypothesis
-from pn_torch.methods.pde.allowance import Jackknife
+from pn_torch.methods.pde.allowance import Leveraged
 from pn_torch.methods.pde.collocation import Collocation
 from pn_torch.methods.pde.families import Radial
 from pn_torch.operators import Gradient, Identity, Laplacian, Partial
@@ -199,7 +199,7 @@ def test_the_jackknife_is_that_of_leaving_nodes_out():
     lines = [[12 + torch.arange(9)[grid[:, i] == tick] for tick in ticks] for i in range(2)]
     expected = torch.stack([changes(rows[:, None]), *(changes(own) / 2 for own in lines)])
     assert expected.argmax(0).any()
-    found = Jackknife(given(data)).variance(given(data)(points)) * family.warp(data.Y).unit ** 2
+    found = Leveraged(given(data)).variance(given(data)(points)) * family.warp(data.Y).unit ** 2
     torch.testing.assert_close(found, expected.amax(0))
 
 

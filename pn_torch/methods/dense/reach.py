@@ -33,7 +33,7 @@ _GAP = 1e-11
 def within_reach(measure: Measure, nodes: Tensor, y: Tensor, X: Tensor) -> Tensor:
     """A mask of the ``t x d`` points ``X`` that may follow the ``n`` values ``y`` at ``nodes``."""
     chart, ends = scored(measure), Ends.of(measure, nodes, y.unsqueeze(-1))
-    Z, index = chart.standardize(X), ends.index
+    Z, index = chart.standardize(X), ends.growth
     outermost = ends.scores.amax(0)
     gaussian = [isinstance(f, Gaussian) for f in factors_of(chart) for _ in range(f.dim)]
     least = X.new_tensor([_GAUSSIAN_POWER if own else _POWER for own in gaussian])[ends.inputs]

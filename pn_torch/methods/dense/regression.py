@@ -21,7 +21,7 @@ from pn_torch.gp.process import ROUNDING_FLOOR, Marginal
 from pn_torch.gp.solvers.cholesky import MAX_TRIES, cholesky, solve_triangular
 from pn_torch.inference.candidate import Candidate
 from pn_torch.inference.errors import Belief, Error
-from pn_torch.tensors import TINY, root_sum_of_squares
+from pn_torch.tensors import TINY, sum_of
 
 # Rows at a time, and the points on each side at which the rule's error is measured.
 _CHUNK, _PROBES = 2048, 512
@@ -151,11 +151,8 @@ class AllRows:
     """
 
     def __init__(self, plain: Candidate, X: Tensor, Y: Tensor, error: Tensor, centres: Tensor):
-        self.arguments, self.warp, self.centres = (
-            (plain, X, Y, error, centres),
-            plain.hypothesis.warp,
-            centres,
-        )
+        self.arguments = plain, X, Y, error, centres
+        self.warp, self.centres = plain.hypothesis.warp, centres
 
     @cached_property
     def rule(self) -> Regression:
@@ -167,13 +164,11 @@ class AllRows:
             weights = unit.new_zeros(len(unit), len(self.centres))
             weights[:, self.centres] = belief.weights  # type: ignore[assignment]
             return Belief(belief.mean, belief.errors, weights=weights)
-        lowered = [e.cause.endswith(_BETWEEN) for e in belief.errors]
-        errors = [e.times(rule.gain.sqrt()) if low else e for e, low in zip(belief.errors, lowered)]
-        between = root_sum_of_squares(
-            torch.cat([e.scale for e, low in zip(errors, lowered) if low] or [0 * unit], -1) / unit,
-            -1,
-        )
-        rest = (rule.sampling - between.square()).relu() + rule.discretization
+        errors = [
+            e.times(rule.gain.sqrt()) if e.cause.endswith(_BETWEEN) else e for e in belief.errors
+        ]
+        between = sum_of((e.scale / unit).square() for e in errors if e.cause.endswith(_BETWEEN))
+        rest = (rule.sampling - between[:, 0]).relu() + rule.discretization
         errors.append(Error(unit * rest.sqrt().unsqueeze(-1), None, "rows", errors[-1].loadings))
         mean = self.warp.values(rule.weights @ rule.values).unsqueeze(-1)
         return Belief(mean, errors, weights=rule.weights.expand(len(unit), -1))

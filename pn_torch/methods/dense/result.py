@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -32,21 +31,14 @@ def integral_of(fit: TableFit) -> Result:
     weights, residuals = Y.new_zeros(Y.shape[::-1]), torch.zeros_like(Y.detach())
     weights[:, fit.kept] = mass / max(len(fit.Y), 1)
     own, allowance = belief.stddev()[:, 0].square(), torch.zeros_like(belief.mean[:, 0])
-    for (outputs, fitted, _), part, centres in zip(fit.groups, fit.parts, fit.beliefs):
-        rows = fit.kept if part is centres else fit.distinct
-        weights[outputs[:, None], rows.nonzero()[:, 0]] = (
-            mass * part.integral(fit.probability).weights
-        )  # type: ignore[union-attr]
+    for (outputs, fitted, _), part, dense in zip(fit.groups, fit.parts, fit.beliefs):
+        found: Any = part.integral(fit.probability)
+        rows = (fit.kept if part is dense else fit.distinct).nonzero()[:, 0]
+        weights[outputs[:, None], rows] = mass * found.weights
         residuals[fit.kept.nonzero(), outputs] = fitted.errors.standardized.mT
-        sums = centres.sums
-        own[outputs] = own[outputs].minimum(
-            (sums.model_variance.sqrt() * sums.quadrature.unit) ** 2
-        )
-        ratio = (
-            centres.widening
-            * sums.quadrature.unit
-            / centres.integral(fit.probability).stddev()[:, 0]
-        )
+        sums, unit = dense.sums, dense.sums.quadrature.unit
+        own[outputs] = own[outputs].minimum((sums.model_variance.sqrt() * unit).square())
+        ratio = dense.widening * unit / dense.integral(fit.probability).stddev()[:, 0]
         allowance[outputs] = (sums.jackknife["allowance"] * ratio.square()).nan_to_num(0)
 
     distribution = belief.distribution(result_dof(fit.dof, fit.noisy))
@@ -70,7 +62,7 @@ def integral_of(fit: TableFit) -> Result:
         posterior=fit.posterior,
         measure=fit.measure,
         summarize=summarize,
-        moments=partial(operator.getitem, moments),
+        moments=moments.__getitem__,
     )
 
 

@@ -18,7 +18,7 @@ from pn_torch.functionals import Evaluation
 from pn_torch.inference.average import Member
 from pn_torch.inference.candidate import Candidate, Hypothesis
 from pn_torch.inference.family import ProcessFamily
-from pn_torch.methods.pde.allowance import Jackknife, influence
+from pn_torch.methods.pde.allowance import Leveraged, influence
 from pn_torch.methods.pde.collocation import Collocation
 from pn_torch.methods.pde.residual import Residual
 from pn_torch.methods.pde.tuning import TUNING
@@ -101,7 +101,7 @@ class Judge:
         probes = Evaluation(data.probes)
         squares = self.residual(candidate)(probes).square().sum(-1)
         if own:
-            squares = squares + Jackknife(candidate).variance(candidate(probes))
+            squares = squares + Leveraged(candidate).variance(candidate(probes))
         return (squares.mean() + TINY).log().nan_to_num(math.inf) / 2
 
 

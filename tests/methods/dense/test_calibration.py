@@ -6,15 +6,14 @@ import statistics
 
 import pytest
 import torch
-from pn_torch.methods.dense.inner_sum import Control, sharpened
 from scipy import integrate, stats
 
 import pn_torch as pn
 from pn_torch.inference.candidate import marginal_likelihood
+from pn_torch.inference.inner_sum import Control, sharpened
 from pn_torch.inference.rules import inner_rule
 from pn_torch.inference.table import Table
 from pn_torch.methods.dense import Inference, TableFit
-from pn_torch.methods.dense.result import Integrals
 
 UNIT, SQUARE = pn.Uniform(0, 1), pn.Uniform([0, 0], 1)
 MIDPOINTS = (torch.arange(32).double().unsqueeze(-1) + 0.5) / 32
@@ -31,7 +30,7 @@ def typical(values):
 
 def quadrature(X, Y, measure, **options):
     fit = TableFit(Inference(**options), Table(X, Y.reshape(len(X), -1), None, 1e-16), measure)
-    return Integrals(fit).quadratures[0]
+    return fit.beliefs[0].sums
 
 
 def test_error_coverage_and_width_on_unseen_integrands():
@@ -62,8 +61,8 @@ def test_the_rough_error_catches_a_singularity_that_the_kernel_misses():
 
 def test_residuals_of_one_sign_count_as_a_bias():
     found = quadrature(MIDPOINTS, (MIDPOINTS * (1 - MIDPOINTS)) ** -0.5, UNIT, degree=1)
-    changes = found.slope * found.fitted.errors.excess
-    assert found.parts["allowance"] > 1.3 * found.kappa * changes.square().sum()
+    changes = found.changes
+    assert found.jackknife["allowance"] > 1.3 * found.kappa * changes.square().sum()
 
 
 def test_a_jump_on_a_line_may_be_anywhere_in_its_gap():
@@ -81,22 +80,23 @@ def test_a_jump_in_the_plane_may_be_anywhere_between_the_sides():
 def test_a_trend_goes_on_in_a_tail_that_a_stationary_kernel_forgets():
     measure = pn.as_measure(stats.lognorm(1))
     X = measure.sample(32, seed=0, method="sobol")
-    found = quadrature(X, X.square() / (1 + X) - X.sqrt(), measure, degree=1)
-    assert found.parts["tails"] > 0.05 * sum(found.parts.values())
+    result = pn.integrate_data(X, X.square() / (1 + X) - X.sqrt(), measure, degree=1)
+    assert result.diagnostics["errors"]["unseen"] > 0.05
 
 
 def test_a_power_is_only_a_guess_beyond_the_nodes():
     result = pn.integrate_data(MIDPOINTS, MIDPOINTS**-0.62, UNIT)
     assert covers(result, 1 / 0.38) and result.stddev < 0.1
     beyond = 64**-0.38 / 0.38 - 64**0.62 / 64  # the growth past the first node
-    found = quadrature(MIDPOINTS, MIDPOINTS**-0.62, UNIT)
-    assert (found.parts["tails"].sqrt() * found.unit).item() == pytest.approx(beyond / 10, rel=0.3)
+    errors = result.posterior.integral(UNIT).errors
+    stddev = next(error.scale for error in errors if error.cause.endswith("growth"))
+    assert stddev.item() / result.posterior.widening == pytest.approx(beyond / 10, rel=0.3)
 
 
 def test_rounding_is_in_the_interval():
     X = UNIT.sample(24, seed=0, method="sobol")
     found = quadrature(X, X * (1 - X) - 0.2, UNIT)
-    assert found.parts["rounding"] > 0.05 * sum(found.parts.values())
+    assert found.jackknife["rounding"] > 0.05 * sum(found.jackknife.values())
 
 
 def test_the_inner_rule_is_in_the_interval():
@@ -118,9 +118,9 @@ def test_the_inner_rule_is_in_the_interval():
 def test_the_inner_rule_does_not_limit_a_product(measure, mean):
     X = measure.sample(48, seed=0, method="sobol")
     Y = (0.7 * X.sum(-1)).exp()
-    result, found = pn.integrate_data(X, Y, measure), quadrature(X, Y, measure)
+    result, found = pn.integrate_data(X, Y, measure), quadrature(X, Y, measure).quadrature
     alone = found.rule.error((0.7 * found.rule.points.sum(-1)).exp()).norm()
-    assert covers(result, mean) and found.parts["inner rule"].sqrt() * found.unit < alone / 100
+    assert covers(result, mean) and found.inner_variance.sqrt() * found.unit < alone / 100
     assert result.weights.flatten() @ Y == pytest.approx(result.mean.item(), rel=1e-12)
 
 
@@ -174,7 +174,7 @@ def test_evidence_is_tempered_and_disagreement_counts(few_nodes):
     assert (first.share / second.share).log().item() == pytest.approx(
         (evidence[0] - evidence[1]).item() / 2
     )
-    assert few_nodes.parts["members"] > 0
+    assert few_nodes.jackknife["members"] > 0
 
 
 def test_eight_values_of_a_kink_at_any_angle_are_covered():

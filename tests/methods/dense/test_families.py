@@ -8,13 +8,13 @@ from torch.testing import assert_close
 
 import pn_torch as pn
 from pn_torch.embeddings import covariance
-from pn_torch.families import Charts
+from pn_torch.families import Stationary
 from pn_torch.families.additive import Additive
-from pn_torch.families.base import Chart, Setting, Stationary
 from pn_torch.families.breaks import find_breaks
 from pn_torch.families.growth import Growth
 from pn_torch.families.local import Local
 from pn_torch.families.nugget import Nugget
+from pn_torch.families.setting import Chart, Charts, Setting
 from pn_torch.families.sides import Jump
 from pn_torch.inference.candidate import Hypothesis, marginal_likelihood
 from pn_torch.inference.data import Data
@@ -24,7 +24,7 @@ NODES, CHARTS = MEASURE.sample(6, seed=0), Charts(MEASURE)
 
 
 def member(family, nu):
-    own = family(Setting(NODES), CHARTS.scores, nu)
+    own = family(Setting(NODES, NODES[:, :1], CHARTS), CHARTS.scores, nu)
     return own, 0.3 * torch.randn(len(own.root), dtype=torch.float64)
 
 
@@ -61,7 +61,7 @@ def test_the_gradient_of_the_likelihood(kind, dim, noise):
     cube = pn.Uniform([0] * dim, 1)
     X = cube.sample(12, 0)
     Y = torch.stack([X.sum(-1).sin(), X[:, 0] ** 2], -1)
-    family = kind(Setting(X, learn_noise=noise == "learnt"), Chart(cube), 1.5)
+    family = kind(Setting(X, Y, Charts(cube), learn_noise=noise == "learnt"), Chart(cube), 1.5)
     error = 0.1 * X[:, :2] if noise == "known" else None
     hypothesis = Hypothesis(family, Data(pn.Evaluation(X), Y, error))
     theta = 0.3 * torch.randn(len(hypothesis.root), dtype=torch.float64)

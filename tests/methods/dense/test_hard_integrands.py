@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-from pn_torch.methods.dense.divergence import diverging_end
 from scipy import stats
 
 import pn_torch as pn
@@ -103,7 +102,7 @@ def test_a_corner_diverges_from_the_power_of_its_dimension(power, diverges):
 
 def test_a_bounded_function_that_is_steep_at_a_corner_does_not_diverge():
     X = pn.Uniform([0, 0], 1).sample(64, 0, "sobol") ** 0.4
-    assert diverging_end(pn.Uniform([0, 0], 1), X, X.prod(-1) ** 40) is None
+    assert pn.integrate_data(X, X.prod(-1) ** 40, pn.Uniform([0, 0], 1)).stddev.isfinite()
 
 
 def test_a_polynomial_in_several_heavy_tails_is_covered():

@@ -14,7 +14,6 @@ from pn_torch.inference.table import Table
 from pn_torch.methods.dense import Inference, TableFit
 from pn_torch.methods.dense.inference import CALIBRATIONS
 from pn_torch.methods.dense.nodes import default_nodes
-from pn_torch.methods.dense.result import Integrals
 
 UNIT, SQUARE, problems = pn.Uniform(0, 1), pn.Uniform([0, 0], 1), pn.test_functions
 
@@ -61,9 +60,7 @@ def test_kappa_for_even_and_random_nodes(even, kappa):
         else UNIT.sample(1000, seed=0)
     )
     fit = TableFit(Inference(), Table(X, (3 * X).sin() - 0.5, None, 1e-16), UNIT)
-    assert Integrals(fit).quadratures[0].kappa.item() == pytest.approx(
-        kappa, rel=0.03 if even else 0.2
-    )
+    assert fit.beliefs[0].sums.kappa.item() == pytest.approx(kappa, rel=0.03 if even else 0.2)
 
 
 def test_a_fast_wave_does_not_pass_for_a_slow_one():

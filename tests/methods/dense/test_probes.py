@@ -7,12 +7,13 @@ import torch
 from scipy import stats
 
 import pn_torch as pn
-from pn_torch.families.base import Chart, Setting, Stationary
+from pn_torch.discrepancy.regimes import regime_changes, regime_error
+from pn_torch.families import Stationary
+from pn_torch.families.setting import Chart, Charts, Setting
 from pn_torch.inference.data import Data
 from pn_torch.inference.fit import fit
 from pn_torch.inference.table import Table
 from pn_torch.methods.dense import Inference, TableFit
-from pn_torch.methods.dense.result import Integrals
 
 NORMAL = pn.Gaussian([0, 0, 0], 1)
 
@@ -45,21 +46,21 @@ def test_a_rise_beyond_every_planned_node_is_found():
     assert lower <= truth <= upper < lower + 0.1
 
 
-def test_each_tail_of_a_smooth_function_gets_one_scout_and_the_plan_goes_on():
+def test_each_tail_of_a_smooth_function_gets_one_probe_and_the_plan_goes_on():
     X = pn.integrate(smooth, NORMAL, seed=1).X
     assert (X > 3.9).sum(0).tolist() == (X < -3.9).sum(0).tolist() == [1, 1, 1]
     planned = pn.integrate(smooth, NORMAL, adaptive=False, seed=1).X
     assert (torch.cdist(X, planned).amin(-1) < 1e-6).sum() == 58
 
 
-def test_a_scout_does_not_take_an_input_past_zero():
+def test_a_probe_does_not_take_an_input_past_zero():
     load = pn.Gaussian([1, 0], [0.24**2, 1])
     result = pn.integrate(lambda X: X[:, 0] ** 2 + X[:, 1].sin(), load, 32)
     assert result.X[:, 0].min() > 0 and result.X[:, 0].max() > 2
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_surprise_that_no_stage_follows_is_in_the_interval(seed):
+def test_a_change_of_regime_that_no_stage_follows_is_in_the_interval(seed):
     f, truth = with_rise(50, 3.2, 2)
     X = torch.cat([NORMAL.sample(48, seed, "sobol"), torch.tensor([[-4.3, 0.2, -0.1]]).double()])
     result = pn.integrate_data(X, f(X), NORMAL)
@@ -67,19 +68,23 @@ def test_a_surprise_that_no_stage_follows_is_in_the_interval(seed):
     assert lower <= truth <= upper and abs(result.mean - truth) < 0.02
 
 
-def test_the_gap_behind_a_surprise_may_hold_its_value():
+def test_the_gap_behind_a_change_of_regime_may_hold_its_value():
     inner = torch.linspace(-2.5, 2.5, 20).double()
     X = torch.cat([inner, inner.new_tensor([4.3])]).unsqueeze(-1)
     table = Table(X, X.sin() + 100 * (X > 4), None, 1e-16)
-    found = Integrals(TableFit(Inference(), table, pn.Gaussian(0, 1))).quadratures[0]
-    stddev = (found.parts["surprises"].sqrt() * found.unit).item()
+    fit = TableFit(Inference(), table, pn.Gaussian(0, 1))
+    found = list(regime_changes(fit.groups[0].fitted, fit.probability, X))
+    stddev = regime_error(found, X.new_zeros(1), 1).item()
+    assert fit.beliefs[0].unseen >= stddev
     assert stddev == pytest.approx(100 * stats.norm.sf((2.5 + 4.3) / 2) / 2, rel=0.02)
 
 
 def test_an_exponential_does_not_run_away_from_a_lone_large_value():
     f, _ = with_rise(600, 3.4, 2)
     X = torch.cat([NORMAL.sample(48, 0, "sobol"), torch.tensor([[-4.3, 0.2, -0.1]]).double()])
-    family = Stationary(Setting(X), Chart(NORMAL), logarithm=True)
+    family = Stationary(
+        Setting(X, f(X).unsqueeze(-1), Charts(NORMAL)), Chart(NORMAL), logarithm=True
+    )
     posterior = fit([family], Data(pn.Evaluation(X), f(X).unsqueeze(-1)))
     beyond, largest = X[-1] * torch.linspace(1, 2, 9).unsqueeze(-1), f(X).max()
     assert posterior.warp.values(posterior.best(pn.Evaluation(beyond)).mean).max() > 1e4 * largest
