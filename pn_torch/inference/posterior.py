@@ -89,7 +89,13 @@ class Posterior(ABC):
 
 
 class Errors(Protocol):
-    """How wrong the members' average may be."""
+    """How wrong the members' average may be.
+
+    Attributes:
+        loadings: ``k x r``, as in :class:`Error`.
+    """
+
+    loadings: Tensor
 
     def of(self, functional: Functional, best: ConditionedMarginal) -> list[Error]:
         """The errors of a functional in latent units, given the best member's marginal of it."""

@@ -72,7 +72,7 @@ class Doubt:
         self, fitted: Fitted, says: Mapping[ProcessFamily, Tensor], residual: Residual
     ) -> None:
         data: Any = fitted.data
-        self.checked = residual(fitted.best)
+        self.checked, self.loadings = residual(fitted.best), data.Y.new_ones(1, 1)
         self.jackknife, probes = Leveraged(fitted.best), Evaluation(data.probes)
         self.rivals = [(says[rival.family], rival) for rival, _ in fitted.members[1:]]
         # A small residual may be luck, so what is typical of any good kernel counts everywhere.
