@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pn_torch.discrepancy.tail_index import TailIndex, spread_below, tail_index
+from pn_torch.discrepancy.tail_index import DIVERGENT, TailIndex, spread_below, tail_index
 from pn_torch.inference.posterior import Fitted
 from pn_torch.measures import Measure, Uniform
 from pn_torch.measures.scores import normal_inputs, scored, tail_mass
@@ -22,6 +22,9 @@ _LEVELS, _BULK, _LONE = 12, 0.05, 10.0
 
 # A peak is so many times the upper quartile of the sizes. An output has at most the second number.
 _OUTLYING, _MOST_PEAKS = 2.0, 4
+
+# A spike is so many times the upper quartile and its neighbours, in at most so many inputs.
+_SPIKE, _OVER_NEIGHBOURS, _SPIKE_DIM = 20.0, 4.0, 3
 
 #: A peak is resolved once more than so many values exceed half of it.
 CROWD = 8
@@ -80,6 +83,30 @@ def peaks(fitted: Fitted, measure: Measure, allowed: Tensor) -> Iterator[Peak]:
                 place = rows.new_tensor(row)
                 index = tail_index(place, levels, logs + mass.new_tensor(_BULK).log(), spread)
                 yield Peak(column, high, index._replace(level=level))
+
+
+def spike(measure: Measure, X: Tensor, y: Tensor) -> int | None:
+    """The row of a lone inner value, if the nodes around it rise as a divergent pole's would.
+
+    No fit follows such a value, so the masses here are those of balls around it.
+    """
+    (n, d), sizes = X.shape, (y - y.median()).abs()
+    top = sizes.argmax()
+    inner = ((X[top] > X.amin(0)) & (X[top] < X.amax(0))).all()
+    if d > _SPIKE_DIM or n < 12 or not inner or sizes[top] < _SPIKE * sizes.quantile(0.75):
+        return None
+    Z = measure.standardize(X)
+    distances, order = (Z - Z[top]).norm(dim=-1).sort()
+    rings = slice(2, 5), slice(6, 12)
+    levels, radii = (
+        torch.stack([t[ring].median() for ring in rings]) for t in (sizes[order], distances)
+    )
+    steep = (
+        levels[0] > 0 and tail_index(top, levels, d * radii.log(), 0 * levels[0]).power > DIVERGENT
+    )
+    # Values that are exactly equal around it are a step, whose height is known.
+    lone = levels[0] == 0 and d == 1 and len(y.unique()) > 2
+    return int(top) if (steep or lone) and sizes[top] > _OVER_NEIGHBOURS * levels[0] else None
 
 
 def _summits(U: Tensor, sizes: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.discrepancy.continuation import continuation_error, truncation_error
+from pn_torch.discrepancy.leave_one_out import LeftOut
 from pn_torch.discrepancy.regimes import are_outer, regime_changes, regime_error
 from pn_torch.discrepancy.residuals import LocalAllowance
 from pn_torch.discrepancy.sums import ErrorSums
@@ -94,7 +95,7 @@ class WithDiscrepancy(Wrapped):
 
     def at(self, X: Tensor) -> Belief:
         at = self.fitted.at(X)
-        extra = self._errors(self._shapes(at) * self._amplitudes.unsqueeze(-1))
+        extra = self._errors(self._shape.of(at) * self._shape.amplitudes.unsqueeze(-1))
         return Belief(at.mean, [error.times(self.widening) for error in [*at.errors, *extra]])
 
     def integral(self, measure: Measure) -> Belief:
@@ -107,15 +108,14 @@ class WithDiscrepancy(Wrapped):
     @torch.no_grad()
     def _integrate(self, measure: Measure) -> Belief:
         own = is_same(self.measure, measure)
-        sums = self.sums if own else self._sums(measure)
-        quadrature, unit = sums.quadrature, sums.quadrature.unit
+        left_out = self.left_out if own else self._left_out(measure)
+        quadrature, unit = left_out.quadrature, left_out.quadrature.unit
         if own:
-            errors = sums.errors if self.size <= _SUMMED_NODES else []
-            bias, unseen = 0 * unit, self.unseen
+            errors, bias, unseen = self._own_errors, 0 * unit, self.unseen
         else:
-            errors = sums.errors
-            bias, unseen = self._amplitudes * self._integrated_shapes(sums)
-        bias = bias.maximum(_shortfall(sums, errors))
+            errors = (sums := ErrorSums(quadrature)).errors
+            bias, unseen = self._shape.amplitudes * self._shape.integrated(sums)
+        bias = bias.maximum(_shortfall(left_out.variance, errors, unit))
         diverges = unit.new_tensor([not self.tails.moments(j) for j in range(len(unit))]).bool()
         unseen = unseen.masked_fill(diverges, math.inf)
         errors = [*errors, *self._errors(torch.stack([bias, unseen]).unsqueeze(-1))]
@@ -145,17 +145,22 @@ class WithDiscrepancy(Wrapped):
             fitted, self.measure, self.plain, self.free, self.precision, self.grids
         )
 
-    def _sums(self, measure: Measure | None) -> ErrorSums:
+    def _left_out(self, measure: Measure | None) -> LeftOut:
         quadrature = Quadrature(self.fitted, measure or self.measure, self.plain, measure is None)
-        sums = ErrorSums(quadrature, self.grids)
-        quadrature.sharpen(sum_of(sums.jackknife.values()))
-        return sums
+        left_out = LeftOut(quadrature, self.grids)
+        quadrature.sharpen(left_out.variance)
+        return left_out
 
     @cached_property
     @torch.no_grad()
-    def sums(self) -> ErrorSums:
-        """Those under the fit's own measure."""
-        return self._sums(None)
+    def left_out(self) -> LeftOut:
+        """The jackknife under the fit's own measure, with its ``quadrature``."""
+        return self._left_out(None)
+
+    @cached_property
+    @torch.no_grad()
+    def _own_errors(self) -> list[Error]:
+        return ErrorSums(self.left_out.quadrature).errors if self.size <= _SUMMED_NODES else []
 
     @cached_property
     @torch.no_grad()
@@ -177,7 +182,7 @@ class WithDiscrepancy(Wrapped):
         if not family.chart.label:
             total = total.hypot(continuation_error(relative, measure, X))
         if found := list(regime_changes(fitted, measure, X)):
-            own = self.sums.quadrature
+            own = self.left_out.quadrature
             masses = own.rule.weights * are_outer(measure, own.rule.points)
             outer = (own.values - middle.unsqueeze(-1)).abs() @ masses
             total = total.hypot(regime_error(found, outer, X.shape[-1]))
@@ -185,27 +190,11 @@ class WithDiscrepancy(Wrapped):
 
     @cached_property
     @torch.no_grad()
-    def _level(self) -> Tensor:
-        """The ``k x 1`` sizes from which on values are among the largest."""
-        weights, at = self.sums.sides[0]
-        sizes, order = (at.mean - self.sums.quadrature.origin).abs().sort(descending=True)
-        first = (weights[order].cumsum(-1) < _TOP).sum(-1, keepdim=True).clamp_max(len(weights) - 1)
-        return sizes.gather(-1, first).clamp_min(TINY)
-
-    def _shapes(self, at: Belief) -> Tensor:
-        """``[batch] x 2 x k x t``: those of the bias and of the unseen part."""
-        stddev, sizes = at.stddev(), (at.mean - self.sums.quadrature.origin).abs()
-        return torch.stack([stddev, stddev * (sizes / self._level).clamp_max(1) ** 4], -3)
-
-    def _integrated_shapes(self, sums: ErrorSums) -> Tensor:
-        return sums.mean_of([self._shapes(at) for _, at in sums.sides])
-
-    @cached_property
-    @torch.no_grad()
-    def _amplitudes(self) -> Tensor:
-        """``2 x k`` factors on the shapes."""
-        sizes = torch.stack([_shortfall(self.sums, self.sums.errors), self.unseen])
-        return (sizes / self._integrated_shapes(self.sums)).nan_to_num(0, 0)
+    def _shape(self) -> _Shapes:
+        quadrature, unit = self.left_out.quadrature, self.left_out.quadrature.unit
+        sums, variance = ErrorSums(quadrature, fine=True), self.left_out.variance
+        variance = variance.maximum(_between(self._own_errors, unit))
+        return _Shapes(sums, torch.stack([_shortfall(variance, sums.errors, unit), self.unseen]))
 
     def _errors(self, scales: Tensor) -> list[Error]:
         return list(map(self._error, scales.unbind(-3), ("bias", "unseen")))
@@ -215,13 +204,35 @@ class WithDiscrepancy(Wrapped):
         return Error(signs * scale, None, cause, self.fitted.errors.loadings)
 
 
-def _shortfall(sums: ErrorSums, errors: list[Error]) -> Tensor:
-    """The ``k`` standard deviations that ``errors`` leave of the jackknife's."""
-    unit, left = sums.quadrature.unit, sum_of(sums.jackknife.values())
-    for error in errors:
-        if error.cause.endswith(("model", "allowance", "members")):
-            left = left - (error.scale[:, 0] / unit).square()
-    return left.relu().sqrt() * unit
+def _between(errors: list[Error], unit: Tensor) -> Tensor:
+    """The ``k`` variances of the integrated errors that a jackknife sees too, over ``unit``^2."""
+    seen = [e.scale[:, 0] for e in errors if e.cause.endswith(("model", "allowance", "members"))]
+    return sum_of((size / unit).square() for size in [0 * unit, *seen])
+
+
+def _shortfall(variance: Tensor, errors: list[Error], unit: Tensor) -> Tensor:
+    """The ``k`` standard deviations that those errors leave of a ``variance``."""
+    return (variance - _between(errors, unit)).relu().sqrt() * unit
+
+
+class _Shapes:
+    """Those of the bias and of the unseen part, whose integrals have the ``2 x k`` ``sizes``."""
+
+    def __init__(self, sums: ErrorSums, sizes: Tensor) -> None:
+        (weights, at), self.origin = sums.sides[0], sums.quadrature.origin
+        ordered, order = (at.mean - self.origin).abs().sort(descending=True)
+        first = (weights[order].cumsum(-1) < _TOP).sum(-1, keepdim=True).clamp_max(len(weights) - 1)
+        self.level = ordered.gather(-1, first).clamp_min(TINY)
+        self.amplitudes = (sizes / self.integrated(sums)).nan_to_num(0, 0)
+
+    def of(self, at: Belief) -> Tensor:
+        """``[batch] x 2 x k x t``."""
+        stddev, top = at.stddev(), ((at.mean - self.origin).abs() / self.level).clamp_max(1) ** 4
+        return torch.stack([stddev, stddev * top], -3)
+
+    def integrated(self, sums: ErrorSums) -> Tensor:
+        """``2 x k``."""
+        return sums.mean_of([self.of(at) for _, at in sums.sides])
 
 
 class Refined(Wrapped):

@@ -36,6 +36,9 @@ _TYPICAL = 0.3
 # The median of a squared standard normal variable.
 _MEDIAN_SQUARE = 0.455
 
+# The most variance that a node's excess gives to a point, as a multiple of its square.
+_SPREAD = 4.0
+
 # A residual within this many standard deviations of the noise is no sign of a wrong model.
 _NOISE_REACH = 2.0
 
@@ -107,7 +110,9 @@ class LocalAllowance:
         own = self.scales @ near
         # An excess may be many decades above the others, and must not leak through a small weight.
         near = near.square() / near.square().sum(-2, keepdim=True)
-        extra = (self.excess.square() / self.rough.left_out.variances) @ near
+        # Nor does one between two close nodes say that the whole gap beside them is as rough.
+        variances = self.rough.left_out.variances.unsqueeze(-1).maximum(rough.cross(None) / _SPREAD)
+        extra = self.excess.square() @ (near / variances)
         return [
             Error((own + TINY).sqrt(), best, "model"),
             Error((extra + TINY).sqrt(), rough, "allowance"),

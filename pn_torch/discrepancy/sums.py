@@ -1,141 +1,70 @@
-"""The integrals of a fit's errors, and the jackknife that they must not fall short of."""
+"""The integrals of a fit's errors, as double sums over points."""
 
 from __future__ import annotations
 
-from functools import cached_property
-from typing import Any
-
 from torch import Tensor
 
-from pn_torch.gp.conditioned import ConditionedMarginal
-from pn_torch.gp.process import ROUNDING_FLOOR
-from pn_torch.inference.candidate import Candidate
-from pn_torch.inference.data import subset
-from pn_torch.inference.errors import Belief, Error
-from pn_torch.inference.jackknife import Jackknife
-from pn_torch.inference.quadrature import Quadrature, points_in
+from pn_torch.inference.errors import Error
+from pn_torch.inference.quadrature import Quadrature
 from pn_torch.inference.rules import Rule, inner_rule
 from pn_torch.tensors import TINY, sum_of
 
-# The least and the most points on each side of a double sum. Between them there are 4 for a node.
-_DOUBLE = 512, 4096
+# The least and the most points on each side. Between them there are four for each node.
+_POINTS = 512, 1024
 
-# The errors are summed on at most so many points. If fewer than one in the second number of them
-# count, they are picked from so many times more.
-_SUMMED, _SURPLUS = 1024, 16
-
-# The most nodes on which the rough kernel's ratio is computed.
-_REFERENCE_NODES = 1024
-
-# The rough process's ratio at even nodes on a line, and the most nodes for a grid's own check.
-_EVEN_KAPPA, _GRID_NODES = 1 / 6, 4096
+# If fewer than one in so many of them count, they are picked from half as many times more.
+_SURPLUS = 16
 
 
 class ErrorSums:
-    """The errors of a ``quadrature``'s ``k`` integrals. Variances are in the square of its unit.
-
-    An error process whose scale varies slowly gives an integral the variance kappa sum (w_i r_i)^2,
-    where kappa is the process's own variance of the integral over its expected sum. That is 1/6 for
-    a rough process at even nodes on a line, 1/2 at random ones, and large if the nodes leave a part
-    of the measure empty. Residuals of one sign add up to a bias, kappa (sum w_i r_i)^2, which
-    counts for the rough process if it is the larger.
-
-    Args:
-        quadrature: The integrals.
-        grids: For each input that has few levels, the rows of each level.
+    """Those for a ``quadrature``. If ``fine``, the points always go where the errors are large.
 
     Attributes:
-        model_variance: The best member's own, with its fitted scale.
-        kappa: The rough process's ratio.
-        jackknife: The ``k`` variances that the nodes themselves show, by their cause.
+        sides: The weights of one exact rule, or of two independent ones, and the fit's belief at
+            their points. A double sum over one set of Sobol points would count its own error too.
+        errors: The integral of each of the fit's errors, with a ``k x 1`` scale.
     """
 
-    def __init__(self, quadrature: Quadrature, grids: list[list[Tensor]]) -> None:
+    def __init__(self, quadrature: Quadrature, fine: bool = False) -> None:
         self.quadrature, self.fitted = quadrature, quadrature.fitted
-        fitted, best, slopes = self.fitted, self.fitted.best, quadrature.slopes
-        errors, exact = fitted.errors, quadrature.exact[0]
-        expected, kappa = slopes[0].square() * best.left_out.variances, self._kappa(best, exact)
-        self.model_variance = kappa * expected.sum(-1) * best.scale
-
-        few = subset(fitted.data, _REFERENCE_NODES, at_random=True)
-        rough = errors.rough if few is fitted.data else errors.rough_on(few)
-        self.kappa = kappa if rough is best else self._kappa(rough, quadrature.closed_form(rough))
-        self.changes = quadrature.slope * errors.excess
-        squares = self.changes.square().sum(-1).maximum(self.changes.sum(-1).square())
-
-        values = (member.candidate.hypothesis.values for member in fitted.members)
-        means = [(slope * own).sum(-1, keepdim=True) for slope, own in zip(slopes, values)]
-        center = fitted.average(means)
-        self.jackknife = {
-            "model": kappa * (expected * errors.scales).sum(-1),
-            "allowance": self.kappa * squares,
-            "members": fitted.average([(mean - center).square() for mean in means])[:, 0],
-        }
-        if exact is not None:
-            long = points_in(quadrature.measure) > 2 * _DOUBLE[0]  # then a bound is cheaper
-            prior = exact.process.observed.prior_variance.mean() if long else exact.prior_variance
-            self.jackknife["rounding"] = ROUNDING_FLOOR * prior * best.scale
-        if grids and fitted.size <= _GRID_NODES:
-            groups = Jackknife(best.process, grids).by_groups(slopes[0])
-            self.jackknife["grid"] = _EVEN_KAPPA * sum_of(s for own in groups for s, _ in own)
-
-    def _kappa(self, candidate: Candidate, exact: ConditionedMarginal | None) -> Tensor:
-        """The candidate's variance of the integral, over its expected jackknife sum."""
-        family: Any = candidate.family
-        size = min(max(_DOUBLE[0], 4 * len(candidate.hypothesis.data.Y)), _DOUBLE[1])
-        if exact is None or points_in(self.quadrature.measure) > 4 * size:
-            rule = self.quadrature.rule.first(size)
-            weights = rule.weights
-            if self.fitted.signed.any():
-                shape = self.quadrature.values[:, : len(weights)].abs()
-                weights = weights * (shape / shape.amax(-1, keepdim=True)).mean(0)
-            kept = weights.topk(min(2 * size, len(weights))).indices
-            exact = candidate.process(family.sum_over(rule.points[kept], weights[kept]))
-        return exact.model_variance[0] / (exact.weights[0].square() @ candidate.left_out.variances)
-
-    @cached_property
-    def sides(self) -> list[tuple[Tensor, Belief]]:
-        """The weights of one exact rule, or of two independent ones, and the fit at their points.
-
-        A double sum over one set of Sobol points would count that set's own error too.
-        """
-        size = min(max(_DOUBLE[0], 4 * self.fitted.size), _SUMMED)
-        rule = self._rule(size, 1)
-        at = self.fitted.at(rule.points)
-        if not rule.sampled:
-            return [(rule.weights, at)]
-        shares = _shares(at.stddev(), rule)
-        if _SURPLUS / (rule.weights * shares).square().sum() > size:
-            rules = [self._rule(size, 2)]
-            return [(rule.weights, at), *((r.weights, self.fitted.at(r.points)) for r in rules)]
-        pools = [self._rule(size * _SURPLUS // 2, seed) for seed in (1, 2)]
-        rules = [p.thinned(_shares(self.fitted.predict(p.points).scale.mT, p), size) for p in pools]
-        return [(rule.weights, self.fitted.at(rule.points)) for rule in rules]
+        fitted, size = self.fitted, min(max(_POINTS[0], 4 * self.fitted.size), _POINTS[1])
+        # On a line, every gap between the nodes needs points of its own.
+        rule = self._rule(max(size, 4 * fitted.size * (fitted.dim == 1)), 1)
+        rule = self._thinned(rule, size) if len(rule.points) > 2 * size else rule
+        self.sides = [] if fine and rule.sampled else [(rule.weights, fitted.at(rule.points))]
+        if rule.sampled and (fine or _SURPLUS < size * self._concentration(rule)):
+            pools = (self._rule(size * _SURPLUS // 2, seed) for seed in (1, 2))
+            rules = (self._thinned(pool, size) for pool in pools)
+            self.sides = [(own.weights, fitted.at(own.points)) for own in rules]
+        elif rule.sampled:
+            other = self._rule(size, 2)
+            self.sides.append((other.weights, fitted.at(other.points)))
+        self.errors = list(map(self._summed, self.sides[0][1].errors, self.sides[-1][1].errors))
 
     def _rule(self, size: int, seed: int) -> Rule:
         own = self.quadrature
         if own.visited.any():
-            return own.rule.thinned(own.rule.weights**0, size)
+            return own.rule
         return inner_rule(own.measure, self.fitted.data.X, size, own.magnitude, seed)
 
-    def mean_of(self, values: list[Tensor]) -> Tensor:
-        """The integral of ``... x N`` values on each of the :attr:`sides`."""
-        return sum_of(v @ weights for v, (weights, _) in zip(values, self.sides)) / len(values)
+    def _concentration(self, rule: Rule) -> Tensor:
+        """One over the number of points that count (Kish's)."""
+        return (rule.weights * _shares(self.sides[0][1].stddev(), rule)).square().sum()
 
-    @cached_property
-    def errors(self) -> list[Error]:
-        """The integral of each of the fit's errors, with a ``k x 1`` scale in the user's units."""
-        (left, first), (right, second) = self.sides[0], self.sides[-1]
-        unit, found = self.quadrature.unit.unsqueeze(-1), []
-        for a, b in zip(first.errors, second.errors):
-            if a.marginal is None:
-                size = (a.scale @ left + b.scale @ right) / 2
-            else:
-                product = (a.scale / unit * left) @ a.marginal.cross(b.marginal)[0]
-                size = (product * b.scale / unit * right).sum(-1).relu().sqrt() * unit[:, 0]
-                size = size.copysign(a.scale.sum(-1))
-            found.append(a._replace(scale=size.unsqueeze(-1), marginal=None))
-        return found
+    def _thinned(self, rule: Rule, size: int) -> Rule:
+        return rule.thinned(_shares(self.fitted.predict(rule.points).scale.mT, rule), size)
+
+    def _summed(self, a: Error, b: Error) -> Error:
+        left, right, unit = self.sides[0][0], self.sides[-1][0], self.quadrature.unit.unsqueeze(-1)
+        if a.marginal is None:
+            return a._replace(scale=self.mean_of([a.scale, b.scale]).unsqueeze(-1))
+        product = (a.scale / unit * left) @ a.marginal.cross(b.marginal)[0]
+        size = (product * b.scale / unit * right).sum(-1, keepdim=True).relu().sqrt() * unit
+        return a._replace(scale=size.copysign(a.scale.sum(-1, keepdim=True)), marginal=None)
+
+    def mean_of(self, values: list[Tensor]) -> Tensor:
+        """The integral of ``... x N`` values on each of the sides."""
+        return sum_of(v @ weights for v, (weights, _) in zip(values, self.sides)) / len(self.sides)
 
 
 def _shares(stddev: Tensor, rule: Rule) -> Tensor:

@@ -12,11 +12,12 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pn_torch.measures import Measure
-from pn_torch.measures.scores import normal_inputs, scored
+from pn_torch.measures.scores import LARGEST_SCORE, normal_inputs, scored
 from pn_torch.tensors import EPS, TINY
 
 #: A power from this on cannot be told from 1.
@@ -125,6 +126,15 @@ def spread_below(Y: Tensor, signs: Tensor) -> Tensor:
     return upper.where(signs < 0, -lower)
 
 
+class Lines(NamedTuple):
+    """A measure, a table, and its fit from ``t x d`` points to ``t x k`` values."""
+
+    measure: Measure
+    X: Tensor
+    Y: Tensor
+    fit: Callable[[Tensor], Tensor]
+
+
 class Ends(NamedTuple):
     """The lower and the upper end of each input that has a normal score, a box's faces included.
 
@@ -148,29 +158,41 @@ class Ends(NamedTuple):
         scores = sides * chart.standardize(X)[:, inputs]
         return cls(inputs, sides, scores, ends(scores, Y, measure.dim > 1))
 
-    def checked(
-        self, measure: Measure, X: Tensor, Y: Tensor, fit: Callable[[Tensor], Tensor]
-    ) -> Ends:
-        """With the growth of a ``fit`` on the line to each last node, where that is the slower.
+    def _along(self, lines: Lines, steps: Tensor) -> tuple[Tensor, Tensor]:
+        """A fit on the line to each last node, at masses ``L`` ``steps`` of nats above its own.
+
+        Returns:
+            The ``P x k x L`` sizes, and the ``P x 1 x L`` logarithms of those masses.
+        """
+        measure, X, Y, fit = lines
+        chart, (last, rows) = scored(measure), self.scores.max(0)
+        log_masses = torch.special.log_ndtr(-last).unsqueeze(-1) + steps
+        scores = -torch.special.ndtri(log_masses.exp().clamp(TINY, 0.9))
+        moves = (scores.clamp_max(LARGEST_SCORE) - last.unsqueeze(-1)).unsqueeze(-1)
+        along = self.sides[:, None] * torch.eye(measure.dim).to(X)[self.inputs]
+        Z = chart.standardize(X[rows]).unsqueeze(1) + moves * along.unsqueeze(1)
+        middle = Y.median(0).values
+        sizes = (fit(chart.unstandardize(Z.flatten(0, 1))) - middle).view(*moves.shape[:2], -1).mT
+        return sizes.where((Y[rows] >= middle).unsqueeze(-1), -sizes), log_masses.unsqueeze(1)
+
+    def checked(self, lines: Lines) -> Ends:
+        """With the fit's growth along the line, where that is the slower.
 
         Other inputs can make values grow that would not along a line.
         """
-        chart, (last, rows) = scored(measure), self.scores.max(0)
-        log_masses = torch.special.log_ndtr(-last).unsqueeze(-1)
-        log_masses = log_masses + math.log(_APART) * torch.arange(4).to(X)
-        steps = -torch.special.ndtri(log_masses.exp().clamp_max(0.9)) - last.unsqueeze(-1)
-        along = self.sides[:, None] * torch.eye(measure.dim).to(X)[self.inputs]
-        Z = chart.standardize(X[rows]).unsqueeze(1) + steps.unsqueeze(-1) * along.unsqueeze(1)
-        middle = Y.median(0).values
-        signs = torch.where(Y[rows] < middle, -1.0, 1.0)
-        sizes = (fit(chart.unstandardize(Z.flatten(0, 1))) - middle).view(len(Z), 4, -1).mT
-        spread = spread_below(Y, signs)
-        line = tail_index(self.growth.row, signs[..., None] * sizes, log_masses[:, None], spread)
-        line = line._replace(level=self.growth.level, power=line.outer)
-        slower = line.excess() < self.growth.excess()
-        return self._replace(
-            growth=TailIndex(*(a.where(slower, b) for a, b in zip(line, self.growth)))
+        Y, own = lines.Y, self.growth
+        spread = spread_below(Y, Y.gather(0, own.row) - Y.median(0).values)
+        line = tail_index(
+            own.row, *self._along(lines, math.log(_APART) * torch.arange(4).to(Y)), spread
         )
+        line = line._replace(level=own.level, power=line.outer)
+        slower = line.excess() < own.excess()
+        return self._replace(growth=TailIndex(*(a.where(slower, b) for a, b in zip(line, own))))
+
+    def fitted(self, lines: Lines) -> Tensor:
+        """``P x k`` parts of the integrals that the fit itself puts above the last values."""
+        steps, weights = map(lines.Y.new_tensor, np.polynomial.laguerre.laggauss(8))
+        return (self._along(lines, -steps)[0] @ weights - self.growth.level) * self.growth.mass
 
     def unseen(self) -> Tensor:
         """``P x k`` parts of the integrals that growth puts beyond the last nodes."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pn_torch.discrepancy.peaks import Peak, peaks
+from pn_torch.discrepancy.peaks import Peak, peaks, spike
 from pn_torch.discrepancy.regimes import are_outer
-from pn_torch.discrepancy.tail_index import STEADY, Ends, unseen
+from pn_torch.discrepancy.tail_index import STEADY, Ends, Lines, unseen
 from pn_torch.inference.posterior import Fitted
 from pn_torch.measures import Measure
 from pn_torch.measures.scores import normal_inputs, scored
@@ -21,6 +22,9 @@ _AT_END, _MOST = 5.0, 0.75
 
 # On a peak it rises from 0 to that between these shares.
 _MISSED = 0.01, 0.03
+
+# A tail is heavy from this power on.
+_HEAVY = 0.25
 
 # A peak's power means something from the first of these spans on, and decides from the second.
 _SHORT, _LONG = 0.55, 1.7
@@ -38,8 +42,9 @@ class Tails:
     def __init__(self, fitted: Fitted, measure: Measure) -> None:
         self.fitted, self.measure, Y = fitted, measure, fitted.data.Y
         self.ends = Ends.of(measure, fitted.data.X, Y)
+        self.lines = Lines(measure, fitted.data.X, Y, fitted.mean)
         if measure.dim > 1 and len(self.ends.inputs):
-            self.ends = self.ends.checked(measure, fitted.data.X, Y, fitted.mean)
+            self.ends = self.ends.checked(self.lines)
         self.misses = (fitted.errors.unexplained.mT * fitted.warp.slope(Y)).abs()
 
     @cached_property
@@ -68,7 +73,13 @@ class Tails:
         doubt = _AT_END * self.misses.gather(0, index.row) / index.level.clamp_min(TINY)
         if not len(index.row):
             return torch.zeros_like(self.misses[0])
-        total = root_sum_of_squares(doubt.clamp_max(_MOST) * self.ends.unseen(), 0)
+        beyond = self.ends.unseen()
+        errors = doubt.clamp_max(_MOST) * beyond
+        # A steady power goes on, even if the fit that predicts it so well lets go of it.
+        steady = (index.outer > STEADY * index.inner) & (index.inner > _HEAVY) & (beyond > 0)
+        if steady.any():
+            errors = errors.maximum(steady * (beyond / 2 - self.ends.fitted(self.lines).relu()))
+        total = root_sum_of_squares(errors, 0)
         for peak, doubt in self.peaks:
             total[peak.column] += doubt * unseen(peak.growth)
         return total
@@ -90,6 +101,12 @@ class Tails:
                     count,
                     "a corner of " + " and ".join(names) if names[1:] else row,
                 )
+        family: Any = self.fitted.best.family
+        missed = self.misses > (Y - Y.median(0).values).abs() / 2
+        for column, y in enumerate(() if family.setting.noisy else Y.mT):
+            top = spike(self.measure, X, y) if found[column][0] else None
+            if top is not None and missed[top, column] and not are_outer(self.measure, X)[top]:
+                found[column] = 0, top
         counts = moments_at_ends(self.ends, Y, self.measure.dim)
         for end, column in (counts < 2).nonzero().tolist():
             if counts[end, column] <= found[column][0]:

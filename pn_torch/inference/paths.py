@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -13,16 +14,19 @@ from pn_torch.inference.distribution import Band
 from pn_torch.inference.errors import Belief, by_cause
 from pn_torch.tensors import TINY
 
+# A draw follows the exponential of its logarithm's error up to so many nats, and then its tangent.
+_KNEE = 0.5
+
 
 def draw(
-    anchors: Belief, chunks: Iterable[Belief], signed: Tensor, count: int, seed: int
+    anchors: Belief, chunks: Iterable[Belief], signed: Tensor, count: int, seed: int, steep: bool
 ) -> Tensor:
     """``count x t x m`` draws at the ``t`` points of the ``chunks``.
 
     Each error is drawn exactly at the ``anchors``, and carried to the other points by its
     conditional mean. What that leaves out is drawn independently, so time and memory are linear
     in ``t``, and every point has its right variance. Outputs with different processes are coupled
-    through the symmetric roots of their covariances.
+    through the symmetric roots of their covariances. ``steep`` keeps a log-normal's upper tail whole.
     """
     random, (m, size) = np.random.default_rng(seed), anchors.mean.shape
     roots = {cause: _few_columns(own) for cause, own in by_cause(anchors.errors, _one).items()}
@@ -54,8 +58,18 @@ def draw(
         total = total + (1 - explained).clamp_min(0).sqrt() * normal(first, unit.shape[-1])
         total = total / explained.clamp_min(1).sqrt()  # only rounding explains more than all
         band = Band(at.mean.mT, torch.ones_like(unit.mT), unit=unit.mT, signed=signed)
-        draws.append(band.from_normal(total.mT))
+        values = band.from_normal(total.mT)
+        draws.append(values if steep else _tempered(values, band.center, signed))
     return torch.cat(draws, 1)
+
+
+def _tempered(draws: Tensor, median: Tensor, signed: Tensor) -> Tensor:
+    """Where an output is negligible, its logarithm may be in doubt by many nats.
+
+    The exponential of that would rule every sum, though the integral counts it to first order.
+    """
+    past = (draws / median).log() - _KNEE
+    return torch.where(signed & (past > 0), math.exp(_KNEE) * (1 + past) * median, draws)
 
 
 def _one(_: object) -> float:
@@ -69,7 +83,7 @@ def _few_columns(loadings: Tensor) -> Tensor:
 
 def _whitener(marginal: Marginal) -> tuple[Tensor, Tensor]:
     """The eigenvectors of the covariance C that rounding leaves, and B with B^T C B = I."""
-    unit = marginal.prior_variance[0].sqrt()
+    unit = marginal.prior_variance[0].clamp_min(TINY).sqrt()
     values, vectors = torch.linalg.eigh(marginal.cross(marginal)[0] / unit / unit.unsqueeze(-1))
     kept = values > max(-4 * values[0].item(), len(values) * ROUNDING_FLOOR)
     return vectors[:, kept], vectors[:, kept] * values[kept].rsqrt() / unit.unsqueeze(-1)

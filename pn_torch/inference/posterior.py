@@ -78,11 +78,16 @@ class Posterior(ABC):
         return Band(center, spread, unit=stddev.where(known, 1.0), signed=self.signed)
 
     @torch.no_grad()
-    def paths(self, X: Tensor, count: int, seed: int = 0, exact: int = _ANCHORS) -> Tensor:
+    def paths(
+        self, X: Tensor, count: int, seed: int = 0, exact: int = _ANCHORS, steep: bool = False
+    ) -> Tensor:
         """``count x t x m`` joint draws at ``t x d`` points, with up to ``exact`` anchors."""
-        anchors = self.at(X[np.random.default_rng([seed, 1]).permutation(len(X))[:exact]])
-        chunks = map(self.at, self.chunks(X))
-        return draw(anchors, chunks, self.signed, as_count(count, "count"), seed)
+        chances = X.new_tensor(np.random.default_rng([seed, 1]).exponential(size=len(X)))
+        if len(X) > exact:  # half of them follow the error, which may be confined to a small gap
+            stddev = self.predict(X).scale
+            chances /= 1 + (stddev / stddev.mean(0).clamp_min(TINY)).amax(-1).nan_to_num(0)
+        anchors, chunks = self.at(X[chances.argsort()[:exact]]), map(self.at, self.chunks(X))
+        return draw(anchors, chunks, self.signed, as_count(count, "count"), seed, steep)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # nothing in it changes

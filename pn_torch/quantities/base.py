@@ -270,18 +270,19 @@ def joint(
 def _draws(quantities: Sequence[Quantity], output: Output, moments: int) -> list[Tensor]:
     """``S x k`` joint draws of each quantity. All are equal if it needs more ``moments``."""
     plans, random = [q.plan(output) for q in quantities], np.random.default_rng(output.index)
-    paths: dict[int, Tensor] = {}
-    for belief in dict.fromkeys(plan.output for plan in plans) if moments >= 0 else ():
-        samples = {id(s): s for plan in plans if plan.output is belief for s in plan.samples}
+    paths: dict[tuple[bool, int], Tensor] = {}
+    for belief, steep in dict.fromkeys((p.output, p.steep) for p in plans) if moments >= 0 else ():
+        own = [plan for plan in plans if plan.output is belief and plan.steep == steep]
+        samples = {(steep, id(s)): s for plan in own for s in plan.samples}
         X = output.inputs.points(torch.cat([sample.points for sample in samples.values()]))
         exact = int(_EXACT * output.effort.drawn)
-        values = belief.posterior.paths(X, _PATHS, output.index, exact)[..., 0]
+        values = belief.posterior.paths(X, _PATHS, output.index, exact, steep)[..., 0]
         paths.update(zip(samples, values.split([len(s.points) for s in samples.values()], -1)))
     draws = []
     for quantity, plan in zip(quantities, plans):
         deviations = plan.center.new_zeros(_PATHS, len(plan.center))
         if quantity.moments <= moments:
-            deviations = _changes(plan, [paths[id(sample)] for sample in plan.samples])
+            deviations = _changes(plan, [paths[plan.steep, id(sample)] for sample in plan.samples])
             deviations = _with_error(plan, deviations, random)
         draws.append(around(plan.center, deviations, quantity.relative))
     return draws
@@ -291,7 +292,6 @@ def _changes(plan: Plan, paths: list[Tensor]) -> Tensor:
     """``S x k`` changes of the quantity on draws of the function."""
     output, means = plan.output, [sample.values for sample in plan.samples]
     if not plan.steep:
-        paths = list(map(output.tempered, paths, means))
         paths = [output.summed(y) if s is output.drawn else y for s, y in zip(plan.samples, paths)]
     return plan.of(*paths) - plan.of(*means)
 

@@ -145,17 +145,6 @@ class Output:
             self.sign * (self.sign * latent).clamp_max(_LARGEST_LOG).exp() if self.sign else latent
         )
 
-    def tempered(self, draws: Tensor, mean: Tensor) -> Tensor:
-        """``draws`` around the ``mean``, which rise with their logarithm's error beyond one nat.
-
-        Where an output is negligible its logarithm may be in doubt by many nats. The exponential
-        of that would rule every moment, though the integral counts it to first order only.
-        """
-        if not self.sign:
-            return draws
-        error = (draws / mean).log()
-        return torch.where(error > 1, math.e * error * mean, draws)
-
     @cached_property
     def _integral(self) -> tuple[Tensor, Tensor] | None:
         """The mean and the standard deviation of E f, but for the error of a measure's draws."""

@@ -26,7 +26,7 @@ def test_conditional_expectations_of_two_outputs_with_a_factor_for_each_point():
     truth = torch.stack([at * at.exp() * MEAN_COS, at.expm1()], -1).flatten()
     assert_holds(result, truth, 0.02)
     torch.testing.assert_close(result.covariance.diagonal(), result.variance)
-    assert result.covariance[0, 2] > 0 and result.covariance[0, 1] == 0
+    assert result.covariance[0, 2] > 0 and torch.linalg.eigvalsh(result.covariance)[0] > -1e-20
     assert result.rsample(3).shape == (3, 40)
     assert result.X.equal(X) and result.predict(X[:2]).mean.shape == (2, 2)
 

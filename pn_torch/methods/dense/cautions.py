@@ -9,7 +9,6 @@ from scipy.special import ndtri
 
 from pn_torch.discrepancy.posterior import WithDiscrepancy
 from pn_torch.methods.dense.inference import TableFit
-from pn_torch.tensors import sum_of
 
 # The share of the values' variance above which their residuals mean that nothing is resolved.
 _UNEXPLAINED = 0.7
@@ -66,7 +65,7 @@ def _of_table(fit: TableFit) -> Iterator[str]:
 
 
 def _of_output(fit: TableFit, belief: WithDiscrepancy, column: int) -> Iterator[str]:
-    fitted, sums, rows = belief.fitted, belief.sums, fit.kept.nonzero()[:, 0]
+    fitted, left_out, rows = belief.fitted, belief.left_out, fit.kept.nonzero()[:, 0]
     if not belief.tails.moments(column):
         place = belief.tails.place(column)
         yield (
@@ -79,14 +78,12 @@ def _of_output(fit: TableFit, belief: WithDiscrepancy, column: int) -> Iterator[
         )
         return
     stddev = belief.integral(fit.probability).stddev()[column, 0] / belief.widening
-    variance = (stddev / sums.quadrature.unit[column]).square()
+    variance = (stddev / left_out.quadrature.unit[column]).square()
     if fit.coverage.gaps or fit.thinned or variance < _WIDE**2:
         return
     errors, latent = fitted.errors, fitted.best.hypothesis.values[column]
     size, row = errors.standardized[column].abs().max(0)
-    share = (
-        sums.kappa * sums.changes[column, row].square() / sum_of(sums.jackknife.values())[column]
-    )
+    share = left_out.kappa * left_out.changes[column, row].square() / left_out.variance[column]
     if not fit.noisy and errors.residuals[column].square().mean() > _UNEXPLAINED * latent.var():
         yield (
             "The values hardly predict each other, so the estimate is little better than their "
@@ -97,7 +94,7 @@ def _of_output(fit: TableFit, belief: WithDiscrepancy, column: int) -> Iterator[
             f"The value in row {int(rows[row])} is far from what the others predict, and makes "
             "the interval wide. If it is a mistake, remove it. Otherwise add nodes near it."
         )
-    if sums.kappa > _EXTRAPOLATING:
+    if left_out.kappa > _EXTRAPOLATING:
         yield (
             "Much of the integral lies where there are no nodes, so this extrapolates. Add nodes "
             "there, as pn.integrate(f, measure, resume=result) does."

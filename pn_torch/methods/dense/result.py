@@ -36,10 +36,10 @@ def integral_of(fit: TableFit) -> Result:
         rows = (fit.kept if part is dense else fit.distinct).nonzero()[:, 0]
         weights[outputs[:, None], rows] = mass * found.weights
         residuals[fit.kept.nonzero(), outputs] = fitted.errors.standardized.mT
-        sums, unit = dense.sums, dense.sums.quadrature.unit
-        own[outputs] = own[outputs].minimum((sums.model_variance.sqrt() * unit).square())
+        left_out, unit = dense.left_out, dense.left_out.quadrature.unit
+        own[outputs] = own[outputs].minimum((left_out.model_variance.sqrt() * unit).square())
         ratio = dense.widening * unit / dense.integral(fit.probability).stddev()[:, 0]
-        allowance[outputs] = (sums.jackknife["allowance"] * ratio.square()).nan_to_num(0)
+        allowance[outputs] = (left_out.parts["allowance"] * ratio.square()).nan_to_num(0)
 
     distribution = belief.distribution(result_dof(fit.dof, fit.noisy))
     center = mass * distribution.center + (weights * (Y - Y.detach()).mT).sum(-1)

@@ -30,7 +30,7 @@ def typical(values):
 
 def quadrature(X, Y, measure, **options):
     fit = TableFit(Inference(**options), Table(X, Y.reshape(len(X), -1), None, 1e-16), measure)
-    return fit.beliefs[0].sums
+    return fit.beliefs[0].left_out
 
 
 def test_error_coverage_and_width_on_unseen_integrands():
@@ -62,7 +62,7 @@ def test_the_rough_error_catches_a_singularity_that_the_kernel_misses():
 def test_residuals_of_one_sign_count_as_a_bias():
     found = quadrature(MIDPOINTS, (MIDPOINTS * (1 - MIDPOINTS)) ** -0.5, UNIT, degree=1)
     changes = found.changes
-    assert found.jackknife["allowance"] > 1.3 * found.kappa * changes.square().sum()
+    assert found.parts["allowance"] > 1.3 * found.kappa * changes.square().sum()
 
 
 def test_a_jump_on_a_line_may_be_anywhere_in_its_gap():
@@ -96,7 +96,7 @@ def test_a_power_is_only_a_guess_beyond_the_nodes():
 def test_rounding_is_in_the_interval():
     X = UNIT.sample(24, seed=0, method="sobol")
     found = quadrature(X, X * (1 - X) - 0.2, UNIT)
-    assert found.jackknife["rounding"] > 0.05 * sum(found.jackknife.values())
+    assert found.parts["rounding"] > 0.05 * sum(found.parts.values())
 
 
 def test_the_inner_rule_is_in_the_interval():
@@ -174,7 +174,7 @@ def test_evidence_is_tempered_and_disagreement_counts(few_nodes):
     assert (first.share / second.share).log().item() == pytest.approx(
         (evidence[0] - evidence[1]).item() / 2
     )
-    assert few_nodes.jackknife["members"] > 0
+    assert few_nodes.parts["members"] > 0
 
 
 def test_eight_values_of_a_kink_at_any_angle_are_covered():

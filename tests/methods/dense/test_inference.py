@@ -60,7 +60,7 @@ def test_kappa_for_even_and_random_nodes(even, kappa):
         else UNIT.sample(1000, seed=0)
     )
     fit = TableFit(Inference(), Table(X, (3 * X).sin() - 0.5, None, 1e-16), UNIT)
-    assert fit.beliefs[0].sums.kappa.item() == pytest.approx(kappa, rel=0.03 if even else 0.2)
+    assert fit.beliefs[0].left_out.kappa.item() == pytest.approx(kappa, rel=0.03 if even else 0.2)
 
 
 def test_a_fast_wave_does_not_pass_for_a_slow_one():
