@@ -24,6 +24,7 @@ def describe(strategy: Strategy) -> Record:
         "seed": int(strategy.seed),
         "simulators": len(strategy.costs),
         "measure": _fingerprint(strategy.measure),
+        **({"inputs": strategy.measure.names} if strategy.measure.names else {}),
     }
 
 

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import Strategy
+from pn_torch.measures.labels import Names, permutation
 from pn_torch.methods.fidelities import MultiFidelity
 from pn_torch.study.journal import Record
 from pn_torch.study.ledger import Values
@@ -125,7 +126,7 @@ def origin(record: Record, Yvar: np.ndarray | Tensor | None, precision: float) -
     return {**record, **noise, **({} if precision == EPS else {"precision": precision})}
 
 
-def stored_in(result: Result, strategy: Strategy) -> list[Stored]:
+def stored_in(result: Result, strategy: Strategy, inputs: Names) -> list[Stored]:
     """An earlier result's values for each simulator. With costs, its nodes end in the fidelity."""
     if not isinstance(result, Result) or result.X is None or result.Y is None:
         raise ValueError(f"resume must be the result of an earlier run, not {result!r}.")
@@ -134,12 +135,16 @@ def stored_in(result: Result, strategy: Strategy) -> list[Stored]:
     fidelity = X[:, -1].numpy() if labelled else np.zeros(len(X))
     if not np.isin(fidelity, range(len(strategy.costs))).all():
         raise ValueError(f"resume is not from a run with these {len(strategy.costs)} simulators.")
-    nodes = strategy.measure.check_points(X[:, :-1] if labelled else X, "resume.X").cpu().numpy()
+    X = X[:, :-1] if labelled else X
+    if inputs and result.names:
+        X = X[:, permutation(result.names, inputs, "The result to resume", "input")]
+    nodes = strategy.measure.check_points(X, "resume.X").cpu().numpy()
+    outputs = None if labelled and Y.shape[1] == 1 else result.outputs
     records = {int(i): record for i, record in result.origin.items()}  # JSON's keys are strings
     stored = []
     for i in range(len(strategy.costs)):
         record, rows = records.get(i, {}), fidelity == i
         Yvar = np.reshape(record["Yvar"], Y[rows].shape) if "Yvar" in record else None
-        values = Values(Y[rows], Yvar, record.get("precision", EPS))
+        values = Values(Y[rows], Yvar, record.get("precision", EPS), names=outputs)
         stored.append(Stored(nodes[rows], values, record, "the result to resume"))
     return stored

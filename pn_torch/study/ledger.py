@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.inference.strategy import History, Nodes
+from pn_torch.measures.labels import Names, permutation
 from pn_torch.study.journal import Record
 from pn_torch.tensors import EPS
 
@@ -20,17 +21,28 @@ class Values(NamedTuple):
     """``n x m`` values, their noise variances if any, and the rounding with which they came.
 
     ``graph`` is the values as autograd knows them, or else says what became of their graph.
+    ``names`` are the outputs', if the values had labels.
     """
 
     Y: np.ndarray
     Yvar: np.ndarray | None = None
     precision: float = EPS
     graph: Tensor | Literal["none", "cut", "unknown"] = "unknown"
+    names: Names = None
 
     def rows(self, rows: np.ndarray) -> Values:
         graph = self.graph if isinstance(self.graph, str) else self.graph[torch.as_tensor(rows)]
         Yvar = None if self.Yvar is None else self.Yvar[rows]
-        return Values(self.Y[rows], Yvar, self.precision, graph)
+        return Values(self.Y[rows], Yvar, self.precision, graph, self.names)
+
+    def in_order(self, names: Names, subject: str) -> Values:
+        """The values of the outputs ``names``. An error calls them ``subject``."""
+        if names is None or self.names in (None, names):
+            return self
+        order = permutation(self.names or (), names, subject, "output")
+        graph = self.graph if isinstance(self.graph, str) else self.graph[:, order]
+        Yvar = None if self.Yvar is None else self.Yvar[:, order]
+        return Values(self.Y[:, order], Yvar, self.precision, graph, names)
 
     def record(self) -> Record:
         noise = {} if self.Yvar is None else {"Yvar": self.Yvar}
@@ -47,6 +59,8 @@ class Ledger:
         size: The number of trials that were handed out or added.
         stages: Zero, and the row at which each stage ends.
         outputs: The number of outputs, or 0 until a value has arrived.
+        input_names: The first names that the inputs were given.
+        output_names: Likewise for the outputs, in the order of the columns of ``Y``.
         budget: The total cost allowed.
         functions: For each fidelity that has been run, the record of its function.
         retractions: Rises whenever a value is taken back.
@@ -54,6 +68,8 @@ class Ledger:
 
     def __init__(self, dim: int) -> None:
         self.size = self.outputs = self.retractions = 0
+        self.input_names: Names = None
+        self.output_names: Names = None
         self.stages = [0]
         self.budget: float | None = None
         self.functions: dict[int, Record] = {}
@@ -70,6 +86,9 @@ class Ledger:
     def apply(self, record: Record) -> None:
         """Take in one record, whose arrays may be lists."""
         match record["event"]:
+            case "start" | "names":
+                self.input_names = tuple(record.get("inputs", ())) or self.input_names
+                self.output_names = tuple(record.get("outputs", ())) or self.output_names
             case "budget":
                 self._end_stages(self.size)
                 self.budget = record["budget"]
@@ -84,7 +103,8 @@ class Ledger:
             case "retract":
                 self.status[record["id"]], self.Yvar[record["id"]] = PENDING, 0
                 self.retractions += 1
-                self.outputs *= bool(len(self.ids(DONE)))  # its width may have been the mistake
+                if not len(self.ids(DONE)):  # its width or its labels may have been the mistake
+                    self.outputs, self.output_names = 0, None
             case "function":
                 fields = record["function"]  # format 2 has others, which nothing reads
                 known = fields.keys() & {"version", "code", "caution"}
@@ -130,7 +150,9 @@ class Ledger:
     def values(self, ids: np.ndarray) -> Values:
         """A copy of the values of trials that are done."""
         Y, Yvar = self.Y[ids] if len(ids) else np.zeros((0, 1)), self.Yvar[ids]
-        return Values(Y, Yvar if Yvar.any() else None, float(self.precisions[ids].max(initial=EPS)))
+        precision = float(self.precisions[ids].max(initial=EPS))
+        names = self.output_names if len(ids) else None
+        return Values(Y, Yvar if Yvar.any() else None, precision, names=names)
 
     def history(self, end: int, device: torch.device, blind: bool = False) -> History:
         """A copy of the first ``end`` rows. With ``blind``, those with values show as pending."""
@@ -144,7 +166,7 @@ class Ledger:
         done, pending, failed = (self.ids(status, end) for status in (DONE, PENDING, FAILED))
         if blind:
             done, pending = done[:0], np.flatnonzero(self.status[:end] != FAILED)
-        Y, Yvar, precision, _ = self.values(done)
+        Y, Yvar, precision, _, names = self.values(done)
         return History(
             nodes(done),
             torch.as_tensor(Y, device=device),
@@ -152,4 +174,5 @@ class Ledger:
             nodes(pending),
             nodes(failed),
             precision,
+            names,
         )

@@ -166,7 +166,9 @@ class Loop:
                         {"event": "function", "fidelity": fidelity, "function": function}
                     )
             for fidelity, stored in enumerate(self.resumed):
-                add(schedule, stored.X, stored.values, fidelity)
+                values = schedule.matched(stored.values, "The result to resume")
+                add(schedule, stored.X, values, fidelity)
+                schedule.keep_names(values.names)
             # What an earlier run left pending comes first, as far as the budget now goes.
             ids = ledger.ids(PENDING)
             self._queue(ids[: schedule.affordable(ledger.fidelity[ids], schedule.spent())])
@@ -284,6 +286,7 @@ class Loop:
     def _receive(self, ids: np.ndarray, values: Values) -> None:
         """Save the good values of one call, then object to the others."""
         schedule = self.schedule
+        values = schedule.matched(values, "The integrand's value")
         good = schedule.acceptable(values)
         schedule.unsaved.append((ids, values) if good.all() else (ids[good], values.rows(good)))
         self._save()

@@ -103,12 +103,21 @@ class Recheck:
         kept, Y = [], [self.Y[:0]]
         for row, values in zip(rows, self._evaluate(self.X[rows], together)):
             if values is not None:
+                values = self._matched(values)
                 if values.Y.shape[1] != self.Y.shape[1] or not (values.Y < np.inf).all():
                     self._refuse(row, values.Y[0])
                 self.precision = max(self.precision, values.precision)
                 kept.append(row)
                 Y.append(_finite(values.Y))
         return np.array(kept, dtype=int), np.vstack(Y)
+
+    def _matched(self, values: Values) -> Values:
+        try:
+            return values.in_order(self.stored.values.names, self.name)
+        except ValueError as error:
+            raise JournalError(
+                f"The values in {self.stored.where} are those of other outputs: {error}"
+            ) from None
 
     def _paired(self, rows: np.ndarray, first: np.ndarray) -> tuple[np.ndarray, ...]:
         """The rows, their new values, and a second new value for each that does not fail.

@@ -18,6 +18,7 @@ import torch
 from pn_torch.autograd import any_grad_mode
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import History, Strategy
+from pn_torch.measures.labels import Names
 from pn_torch.study.gradients import Graphs, guarded
 from pn_torch.study.header import describe, difference
 from pn_torch.study.identity import origin
@@ -131,10 +132,38 @@ class Schedule:
             self._apply(record)
 
     def _apply(self, record: Record) -> None:
-        if record["event"] != "start":
-            self.ledger.apply(record)
-        elif self.journal and (cause := difference(record, describe(self.strategy))):
+        own, cause = self.strategy.measure.names, None
+        if own and (recorded := tuple(record.get("inputs", own))) != own:
+            cause = f"a measure with the inputs {recorded}, not {own}"
+        elif record["event"] == "start":
+            cause = difference(record, describe(self.strategy))
+        if self.journal and cause:
             raise JournalError(f"{self.journal.path} belongs to {cause}.")
+        self.ledger.apply(record)
+
+    @property
+    def input_names(self) -> Names:
+        """The measure's, or else those of the first table of nodes."""
+        return self.strategy.measure.names or self.ledger.input_names
+
+    def matched(self, values: Values, subject: str) -> Values:
+        """``values`` in the order of the study's outputs. An error calls them ``subject``."""
+        names, places = self.ledger.output_names, tuple(map(str, range(self.ledger.outputs)))
+        if names is None and set(values.names or ()) == set(places):  # pandas' own labels, moved
+            names = places
+        return values.in_order(names, subject)
+
+    def keep_names(self, outputs: Names, inputs: Names = None) -> None:
+        """Record any names that are new, once the values that brought them have been taken."""
+        ledger, record = self.ledger, {}
+        if not ledger.input_names and (inputs := self.strategy.measure.names or inputs):
+            record["inputs"] = inputs
+        # A single output is often called after its fidelity.
+        shared = len(self.costs) == 1 or ledger.outputs > 1
+        if not ledger.output_names and outputs and len(outputs) == ledger.outputs and shared:
+            record["outputs"] = outputs
+        if record:
+            self.commit({"event": "names", **record})
 
     def cost(self, ids: np.ndarray | slice) -> float:
         return float(self.costs[self.ledger.fidelity[ids]].sum())
@@ -203,13 +232,14 @@ class Schedule:
 
     def save(self, ids: np.ndarray, values: Values) -> None:
         """Record acceptable values. A trial that has one already keeps it."""
-        new = self.ledger.status[ids] != DONE
+        values, new = self.matched(values, "The value"), self.ledger.status[ids] != DONE
         if not new.all():
             ids, values = ids[new], values.rows(new)
         if len(ids):
             self.acceptable(values)
             self.commit({"event": "tell", "ids": ids, **values.record()})
             self.graphs.take(ids, values)
+            self.keep_names(values.names)
 
     def save_waiting(self) -> None:
         """Record the values that are ``unsaved``."""
@@ -292,13 +322,17 @@ class Schedule:
         cautions = [self._lost, *(function.get("caution") for function in origins.values())]
         flags = (*result.flags, *filter(None, cautions))
         result = replace(result, converged=converged, reason=reason, flags=flags, origin=origins)
+        inputs, measure = self.input_names, result.measure
+        measure = measure.named(inputs) if measure and not measure.names else measure
+        outputs = ledger.output_names or result.outputs
+        result = replace(result, measure=measure, inputs=inputs, outputs=outputs)
         failed = ledger.ids(FAILED)
         if not len(failed):
             return result
         X = torch.as_tensor(ledger.X[failed], device=self.strategy.measure.device)
         reasons = [ledger.reasons[i] for i in failed.tolist()]
         diagnostics = {**result.diagnostics, "failed": X, "failure_reasons": reasons}
-        flag = _failure_flag(ledger.X[failed], ledger.size, self.strategy.measure.names)
+        flag = _failure_flag(ledger.X[failed], ledger.size, inputs)
         return replace(result, flags=(*result.flags, flag), diagnostics=diagnostics)
 
     def _standing(self) -> str:

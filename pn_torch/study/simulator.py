@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pn_torch.measures.labels import Names, aligned, as_row, output_names
 from pn_torch.study.ledger import Values
 from pn_torch.tensors import as_tensor, precision_of
 
@@ -132,27 +133,37 @@ class Simulator:
 
     def _values(self, X: np.ndarray) -> Values:
         if self.pointwise:
-            rows = [self._call(x) for x in X]
+            rows, names = [], None
+            for x in X:
+                row, names = self._call(x, names)
+                rows.append(row)
             for row in rows:
                 if row.squeeze().ndim > 1 or row.numel() != rows[0].numel():
                     raise self.mismatch(X, f"returned shape {tuple(row.shape)}")
             precision = max(map(precision_of, rows))
             Y = torch.stack([row.double().reshape(-1) for row in rows])
         else:
-            Y = self._call(X)
+            Y, names = self._call(X)
             fits = Y.ndim in (1, 2) and len(Y) == len(X)
             if not fits and not (len(X) == 1 and Y.ndim < 2 and self._squeezes(X)):
                 raise self.mismatch(X, f"returned shape {tuple(Y.shape)}")
             precision = precision_of(Y)
         Y, precision = Y.double().reshape(len(X), -1), max(precision, torch.finfo(self.dtype).eps)
         values = Values(Y.detach().numpy(), None, precision, "none" if self.graphs else "unknown")
+        values = values._replace(names=names)
         return values._replace(graph="cut" if self.remote else Y) if Y.requires_grad else values
 
-    def _call(self, X: np.ndarray) -> Tensor:
+    def _call(self, X: np.ndarray, names: Names = None) -> tuple[Tensor, Names]:
+        """The function's value and its outputs' names, in the order of ``names`` if given."""
         # Copies, because the function may change its argument, and write to its value again.
         points = X.copy() if self.numpy else torch.tensor(X, dtype=self.dtype, device=self.device)
-        value = as_tensor(self.function(points), "The integrand's value", dtype=None)
-        return (value if self.graphs else value.detach()).to("cpu", copy=True)
+        value = self.function(points)
+        if not isinstance(value, Tensor | np.floating | float):  # which saves a cheap function time
+            given = as_row(value, names) if self.pointwise else value
+            value = aligned(None, None, given, outputs=names, finite=False)[1]
+            names = names or output_names(given)
+        value = as_tensor(value, "The integrand's value", dtype=None)
+        return (value if self.graphs else value.detach()).to("cpu", copy=True), names
 
     def _squeezes(self, X: np.ndarray) -> bool:
         """Whether the function is batched, and only dropped the dimension of a batch of one.
@@ -160,7 +171,7 @@ class Simulator:
         A batch of no points tells that apart from a pointwise function, and costs no evaluation.
         """
         try:
-            return self.proven > 0 or self._call(X[:0]).shape[:1] == (0,)
+            return self.proven > 0 or self._call(X[:0])[0].shape[:1] == (0,)
         except MISMATCHES:
             return False
 

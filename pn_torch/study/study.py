@@ -17,6 +17,8 @@ from pn_torch.autograd import any_grad_mode
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import Strategy
 from pn_torch.measures import MeasureLike, aligned, as_measure
+from pn_torch.measures.labels import Names, as_row, input_names, output_names
+from pn_torch.measures.tables import is_series
 from pn_torch.methods.dense import Inference
 from pn_torch.methods.dense.strategy import Integration
 from pn_torch.methods.fidelities import MultiFidelity
@@ -155,17 +157,22 @@ class Study:
 
         Args:
             id: The trial's id.
-            value: What the simulator gave.
+            value: What the simulator gave. A dict or a series is matched to the outputs by name.
             Yvar: The variance of its noise, if it has any.
 
         Raises:
             ValueError: For an unknown id, NaN, or a second, different value. Nothing changes.
         """
-        Y = as_tensor(value, "value", dtype=None)
-        if Y.squeeze().ndim > 1:
-            raise ValueError(f"value must be a number or m numbers, not shape {tuple(Y.shape)}.")
-        values = _values(Y.reshape(1, -1), Yvar)
         with self._schedule.synced() as ledger:
+            names = ledger.output_names
+            value, Yvar = as_row(value, names), as_row(Yvar, names)
+            _, Y, Yvar = aligned(None, None, value, Yvar, outputs=names, finite=False)
+            Y = as_tensor(Y, "value", dtype=None)
+            if Y.squeeze().ndim > 1:
+                raise ValueError(
+                    f"value must be a number or m numbers, not shape {tuple(Y.shape)}."
+                )
+            values = self._values(Y.reshape(1, -1), Yvar, names or output_names(value))
             id = self._known(id)
             if not self._schedule.acceptable(values).all():
                 raise ValueError(
@@ -218,6 +225,7 @@ class Study:
 
         Rows that the study already holds are skipped, so a script may add them at every start.
         A row at a pending trial's node answers that trial, even if the node was rounded.
+        The first labels name the inputs and the outputs, and later tables are matched to them.
 
         Args:
             X: ``n x d`` nodes.
@@ -225,18 +233,25 @@ class Study:
             Yvar: Their noise variances, if they have any.
             fidelity: With several simulators, the index of one, or one index per row.
         """
-        X, Y, Yvar = aligned(self._schedule.strategy.measure.names, X, Y, Yvar)
-        single = precision_of(X) == torch.finfo(torch.float32).eps
-        X = self._schedule.strategy.measure.check_points(X).detach().cpu()
-        Y = as_tensor(Y, "Y", dtype=None)
-        Y = Y.reshape(-1, 1) if Y.ndim < 2 else Y
-        if X.ndim != 2 or Y.ndim != 2 or len(X) != len(Y):
-            raise ValueError(
-                f"X must be n x d and Y n x m, but their shapes are {tuple(X.shape)} and "
-                f"{tuple(Y.shape)}: the lengths differ."
-            )
-        with self._schedule.synced():
-            add(self._schedule, (X.float() if single else X).numpy(), _values(Y, Yvar), fidelity)
+        schedule, strategy = self._schedule, self._schedule.strategy
+        with schedule.synced() as ledger:
+            inputs, outputs = schedule.input_names, ledger.output_names
+            labels = input_names(X), outputs or output_names(Y, X)
+            fidelity = aligned(inputs, X, fidelity)[1] if is_series(fidelity) else fidelity
+            X, Y, Yvar = aligned(inputs, X, Y, Yvar, "", outputs, finite=not strategy.log_values)
+            single = precision_of(X) == torch.finfo(torch.float32).eps
+            X = strategy.measure.check_points(X).detach().cpu()
+            Y = as_tensor(Y, "Y", dtype=None)
+            Y = Y.reshape(-1, 1) if Y.ndim < 2 else Y
+            if X.ndim != 2 or Y.ndim != 2 or len(X) != len(Y):
+                raise ValueError(
+                    f"X must be n x d and Y n x m, but their shapes are {tuple(X.shape)} and "
+                    f"{tuple(Y.shape)}: the lengths differ."
+                )
+            if len(X):
+                values = self._values(Y, Yvar, labels[1])
+                add(schedule, (X.float() if single else X).numpy(), values, fidelity)
+                schedule.keep_names(values.names, labels[0])
 
     @property
     def pending(self) -> list[Trial]:
@@ -329,7 +344,7 @@ class Study:
         workers = None if workers is None else as_count(workers, "workers", least=1)
         batch_size = None if batch_size is None else as_count(batch_size, "batch_size", least=1)
         recheck = None if recheck is None else as_count(recheck, "recheck")
-        resumed = [] if resume is None else stored_in(resume, strategy)
+        resumed = [] if resume is None else stored_in(resume, strategy, schedule.input_names)
         keeps_code = schedule.journal is not None or resume is not None
         identities = [
             Identity(
@@ -381,12 +396,12 @@ class Study:
             for i in ids.tolist()
         ]
 
-
-def _values(Y: Tensor, Yvar: ArrayLike) -> Values:
-    """``n x m`` values in the precision in which they came, and their noise."""
-    noise = None if Yvar is None else as_variances(Yvar, Y).detach().cpu().numpy()
-    if noise is not None and noise.ndim > 2:
-        raise ValueError(f"Yvar has shape {noise.shape}, but the values {tuple(Y.shape)}.")
-    values = Values(Y.detach().double().cpu().numpy(), noise, precision_of(Y))
-    live = Y.requires_grad and torch.is_grad_enabled()
-    return values._replace(graph=Y.to("cpu", torch.float64, copy=True)) if live else values
+    def _values(self, Y: Tensor, Yvar: ArrayLike, names: Names) -> Values:
+        """``n x m`` values in the precision in which they came, and in the study's order."""
+        noise = None if Yvar is None else as_variances(Yvar, Y).detach().cpu().numpy()
+        if noise is not None and noise.ndim > 2:
+            raise ValueError(f"Yvar has shape {noise.shape}, but the values {tuple(Y.shape)}.")
+        values = Values(Y.detach().double().cpu().numpy(), noise, precision_of(Y), names=names)
+        live = Y.requires_grad and torch.is_grad_enabled()
+        values = values._replace(graph=Y.to("cpu", torch.float64, copy=True)) if live else values
+        return self._schedule.matched(values, "Y")
