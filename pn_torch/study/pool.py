@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections.abc import Collection, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from contextlib import contextmanager
@@ -44,7 +45,8 @@ def _machinery() -> Iterator[None]:
     except (Failure, IntegrandError):
         raise
     except Exception as error:
-        error.add_note(_NOT_THE_FUNCTION)
+        if _NOT_THE_FUNCTION not in getattr(error, "__notes__", ()):  # calls may share one
+            error.add_note(_NOT_THE_FUNCTION)
         raise
 
 
@@ -150,7 +152,7 @@ class _Dask(Pool):
 
     def __init__(self, executor: Any, workers: int | None) -> None:
         super().__init__(executor, workers)
-        self._client = executor._client
+        self._client, self._stopped = executor._client, False
 
     @property
     def workers(self) -> int:
@@ -172,10 +174,13 @@ class _Dask(Pool):
         return call.result()
 
     def _queued(self, calls: list[Any]) -> list[Future[Answer]]:
-        if not calls:
+        if self._stopped or not calls:
             return []
-        running = self._client.call_stack(keys=[call.key for call in calls]).values()
-        started = {key for keys in (*running, *self._client.has_what().values()) for key in keys}
+        running = [*self._client.call_stack().values()]
+        time.sleep(_POLL)  # for the news of any call that had just ended
+        running += [*self._client.call_stack().values(), *self._client.has_what().values()]
+        started = {key for keys in running for key in keys}
+        self._stopped = True  # that finds them all, and each look troubles every worker
         return [call for call in calls if call.key not in started and not call.done()]
 
 
@@ -196,7 +201,7 @@ class _Submitit(Pool):
         return outcome
 
     def _queued(self, calls: list[Any]) -> list[Future[Answer]]:
-        if not any(call.state in ("PENDING", "UNKNOWN") for call in calls):
+        if not any(call.state == "PENDING" for call in calls):
             return []
         calls[0].done(force_check=True)  # renews every job's state, which may be a minute old
         return [call for call in calls if call.state == "PENDING"]

@@ -127,7 +127,9 @@ class Simulator:
         """
         if self.numpy or self.dtype != torch.float64 or type(error) not in MISMATCHES:
             return None
-        if not (_TYPE.search(text := str(error)) and _DOUBLE.search(text)):
+        if (text := str(error)).startswith("mixed dtype"):  # the normalising layers name neither
+            return torch.float32
+        if not (_TYPE.search(text) and _DOUBLE.search(text)):
             return None
         return next((dtype for dtype, name in _LOWER.items() if name.search(text)), None)
 

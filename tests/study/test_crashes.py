@@ -13,9 +13,11 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import numpy as np
 import pytest
 from averaging import Averaging, Counted, answer, wave
+from tqdm import tqdm
 
 import pn_torch as pn
 
+pytest.importorskip("posix", reason="These tests fork and kill.")
 FORK = multiprocessing.get_context("fork")
 PATIENCE = 60
 
@@ -138,6 +140,23 @@ def test_a_second_run_waits_and_evaluates_nothing_twice(path, monkeypatch, capsy
         first, second = pool.map(run, range(2))
     assert len(f.X) == 20 and first.mean.equal(second.mean)
     assert "Waiting for another run" in capsys.readouterr().err
+
+
+def test_a_process_that_died_with_the_lock_of_tqdm_holds_up_no_run():
+    def die():
+        tqdm.get_lock().acquire()
+        os._exit(0)
+
+    shared = tqdm.get_lock()
+    (child := FORK.Process(target=die)).start()
+    child.join()
+    try:
+        (child := FORK.Process(target=opened(None, 4).run, args=(wave,))).start()
+        child.join(PATIENCE)
+        assert child.exitcode == 0
+    finally:
+        child.kill()
+        type(shared).mp_lock = shared.locks[0] = FORK.RLock()
 
 
 def report_and_sleep(X):

@@ -1,14 +1,25 @@
-"""The loop on threads, processes and a Dask cluster."""
+"""The loop on threads, processes, a Dask cluster and submitit."""
 
 import multiprocessing
 import os
+import pickle
 import signal
+import subprocess
 import threading
 import time
-from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import (
+    BrokenExecutor,
+    CancelledError,
+    Executor,
+    Future,
+    ProcessPoolExecutor,
+    ThreadPoolExecutor,
+)
 from functools import partial
+from pathlib import Path
 
 import pytest
+import submitit
 import torch
 from averaging import Averaging, Counted, atol_for, wave
 from distributed import Client, LocalCluster
@@ -108,6 +119,8 @@ def dies_at(x, X):
 
 
 def processes(count):
+    if "fork" not in multiprocessing.get_all_start_methods():
+        pytest.skip("Other processes could not import this module.")
     return ProcessPoolExecutor(count, multiprocessing.get_context("fork"))
 
 
@@ -124,6 +137,212 @@ def test_a_broken_pool_fails_no_trial(tmp_path):
     rest = Counted()
     assert pn.Study(Averaging(), 40, path).run(rest, recheck=0).Y.equal(serial(40).Y)
     assert len(rest.X) == 20
+
+
+@pytest.mark.parametrize("f", [lambda X: X, Counted(threading.Lock().acquire)])
+def test_a_function_that_cannot_be_pickled_fails_no_trial(f, tmp_path):
+    study = pn.Study(Averaging(), 8, tmp_path / "run.jsonl")
+    with processes(2) as pool, pytest.raises((pickle.PicklingError, TypeError)) as caught:
+        study.run(f, pool, catch=Exception)
+    assert "pickle" in str(caught.value) and "top level" in caught.value.__notes__[0]
+    assert not study.failed and study.run(wave).Y.equal(serial(8).Y)
+
+
+def test_an_executor_that_was_shut_down_fails_no_trial():
+    study, pool = pn.Study(Averaging(), 8), ThreadPoolExecutor(1)
+    pool.shutdown()
+    with pytest.raises(RuntimeError, match="shutdown(.|\n)*no trial was charged"):
+        study.run(wave, pool, catch=Exception)
+    assert not study.failed
+
+
+class Diverged(Exception):
+    """Pickle cannot rebuild it, for either of two reasons."""
+
+    def __init__(self, step, residual):
+        super().__init__(f"step {step}")
+        self.residual, self.solver = residual, threading.Lock()
+
+
+def diverges(X):
+    if X.item() == FIRST_NODE:
+        raise Diverged(7, 0.5)
+    return wave(X)
+
+
+def test_an_exception_that_cannot_be_pickled_is_still_the_functions():
+    with processes(1) as pool:
+        with pytest.raises(Diverged, match="step 7(.|\n)*in diverges") as caught:
+            pn.Study(Averaging(), 4).run(diverges, pool)
+        result = pn.Study(Averaging(), 4).run(diverges, pool, catch=Diverged)
+    assert caught.value.residual == 0.5
+    assert result.diagnostics["failure_reasons"] == ["Diverged('step 7')"]
+
+
+def test_no_wait_is_endless_since_ctrl_c_would_not_end_it_on_windows(monkeypatch):
+    wait, timeouts = threading.Condition.wait, []
+
+    def watched(self, timeout=None):
+        if threading.current_thread() is threading.main_thread():
+            timeouts.append(timeout)
+        return wait(self, timeout)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()  # starting the thread is a wait too
+        monkeypatch.setattr(pool, "_adjust_thread_count", lambda: None)
+        monkeypatch.setattr(threading.Condition, "wait", watched)
+        study = pn.Study(Averaging(), 3)
+        for _ in range(2):
+            study.run(lambda X: time.sleep(0.02) or wave(X), pool, progress=False)
+    assert timeouts and None not in timeouts and max(timeouts) <= 1
+
+
+class Silent(Executor):
+    """It takes the last call first and never marks one as running, so any can be cancelled."""
+
+    def __init__(self, calls):
+        self.calls, self.stack = calls, []
+
+    def submit(self, *call):
+        self.stack.append((future := Future(), call))
+        if len(self.stack) == self.calls:
+            threading.Thread(target=self.work).start()
+        return future
+
+    def work(self):
+        for future, (function, *args) in reversed(self.stack):
+            try:
+                future.set_result(function(*args))
+            except Exception as error:
+                if not future.cancelled():
+                    future.set_exception(error)
+
+
+def test_a_call_is_not_cancelled_unless_it_is_known_to_wait():
+    f = Counted(lambda X: time.sleep(0.01) or wave(X), at=1, error=OSError())
+    with pytest.raises(OSError) as caught:
+        pn.Study(Averaging(), 20).run(f, Silent(20))
+    assert len(caught.value.study.X) == len(f.X) == 19
+
+
+def test_submitit_runs_jobs_and_reports_their_errors(tmp_path, monkeypatch):
+    def f(x):
+        if x.item() == first:
+            raise subprocess.CalledProcessError(3, "solver")
+        return x * (1 - x)
+
+    first, study = FIRST_NODE, pn.Study(Averaging(), 2, tmp_path / "run.jsonl")
+    monkeypatch.setenv("PYTHONPATH", str(Path(pn.__file__).parents[1]))
+    executor = submitit.AutoExecutor(tmp_path / "jobs", cluster="local")
+    result = study.run(f, executor, pointwise=True, catch=subprocess.CalledProcessError)
+    assert result.Y.equal(serial(2).Y[1:])
+    assert result.diagnostics["failure_reasons"] == ["CalledProcessError(3, 'solver')"]
+
+
+def test_a_job_that_cannot_start_fails_no_trial(tmp_path, monkeypatch):
+    monkeypatch.setattr(submitit.Job, "_results_timeout_s", 0)
+    study, executor = pn.Study(Averaging(), 2), submitit.LocalExecutor(tmp_path, python="false")
+    with pytest.raises(RuntimeError, match="not produced any output(.|\n)*no trial was charged"):
+        study.run(wave, executor, catch=Exception)
+    assert not study.failed and len(study.pending) == 2
+
+
+class SlurmJob(submitit.Job):
+    """The first job has failed and the second has started, which only a new ``sacct`` shows."""
+
+    def __init__(self, call, queue):
+        self.call, self.queue, self.place = call, queue, len(queue.jobs)
+        self.cancelled = self._cancel_at_deletion = False
+
+    @property
+    def state(self):
+        return "RUNNING" if self.place == 1 and self.queue.fresh else "PENDING"
+
+    def done(self, force_check=False):
+        self.queue.fresh |= force_check
+        return self.place == 0 or (self.place == 1 and self.queue.jobs[-1].cancelled)
+
+    def cancel(self):
+        self.cancelled = True
+
+    def result(self):
+        return pickle.loads(pickle.dumps(self.call()))
+
+    def exception(self):
+        return None
+
+
+class Slurm(submitit.Executor):
+    jobs, fresh = (), False
+
+    def _internal_process_submissions(self, submissions):
+        self.jobs += (SlurmJob(submissions[0].result, self),)
+        return self.jobs[-1:]
+
+
+def test_a_stop_on_slurm_cancels_only_the_jobs_that_wait(tmp_path):
+    with pytest.raises(Diverged) as caught:
+        pn.Study(Averaging(), 12).run(diverges, queue := Slurm(tmp_path))
+    assert [job.cancelled for job in queue.jobs] == [False] * 2 + [True] * 10
+    assert [trial.id for trial in caught.value.study.done] == [1]
+
+
+@pytest.fixture
+def threaded_client(tmp_path):
+    cluster = LocalCluster(
+        n_workers=1,
+        threads_per_worker=3,
+        processes=False,
+        protocol="tcp://",
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False},
+        memory_limit=0,
+        local_directory=tmp_path,
+    )
+    with cluster, Client(cluster) as client:
+        yield client
+
+
+def test_a_stop_on_dask_keeps_the_calls_that_run_wherever_they_were_in_line(
+    threaded_client, tmp_path
+):
+    def f(X):
+        """The tenth call to start fails, and the later ones outlast the stop."""
+        (folder / str(X.item())).touch()
+        if len(list(folder.iterdir())) >= 10:
+            try:
+                (tmp_path / "failed").mkdir()
+            except FileExistsError:
+                time.sleep(1.5)
+            else:
+                (folder / str(X.item())).rename(folder / "failed")
+                raise OSError("gone")
+        return X
+
+    (folder := tmp_path / "started").mkdir()
+    with pytest.raises(OSError, match="gone") as caught:
+        pn.Study(Averaging(), 60).run(f, threaded_client)
+    started = {file.name for file in folder.iterdir()} - {"failed"}
+    assert set(map(str, caught.value.study.X.flatten().tolist())) == started and len(started) < 40
+
+
+def test_dask_retries_a_call_and_a_closed_client_ends_the_run(threaded_client, tmp_path):
+    def flaky(X):
+        if not (marker := tmp_path / "tried").exists():
+            marker.touch()
+            raise OSError("not mounted")
+        return X
+
+    assert len(pn.Study(Averaging(), 1).run(flaky, threaded_client.get_executor(retries=1)).X) == 1
+
+    study = pn.Study(Averaging(), 4)
+    stuck = threaded_client.get_executor(resources={"licence": 1})  # which no worker has
+    (closing := threading.Timer(0.3, threaded_client.close)).start()
+    with pytest.raises((BrokenExecutor, CancelledError)):
+        study.run(flaky, stuck, catch=Exception)
+    closing.join()
+    assert not study.failed
 
 
 def test_a_dask_cluster_that_loses_a_worker_or_has_a_passing_error(tmp_path):

@@ -1,6 +1,7 @@
 """A run's mean has its whole gradient, or a backward pass fails."""
 
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 
@@ -76,6 +77,7 @@ def test_stored_values_refuse_a_gradient(a, tmp_path, journal, budget):
         slope(result.mean, a)
 
 
+@pytest.mark.skipif(os.name != "posix", reason="It forks.")
 def test_another_process_refuses_a_gradient_only_if_there_is_one(a):
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         result = pn.Study(Averaging(), 4).run(partial(scaled, a), pool)

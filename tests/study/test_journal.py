@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import resource
 import shutil
 import stat
 import threading
@@ -202,6 +201,70 @@ def test_a_file_system_need_not_sync_folders(path, monkeypatch, code):
     assert opened(path, 9).run(wave).Y.equal(opened(path).Y)
 
 
+def test_macos_is_told_to_empty_the_drives_cache(path, monkeypatch):
+    """There, ``fsync`` leaves the data in the cache, and network drives refuse ``F_FULLFSYNC``."""
+
+    def control(descriptor, command):
+        flushed.append((command, os.fstat(descriptor).st_size))
+        if code:
+            raise OSError(code, os.strerror(code))
+
+    fcntl, study, flushed, code = pytest.importorskip("fcntl"), with_history(path), [], None
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", control)
+    study.tell(4, 1.0)
+    assert flushed == [(51, path.stat().st_size)]
+    code = errno.EIO
+    with pytest.raises(OSError):
+        study.tell(5, 1.0)
+    code = errno.ENOTSUP
+    study.tell(5, 2.0)
+    assert opened(path).Y[-1] == 2
+
+
+@contextmanager
+def stale(path, missing):
+    """NFS's caches say that ``path`` is missing or empty, until an open goes to the server.
+
+    As nfs(5) has it, opening renews a file's attributes, but a name that was not found stays so.
+    """
+    real_stat, real_open, cache = os.stat, open, {"missing": missing}
+
+    def cached_stat(file, **options):
+        found = real_stat(file, **options)
+        if str(file) != str(path) or not cache:
+            return found
+        if cache["missing"]:
+            raise FileNotFoundError(errno.ENOENT, "No such file")
+        return os.stat_result((*found[:6], 0, *found[7:]))
+
+    def cached_open(file, mode="r", *args, **options):
+        if str(file) == str(path):
+            if cache.get("missing") and "r" in mode:
+                raise FileNotFoundError(errno.ENOENT, "No such file")
+            cache.clear()
+        return real_open(file, mode, *args, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "stat", cached_stat)
+        patch.setattr("builtins.open", cached_open)
+        patch.setattr("io.open", cached_open)
+        yield
+
+
+@pytest.mark.parametrize("missing", [True, False])
+def test_the_cache_of_nfs_hides_no_value(path, missing):
+    first = pn.Study(pn.Uniform(0, 1), 8, path, seed=3)
+    first.add([0.1, 0.2, 0.3, 0.4], [1, 2, 3, 4])
+    content = path.read_bytes()
+    with stale(path, missing):
+        second = pn.Study(pn.Uniform(0, 1), 8, path)
+    assert second.Y.equal(first.Y) and path.read_bytes() == content
+    with stale(path, missing=False):
+        second.add([0.5], [5])
+    assert first.Y.flatten().tolist() == [1, 2, 3, 4, 5]
+
+
 MEASURES = [
     pn.Uniform(0, 2),
     pn.Lebesgue(0, 2),
@@ -266,6 +329,7 @@ def test_an_archived_journal_is_read_without_a_lock(path, monkeypatch):
 @contextmanager
 def room_for(size):
     """Let no file grow past ``size`` bytes. Writes then stop midway, as on a full disk."""
+    resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:

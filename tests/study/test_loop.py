@@ -1,11 +1,13 @@
 """The loop that evaluates a function, in this process."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from averaging import Averaging, Counted, answer, atol_for, wave
+from torch import nn
 
 import pn_torch as pn
 from pn_torch.study import IntegrandError, loop
@@ -112,6 +114,37 @@ def test_a_function_may_return_the_same_buffer_each_time(buffer, pointwise):
 
     result = study_in(budget=16).run(f, pointwise=pointwise, batch_size=4)
     assert result.Y.equal(result.X**2)
+
+
+NETWORKS = {
+    "module": (nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1)), nn.Module.__call__),
+    "within a function": (nn.Linear(2, 1), lambda net, X: net(2 * X).exp()),
+    "convolution": (nn.Conv1d(1, 1, 2), lambda net, X: net(X[:, None])[:, 0]),
+    "recurrent": (nn.LSTM(2, 1), lambda net, X: net(X[None])[0][0]),
+    "normalised": (nn.LayerNorm(2), nn.Module.__call__),
+    "matrix": (torch.ones(2, 1), lambda matrix, X: (X @ matrix).double()),
+}
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("options", [{}, {"catch": Exception}], ids=str)
+def test_a_float32_network_gets_float32_points(name, options):
+    weights, call = NETWORKS[name]
+    net = partial(call, weights)
+    result = study_in(2).run(f := Counted(net), **options)
+    assert [X.dtype for X in f.calls].count(torch.float64) == 1 and len(result.X) == 20
+    torch.testing.assert_close(result.Y.float(), net(result.X.float()).float())
+    assert result.diagnostics["history"].precision == torch.finfo(torch.float32).eps
+    assert study_in(2).run(net, resume=result).Y.equal(result.Y)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_network_keeps_its_type_and_its_rounding_is_in_the_interval(dtype):
+    net = nn.Linear(2, 1).to(dtype)
+    result = pn.integrate(net, pn.Uniform([0, 0], 1), 12)
+    lower, upper = result.interval()
+    assert lower < net.weight.double().sum() / 2 + net.bias.double() < upper
+    assert upper - lower < 1000 * torch.finfo(dtype).eps and net.weight.dtype == dtype
 
 
 FOR_ONE_POINT = [
