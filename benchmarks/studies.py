@@ -1,6 +1,6 @@
-"""Studies with the default nodes and inference: kills, parallel workers and long journals.
+"""Studies with the default nodes and inference: kills, workers, long journals and resumes.
 
-    python benchmarks/studies.py [kills] [workers] [journal]
+    python benchmarks/studies.py [kills] [workers] [journal] [resumes]
 
 It needs ``fork``, and exits with an error if a target is missed.
 """
@@ -16,9 +16,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import pn_torch as pn
+from pn_torch.study.ledger import Values
+from pn_torch.study.recheck import Recheck, Stored
 from pn_torch.test_functions import genz
 
 FORK = multiprocessing.get_context("fork")
@@ -121,8 +124,58 @@ def journal(folder):
     return long[0] / short[0] < 15 and long[1] / short[1] < 1.5
 
 
+def refusals(old, new, repeats=400):
+    """The share of resumes of 64 values that the default check refuses, and its mean cost."""
+    refused, calls = 0, []
+
+    def evaluate(X, together):
+        calls.append(len(X))
+        return [Values(np.full((1, 1), value, float)) for value in new(X)]
+
+    for seed in range(repeats):
+        X = pn.Uniform([0, 0], 1).sample(64, seed, "sobol").numpy()
+        stored = Stored(X, Values(old(X).astype(float)[:, None]), {}, "a table")
+        try:
+            Recheck(stored, 6, "f").run(evaluate, noisy=False)
+        except pn.JournalError:
+            refused += 1
+    return refused / repeats, sum(calls) / repeats
+
+
+def resumes(_):
+    """Undeclared noise should resume, and a changed function should not."""
+    rng = np.random.default_rng(0)
+
+    def smooth(X):
+        return np.sin(3 * X[:, 0] - 2 * X[:, 1])
+
+    def normal(X):
+        return smooth(X) + 0.1 * rng.normal(size=len(X))
+
+    noises = {
+        "normal noise": normal,
+        "gamma factor": lambda X: np.exp(4 * X[:, 0]) * rng.gamma(2, 0.5, len(X)),
+        "Cauchy noise": lambda X: rng.standard_cauchy(len(X)),
+        "counts": lambda X: rng.poisson(3, len(X)),
+        "0/1 at 8%": lambda X: rng.random(len(X)) < 0.08,
+    }
+    changes = {
+        "a factor of 1.0001": (smooth, lambda X: 1.0001 * smooth(X)),
+        "a strip of 25%": (smooth, lambda X: smooth(X) + (X[:, 0] > 0.75)),
+        "a strip of 10%": (smooth, lambda X: smooth(X) + (X[:, 0] > 0.9)),
+        "a threshold moved by 10%": (lambda X: X[:, 0] > 0.5, lambda X: X[:, 0] > 0.6),
+        "a shift of 8 noises": (normal, lambda X: normal(X) + 0.8),
+        "a shift of 20 noises": (normal, lambda X: normal(X) + 2),
+    }
+    shares = {}
+    for name, pair in ({name: (f, f) for name, f in noises.items()} | changes).items():
+        shares[name], cost = refusals(*pair)
+        print(f"{name}: {shares[name]:.1%} refused, after {cost:.0f} evaluations")
+    return max(shares[name] for name in noises) < 0.02 and shares["a factor of 1.0001"] == 1
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (kills, workers, journal)}
+    parts = {part.__name__: part for part in (kills, workers, journal, resumes)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     names = parser.parse_args().parts or parts
