@@ -31,10 +31,9 @@ def describe(strategy: Strategy) -> Record:
 def recorded_seed(path: str | os.PathLike[str]) -> int:
     """A journal's seed, or 0 if it has none. Opening the journal reports what is wrong with it."""
     try:
-        # Only an open that would create the file gets past a cached "no such file" on NFS.
-        mode = "r" if (path := Path(path).expanduser()).exists() else "a+"
-        with path.open(mode, encoding="utf-8-sig", errors="replace") as file:
-            file.seek(0)
+        # Opening its folder makes NFS forget that the journal was missing at an earlier look.
+        os.scandir((path := Path(path).expanduser()).parent).close()
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
             return abs(int(json.loads(next(filter(str.strip, file), ""))["seed"]))
     except (OSError, ValueError, LookupError, TypeError):
         return 0

@@ -15,6 +15,7 @@ from concurrent.futures import (
     ProcessPoolExecutor,
     ThreadPoolExecutor,
 )
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -287,20 +288,24 @@ def test_a_stop_on_slurm_cancels_only_the_jobs_that_wait(tmp_path):
     assert [trial.id for trial in caught.value.study.done] == [1]
 
 
-@pytest.fixture
-def threaded_client(tmp_path):
+@contextmanager
+def dask_client(folder, **workers):
     cluster = LocalCluster(
-        n_workers=1,
-        threads_per_worker=3,
-        processes=False,
         protocol="tcp://",
         host="127.0.0.1",
         dashboard_address="127.0.0.1:0",
         scheduler_kwargs={"dashboard": False},
         memory_limit=0,
-        local_directory=tmp_path,
+        local_directory=folder,
+        **workers,
     )
     with cluster, Client(cluster) as client:
+        yield client
+
+
+@pytest.fixture
+def threaded_client(tmp_path):
+    with dask_client(tmp_path, n_workers=1, threads_per_worker=3, processes=False) as client:
         yield client
 
 
@@ -354,16 +359,7 @@ def test_a_dask_cluster_that_loses_a_worker_or_has_a_passing_error(tmp_path):
             os.kill(os.getpid(), signal.SIGKILL)
         return X * (1 - X)
 
-    cluster = LocalCluster(
-        n_workers=2,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        dashboard_address="127.0.0.1:0",
-        scheduler_kwargs={"dashboard": False},
-        memory_limit=0,
-        local_directory=tmp_path,
-    )
-    with cluster, Client(cluster) as client:
+    with dask_client(tmp_path, n_workers=2, threads_per_worker=1) as client:
         path = tmp_path / "run.jsonl"
         result = pn.Study(Averaging(), 24, path).run(f, client.get_executor())
         assert int(marker.read_text()) != os.getpid()

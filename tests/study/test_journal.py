@@ -226,7 +226,8 @@ def test_macos_is_told_to_empty_the_drives_cache(path, monkeypatch):
 def stale(path, missing):
     """NFS's caches say that ``path`` is missing or empty, until an open goes to the server.
 
-    As nfs(5) has it, opening renews a file's attributes, but a name that was not found stays so.
+    As nfs(5) has it, opening renews a file's attributes, but a name that was not found stays so
+    until it is created or its folder's attributes are renewed.
     """
     real_stat, real_open, cache = os.stat, open, {"missing": missing}
 
@@ -247,18 +248,20 @@ def stale(path, missing):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "stat", cached_stat)
+        patch.setattr(os, "scandir", lambda folder, scan=os.scandir: cache.clear() or scan(folder))
         patch.setattr("builtins.open", cached_open)
         patch.setattr("io.open", cached_open)
         yield
 
 
 @pytest.mark.parametrize("missing", [True, False])
-def test_the_cache_of_nfs_hides_no_value(path, missing):
+@pytest.mark.parametrize("seed", [None, 3])
+def test_the_cache_of_nfs_hides_no_value(path, missing, seed):
     first = pn.Study(pn.Uniform(0, 1), 8, path, seed=3)
     first.add([0.1, 0.2, 0.3, 0.4], [1, 2, 3, 4])
     content = path.read_bytes()
     with stale(path, missing):
-        second = pn.Study(pn.Uniform(0, 1), 8, path)
+        second = pn.Study(pn.Uniform(0, 1), 8, path, seed)
     assert second.Y.equal(first.Y) and path.read_bytes() == content
     with stale(path, missing=False):
         second.add([0.5], [5])
