@@ -282,13 +282,6 @@ def test_slow_functions_are_not_called_after_the_conversion(given, monkeypatch):
     assert result.mean.item() == pytest.approx(mean, rel=1e-3)
 
 
-def test_a_table_does_not_take_kinks_for_noise():
-    given = stats.ksone(1000)  # whose density has one at each multiple of 0.001
-    seeds = given.ppf(stats.norm.cdf([-3, -2, -1]))
-    table = Tabulated(given.logpdf, (seeds[0], seeds[-1]), np.append(seeds[1], 0.008))
-    assert table.total == pytest.approx(np.ptp(given.cdf(seeds)), abs=1e-8)
-
-
 @pytest.mark.parametrize(
     "name, shapes", [("dpareto_lognorm", (3, 1.2, 1.5, 2)), ("betanbinom", (5, 4, 2))]
 )

@@ -9,6 +9,7 @@ import torch.distributions as td
 from scipy import stats
 
 import pn_torch as pn
+from pn_torch.measures.tabulated import Tabulated
 
 # Each distribution, its point at the score z with p = Phi(z) below and q above, and its support.
 LINE, HALF_LINE = (-math.inf, math.inf), (0, math.inf)
@@ -76,3 +77,9 @@ def test_the_maps_have_slopes_far_out():
     X = measure.unstandardize(Z)
     torch.testing.assert_close(torch.autograd.grad(X.sum(), Z)[0], X / 2)
     torch.testing.assert_close(torch.autograd.grad(measure.standardize(X).sum(), X)[0], 2 / X)
+
+
+def test_a_table_does_not_take_kinks_for_noise():
+    given = stats.ksone(1000)  # whose density has one at each multiple of 0.001
+    table = Tabulated(given.logpdf, given.support(), given.ppf(stats.norm.cdf(range(-3, 4))))
+    assert table.total == pytest.approx(1, abs=1e-8)
