@@ -77,8 +77,9 @@ class Tails:
         errors = doubt.clamp_max(_MOST) * beyond
         # A steady power goes on, even if the fit that predicts it so well lets go of it.
         steady = (index.outer > STEADY * index.inner) & (index.inner > _HEAVY) & (beyond > 0)
+        steady &= _stands_out(index, self.fitted.data.Y)
         if steady.any():
-            errors = errors.maximum(steady * (beyond / 2 - self.ends.fitted(self.lines).relu()))
+            errors = errors.maximum(steady * (STEADY * beyond - self.ends.fitted(self.lines).relu()))
         total = root_sum_of_squares(errors, 0)
         for peak, doubt in self.peaks:
             total[peak.column] += doubt * unseen(peak.growth)
@@ -126,8 +127,11 @@ class Tails:
 
 def moments_at_ends(ends: Ends, Y: Tensor, dim: int) -> Tensor:
     """``P x k`` counts of finite moments, where the last value stands out among ``n x k``."""
-    usual = (Y - Y.median(0).values).abs().sort(0).values[3 * len(Y) // 4]
-    return ends.moments(dim).where(ends.growth.level > 2 * usual, 2)
+    return ends.moments(dim).where(_stands_out(ends.growth, Y), 2)
+
+
+def _stands_out(index: TailIndex, Y: Tensor) -> Tensor:
+    return index.level > 2 * (Y - Y.median(0).values).abs().sort(0).values[3 * len(Y) // 4]
 
 
 def _ramp(x: Tensor, start: float, end: float) -> Tensor:

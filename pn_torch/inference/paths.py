@@ -26,7 +26,8 @@ def draw(
     Each error is drawn exactly at the ``anchors``, and carried to the other points by its
     conditional mean. What that leaves out is drawn independently, so time and memory are linear
     in ``t``, and every point has its right variance. Outputs with different processes are coupled
-    through the symmetric roots of their covariances. ``steep`` keeps a log-normal's upper tail whole.
+    through the symmetric roots of their covariances.
+    ``steep`` keeps a log-normal's upper tail whole.
     """
     random, (m, size) = np.random.default_rng(seed), anchors.mean.shape
     roots = {cause: _few_columns(own) for cause, own in by_cause(anchors.errors, _one).items()}

@@ -11,7 +11,7 @@ from torch import Tensor
 from pn_torch.design.acquisition.space import nearest
 from pn_torch.discrepancy.peaks import CROWD
 from pn_torch.discrepancy.regimes import FAR, NEAR_ENOUGH, are_outer, regime_changes
-from pn_torch.discrepancy.tail_index import Ends
+from pn_torch.discrepancy.tail_index import Ends, Lines
 from pn_torch.gp.repeats import is_new
 from pn_torch.inference.posterior import Fitted
 from pn_torch.measures import Measure
@@ -49,9 +49,10 @@ def open_ends(fitted: Fitted, measure: Measure, column: int) -> list[tuple[int, 
     """The inputs and sides beyond which a family that follows them has much of the integral."""
     if not fitted.best.family.follows_tails:
         return []
-    y = fitted.data.Y[:, column : column + 1]
-    ends = Ends.of(measure, fitted.data.X, y)
-    is_open = ends.unseen()[:, 0] > _OPEN * (y - y.median()).abs().median()
+    y = fitted.data.Y[:, column]
+    ends = Ends.of(measure, fitted.data.X, fitted.data.Y)
+    beyond = ends.fitted(Lines(measure, fitted.data.X, fitted.data.Y, fitted.mean))[:, column]
+    is_open = beyond > _OPEN * (y - y.median()).abs().median()
     return list(zip(ends.inputs[is_open].tolist(), ends.sides[is_open].tolist()))
 
 
