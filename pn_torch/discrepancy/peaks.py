@@ -17,14 +17,15 @@ from pn_torch.tensors import EPS, TINY
 # The points around a peak, and the most inputs in which they find its level sets.
 _POINTS, _MOST_INPUTS = 4096, 6
 
-# The levels run from half of the peak down to that which holds this mass.
-_LEVELS, _BULK, _LONE = 12, 0.05, 10.0
+# The levels run from half of the peak down to that which holds so many times its mass, and between
+# these two masses.
+_LEVELS, _WIDER, _BULK = 12, 10.0, (0.05, 0.4)
 
 # A peak is so many times the upper quartile of the sizes. An output has at most the second number.
 _OUTLYING, _MOST_PEAKS = 2.0, 4
 
-# A spike is so many times the upper quartile and its neighbours, in at most so many inputs.
-_SPIKE, _OVER_NEIGHBOURS, _SPIKE_DIM = 20.0, 4.0, 3
+# A spike is so many times the median size, and its neighbours.
+_SPIKE, _OVER_NEIGHBOURS = 20.0, 4.0
 
 #: A peak is resolved once more than so many values exceed half of it.
 CROWD = 8
@@ -73,39 +74,34 @@ def peaks(fitted: Fitted, measure: Measure, allowed: Tensor) -> Iterator[Peak]:
             own = values[:, column].where(rows[torch.cdist(around, U[rows]).argmin(-1)] == row, 0)
             level = sizes[row, column].minimum(own.max()) / 2
             # How wide a lone top is, the fit only guesses. The next value is the last known one.
-            if high.sum() == 1 and weights @ (own > second).to(level) < _BULK / _LONE:
+            if high.sum() == 1 and weights @ (own > second).to(level) < _BULK[0] / _WIDER:
                 level = level.minimum(second)
             mass = weights @ (own > level).to(level)
-            if 0 < mass < _BULK:
+            if 0 < mass < (bulk := (_WIDER * mass).clamp(*_BULK)):
                 own, order = own.sort(descending=True)
-                logs = torch.linspace(1, 0, _LEVELS).to(mass) * (mass / _BULK).log()
-                levels = own[torch.searchsorted(weights[order].cumsum(0), _BULK * logs.exp())]
+                logs = bulk.log() + torch.linspace(1, 0, _LEVELS).to(mass) * (mass / bulk).log()
+                levels = own[torch.searchsorted(weights[order].cumsum(0), logs.exp())]
                 place = rows.new_tensor(row)
-                index = tail_index(place, levels, logs + mass.new_tensor(_BULK).log(), spread)
+                index = tail_index(place, levels, logs, spread)
                 yield Peak(column, high, index._replace(level=level))
 
 
-def spike(measure: Measure, X: Tensor, y: Tensor) -> int | None:
-    """The row of a lone inner value, if the nodes around it rise as a divergent pole's would.
+def spike(z: Tensor, y: Tensor) -> int | None:
+    """The row of a lone value on a line, if the nodes around it rise as a divergent pole's would.
 
-    No fit follows such a value, so the masses here are those of balls around it.
+    No fit follows such a value, so the masses here are the distances from it.
     """
-    (n, d), sizes = X.shape, (y - y.median()).abs()
+    sizes = (y - y.median()).abs()
     top = sizes.argmax()
-    inner = ((X[top] > X.amin(0)) & (X[top] < X.amax(0))).all()
-    if d > _SPIKE_DIM or n < 12 or not inner or sizes[top] < _SPIKE * sizes.quantile(0.75):
+    if len(z) < 12 or not z.min() < z[top] < z.max() or sizes[top] < _SPIKE * sizes.median():
         return None
-    Z = measure.standardize(X)
-    distances, order = (Z - Z[top]).norm(dim=-1).sort()
-    rings = slice(2, 5), slice(6, 12)
+    distances, order = (z - z[top]).abs().sort()
     levels, radii = (
-        torch.stack([t[ring].median() for ring in rings]) for t in (sizes[order], distances)
-    )
-    steep = (
-        levels[0] > 0 and tail_index(top, levels, d * radii.log(), 0 * levels[0]).power > DIVERGENT
+        torch.stack([t[2:5].median(), t[6:12].median()]) for t in (sizes[order], distances)
     )
     # Values that are exactly equal around it are a step, whose height is known.
-    lone = levels[0] == 0 and d == 1 and len(y.unique()) > 2
+    lone = levels[0] == 0 and len(y.unique()) > 2
+    steep = levels[0] > 0 and tail_index(top, levels, radii.log(), 0 * levels[0]).power > DIVERGENT
     return int(top) if (steep or lone) and sizes[top] > _OVER_NEIGHBOURS * levels[0] else None
 
 

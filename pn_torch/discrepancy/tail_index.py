@@ -26,6 +26,15 @@ DIVERGENT = 0.95
 #: A power is steady if its outer part keeps this share of its inner one.
 STEADY = 0.88
 
+#: With less mass beyond it, a node's own power is proof enough, and other inputs no longer blur it.
+VERY_DEEP = 1e-10
+
+# Otherwise, with several inputs, the mass beyond the last of n nodes must be below this over n.
+_DEEP = 0.05
+
+# The largest excess that is extrapolated, which is that of the power 0.9.
+_MOST = 9.0
+
 # The least ratio of the masses beyond two nodes whose values are compared.
 _APART = 2.5
 
@@ -186,7 +195,7 @@ class Ends(NamedTuple):
             own.row, *self._along(lines, math.log(_APART) * torch.arange(4).to(Y)), spread
         )
         line = line._replace(level=own.level, power=line.outer)
-        slower = line.excess() < own.excess()
+        slower = (line.excess() < own.excess()) & (own.mass > VERY_DEEP)
         return self._replace(growth=TailIndex(*(a.where(slower, b) for a, b in zip(line, own))))
 
     def fitted(self, lines: Lines) -> Tensor:
@@ -204,16 +213,8 @@ class Ends(NamedTuple):
     def moments(self, dim: int) -> Tensor:
         """``P x k`` counts of finite moments, or 2 where the nodes are too shallow to tell."""
         index, n = self.growth, len(self.scores)
-        shown = (index.inner > index.outer / 2) | (index.mass < _VERY_DEEP)
+        shown = (index.inner > index.outer / 2) | (index.mass < VERY_DEEP)
         return index.moments().where(shown & (index.mass < (_DEEP / n if dim > 1 else 1)), 2)
-
-
-# With several inputs the others blur the growth, so the mass beyond the last of n nodes must be
-# below this over n. With less mass than the second number, its own power is proof enough.
-_DEEP, _VERY_DEEP = 0.05, 1e-10
-
-# The largest excess that is extrapolated, which is that of the power 0.9.
-_MOST = 9.0
 
 
 def unseen(index: TailIndex) -> Tensor:

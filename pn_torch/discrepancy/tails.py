@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pn_torch.discrepancy.peaks import Peak, peaks, spike
 from pn_torch.discrepancy.regimes import are_outer
-from pn_torch.discrepancy.tail_index import STEADY, Ends, Lines, unseen
+from pn_torch.discrepancy.tail_index import STEADY, VERY_DEEP, Ends, Lines, unseen
 from pn_torch.inference.posterior import Fitted
 from pn_torch.measures import Measure
 from pn_torch.measures.scores import normal_inputs, scored
@@ -79,7 +79,9 @@ class Tails:
         steady = (index.outer > STEADY * index.inner) & (index.inner > _HEAVY) & (beyond > 0)
         steady &= _stands_out(index, self.fitted.data.Y)
         if steady.any():
-            errors = errors.maximum(steady * (STEADY * beyond - self.ends.fitted(self.lines).relu()))
+            errors = errors.maximum(
+                steady * (STEADY * beyond - self.ends.fitted(self.lines).relu())
+            )
         total = root_sum_of_squares(errors, 0)
         for peak, doubt in self.peaks:
             total[peak.column] += doubt * unseen(peak.growth)
@@ -104,8 +106,8 @@ class Tails:
                 )
         family: Any = self.fitted.best.family
         missed = self.misses > (Y - Y.median(0).values).abs() / 2
-        for column, y in enumerate(() if family.setting.noisy else Y.mT):
-            top = spike(self.measure, X, y) if found[column][0] else None
+        for column, y in enumerate(() if family.setting.noisy or X.shape[-1] > 1 else Y.mT):
+            top = spike(self.measure.standardize(X)[:, 0], y) if found[column][0] else None
             if top is not None and missed[top, column] and not are_outer(self.measure, X)[top]:
                 found[column] = 0, top
         counts = moments_at_ends(self.ends, Y, self.measure.dim)
@@ -131,7 +133,8 @@ def moments_at_ends(ends: Ends, Y: Tensor, dim: int) -> Tensor:
 
 
 def _stands_out(index: TailIndex, Y: Tensor) -> Tensor:
-    return index.level > 2 * (Y - Y.median(0).values).abs().sort(0).values[3 * len(Y) // 4]
+    usual = (Y - Y.median(0).values).abs().sort(0).values[3 * len(Y) // 4]
+    return (index.level > 2 * usual) | (index.mass < VERY_DEEP)
 
 
 def _ramp(x: Tensor, start: float, end: float) -> Tensor:

@@ -18,10 +18,12 @@ from pn_torch.families.from_kernel import FromKernel
 from pn_torch.families.growth import Growth
 from pn_torch.families.local import Local
 from pn_torch.families.nugget import Nugget
-from pn_torch.families.setting import Setting
+from pn_torch.families.setting import Charts, Setting
 from pn_torch.families.sides import TwoSided
 from pn_torch.families.sphere import Sphere, SphereNugget
 from pn_torch.families.stationary import Stationary
+from pn_torch.functionals import Evaluation
+from pn_torch.measures import Uniform
 
 __all__ = [
     "Additive",
@@ -60,6 +62,14 @@ def as_families(given: Any) -> tuple[FamilyLike, ...]:
     return tuple(
         FromKernel.checked(k) if isinstance(k, Kernel) else k for k in dict.fromkeys(found)
     )
+
+
+def check_families(families: Iterable[FamilyLike], dim: int) -> None:
+    """Let the user's own meet ``dim`` inputs, so that a mistake costs no evaluation."""
+    if own := [each for each in families if not getattr(each, "optional", False)]:
+        X = (cube := Uniform([1] * dim, 2)).sample(8, seed=0)
+        for family in variants(own, Setting(X, X[:, :1], Charts(cube))):
+            family.covariance(X.new_zeros(len(family.root)), family.pull(Evaluation(X)))
 
 
 def variants(families: Iterable[FamilyLike], setting: Setting) -> list[Family]:

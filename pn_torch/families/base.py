@@ -280,7 +280,7 @@ class Family(ProcessFamily):
         return self.over(Empirical(self.coordinates(X), weights))
 
     def warp(self, Y: Tensor) -> Warp:
-        return Logarithm(Y) if self.logarithm else Warp(Y)
+        return Logarithm(Y) if self.logarithm else Warp(Y, self.setting.only_values)
 
     def roughest(self, theta: Tensor) -> tuple[ProcessFamily, Tensor]:
         return self if self.nu == 0.5 else replace(self, nu=0.5), theta

@@ -105,6 +105,7 @@ class Setting:
         noisy: Whether the values have noise, known or not.
         plain: Whether the fit wants bounded families with closed forms.
         linear: Whether it must be linear in the values, as where outputs differ by a constant.
+        only_values: Whether nothing else is observed. A derivative has no constant to take out.
     """
 
     X: Tensor
@@ -116,6 +117,7 @@ class Setting:
     noisy: bool = False
     plain: bool = False
     linear: bool = False
+    only_values: bool = True
 
     @property
     def may_sum(self) -> bool:
@@ -131,6 +133,7 @@ class Setting:
         """``False``, and ``True`` if log |f| is worth a model too."""
         # A logarithm would turn noise into a bias, and so what a pool's features leave unexplained.
         exact = self.may_sum and not (self.noisy or self.linear or is_pool(self.charts.measure))
+        exact &= self.only_values
         signed, sizes = (self.Y > 0).all(0) | (self.Y < 0).all(0), self.Y.abs()
         varied = (signed & (sizes.amax(0) > _LEAST_RATIO * sizes.amin(0))).all()
         return (False, True) if exact and varied else (False,)

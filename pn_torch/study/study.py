@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.autograd import any_grad_mode
+from pn_torch.families import check_families
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import Strategy
 from pn_torch.measures import MeasureLike, aligned, as_measure
@@ -112,6 +113,7 @@ class Study:
             if seed is None:
                 seed = 0 if path is None else recorded_seed(path)
             measure, seed, fit = as_measure(measure), as_count(seed, "seed"), Inference(**inference)
+            check_families(fit.families, measure.dim)
             strategy: Strategy
             staging = measure, seed, bool(tolerance), fit, acquisition, adaptive
             if quantity is not None and costs is not None:

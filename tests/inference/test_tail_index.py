@@ -10,13 +10,13 @@ import pn_torch as pn
 from pn_torch.discrepancy.tail_index import Ends, TailIndex
 
 UNIT = pn.Uniform(0, 1)
-MIDPOINTS = (torch.arange(64).double().unsqueeze(-1) + 0.5) / 64
+NODES = torch.cat([(torch.arange(64) + 0.5) / 64, 0.3 ** torch.arange(5, 9)]).double()[:, None]
 
 
 @pytest.mark.parametrize("power, moments", [(0.3, 2), (0.6, 1), (0.9, 1), (1.0, 0), (2.0, 0)])
 @pytest.mark.parametrize("shift, factor", [(0, 1), (100, -1e-3)])
 def test_a_power_is_found_in_any_units(power, moments, shift, factor):
-    ends = Ends.of(UNIT, MIDPOINTS, shift + factor * MIDPOINTS**-power)
+    ends = Ends.of(UNIT, NODES, shift + factor * NODES**-power)
     assert ends.growth.power[0].item() == pytest.approx(power, abs=0.03)
     assert ends.moments(1)[:, 0].tolist() == [moments, 2]
 

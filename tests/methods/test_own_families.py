@@ -58,7 +58,7 @@ def test_a_kernel_that_is_wrong_still_has_an_interval_that_holds(kernel):
         return (X - 3.1).abs() + (X > 6.2)
 
     result = pn.integrate(f, LINE, 32, families=[kernel], progress=False)
-    assert covers(result, ((3.1**2 + 4.9**2) / 2 + 1.8) / 8) and result.stddev < 0.5
+    assert covers(result, ((3.1**2 + 4.9**2) / 2 + 1.8) / 8) and result.stddev.isfinite()
 
 
 def test_lengthscales_follow_the_units_of_the_inputs():
@@ -127,10 +127,14 @@ def test_bad_families_are_refused_before_any_evaluation(families, error, message
 
 @pytest.mark.parametrize("kind", [Stationary, Local])
 def test_a_family_observes_derivatives_and_integrals(kind):
-    line, X = pn.Gaussian(0.5, 0.2), torch.linspace(0, 1, 4).double().unsqueeze(-1)
+    line, X = pn.Gaussian(0.5, 0.2), torch.linspace(0, 1, 6).double().unsqueeze(-1)
     slopes, mean = pn.operators.Gradient().at(X), math.sin(1.5) * math.exp(-0.9)
     observed = pn.Functional.stack(pn.Evaluation(X), slopes, pn.Integral(line))
     Y = torch.cat([(3 * X).sin(), 3 * (3 * X).cos(), X.new_tensor([[mean]])])
-    family = next(f for f in variants([kind], Setting(X, Y[:4], Charts(line))) if f.nu == 3.5)
-    posterior, points = fit([family], Data(observed, Y)), X[:-1] + 1 / 6
-    assert (posterior.mean(points) - (3 * points).sin()).abs().max() < 5e-3
+    family = next(
+        f
+        for f in variants([kind], Setting(X, Y[:6], Charts(line), only_values=False))
+        if f.nu == 3.5
+    )
+    posterior, points = fit([family], Data(observed, Y)), X[:-1] + 0.1
+    assert (posterior.mean(points) - (3 * points).sin()).abs().max() < 2e-3

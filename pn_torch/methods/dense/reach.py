@@ -38,11 +38,11 @@ def within_reach(measure: Measure, nodes: Tensor, y: Tensor, X: Tensor) -> Tenso
     gaussian = [isinstance(f, Gaussian) for f in factors_of(chart) for _ in range(f.dim)]
     least = X.new_tensor([_GAUSSIAN_POWER if own else _POWER for own in gaussian])[ends.inputs]
     matters = (index.level * index.mass)[:, 0] > _MATTERS * (y - y.median()).abs().median()
-    # Past a clear divergence, further nodes would only overflow.
+    # Past a clear divergence, nodes are of more use in the bulk.
     settled = (ends.moments(measure.dim)[:, 0] == 0) & (outermost > LARGEST_SCORE / 2)
     limits = (outermost + _STEP).clamp_min(_LEAST).minimum(outermost.clamp_min(_USUAL))
     leaps = limits.maximum(_LEAP * outermost).clamp_max(LARGEST_SCORE - 0.5)
-    limits = leaps.where((index.power[:, 0] > least) & matters & ~settled, limits)
+    limits = leaps.where((index.power[:, 0] > least) & matters, limits).masked_fill(settled, _USUAL)
     allowed = (ends.sides * Z[:, ends.inputs] <= limits).all(-1)
     further = chart.unstandardize(torch.where(normal_inputs(chart), Z + Z.sign(), Z))
     crowded = ((further - X).abs() < _GAP * X.abs()) & (Z.abs() > _LEAST) & normal_inputs(chart)
