@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,7 +17,7 @@ from pn_torch.embeddings import Method
 from pn_torch.gp.process import Marginal
 from pn_torch.inference.distribution import Distribution
 from pn_torch.inference.model import ModelPosterior
-from pn_torch.inference.posterior import Posterior
+from pn_torch.inference.posterior import Fitted, Posterior
 from pn_torch.measures import Measure
 from pn_torch.measures.labels import read_table
 from pn_torch.models.names import name_model
@@ -59,6 +60,9 @@ class Result:
         source: For a quantity, the result for the integral of the same function.
         summarize: Makes the :meth:`summary`.
         moments: Maps an output's index to how many of its first two moments seem to be finite.
+        quantities: What was estimated, if not the integral.
+        fits: Every fit behind it, in the order in which they were made.
+        saver: Writes it to a path, with the data and the options that it was made from.
     """
 
     distribution: Distribution
@@ -83,6 +87,9 @@ class Result:
     moments: Callable[[int], int] | None = None
     parameters: Measure | None = None
     inputs: tuple[str, ...] | None = None
+    quantities: tuple[Any, ...] = ()
+    fits: tuple[Fitted, ...] = ()
+    saver: Callable[..., None] | None = None
 
     def __post_init__(self) -> None:
         if self.measure is not None:  # so the model is the library's own fit, not the user's
@@ -206,7 +213,7 @@ class Result:
                 "Expected a quantity such as pn.quantities.StdDev(), with its brackets, or a list "
                 f"of them, but got {quantity!r}."
             )
-        return first.estimate(self, *others)
+        return replace(first.estimate(self, *others), quantities=(first, *others))
 
     def summary(self, *quantities: Any, level: float = 0.95) -> Any:
         """A :class:`~pn_torch.quantities.Summary`: a table of the usual quantities, and any others.
@@ -218,6 +225,33 @@ class Result:
         if self.summarize is None:
             raise ValueError(f"This result ({self.method}) has no output's distribution behind it.")
         return self.summarize(self, quantities, level)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a JSON file from which :func:`~pn_torch.load` makes this result again.
+
+        A file that is already there is replaced only once the new one is whole.
+
+        Raises:
+            ValueError: For a result that rests on a model or a strategy of your own, for a
+                prediction, or if ``path`` is a study's journal.
+        """
+        if self.saver is not None:
+            return self.saver(self, path)
+        if self.method == "prediction":
+            raise ValueError(
+                "A prediction cannot be saved. Save the result that made it, and call predict on "
+                "the one that pn.load returns."
+            )
+        if self.fits:
+            raise ValueError(
+                "This result is one level of another, or comes from a strategy of your own, so it "
+                "cannot be saved. Save the whole result, or keep the study's journal."
+            )
+        raise ValueError(
+            f"This result ({self.method}) rests on a model, an equation or a strategy of your own, "
+            "which is code and cannot be saved. Keep the model's data and its state_dict(), or "
+            "the study's journal, and make the result again from those."
+        )
 
     @property
     def names(self) -> tuple[str, ...] | None:

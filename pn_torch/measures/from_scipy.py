@@ -159,7 +159,7 @@ def _from_kde(kde: stats.gaussian_kde) -> Measure:
         return Empirical(kde.resample(DRAWS, seed=0).T, sampling_error=True)
     name, step = f"gaussian_kde({kde.n} points)", 3 * math.sqrt(kde.covariance[0, 0])
     seeds = step * (np.unique(np.round(kde.dataset / step))[:, None] + np.arange(-3, 4))
-    law = NumPyLaw(name, Tabulated(kde.logpdf, (-math.inf, math.inf), seeds))
+    law = NumPyLaw(name, Tabulated(kde.logpdf, (-math.inf, math.inf), seeds), frozen=kde)
     return _checked(Continuous(law), name, np.vectorize(lambda x: kde.integrate_box_1d(-np.inf, x)))
 
 

@@ -119,6 +119,7 @@ def functionals_of(
             k: v for k, v in whole.diagnostics.items() if k not in ("allowance", "errors")
         },
         posterior=whole.posterior,
+        fits=whole.fits,
     )
 
 

@@ -191,6 +191,7 @@ def _restored(
         rule=result.rule and partial(_weights, result.rule, jacobian),
         posterior=posterior,
         measure=change.measure,
+        fits=result.fits,
         summarize=result.summarize,  # which refuses the measure, with the cause
     )
 

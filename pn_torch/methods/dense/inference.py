@@ -28,8 +28,8 @@ from pn_torch.inference.candidate import (
 )
 from pn_torch.inference.combined import Constant, SideBySide
 from pn_torch.inference.data import Data, subset
-from pn_torch.inference.fit import fit
 from pn_torch.inference.posterior import Fitted, Posterior
+from pn_torch.inference.record import Fitter, Records
 from pn_torch.inference.table import Table
 from pn_torch.measures import Empirical, Measure
 from pn_torch.measures.scores import factors_of
@@ -72,6 +72,7 @@ class Inference:
     Attributes:
         for_control: Whether to keep to families that suit a control variate: they are bounded, and
             have closed forms.
+        records: Those of a saved result, which take the place of the searches.
     """
 
     learn_noise: bool = False
@@ -79,6 +80,7 @@ class Inference:
     degree: int = 0
     families: Any = None
     for_control: bool = False
+    records: Records | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "degree", as_count(self.degree, "degree"))
@@ -119,6 +121,7 @@ class TableFit:
         dof: Their number, less that of the mean's coefficients.
         exhausted: Whether exact values cover every point of a finite measure.
         groups: The fits of the outputs that vary.
+        fitter: Makes every fit behind them, and lists those.
     """
 
     @torch.no_grad()
@@ -132,7 +135,7 @@ class TableFit:
         check_inputs(measure)
         self.options, self.table, self.control = options, table, control
         self.measure, self.probability = measure, map_tensors(measure, Tensor.detach).normalized()
-        self.charts = Charts(self.probability)
+        self.charts, self.fitter = Charts(self.probability), Fitter(options.records)
         table = Table(*map_tensors(tuple(table), Tensor.detach))
         self.distinct = self.kept = (
             distinct_rows(table, self.charts.own.lengthscale)
@@ -180,7 +183,7 @@ class TableFit:
         average: Any = {"marginal_likelihood": best_only, "cross_validation": best_only}
         average["average"] = partial(by_evidence, power=_TEMPERING)
         average["full_bayes"] = by_sampling
-        fitted = fit(
+        fitted = self.fitter(
             found[:1] if self.exhausted else found,
             data,
             LocalAllowance,
@@ -194,7 +197,7 @@ class TableFit:
             ),
             subsets=(subset(data, _FITTED), subset(data, _RANKED)),
         )
-        return Group(outputs, fitted, _plain(fitted, setting))
+        return Group(outputs, fitted, _plain(fitted, setting, self.fitter))
 
     def foresees(self, X: Tensor, Y: Tensor) -> bool:
         """Whether ``t x m`` new values lie within a few standard deviations of the fit."""
@@ -279,7 +282,7 @@ class _Control:
         return self.function(X)[..., self.output] / self.unit
 
 
-def _plain(fitted: Fitted, setting: Setting) -> Candidate:
+def _plain(fitted: Fitted, setting: Setting, fit: Fitter) -> Candidate:
     """The most probable candidate that is an ordinary GP."""
     for member in fitted.members:
         if member.candidate.family.integral():

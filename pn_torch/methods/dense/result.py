@@ -62,6 +62,7 @@ def integral_of(fit: TableFit) -> Result:
         posterior=fit.posterior,
         measure=fit.measure,
         summarize=summarize,
+        fits=tuple(fit.fitter.fits),
         moments=moments.__getitem__,
     )
 

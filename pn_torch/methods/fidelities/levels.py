@@ -67,6 +67,7 @@ def weighted_sum(
         posterior=posterior,
         measure=measure,
         summarize=parts[0].summarize,
+        fits=tuple(fitted for part in parts for fitted in part.fits),
         moments=partial(_fewest_moments, parts),
         diagnostics=diagnostics | fields.pop("diagnostics", {}),
         **fields,
