@@ -24,13 +24,16 @@ def describe(strategy: Strategy) -> Record:
         "seed": int(strategy.seed),
         "simulators": len(strategy.costs),
         "measure": _fingerprint(strategy.measure),
+        **({"inputs": strategy.measure.names} if strategy.measure.names else {}),
     }
 
 
 def recorded_seed(path: str | os.PathLike[str]) -> int:
     """A journal's seed, or 0 if it has none. Opening the journal reports what is wrong with it."""
     try:
-        with Path(path).expanduser().open(encoding="utf-8-sig", errors="replace") as file:
+        # Opening its folder makes NFS forget that the journal was missing at an earlier look.
+        os.scandir((path := Path(path).expanduser()).parent).close()
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
             return abs(int(json.loads(next(filter(str.strip, file), ""))["seed"]))
     except (OSError, ValueError, LookupError, TypeError):
         return 0
