@@ -73,6 +73,7 @@ if TYPE_CHECKING:
     from pn_torch.propagation import propagate
     from pn_torch.quadrature import integrate, integrate_data, integrate_model
     from pn_torch.quantities.acquisition import qQuantityRisk
+    from pn_torch.saving import load
     from pn_torch.study import IntegrandError, JournalError, Study, Trial
 
 __version__ = "0.2.0"
@@ -126,6 +127,7 @@ __all__ = [
     "kernel_mean",
     "kernel_variance",
     "kernels",
+    "load",
     "log_evidence",
     "losses",
     "operators",
@@ -152,8 +154,8 @@ __all__ = [
 # The modules that the names above come from, lowest layer first.
 _HOMES = (
     "measures functionals embeddings models design.criteria design.acquisition inference "
-    "quantities.acquisition methods.evidence methods.pde study quadrature propagation "
-    "multi_fidelity evidence"
+    "quantities.acquisition methods.evidence methods.pde saving study quadrature "
+    "propagation multi_fidelity evidence"
 )
 
 

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from pn_torch.autograd import any_grad_mode
@@ -15,8 +14,7 @@ from pn_torch.inference.table import Table, as_table, named_by
 from pn_torch.measures import Measure, MeasureLike, as_measure
 from pn_torch.measures.labels import Names, output_names
 from pn_torch.methods.dense import Inference
-from pn_torch.methods.fidelities import best_fidelity, fit_fidelities, multilevel
-from pn_torch.methods.regions import from_tables
+from pn_torch.saving import Recipe, made
 from pn_torch.study import Study
 from pn_torch.study.gradients import guarded
 from pn_torch.study.identity import origin
@@ -98,12 +96,9 @@ def integrate_multi_fidelity_data(
         0.92
     """
     checked, measure, outputs = _checked(levels, as_measure(measure))
-
-    def method(tables: list[Table], plain: Measure) -> Result:
-        return best_fidelity(fit_fidelities(tables, plain, Inference(**options)), plain)
-
+    result = made(Recipe("fidelities", measure, checked, Inference(**options)))
     origins = {i: origin({}, level.Yvar, level.precision) for i, level in enumerate(checked)}
-    result = replace(from_tables(method, checked, measure), outputs=outputs, origin=origins)
+    result = replace(result, outputs=outputs, origin=origins)
     # The lower levels enter as controls, through which no gradient passes.
     return guarded(result, measure, [level.Y for level in checked[:-1]])
 
@@ -133,8 +128,7 @@ def integrate_multilevel(
         1.1
     """
     checked, measure, outputs = _checked(levels, as_measure(measure))
-    method = partial(multilevel, inference=Inference(**options))
-    result = guarded(from_tables(method, checked, measure), measure)
+    result = guarded(made(Recipe("levels", measure, checked, Inference(**options))), measure)
     return replace(result, outputs=outputs)
 
 

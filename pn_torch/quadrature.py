@@ -13,14 +13,13 @@ from botorch.utils.transforms import is_ensemble
 from pn_torch.autograd import any_grad_mode
 from pn_torch.functionals import Functional, Term, as_functional
 from pn_torch.inference.result import Result
-from pn_torch.inference.table import Table, as_table, named_by
-from pn_torch.measures import Gaussian, Measure, MeasureLike, as_measure
+from pn_torch.inference.table import as_table, named_by
+from pn_torch.measures import Gaussian, MeasureLike, as_measure
 from pn_torch.measures.labels import output_names
-from pn_torch.methods.dense import Inference, TableFit, integral_of
-from pn_torch.methods.functionals import functionals_of
-from pn_torch.methods.regions import from_tables
+from pn_torch.methods.dense import Inference
 from pn_torch.models.names import inputs_of, outputs_of
 from pn_torch.models.view import posterior_of, training_data
+from pn_torch.saving import Recipe, made
 from pn_torch.study import Study
 from pn_torch.study.gradients import guarded
 from pn_torch.study.identity import Version, origin
@@ -167,17 +166,14 @@ def integrate_data(
         names = functional.map(_without_labels).names
         inputs = named_by(Gaussian([0.0] * functional.dim, 1.0).named(names), X)
         functional, table = functional.in_order(inputs.names), as_table(inputs, X, Y, Yvar)
-        result = functionals_of(functional, table, inference, inputs.names)
-        result = replace(result, inputs=inputs.names)
+        result = made(
+            Recipe("functionals", functional, [table], inference, {"names": inputs.names})
+        )
         return guarded(result, inputs, tensors_in([functional, table.X, table.Y]))
     measure = named_by(as_measure(measure), X)
     table = as_table(measure, X, Y, Yvar)
     measure = measure if measure.device == table.X.device else measure.to(table.X.device)
-
-    def method(tables: list[Table], plain: Measure) -> Result:
-        return integral_of(TableFit(inference, tables[0], plain))
-
-    result = guarded(from_tables(method, [table], measure), measure)
+    result = guarded(made(Recipe("integral", measure, [table], inference)), measure)
     origins = {0: origin({}, table.Yvar, table.precision)}
     return replace(result, outputs=output_names(Y, X), origin=origins)
 

@@ -20,7 +20,8 @@ from pn_torch.measures import Empirical, Measure, discretize
 from pn_torch.measures.stored import BUILDERS, form_of, same_draws
 
 # The kinds that Ax's files hold. Another would need a new version of their format.
-_KINDS = "Uniform Lebesgue Gaussian Empirical Mixture Product UniformSphere Continuous Named".split()
+_KINDS = ("Uniform", "Lebesgue", "Gaussian", "Empirical", "UniformSphere", "Continuous")
+_WRAPPERS = ("Mixture", "Product", "Named")
 
 
 def register_measures(kind: Any = Measure) -> None:
@@ -34,7 +35,9 @@ def _encode(measure: Measure) -> dict[str, Any]:
     with suppress(AttributeError, AxError, TypeError, ValueError):
         kind, fields = form_of(measure)
         form = {"__type": f"pn_torch.{kind}", **fields}
-        if kind in _KINDS and (kind != "Continuous" or same_draws(measure, _loaded(form))):
+        if kind in _KINDS + _WRAPPERS and (
+            kind != "Continuous" or same_draws(measure, _loaded(form))
+        ):
             return form
     draws = discretize(measure).points
     warnings.warn(
@@ -49,5 +52,5 @@ def _loaded(form: dict[str, Any]) -> Measure:
     return object_from_json(json.loads(json.dumps(object_to_json(form))))
 
 
-CORE_DECODER_REGISTRY.update({f"pn_torch.{kind}": BUILDERS[kind] for kind in _KINDS})
+CORE_DECODER_REGISTRY.update({f"pn_torch.{kind}": BUILDERS[kind] for kind in _KINDS + _WRAPPERS})
 register_measures()

@@ -69,7 +69,9 @@ class Records:
         """The recorded fit to ``data``, if there is one and its members are among ``families``."""
         if (record := self._take(data)) is None:
             return None
-        found = [(self._family(e, families, data), e["theta"].to(data.Y)) for e in record["ranking"]]
+        found = [
+            (self._family(e, families, data), e["theta"].to(data.Y)) for e in record["ranking"]
+        ]
         ranking = {i: (f, theta) for i, (f, theta) in enumerate(found) if f is not None}
         ranks = [member["rank"] for member in record["members"]]
         if not ranking.keys() >= set(ranks):
@@ -100,7 +102,7 @@ class Records:
             if alike and _agree(_covariances(family, theta, data), entry["covariances"]):
                 return family
         if self.refusal:
-            raise ValueError(self.refusal.replace("{}", repr(entry["name"]), 1))
+            raise ValueError(self.refusal.format(repr(entry["name"])))
         return None
 
 

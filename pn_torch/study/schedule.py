@@ -19,6 +19,7 @@ from pn_torch.autograd import any_grad_mode
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import History, Strategy
 from pn_torch.measures.labels import Names
+from pn_torch.saving import estimated
 from pn_torch.study.gradients import Graphs, guarded
 from pn_torch.study.header import describe, difference
 from pn_torch.study.identity import origin
@@ -287,7 +288,7 @@ class Schedule:
         # Between retractions, the values' count and the last one's id tell which they are.
         last, failed = int(done[-1]) if len(done) else 0, len(self.ledger.ids(FAILED, end))
         key = self.ledger.retractions, len(done), last, failed
-        result = self._estimates.pop(key, None) or self.strategy.estimate(self.history(end))
+        result = self._estimates.pop(key, None) or estimated(self.strategy, self.history(end))
         self._estimates = dict([*self._estimates.items(), (key, result)][-2:])
         return result
 
@@ -302,7 +303,7 @@ class Schedule:
         done, history = self.ledger.ids(DONE), self.history(self.ledger.size)
         Y = self.graphs.attached(done, history.Y)
         if Y.requires_grad and len(self.costs) == 1:
-            result = strategy.estimate(replace(history, Y=Y))
+            result = estimated(strategy, replace(history, Y=Y))
             result = replace(result, Y=None if result.Y is None else result.Y.detach())
         else:
             result = self._estimated(self.ledger.size)

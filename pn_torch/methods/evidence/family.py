@@ -17,7 +17,8 @@ from pn_torch.inference.average import best_only
 from pn_torch.inference.candidate import Candidate
 from pn_torch.inference.data import Data
 from pn_torch.inference.family import ProcessFamily
-from pn_torch.inference.fit import Effort, fit
+from pn_torch.inference.fit import Effort
+from pn_torch.inference.record import Fitter
 from pn_torch.methods.evidence.depth import STEP, Frame, TailWarp
 from pn_torch.methods.evidence.kernel import PeakKernel
 from pn_torch.methods.evidence.tuning import TUNING
@@ -124,7 +125,13 @@ def _score(candidate: Candidate) -> Tensor:
 
 
 def fit_peak(
-    Z: Tensor, depth: Tensor, noise: Tensor, frame: Frame, learn_noise: bool, steps: int
+    Z: Tensor,
+    depth: Tensor,
+    noise: Tensor,
+    frame: Frame,
+    learn_noise: bool,
+    steps: int,
+    fit: Fitter,
 ) -> tuple[PeakKernel, TailWarp, Misfit]:
     """The most probable model of ``n`` finite depths, after ``steps`` trials of each start."""
     starts = (0.0,) * len(TUNING.priors), TUNING.polynomial

@@ -14,6 +14,7 @@ from torch.special import log_ndtr
 from pn_torch.autograd import any_grad_mode
 from pn_torch.functionals import Integral
 from pn_torch.gp.repeats import first_rows
+from pn_torch.inference.record import Fitter
 from pn_torch.kernels import StandardizedKernel
 from pn_torch.measures import Measure, MeasureLike, as_measure
 from pn_torch.measures.labels import read_data
@@ -48,6 +49,7 @@ class LogGP(WarpedGP):
             the logarithm of a log-normal input.
         learn_noise: Whether the values have further noise, of an unknown variance.
         steps: About how often the fit may evaluate its loss.
+        fitter: Makes the fits. :func:`~pn_torch.load` passes one that needs no search.
 
     Attributes:
         bulk: The depth below the best value, in nats, down to which the fit is close.
@@ -74,6 +76,7 @@ class LogGP(WarpedGP):
         measure: MeasureLike | None = None,
         learn_noise: bool = False,
         steps: int = TUNING.thorough,
+        fitter: Fitter | None = None,
     ) -> None:
         super().__init__()
         measure = None if measure is None else as_measure(measure)
@@ -90,7 +93,9 @@ class LogGP(WarpedGP):
         exact = (noise == 0) & (not learn_noise)
         rows = first_rows(X, Y.nan_to_num(neginf=0.0), exact, precision_of(train_Y), "train_X")
         values = _Values(X[rows], depths(Y[rows, 0]), noise[rows], measure)
-        surface = _surface(values, learn_noise, as_count(steps, "steps", least=1))
+        surface = _surface(
+            values, learn_noise, as_count(steps, "steps", least=1), fitter or Fitter()
+        )
         self.base, self.misfit, self.bulk = surface.base, surface.misfit, surface.frame.depth
         self._measure, self._frame = measure, surface.frame
         self.register_buffer("warp", torch.stack(surface.warp))
@@ -185,14 +190,14 @@ class _Surface(NamedTuple):
     expected: Tensor
 
 
-def _surface(values: _Values, learn_noise: bool, steps: int) -> _Surface:
+def _surface(values: _Values, learn_noise: bool, steps: int, fit: Fitter) -> _Surface:
     """The fit to the values that are neither minus infinity nor at the foot of a cliff."""
     Z, depth = values.Z, values.depth
     frame = Frame.of(Z, depth.where(depth < FLOOR, math.inf))
 
     def fitted(kept: Tensor) -> _Surface:
         own, noise = depth[kept], values.noise[kept]
-        kernel, warp, misfit = fit_peak(Z[kept], own, noise, frame, learn_noise, steps)
+        kernel, warp, misfit = fit_peak(Z[kept], own, noise, frame, learn_noise, steps, fit)
         latent, slope = warp.forward(own)
         base = values.model(kernel, kept, latent, (noise + misfit(own)) * slope.square())
         expected = -warp.inverse(latent_at(base, values.X)[0])[0]

@@ -18,7 +18,8 @@ from pn_torch.gp.prior import Prior
 from pn_torch.gp.repeats import is_new
 from pn_torch.inference.average import best_only
 from pn_torch.inference.data import Data
-from pn_torch.inference.fit import Effort, fit
+from pn_torch.inference.fit import Effort
+from pn_torch.inference.record import Fitter
 from pn_torch.inference.warps import Warp
 from pn_torch.measures import Empirical
 from pn_torch.measures.labels import read_data
@@ -48,6 +49,7 @@ class SquareRootGP(WarpedGP):
             kernel are fitted, and the more probable one is kept.
         lower: The bound below f. It is 0 if neither bound is given.
         upper: Or the bound above f.
+        fitter: Makes the fit. :func:`~pn_torch.load` passes one that needs no search.
 
     Example:
         >>> X = torch.linspace(-4, 4, 24, dtype=torch.float64)
@@ -66,6 +68,7 @@ class SquareRootGP(WarpedGP):
         *,
         lower: float | None = None,
         upper: float | None = None,
+        fitter: Fitter | None = None,
     ) -> None:
         super().__init__()
         train_X, train_Y, train_Yvar, names = read_data(train_X, train_Y, train_Yvar)
@@ -87,7 +90,7 @@ class SquareRootGP(WarpedGP):
         latent = (2 * excess.clamp_min(0)).sqrt()
         # The delta method, kept finite at the bound, where g is about the root of the noise.
         noise = None if Yvar is None else Yvar / (latent.square() + spread).clamp_min(TINY)
-        kernel = _kernel(X, latent, noise) if covar_module is None else copy.deepcopy(covar_module)
+        kernel = copy.deepcopy(covar_module) or _kernel(X, latent, noise, fitter or Fitter())
         self.base = FunctionalGP(X, latent, noise, kernel, ZeroMean())
         self.requires_grad_(False)
 
@@ -110,7 +113,7 @@ class _AroundZero(Family):
         return Warp(Y, centered=False)
 
 
-def _kernel(X: Tensor, G: Tensor, noise: Tensor | None) -> Kernel:
+def _kernel(X: Tensor, G: Tensor, noise: Tensor | None, fit: Fitter) -> Kernel:
     """The more probable of a product Matérn-5/2 and an RBF kernel for the ``n x 1`` values of g."""
     rows = is_new(X, X[:0])
     data = Data(Evaluation(X[rows]), G[rows], None if noise is None else noise[rows].sqrt())

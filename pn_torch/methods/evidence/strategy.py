@@ -13,6 +13,7 @@ from torch import Tensor
 from pn_torch.design.acquisition.space import candidates
 from pn_torch.gp.repeats import is_new
 from pn_torch.inference.distribution import Distribution
+from pn_torch.inference.record import Fitter, Records
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import History, Nodes, Strategy
 from pn_torch.measures import Measure, as_measure
@@ -43,6 +44,7 @@ class Evidence(Strategy):
             :class:`~pn_torch.SquareRootGP` on the likelihood divided by its best value.
         learn_noise: Whether the log-likelihood has noise of an unknown variance.
         Yvar: The known noise variance of each value that is told without one of its own.
+        records: Those of a saved result, which take the place of the searches.
 
     Example:
         >>> study = pn.Study(pn.Evidence(pn.Gaussian(0, 1)), budget=12)
@@ -58,6 +60,7 @@ class Evidence(Strategy):
     warp: str = "log"
     learn_noise: bool = False
     Yvar: float = 0.0
+    records: Records | None = None
     costs = (1.0,)
     kind: ClassVar[str] = "log evidence"
     log_values: ClassVar[bool] = True
@@ -146,7 +149,8 @@ class Evidence(Strategy):
             infinite = torch.full_like(mean, math.inf)
             flag = "The values are too few or all equal, so the likelihood's scale is unknown."
             return result(_Unknown(mean, infinite), None, model_variance=infinite, flags=(flag,))
-        model, scores = self._model(history, TUNING.thorough), Scores(self.measure)
+        fitter, scores = Fitter(self.records), Scores(self.measure)
+        model = self._model(history, TUNING.thorough, fitter)
         tangent = model.tangent(self.measure, self.seed)
         depth = scores.posterior_depths(scores(X), Y[:, 0])
         parts = error_budget(model, tangent, scores, depth, self.seed)
@@ -160,6 +164,7 @@ class Evidence(Strategy):
             diagnostics={"errors": {name: part.item() for name, part in parts.items()}},
             posterior=LogLikelihood(model, Y.max()),
             parameters=parameters(model, tangent, self.measure, self.seed),
+            fits=tuple(fitter.fits),
         )
 
     def _noise(self, history: History) -> Tensor | None:
@@ -169,14 +174,14 @@ class Evidence(Strategy):
         told = torch.zeros_like(history.Y) if history.Yvar is None else history.Yvar
         return told.where(told > 0, self.Yvar)
 
-    def _model(self, history: History, steps: int) -> WarpedGP:
+    def _model(self, history: History, steps: int, fitter: Fitter | None = None) -> WarpedGP:
         X, Y, Yvar = history.done.X, history.Y, self._noise(history)
         if self.warp == "log":
-            return LogGP(
-                X, Y, Yvar, measure=self.measure, learn_noise=self.learn_noise, steps=steps
-            )
+            measure, noisy = self.measure, self.learn_noise
+            return LogGP(X, Y, Yvar, measure=measure, learn_noise=noisy, steps=steps, fitter=fitter)
         ratios = (-depths(Y)).exp()
-        return SquareRootGP(X, ratios, None if Yvar is None else Yvar * ratios.square())
+        Yvar = None if Yvar is None else Yvar * ratios.square()
+        return SquareRootGP(X, ratios, Yvar, fitter=fitter)
 
 
 def _varies(Y: Tensor) -> bool:
