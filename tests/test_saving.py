@@ -9,6 +9,7 @@ import pickle
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import scipy.stats
@@ -105,7 +106,7 @@ RESULTS = {
     "no values": lambda: pn.Study(LINE, 8).result(),
     "names and a constant": labelled,
     "many outputs": lambda: pn.integrate_data(T, torch.outer(T, torch.arange(40.0)).sin(), LINE),
-    "noise": lambda: pn.integrate_data(T, T.exp() + noise(14), LINE, 1e-5, learn_noise=True),
+    "noise": lambda: pn.integrate_data(T, T.exp() + noise(14), LINE, 1e-5, learn_noise=np.True_),
     "full Bayes": lambda: pn.integrate_data(T, T.sqrt(), LINE, calibration="full_bayes", degree=1),
     "a gradient": lambda: pn.integrate(lambda X: X * torch.ones(1).requires_grad_(), LINE, 8),
     "functionals": lambda: pn.integrate_data(

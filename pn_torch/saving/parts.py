@@ -129,7 +129,7 @@ class Passed:
 
     def measures(self, forms: list[Form], of_functional: bool, names: Any) -> list[Measure]:
         """``names`` are the inputs of a functional's function."""
-        saved = [decode(form["form"]) if "form" in form else None for form in forms]
+        saved: list[Any] = [decode(form["form"]) if "form" in form else None for form in forms]
         if self.measure is None:
             return saved
         if of_functional:

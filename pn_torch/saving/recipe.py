@@ -68,7 +68,7 @@ class Recipe:
     def of_run(cls, strategy: Any, history: History) -> Recipe | None:
         """That of a strategy's estimate before any quantity, unless the strategy is a user's."""
         own = strategy.inner if type(strategy) is Substituted else strategy
-        dense = own.dense if type(own) is WithLattices else own
+        dense: Any = own.dense if type(own) is WithLattices else own
         if type(own) is WithLattices and type(dense) is Integration:
             method, keys = "run with lattices", ["switch"]
         elif type(own) in (Integration, Propagation):

@@ -46,7 +46,7 @@ def estimated(strategy: Strategy, history: History) -> Result:
 
 def _savable(result: Result, recipe: Recipe | None) -> Result:
     source = result.source and _savable(result.source, recipe)
-    return replace(result, saver=recipe and partial(_save, recipe), source=source)
+    return replace(result, saver=partial(_save, recipe) if recipe else None, source=source)
 
 
 @any_grad_mode

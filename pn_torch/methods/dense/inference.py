@@ -83,6 +83,7 @@ class Inference:
     records: Records | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "learn_noise", bool(self.learn_noise))
         object.__setattr__(self, "degree", as_count(self.degree, "degree"))
         object.__setattr__(self, "families", as_families(self.families))
         if self.calibration not in CALIBRATIONS:
