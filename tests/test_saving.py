@@ -430,5 +430,7 @@ def test_a_file_is_strict_json_whose_layout_is_free(path):
     labelled().save(path)
     whole = json.loads(path.read_bytes(), parse_constant=refuse)
     assert whole["result"]["answers"][0]["numbers"]["upper"]["array"][-1] == "inf"
-    path.write_text(json.dumps(whole, indent=2, sort_keys=True), "utf-16", newline="\r\n")
+    moved = {key: whole[key] for key in reversed(whole)}
+    moved["result"] = dict(sorted(whole["result"].items()))
+    path.write_text(json.dumps(moved, indent=2), "utf-16", newline="\r\n")
     assert pn.load(path).names == ("Größe", "温度")

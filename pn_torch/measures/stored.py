@@ -25,6 +25,7 @@ from pn_torch.measures.empirical import Empirical
 from pn_torch.measures.gaussian import Gaussian
 from pn_torch.measures.region import Region
 from pn_torch.measures.sphere import UniformSphere
+from pn_torch.tensors import map_tensors
 
 # Version 2 adds the record "Named" around a measure of version 1, which has no names.
 VERSION = 2
@@ -41,9 +42,9 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     GaussianCopula: ("marginals", "correlation"),
 }
 
-# Where an attribute is not called after its argument, and the arguments that change no number.
+# Where an attribute is not called after its argument, and the arguments that define no law.
 _ATTRIBUTES = {"base_distribution": "base_dist"}
-_IGNORED = ("validate_args", "cache_size")
+_IGNORED = ("validate_args", "cache_size", "lims")
 
 
 class NoStoredForm(ValueError):
@@ -101,9 +102,12 @@ def _from_torch(name: str, kwds: dict[str, Any]) -> Any:
     return kind(**kwds)
 
 
-def _from_law(name: str, args: list, kwds: dict, bins: list | None = None) -> Measure:
+def _from_law(
+    name: str, args: list, kwds: dict, bins: list | None = None, float32: bool = False
+) -> Measure:
     family = getattr(stats, name, None) if bins is None else stats.rv_histogram(bins, density=False)
     if not isinstance(family, stats.rv_continuous):
+        kwds = {key: map_tensors(v, Tensor.float) for key, v in kwds.items()} if float32 else kwds
         return as_measure(_from_torch(name, kwds))
     return as_measure(family(*map(float, args), **{key: float(v) for key, v in kwds.items()}))
 
@@ -145,9 +149,13 @@ def encode(item: Any) -> Any:
     try:
         kind, fields = form_of(item)
         form = {"kind": kind, **encode(fields)}
-        # Other libraries' classes may hold more than their arguments tell.
-        if not isinstance(item, Continuous) or same_draws(item, decode(form)):
+        if kind not in ("Continuous", "KernelDensity"):
             return form
+        # Other libraries' classes may hold more than their arguments tell. Torch's Gumbel, for one,
+        # holds numbers that it derived from them in the precision in which they came.
+        for tried, rounding in ((form, 0.0), (form | {"float32": True}, 2.0**-23)):
+            if same_draws(item, decode(tried), rounding):
+                return tried
     except (AttributeError, TypeError, ValueError, RuntimeError) as error:
         raise NoStoredForm(str(error)) from error
     raise NoStoredForm(f"{item!r} is more than its arguments.")
@@ -165,6 +173,7 @@ def decode(form: Any) -> Any:
     return BUILDERS[form["kind"]](**fields) if "kind" in form else fields
 
 
-def same_draws(measure: Measure, other: Measure) -> bool:
+def same_draws(measure: Measure, other: Measure, rounding: float = 0.0) -> bool:
     """Whether a measure that was built again on the CPU is the first, up to rounding."""
-    return other.sample(16, 0).allclose(measure.sample(16, 0).cpu(), rtol=1e-9, atol=0)
+    draws = measure.sample(16, 0).cpu()
+    return other.sample(16, 0).allclose(draws, 1e-9, rounding * draws.abs().median().item())

@@ -21,8 +21,8 @@ FORMAT, VERSION = "pn_torch.result", 1
 # A larger array is in base64, which is half the size and many times quicker to read.
 _LISTED = 1024
 
-# What a file is shows within so many bytes, so a wrong one is never read whole.
-_HEAD = 1024
+# What a file is shows within so many bytes of its ends, so a wrong one is never read whole.
+_END = 1024
 
 
 def write(path: Path, content: dict[str, Any]) -> None:
@@ -30,7 +30,7 @@ def write(path: Path, content: dict[str, Any]) -> None:
     # Renaming would replace even a device, or a file that is protected.
     if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
         raise OSError(f"{path} is read-only, or is not a file. Use another path.")
-    if path.exists() and _is_journal(_head(path)):
+    if path.exists() and _is_journal(_ends(path)):
         raise ValueError(f"{path} is a study's journal, which was left as it is. Use another path.")
     body = _plain(content)
     whole = {"format": FORMAT, "version": VERSION, "checksum": _checksum(body), "result": body}
@@ -53,12 +53,12 @@ def write(path: Path, content: dict[str, Any]) -> None:
 
 def read(path: Path) -> dict[str, Any]:
     """What :func:`write` was given, with lists for tuples and float64 tensors for arrays."""
-    if _is_journal(head := _head(path)):
+    if _is_journal(ends := _ends(path)):
         raise ValueError(
             f"{path} is a study's journal, not a saved result. Open it with "
             "pn.Study(measure, path=path), whose result() can be saved."
         )
-    if f'"{FORMAT}"' not in head:
+    if f'"{FORMAT}"' not in ends:
         raise ValueError(
             f"{path} was not written by result.save, or its start is damaged. "
             "pn.load reads no pickle, model or table."
@@ -66,7 +66,7 @@ def read(path: Path) -> dict[str, Any]:
     try:
         whole = json.loads(path.read_bytes())
         # A newer format may define its checksum otherwise.
-        newer = whole["version"] > VERSION
+        newer = float(whole["version"]) > VERSION
         if not newer and whole["checksum"] != _checksum(whole["result"]):
             raise ValueError("its checksum is wrong, as after an edit")
         content = {} if newer else _restored(whole["result"])
@@ -87,14 +87,15 @@ def _damaged(path: Path, error: Exception) -> ValueError:
     return ValueError(f"{path} is damaged: {cause}. The file was left as it is.")
 
 
-def _head(path: Path) -> str:
+def _ends(path: Path) -> str:
     with path.open("rb") as file:
-        head = file.read(_HEAD)
-    return head.decode(json.detect_encoding(head), "replace")
+        head = file.read(_END)
+        file.seek(max(path.stat().st_size - _END, 0))
+        return (head + file.read(_END)).decode(json.detect_encoding(head), "replace")
 
 
-def _is_journal(head: str) -> bool:
-    return head.lstrip().startswith('{"format":"pn_torch.study"')
+def _is_journal(text: str) -> bool:
+    return text.lstrip().startswith('{"format":"pn_torch.study"')
 
 
 def _checksum(body: Any) -> str:

@@ -30,6 +30,7 @@ EXACT = [
     stats.gaussian_kde([0.0, 1.0, 3.0], weights=[1, 2, 1]),
     td.Beta(torch.tensor([2.0, 3.0]), 5.0),
     td.LogNormal(0.0, 0.5),
+    td.Kumaraswamy(0.7, 3.0),
     td.RelaxedBernoulli(torch.tensor(0.7), 0.3),
     td.TransformedDistribution(td.Gamma(2.0, 1.0), MOVED),
     gpytorch.priors.GammaPrior(2.0, 3.0),
@@ -44,6 +45,11 @@ def test_a_measure_comes_back_from_a_file(given, tmp_path):
     assert type(loaded) is type(measure) and loaded.names == measure.names
     first, second = (fingerprint(m) | {"name": 0} for m in (measure, loaded))
     assert_close(second, first, rtol=1e-12, atol=1e-14)
+
+
+def test_a_law_from_python_numbers_is_as_exact_as_torch_holds_them():
+    measure = pn.as_measure(td.Gumbel(0.1, 0.3))
+    assert_close(decode(encode(measure)).sample(64, 1), measure.sample(64, 1), rtol=0, atol=1e-8)
 
 
 class Tilted(td.Exponential):
