@@ -61,8 +61,9 @@ class LeftOut:
         values = (member.candidate.hypothesis.values for member in fitted.members)
         means = [(slope * own).sum(-1, keepdim=True) for slope, own in zip(slopes, values)]
         center = fitted.average(means)
+        common = (quadrature.slope * errors.unexplained).sum(-1)
         self.parts = {
-            "model": kappa * (expected * errors.scales).sum(-1),
+            "model": kappa * (expected * errors.scales).sum(-1).maximum(common.square()),
             "allowance": self.kappa * squares,
             "members": fitted.average([(mean - center).square() for mean in means])[:, 0],
         }

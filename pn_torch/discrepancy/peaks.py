@@ -101,7 +101,8 @@ def spike(z: Tensor, y: Tensor) -> int | None:
     )
     # Values that are exactly equal around it are a step, whose height is known.
     lone = levels[0] == 0 and len(y.unique()) > 2
-    steep = levels[0] > 0 and tail_index(top, levels, radii.log(), 0 * levels[0]).power > DIVERGENT
+    spread = spread_below(y, y[top] - y.median())
+    steep = levels[0] > 0 and tail_index(top, levels, radii.log(), spread).power > DIVERGENT
     return int(top) if (steep or lone) and sizes[top] > _OVER_NEIGHBOURS * levels[0] else None
 
 

@@ -38,8 +38,9 @@ _MOST = 9.0
 # The least ratio of the masses beyond two nodes whose values are compared.
 _APART = 2.5
 
-# The cost of moving the origin by the values' spread, in squared nats of misfit for each level.
-_PULL = 1e-4
+# A pure power of 1 has its origin so many spreads below its median. Moving it by one more costs the
+# second number, in squared nats of misfit for each level.
+_ORIGIN, _PULL = 2.25, 5e-5
 
 
 class TailIndex(NamedTuple):
@@ -83,19 +84,17 @@ class TailIndex(NamedTuple):
 def tail_index(row: Tensor, sizes: Tensor, log_masses: Tensor, spread: Tensor) -> TailIndex:
     """From ``... x L`` levels above the median, outermost first, and their masses' logarithms.
 
-    ``spread`` is the ``...`` distance from the median to the lower decile, and the origin lies
-    within twice that below the median.
+    ``spread`` is the ``...`` distance from the median to the lower decile.
     """
     level, sizes = sizes[..., 0], sizes.cummin(-1).values
-    steps = torch.linspace(0, 2, 33).to(sizes).unsqueeze(-1)
+    steps = torch.linspace(0, 2 * _ORIGIN, 49).to(sizes).unsqueeze(-1)
     lifted = sizes - sizes[..., -1:].clamp_max(0)
     heights = lifted.unsqueeze(-2) + steps * spread[..., None, None]
     logs = heights.where(heights > 0, EPS * lifted[..., None, :1]).clamp_min(TINY).log()
     t = -log_masses.unsqueeze(-2)
     gaps = logs - _slope(t, logs).unsqueeze(-1) * t
-    misfit = (gaps - gaps.mean(-1, keepdim=True)).square().mean(-1) + _PULL * (
-        steps[:, 0] - 1
-    ).square()
+    pull = _PULL * (steps[:, 0] - _ORIGIN).square()
+    misfit = (gaps - gaps.mean(-1, keepdim=True)).square().mean(-1) + pull
     logs, t = logs.take_along_dim(misfit.argmin(-1)[..., None, None], -2)[..., 0, :], t[..., 0, :]
     outer, inner = map(_slope, t.chunk(2, -1), logs.chunk(2, -1))
     first, second = (half.mean(-1) for half in t.chunk(2, -1))

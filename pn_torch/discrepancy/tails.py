@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pn_torch.discrepancy.peaks import Peak, peaks, spike
 from pn_torch.discrepancy.regimes import are_outer
-from pn_torch.discrepancy.tail_index import STEADY, VERY_DEEP, Ends, Lines, unseen
+from pn_torch.discrepancy.tail_index import STEADY, VERY_DEEP, Ends, Lines, TailIndex, unseen
 from pn_torch.inference.posterior import Fitted
 from pn_torch.measures import Measure
 from pn_torch.measures.scores import normal_inputs, scored
@@ -20,8 +20,9 @@ from pn_torch.tensors import TINY, root_sum_of_squares
 # the share by which the last value is mispredicted, and at most the second number.
 _AT_END, _MOST = 5.0, 0.75
 
-# On a peak it rises from 0 to that between these shares.
-_MISSED = 0.01, 0.03
+# On a peak it rises from 0 to that between these shares. They grow with the mass of a peak that is
+# broader than the last number, as many a bounded function looks like a pole from afar.
+_MISSED, _NARROW = (0.01, 0.03), 0.007
 
 # A tail is heavy from this power on.
 _HEAVY = 0.25
@@ -60,7 +61,8 @@ class Tails:
             ratio = index.outer / index.inner.clamp_min(TINY)
             # A bounded peak levels off towards its top. One value alone cannot show that.
             steady = _ramp(ratio, 2 * STEADY - 1, STEADY) if peak.high.sum() > 1 else 1
-            doubt = steady * _MOST * _ramp(miss / sizes[index.row, peak.column], *_MISSED)
+            miss = miss / sizes[index.row, peak.column] / (index.mass / _NARROW).clamp_min(1)
+            doubt = steady * _MOST * _ramp(miss, *_MISSED)
             if index.span > _LONG and not self.fitted.best.family.follows_tails:
                 # Any other fit rounds a pole off, however well it predicts the nodes around it.
                 doubt = doubt.maximum(_MOST * _ramp(ratio, STEADY, (1 + STEADY) / 2))

@@ -192,6 +192,9 @@ class Fitted(Posterior):
                     e.times(share.sqrt().unsqueeze(-1))._replace(cause=f"{kinds[i]}: {e.cause}")
                     for e in found
                 ]
+        if self.signed.any():  # the mean of a log-normal exceeds the median, which is the estimate
+            variance = sum_of(error.stddev().square() for error in errors)
+            errors.append(Error(variance.minimum(variance.sqrt()) / 2, cause="logarithm"))
         mean = self.values(latent.mT)
         slope, loadings = self.warp.slope(mean).mT, self.errors.loadings
         # A shape in space is linear in the values, so all outputs share its variable.
