@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ import scipy.optimize
 import torch
 from torch import Tensor
 
-from pn_torch.tensors import ArrayLike
+from pn_torch.tensors import Array, ArrayLike, on_host
 
 
 class Minimum(NamedTuple):
@@ -47,43 +47,62 @@ def minimize(
         line_search: The most calls for one step.
     """
     start = start.detach()
-    best = Minimum(start, math.inf)
 
     @torch.enable_grad()
-    def evaluate(steps: np.ndarray) -> tuple[float, np.ndarray]:
-        nonlocal best
-        point = (start + first_step * start.new_tensor(steps).view_as(start)).requires_grad_()
+    def evaluate(array: Array) -> tuple[float, Array]:
+        point = start.new_tensor(array).requires_grad_()
         value = loss(point) + 0 * point.sum()  # a graph, even for a loss that has none
-        gradient = torch.autograd.grad(value, point)[0].nan_to_num(0, 0, 0).flatten()
-        if (number := value.item()) < best.value:
-            best = Minimum(point.detach(), number)
-        return number, first_step * gradient.cpu().numpy()
+        return value.item(), on_host(torch.autograd.grad(value, point)[0].nan_to_num(0, 0, 0))
 
-    still = np.zeros(start.numel())
-    origin, slope = evaluate(still)
+    ends = [on_host(torch.as_tensor(end, dtype=start.dtype)) for end in bounds]
+    point, value = descend(
+        evaluate, on_host(start), evaluations, ends, first_step, tolerance, line_search
+    )
+    return Minimum(start.new_tensor(point), value)
+
+
+def descend(
+    evaluate: Callable[[Array], tuple[float, Array]],
+    start: Array,
+    evaluations: int,
+    bounds: Sequence[Array],
+    first_step: float,
+    tolerance: float,
+    line_search: int = 20,
+) -> tuple[Array, float]:
+    """:func:`minimize`, for a function of an array that gives its own gradient."""
+    best = start, math.inf
+
+    def at(steps: Array) -> tuple[float, Array]:
+        nonlocal best
+        point = start + first_step * steps.reshape(start.shape)
+        value, gradient = evaluate(point)
+        best = (point, value) if value < best[1] else best
+        return value, first_step * gradient.ravel()
+
+    still = np.zeros(start.size)
+    origin, slope = at(still)
     unit = float(np.linalg.norm(slope))
     if not (math.isfinite(origin) and 0 < unit < math.inf):
         return best
 
-    def scaled(steps: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = evaluate(steps) if steps.any() else (origin, slope)
+    def scaled(steps: Array) -> tuple[float, Array]:
+        value, gradient = at(steps) if steps.any() else (origin, slope)
         return (value - origin) / unit if math.isfinite(value) else 1e6, gradient / unit
 
     history = [origin]
 
-    def stop_when_flat(_: np.ndarray) -> None:
-        history.append(best.value)
+    def stop_when_flat(_: Array) -> None:
+        history.append(best[1])
         if len(history) > 2 and history[-3] - history[-1] < tolerance:
             raise StopIteration
 
-    ends = [(torch.as_tensor(end, dtype=start.dtype).to(start) - start).flatten() for end in bounds]
-    limits = scipy.optimize.Bounds(*((end / first_step).cpu().numpy() for end in ends))
     scipy.optimize.minimize(
         scaled,
         still,
         jac=True,
         method="L-BFGS-B",
-        bounds=limits,
+        bounds=scipy.optimize.Bounds(*((end - start).ravel() / first_step for end in bounds)),
         callback=stop_when_flat,
         options={"maxfun": evaluations, "maxls": line_search, "maxcor": 30, "ftol": 0, "gtol": 0},
     )

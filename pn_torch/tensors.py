@@ -17,6 +17,9 @@ from torch.distributions.transforms import _InverseTransform
 #: A tensor, a NumPy array, a number or a nested list of them.
 ArrayLike: TypeAlias = Any
 
+#: A NumPy array. On a few thousand numbers its calls cost a third of what torch's do.
+Array: TypeAlias = np.ndarray
+
 EPS = torch.finfo(torch.float64).eps
 TINY = torch.finfo(torch.float64).tiny
 T = TypeVar("T")
@@ -156,6 +159,11 @@ def root_sum_of_squares(values: Tensor, dim: int) -> Tensor:
     """The Euclidean norm along ``dim``, also of numbers whose squares overflow or underflow."""
     largest = values.detach().abs().amax(dim, keepdim=True).clamp(TINY, 1 / TINY)
     return torch.linalg.vector_norm(values / largest, dim=dim) * largest.squeeze(dim)
+
+
+def on_host(tensor: Tensor) -> Array:
+    """The numbers of ``tensor``, from any device and without its graph. They may be shared."""
+    return tensor.detach().cpu().numpy()
 
 
 def sum_of(terms: Iterable[Tensor]) -> Tensor:

@@ -53,14 +53,43 @@ def rank_one_greedy(
     noise = marginal.noise if seen.process_noise else seen.noise
     rounding = 4 * EPS * max(n, 32) * marginal.prior_variance + TINY
     variances = marginal.cross(None) + noise + rounding
-    price = torch.ones_like(variances) if acqf.cost_model is None else 1 / acqf.cost(pool)
-    left, floor = belief.variances.sum(), ROUNDING_FLOOR * belief.scale.sum()
+    price = None if acqf.cost_model is None else 1 / acqf.cost(pool)
+    floor, column_of = ROUNDING_FLOOR * belief.scale.sum(), _columns(marginal)
+    return pool[
+        pivots(column_of, variances, cross, belief.variances, n, rounding, floor, price, worth)
+    ]
+
+
+def pivots(
+    column_of: Callable[[Tensor], Tensor],
+    variances: Tensor,
+    cross: Tensor,
+    each: Tensor,
+    n: int,
+    rounding: Tensor,
+    floor: Tensor,
+    price: Tensor | None = None,
+    worth: Callable[[Tensor], Tensor] | None = None,
+) -> Tensor:
+    """The indices that :func:`rank_one_greedy` chooses, from the covariances alone.
+
+    Args:
+        column_of: Maps a tensor of one index to that candidate's ``N`` covariances with all.
+        variances: The candidates' ``N`` variances, with their noise.
+        cross: ``t x N``, their covariances with the target.
+        each: The target's ``t`` variances.
+        n: The number to choose.
+        rounding: The least that a candidate's variance may become.
+        floor: The same for the sum of the target's.
+        price: ``N`` factors on the candidates' scores.
+        worth: As in :func:`rank_one_greedy`.
+    """
+    price, left = torch.ones_like(variances) if price is None else price, each.sum()
     # One table, so that a single selection reads all that a step needs of its candidate.
-    table = torch.cat([torch.stack([variances, price]), cross, pool.new_empty(n + 1, len(pool))])
+    table = torch.cat([torch.stack([variances, price]), cross, cross.new_empty(n + 1, len(price))])
     sizes = [1, 1, len(cross), 1, n]
     (variances,), (price,), cross, (falls,), factor = table.split(sizes)
     chosen, picked = list[Tensor](), list[Tensor]()
-    each, column_of = belief.variances, _columns(marginal)
 
     def useful() -> int:
         """How many of the steps so far came before the first that gained nothing."""
@@ -83,9 +112,9 @@ def rank_one_greedy(
         cross.addr_(own_cross * pivot, column.mul_(pivot), alpha=-1)
         variances.addcmul_(column, column, value=-1).clamp_(min=rounding)
         price.index_fill_(0, best, 0)
-    rows = torch.cat(chosen)[: useful()] if n else pool.new_zeros(0, dtype=torch.long)
+    rows = torch.cat(chosen)[: useful()] if n else cross.new_zeros(0, dtype=torch.long)
     unused = torch.ones_like(price, dtype=torch.bool).index_fill_(0, rows, False)
-    return torch.cat([pool[rows], pool[unused][: n - len(rows)]])
+    return torch.cat([rows, unused.nonzero()[: n - len(rows), 0]])
 
 
 def _columns(marginal: Marginal) -> Callable[[Tensor], Tensor]:

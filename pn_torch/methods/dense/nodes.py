@@ -20,6 +20,7 @@ from pn_torch.inference.rules import inner_rule, is_pool
 from pn_torch.kernels import SphereSobolevKernel
 from pn_torch.measures import Empirical, Gaussian, Measure, Uniform, UniformSphere
 from pn_torch.measures.scores import map_parts
+from pn_torch.methods.dense.plan import Plan, is_separable
 from pn_torch.methods.dense.pool import balanced_subset
 from pn_torch.models import FunctionalGP
 from pn_torch.models.hyperparameters import stationary_kernel
@@ -32,8 +33,8 @@ _STEPS = (128, 100), (256, 50), (512, 25)
 # of the least.
 _STEPS_PER_LAYER, _FEWEST_STEPS = 15, 36
 
-# The most nodes that are chosen one at a time.
-_GREEDY = 2048
+# The most nodes that are chosen one at a time, and the fewest candidates for them.
+_GREEDY, _CANDIDATES = 2048, 512
 
 # In a box with more inputs than this, a first design has one node in each slice of each input.
 _STRATIFIED = 12
@@ -61,28 +62,28 @@ def default_nodes(
     if isinstance(measure, Empirical) and is_pool(measure):
         return balanced_subset(measure, taken, count, seed)
     total = len(taken) + count
-    pool = candidates(measure, max(4096, 4 * total), seed)
+    standard = measure.standard()
+    # The points of a finite support are found by drawing many.
+    pool = candidates(measure, max(0 if is_separable(standard) else 4096, 4 * total), seed)
     pool = pool[is_new(pool, taken)]
     if not count or len(pool) <= count or total > _GREEDY:
         return pool[:count]
     # Integrands tend to grow in a Gaussian's tails, which a stationary prior does not expect.
     # Too few nodes to fit a quadratic act as a plain average, and must stay representative.
     wider = partial(_widened, factor=1 + 0.3 * min(1, total / measure.dim**2) / measure.dim**0.5)
-    space, earlier = map_parts(measure.standard(), wider), measure.standardize(taken)
+    space, earlier = map_parts(standard, wider), measure.standardize(taken)
     lengthscale = typical_lengthscale(space)
     if stretch is not None:
         lengthscale = lengthscale * stretch * stretch.pow(-2).mean().sqrt()
-    on_sphere = isinstance(space, UniformSphere) and space.dim == 3
-    kernel = SphereSobolevKernel() if on_sphere else stationary_kernel(1.5, lengthscale)
-    target, most = space, max(1024, 2 * total)
-    if points_in(space) > most or make_exact(kernel, Integral(space))[1] > Method.SCALE_MIXTURE:
-        target = inner_rule(space, space.bounds[:0], most).as_measure()
-    prior = FunctionalGP(earlier[:0], earlier[:0, :1], covar_module=kernel, mean_module=mean)
-    risk = qBayesRisk(prior, target, X_pending=earlier)
     steps = next((steps for most, steps in _STEPS if polish and total <= most), 0)
     steps = min(steps, max(int(_STEPS_PER_LAYER * total ** (1 / measure.dim)), _FEWEST_STEPS))
     inside = map_parts(space, partial(_inside, margin=0.25 / total))
-    Z = optimal_design(risk, inside, count, seed=seed, maxiter=steps)
+    if mean is None and is_separable(space):
+        points = candidates(inside, max(_CANDIDATES, 4 * total), seed)
+        Z = Plan(space, lengthscale, earlier, total).nodes(points, inside.bounds, count, steps)
+    else:
+        risk = _risk(space, lengthscale, mean, earlier, total)
+        Z = optimal_design(risk, inside, count, seed=seed, maxiter=steps)
     Z = nearest(inside, _shaken(Z, earlier, seed)) if mean is None else Z
     if isinstance(space, Uniform) and space.dim > _STRATIFIED and mean is None and not len(taken):
         Z = _stratified(Z, seed)
@@ -90,6 +91,19 @@ def default_nodes(
     # Rounding can merge nodes, or put one back on a point of a finite support that is taken.
     X = torch.cat([X, pool])
     return X[is_new(X, taken)][:count]
+
+
+def _risk(
+    space: Measure, lengthscale: Tensor, mean: Mean | None, taken: Tensor, total: int
+) -> qBayesRisk:
+    """The integral's variance, for any measure and any mean."""
+    on_sphere = isinstance(space, UniformSphere) and space.dim == 3
+    kernel = SphereSobolevKernel() if on_sphere else stationary_kernel(1.5, lengthscale)
+    target, most = space, max(1024, 2 * total)
+    if points_in(space) > most or make_exact(kernel, Integral(space))[1] > Method.SCALE_MIXTURE:
+        target = inner_rule(space, space.bounds[:0], most).as_measure()
+    prior = FunctionalGP(taken[:0], taken[:0, :1], covar_module=kernel, mean_module=mean)
+    return qBayesRisk(prior, target, X_pending=taken)
 
 
 def _widened(part: Measure, factor: float) -> Measure:
