@@ -1,17 +1,22 @@
-"""The one optimiser: L-BFGS-B on a function of a tensor."""
+"""The optimisers: L-BFGS-B, and Newton's method for a loss that knows its curvature."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import reduce
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import scipy.optimize
 import torch
+from scipy.linalg.lapack import dposv
 from torch import Tensor
 
 from pn_torch.tensors import Array, ArrayLike, on_host
+
+# The first limit on each entry of a Newton step, and the most earlier steps that correct the next.
+_RADIUS, _SECANTS = 2.0, 4
 
 
 class Minimum(NamedTuple):
@@ -107,3 +112,69 @@ def descend(
         options={"maxfun": evaluations, "maxls": line_search, "maxcor": 30, "ftol": 0, "gtol": 0},
     )
     return best
+
+
+class Trial(Protocol):
+    """A loss at the point ``theta``."""
+
+    theta: Array
+    loss: float
+
+    def derivatives(self) -> tuple[Array, Array]:
+        """The gradient, and a positive definite matrix that stands for the Hessian."""
+
+
+T = TypeVar("T", bound=Trial)
+
+
+def newton(
+    at: Callable[[Array], T | None],
+    start: T,
+    evaluations: int,
+    bounds: Sequence[Array],
+    tolerance: float,
+) -> T:
+    """Lower a loss by Newton's steps, within a radius that follows how well they do.
+
+    The loss's own stand-in for the Hessian is corrected by the changes of the gradient so far.
+
+    Args:
+        at: Maps a point to the loss there, or to ``None`` if it has none.
+        start: Where to begin.
+        evaluations: The most calls of ``at``.
+        bounds: The lower and the upper limits.
+        tolerance: Stop once the gradient promises no more than this for the next step.
+    """
+    best, radius, secants = start, _RADIUS, list[tuple[Array, Array]]()
+    gradient, hessian = best.derivatives()
+    for _ in range(evaluations):
+        # An entry at a limit that pushes against it stays out of the step.
+        free = best.theta != np.where(gradient > 0, *bounds)
+        if not free.all():
+            hessian = np.where(free & free[:, None], hessian, np.eye(len(free)))
+        *_, step, failed = dposv(hessian, -gradient * free)
+        length = np.abs(step).max()
+        theta = best.theta + step * (radius / max(length, radius))
+        theta = np.minimum(np.maximum(theta, bounds[0]), bounds[1])
+        promised = gradient @ (best.theta - theta)
+        if failed or not promised > tolerance:
+            break
+        trial = at(theta)
+        if trial is None or not trial.loss < best.loss:
+            radius = min(radius, length) / 3
+            continue
+        if best.loss - trial.loss > promised / 2:
+            radius = 2 * min(radius, _RADIUS)
+        before, (gradient, hessian) = gradient, trial.derivatives()
+        secants.append((theta - best.theta, gradient - before))
+        best, hessian = trial, reduce(_corrected, secants[-_SECANTS:], hessian)
+    return best
+
+
+def _corrected(hessian: Array, secant: tuple[Array, Array]) -> Array:
+    """The BFGS update for a step s and a change y of the gradient, with Powell's (1978) damping."""
+    (s, y), bent = secant, hessian @ secant[0]
+    expected, seen = s @ bent, s @ y
+    if seen < 0.2 * expected:
+        y, seen = y + (bent - y) * ((0.2 * expected - seen) / (expected - seen)), 0.2 * expected
+    return hessian + y[:, None] * (y / seen) - bent[:, None] * (bent / expected)

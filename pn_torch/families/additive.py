@@ -20,11 +20,12 @@ from pn_torch.embeddings.pair import Pair
 from pn_torch.embeddings.registry import rule
 from pn_torch.embeddings.separable import Factor, factors_of, multiply
 from pn_torch.families.base import Family, shared_and_own
-from pn_torch.families.gram import ProductForm
+from pn_torch.families.gram import product_form
 from pn_torch.families.setting import Setting
 from pn_torch.inference.family import ProcessFamily
+from pn_torch.inference.gram import ClosedForm
 from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
-from pn_torch.tensors import product_of
+from pn_torch.tensors import Array, on_host, product_of
 
 # The weights' logits: their prior median, and the standard deviations of a shared and an own part.
 _LOGIT, _SHARED, _OWN = -2.0, 2.0, 1.5
@@ -96,7 +97,6 @@ class Additive(Family):
 
     label = "with weighted inputs"
     optional = refines = True
-    is_product = True
 
     @classmethod
     def variants(cls, setting: Setting) -> Iterator[Family]:
@@ -110,9 +110,8 @@ class Additive(Family):
     def shaped(self, kernel: Kernel, extra: Tensor) -> Kernel:
         return WeightedKernel(kernel, (_LOGIT + extra).sigmoid())
 
-    def product_form(self, theta: Tensor) -> ProductForm:
-        weights = (_LOGIT + self.split(theta)[1]).sigmoid()
-        return super().product_form(theta)._replace(weights=weights)
+    def closed_form(self, Z: Array) -> ClosedForm:
+        return product_form(Z, self.nu, on_host(self.lengthscale), _LOGIT)
 
     @cached_property
     def lengthscale(self) -> Tensor:

@@ -3,29 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from gpytorch.kernels import Kernel, RBFKernel
 from torch import Tensor
 
 from pn_torch.embeddings.pair import Pair
 from pn_torch.embeddings.registry import embed
-from pn_torch.families.gram import ProductForm, ProductGram
+from pn_torch.families.gram import plus, product_form
 from pn_torch.families.setting import Chart, Setting
 from pn_torch.families.trend import TrendKernel
 from pn_torch.functionals import Atom, Evaluation, Functional, Integral, Term
 from pn_torch.gp.prior import Prior
 from pn_torch.inference.family import ProcessFamily
-from pn_torch.inference.gram import Gram, with_noise
+from pn_torch.inference.gram import ClosedForm, ClosedGram, Gram, with_noise
 from pn_torch.inference.rules import inner_rule, is_pool, stencil
 from pn_torch.inference.warps import Logarithm, Warp
 from pn_torch.kernels import ProductMaternKernel, StandardizedKernel
 from pn_torch.measures import Empirical, Measure
 from pn_torch.models.hyperparameters import log_normal, log_scale
+from pn_torch.tensors import Array, on_host
 
 #: The values of nu that are tried.
 SMOOTHNESS = (0.5, 1.5, 2.5, 3.5, math.inf)
@@ -85,8 +87,6 @@ class Family(ProcessFamily):
     parameters: ClassVar[int] = 0
     #: What the diagnostics add to the kernel's name.
     label: ClassVar[str] = ""
-    #: Whether the kernel has a ``product_form``, which is quicker to search. It is not inherited.
-    is_product: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if "label" not in vars(cls) and cls.__module__.partition(".")[0] != "pn_torch":
@@ -205,12 +205,13 @@ class Family(ProcessFamily):
             dim += 1
         return Prior(kernel, self.setting.mean, dim, self.noise(theta))
 
-    def gram(self, observed: Functional) -> Gram:
-        if not (vars(type(self)).get("is_product") and observed.is_values):
+    def gram(self, observed: Functional) -> Callable[[Array], Gram]:
+        if not ("closed_form" in vars(type(self)) and observed.is_values):
             return super().gram(observed)
-        return ProductGram(
-            observed.blocks[0][0].atom.X[:, : self.width], self.nu, self.product_form
-        )
+        Z = on_host(observed.blocks[0][0].atom.X[:, : self.width])
+        form = self.closed_form(Z)
+        noisy = plus(form, np.eye(len(Z)), -1, LOG_NOISE) if self.setting.learn_noise else form
+        return partial(ClosedGram, noisy)
 
     def covariance(self, theta: Tensor, observed: Functional) -> Tensor:
         if not observed.is_values:
@@ -218,10 +219,13 @@ class Family(ProcessFamily):
         atom = observed.blocks[0][0].atom.select(range(self.width))
         return with_noise(embed(self.kernel(theta), Pair(atom, atom)), self.noise(theta))
 
-    def product_form(self, theta: Tensor) -> ProductForm:
-        """The kernel's parameters, if it ``is_product``."""
-        noise = self.noise(theta) if self.setting.learn_noise else None
-        return ProductForm(theta[: self.width].exp().mul_(self.lengthscale), noise=noise)
+    def closed_form(self, Z: Array) -> ClosedForm:
+        """The kernel at the nodes' ``n x width`` coordinates, with its derivatives in theta.
+
+        It makes a search several times quicker than autograd, but only for a class that defines it
+        itself: a subclass may have changed the kernel. This one is that of :meth:`stationary`.
+        """
+        return product_form(Z[:, : len(self.lengthscale)], self.nu, on_host(self.lengthscale))
 
     @cached_property
     def width(self) -> int:

@@ -102,6 +102,8 @@ class Broken(InPieces):
 
     breaks: Breaks
 
+    closed_form = InPieces.closed_form
+
     @classmethod
     def variants(cls, setting: Setting) -> Iterator[Family]:
         X, Y = setting.X, setting.Y

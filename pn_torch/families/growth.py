@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+import scipy.special
 import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
@@ -26,9 +28,11 @@ from pn_torch.families.base import FEATURE_DIM, SMOOTHNESS, Family, shared_and_o
 from pn_torch.families.setting import Setting
 from pn_torch.functionals import Atom
 from pn_torch.inference.errors import Error
+from pn_torch.inference.gram import ClosedForm
 from pn_torch.measures import Empirical, Gaussian, Measure, NoExactRule
 from pn_torch.measures.composite import product
 from pn_torch.measures.scores import factors_of
+from pn_torch.tensors import Array, on_host
 
 # The prior standard deviation, in one dimension, of -log(1 - power). It falls as 1 / sqrt(d).
 _WIDTH = 1.0
@@ -179,6 +183,31 @@ class Growth(Family):
 
     def shaped(self, kernel: Kernel, extra: Tensor) -> Kernel:
         return GrowthKernel(kernel, self.powers(extra))
+
+    def closed_form(self, Z: Array) -> ClosedForm:
+        stationary, d = super().closed_form(Z), Z.shape[-1]
+        tails = -scipy.special.log_ndtr(np.concatenate([Z.T, -Z.T]))
+        limits = np.inf if self.limits is None else on_host(self.limits.expand(2, d)).ravel()
+        normal = np.tile(on_host(self.chart.normal), 2)
+
+        def form(theta: Array) -> tuple[Array, Iterator[Array]]:
+            (base, of_base), extra = stationary(theta), theta[d : 3 * d]
+            powers = on_host(self.powers(self.lengthscale.new_tensor(extra))).ravel()
+            logs = powers @ tails
+            envelope = np.exp(logs.clip(-_LARGEST_LOG, _LARGEST_LOG))
+            factor = envelope[:, None] * envelope
+            matrix = factor * (_LEVEL + base)
+
+            def slopes() -> Iterator[Array]:
+                yield from (block * factor for block in of_base)
+                free = normal & (_LEAST <= extra) & (extra <= _MOST) & (powers < limits)
+                rates = ((1 - powers) * free)[:, None] * tails * (np.abs(logs) < _LARGEST_LOG)
+                for side in rates.reshape(2, d, -1):
+                    yield matrix * (side[:, :, None] + side[:, None])
+
+            return matrix, slopes()
+
+        return form
 
     def errors(self, theta: Tensor, X: Tensor, mean: Tensor) -> list[Error]:
         """A share of each value's growth beyond the last nodes, which no residual vouches for."""

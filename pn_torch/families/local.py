@@ -12,15 +12,20 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from gpytorch.kernels import Kernel
+from scipy.linalg.lapack import dsyev
+from scipy.special import expit
 from torch import Tensor
 
 from pn_torch.families.base import Family
+from pn_torch.families.gram import Profile
 from pn_torch.families.setting import Setting
+from pn_torch.inference.gram import ClosedForm
 from pn_torch.kernels.distance import coordinates, squared_distance
 from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
-from pn_torch.tensors import TINY
+from pn_torch.tensors import TINY, Array
 
 #: The most inputs.
 LOCAL_DIM = 4
@@ -94,6 +99,49 @@ class Local(Family):
         slopes = _MOST_SLOPE * (extra[:d] / _MOST_SLOPE).tanh()
         loadings = torch.cat([slopes, _MOST_POWER * extra[d : d + 1].sigmoid()])
         return LocalKernel(self.nu, metric, loadings)
+
+    def closed_form(self, Z: Array) -> ClosedForm:
+        """The derivative of A^2 = exp(2 S) is that of Daleckii and Krein, in S's eigenvectors."""
+        d, X = self.width - 1, np.ascontiguousarray(Z[:, :-1].T)
+        gaps, pairs = (X[:, :, None] - X[:, None]).reshape(d, -1), np.triu_indices(d, 1)
+        # S is linear in the log lengthscales and the shears, with these derivatives.
+        axes = np.eye(d)
+        sheared = axes[pairs[0], :, None] * axes[pairs[1], None]
+        directions = np.concatenate([-axes[:, :, None] * axes, sheared + sheared.swapaxes(1, 2)])
+        of_metric = np.r_[:d, 2 * d + 1 : d + 1 + len(directions)]
+
+        def form(theta: Array) -> tuple[Array, Iterator[Array]]:
+            logs, vectors, _ = dsyev(directions.T @ theta[of_metric])
+            turned = (vectors * np.exp(logs)).T @ gaps
+            squares = np.square(turned).sum(0).reshape(len(Z), -1)
+            bounded, power = np.tanh(theta[d : 2 * d] / _MOST_SLOPE), expit(theta[2 * d])
+            rho = np.exp(Z @ np.append(_MOST_SLOPE * bounded, _MOST_POWER * power))
+            inverse = 2 / (rho[:, None] ** 2 + rho**2)
+            scaled = squares * inverse
+            profile = Profile(
+                self.nu, scaled / 2 if math.isinf(self.nu) else np.sqrt(2 * self.nu * scaled)
+            )
+            matrix = profile.values() * np.sqrt(rho[:, None] * rho * inverse) ** d
+
+            def slopes() -> Iterator[Array]:
+                rates, apart = profile.log_slopes(), logs[:, None] - logs
+                ratios = np.divide(np.sinh(apart), apart, np.ones((d, d)), where=apart != 0)
+                # In the turned coordinates, each direction changes the squares by a quadratic form.
+                forms = (vectors.T @ directions @ vectors * ratios).reshape(-1, d * d)
+                changes = forms @ (turned[:, None] * turned).reshape(d * d, -1)
+                changes *= (-matrix * rates / (squares + TINY**0.5)).ravel()
+                changes = changes.reshape(-1, *matrix.shape)
+                yield changes[:d]
+                own = matrix * (d / 2 + (rates - d) * inverse * (rho[:, None] ** 2 / 2))
+                loadings = np.append(1 - bounded**2, _MOST_POWER * power * (1 - power))
+                half = own * (Z * loadings).T[:, :, None]
+                yield half + half.swapaxes(1, 2)
+                if d > 1:
+                    yield changes[d:]
+
+            return matrix, slopes()
+
+        return form
 
     @cached_property
     def width(self) -> int:

@@ -12,9 +12,12 @@ from torch import Tensor
 from pn_torch.embeddings.pair import Pair
 from pn_torch.embeddings.registry import embed, rule
 from pn_torch.families.base import LOG_NOISE, NOISE_WIDTH, Family
-from pn_torch.families.gram import ProductForm
+from pn_torch.families.gram import plus
 from pn_torch.families.setting import Setting
+from pn_torch.gp.repeats import first_equal
+from pn_torch.inference.gram import ClosedForm
 from pn_torch.kernels.distance import coordinates
+from pn_torch.tensors import Array
 
 
 class NuggetKernel(Kernel):
@@ -44,7 +47,6 @@ class Nugget(Family):
 
     label = "with a nugget"
     optional = refines = True
-    is_product = True
 
     @classmethod
     def variants(cls, setting: Setting) -> Iterator[Family]:
@@ -57,5 +59,6 @@ class Nugget(Family):
     def shaped(self, kernel: Kernel, extra: Tensor) -> Kernel:
         return NuggetKernel(kernel, (LOG_NOISE + extra[0]).exp())
 
-    def product_form(self, theta: Tensor) -> ProductForm:
-        return super().product_form(theta)._replace(nugget=(LOG_NOISE + self.split(theta)[1]).exp())
+    def closed_form(self, Z: Array) -> ClosedForm:
+        first = first_equal(torch.from_numpy(Z)).numpy()
+        return plus(super().closed_form(Z), first == first[:, None], self.width, LOG_NOISE)

@@ -8,8 +8,10 @@ doubt, since a node that is left out keeps its piece. So each such family adds a
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from functools import cached_property
 
+import numpy as np
 import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
@@ -18,7 +20,9 @@ from pn_torch.embeddings.pair import Pair
 from pn_torch.embeddings.registry import embed_forward, rule
 from pn_torch.families.base import Family
 from pn_torch.families.setting import Setting
+from pn_torch.inference.gram import ClosedForm
 from pn_torch.measures import NoExactRule
+from pn_torch.tensors import Array
 
 # The prior standard deviation of the log of the rate at which the pieces' correlation decays.
 _DECAY_WIDTH = 3.0
@@ -74,6 +78,25 @@ class InPieces(Family):
     def shaped(self, kernel: Kernel, extra: Tensor) -> Kernel:
         numbers = torch.arange(self.pieces).to(extra)
         return PiecewiseKernel(kernel, (-extra.exp() * (numbers - numbers[:, None]).abs()).exp())
+
+    def closed_form(self, Z: Array) -> ClosedForm:
+        stationary, numbers = super().closed_form(Z), np.arange(self.pieces)
+        shares, steps = (
+            (1 - np.abs(Z[:, -1:] - numbers)).clip(0),
+            np.abs(numbers - numbers[:, None]),
+        )
+
+        def form(theta: Array) -> tuple[Array, Iterator[Array]]:
+            (base, of_base), logs = stationary(theta), -np.exp(theta[self.width - 1]) * steps
+            factor = shares @ np.exp(logs) @ shares.T
+
+            def slopes() -> Iterator[Array]:
+                yield from (block * factor for block in of_base)
+                yield (base * (shares @ (logs * np.exp(logs)) @ shares.T))[None]
+
+            return base * factor, slopes()
+
+        return form
 
     @cached_property
     def width(self) -> int:

@@ -158,6 +158,8 @@ class TwoSided(InPieces):
     jump: Jump
     classifier: Conditioned
 
+    closed_form = InPieces.closed_form
+
     @classmethod
     def variants(cls, setting: Setting) -> Iterator[Family]:
         (n, d), Y = setting.X.shape, setting.Y

@@ -12,7 +12,7 @@ class Stationary(Family):
     """A product Matérn kernel, or RBF, on f and on log |f|."""
 
     optional = True
-    is_product = True
+    closed_form = Family.closed_form
 
     @classmethod
     def variants(cls, setting: Setting) -> Iterator[Family]:

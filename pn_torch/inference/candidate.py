@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pn_torch.functionals import Functional
 from pn_torch.gp.conditioned import Conditioned, ConditionedMarginal, Observation, Residuals
-from pn_torch.gp.solvers.likelihood import Misfit, column_space
+from pn_torch.gp.solvers.likelihood import column_space
 from pn_torch.inference.data import Data
 from pn_torch.inference.family import ProcessFamily
-from pn_torch.inference.gram import Gram, with_noise
 from pn_torch.inference.jackknife import Jackknife
-from pn_torch.tensors import TINY
+from pn_torch.inference.likelihood import Likelihood, Model
+from pn_torch.tensors import TINY, Array, on_host
 
 # Noise below this share of the values' variance is lost in the solver's jitter.
 _NEGLIGIBLE = 1e-18
 
 # The most that the log scale is in doubt, where it is a parameter.
 _SCALE_WIDTH = 8.0
-
-# The step in theta over which the curvature is measured. Rounding would spoil a much smaller one.
-_STEP = 0.05
 
 
 class Hypothesis:
@@ -63,12 +62,24 @@ class Hypothesis:
 
     def completed(self, own: Tensor) -> Tensor:
         """theta, from the family's own parameters and, if it is needed, a likely scale."""
+        return own if self.noise is None else own.new_tensor(self.start(on_host(own)))
+
+    def start(self, own: Array) -> Array:
+        """The same on the host."""
         if self.noise is None:
             return own
-        theta = torch.cat([own, self.values.square().mean().clamp_min(TINY).log().reshape(1)])
+        theta = np.append(own, np.log(max(np.square(self.model.values).mean(), TINY)))
         for _ in range(2):
-            theta[-1] = self(theta).likeliest_scale.mean().log()
+            theta[-1] = np.log(Likelihood(self.model, theta).likeliest_scale.mean())
         return theta
+
+    def of(self, family: ProcessFamily) -> Hypothesis:
+        """That of a family of the same kind, which shares all but its kernel."""
+        new = copy.copy(self)
+        new.family = family
+        if "model" in vars(self):
+            new.model = replace(self.model, gram=family.gram(self.observed))
+        return new
 
     def log_prior(self, theta: Tensor) -> Tensor:
         """Up to a constant. That of the log scale is flat."""
@@ -86,22 +97,14 @@ class Hypothesis:
         return 0.0 if self.noise is None else self.noise / theta[-1].exp()
 
     @cached_property
-    def gram(self) -> Gram:
-        """The covariance of the values without their known noise, over the scale."""
-        return self.family.gram(self.observed)
-
-    def covariance(self, theta: Tensor) -> Tensor:
-        """The ``n x n`` covariance of the values, over the scale."""
-        return self.with_known_noise(self.gram.matrix(theta[: len(self.family.root)]), theta)
-
-    def with_known_noise(self, matrix: Tensor, theta: Tensor) -> Tensor:
-        return matrix if self.noise is None else with_noise(matrix, self.noise / theta[-1].exp())
-
-    @cached_property
-    def basis(self) -> Tensor:
-        """``n x r`` orthonormal columns that span the unknown mean at the observations."""
-        prior = self.family.process(self.root.new_zeros(len(self.family.root)))
-        return column_space(prior(self.observed).basis.detach())
+    def model(self) -> Model:
+        """What the likelihood needs, on the host."""
+        noise = None if self.noise is None else on_host(self.noise)
+        basis = on_host(column_space(self.family.basis(self.observed)))
+        values, log_slope, precision = map(
+            on_host, (self.values.mT, self.log_slope, self.precision)
+        )
+        return Model(self.family.gram(self.observed), basis, values, noise, log_slope, precision)
 
 
 class Curvature(NamedTuple):
@@ -177,34 +180,16 @@ class Candidate:
 
     @cached_property
     def curvature(self) -> Curvature:
-        """From the average information, which needs no second derivative and no further solve.
-
-        With a = K^-1 y and v_p = (dK/dtheta_p) a, the entries are v_p^T K^-1 v_q / 2, less the
-        part that the scale takes up. Source: Gilmour, Thompson and Cullis (1995), *Average
-        Information REML*.
-        """
-        hypothesis, theta, solver = self.hypothesis, self.theta, self.process.solver
-        if not len(theta):
-            return Curvature(hypothesis.root, theta.new_zeros(()), 0.0)
-        dual = (self.process.fit.dual[..., 0] / self.scale.sqrt().unsqueeze(-1))[:4].mT
-
-        def product(theta: Tensor) -> Tensor:
-            scale = 1.0 if hypothesis.noise is None else theta[-1].exp() / self.scale[0]
-            return scale * hypothesis.covariance(theta) @ dual
-
-        own = theta[: len(self.family.root)]
-        changes = hypothesis.gram.changes(own, dual)
-        if len(moved := (theta + _STEP * torch.eye(len(theta)).to(theta))[changes.shape[-1] :]):
-            others = torch.stack([*map(product, moved)], -1) - product(theta).unsqueeze(-1)
-            changes = torch.cat([changes, others / _STEP], -1)
-        changes = changes.movedim(1, 0) @ hypothesis.root
-        information = changes.mT @ solver.fit(changes).dual
-        if hypothesis.noise is None:
-            along = dual.mT.unsqueeze(-2) @ changes
-            information = information - along.mT @ along / max(float(solver.dof), 1.0)
-        values, vectors = torch.linalg.eigh(information.mean(0).nan_to_num(0, 0, 0) / 2)
+        """From the average information."""
+        hypothesis, root = self.hypothesis, self.hypothesis.root
+        if not len(self.theta):
+            return Curvature(root, root.new_zeros(()), 0.0)
+        with np.errstate(all="ignore"):
+            information = Likelihood(hypothesis.model, on_host(self.theta)).information()
+        information = root.mT @ root.new_tensor(information) @ root
+        values, vectors = torch.linalg.eigh(information.nan_to_num(0, 0, 0))
         values = 1 + values.clamp_min(0)
-        root = hypothesis.root @ vectors * values.rsqrt()
+        root = root @ vectors * values.rsqrt()
         return Curvature(root, -0.5 * values.log().sum(), (1 - 1 / values).sum().item())
 
 
@@ -213,45 +198,10 @@ Score: TypeAlias = Callable[[Candidate], Tensor]
 
 
 def marginal_likelihood(candidate: Candidate) -> Tensor:
-    """The log of the marginal likelihood times the prior of theta."""
-    return _Likelihood.apply(candidate.theta, candidate.hypothesis)
-
-
-class _Likelihood(torch.autograd.Function):
-    """One node of the graph. With few values, autograd's own would cost more than the algebra."""
-
-    @staticmethod
-    def forward(ctx: Any, theta: Tensor, hypothesis: Hypothesis) -> Tensor:
-        own, gram = theta[: len(hypothesis.family.root)], hypothesis.gram
-        matrix, pullback = gram.linearized(own) if theta.requires_grad else (gram.matrix(own), None)
-        basis, values = hypothesis.basis, hypothesis.values.mT
-        misfit = Misfit(hypothesis.with_known_noise(matrix, theta), basis, values)
-        dof = len(basis) - basis.shape[-1]
-        if hypothesis.noise is None:
-            scale = misfit.squares / max(dof, 1) + TINY
-            deviance = dof * (1 + scale.log())
-        else:
-            scale = theta[-1].exp()
-            deviance = dof * theta[-1] + misfit.squares / scale
-        pull = hypothesis.precision @ own
-        ctx.saved = hypothesis, misfit, pullback, scale, pull, dof
-        return (
-            (deviance + (misfit.log_det + pull @ own))
-            .mul_(-0.5)
-            .sub_(hypothesis.log_slope, alpha=dof)
-        )
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        hypothesis, misfit, pullback, scale, pull, dof = ctx.saved
-        each = gradients[0] / -2
-        total = each.sum()
-        weights = misfit.gradient(total, each / scale)
-        slope = pullback(weights).addcmul(pull, total, value=2)
-        if hypothesis.noise is None:
-            return slope, None
-        shrinking = each @ misfit.squares + weights.diagonal() @ hypothesis.noise
-        return torch.cat([slope, (dof * total - shrinking / scale).reshape(1)]), None
+    """The log of the marginal likelihood times the prior of theta. It has no graph."""
+    with np.errstate(all="ignore"):
+        found = Likelihood(candidate.hypothesis.model, on_host(candidate.theta))
+    return candidate.theta.new_tensor(found.scores)
 
 
 def cross_validation(candidate: Candidate) -> Tensor:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 
@@ -11,9 +13,10 @@ from pn_torch.functionals import Functional
 from pn_torch.gp.conditioned import Observation
 from pn_torch.gp.process import Process
 from pn_torch.inference.errors import Error
-from pn_torch.inference.gram import Gram, GramOf, with_noise
+from pn_torch.inference.gram import AutogradGram, Gram, with_noise
 from pn_torch.inference.warps import Warp
 from pn_torch.measures import Measure
+from pn_torch.tensors import Array
 
 
 class ProcessFamily(ABC):
@@ -55,14 +58,18 @@ class ProcessFamily(ABC):
     def process(self, theta: Tensor) -> Process:
         """The prior, on the coordinates of :meth:`pull`. It is differentiable in ``theta``."""
 
-    def gram(self, observed: Functional) -> Gram:
+    def gram(self, observed: Functional) -> Callable[[Array], Gram]:
         """The prior's covariance of pulled observations, as a function of theta."""
-        return GramOf(self.covariance, observed)
+        return partial(AutogradGram, self.covariance, observed, self.root)
 
     def covariance(self, theta: Tensor, observed: Functional) -> Tensor:
         """The same at one theta: ``n x n``, with the noise."""
         marginal = self.process(theta)(observed)
         return with_noise(marginal.cross(marginal), marginal.noise)
+
+    def basis(self, observed: Functional) -> Tensor:
+        """``n x p`` columns that span the unknown mean at pulled observations."""
+        return self.process(self.root.new_zeros(len(self.root)))(observed).basis
 
     def pull(self, functional: Functional) -> Functional:
         """A functional of the user's function, as one of the process: a change of coordinates."""

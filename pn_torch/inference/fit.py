@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor
@@ -15,10 +17,11 @@ from pn_torch.inference.average import Average, Member, by_evidence
 from pn_torch.inference.candidate import Candidate, Hypothesis, Score, marginal_likelihood
 from pn_torch.inference.data import Data
 from pn_torch.inference.family import ProcessFamily
+from pn_torch.inference.likelihood import Likelihood
 from pn_torch.inference.posterior import Allowance, Fitted
 from pn_torch.inference.warps import Warp
-from pn_torch.optimize import minimize
-from pn_torch.tensors import TINY
+from pn_torch.optimize import descend, minimize, newton
+from pn_torch.tensors import TINY, Array, on_host
 
 
 class Effort(NamedTuple):
@@ -42,6 +45,7 @@ class Effort(NamedTuple):
 class _Mode(NamedTuple):
     candidate: Candidate
     score: float
+    scores: Tensor
 
 
 @torch.no_grad()
@@ -70,7 +74,8 @@ def fit(
     searched, ranked = subsets or (data, data)
     modes = _Search(searched, score, effort).over(families)
     candidates = [_on(ranked, mode.candidate) for mode in modes]
-    scores = torch.stack([score(candidate) for candidate in candidates]).nan_to_num(-math.inf)
+    each = [mode.scores for mode in modes] if ranked is searched else list(map(score, candidates))
+    scores = torch.stack(each).nan_to_num(-math.inf)
     members = average(candidates, scores)
     # Members are averaged as Gaussian processes, so they must share the first one's warp.
     best = members[0].candidate
@@ -130,7 +135,7 @@ class _Search:
         """Start at the smoothness of the best family so far, and go each way while that pays."""
         nu = self.best.candidate.family.nu if self.best else self.effort.first_nu
         first = min(range(len(ladder)), key=lambda i: abs(1 / (1 + ladder[i].nu) - 1 / (1 + nu)))
-        start = top = self._mode(ladder[first], self.base)
+        start = top = self._mode(Hypothesis(ladder[first], self.data), self.base)
         for rungs in (ladder[first + 1 :], ladder[:first][::-1]):
             last = start
             for family in rungs:
@@ -139,16 +144,54 @@ class _Search:
                 hopeless = last.score < self.best.score - (3 if last is start else 1) * self.margin
                 if hopeless or last.score < top.score - 1:
                     break
-                last = self._mode(family, last)
+                last = self._mode(last.candidate.hypothesis.of(family), last)
                 top = max(top, last, key=lambda mode: mode.score)
 
     @property
     def margin(self) -> float:
         return self.effort.margin * max(1.0, len(self.data.Y) / 64)
 
-    def _mode(self, family: ProcessFamily, near: _Mode | None) -> _Mode:
-        """The best of the family's starts, then L-BFGS-B."""
-        hypothesis = Hypothesis(family, self.data)
+    def _mode(self, hypothesis: Hypothesis, near: _Mode | None) -> _Mode:
+        """The best of the family's starts, then a local search."""
+        family, hint = hypothesis.family, near and (near.candidate.family, near.candidate.theta)
+        bounds = np.full((2, len(hypothesis.root)), [[-math.inf], [math.inf]])
+        for end, own in zip(bounds, family.bounds):
+            end[: len(family.root)] = on_host(own) if isinstance(own, Tensor) else own
+        search = self._likeliest if self.score is marginal_likelihood else self._best
+        with np.errstate(all="ignore"):
+            candidate, scores = search(hypothesis, family.starts(hint), list(bounds))
+        self.modes.append(_Mode(candidate, scores.mean().nan_to_num(-math.inf).item(), scores))
+        return self.modes[-1]
+
+    def _likeliest(
+        self, hypothesis: Hypothesis, starts: Tensor, bounds: list[Array]
+    ) -> tuple[Candidate, Tensor]:
+        """Newton's method, or L-BFGS-B where the information is dear."""
+        model, (evaluations, tolerance, *_) = hypothesis.model, self.effort
+
+        def at(theta: Array) -> Likelihood | None:
+            with suppress(NanError, NotPSDError):
+                return Likelihood(model, theta)
+            return None
+
+        def evaluate(theta: Array) -> tuple[float, Array]:
+            found = at(theta)
+            return (found.loss, np.nan_to_num(found.gradient())) if found else (math.inf, 0 * theta)
+
+        thetas = [hypothesis.start(own) for own in on_host(starts)]
+        best = min(filter(None, map(at, thetas)), key=lambda found: found.loss, default=None)
+        best = best or Likelihood(model, thetas[0])  # which says what is wrong with the kernel
+        if best.gram.is_closed:
+            best = newton(at, best, evaluations, bounds, tolerance / 2)  # it is for two steps
+        elif len(best.theta):
+            theta, _ = descend(evaluate, best.theta, evaluations, bounds, 0.5, tolerance, 5)
+            best = Likelihood(model, theta)
+        return hypothesis(starts.new_tensor(best.theta)), starts.new_tensor(best.scores)
+
+    def _best(
+        self, hypothesis: Hypothesis, starts: Tensor, bounds: list[Array]
+    ) -> tuple[Candidate, Tensor]:
+        """L-BFGS-B on any score that autograd can differentiate."""
 
         def loss(theta: Tensor) -> Tensor:
             try:
@@ -156,22 +199,16 @@ class _Search:
             except (NanError, NotPSDError):
                 return theta.new_tensor(math.inf)
 
-        hint = near and (near.candidate.family, near.candidate.theta)
-        theta = min(map(hypothesis.completed, family.starts(hint)), key=loss)
+        theta = min(map(hypothesis.completed, starts), key=loss)
         if len(theta):
-            lower, upper = (torch.full_like(theta, end) for end in (-math.inf, math.inf))
-            lower[: len(family.root)], upper[: len(family.root)] = family.bounds
             theta = minimize(
                 loss,
                 theta,
                 self.effort.evaluations,
-                bounds=(lower, upper),
+                bounds=(bounds[0], bounds[1]),
                 first_step=0.5,
                 tolerance=self.effort.tolerance,
                 line_search=5,
             ).point
         candidate = hypothesis(theta)
-        self.modes.append(
-            _Mode(candidate, self.score(candidate).mean().nan_to_num(-math.inf).item())
-        )
-        return self.modes[-1]
+        return candidate, self.score(candidate)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from pn_torch.kernels.distance import distance
+from pn_torch.tensors import Array
+
+Numbers = TypeVar("Numbers", Tensor, Array)
 
 #: The coefficients of p in the 1-D Matérn kernel p(r) exp(-r), with r = sqrt(2 nu) |x - x'| / l.
 MATERN_POLYNOMIALS: dict[float, tuple[float, ...]] = {
@@ -22,13 +25,15 @@ MATERN_POLYNOMIALS: dict[float, tuple[float, ...]] = {
 _FAR, _CACHED, _GROUP = 750.0, 2**16, 8
 
 
-def horner(coefficients: Sequence[float], r: Tensor) -> Tensor:
-    """sum_j c_j r^j, in one new tensor."""
+def horner(coefficients: Sequence[float], r: Numbers) -> Numbers:
+    """sum_j c_j r^j, in one new tensor or array."""
     if len(coefficients) == 1:
-        return torch.full_like(r, coefficients[0])
-    value = torch.mul(r, coefficients[-1]).add_(coefficients[-2])
+        return torch.full_like(r, coefficients[0])  # type: ignore[arg-type,return-value]
+    value = r * coefficients[-1]
+    value += coefficients[-2]
     for coefficient in coefficients[-3::-1]:
-        value.mul_(r).add_(coefficient)
+        value *= r
+        value += coefficient
     return value
 
 

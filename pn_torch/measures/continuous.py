@@ -56,7 +56,7 @@ class Continuous(Measure):
         return self.shift + self.scale * self.law.draw(U).clamp(*self._knots[[0, -1]])
 
     def standard(self) -> Measure:
-        return Gaussian(torch.zeros_like(self.shift), 1.0).named(self.names)
+        return Gaussian.centered(torch.ones_like(self.shift)).named(self.names)
 
     @property
     def support(self) -> tuple[float, float]:

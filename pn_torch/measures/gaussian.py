@@ -72,7 +72,12 @@ class Gaussian(Measure):
     def standard(self) -> Measure:
         # A direction without variance has a coordinate that is always 0.
         variances = self._root().detach().any(0).to(self.mean)
-        return Gaussian(torch.zeros_like(self.mean), variances).named(self.names)
+        return self.centered(variances).named(self.names)
+
+    @classmethod
+    def centered(cls, variances: Tensor) -> Gaussian:
+        """Independent inputs with the mean 0 and ``d`` variances, which are not checked."""
+        return cls._like(torch.zeros_like(variances), variances.diag(), list(range(len(variances))))
 
     def standardize(self, X: Tensor) -> Tensor:
         return (X - self.mean) / self.stddev @ torch.linalg.pinv(self._root()).mT
@@ -84,7 +89,8 @@ class Gaussian(Measure):
         labels = self._labels
         return [[i for i in range(self.dim) if labels[i] == label] for label in sorted(set(labels))]
 
-    def _like(self, mean: Tensor, covariance: Tensor, labels: list[int]) -> Gaussian:
+    @staticmethod
+    def _like(mean: Tensor, covariance: Tensor, labels: list[int]) -> Gaussian:
         new = Gaussian.__new__(Gaussian)
         new.mean, new.covariance, new._labels, new.dim = mean, covariance, labels, len(labels)
         return new

@@ -6,15 +6,19 @@ import math
 
 import torch
 from linear_operator.utils.errors import NanError, NotPSDError
+from scipy.linalg.lapack import dpotrf
 from torch import Tensor
 
-from pn_torch.tensors import EPS
+from pn_torch.tensors import EPS, Array
 
 #: The largest dense system. Its matrix takes 3.2 GB, and a solve holds three of them.
 MAX_DENSE = 20_000
 
 #: Tries for a matrix that may hold nothing but rounding: the jitter then passes its whole scale.
 MAX_TRIES = 18
+
+# In machine epsilons.
+_LEAST_JITTER = 32
 
 
 def check_size(n: int, batch: tuple[int, ...] = ()) -> None:
@@ -54,7 +58,7 @@ def cholesky(
     # A row without variance, such as Brownian motion at 0, borrows the scale of the others.
     typical = scale.mean(-1, keepdim=True)
     scale = torch.where(scale > 0, scale, torch.where(typical > 0, typical, 1e-100))
-    tau = matrix.new_full((*matrix.shape[:-2], 1), EPS * max(size, matrix.shape[-1], 32))
+    tau = matrix.new_full((*matrix.shape[:-2], 1), EPS * max(size, matrix.shape[-1], _LEAST_JITTER))
     for _ in range(tries):
         # LAPACK reads columns, so the transpose of a symmetric matrix saves it a copy.
         jittered = matrix.clone()
@@ -66,6 +70,14 @@ def cholesky(
     if not matrix.isfinite().all():
         raise NanError("The covariance matrix is not finite; check the kernel's parameters.")
     raise NotPSDError("The covariance matrix is not positive semi-definite; check the kernel.")
+
+
+def host_cholesky(matrix: Array) -> Array:
+    """:func:`cholesky` of one NumPy matrix. The first tau nearly always works, and needs no torch."""
+    jittered, n = matrix.copy(), len(matrix)
+    jittered.ravel()[:: n + 1] *= 1 + EPS * max(n, _LEAST_JITTER)
+    factor, failed = dpotrf(jittered.T, lower=1, overwrite_a=1)
+    return cholesky(torch.from_numpy(matrix)).numpy() if failed else factor
 
 
 def solve_triangular(factor: Tensor, right: Tensor, transposed: bool = False) -> Tensor:

@@ -1,12 +1,14 @@
-"""The likelihood of a covariance matrix, with a gradient that takes one more solve."""
+"""The likelihood of a covariance matrix, and what its derivatives need, on NumPy arrays."""
 
 from __future__ import annotations
 
+import numpy as np
 import torch
+from scipy.linalg import lapack
 from torch import Tensor
 
-from pn_torch.gp.solvers.cholesky import cholesky, solve_triangular
-from pn_torch.tensors import EPS
+from pn_torch.gp.solvers.cholesky import host_cholesky
+from pn_torch.tensors import EPS, Array
 
 
 def column_space(basis: Tensor) -> Tensor:
@@ -29,23 +31,27 @@ class Misfit:
         values: ``n x k``.
 
     Attributes:
-        log_det: log |K| + log |H^T K^-1 H|.
-        squares: The ``k`` values of y^T P y, with P as in ``DenseSolver.precision``.
+        log_det: log |K| + log |H^T K^-1 H|. Its gradient in K is P.
+        squares: The ``k`` values of y^T P y, with P as in ``DenseSolver.precision``. Their
+            gradients are -P y y^T P.
+        residual: ``n x k``, M y for the :meth:`whitener` M.
     """
 
-    def __init__(self, matrix: Tensor, basis: Tensor, values: Tensor) -> None:
-        self.factor = cholesky(matrix)
-        whitened = solve_triangular(self.factor, torch.cat([basis, values], -1))
-        trend, rest = whitened.tensor_split([basis.shape[-1]], -1)
-        self.orthonormal, upper = torch.linalg.qr(trend)
-        self.residual = rest.addmm(self.orthonormal, self.orthonormal.mT @ rest, alpha=-1)
-        self.log_det = torch.cat([self.factor.diagonal(), upper.diagonal()]).square().log_().sum()
-        self.squares = self.residual.square().sum(0)
+    def __init__(self, matrix: Array, basis: Array, values: Array) -> None:
+        self.factor, r = host_cholesky(matrix), basis.shape[-1]
+        whitened = lapack.dtrtrs(self.factor, np.concatenate([basis, values], -1), lower=1)[0]
+        self.orthonormal, rest, pivots = whitened[:, :r], whitened[:, r:], self.factor.diagonal()
+        if r:
+            packed, reflectors = lapack.dgeqrf(self.orthonormal)[:2]
+            self.orthonormal = lapack.dorgqr(packed, reflectors)[0]
+            pivots = np.concatenate([pivots, np.abs(packed.diagonal())])
+        self.residual = self._projected(rest)
+        self.log_det = 2 * np.log(pivots).sum()
+        self.squares = np.square(self.residual).sum(0)
 
-    def gradient(self, of_log_det: Tensor, of_squares: Tensor) -> Tensor:
-        """That of a weighted sum of the terms in K. Their own are P and -P y y^T P."""
-        both = torch.cat([self.orthonormal, self.residual], -1)
-        solved = solve_triangular(self.factor, both, transposed=True)
-        weights = torch.cat([of_log_det.expand(self.orthonormal.shape[-1]), of_squares])
-        inverse = torch.cholesky_inverse(self.factor).mul_(of_log_det)
-        return inverse.addmm_(solved * weights, solved.mT, alpha=-1)
+    def _projected(self, whitened: Array) -> Array:
+        return whitened - self.orthonormal.dot(self.orthonormal.T.dot(whitened))
+
+    def whitener(self) -> Array:
+        """M, ``n x n``, with M^T M = P."""
+        return self._projected(lapack.dtrtri(self.factor, lower=1)[0])

@@ -23,7 +23,7 @@ from pn_torch.embeddings.matern import MaternFactor
 from pn_torch.embeddings.pair import Pair
 from pn_torch.functionals import Atom
 from pn_torch.gp.process import ROUNDING_FLOOR
-from pn_torch.gp.solvers.cholesky import cholesky, solve_triangular
+from pn_torch.gp.solvers.cholesky import cholesky, host_cholesky, solve_triangular
 from pn_torch.measures import Gaussian, Measure, Uniform
 from pn_torch.measures.scores import factors_of
 from pn_torch.optimize import descend
@@ -115,7 +115,7 @@ class Plan:
         Z, m = np.concatenate([self.taken, new]), len(self.taken)
         A, (z, slopes) = self._scaled(Z), self.means(Z)
         matrix = self._kernel(A, A)
-        factor = cholesky(torch.from_numpy(matrix)).numpy()
+        factor = host_cholesky(matrix)
         free, constant = dpotrs(factor, np.array([z, np.ones_like(z)]).T, lower=1)[0].T
         w = free + constant * (1 - free.sum()) / constant.sum()
         variance = max(self.prior + w @ (matrix @ w - 2 * z), ROUNDING_FLOOR * self.prior)
