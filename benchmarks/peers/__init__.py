@@ -60,15 +60,17 @@ def install(name):
 class Peer:
     """A process that runs the functions of ``script`` in the environment of the peer ``name``.
 
-    The name ``"pn_torch"`` stands for the present environment.
+    The name ``"pn_torch"`` stands for the present environment. A ``path`` is searched for modules
+    before that environment, so another checkout can take the place of this one.
     """
 
-    def __init__(self, name, script=None):
+    def __init__(self, name, script=None, path=None):
         python = sys.executable if name == "pn_torch" else install(name)
         command = [python, HERE / "worker.py", script or HERE / f"{name}_tasks.py"]
         self.name = name
+        env = path and os.environ | {"PYTHONPATH": str(Path(path).resolve())}
         self.process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env
         )
 
     def __call__(self, task, **arguments):

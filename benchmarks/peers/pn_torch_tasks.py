@@ -6,6 +6,7 @@ from botorch.models import SingleTaskGP
 from gpytorch import ExactMarginalLogLikelihood
 from gpytorch.kernels import RBFKernel
 from gpytorch.means import ZeroMean
+from scipy import stats
 
 import pn_torch as pn
 
@@ -61,6 +62,31 @@ def single_task(n, dim):
 
 def adaptive(dim):
     return lambda: {"mean": pn.integrate(peak(dim), unit_cube(dim), progress=False).mean}
+
+
+def location():
+    return pn.__file__
+
+
+def mixed(dim, shape, law, seed):
+    """A default run of 64 evaluations, on a function and a measure that the seed draws."""
+    a, c = torch.rand(2, dim, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    a, c = (1 + 2 * a) / dim**0.5, 0.2 + 0.6 * c
+    if law == "scipy":
+        laws = (
+            stats.gamma(2 + s, scale=0.2) if i % 2 else stats.beta(1 + s, 2)
+            for i, s in enumerate(c.tolist())
+        )
+        measure = pn.Product(*laws)
+    else:
+        measure = pn.Uniform(0, 0.5 + c) if law == "box" else pn.Gaussian(0.5, c / 4)
+    f = {
+        "smooth": lambda X: (X @ a).cos(),
+        "kink": lambda X: (-(X - c).abs() @ a).exp(),
+        "peak": lambda X: 1 / (1 + 20 * (X - c).square().mean(-1)),
+        "pole": lambda X: X[:, 0].abs() ** -0.3 + X @ a,
+    }[shape]
+    return {"mean": pn.integrate(f, measure, 64, seed=seed, progress=False).mean}
 
 
 def design(n, dim, lengthscale, sequential):

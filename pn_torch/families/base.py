@@ -213,6 +213,11 @@ class Family(ProcessFamily):
         noisy = plus(form, np.eye(len(Z)), -1, LOG_NOISE) if self.setting.learn_noise else form
         return partial(ClosedGram, noisy)
 
+    def basis(self, observed: Functional) -> Tensor:
+        if type(self).process is not Family.process:
+            return super().basis(observed)
+        return observed.apply(lambda atom, i: self.setting.mean.basis(atom, i, 1), 1)
+
     def covariance(self, theta: Tensor, observed: Functional) -> Tensor:
         if not observed.is_values:
             return super().covariance(theta, observed)
@@ -297,13 +302,16 @@ class Family(ProcessFamily):
             ratios, extra, noise = other.split(theta[: len(other.root)])
             ratios = ratios if len(ratios) == d else ratios.mean().nan_to_num().expand(d)
             extras = extra.unsqueeze(0) if other.kind == self.kind else extras
-        if isinstance(other, Family) and other.kind == self.kind:
-            lengths = [ratios + shift for shift in _NEAR]
-        else:
-            lengths = [ratios + shift for shift in (_NEAR if other else _SCAN)]
-            lengths += [0 * ratios] * (other is not None)
-        rows = [torch.cat([length, extras[0], noise]) for length in lengths]
-        return torch.stack(rows + [torch.cat([lengths[-1], e, noise]) for e in extras[1:]])
+        lengths = ratios + ratios.new_tensor(_NEAR if other else _SCAN).unsqueeze(-1)
+        if other and not (isinstance(other, Family) and other.kind == self.kind):
+            lengths = torch.nn.functional.pad(lengths, (0, 0, 0, 1))
+        # The first extras go with each of the lengths, and the others with the last.
+        rows = torch.arange(len(lengths) + len(extras) - 1, device=lengths.device)
+        lengths, extras = (
+            lengths[rows.clamp_max(len(lengths) - 1)],
+            extras[(rows + 1 - len(lengths)).relu()],
+        )
+        return torch.cat([lengths, extras, noise.expand(len(rows), -1)], -1)
 
 
 _LOG_SCALE = log_scale()

@@ -52,9 +52,18 @@ class Chart:
         self.space = measure.standard() if label else measure
         self.lengthscale = typical_lengthscale(self.space)
         self.normal = normal_inputs(measure)
+        self._last: tuple[Tensor, Tensor] | None = None
 
     def __call__(self, X: Tensor) -> Tensor:
-        return self.measure.standardize(X) if self.label else X
+        if not self.label:
+            return X
+        if X.requires_grad:
+            return self.measure.standardize(X)
+        # Each family asks for the same points in turn, and a distribution's functions are slow.
+        last = self._last
+        if last is None or not last[0].equal(X):
+            last = self._last = X.clone(), self.measure.standardize(X)
+        return last[1]
 
 
 class Charts:

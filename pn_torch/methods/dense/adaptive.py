@@ -5,29 +5,25 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from gpytorch.kernels import Kernel
-from gpytorch.means import ZeroMean
 from torch import Tensor
 
-from pn_torch.design.acquisition import qBayesRisk
-from pn_torch.design.acquisition.greedy import rank_one_greedy
+from pn_torch.design.acquisition.greedy import pivots
 from pn_torch.design.acquisition.space import nearest
 from pn_torch.families import Stationary
-from pn_torch.gp.prior import Prior
+from pn_torch.gp.process import ROUNDING_FLOOR
 from pn_torch.gp.repeats import is_new
+from pn_torch.gp.solvers.cholesky import MAX_TRIES, cholesky, solve_triangular
 from pn_torch.inference.posterior import Fitted
 from pn_torch.inference.rules import Rule, inner_rule
-from pn_torch.measures import Empirical
 from pn_torch.measures.scores import normal_inputs, scored
 from pn_torch.methods.dense.inference import TableFit
 from pn_torch.methods.dense.probes import guessed, open_ends
 from pn_torch.methods.dense.reach import within_reach
-from pn_torch.models.base import FrozenModel
-from pn_torch.tensors import TINY, root_sum_of_squares
+from pn_torch.tensors import EPS, TINY, root_sum_of_squares
 
 # The points that stand for the measure, which are also the candidates. They are chosen from so many
 # times more, where the error is largest.
-_TARGET, _SURPLUS = 768, 8
+_TARGET, _SURPLUS = 512, 8
 
 # With more inputs than this the error is spread too evenly for a large surplus to pay.
 _FOCUSED_DIM = 4
@@ -73,13 +69,13 @@ def stretch_if_even(fit: TableFit) -> Tensor | None:
     All that the values then have to say is which inputs matter.
     """
     outputs, d = _in_doubt(fit)[:_TURNS], fit.measure.dim
+    if outputs and (d == 1 or any(fitted.best.family.is_local for fitted, _ in outputs)):
+        return None
     points = fit.probability.sample(_PROBES, seed=1, method="sobol")
     logs = points.new_full((d,), _LONGEST if outputs else 0.0)
     for fitted, column in outputs:
         stddev = fitted.predict(points).scale[:, column]
-        evenness = stddev.mean() / root_sum_of_squares(stddev, 0) * len(stddev) ** 0.5
-        family: Any = fitted.best.family
-        if d == 1 or family.is_local or evenness < _EVEN:
+        if stddev.mean() / root_sum_of_squares(stddev, 0) * len(stddev) ** 0.5 < _EVEN:
             return None
         ratios = next((t[:d] for f, t in fitted.ranking if type(f) is Stationary), 0 * logs)
         logs = logs.minimum(_TRUSTED * (ratios - ratios.min()))
@@ -145,28 +141,27 @@ def _greedy(
     if len(pending):  # where the error is only rounding, its correlations need not be consistent
         noise[size:] -= torch.linalg.eigvalsh(correlation[size:, size:])[0].clamp_max(0)
     stakes = rule.weights * unit[:size].clamp_max(_largest_error(fitted, column))
-    rows = torch.arange(len(X)).to(X).unsqueeze(-1)
-    risk = qBayesRisk(
-        FrozenModel(Prior(_Table(correlation), ZeroMean(), 1, X.new_zeros(1))),
-        Empirical(rows[:size], stakes / stakes.max().clamp_min(TINY) + TINY),
-        X_pending=rows[size:],
-        noise=lambda chosen: noise[chosen[..., 0].long()],
+    stakes = stakes / stakes.max().clamp_min(TINY) + TINY
+    stakes, prior = stakes / stakes.sum(), correlation[:size, :size]
+    floor = ROUNDING_FLOOR * (stakes @ prior @ stakes)
+    factor = cholesky(correlation[size:, size:], noise=noise[size:], tries=MAX_TRIES)
+    known = solve_triangular(factor, correlation[size:, :size])
+    left = prior.addmm(known.mT, known, alpha=-1)
+    cross, rounding = stakes.unsqueeze(0) @ left, 4 * EPS * max(count, 32) * unit.new_ones(())
+    variances, rows = left.diagonal() + noise[:size] + rounding, allowed.nonzero()[:, 0]
+    chosen = pivots(
+        lambda i: left[rows[i], rows],
+        variances[rows],
+        cross[:, rows],
+        cross @ stakes,
+        count,
+        rounding,
+        floor,
     )
-    return X[rank_one_greedy(risk, rows[:size][allowed], count)[:, 0].long()]
+    return X[rows[chosen]]
 
 
 def _largest_error(fitted: Fitted, column: int) -> float:
     """The most that a standard deviation counts. A logarithm's may explode beyond the nodes."""
     largest = fitted.data.Y[:, column].abs().max().item()
     return _EXPLODED * largest if fitted.signed[column] else torch.inf
-
-
-class _Table(Kernel):
-    """A covariance matrix, as a kernel on its indices."""
-
-    def __init__(self, matrix: Tensor) -> None:
-        super().__init__()
-        self.matrix = matrix
-
-    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
-        return self.matrix[x1.long(), x2.long().mT]

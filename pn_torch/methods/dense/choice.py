@@ -30,7 +30,7 @@ _MOST = 6.0
 _CLOSE = 20.0
 
 # The least and the most points of the rule that gives each family's weights.
-_POINTS = 1024, 2048
+_POINTS = 512, 2048
 
 # With more nodes the check is made only for families whose scale varies from place to place.
 _FEW_NODES = 256
@@ -47,7 +47,7 @@ def checked(
     found: list[Any] = [candidates[i].family for i in rows]
     worth = len(X) <= _FEW_NODES or any(family.is_local or family.logarithm for family in found)
     if worth and len({family.kind for family in found}) > 1:
-        size = min(max(_POINTS[0] // (1 + (measure.dim == 1)), 4 * len(X)), _POINTS[1])
+        size = min(max(_POINTS[0], 4 * len(X)), _POINTS[1])
         # A logarithm's exponential may run away just beyond the largest value.
         largest = X[candidates[0].hypothesis.data.Y.abs().argmax(0)]
         rule, logs = inner_rule(measure, X, size, past=largest), torch.full_like(scores, torch.inf)

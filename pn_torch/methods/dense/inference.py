@@ -112,6 +112,7 @@ class TableFit:
         measure: What they will be integrated against.
         control: Maps points to ``m`` functions whose integrals are 0, one for each output. Their
             coefficients are integrated out.
+        charts: Those of an earlier fit under the same measure, which need not be made again.
 
     Attributes:
         distinct: A mask of the table's rows that repeat no other.
@@ -128,11 +129,12 @@ class TableFit:
         table: Table,
         measure: Measure,
         control: Callable[[Tensor], Tensor] | None = None,
+        charts: Charts | None = None,
     ) -> None:
         check_inputs(measure)
         self.options, self.table, self.control = options, table, control
-        self.measure, self.probability = measure, map_tensors(measure, Tensor.detach).normalized()
-        self.charts = Charts(self.probability)
+        self.charts = charts or Charts(map_tensors(measure, Tensor.detach).normalized())
+        self.measure, self.probability = measure, self.charts.measure
         table = Table(*map_tensors(tuple(table), Tensor.detach))
         self.distinct = self.kept = (
             distinct_rows(table, self.charts.own.lengthscale)

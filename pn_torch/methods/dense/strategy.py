@@ -199,7 +199,8 @@ class Integration(Strategy):
         X, Y, Yvar = map_tensors((history.done.X, history.Y, history.Yvar), lambda t: t[:rows])
         table = Table(X, Y, Yvar, history.precision)
         if not (fit := next((fit for fit in self._fits if _same(fit.table, table)), None)):
-            fit = TableFit(self.inference, table, self.measure)
+            charts = self._fits[-1].charts if self._fits else None
+            fit = TableFit(self.inference, table, self.measure, charts=charts)
             self._fits[:] = [*self._fits[-1:], fit]
         return fit
 
