@@ -74,8 +74,12 @@ def descend(
     first_step: float,
     tolerance: float,
     line_search: int = 20,
+    memory: int = 30,
 ) -> tuple[Array, float]:
-    """:func:`minimize`, for a function of an array that gives its own gradient."""
+    """:func:`minimize`, for a function of an array that gives its own gradient.
+
+    ``memory`` is the number of steps from which the curvature is learnt.
+    """
     best = start, math.inf
 
     def at(steps: Array) -> tuple[float, Array]:
@@ -109,7 +113,13 @@ def descend(
         method="L-BFGS-B",
         bounds=scipy.optimize.Bounds(*((end - start).ravel() / first_step for end in bounds)),
         callback=stop_when_flat,
-        options={"maxfun": evaluations, "maxls": line_search, "maxcor": 30, "ftol": 0, "gtol": 0},
+        options={
+            "maxfun": evaluations,
+            "maxls": line_search,
+            "maxcor": memory,
+            "ftol": 0,
+            "gtol": 0,
+        },
     )
     return best
 

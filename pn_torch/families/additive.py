@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from pn_torch.families.setting import Setting
 from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.gram import ClosedForm
 from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
-from pn_torch.tensors import Array, on_host, product_of
+from pn_torch.tensors import Array, on_host
 
 # The weights' logits: their prior median, and the standard deviations of a shared and an own part.
 _LOGIT, _SHARED, _OWN = -2.0, 2.0, 1.5
@@ -62,9 +62,9 @@ class WeightedKernel(Kernel):
             r = (x - y).abs_()
             k = polynomial_decay(MATERN_POLYNOMIALS[nu], r) if nu else r.square().neg_().exp_()
             w = w.view(-1, *[1] * (k.ndim - 1))
-            return product_of(torch.addcmul(1 - w, w, k).unbind(0))
+            return reduce(torch.mul, (k * w).add_(1 - w).unbind(0))
 
-        return product_of(map(group, a.split(step), b.split(step), self.weights.split(step)))
+        return reduce(torch.mul, map(group, a.split(step), b.split(step), self.weights.split(step)))
 
 
 class _WeightedFactor(Factor):

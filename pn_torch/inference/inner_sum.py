@@ -21,8 +21,8 @@ from pn_torch.tensors import sum_of
 # The panels on which each factor of a product is tabulated, and the Gauss rule on each.
 _PANELS, _GAUSS = 128, np.polynomial.legendre.leggauss(4)
 
-# A control is tried while the sum's variance is over this share of the rest.
-_NEGLIGIBLE = 0.2
+# Controls and the usual points are tried while the sum's variance is over this share of the rest.
+_NEGLIGIBLE = 0.05
 
 #: Maps ``t x d`` points to ``k x t`` values.
 Function = Callable[[Tensor], Tensor]
@@ -60,7 +60,8 @@ def sharpened(
     values: Tensor,
     rule: Rule,
     controls: Iterable[Control],
-    finer: Callable[[], Rule | None],
+    finer: Callable[[int], Rule],
+    sizes: tuple[int, int],
     rest: Tensor,
 ) -> Sum:
     """The best estimates of the integrals of ``function``, which has ``values`` on ``rule``.
@@ -70,17 +71,19 @@ def sharpened(
         values: ``k x N``.
         rule: A sampled rule.
         controls: Tried in turn.
-        finer: Gives a rule with more points, if one is affordable.
-        rest: The ``k`` other variances of the result. More points are taken if the sum's is larger.
+        finer: Gives a rule with so many points.
+        sizes: The usual number of points, and the most that are affordable.
+        rest: The ``k`` other variances of the result. The most are taken if the sum's is larger.
     """
     best, chosen, controls = Sum.of(values, rule), None, iter(controls)
     while (best.variance > _NEGLIGIBLE * rest).any() and (control := next(controls, None)):
         found = Sum.of(values, rule, control)
         chosen = control if (found.variance / best.variance).median() < 1 else chosen
         best = best.or_better(found)
-    if (best.variance > rest).any() and (larger := finer()):
-        values = function(larger.points)
-        best = Sum.of(values, larger).or_better(Sum.of(values, larger, chosen)).or_better(best)
+    for size, share in zip(sizes, (_NEGLIGIBLE, 1.0)):
+        if size > len(rule.points) and (best.variance > share * rest).any():
+            values = function((rule := finer(size)).points)
+            best = Sum.of(values, rule).or_better(Sum.of(values, rule, chosen)).or_better(best)
     return best
 
 

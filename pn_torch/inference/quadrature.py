@@ -25,6 +25,9 @@ from pn_torch.tensors import EPS, TINY, root_sum_of_squares, sum_of
 # The points in a single sum over the measure: in few inputs, and otherwise.
 _FINE, _COARSE = 2**14, 2**13
 
+# The most nodes for a first sum with fewer points.
+_FEW_NODES = 96
+
 # The most points in a finer sum, and its most work. A kernel's entry costs its inputs and so many.
 _FINEST, _AFFORDABLE, _OVERHEAD = 2**17, 2**28, 4
 
@@ -111,12 +114,17 @@ class Quadrature:
         family: Any = candidate.family
         return candidate.process(family.summands(X)) if self.own else candidate(Evaluation(X))
 
+    @property
+    def _size(self) -> int:
+        """The usual number of points in a sum."""
+        return _FINE if self.measure.dim <= 3 and self.fitted.size <= 256 else _COARSE
+
     @cached_property
     def rule(self) -> Rule:
-        X = self.fitted.data.X
-        return self._unvisited or self._rule(
-            _FINE if X.shape[-1] <= 3 and len(X) <= 256 else _COARSE
-        )
+        """A quarter of the usual points resolve a few even nodes. :meth:`sharpen` may take more."""
+        even = self.fitted.size <= _FEW_NODES and not self.fitted.best.family.is_local
+        quick = even and points_in(self.measure) <= self._size // 4
+        return self._unvisited or self._rule(self._size // 4 if quick else self._size)
 
     def _rule(self, size: int) -> Rule:
         return inner_rule(self.measure, self.fitted.data.X, size, self.magnitude)
@@ -183,16 +191,12 @@ class Quadrature:
                 terms = self.plain.process.fit.dual * exact.observed_cross
                 yield Control(self._plain_mean, exact.mean[:, 0], EPS * terms.abs().sum((-2, -1)))
 
-        def finer() -> Rule | None:
-            each = fitted.size * len(fitted.members) * (X.shape[-1] + _OVERHEAD) + _OVERHEAD * len(
-                unit
-            )
-            size = 2 ** int(math.log2(min(_AFFORDABLE / each, _FINEST)))
-            return self._rule(size) if size >= 4 * len(self.rule.points) else None
-
+        each = fitted.size * len(fitted.members) * (X.shape[-1] + _OVERHEAD) + _OVERHEAD * len(unit)
+        finest = 2 ** int(math.log2(min(_AFFORDABLE / each, _FINEST)))
+        sizes = self._size, finest if finest >= 4 * self._size else 0
         values = (self.values - origin) / unit
         rest = others / share.square()
-        found = sharpened(function, values, self.rule, controls(), finer, rest)
+        found = sharpened(function, values, self.rule, controls(), self._rule, sizes, rest)
         self.inner_variance = share.square() * found.variance
         # The least change of the weights that keeps their sum, and gives the new mean.
         change = share * (found.mean - values @ self.rule.weights)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from contextlib import suppress
-from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,6 +38,7 @@ class Continuous(Measure):
         self.law = law
         self.shift = torch.zeros(1, dtype=torch.float64, device=device)
         self.scale = torch.ones_like(self.shift)
+        self._found: dict[str, Any] = {}
         with probing():
             self._knots, self._masses = _panels(law, self.shift)
 
@@ -64,13 +65,28 @@ class Continuous(Measure):
         lower, upper = (self.shift.item() + self.scale.item() * x for x in self.law.support)
         return lower, upper
 
-    @cached_property
+    @property
     def score_range(self) -> tuple[float, float]:
         """The normal scores, at most 25 in size, between which the two maps invert each other.
 
         Their points are finite and strictly inside the support. What ends the range is rounding,
         as next to an end of the support other than 0, or the distribution's own functions.
         """
+        return self._ends[0]
+
+    @property
+    def _ends(self) -> tuple[tuple[float, float], list[float]]:
+        """The :attr:`score_range` and the law's points there, found once for all copies."""
+        if not self._found:
+            scores = self._probe()
+            with probing():
+                self._found["ends"] = (
+                    scores,
+                    _point(self.law, self.shift.new_tensor(scores)).tolist(),
+                )
+        return self._found["ends"]
+
+    def _probe(self) -> tuple[float, float]:
         z = torch.arange(-_FARTHEST, _FARTHEST + _STEP, _STEP, dtype=torch.float64)
         good, (lower, upper) = torch.zeros_like(z, dtype=torch.bool), self.support
         # From the centre outwards, because some functions raise, or are slow, where they fail.
@@ -88,15 +104,9 @@ class Continuous(Measure):
                         good[band] = inside & ((back - z[band]).abs() <= _ROUND_TRIP)
         return _main_run(z, good, self.law)
 
-    @cached_property
-    def _reach(self) -> list[float]:
-        """The law's points at the ends of :attr:`score_range`."""
-        with probing():
-            return _point(self.law, self.shift.new_tensor(self.score_range)).tolist()
-
     def standardize(self, X: Tensor) -> Tensor:
         x = (X - self.shift) / self.scale
-        (lowest, highest), (first, last) = self.score_range, self._reach
+        (lowest, highest), (first, last) = self._ends
         with torch.no_grad():
             inside = x.clamp(first, last)
             z = _score(self.law, inside).clamp(lowest, highest)
@@ -106,7 +116,7 @@ class Continuous(Measure):
     def unstandardize(self, Z: Tensor) -> Tensor:
         with torch.no_grad():
             z = Z.clamp(*self.score_range)
-            x = _point(self.law, z).clamp(*self._reach)
+            x = _point(self.law, z).clamp(*self._ends[1])
         if Z.requires_grad:
             x = x + (Z - Z.detach()) / self._slope(x, z)
         return self.shift + self.scale * x
@@ -124,8 +134,7 @@ class Continuous(Measure):
 
     def affine(self, shift: Tensor, scale: Tensor) -> Measure:
         new = copy.copy(self)
-        for cached in ("score_range", "_reach"):  # rounding differs in the new place
-            vars(new).pop(cached, None)
+        new._found = {}  # rounding differs in the new place
         new.shift, new.scale = shift + scale * self.shift, scale * self.scale
         return new
 
@@ -155,7 +164,11 @@ class Continuous(Measure):
 
     def rule(self, cuts: Tensor) -> tuple[Tensor, Tensor]:
         nodes, weights = panel_rule(self._knots, (cuts - self.shift) / self.scale)
-        log_density = self.law.log_density(nodes).clamp(-600, 600)
+        # Rules with different cuts share most of their panels, and a density may be slow.
+        panels = nodes.reshape(-1, 16)
+        distinct, which = panels[:, 0].unique(return_inverse=True)
+        rows = which.new_empty(len(distinct)).scatter_(0, which, torch.arange(len(which)).to(which))
+        log_density = self.law.log_density(panels[rows]).clamp(-600, 600)[which].view_as(nodes)
         raw = weights * log_density.detach().exp()
         # Giving each panel its exact mass absorbs the error at a singular end of the density.
         panel = torch.bucketize(nodes, self._knots[1:-1])

@@ -27,13 +27,10 @@ _TOLERATED = 3.0
 _MOST = 6.0
 
 # A candidate that trails by more nats has no weight.
-_CLOSE = 20.0
+_CLOSE = 14.0
 
 # The least and the most points of the rule that gives each family's weights.
 _POINTS = 512, 2048
-
-# With more nodes the check is made only for families whose scale varies from place to place.
-_FEW_NODES = 256
 
 
 def checked(
@@ -45,7 +42,9 @@ def checked(
     credible = scores >= scores.amax(0) - _MOST * len(X) / 2
     rows = credible.any(-1).nonzero()[:, 0].tolist()
     found: list[Any] = [candidates[i].family for i in rows]
-    worth = len(X) <= _FEW_NODES or any(family.is_local or family.logarithm for family in found)
+    # Only a family whose scale varies from place to place can neglect what matters.
+    contenders = (scores[rows] > scores.amax(0) - _CLOSE).any(-1).tolist()
+    worth = any(near and (f.is_local or f.logarithm) for near, f in zip(contenders, found))
     if worth and len({family.kind for family in found}) > 1:
         size = min(max(_POINTS[0], 4 * len(X)), _POINTS[1])
         # A logarithm's exponential may run away just beyond the largest value.
@@ -58,9 +57,9 @@ def checked(
             least = logs.where(credible, torch.inf).amin(0)
             return scores - len(X) * (logs - least - math.log(_TOLERATED)).clamp(0, _MOST)
 
-        # The best of each kind come first. The others matter only if they could then be members.
-        rows.sort(key=lambda i: scores[i].mean().item())
-        leaders = list({candidates[i].family.kind: i for i in rows}.values())
+        # The best of each sort come first. The others matter only if they could then be members.
+        ranked = sorted(zip(rows, found), key=lambda pair: scores[pair[0]].mean().item())
+        leaders = list({(f.logarithm, f.is_local and f.kind): i for i, f in ranked}.values())
         close = (scores > penalized(leaders).amax(0) - _CLOSE).any(-1).tolist()
         scores = penalized([i for i in rows if close[i] and i not in leaders])
     return average(candidates, scores)

@@ -157,5 +157,7 @@ class Plan:
         Z = self.greedy(on_host(pool), count)
         if steps:
             box = list(on_host(bounds))
-            Z = descend(self.log_variance, Z, 3 * steps // 2, box, self.spacing / 4, _FLAT)[0]
+            Z, _ = descend(
+                self.log_variance, Z, 3 * steps // 2, box, self.spacing / 4, _FLAT, memory=10
+            )
         return pool.new_tensor(Z)
