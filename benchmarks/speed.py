@@ -135,7 +135,7 @@ def imports():
 
 
 def against(path, seed):
-    """Default runs here and in the checkout at ``path``, in turns. No seed or measure comes twice."""
+    """Default runs here and in the checkout at ``path``, in turns, each on a new problem."""
     problems = list(product(("smooth", "kink", "peak", "pole"), ("box", "gaussian", "scipy")))
     with Peer("pn_torch") as ours, Peer("pn_torch", path=path) as theirs:
         if not Path(theirs("location")).is_relative_to(Path(path).resolve()):

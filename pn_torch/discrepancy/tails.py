@@ -79,7 +79,9 @@ class Tails:
         steady = (index.outer > STEADY * index.inner) & (index.inner > _HEAVY) & (beyond > 0)
         steady &= _stands_out(index, self.fitted.data.Y)
         if steady.any():
-            errors = errors.maximum(steady * (STEADY * beyond - self.ends.fitted(self.lines).relu()))
+            errors = errors.maximum(
+                steady * (STEADY * beyond - self.ends.fitted(self.lines).relu())
+            )
         total = root_sum_of_squares(errors, 0)
         for peak, doubt in self.peaks:
             total[peak.column] += doubt * unseen(peak.growth)

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -54,6 +54,10 @@ class Hypothesis:
 
     def __call__(self, theta: Tensor) -> Candidate:
         return Candidate(self, theta)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the model, whose closed forms are local functions."""
+        return {name: value for name, value in vars(self).items() if name != "model"}
 
     def like(self, theta: Tensor) -> Candidate:
         """The candidate at parameters that were fitted to other data, or for another smoothness."""

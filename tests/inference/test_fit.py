@@ -12,10 +12,11 @@ from pn_torch.discrepancy.residuals import LocalAllowance
 from pn_torch.gp.conditioned import Conditioned, Observation
 from pn_torch.gp.prior import Prior
 from pn_torch.gp.solvers.likelihood import Misfit, column_space
-from pn_torch.inference.candidate import Hypothesis, marginal_likelihood
+from pn_torch.inference.candidate import Hypothesis
 from pn_torch.inference.data import Data
 from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.fit import fit
+from pn_torch.inference.likelihood import Likelihood
 
 X = pn.Uniform(0, 3).sample(20, seed=0, method="sobol")
 Y = (2 * math.pi * X / 0.8).sin().exp()
@@ -38,18 +39,12 @@ def test_leaving_out_is_predicting_from_the_rest(group):
 def test_the_quick_likelihood_is_the_solvers():
     process = conditioned(slice(None))
     matrix = process.observed.cross(process.observed).detach() + 0.01 * torch.eye(len(X))
-    misfit = Misfit(matrix, process.observed.basis, Y)
-    assert_close(misfit.log_det, process.solver.log_det, rtol=1e-6, atol=0)
-    assert_close(misfit.squares, process.fit.quadratic, rtol=1e-6, atol=0)
-    basis = column_space(torch.cat([X, 2 * X, X**0], -1))
-    assert basis.shape == (20, 2)
-    weights = torch.tensor([2.0, -3.0]).double()
-    quick = Misfit(matrix, basis, Y).gradient(weights[0], weights[1:])
-    inverse = matrix.requires_grad_().inverse()
-    trend = basis.mT @ inverse @ basis
-    precision = inverse - inverse @ basis @ trend.inverse() @ basis.mT @ inverse
-    total = 2 * (matrix.logdet() + trend.logdet()) - 3 * Y.mT @ precision @ Y
-    assert_close(quick, torch.autograd.grad(total, matrix)[0], rtol=1e-5, atol=1e-5)
+    misfit = Misfit(matrix.numpy(), process.observed.basis.numpy(), Y.numpy())
+    assert_close(torch.tensor(misfit.log_det), process.solver.log_det, rtol=1e-6, atol=0)
+    assert_close(torch.tensor(misfit.squares), process.fit.quadratic, rtol=1e-6, atol=0)
+    whitener = torch.tensor(misfit.whitener())
+    assert_close(whitener.mT @ whitener, process.solver.precision(), rtol=1e-5, atol=1e-5)
+    assert column_space(torch.cat([X, 2 * X, X**0], -1)).shape == (20, 2)
 
 
 class Smooth(ProcessFamily):
@@ -91,8 +86,7 @@ def test_the_curvature_is_that_of_the_likelihood():
     hypothesis = Hypothesis(Smooth(), data)
 
     def gradient(theta):
-        theta = theta.clone().requires_grad_()
-        return torch.autograd.grad(marginal_likelihood(hypothesis(theta)).sum(), theta)[0]
+        return -torch.tensor(Likelihood(hypothesis.model, theta.numpy()).gradient())
 
     steps = 1e-4 * torch.eye(2).double()
     hessian = (

@@ -76,7 +76,9 @@ def test_an_inner_pole_is_covered_in_a_list():
     assert lower < (0.37**0.4 + 0.63**0.4) / 0.4 < upper
 
 
-@pytest.mark.parametrize("second, sign", [(lambda y: y - 0.5, 1), (lambda y: y, 1), (torch.neg, -1)])
+@pytest.mark.parametrize(
+    "second, sign", [(lambda y: y - 0.5, 1), (lambda y: y, 1), (torch.neg, -1)]
+)
 def test_one_function_twice_is_perfectly_correlated(second, sign):
     X, points = SQUARE.sample(24, seed=0, method="sobol"), SQUARE.sample(5, seed=1)
     y = (X[:, 0] - X[:, 1]).abs().exp() - 0.9
@@ -84,7 +86,11 @@ def test_one_function_twice_is_perfectly_correlated(second, sign):
     result = pn.integrate_data(X, Y, SQUARE)
     draws = result.paths(points, 50)
     matrices = [torch.cov(draws[:, i].mT) for i in range(len(points))]
-    for other in result, pn.integrate_data(X, Y, [SQUARE]), pn.integrate_model(result.model, SQUARE):
+    for other in (
+        result,
+        pn.integrate_data(X, Y, [SQUARE]),
+        pn.integrate_model(result.model, SQUARE),
+    ):
         matrices.append(other.covariance)
     joint = result.model.posterior(points).distribution.covariance_matrix
     matrices += [joint[2 * i : 2 * i + 2, 2 * i : 2 * i + 2] for i in range(len(points))]
@@ -129,7 +135,11 @@ def test_the_shares_of_an_epidemic_are_bounded():
             days.append(ill)
         return torch.stack(days, -1)
 
-    laws = stats.lognorm(0.3, scale=0.3), stats.lognorm(0.25, scale=0.1), stats.loguniform(1e-5, 1e-3)
+    laws = (
+        stats.lognorm(0.3, scale=0.3),
+        stats.lognorm(0.25, scale=0.1),
+        stats.loguniform(1e-5, 1e-3),
+    )
     inputs = pn.Product(*laws)
     result = pn.integrate(infected, inputs, progress=False)
     lower, upper = result.interval()

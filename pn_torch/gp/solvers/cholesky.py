@@ -73,7 +73,7 @@ def cholesky(
 
 
 def host_cholesky(matrix: Array) -> Array:
-    """:func:`cholesky` of one NumPy matrix. The first tau nearly always works, and needs no torch."""
+    """:func:`cholesky` of one NumPy matrix. The first tau nearly always works, without torch."""
     jittered, n = matrix.copy(), len(matrix)
     jittered.ravel()[:: n + 1] *= 1 + EPS * max(n, _LEAST_JITTER)
     factor, failed = dpotrf(jittered.T, lower=1, overwrite_a=1)

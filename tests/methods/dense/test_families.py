@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import pn_torch as pn
 from pn_torch.embeddings import covariance
-from pn_torch.families import Stationary
+from pn_torch.families import Broken, Family, Stationary, TwoSided, gram
 from pn_torch.families.additive import Additive
 from pn_torch.families.breaks import find_breaks
 from pn_torch.families.growth import Growth
@@ -18,6 +18,7 @@ from pn_torch.families.setting import Chart, Charts, Setting
 from pn_torch.families.sides import Jump
 from pn_torch.inference.candidate import Hypothesis, marginal_likelihood
 from pn_torch.inference.data import Data
+from pn_torch.inference.likelihood import Likelihood
 
 MEASURE = pn.Product(stats.gamma(3), pn.Uniform(0, 2))
 NODES, CHARTS = MEASURE.sample(6, seed=0), Charts(MEASURE)
@@ -40,47 +41,92 @@ def test_kernel_means(kind, nu):
     )
 
 
-@pytest.mark.parametrize("nu", [0.5, 2.5, np.inf])
-@pytest.mark.parametrize("kind", [Stationary, Growth, Additive, Nugget, Local])
-def test_the_gram_matrix_is_definite_and_differentiable(kind, nu):
-    family, theta = member(kind, nu)
+def is_the_kernels_gram(family):
+    """Assert that a closed form has the matrix and the derivatives that autograd gives."""
+    theta = 0.4 * torch.randn(len(family.root), dtype=torch.float64)
+    observed, n = family.pull(pn.Evaluation(family.setting.X)), len(family.setting.X)
+    found = family.gram(observed)(theta.numpy())
+    assert found.is_closed
+    assert_close(torch.tensor(found.matrix), family.covariance(theta, observed))
+    assert np.linalg.eigvalsh(found.matrix)[0] > -1e-13 * found.matrix.max()
+    weights, dual = torch.randn(n, n, dtype=torch.float64), torch.randn(n, 2, dtype=torch.float64)
+    weights = weights + weights.mT
+
+    def both(theta):
+        matrix = family.covariance(theta, observed)
+        return (weights * matrix).sum(), matrix @ dual
+
+    gradient, changes = torch.autograd.functional.jacobian(both, theta)
+    assert_close(torch.tensor(found.gradient(weights.numpy())), gradient)
+    assert_close(torch.tensor(found.changes(dual.numpy())), changes.movedim(-1, 0))
+
+
+@pytest.mark.parametrize("nu", [0.5, 1.5, 3.5, np.inf])
+@pytest.mark.parametrize("learn_noise", [False, True])
+@pytest.mark.parametrize(
+    "kind, dim",
+    [(Stationary, 11), (Additive, 11), (Nugget, 2), (Growth, 2), (Local, 1), (Local, 4)],
+)
+def test_a_closed_gram_matrix_is_that_of_the_kernel(kind, dim, learn_noise, nu):
+    cube = pn.Uniform([0] * dim, 1)
+    X, charts = cube.sample(6, 0), Charts(cube)
+    is_the_kernels_gram(kind(Setting(X, X, charts, learn_noise=learn_noise), charts.scores, nu))
+
+
+def test_so_is_that_of_a_table_whose_distances_are_not_kept(monkeypatch):
+    monkeypatch.setattr(gram, "_KEPT", 0)
+    monkeypatch.setattr(gram, "_CACHED", 1)
+    is_the_kernels_gram(member(Additive, 2.5)[0])
+
+
+def test_so_is_that_of_growth_at_its_limits():
+    setting, limits = Setting(NODES, NODES, CHARTS), torch.tensor([[-0.5], [1.0]]).double()
+    is_the_kernels_gram(Growth(setting, CHARTS.scores, 2.5, limits=limits))
+
+
+@pytest.mark.parametrize("kind, dim", [(Broken, 1), (TwoSided, 2)])
+def test_so_is_that_of_pieces(kind, dim):
+    cube = pn.Uniform([0] * dim, 1)
+    X = cube.sample(24, 0, "sobol")
+    Y = X[:, :1].sin() + 3 * (X.mean(-1, keepdim=True) > 0.45)
+    is_the_kernels_gram(next(kind.variants(Setting(X, Y, Charts(cube)))))
+
+
+def test_a_subclass_that_changes_the_kernel_inherits_no_closed_form():
+    class Squared(Stationary):
+        def shaped(self, kernel, extra):
+            return kernel * kernel
+
+    family, theta = member(Squared, 2.5)
     observed = family.pull(pn.Evaluation(NODES))
-    marginal = family.process(theta)(observed)
-    gram, weights = family.gram(observed), torch.randn(6, 6, dtype=torch.float64)
-    matrix, pullback = gram.linearized(theta)
-    assert_close(matrix, marginal.cross(marginal))
-    assert torch.linalg.eigvalsh(matrix)[0] > 0
-    weights, steps = weights + weights.mT, 1e-6 * torch.eye(len(theta)).double()
-    changes = torch.stack([gram.matrix(theta + h) - gram.matrix(theta - h) for h in steps]) / 2e-6
-    assert_close(pullback(weights), (weights * changes).sum((1, 2)), rtol=1e-5, atol=1e-5)
+    found = family.gram(observed)(theta.numpy())
+    assert not found.is_closed
+    assert_close(
+        torch.tensor(found.matrix), member(Stationary, 2.5)[0].covariance(theta, observed) ** 2
+    )
 
 
 @pytest.mark.parametrize("noise", ["none", "known", "learnt"])
-@pytest.mark.parametrize("kind, dim", [(Stationary, 11), (Additive, 11), (Nugget, 2), (Local, 2)])
-def test_the_gradient_of_the_likelihood(kind, dim, noise):
-    cube = pn.Uniform([0] * dim, 1)
+@pytest.mark.parametrize("kind", [Stationary, Local, Family])
+def test_the_likelihood_and_its_gradient_are_those_of_the_process(kind, noise):
+    cube = pn.Uniform([0] * 2, 1)
     X = cube.sample(12, 0)
     Y = torch.stack([X.sum(-1).sin(), X[:, 0] ** 2], -1)
-    family = kind(Setting(X, Y, Charts(cube), learn_noise=noise == "learnt"), Chart(cube), 1.5)
-    error = 0.1 * X[:, :2] if noise == "known" else None
-    hypothesis = Hypothesis(family, Data(pn.Evaluation(X), Y, error))
-    theta = 0.3 * torch.randn(len(hypothesis.root), dtype=torch.float64)
-    assert torch.autograd.gradcheck(
-        lambda t: marginal_likelihood(hypothesis(t)), theta.requires_grad_()
-    )
+    setting = Setting(X, Y, Charts(cube), int(kind is not Local), learn_noise=noise == "learnt")
+    error = 0.1 * X if noise == "known" else None
+    hypothesis = Hypothesis(kind(setting, Chart(cube), 1.5), Data(pn.Evaluation(X), Y, error))
 
+    def score(theta):
+        candidate = hypothesis(theta)
+        solver, squares = candidate.process.solver, candidate.process.fit.quadratic[:, 0]
+        deviance = solver.log_det + solver.dof * candidate.scale.log() + squares / candidate.scale
+        return hypothesis.log_prior(theta) - deviance.mean() / 2
 
-@pytest.mark.parametrize("nu", [0.5, 3.5, np.inf])
-@pytest.mark.parametrize("kind", [Stationary, Additive, Nugget])
-def test_the_quick_derivatives_are_those_of_the_kernel(kind, nu):
-    family, theta = member(kind, nu)
-    observed, dual = family.pull(pn.Evaluation(NODES)), torch.randn(6, 3, dtype=torch.float64)
-    slow = torch.autograd.functional.jacobian(
-        lambda t: covariance(family.kernel(t), observed, observed) @ dual, theta
-    )
-    quick = family.gram(observed).changes(theta, dual)
-    assert quick.shape[-1] >= 2
-    assert_close(quick, slow[..., : quick.shape[-1]])
+    a, b = 0.3 * torch.randn(2, len(hypothesis.root), dtype=torch.float64)
+    change = marginal_likelihood(hypothesis(a)) - marginal_likelihood(hypothesis(b))
+    assert_close(change.mean(), score(a) - score(b))
+    gradient = torch.tensor(Likelihood(hypothesis.model, a.numpy()).gradient())
+    assert_close(gradient, -torch.autograd.functional.jacobian(score, a))
 
 
 def test_breaks_are_found_at_jumps_and_kinks_and_nowhere_else():
