@@ -23,7 +23,7 @@ from pn_torch.tensors import EPS, TINY, root_sum_of_squares
 
 # The points that stand for the measure, which are also the candidates. They are chosen from so many
 # times more, where the error is largest.
-_TARGET, _SURPLUS = 512, 8
+_TARGET, _SURPLUS = 768, 8
 
 # With more inputs than this the error is spread too evenly for a large surplus to pay.
 _FOCUSED_DIM = 4

@@ -200,7 +200,7 @@ class Integration(Strategy):
         table = Table(X, Y, Yvar, history.precision)
         if not (fit := next((fit for fit in self._fits if _same(fit.table, table)), None)):
             charts = self._fits[-1].charts if self._fits else None
-            fit = TableFit(self.inference, table, self.measure, charts=charts)
+            fit = TableFit(self.inference, table, self.measure, None, charts)
             self._fits[:] = [*self._fits[-1:], fit]
         return fit
 

@@ -132,7 +132,7 @@ def test_a_control_whose_integral_is_lost_in_rounding_is_not_trusted():
     # It follows the function exactly, so no batch shows that its integral is off.
     control = Control(function, rule.weights.new_tensor([truth + 0.05]), 0.05)
     found = sharpened(
-        function, function(rule.points), rule, [control], lambda: None, torch.zeros(1)
+        function, function(rule.points), rule, [control], None, (0, 0), torch.zeros(1)
     )
     assert abs(found.mean - truth) < 3 * found.variance.sqrt() < 0.01
 

@@ -20,7 +20,8 @@ UNIT, SQUARE, problems = pn.Uniform(0, 1), pn.Uniform([0, 0], 1), pn.test_functi
 
 def covers(result, truth):
     lower, upper = result.interval()
-    return bool(((lower <= torch.as_tensor(truth)) & (torch.as_tensor(truth) <= upper)).all())
+    truth = torch.as_tensor(truth, dtype=torch.float64)
+    return bool(((lower <= truth) & (truth <= upper)).all())
 
 
 def test_the_toy_problem():
