@@ -26,11 +26,14 @@ DIVERGENT = 0.95
 #: A power is steady if its outer part keeps this share of its inner one.
 STEADY = 0.88
 
-#: With less mass beyond it, a node's own power is proof enough, and other inputs no longer blur it.
-VERY_DEEP = 1e-10
+# With less mass beyond it, a node's own power is proof enough.
+_VERY_DEEP = 1e-10
 
 # Otherwise, with several inputs, the mass beyond the last of n nodes must be below this over n.
 _DEEP = 0.05
+
+# The values at normal scores up to this stand for the distribution.
+_ORDINARY = 3.2
 
 # The largest excess that is extrapolated, which is that of the power 0.9.
 _MOST = 9.0
@@ -107,6 +110,12 @@ def _slope(x: Tensor, y: Tensor) -> Tensor:
     return (x * (y - y[..., -1:])).sum(-1) / x.square().sum(-1).clamp_min(EPS)
 
 
+def bulk_of(Z: Tensor, Y: Tensor) -> Tensor:
+    """The rows of ``Y`` with ordinary normal scores. A run may have most of its nodes far out."""
+    ordinary = (Z.abs() < _ORDINARY).all(-1)
+    return Y[ordinary] if ordinary.any() else Y
+
+
 def ends(Z: Tensor, Y: Tensor, blurred: bool = False) -> TailIndex:
     """Towards the upper end of each column of ``n x P`` normal scores, for ``n x k`` values.
 
@@ -114,7 +123,8 @@ def ends(Z: Tensor, Y: Tensor, blurred: bool = False) -> TailIndex:
     inner one is the largest of three.
     """
     log_masses, order = torch.special.log_ndtr(-Z.mT).sort()
-    sizes = Y - Y.median(0).values
+    bulk = bulk_of(Z, Y)
+    sizes = Y - bulk.median(0).values
     signs = torch.where(sizes[order[:, 0]] < 0, -1.0, 1.0)
     rungs, window = [order[:, :1] * 0], torch.arange(3 if blurred else 1, device=Z.device)
     for _ in range(3):
@@ -124,7 +134,7 @@ def ends(Z: Tensor, Y: Tensor, blurred: bool = False) -> TailIndex:
     found = [(signs.unsqueeze(1) * sizes[order.gather(1, rung)]).max(1) for rung in rungs]
     masses = [log_masses.gather(1, rung.gather(1, own.indices)) for rung, own in zip(rungs, found)]
     levels, rows = torch.stack([own.values for own in found], -1), order[:, :1].expand_as(signs)
-    index = tail_index(rows, levels, torch.stack(masses, -1), spread_below(Y, signs))
+    index = tail_index(rows, levels, torch.stack(masses, -1), spread_below(bulk, signs))
     return index._replace(power=index.outer)
 
 
@@ -179,7 +189,7 @@ class Ends(NamedTuple):
         moves = (scores.clamp_max(LARGEST_SCORE) - last.unsqueeze(-1)).unsqueeze(-1)
         along = self.sides[:, None] * torch.eye(measure.dim).to(X)[self.inputs]
         Z = chart.standardize(X[rows]).unsqueeze(1) + moves * along.unsqueeze(1)
-        middle = Y.median(0).values
+        middle = bulk_of(self.scores, Y).median(0).values
         sizes = (fit(chart.unstandardize(Z.flatten(0, 1))) - middle).view(*moves.shape[:2], -1).mT
         return sizes.where((Y[rows] >= middle).unsqueeze(-1), -sizes), log_masses.unsqueeze(1)
 
@@ -189,12 +199,13 @@ class Ends(NamedTuple):
         Other inputs can make values grow that would not along a line.
         """
         Y, own = lines.Y, self.growth
-        spread = spread_below(Y, Y.gather(0, own.row) - Y.median(0).values)
+        bulk = bulk_of(self.scores, Y)
+        spread = spread_below(bulk, Y.gather(0, own.row) - bulk.median(0).values)
         line = tail_index(
             own.row, *self._along(lines, math.log(_APART) * torch.arange(4).to(Y)), spread
         )
         line = line._replace(level=own.level, power=line.outer)
-        slower = (line.excess() < own.excess()) & (own.mass > VERY_DEEP)
+        slower = line.excess() < own.excess()
         return self._replace(growth=TailIndex(*(a.where(slower, b) for a, b in zip(line, own))))
 
     def fitted(self, lines: Lines) -> Tensor:
@@ -209,11 +220,19 @@ class Ends(NamedTuple):
         own = outermost >= self.scores[rows].amax(-1) if len(rows) else outermost
         return own.unsqueeze(-1) * unseen(self.growth)
 
-    def moments(self, dim: int) -> Tensor:
+    def stands_out(self, Y: Tensor) -> Tensor:
+        """``P x k`` flags for the last values that are far larger than most."""
+        bulk = bulk_of(self.scores, Y)
+        usual = (bulk - bulk.median(0).values).abs().sort(0).values[3 * len(bulk) // 4]
+        return self.growth.level > 2 * usual
+
+    def moments(self, Y: Tensor, dim: int) -> Tensor:
         """``P x k`` counts of finite moments, or 2 where the nodes are too shallow to tell."""
-        index, n = self.growth, len(self.scores)
-        shown = (index.inner > index.outer / 2) | (index.mass < VERY_DEEP)
-        return index.moments().where(shown & (index.mass < (_DEEP / n if dim > 1 else 1)), 2)
+        index, deep = self.growth, self.growth.mass < _VERY_DEEP
+        # So deep, a power that has fallen to 1 still leaves most of the integral unseen.
+        counts = index._replace(inner=index.inner.where(~deep, 0), power=index.outer).moments()
+        shown = ((index.inner > index.outer / 2) | deep) & self.stands_out(Y)
+        return counts.where(shown & (index.mass < (_DEEP / len(Y) if dim > 1 else 1)), 2)
 
 
 def unseen(index: TailIndex) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pn_torch.discrepancy.peaks import Peak, peaks, spike
 from pn_torch.discrepancy.regimes import are_outer
-from pn_torch.discrepancy.tail_index import STEADY, VERY_DEEP, Ends, Lines, TailIndex, unseen
+from pn_torch.discrepancy.tail_index import STEADY, Ends, Lines, unseen
 from pn_torch.inference.posterior import Fitted
 from pn_torch.measures import Measure
 from pn_torch.measures.scores import normal_inputs, scored
@@ -52,6 +52,7 @@ class Tails:
     def peaks(self) -> list[tuple[Peak, Tensor]]:
         """Each with the share of its unseen part that is in doubt."""
         X, found = self.fitted.data.X, []
+        family: Any = self.fitted.best.family
         allowed = ~are_outer(self.measure, X)
         if X.shape[-1] == 1:
             allowed &= (X[:, 0] > X.min()) & (X[:, 0] < X.max())
@@ -63,7 +64,8 @@ class Tails:
             steady = _ramp(ratio, 2 * STEADY - 1, STEADY) if peak.high.sum() > 1 else 1
             miss = miss / sizes[index.row, peak.column] / (index.mass / _NARROW).clamp_min(1)
             doubt = steady * _MOST * _ramp(miss, *_MISSED)
-            if index.span > _LONG and not self.fitted.best.family.follows_tails:
+            exact = X.shape[-1] == 1 and not family.setting.noisy  # so are the masses, on a line
+            if (exact or index.span > _LONG) and not family.follows_tails:
                 # Any other fit rounds a pole off, however well it predicts the nodes around it.
                 doubt = doubt.maximum(_MOST * _ramp(ratio, STEADY, (1 + STEADY) / 2))
             found += [(peak, doubt)] * bool(index.span > _SHORT)
@@ -79,7 +81,7 @@ class Tails:
         errors = doubt.clamp_max(_MOST) * beyond
         # A steady power goes on, even if the fit that predicts it so well lets go of it.
         steady = (index.outer > STEADY * index.inner) & (index.inner > _HEAVY) & (beyond > 0)
-        steady &= _stands_out(index, self.fitted.data.Y)
+        steady &= self.ends.stands_out(self.fitted.data.Y)
         if steady.any():
             errors = errors.maximum(
                 steady * (STEADY * beyond - self.ends.fitted(self.lines).relu())
@@ -112,7 +114,7 @@ class Tails:
             top = spike(self.measure.standardize(X)[:, 0], y) if found[column][0] else None
             if top is not None and missed[top, column] and not are_outer(self.measure, X)[top]:
                 found[column] = 0, top
-        counts = moments_at_ends(self.ends, Y, self.measure.dim)
+        counts = self.ends.moments(Y, self.measure.dim)
         for end, column in (counts < 2).nonzero().tolist():
             if counts[end, column] <= found[column][0]:
                 side, i = "upper" if self.ends.sides[end] > 0 else "lower", self.ends.inputs[end]
@@ -127,16 +129,6 @@ class Tails:
     def place(self, column: int) -> str | int:
         """Where it grows fastest: an end or a corner in words, or the row of an inner peak."""
         return self._verdicts[column][1]
-
-
-def moments_at_ends(ends: Ends, Y: Tensor, dim: int) -> Tensor:
-    """``P x k`` counts of finite moments, where the last value stands out among ``n x k``."""
-    return ends.moments(dim).where(_stands_out(ends.growth, Y), 2)
-
-
-def _stands_out(index: TailIndex, Y: Tensor) -> Tensor:
-    usual = (Y - Y.median(0).values).abs().sort(0).values[3 * len(Y) // 4]
-    return (index.level > 2 * usual) | (index.mass < VERY_DEEP)
 
 
 def _ramp(x: Tensor, start: float, end: float) -> Tensor:

@@ -289,7 +289,7 @@ class Family(ProcessFamily):
         return self.over(Empirical(self.coordinates(X), weights))
 
     def warp(self, Y: Tensor) -> Warp:
-        return Logarithm(Y) if self.logarithm else Warp(Y, self.setting.only_values)
+        return Logarithm(Y) if self.logarithm else Warp(Y, self.setting.origin)
 
     def roughest(self, theta: Tensor) -> tuple[ProcessFamily, Tensor]:
         return self if self.nu == 0.5 else replace(self, nu=0.5), theta

@@ -10,6 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from pn_torch.discrepancy.tail_index import bulk_of
 from pn_torch.functionals import Atom
 from pn_torch.gp.means import PolynomialMean
 from pn_torch.inference.rules import is_pool
@@ -146,6 +147,13 @@ class Setting:
         signed, sizes = (self.Y > 0).all(0) | (self.Y < 0).all(0), self.Y.abs()
         varied = (signed & (sizes.amax(0) > _LEAST_RATIO * sizes.amin(0))).all()
         return (False, True) if exact and varied else (False,)
+
+    @cached_property
+    def origin(self) -> Tensor | float:
+        """The ``k`` typical values. Growth would magnify a median that lies far out in a tail."""
+        if not self.only_values:
+            return 0.0
+        return bulk_of(scored(self.charts.measure).standardize(self.X), self.Y).median(0).values
 
     @cached_property
     def chart(self) -> Chart:

@@ -75,7 +75,7 @@ class Quadrature:
         weights: ``k x n`` weights, whose product with the values is the mean, and its derivative.
         slopes: For each member, the ``(k or 1) x n`` derivatives in the latent values.
         slope: Their average.
-        origin: The ``k x 1`` median values.
+        origin: The ``k x 1`` typical values.
         unit: The ``k`` units of the slopes and of variances.
         inner_variance: The ``k`` variances of the inner sum.
         exact: For each member, its marginal of the integral if it has closed forms.
@@ -86,7 +86,8 @@ class Quadrature:
     def __init__(self, fitted: Fitted, measure: Measure, plain: Candidate, own: bool) -> None:
         self.fitted, self.measure, self.plain, self.own = fitted, measure, plain, own
         Y = fitted.data.Y.mT
-        self.origin, self.linear = Y.median(-1, keepdim=True).values, not fitted.signed.any()
+        self.linear = not fitted.signed.any()
+        self.origin = (fitted.warp.origin if self.linear else Y.median(-1).values).unsqueeze(-1)
         self.unit = root_sum_of_squares(Y - self.origin, -1).clamp_min(TINY) / len(Y.mT) ** 0.5
         self.scaled = (Y - self.origin) / self.unit.unsqueeze(-1)
         self.visited, self._unvisited = _visits(measure, fitted)

@@ -16,14 +16,14 @@ class Warp:
 
     Args:
         Y: ``n x k`` values.
-        centered: Whether a constant may be taken from them, which a PDE's data do not allow.
+        origin: By default their medians. Data such as a PDE's allow none but 0.
     """
 
-    def __init__(self, Y: Tensor, centered: bool = True) -> None:
+    def __init__(self, Y: Tensor, origin: Tensor | float | None = None) -> None:
         #: The sign that each output keeps, or 0 if it may have either.
         self.sign = torch.zeros_like(Y[0])
         # Beside a pole, a mean would round the ordinary values away.
-        self.origin = Y.median(0).values * centered
+        self.origin = Y.median(0).values if origin is None else origin + 0 * Y[0]
         unit = root_sum_of_squares(Y - self.origin, 0) / len(Y) ** 0.5
         self.unit = torch.where(unit > TINY, unit, 1.0)
 

@@ -16,9 +16,10 @@ NODES = torch.cat([(torch.arange(64) + 0.5) / 64, 0.3 ** torch.arange(5, 9)]).do
 @pytest.mark.parametrize("power, moments", [(0.3, 2), (0.6, 1), (0.9, 1), (1.0, 0), (2.0, 0)])
 @pytest.mark.parametrize("shift, factor", [(0, 1), (100, -1e-3)])
 def test_a_power_is_found_in_any_units(power, moments, shift, factor):
-    ends = Ends.of(UNIT, NODES, shift + factor * NODES**-power)
+    Y = shift + factor * NODES**-power
+    ends = Ends.of(UNIT, NODES, Y)
     assert ends.growth.power[0].item() == pytest.approx(power, abs=0.03)
-    assert ends.moments(1)[:, 0].tolist() == [moments, 2]
+    assert ends.moments(Y, 1)[:, 0].tolist() == [moments, 2]
 
 
 def test_a_log_normal_tail_has_a_power_that_falls():

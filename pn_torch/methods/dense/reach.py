@@ -39,7 +39,9 @@ def within_reach(measure: Measure, nodes: Tensor, y: Tensor, X: Tensor) -> Tenso
     least = X.new_tensor([_GAUSSIAN_POWER if own else _POWER for own in gaussian])[ends.inputs]
     matters = (index.level * index.mass)[:, 0] > _MATTERS * (y - y.median()).abs().median()
     # Past a clear divergence, nodes are of more use in the bulk.
-    settled = (ends.moments(measure.dim)[:, 0] == 0) & (outermost > LARGEST_SCORE / 2)
+    settled = (ends.moments(y.unsqueeze(-1), measure.dim)[:, 0] == 0) & (
+        outermost > LARGEST_SCORE / 2
+    )
     limits = (outermost + _STEP).clamp_min(_LEAST).minimum(outermost.clamp_min(_USUAL))
     leaps = limits.maximum(_LEAP * outermost).clamp_max(LARGEST_SCORE - 0.5)
     limits = leaps.where((index.power[:, 0] > least) & matters, limits).masked_fill(settled, _USUAL)

@@ -110,7 +110,7 @@ class _AroundZero(Family):
         return Prior(self.kernel(theta), ZeroMean(), self.width, self.noise(theta))
 
     def warp(self, Y: Tensor) -> Warp:
-        return Warp(Y, centered=False)
+        return Warp(Y, origin=0.0)
 
 
 def _kernel(X: Tensor, G: Tensor, noise: Tensor | None, fit: Fitter) -> Kernel:

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from pn_torch.discrepancy.posterior import Refined
 from pn_torch.discrepancy.tail_index import Ends
-from pn_torch.discrepancy.tails import moments_at_ends
 from pn_torch.gp.kronecker import check_weights
 from pn_torch.inference.distribution import Distribution, t_factor
 from pn_torch.inference.errors import Belief, Error
@@ -120,7 +119,7 @@ class CombinedEstimate:
         """Which of the outputs that the dense fit cannot tell still look divergent."""
         X, Y, found = self.history.done.X, self.history.Y[:, unknown], unknown.clone()
         if unknown.any():
-            counts = moments_at_ends(Ends.of(self.measure, X, Y), Y, self.measure.dim)
+            counts = Ends.of(self.measure, X, Y).moments(Y, self.measure.dim)
             found[unknown] = (counts == 0).any(0)
         return found
 

@@ -69,7 +69,7 @@ class Radial(ProcessFamily):
         return self.stretch(functional) if self.stretch else functional
 
     def warp(self, Y: Tensor) -> Warp:
-        return Warp(Y, centered=False)
+        return Warp(Y, origin=0.0)
 
     def starts(self, best: tuple[ProcessFamily, Tensor] | None) -> Tensor:
         steps = torch.linspace(self.shortest, math.log(TUNING.longest), TUNING.starts + 2)
