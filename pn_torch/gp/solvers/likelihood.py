@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 import torch
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 from torch import Tensor
 
 from pn_torch.gp.solvers.cholesky import host_cholesky
@@ -39,7 +39,8 @@ class Misfit:
 
     def __init__(self, matrix: Array, basis: Array, values: Array) -> None:
         self.factor, r = host_cholesky(matrix), basis.shape[-1]
-        whitened = lapack.dtrtrs(self.factor, np.concatenate([basis, values], -1), lower=1)[0]
+        # OpenBLAS would start its threads for dtrtrs, however small the system.
+        whitened = blas.dtrsm(1.0, self.factor, np.concatenate([basis, values], -1), lower=1)
         self.orthonormal, rest, pivots = whitened[:, :r], whitened[:, r:], self.factor.diagonal()
         if r:
             packed, reflectors = lapack.dgeqrf(self.orthonormal)[:2]
