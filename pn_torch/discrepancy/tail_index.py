@@ -205,7 +205,9 @@ class Ends(NamedTuple):
             own.row, *self._along(lines, math.log(_APART) * torch.arange(4).to(Y)), spread
         )
         line = line._replace(level=own.level, power=line.outer)
-        slower = line.excess() < own.excess()
+        # A fit may be wrong very far out, and there only another extreme input could deceive.
+        alone = (self.scores[own.row] > _ORDINARY).sum(-1) == 1
+        slower = (line.excess() < own.excess()) & ~(alone & (own.mass < _VERY_DEEP))
         return self._replace(growth=TailIndex(*(a.where(slower, b) for a, b in zip(line, own))))
 
     def fitted(self, lines: Lines) -> Tensor:
@@ -230,7 +232,8 @@ class Ends(NamedTuple):
         """``P x k`` counts of finite moments, or 2 where the nodes are too shallow to tell."""
         index, deep = self.growth, self.growth.mass < _VERY_DEEP
         # So deep, a power that has fallen to 1 still leaves most of the integral unseen.
-        counts = index._replace(inner=index.inner.where(~deep, 0), power=index.outer).moments()
+        power = index.outer.maximum(deep * (index.outer + index.inner) / 2)
+        counts = index._replace(inner=index.inner.where(~deep, 0), power=power).moments()
         shown = ((index.inner > index.outer / 2) | deep) & self.stands_out(Y)
         return counts.where(shown & (index.mass < (_DEEP / len(Y) if dim > 1 else 1)), 2)
 

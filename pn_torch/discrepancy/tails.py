@@ -20,8 +20,8 @@ from pn_torch.tensors import TINY, root_sum_of_squares
 # the share by which the last value is mispredicted, and at most the second number.
 _AT_END, _MOST = 5.0, 0.75
 
-# On a peak it rises from 0 to that between these shares. They grow with the mass of a peak that is
-# broader than the last number, as many a bounded function looks like a pole from afar.
+# On a peak it rises from 0 to that between these shares. With noise or several inputs, they grow
+# with a mass above the last number, as many a bounded function looks like a pole from afar.
 _MISSED, _NARROW = (0.01, 0.03), 0.007
 
 # A tail is heavy from this power on.
@@ -31,7 +31,7 @@ _HEAVY = 0.25
 _SHORT, _LONG = 0.55, 1.7
 
 # The least doubt of that power.
-_LEAST_DOUBT = 0.02
+_LEAST_DOUBT = 0.04
 
 # A peak lies at a corner if two of its normal scores exceed this.
 _AT_CORNER = 1.5
@@ -53,6 +53,7 @@ class Tails:
         """Each with the share of its unseen part that is in doubt."""
         X, found = self.fitted.data.X, []
         family: Any = self.fitted.best.family
+        rough = X.shape[-1] > 1 or family.setting.noisy
         allowed = ~are_outer(self.measure, X)
         if X.shape[-1] == 1:
             allowed &= (X[:, 0] > X.min()) & (X[:, 0] < X.max())
@@ -62,10 +63,11 @@ class Tails:
             ratio = index.outer / index.inner.clamp_min(TINY)
             # A bounded peak levels off towards its top. One value alone cannot show that.
             steady = _ramp(ratio, 2 * STEADY - 1, STEADY) if peak.high.sum() > 1 else 1
-            miss = miss / sizes[index.row, peak.column] / (index.mass / _NARROW).clamp_min(1)
+            miss = (
+                miss / sizes[index.row, peak.column] / (index.mass / _NARROW * rough).clamp_min(1)
+            )
             doubt = steady * _MOST * _ramp(miss, *_MISSED)
-            exact = X.shape[-1] == 1 and not family.setting.noisy  # so are the masses, on a line
-            if (exact or index.span > _LONG) and not family.follows_tails:
+            if index.span > _LONG and not family.follows_tails:
                 # Any other fit rounds a pole off, however well it predicts the nodes around it.
                 doubt = doubt.maximum(_MOST * _ramp(ratio, STEADY, (1 + STEADY) / 2))
             found += [(peak, doubt)] * bool(index.span > _SHORT)
