@@ -27,7 +27,7 @@ _TOLERATED = 3.0
 _MOST = 6.0
 
 # A candidate that trails by more nats has no weight.
-_CLOSE = 14.0
+_CLOSE = 20.0
 
 # The least and the most points of the rule that gives each family's weights.
 _POINTS = 512, 2048
@@ -57,9 +57,9 @@ def checked(
             least = logs.where(credible, torch.inf).amin(0)
             return scores - len(X) * (logs - least - math.log(_TOLERATED)).clamp(0, _MOST)
 
-        # The best of each sort come first. The others matter only if they could then be members.
-        ranked = sorted(zip(rows, found), key=lambda pair: scores[pair[0]].mean().item())
-        leaders = list({(f.logarithm, f.is_local and f.kind): i for i, f in ranked}.values())
+        # The best of each kind come first. The others matter only if they could then be members.
+        rows.sort(key=lambda i: scores[i].mean().item())
+        leaders = list({candidates[i].family.kind: i for i in rows}.values())
         close = (scores > penalized(leaders).amax(0) - _CLOSE).any(-1).tolist()
         scores = penalized([i for i in rows if close[i] and i not in leaders])
     return average(candidates, scores)
