@@ -18,6 +18,9 @@ from pn_torch.tensors import Array, ArrayLike, on_host
 # The first limit on each entry of a Newton step, and the most earlier steps that correct the next.
 _RADIUS, _SECANTS = 2.0, 4
 
+# A search ends once a step promises less than this share of the way to a known loss.
+_HOPELESS = 0.04
+
 
 class Minimum(NamedTuple):
     """The best point that a search has seen, and the loss there."""
@@ -143,6 +146,7 @@ def newton(
     evaluations: int,
     bounds: Sequence[Array],
     tolerance: float,
+    known: float = math.inf,
 ) -> T:
     """Lower a loss by Newton's steps, within a radius that follows how well they do.
 
@@ -154,6 +158,7 @@ def newton(
         evaluations: The most calls of ``at``.
         bounds: The lower and the upper limits.
         tolerance: Stop once the gradient promises no more than this for the next step.
+        known: The least loss found elsewhere. A search far above it stops sooner.
     """
     best, radius, secants = start, _RADIUS, list[tuple[Array, Array]]()
     gradient, hessian = best.derivatives()
@@ -167,7 +172,7 @@ def newton(
         theta = best.theta + step * (radius / max(length, radius))
         theta = np.minimum(np.maximum(theta, bounds[0]), bounds[1])
         promised = gradient @ (best.theta - theta)
-        if failed or not promised > tolerance:
+        if failed or not promised > max(tolerance, _HOPELESS * (best.loss - known)):
             break
         trial = at(theta)
         if trial is None or not trial.loss < best.loss:

@@ -95,7 +95,7 @@ def product_form(X: Array, nu: float, lengthscale: Array, logit: float | None = 
             yield _Group(profile, w, weighted, weighted + (1 - w))
 
     def form(theta: Array) -> tuple[Array, Iterator[Array]]:
-        stored = kept and list(groups(theta))
+        stored = list(groups(theta)) if kept else []
         each = (
             profile.product() if factors is None else factors.prod(0)
             for profile, _, _, factors in stored or groups(theta)
@@ -110,6 +110,7 @@ def product_form(X: Array, nu: float, lengthscale: Array, logit: float | None = 
                     block /= factors
                 yield np.multiply(block, matrix, block)
             for _, w, weighted, factors in () if logit is None else stored or groups(theta):
+                assert weighted is not None
                 block = weighted / factors
                 block -= w
                 yield np.multiply(block, matrix, block)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from pn_torch.gp.solvers.cholesky import cholesky
 
-_SWEEPS, _DAMPING = 40, 0.5
+# The most sweeps, their damping, and the change in the score and the log precisions that ends them.
+_SWEEPS, _DAMPING, _SETTLED = 40, 0.5, 0.02
 
 
 class Sites(NamedTuple):
@@ -34,6 +35,7 @@ def propagate(covariance: Tensor, signs: Tensor) -> Sites:
     """
     prior = covariance.diagonal()
     precision, shift = 1 / prior, signs / prior.sqrt()
+    score = -math.inf
     for _ in range(_SWEEPS):
         inverse = torch.cholesky_inverse(cholesky(covariance, noise=1 / precision))
         # Each cavity is the prediction that leaves its own site out.
@@ -47,4 +49,7 @@ def propagate(covariance: Tensor, signs: Tensor) -> Sites:
         target = fall / (1 - fall) / variance
         value = mean + signs * variance.sqrt() * hazard / fall
         precision, shift = precision.lerp(target, _DAMPING), shift.lerp(target * value, _DAMPING)
-    return Sites(shift / precision, 1 / precision, log_chance.sum().item())
+        before, score = score, log_chance.sum().item()
+        if abs(score - before) < _SETTLED and (precision / target).log().abs().mean() < _SETTLED:
+            break
+    return Sites(shift / precision, 1 / precision, score)

@@ -189,8 +189,8 @@ class Candidate:
         if not len(self.theta):
             return Curvature(root, root.new_zeros(()), 0.0)
         with np.errstate(all="ignore"):
-            information = Likelihood(hypothesis.model, on_host(self.theta)).information()
-        information = root.mT @ root.new_tensor(information) @ root
+            found = Likelihood(hypothesis.model, on_host(self.theta)).information()
+        information = root.mT @ root.new_tensor(found) @ root
         values, vectors = torch.linalg.eigh(information.nan_to_num(0, 0, 0))
         values = 1 + values.clamp_min(0)
         root = root @ vectors * values.rsqrt()

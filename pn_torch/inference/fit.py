@@ -182,7 +182,9 @@ class _Search:
         best = min(filter(None, map(at, thetas)), key=lambda found: found.loss, default=None)
         best = best or Likelihood(model, thetas[0])  # which says what is wrong with the kernel
         if best.gram.is_closed:
-            best = newton(at, best, evaluations, bounds, tolerance / 2)  # it is for two steps
+            known = -self.best.score if self.best else math.inf
+            # The tolerance is for two steps.
+            best = newton(at, best, evaluations, bounds, tolerance / 2, known)
         elif len(best.theta):
             theta, _ = descend(evaluate, best.theta, evaluations, bounds, 0.5, tolerance, 5)
             best = Likelihood(model, theta)

@@ -27,7 +27,7 @@ _TOLERATED = 3.0
 _MOST = 6.0
 
 # A candidate that trails by more nats has no weight.
-_CLOSE = 20.0
+_CLOSE = 14.0
 
 # The least and the most points of the rule that gives each family's weights.
 _POINTS = 512, 2048

@@ -73,7 +73,7 @@ class Plan:
         sizes = [part.dim for part in parts]
         self.prior = 1.0
         for part, own, x in zip(parts, lengthscale.split(sizes), grid.split(sizes, -1)):
-            pair = Pair(*[Atom(x, (0,) * part.dim)] * 2)
+            pair = Pair(atom := Atom(x, (0,) * part.dim), atom)
             factor = MaternFactor(1.5, own)
             tables.append(torch.stack([factor.mean(x, order, part, pair) for order in (0, 1)]))
             for i, length in enumerate(own):
