@@ -61,9 +61,9 @@ class RegimeChange(NamedTuple):
         return inner + _OPEN_GAP < outer < FAR + NEAR_ENOUGH
 
 
-def are_outer(measure: Measure, X: Tensor) -> Tensor:
-    """Flags for the ``n x d`` nodes that lie far out in a tail."""
-    return ((measure.standardize(X).abs() > _OUTER) & normal_inputs(measure)).any(-1)
+def are_outer(measure: Measure, X: Tensor, score: float = _OUTER) -> Tensor:
+    """Flags for the ``n x d`` nodes that lie beyond a normal ``score`` in an unbounded input."""
+    return ((measure.standardize(X).abs() > score) & normal_inputs(measure)).any(-1)
 
 
 def regime_changes(fitted: Fitted, measure: Measure, taken: Tensor) -> Iterator[RegimeChange]:

@@ -38,8 +38,9 @@ _ORDINARY = 3.2
 # The largest excess that is extrapolated, which is that of the power 0.9.
 _MOST = 9.0
 
-# The least ratio of the masses beyond two nodes whose values are compared.
-_APART = 2.5
+# Two nodes whose values are compared have masses at least so many times apart, and this share of
+# their logarithm.
+_APART, _FURTHER = 2.5, 0.15
 
 # A pure power of 1 has its origin so many spreads below its median. Moving it by one more costs the
 # second number, in squared nats of misfit for each level.
@@ -128,7 +129,8 @@ def ends(Z: Tensor, Y: Tensor, blurred: bool = False) -> TailIndex:
     signs = torch.where(sizes[order[:, 0]] < 0, -1.0, 1.0)
     rungs, window = [order[:, :1] * 0], torch.arange(3 if blurred else 1, device=Z.device)
     for _ in range(3):
-        further = log_masses.gather(1, rungs[-1][:, -1:]) + math.log(_APART)
+        last = log_masses.gather(1, rungs[-1][:, -1:])
+        further = last + (-_FURTHER * last).clamp_min(math.log(_APART))
         first = torch.searchsorted(log_masses.contiguous(), further)
         rungs.append((first + window).clamp_max(len(Z) - 1))
     found = [(signs.unsqueeze(1) * sizes[order.gather(1, rung)]).max(1) for rung in rungs]

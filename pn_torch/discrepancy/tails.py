@@ -25,13 +25,16 @@ _AT_END, _MOST = 5.0, 0.75
 _MISSED, _NARROW = (0.01, 0.03), 0.007
 
 # A tail is heavy from this power on.
-_HEAVY = 0.25
+_HEAVY = 0.27
 
-# A peak's power means something from the first of these spans on, and decides from the second.
+# A peak's power decides from the second of these spans on. A heavy one counts from the first.
 _SHORT, _LONG = 0.55, 1.7
 
 # The least doubt of that power.
 _LEAST_DOUBT = 0.04
+
+# A peak lies within this normal score in each unbounded input.
+_CENTRAL = 2.0
 
 # A peak lies at a corner if two of its normal scores exceed this.
 _AT_CORNER = 1.5
@@ -54,7 +57,8 @@ class Tails:
         X, found = self.fitted.data.X, []
         family: Any = self.fitted.best.family
         rough = X.shape[-1] > 1 or family.setting.noisy
-        allowed = ~are_outer(self.measure, X)
+        # Towards an unbounded end, a large value is growth.
+        allowed = ~are_outer(self.measure, X, _CENTRAL)
         if X.shape[-1] == 1:
             allowed &= (X[:, 0] > X.min()) & (X[:, 0] < X.max())
         sizes = (self.fitted.data.Y - self.fitted.data.Y.median(0).values).abs()
@@ -70,7 +74,9 @@ class Tails:
             if index.span > _LONG and not family.follows_tails:
                 # Any other fit rounds a pole off, however well it predicts the nodes around it.
                 doubt = doubt.maximum(_MOST * _ramp(ratio, STEADY, (1 + STEADY) / 2))
-            found += [(peak, doubt)] * bool(index.span > _SHORT)
+            found += [(peak, doubt)] * bool(
+                index.span > (_SHORT if index.power > _HEAVY else _LONG)
+            )
         return found
 
     def stddev(self) -> Tensor:

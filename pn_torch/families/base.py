@@ -35,6 +35,9 @@ SMOOTHNESS = (0.5, 1.5, 2.5, 3.5, math.inf)
 #: The most inputs for a jump, a pole or a heavy tail.
 FEATURE_DIM = 6
 
+#: A user's parameters, such as a period, may be fixed to many digits, which takes many steps.
+PATIENCE = 4
+
 # A family with extra parameters needs this many nodes for each of them, and for one more.
 _NODES_PER_EXTRA = 2
 
@@ -91,6 +94,7 @@ class Family(ProcessFamily):
     def __init_subclass__(cls) -> None:
         if "label" not in vars(cls) and cls.__module__.partition(".")[0] != "pn_torch":
             cls.label, cls.optional, cls.refines = f"with {cls.__name__}", False, False
+            cls.patience = PATIENCE
         if "trend" in vars(cls):
             cls.has_embeddings = False
 

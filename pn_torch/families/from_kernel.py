@@ -16,7 +16,7 @@ from torch import Tensor
 from pn_torch.embeddings import Method, make_exact
 from pn_torch.embeddings.outputs import num_outputs
 from pn_torch.embeddings.registry import active_inputs
-from pn_torch.families.base import Family
+from pn_torch.families.base import PATIENCE, Family
 from pn_torch.families.setting import Setting
 from pn_torch.families.stationary import Stationary
 from pn_torch.functionals import Integral
@@ -70,6 +70,8 @@ class FromKernel(Family):
 
     given: Kernel
     title: str
+
+    patience = PATIENCE
 
     @staticmethod
     def checked(kernel: Kernel) -> Kernel:

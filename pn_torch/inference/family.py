@@ -37,6 +37,7 @@ class ProcessFamily(ABC):
         is_local: Whether its winning shows that f is harder in some places than in others.
         follows_tails: Whether it goes on growing beyond the nodes, so that they should follow.
         largest_break: The ``k`` sizes of its jumps, in latent units, which no residual shows.
+        patience: A factor on the steps of its search, for a likelihood with a narrow peak.
         bounds: The least and the largest theta.
     """
 
@@ -52,6 +53,7 @@ class ProcessFamily(ABC):
     largest_break: Tensor | float = 0.0
     own_scale = 0.5
     optimism = 1.0
+    patience = 1
     bounds: tuple[Tensor | float, Tensor | float] = (-25.0, 25.0)
 
     @abstractmethod

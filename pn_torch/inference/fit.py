@@ -186,7 +186,16 @@ class _Search:
             # The tolerance is for two steps.
             best = newton(at, best, evaluations, bounds, tolerance / 2, known)
         elif len(best.theta):
-            theta, _ = descend(evaluate, best.theta, evaluations, bounds, 0.5, tolerance, 5)
+            patience = hypothesis.family.patience
+            theta, _ = descend(
+                evaluate,
+                best.theta,
+                patience * evaluations,
+                bounds,
+                0.5,
+                tolerance / patience,
+                5 * patience,
+            )
             best = Likelihood(model, theta)
         return hypothesis(starts.new_tensor(best.theta)), starts.new_tensor(best.scores)
 

@@ -24,6 +24,9 @@ _PANELS, _GAUSS = 128, np.polynomial.legendre.leggauss(4)
 # Controls and the usual points are tried while the sum's variance is over this share of the rest.
 _NEGLIGIBLE = 0.05
 
+# A control's sum may miss its integral by so many standard errors.
+_REACH = 4.0
+
 #: Maps ``t x d`` points to ``k x t`` values.
 Function = Callable[[Tensor], Tensor]
 
@@ -47,8 +50,11 @@ class Sum(NamedTuple):
         """That of ``k x N`` values at the rule's points."""
         if control is None:
             return cls(values @ rule.weights, rule.error(values).square().sum(-1))
-        rest = cls.of(values - control.function(rule.points), rule)
-        return cls(rest.mean + control.integral, rest.variance + control.rounding**2)
+        followed = control.function(rule.points)
+        own, rest = cls.of(followed, rule), cls.of(values - followed, rule)
+        # A control may have mass where the rule has no point, and no batch would show that.
+        unseen = ((own.mean - control.integral).square() - _REACH**2 * own.variance).relu()
+        return cls(rest.mean + control.integral, rest.variance + control.rounding**2 + unseen)
 
     def or_better(self, other: Sum) -> Sum:
         better = other.variance < self.variance

@@ -106,7 +106,9 @@ def test_outputs_that_are_fitted_apart_are_correlated_alike_by_every_route():
     result = pn.integrate_data(X, torch.stack([kink - 0.3, X[:, 0] ** 2 / 4 - kink], -1), SQUARE)
     sums = result.paths(SQUARE.sample(512, seed=1, method="sobol"), 400).mean(1)
     own = result.covariance[0, 1] / result.stddev.prod()
-    assert own < -0.3 and torch.corrcoef(sums.mT)[0, 1].item() == pytest.approx(own.item(), abs=0.15)
+    assert own < -0.3 and torch.corrcoef(sums.mT)[0, 1].item() == pytest.approx(
+        own.item(), abs=0.15
+    )
 
 
 def test_draws_of_a_curve_have_its_peak():

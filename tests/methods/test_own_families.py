@@ -19,7 +19,7 @@ LINE, SQUARE = pn.Uniform(0, 8), pn.Uniform([0, 0], 1)
 
 
 def seasons(X):
-    return (2 * math.pi * X / 0.8).sin().exp()
+    return (2 * math.pi * X / 0.8).sin().exp() - 1
 
 
 def periodic(period=0.82):
@@ -44,12 +44,12 @@ def test_a_periodic_kernel_learns_its_period_and_wins(beside):
     before = copy.deepcopy(kernel.state_dict())
     families = [*pn.families.default(), kernel] if beside else [kernel]
     result = pn.integrate(seasons, LINE, 24, families=families, progress=False)
-    assert best(result) == "PeriodicKernel" and covers(result, special.i0(1))
+    assert best(result) == "PeriodicKernel" and covers(result, special.i0(1) - 1)
     assert result.stddev < pn.integrate(seasons, LINE, 24, progress=False).stddev / 100
     assert result.model.covar_module.base_kernel.period_length.item() == pytest.approx(0.8, 1e-4)
     assert all(value.equal(before[name]) for name, value in kernel.state_dict().items())
     lower, upper = result.estimate(pn.quantities.Quantile(0.5)).interval()
-    assert lower <= 1 <= upper < 1.01
+    assert lower <= 0 <= upper < 0.01
 
 
 @pytest.mark.parametrize("kernel", [gk.RBFKernel(), gk.LinearKernel(), periodic()], ids=str)
@@ -76,7 +76,7 @@ def test_a_frozen_parameter_stays_and_noise_is_learnt():
     Y = seasons(X) + 0.05 * torch.randn(48, 1, generator=torch.Generator().manual_seed(0))
     result = pn.integrate_data(X, Y, LINE, learn_noise=True, families=[kernel])
     assert result.model.covar_module.base_kernel.period_length.equal(kernel.period_length)
-    assert covers(result, special.i0(1)) and result.stddev < 0.02
+    assert covers(result, special.i0(1) - 1) and result.stddev < 0.02
 
 
 class Arrhenius(pn.families.Family):

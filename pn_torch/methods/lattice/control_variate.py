@@ -43,6 +43,7 @@ class ControlVariate:
             noise = plain.noise - process.noise + _NUGGET * process.observed.prior_variance
             seen = Observation(hypothesis.observed, hypothesis.values, noise)
             self.groups.append((outputs, plain.family, Conditioned(process.base, seen)))
+            self.offset[outputs] = (hypothesis.warp.origin - origin[outputs]) / unit[outputs]
             self.units[outputs] = hypothesis.warp.unit / unit[outputs]
             self.scales[outputs] = plain.scale * self.units[outputs] ** 2
             self.noise[outputs] = plain.noise.max() * self.scales[outputs]
