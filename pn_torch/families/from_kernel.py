@@ -21,13 +21,13 @@ from pn_torch.families.setting import Setting
 from pn_torch.families.stationary import Stationary
 from pn_torch.functionals import Integral
 from pn_torch.inference.family import ProcessFamily
-from pn_torch.measures import Gaussian
 
 # The prior standard deviation of a parameter that has no prior of its own, in its free coordinate.
 _WIDTH = 1.5
 
-# The draws from the prior that are tried first. A period's likelihood has many narrow modes.
-_STARTS = 64
+# The first values of a parameter, within two standard deviations: the usual number, and that for
+# the parameters whose likelihood has many narrow modes.
+_COARSE, _FINE, _PERIODS = 4, 256, ("raw_period_length", "raw_mixture_means")
 
 
 class _Parameter(NamedTuple):
@@ -167,9 +167,14 @@ class FromKernel(Family):
         return Stationary(self.setting, self.chart, 0.5), torch.cat([zeros, rest])
 
     def starts(self, best: tuple[ProcessFamily, Tensor] | None) -> Tensor:
-        given = (-self._prior[0] / self._prior[1]).unsqueeze(0)
-        if given.numel():
-            given = torch.cat([given, Gaussian(0 * given[0], 0.5).sample(_STARTS, 0, "sobol")])
+        """The given values, and each parameter moved by itself; a period in many small steps."""
+        given = -self._prior[0] / self._prior[1]
+        periods = [own.name in _PERIODS for own in self._free for _ in range(own.value.numel())]
+        rows = [given.unsqueeze(0)]
+        for step, is_period in zip(torch.eye(len(given)).to(given), periods):
+            moves = (3 * torch.linspace(-1, 1, _FINE if is_period else _COARSE)).sinh() / 5
+            rows.append(given + moves.to(given).unsqueeze(-1) * step)
+        given = torch.cat(rows)
         return torch.nn.functional.pad(given, (0, int(self.setting.learn_noise)))
 
 
