@@ -182,7 +182,7 @@ def test_a_cheap_output_stands_in_for_a_correlated_one():
     assert design(0.95) == [0, 0] and design(0.1) == [1, 1]
 
 
-@pytest.mark.parametrize("point", [0.123, 0.9])
+@pytest.mark.parametrize("point", [0.2, 0.9])
 def test_integrate_chooses_nodes_with_the_acquisition_function(point):
     def at_a_point(model, measure, X_pending):
         return pn.qDOptimality(model, pn.Evaluation([point]), X_pending=X_pending)

@@ -134,7 +134,7 @@ def _greedy(
     # The function is measured in its own standard deviations, which span decades beside a pole.
     unit = at.stddev()[column].clamp_min(TINY)
     correlation = at.covariance(at, column, unit).fill_diagonal_(1.0).nan_to_num_(0).clamp_(-1, 1)
-    links = correlation[:, :size].square() * rule.weights + TINY
+    links = correlation[:, :size].square().mul_(rule.weights).add_(TINY)
     around = links @ unit[:size] / links.sum(-1)
     noise = _DISTRUST * (around / unit).clamp(1, 1e6).square()
     noise = noise + (fitted.noise[column].sqrt() / unit).clamp_max(1e6).square()

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from pn_torch.design.acquisition import optimal_design, qBayesRisk, qBPN
 from pn_torch.discrepancy.regimes import are_outer
-from pn_torch.families.local import LOCAL_DIM
 from pn_torch.gp.repeats import first_close
 from pn_torch.gp.solvers.cholesky import check_size
 from pn_torch.inference.result import Result
@@ -45,8 +44,9 @@ _SMALL = 0.15
 # An input hardly matters if its lengthscale is stretched so many times.
 _INERT = 4.0
 
-# A fit may guide the run until there are so many times its values.
-_REUSED = 2
+# A fit may guide the run until there are so many times its values, unless there are so few
+# inputs that each stage resolves much more.
+_REUSED, _REFITTED = 2, 2
 
 # Nodes are the same within this share of their spread.
 _SAME = 1e-9
@@ -187,7 +187,7 @@ class Integration(Strategy):
         stage's fit serves again for as long as it foresees them.
         """
         first = self._stage_end(0, total)
-        planned = self.measure.dim > LOCAL_DIM and self._by_risk and not self.staged
+        planned = self.measure.dim > _REFITTED and self._by_risk and not self.staged
         if planned and first < len(history.Y) <= _REUSED * first:
             early, later = self._fit(history, first), (history.done.X[first:], history.Y[first:])
             if early.foresees(*later) and stretch_if_even(early) is not None:
