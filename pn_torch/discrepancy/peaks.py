@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,11 +38,15 @@ class Peak(NamedTuple):
         column: The output.
         high: ``n`` flags for its nodes above half of its height.
         growth: Its tail index, up to that half.
+        flank: ``n`` flags for its nodes above the lowest level of that index.
+        volume: The fit's integral above that level.
     """
 
     column: int
     high: Tensor
     growth: TailIndex
+    flank: Tensor
+    volume: Tensor
 
 
 def peaks(fitted: Fitted, measure: Measure, allowed: Tensor) -> Iterator[Peak]:
@@ -52,7 +56,7 @@ def peaks(fitted: Fitted, measure: Measure, allowed: Tensor) -> Iterator[Peak]:
     if not 0 < normal.sum() <= _MOST_INPUTS:
         return
     Z, sizes = chart.standardize(X), (Y - middle).abs()
-    U, found = tail_mass(-Z[:, normal]), dict[int, list[tuple[int, Tensor, Tensor, Tensor]]]()
+    U, found = tail_mass(-Z[:, normal]), dict[int, list[Any]]()
     for column, size in enumerate(sizes.mT):
         rows = _summits(U, size)
         cells = torch.cdist(U, U[rows]).argmin(-1) if len(rows) else rows
@@ -61,7 +65,7 @@ def peaks(fitted: Fitted, measure: Measure, allowed: Tensor) -> Iterator[Peak]:
             high[row] = True
             second = size.where(cells == i, 0).topk(2).values[1]
             if allowed[row] and high.sum() <= CROWD:
-                found.setdefault(row, []).append((column, high, second, rows))
+                found.setdefault(row, []).append((column, cells == i, high, second, rows))
     for row in sorted(found, key=lambda row: -len(found[row]))[: 2 * _MOST_PEAKS]:
         around, weights = _around(U, row)
         scores = chart.standard().sample(_POINTS, 1, "sobol")
@@ -69,7 +73,7 @@ def peaks(fitted: Fitted, measure: Measure, allowed: Tensor) -> Iterator[Peak]:
         scores[:, normal] = torch.special.ndtri(around).clamp(*Z[:, normal].aminmax(dim=0))
         signs = (Y[row] - middle).sign()
         values = (fitted.mean(chart.unstandardize(scores)) - middle) * signs
-        for column, high, second, rows in found[row]:
+        for column, cell, high, second, rows in found[row]:
             spread = spread_below(Y, signs)[column]
             own = values[:, column].where(rows[torch.cdist(around, U[rows]).argmin(-1)] == row, 0)
             level = sizes[row, column].minimum(own.max()) / 2
@@ -83,7 +87,13 @@ def peaks(fitted: Fitted, measure: Measure, allowed: Tensor) -> Iterator[Peak]:
                 levels = own[torch.searchsorted(weights[order].cumsum(0), logs.exp())]
                 place = rows.new_tensor(row)
                 index = tail_index(place, levels, logs, spread)
-                yield Peak(column, high, index._replace(level=level))
+                flank, volume = (
+                    cell & (sizes[:, column] >= levels[-1]) | high,
+                    weights[order] @ (own - levels[-1]).relu(),
+                )
+                yield Peak(
+                    column, high, index._replace(level=level), flank, volume + levels[-1] * bulk
+                )
 
 
 def spike(z: Tensor, y: Tensor) -> int | None:

@@ -49,6 +49,7 @@ class Tails:
         self.lines = Lines(measure, fitted.data.X, Y, fitted.mean)
         if measure.dim > 1 and len(self.ends.inputs):
             self.ends = self.ends.checked(self.lines)
+        self.sizes = (Y - Y.median(0).values).abs()
         self.misses = (fitted.errors.unexplained.mT * fitted.warp.slope(Y)).abs()
 
     @cached_property
@@ -61,14 +62,15 @@ class Tails:
         allowed = ~are_outer(self.measure, X, _CENTRAL)
         if X.shape[-1] == 1:
             allowed &= (X[:, 0] > X.min()) & (X[:, 0] < X.max())
-        sizes = (self.fitted.data.Y - self.fitted.data.Y.median(0).values).abs()
         for peak in peaks(self.fitted, self.measure, allowed):
             index, miss = peak.growth, self.misses[peak.high, peak.column].max()
             ratio = index.outer / index.inner.clamp_min(TINY)
             # A bounded peak levels off towards its top. One value alone cannot show that.
             steady = _ramp(ratio, 2 * STEADY - 1, STEADY) if peak.high.sum() > 1 else 1
             miss = (
-                miss / sizes[index.row, peak.column] / (index.mass / _NARROW * rough).clamp_min(1)
+                miss
+                / self.sizes[index.row, peak.column]
+                / (index.mass / _NARROW * rough).clamp_min(1)
             )
             doubt = steady * _MOST * _ramp(miss, *_MISSED)
             if index.span > _LONG and not family.follows_tails:
@@ -96,7 +98,9 @@ class Tails:
             )
         total = root_sum_of_squares(errors, 0)
         for peak, doubt in self.peaks:
-            total[peak.column] += doubt * unseen(peak.growth)
+            # A fit rounds the whole flank off, so its misses there do not cancel.
+            misses = (self.misses / self.sizes)[peak.flank, peak.column].clamp_max(1).mean()
+            total[peak.column] += doubt * unseen(peak.growth).hypot(misses * peak.volume)
         return total
 
     @cached_property
@@ -117,7 +121,7 @@ class Tails:
                     "a corner of " + " and ".join(names) if names[1:] else row,
                 )
         family: Any = self.fitted.best.family
-        missed = self.misses > (Y - Y.median(0).values).abs() / 2
+        missed = self.misses > self.sizes / 2
         for column, y in enumerate(() if family.setting.noisy or X.shape[-1] > 1 else Y.mT):
             top = spike(self.measure.standardize(X)[:, 0], y) if found[column][0] else None
             if top is not None and missed[top, column] and not are_outer(self.measure, X)[top]:

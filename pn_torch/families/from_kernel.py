@@ -146,7 +146,7 @@ class FromKernel(Family):
         return ((own, own.raw(t)) for own, t in zip(self._free, parts))
 
     def kernel(self, theta: Tensor) -> Kernel:
-        kernel = copy.deepcopy(self.given).requires_grad_(False)
+        kernel = _shallow(self.given)
         for own, raw in self._raw(theta):
             module = kernel.get_submodule(own.path)
             delattr(module, own.name)
@@ -176,6 +176,19 @@ class FromKernel(Family):
             rows.append(given + moves.to(given).unsqueeze(-1) * step)
         given = torch.cat(rows)
         return torch.nn.functional.pad(given, (0, int(self.setting.learn_noise)))
+
+
+def _shallow(module: Any) -> Any:
+    """A copy with new modules but the same tensors, detached. A deep one would rule a search."""
+    new = copy.copy(module)
+    new._parameters = {
+        name: p if p is None else p.detach() for name, p in module._parameters.items()
+    }
+    new._modules = {
+        name: own if own is None else _shallow(own) for name, own in module._modules.items()
+    }
+    new._buffers = dict(module._buffers)
+    return new
 
 
 def _start_lengthscales(kernel: Kernel, typical: Tensor) -> None:

@@ -20,10 +20,14 @@ from pn_torch.inference.jackknife import weights_of_sum
 from pn_torch.inference.posterior import CHUNK, Fitted
 from pn_torch.inference.rules import Rule, inner_rule
 from pn_torch.measures import BATCHES, Empirical, Measure, Mixture, Product, batch_error
+from pn_torch.measures.scores import scored
 from pn_torch.tensors import EPS, TINY, root_sum_of_squares, sum_of
 
 # The points in a single sum over the measure: in few inputs, and otherwise.
 _FINE, _COARSE = 2**14, 2**13
+
+# A value is so many times the usual size, and lies beyond this normal score.
+_OUTLYING, _NEAR_FACE = 20.0, 2.3
 
 # The most nodes for a first sum with fewer points.
 _FEW_NODES = 96
@@ -128,7 +132,14 @@ class Quadrature:
         return self._unvisited or self._rule(self._size // 4 if quick else self._size)
 
     def _rule(self, size: int) -> Rule:
-        return inner_rule(self.measure, self.fitted.data.X, size, self.magnitude)
+        X, sizes = self.fitted.data.X, self.scaled.abs()
+        top = X[sizes.argmax(-1)[sizes.amax(-1) > _OUTLYING * sizes.median(-1).values]]
+        if self.fitted.best.family.is_local and len(top):
+            # Even points would hit a peak next to a face once or never.
+            chart = scored(self.measure)
+            if (chart.standardize(top).abs() > _NEAR_FACE).any():
+                return inner_rule(chart, X, size, self.magnitude, past=top)
+        return inner_rule(self.measure, X, size, self.magnitude)
 
     @property
     def magnitude(self) -> Callable[[Tensor], Tensor] | None:

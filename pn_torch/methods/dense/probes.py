@@ -12,6 +12,7 @@ from pn_torch.design.acquisition.space import nearest
 from pn_torch.discrepancy.peaks import CROWD
 from pn_torch.discrepancy.regimes import FAR, NEAR_ENOUGH, are_outer, regime_changes
 from pn_torch.discrepancy.tail_index import Ends, Lines
+from pn_torch.families.base import FEATURE_DIM
 from pn_torch.gp.repeats import is_new
 from pn_torch.inference.posterior import Fitted
 from pn_torch.measures import Measure
@@ -34,6 +35,12 @@ _HIDDEN, _LEAST_EFFECT = 4.0, 0.1
 
 # The gap behind a change of regime gets nodes at these shares of it.
 _INSIDE = (0.35, 0.7)
+
+# A value stands out by this factor over the upper quartile, and is mispredicted by this share.
+_OUTLYING, _MISSED = 4.0, 0.03
+
+# A corner is approached from between these normal scores, in steps of this size.
+_CORNER, _TOWARDS = (0.8, 2.0), 0.6
 
 # An end is open while this share of a typical value lies beyond it, and then gets a node that is
 # at least so many normal scores further out.
@@ -87,8 +94,24 @@ def tail_probes(fit: TableFit, taken: Tensor, count: int, seed: int) -> Tensor:
             Z = measure.standard().sample(len(_INSIDE), seed + len(X), "sobol")
             Z[:, i] = gap[0].lerp(gap[1], gap.new_tensor(_INSIDE))
             X = torch.cat([X, measure.unstandardize(Z)])
-    X = nearest(measure, torch.cat([X[len(taken) :], _in_tails(fit, X, seed)]))
+    X = nearest(measure, torch.cat([X[len(taken) :], _in_corner(fit), _in_tails(fit, X, seed)]))
     return X[is_new(X, taken)][:count]
+
+
+def _in_corner(fit: TableFit) -> Tensor:
+    """A probe nearer to the corner of a box, if an outlying value beside it was not foreseen."""
+    chart = scored(fit.probability)
+    for _, fitted, _ in fit.groups if 1 < chart.dim <= FEATURE_DIM and not fit.noisy else ():
+        Y = fitted.data.Y
+        sizes = (Y - Y.median(0).values).abs()
+        tops, rows = sizes.max(0)
+        misses = (fitted.errors.residuals.mT * fitted.warp.slope(Y)).abs().gather(0, rows[None])[0]
+        for row in rows[(tops > _OUTLYING * sizes.quantile(0.75, 0)) & (misses > _MISSED * tops)]:
+            Z = chart.standardize(fit.X[row])
+            near = normal_inputs(chart) & ~normal_inputs(fit.probability) & (Z.abs() > _CORNER[0])
+            if near.sum() > 1 and Z[near].abs().min() < _CORNER[1]:
+                return chart.unstandardize(Z + _TOWARDS * near * Z.sign()).unsqueeze(0)
+    return fit.X[:0]
 
 
 def _in_tails(fit: TableFit, taken: Tensor, seed: int) -> Tensor:
