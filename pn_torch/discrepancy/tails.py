@@ -96,11 +96,13 @@ class Tails:
             errors = errors.maximum(
                 steady * (STEADY * beyond - self.ends.fitted(self.lines).relu())
             )
-        total = root_sum_of_squares(errors, 0)
+        total, flattered = root_sum_of_squares(errors, 0), self.fitted.best.family.optimism**0.5
         for peak, doubt in self.peaks:
             # A fit rounds the whole flank off, so its misses there do not cancel.
             misses = (self.misses / self.sizes)[peak.flank, peak.column].clamp_max(1).mean()
-            total[peak.column] += doubt * unseen(peak.growth).hypot(misses * peak.volume)
+            total[peak.column] += doubt * unseen(peak.growth).hypot(
+                flattered * misses * peak.volume
+            )
         return total
 
     @cached_property

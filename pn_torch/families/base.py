@@ -38,6 +38,9 @@ FEATURE_DIM = 6
 #: A user's parameters, such as a period, may be fixed to many digits, which takes many steps.
 PATIENCE = 4
 
+# The points that stand for an observed integral: over all inputs, and over some.
+_SUMMED, _PARTIAL = 512, 32
+
 # A family with extra parameters needs this many nodes for each of them, and for one more.
 _NODES_PER_EXTRA = 2
 
@@ -262,7 +265,16 @@ class Family(ProcessFamily):
             if self.logarithm:
                 raise ValueError("A derivative or an integral of f is not linear in log |f|.")
             nodes = self.setting.X[:, list(atom.dims)]
-            points, weights = stencil(atom, self.setting.X, lambda m: inner_rule(m, nodes, 128))
+            if (
+                atom.measure
+                and atom.dims == tuple(range(atom.dim))
+                and not (any(atom.order) or control)
+            ):
+                whole = self.sum_over(*inner_rule(atom.measure, nodes, _SUMMED)[:2])
+                return (replace(term, atom=next(whole.terms()).atom),)
+            points, weights = stencil(
+                atom, self.setting.X, lambda m: inner_rule(m, nodes, _PARTIAL)
+            )
             values = (Atom(X, (0,) * atom.dim) for X in points.unbind(-2))
             terms = (Term(a, term.output, term.coefficient * w) for a, w in zip(values, weights))
             return sum(map(self._pulled, terms), ())

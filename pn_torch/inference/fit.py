@@ -139,9 +139,9 @@ class _Search:
         for rungs in (ladder[first + 1 :], ladder[:first][::-1]):
             last = start
             for family in rungs:
-                assert self.best is not None
+                assert self.base is not None
                 # A first step may gain much, but never from a family that the other way beat.
-                hopeless = last.score < self.best.score - (3 if last is start else 1) * self.margin
+                hopeless = last.score < self.base.score - (3 if last is start else 1) * self.margin
                 if hopeless or last.score < top.score - 1:
                     break
                 last = self._mode(last.candidate.hypothesis.of(family), last)
@@ -182,7 +182,7 @@ class _Search:
         best = min(filter(None, map(at, thetas)), key=lambda found: found.loss, default=None)
         best = best or Likelihood(model, thetas[0])  # which says what is wrong with the kernel
         if best.gram.is_closed:
-            known = -self.best.score if self.best else math.inf
+            known = -self.base.score if self.base else math.inf
             # The tolerance is for two steps.
             best = newton(at, best, evaluations, bounds, tolerance / 2, known)
         elif len(best.theta):

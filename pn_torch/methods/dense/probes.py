@@ -47,6 +47,11 @@ _CORNER, _TOWARDS = (0.8, 2.0), 0.6
 _OPEN, _PAST = 1e-6, 0.2
 
 
+def may_be_probes(measure: Measure, X: Tensor) -> Tensor:
+    """Flags for the ``n x d`` nodes that lie as far out as a probe of a tail or a corner does."""
+    return are_outer(measure, X) | are_outer(scored(measure), X, _CORNER[0] + _TOWARDS)
+
+
 def changes_regime(fit: TableFit) -> bool:
     """Whether the function is of another kind far out than in the bulk."""
     return any(next(regime_changes(g.fitted, fit.probability, fit.X), None) for g in fit.groups)

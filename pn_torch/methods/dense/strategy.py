@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from pn_torch.design.acquisition import optimal_design, qBayesRisk, qBPN
-from pn_torch.discrepancy.regimes import are_outer
 from pn_torch.gp.repeats import first_close
 from pn_torch.gp.solvers.cholesky import check_size
 from pn_torch.inference.result import Result
@@ -19,7 +18,7 @@ from pn_torch.measures import Empirical, Measure
 from pn_torch.methods.dense.adaptive import candidates, risk_nodes, stretch_if_even
 from pn_torch.methods.dense.inference import Inference, TableFit, check_inputs
 from pn_torch.methods.dense.nodes import default_nodes
-from pn_torch.methods.dense.probes import changes_regime, tail_probes
+from pn_torch.methods.dense.probes import changes_regime, may_be_probes, tail_probes
 from pn_torch.methods.dense.result import integral_of
 from pn_torch.tensors import TINY, map_tensors
 
@@ -141,7 +140,7 @@ class Integration(Strategy):
             # A run may resume on another machine, so nodes are the same up to rounding.
             rounding = _SAME * plan.std(0).nan_to_num(0) + TINY**0.5
             rows = first_close(torch.cat([plan, taken]), rounding)[len(plan) :]
-            if len(plan) == total and ((rows < total) | are_outer(self.measure, taken)).all():
+            if len(plan) == total and ((rows < total) | may_be_probes(self.measure, taken)).all():
                 left = plan.new_ones(total, dtype=torch.bool).index_fill(
                     0, rows[rows < total], False
                 )
