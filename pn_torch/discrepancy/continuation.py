@@ -32,7 +32,7 @@ def truncation_error(predict: Callable[[Tensor], Tensor], measure: Measure) -> T
 def continuation_error(predict: Callable[[Tensor], Tensor], measure: Measure, X: Tensor) -> Tensor:
     """The change of the integral, were the fit continued past the outermost nodes.
 
-    In each tail of an input with a density, the fit goes on from the last node as its Taylor
+    In each tail of an input with a density or a count, the fit goes on from the last node as its Taylor
     polynomial of degree 0, 1 or 2. The one that is closest to the fit counts, so a model that
     follows any such trend is charged nothing. But if one parabola holds from there to the middle,
     it counts instead, since a kernel lets go of a polynomial where the nodes end.
@@ -45,11 +45,18 @@ def continuation_error(predict: Callable[[Tensor], Tensor], measure: Measure, X:
     total, column = X.new_zeros(()), 0
     for factor in factors_of(measure):
         x, column = X[:, column], column + factor.dim
-        for edge in (x.argmin(), x.argmax()) if isinstance(factor, Continuous) else ():
+        for edge in (
+            (x.argmin(), x.argmax())
+            if factor.dim == 1 and isinstance(factor, Continuous | Empirical)
+            else ()
+        ):
             step = (x[edge] - x.mean()) / _STEPS
             if not step:
                 continue
-            nodes, weights = factor.rule(x[edge, None])
+            if isinstance(factor, Empirical):
+                nodes, weights = factor.points[:, 0], factor.weights
+            else:
+                nodes, weights = factor.rule(x[edge, None])
             t = (nodes - x[edge]) / step
             t, weights = t[t > 0], weights[t > 0]
             inward = t.new_tensor([0, -1, -2, -_STEPS / 4, -_STEPS / 2, -_STEPS])

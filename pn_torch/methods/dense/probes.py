@@ -42,6 +42,9 @@ _OUTLYING, _MISSED = 4.0, 0.03
 # A corner is approached from between these normal scores, in steps of this size.
 _CORNER, _TOWARDS = (0.8, 2.0), 0.6
 
+# From so many inputs on, a fit that misses no value by this share is probed at these ranks of draws.
+_MANY, _LEARNT, _DRAWS, _RANKS = 3, 1e-3, 1024, [0, -1, 2, -3]
+
 # An end is open while this share of a typical value lies beyond it, and then gets a node that is
 # at least so many normal scores further out.
 _OPEN, _PAST = 1e-6, 0.2
@@ -99,8 +102,22 @@ def tail_probes(fit: TableFit, taken: Tensor, count: int, seed: int) -> Tensor:
             Z = measure.standard().sample(len(_INSIDE), seed + len(X), "sobol")
             Z[:, i] = gap[0].lerp(gap[1], gap.new_tensor(_INSIDE))
             X = torch.cat([X, measure.unstandardize(Z)])
-    X = nearest(measure, torch.cat([X[len(taken) :], _in_corner(fit), _in_tails(fit, X, seed)]))
+    others = _in_corner(fit), _at_extremes(fit, seed), _in_tails(fit, X, seed)
+    X = nearest(measure, torch.cat([X[len(taken) :], *others]))
     return X[is_new(X, taken)][:count]
+
+
+def _at_extremes(fit: TableFit, seed: int) -> Tensor:
+    """Probes at the lowest and highest values of a fit that leaves the nodes little else to learn.
+
+    A clip or a switch shows there first, and in many inputs no single input's tail reaches that far.
+    """
+    doubts = [group.fitted.errors.doubt.max() for group in fit.groups]
+    if fit.measure.dim < _MANY or not doubts or max(doubts) > _LEARNT:
+        return fit.X[:0]
+    X = fit.probability.sample(_DRAWS, seed, "sobol")
+    order = fit.groups[0].fitted.mean(X)[:, 0].argsort()
+    return X[order[_RANKS]]
 
 
 def _in_corner(fit: TableFit) -> Tensor:

@@ -146,3 +146,19 @@ def test_errors_that_are_lost_in_rounding_do_not_stop_a_run():
     # Beside huge values, the correlations of the pending nodes' errors are not consistent.
     result = pn.integrate(torch.square, stats.t(1.8270318436328292), seed=8, progress=False)
     assert len(result.X) == 64 and result.stddev.isinf()
+
+
+@pytest.mark.parametrize(
+    "law", [stats.betanbinom(3, 3, 4), stats.betanbinom(5, 4, 2), stats.betanbinom(5, 9.3, 1)]
+)
+def test_the_mean_of_a_heavy_tailed_count_on_few_nodes(law):
+    lower, upper = pn.integrate(lambda X: X, law, 16).interval()
+    assert lower <= law.mean() <= upper < 1.01 * lower
+
+
+@pytest.mark.skipif(not hasattr(stats, "dpareto_lognorm"), reason="needs SciPy 1.15")
+@pytest.mark.parametrize("adaptive", [True, False])
+def test_the_mean_of_a_double_pareto_on_few_nodes(adaptive):
+    law = stats.dpareto_lognorm(3, 1.2, 1.5, 2)
+    lower, upper = pn.integrate(lambda X: X, law, 16, adaptive=adaptive).interval()
+    assert lower <= law.mean() <= upper < 1.5 * lower
