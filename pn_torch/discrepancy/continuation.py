@@ -32,7 +32,7 @@ def truncation_error(predict: Callable[[Tensor], Tensor], measure: Measure) -> T
 def continuation_error(predict: Callable[[Tensor], Tensor], measure: Measure, X: Tensor) -> Tensor:
     """The change of the integral, were the fit continued past the outermost nodes.
 
-    In each tail of an input with a density or a count, the fit goes on from the last node as its Taylor
+    In each tail of a density or a count, the fit goes on from the last node as its Taylor
     polynomial of degree 0, 1 or 2. The one that is closest to the fit counts, so a model that
     follows any such trend is charged nothing. But if one parabola holds from there to the middle,
     it counts instead, since a kernel lets go of a polynomial where the nodes end.

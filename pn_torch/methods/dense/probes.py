@@ -42,7 +42,7 @@ _OUTLYING, _MISSED = 4.0, 0.03
 # A corner is approached from between these normal scores, in steps of this size.
 _CORNER, _TOWARDS = (0.8, 2.0), 0.6
 
-# From so many inputs on, a fit that misses no value by this share is probed at these ranks of draws.
+# From so many inputs on, a fit that misses no value by this share is probed at these ranked draws.
 _MANY, _LEARNT, _DRAWS, _RANKS = 3, 1e-3, 1024, [0, -1, 2, -3]
 
 # An end is open while this share of a typical value lies beyond it, and then gets a node that is
@@ -110,7 +110,7 @@ def tail_probes(fit: TableFit, taken: Tensor, count: int, seed: int) -> Tensor:
 def _at_extremes(fit: TableFit, seed: int) -> Tensor:
     """Probes at the lowest and highest values of a fit that leaves the nodes little else to learn.
 
-    A clip or a switch shows there first, and in many inputs no single input's tail reaches that far.
+    A clip or a switch shows there first, and in many inputs no one input's tail reaches that far.
     """
     doubts = [group.fitted.errors.doubt.max() for group in fit.groups]
     if fit.measure.dim < _MANY or not doubts or max(doubts) > _LEARNT:
