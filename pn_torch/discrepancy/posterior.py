@@ -43,8 +43,8 @@ _RESIDUAL_DOF = 3.0
 # is Satterthwaite's count for a kurtosis of 9. Noise lightens them. The count stops at the last.
 _RESIDUALS_PER_DOF, _NOISY_PER_DOF, _FEWEST_DOF = 4.0, 3.0, 2.0
 
-# The unseen part lies among the largest values, which hold this mass.
-_TOP = 0.02
+# The unseen part lies on at least so many points of a sum.
+_TOP = 8
 
 # With more nodes the jackknife stands for the sum of the errors, which would cost another solve.
 _SUMMED_NODES = 2048
@@ -194,7 +194,8 @@ class WithDiscrepancy(Wrapped):
         quadrature, unit = self.left_out.quadrature, self.left_out.quadrature.unit
         sums, variance = ErrorSums(quadrature, fine=True), self.left_out.variance
         variance = variance.maximum(_between(self._own_errors, unit))
-        return _Shapes(sums, torch.stack([_shortfall(variance, sums.errors, unit), self.unseen]))
+        sizes = torch.stack([_shortfall(variance, sums.errors, unit), self.unseen])
+        return _Shapes(sums, sizes, self.tails.level())
 
     def _errors(self, scales: Tensor) -> list[Error]:
         return list(map(self._error, scales.unbind(-3), ("bias", "unseen")))
@@ -216,18 +217,24 @@ def _shortfall(variance: Tensor, errors: list[Error], unit: Tensor) -> Tensor:
 
 
 class _Shapes:
-    """Those of the bias and of the unseen part, whose integrals have the ``2 x k`` ``sizes``."""
+    """Those of the bias and of the unseen part, whose integrals have the ``2 x k`` ``sizes``.
 
-    def __init__(self, sums: ErrorSums, sizes: Tensor) -> None:
-        (weights, at), self.origin = sums.sides[0], sums.quadrature.origin
-        ordered, order = (at.mean - self.origin).abs().sort(descending=True)
-        first = (weights[order].cumsum(-1) < _TOP).sum(-1, keepdim=True).clamp_max(len(weights) - 1)
-        self.level = ordered.gather(-1, first).clamp_min(TINY)
+    The latter rises from half of the ``k`` values of ``level`` to all of it.
+    """
+
+    def __init__(self, sums: ErrorSums, sizes: Tensor, level: Tensor) -> None:
+        self.origin, at = sums.quadrature.origin, sums.sides[0][1]
+        top = self._size(at).topk(min(_TOP, at.mean.shape[-1])).values[:, -1]
+        self.level = top.minimum(level).clamp_min(TINY).unsqueeze(-1)
         self.amplitudes = (sizes / self.integrated(sums)).nan_to_num(0, 0)
+
+    def _size(self, at: Belief) -> Tensor:
+        # Far beyond the nodes the mean falls back, and only its doubt shows how large f may be.
+        return (at.mean - self.origin).abs() + at.stddev()
 
     def of(self, at: Belief) -> Tensor:
         """``[batch] x 2 x k x t``."""
-        stddev, top = at.stddev(), ((at.mean - self.origin).abs() / self.level).clamp_max(1) ** 4
+        stddev, top = at.stddev(), (2 * self._size(at) / self.level - 1).clamp(0, 1)
         return torch.stack([stddev, stddev * top], -3)
 
     def integrated(self, sums: ErrorSums) -> Tensor:

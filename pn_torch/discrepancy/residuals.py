@@ -74,8 +74,13 @@ class LocalAllowance:
         self.loadings = torch.nn.functional.normalize(self.standardized + TINY**0.25, eps=TINY)
         # Hyperparameters were fitted to the values that are left out, which flatters the residuals.
         # The factor is Akaike's final prediction error, and the fitted scale also counts for more.
-        used = min(fitted.parameters / max(float(best.process.solver.dof), 1.0), _MOST_USED)
+        dof = max(float(best.process.solver.dof), 1.0)
+        used = min(fitted.curvature.parameters / dof, _MOST_USED)
         inflation = best.family.optimism * (1 + used) / (1 - used)
+        if best.family.is_given:
+            # A flexible kernel can tune its residuals away. This is the scale at which a kernel
+            # with nothing to tune would have the same evidence.
+            inflation = max(inflation, (-2 * fitted.curvature.log_occam / dof).exp().item())
         own_scale = max(
             best.family.own_scale, ProcessFamily.own_scale * min(used / _MUCH_USED, 1) ** 2
         )

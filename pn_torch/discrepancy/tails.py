@@ -98,12 +98,21 @@ class Tails:
             )
         total, flattered = root_sum_of_squares(errors, 0), self.fitted.best.family.optimism**0.5
         for peak, doubt in self.peaks:
-            # A fit rounds the whole flank off, so its misses there do not cancel.
+            # A fit rounds the whole flank off, so its misses there add to what it leaves out.
             misses = (self.misses / self.sizes)[peak.flank, peak.column].clamp_max(1).mean()
-            total[peak.column] += doubt * unseen(peak.growth).hypot(
-                flattered * misses * peak.volume
-            )
+            flank = flattered * misses * peak.volume
+            total[peak.column] += doubt * (unseen(peak.growth) + flank)
         return total
+
+    def level(self) -> Tensor:
+        """The ``k`` sizes of the lowest end or peak that may hide something; else the largest."""
+        ends, Y = self.ends.growth.level, self.fitted.data.Y
+        ends = ends.where(self.ends.stands_out(Y) & (self.ends.unseen() > 0), torch.inf)
+        least = torch.cat([ends, self.sizes.amax(0, keepdim=True)]).amin(0)
+        for peak, doubt in self.peaks:
+            if doubt > 0:
+                least[peak.column] = least[peak.column].minimum(2 * peak.growth.level)
+        return least
 
     @cached_property
     def _verdicts(self) -> list[tuple[int, str | int]]:

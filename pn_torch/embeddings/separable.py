@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from pn_torch.embeddings.pair import Method, Pair, by_linearity
-from pn_torch.embeddings.registry import rule
+from pn_torch.embeddings.registry import plain_values, rule
 from pn_torch.measures import Gaussian, Measure, NoExactRule, Uniform
 from pn_torch.tensors import join, product_of, sum_of
 
@@ -242,10 +242,15 @@ def separable(kernel_type: type) -> Callable[[FactorRule], FactorRule]:
 
     def register(function: FactorRule) -> FactorRule:
         _FACTORS[kernel_type] = function
-        rule(kernel_type)(lambda kernel, pair: multiply(factors_of(kernel, pair.dim), pair))
+        rule(kernel_type)(_product)
         return function
 
     return register
+
+
+def _product(kernel: Kernel, pair: Pair) -> Tensor:
+    factors = _FACTORS[type(kernel)](kernel, pair.dim)
+    return plain_values(kernel, pair) if factors is None else multiply(factors, pair)
 
 
 def factors_of(kernel: Kernel, dim: int) -> list[Factor]:

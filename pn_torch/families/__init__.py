@@ -7,9 +7,11 @@ kin. A subclass of :class:`Family` is a new one.
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 from gpytorch.kernels import Kernel
+from linear_operator.utils.errors import NanError
 
 from pn_torch.families.additive import Additive
 from pn_torch.families.base import Family
@@ -69,7 +71,8 @@ def check_families(families: Iterable[FamilyLike], dim: int) -> None:
     if own := [each for each in families if not getattr(each, "optional", False)]:
         X = (cube := Uniform([1] * dim, 2)).sample(8, seed=0)
         for family in variants(own, Setting(X, X[:, :1], Charts(cube))):
-            family.covariance(X.new_zeros(len(family.root)), family.pull(Evaluation(X)))
+            with suppress(NanError):  # these are not the measure's points
+                family.covariance(X.new_zeros(len(family.root)), family.pull(Evaluation(X)))
 
 
 def variants(families: Iterable[FamilyLike], setting: Setting) -> list[Family]:

@@ -35,9 +35,6 @@ SMOOTHNESS = (0.5, 1.5, 2.5, 3.5, math.inf)
 #: The most inputs for a jump, a pole or a heavy tail.
 FEATURE_DIM = 6
 
-#: A user's parameters, such as a period, may be fixed to many digits, which takes many steps.
-PATIENCE = 4
-
 # The points that stand for an observed integral: over all inputs, and over some.
 _SUMMED, _PARTIAL = 512, 32
 
@@ -97,7 +94,7 @@ class Family(ProcessFamily):
     def __init_subclass__(cls) -> None:
         if "label" not in vars(cls) and cls.__module__.partition(".")[0] != "pn_torch":
             cls.label, cls.optional, cls.refines = f"with {cls.__name__}", False, False
-            cls.patience = PATIENCE
+            cls.is_given = True
         if "trend" in vars(cls):
             cls.has_embeddings = False
 
@@ -192,7 +189,7 @@ class Family(ProcessFamily):
         kernel = self.shaped(stationary, extra)
         if not self._has_trend:
             return kernel
-        trend = partial(self.trend, parameters=extra[: self.parameters])
+        trend = partial(_trend_of, self, extra[: self.parameters])
         return TrendKernel(kernel, trend, self.chart(self.setting.X), _LOG_TREND + extra[-1])
 
     def module(self, theta: Tensor) -> Kernel:
@@ -331,6 +328,10 @@ class Family(ProcessFamily):
 
 
 _LOG_SCALE = log_scale()
+
+
+def _trend_of(family: Family, parameters: Tensor, X: Tensor) -> Tensor | None:
+    return family.trend(X, parameters)
 
 
 def shared_and_own(like: Tensor, shared: float, own: float) -> Tensor:

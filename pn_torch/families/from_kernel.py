@@ -16,7 +16,7 @@ from torch import Tensor
 from pn_torch.embeddings import Method, make_exact
 from pn_torch.embeddings.outputs import num_outputs
 from pn_torch.embeddings.registry import active_inputs
-from pn_torch.families.base import PATIENCE, Family
+from pn_torch.families.base import Family
 from pn_torch.families.setting import Setting
 from pn_torch.families.stationary import Stationary
 from pn_torch.functionals import Integral
@@ -71,7 +71,7 @@ class FromKernel(Family):
     given: Kernel
     title: str
 
-    patience = PATIENCE
+    is_given = True
 
     @staticmethod
     def checked(kernel: Kernel) -> Kernel:
@@ -180,7 +180,8 @@ class FromKernel(Family):
 
 def _shallow(module: Any) -> Any:
     """A copy with new modules but the same tensors, detached. A deep one would rule a search."""
-    new = copy.copy(module)
+    new = object.__new__(type(module))  # copy.copy of a kernel would share its very __dict__
+    vars(new).update(vars(module))
     new._parameters = {
         name: p if p is None else p.detach() for name, p in module._parameters.items()
     }

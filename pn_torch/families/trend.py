@@ -11,6 +11,7 @@ from typing import Any
 
 from gpytorch.kernels import Kernel
 from linear_operator import to_dense
+from linear_operator.utils.errors import NanError
 from torch import Tensor
 
 from pn_torch.tensors import TINY
@@ -18,6 +19,8 @@ from pn_torch.tensors import TINY
 
 class TrendKernel(Kernel):
     """k(x, x') = base(x, x') + v phi(x) . phi(x'), for functions phi standardised on the nodes.
+
+    Where a function is not defined, as a logarithm in a far tail, it takes its mean on the nodes.
 
     Args:
         base_kernel: What the trend leaves.
@@ -32,19 +35,25 @@ class TrendKernel(Kernel):
         super().__init__()
         self.base_kernel, self.trend = base_kernel, trend
         seen = self._functions(nodes)
+        if not seen.isfinite().all():
+            node = nodes[~seen.isfinite().all(-1)][0].tolist()
+            raise NanError(f"The trend is not finite at the node {node}. Restrict its formula.")
         self.origin = seen.mean(0)
         self.factor = (log_variance.exp() / (seen.var(0, correction=0) + TINY**0.5)).sqrt()
 
     def _functions(self, X: Tensor) -> Tensor:
         values = self.trend(X)
-        if not isinstance(values, Tensor) or X.shape[:-1] not in (values.shape, values.shape[:-1]):
+        if not isinstance(values, Tensor):
+            raise TypeError(f"A trend must return a torch tensor, not {type(values).__name__}.")
+        if X.shape[:-1] not in (values.shape, values.shape[:-1]):
             raise ValueError(
                 f"A trend must map points of shape {tuple(X.shape)} to one row for each, "
-                f"but gave {getattr(values, 'shape', type(values))}. Index them as X[..., i]."
+                f"but gave {tuple(values.shape)}. Index them as X[..., i]."
             )
         return values.reshape(*X.shape[:-1], -1) if values.ndim < X.ndim else values
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         a, b = ((self._functions(x) - self.origin) * self.factor for x in (x1, x2))
+        a, b = a.nan_to_num(0, 0, 0), b.nan_to_num(0, 0, 0)
         own = (a * b).sum(-1) if diag else a @ b.mT
         return own + to_dense(self.base_kernel.forward(x1, x2, diag=diag))

@@ -37,7 +37,7 @@ class ProcessFamily(ABC):
         is_local: Whether its winning shows that f is harder in some places than in others.
         follows_tails: Whether it goes on growing beyond the nodes, so that they should follow.
         largest_break: The ``k`` sizes of its jumps, in latent units, which no residual shows.
-        patience: A factor on the steps of its search, for a likelihood with a narrow peak.
+        is_given: Whether it is a user's, whose parameters may be many, or fixed to many digits.
         bounds: The least and the largest theta.
     """
 
@@ -53,7 +53,7 @@ class ProcessFamily(ABC):
     largest_break: Tensor | float = 0.0
     own_scale = 0.5
     optimism = 1.0
-    patience = 1
+    is_given = False
     bounds: tuple[Tensor | float, Tensor | float] = (-25.0, 25.0)
 
     @abstractmethod

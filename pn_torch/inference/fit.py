@@ -23,6 +23,9 @@ from pn_torch.inference.warps import Warp
 from pn_torch.optimize import descend, minimize, newton
 from pn_torch.tensors import TINY, Array, on_host
 
+# A user's parameters, such as a period, may be fixed to many digits, which takes many steps.
+_PATIENCE = 4
+
 
 class Effort(NamedTuple):
     """How hard a fit searches.
@@ -186,7 +189,7 @@ class _Search:
             # The tolerance is for two steps.
             best = newton(at, best, evaluations, bounds, tolerance / 2, known)
         elif len(best.theta):
-            patience = hypothesis.family.patience
+            patience = _PATIENCE if hypothesis.family.is_given else 1
             theta, _ = descend(
                 evaluate,
                 best.theta,

@@ -14,7 +14,7 @@ from torch import Tensor
 from pn_torch.functionals import Evaluation, Functional
 from pn_torch.gp.conditioned import ConditionedMarginal
 from pn_torch.inference.average import Member
-from pn_torch.inference.candidate import Candidate
+from pn_torch.inference.candidate import Candidate, Curvature
 from pn_torch.inference.distribution import Band, Distribution
 from pn_torch.inference.errors import Belief, Error
 from pn_torch.inference.family import ProcessFamily
@@ -137,9 +137,9 @@ class Fitted(Posterior):
         self.errors: Any = allowance and allowance(self)
 
     @property
-    def parameters(self) -> float:
-        """The effective number of hyperparameters that were fitted to the data."""
-        return self._ranked.curvature.parameters
+    def curvature(self) -> Curvature:
+        """How far the data have fixed the best family's hyperparameters."""
+        return self._ranked.curvature
 
     @property
     def noise(self) -> Tensor:

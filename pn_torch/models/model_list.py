@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from botorch import models
@@ -44,13 +45,29 @@ class ModelListGP(models.ModelListGP):
         return posterior if posterior_transform is None else without_floors(posterior)
 
     def fantasize(self, X: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return super().fantasize(as_points(read_points(self, X)), *args, **kwargs)
+        return self._like(super().fantasize(as_points(read_points(self, X)), *args, **kwargs))
 
-    def condition_on_observations(self, X: list[Tensor], Y: Tensor, **kwargs: Any) -> Any:
-        """The list after ``[batch] x n x m`` values, where ``X`` has each output's points."""
+    def subset_output(self, idcs: list[int]) -> Any:
+        found = super().subset_output(idcs)
+        if self.correlation is not None and isinstance(found, ModelListGP):
+            found.correlation = partial(_among, self.correlation, list(dict.fromkeys(idcs)))
+        return found
+
+    def condition_on_observations(self, X: list[Tensor] | Tensor, Y: Tensor, **kwargs: Any) -> Any:
+        """The list after ``[batch] x n x m`` values. ``X`` may list each output's own points."""
+        X = X if isinstance(X, list | tuple) else [X] * self.num_outputs
         names, outputs = inputs_of(self), outputs_of(self)
         _, values, noise = aligned(names, X[0], Y, kwargs.pop("noise", None), outputs=outputs)
         kwargs |= {} if noise is None else {"noise": as_tensor(noise, "noise")}
         points = [as_points(read_points(self, own)) for own in X]
         values = as_tensor(values, "Y", dtype=None)
-        return type(self)(*super().condition_on_observations(points, values, **kwargs).models)
+        return self._like(super().condition_on_observations(points, values, **kwargs))
+
+    def _like(self, other: Any) -> ModelListGP:
+        new = type(self)(*other.models)
+        new.correlation = self.correlation
+        return new
+
+
+def _among(correlation: Callable[[], Tensor], outputs: list[int]) -> Tensor:
+    return correlation()[outputs][:, outputs]

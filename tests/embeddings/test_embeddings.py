@@ -134,7 +134,9 @@ POINTS = tensor([[0.4, 0.7], [1.0, 0.0], [1.9, -0.9]])
 def test_every_registered_kernel_is_tested():
     ours = {k for k in registered_kernels() if k.__module__.startswith(("gpytorch", "pn_torch"))}
     # The default inference's own kernels are tested with their families.
-    ours = {k for k in ours if not k.__module__.startswith("pn_torch.methods")}
+    ours = {
+        k for k in ours if not k.__module__.startswith(("pn_torch.methods", "pn_torch.families"))
+    }
     assert {k.__name__ for k in ours - ELSEWHERE} <= set(KERNELS)
 
 

@@ -94,8 +94,11 @@ def test_one_function_twice_is_perfectly_correlated(second, sign):
         pn.integrate_model(result.model, SQUARE),
     ):
         matrices.append(other.covariance)
-    joint = result.model.posterior(points).distribution.covariance_matrix
-    matrices += [joint[2 * i : 2 * i + 2, 2 * i : 2 * i + 2] for i in range(len(points))]
+    new = SQUARE.sample(1, seed=2)
+    extended = result.model.condition_on_observations(new, result.predict(new).mean)
+    for model in result.model, result.model.subset_output([0, 1]), extended:
+        joint = model.posterior(points).distribution.covariance_matrix
+        matrices += [joint[2 * i : 2 * i + 2, 2 * i : 2 * i + 2] for i in range(len(points))]
     for matrix in matrices:
         assert (matrix[0, 1] / matrix.diagonal().prod().sqrt()).item() == pytest.approx(sign, 1e-4)
     gap = pn.Integral(SQUARE, output=0) - sign * pn.Integral(SQUARE, output=1)

@@ -28,7 +28,7 @@ def table():
     for kernel in sorted(registered_kernels() - WRAPPERS, key=lambda k: k.__name__):
         if (package := kernel.__module__.split(".")[0]) not in ("gpytorch", "pn_torch"):
             continue
-        if kernel.__module__.startswith("pn_torch.methods"):  # private to the default inference
+        if kernel.__module__.startswith(("pn_torch.methods", "pn_torch.families")):  # private
             continue
         row = [f"`{'pn.kernels.' * (package == 'pn_torch')}{kernel.__name__}`"]
         for name, measure in MEASURES.items():

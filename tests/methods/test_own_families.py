@@ -138,3 +138,49 @@ def test_a_family_observes_derivatives_and_integrals(kind):
     )
     posterior, points = fit([family], Data(observed, Y)), X[:-1] + 0.1
     assert (posterior.mean(points) - (3 * points).sin()).abs().max() < 2e-3
+
+
+@pytest.mark.parametrize("calibration", ["marginal_likelihood", "cross_validation", "full_bayes"])
+def test_a_kernel_at_one_theta_is_not_changed_by_the_next(calibration):
+    square = pn.Uniform([0, 0], 1)
+    X, kernel = square.sample(24, seed=5, method="sobol"), gk.MaternKernel(ard_num_dims=2)
+    Y = (3 * X[:, 0]).sin() + X[:, 1] ** 2
+    result = pn.integrate_data(X, Y, square, families=[kernel], calibration=calibration)
+    assert result.mean.item() == pytest.approx((2 - math.cos(3)) / 3, abs=1e-3)
+    torch.testing.assert_close(result.predict(X).mean[:, 0], Y, rtol=0, atol=1e-6)
+
+
+def test_a_kernel_with_many_parameters_does_not_tune_its_interval_away():
+    class Deep(gk.Kernel):
+        def __init__(self):
+            super().__init__()
+            draws = torch.rand(3, 4, generator=torch.Generator().manual_seed(0))
+            self.weights, self.base = torch.nn.Parameter(draws - 0.5), gk.RBFKernel()
+
+        def forward(self, a, b, **params):
+            a, b = ((x @ self.weights[:2] + self.weights[2]).tanh() for x in (a, b))
+            return self.base.forward(a, b, **params)
+
+    def gain(X):
+        damping, frequency = 0.35 + 0.12 * X[:, 0], 0.78 + 0.2 * X[:, 1]
+        return ((1 - frequency**2) ** 2 + (2 * damping * frequency) ** 2).rsqrt()
+
+    box, covered = pn.Uniform([-1, -1], 1), 0
+    truth = gain(box.sample(2**18, seed=9, method="sobol")).mean()
+    for seed in range(6):
+        X = box.sample(24, seed=seed, method="sobol")
+        lower, upper = pn.integrate_data(X, gain(X), box, families=[Deep()]).interval()
+        covered += bool(lower < truth < upper)
+    assert covered >= 5
+
+
+def test_a_trend_need_only_be_defined_at_the_nodes():
+    class Root(pn.families.Family):
+        def trend(self, X, _):
+            return (X + 2.5).sqrt()
+
+    X, normal = torch.linspace(-2, 2, 12, dtype=torch.float64), pn.Gaussian(0, 1)
+    lower, upper = pn.integrate_data(X, X.cos(), normal, families=[Root]).interval()
+    assert lower < math.exp(-0.5) < upper < lower + 0.2
+    with pytest.raises(RuntimeError, match=r"trend is not finite at the node \[-4.0\]"):
+        pn.integrate_data(2 * X, X.cos(), normal, families=[Root])

@@ -64,7 +64,7 @@ def test_the_band_follows_the_jackknife_and_the_rivals(fits):
     pn.solve_pde(-Laplacian(), 1, SQUARE, corner, 36, 24, nodes="grid")
     fitted, points = fits[-1], pn.Evaluation(PROBES.unsqueeze(0))
     best, doubt = fitted.best(points), fitted.errors
-    parts = [part.stddev().flatten() for part in doubt.at(points, best)]
+    parts = [part.stddev().flatten() for part in doubt.of(points, best)]
     assert (parts[0] ** 2 >= doubt.jackknife.variance(best).flatten()).all()
     say, rival = doubt.rivals[-1]
     gap = say.sqrt() * (rival(points).mean - best.mean).abs().flatten()

@@ -54,7 +54,8 @@ def test_a_transformed_list_has_no_floor(points):
     assert type(model) is pn.models.ModelListGP and isinstance(model, ModelListGP)
     weights = 1e-8 * torch.tensor([2.0, -1.0, 3.0]).double()
     summed = model.posterior(points, posterior_transform=ScalarizedPosteriorTransform(weights))
-    expected = model.posterior(points).variance @ weights.square()
+    each = model.posterior(points.reshape(-1, 1, 2)).distribution.covariance_matrix
+    expected = (each @ weights @ weights).view(points.shape[:-1])
     assert_close(summed.variance.squeeze(-1), expected, rtol=1e-9, atol=0)
 
 
@@ -103,7 +104,8 @@ def test_tiny_variances_meet_no_floor():
             summed = model.posterior(
                 points, posterior_transform=ScalarizedPosteriorTransform(weights)
             )
-            expected = model.posterior(points).variance @ weights.square()
+            each = model.posterior(points.reshape(-1, 1, 2)).distribution.covariance_matrix
+            expected = (each @ weights @ weights).view(points.shape[:-1])
             assert_close(summed.variance.squeeze(-1), expected, rtol=1e-9, atol=0)
             assert_close(
                 summed.rsample(torch.Size([4000])).var(0), summed.variance, rtol=0.2, atol=0

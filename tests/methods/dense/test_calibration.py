@@ -147,7 +147,7 @@ def few_nodes():
 def test_fitted_hyperparameters_widen_the_errors(few_nodes):
     fitted = few_nodes.fitted
     squares = fitted.errors.standardized.square()
-    assert fitted.parameters > 2
+    assert fitted.curvature.parameters > 2
     assert (fitted.errors.scales / fitted.best.scale).mean() > 1.2 * (1 + squares.mean()) / 2
 
 

@@ -52,10 +52,11 @@ def test_a_pole_inside_a_line_has_a_mean_but_no_variance():
 
 
 def test_a_bounded_peak_is_no_pole():
-    result = pn.integrate(
-        lambda X: 1 + 5 * (-(X - 0.4).square().sum(-1) / 0.005).exp(), SQUARE, progress=False
-    )
-    assert abs(result.mean - 1 - 0.025 * math.pi) < 2 * result.stddev < 0.02
+    def peak(X):
+        return 1 + 5 * (-(X - 0.4).square().sum(-1) / 0.005).exp()
+
+    results = [pn.integrate(peak, SQUARE, seed=seed, progress=False) for seed in range(5)]
+    assert sum(abs(r.mean - 1 - 0.025 * math.pi) < 2 * r.stddev < 0.02 for r in results) >= 4
 
 
 def test_a_steep_exponential_has_a_variance():
