@@ -43,8 +43,8 @@ _RESIDUAL_DOF = 3.0
 # is Satterthwaite's count for a kurtosis of 9. Noise lightens them. The count stops at the last.
 _RESIDUALS_PER_DOF, _NOISY_PER_DOF, _FEWEST_DOF = 4.0, 3.0, 2.0
 
-# The unseen part lies on at least so many points of a sum.
-_TOP = 8
+# The unseen part lies where at least this share of the integrated standard deviation does.
+_TOP = 1 / 64
 
 # With more nodes the jackknife stands for the sum of the errors, which would cost another solve.
 _SUMMED_NODES = 2048
@@ -186,7 +186,7 @@ class WithDiscrepancy(Wrapped):
             masses = own.rule.weights * are_outer(measure, own.rule.points)
             outer = (own.values - middle.unsqueeze(-1)).abs() @ masses
             total = total.hypot(regime_error(found, outer, X.shape[-1]))
-        return total
+        return total.where(self.left_out.quadrature.visited.sum() < 1 - 4 * self.size * EPS, 0)
 
     @cached_property
     @torch.no_grad()
@@ -223,8 +223,10 @@ class _Shapes:
     """
 
     def __init__(self, sums: ErrorSums, sizes: Tensor, level: Tensor) -> None:
-        self.origin, at = sums.quadrature.origin, sums.sides[0][1]
-        top = self._size(at).topk(min(_TOP, at.mean.shape[-1])).values[:, -1]
+        (weights, at), self.origin = sums.sides[0], sums.quadrature.origin
+        ordered, order = self._size(at).sort(descending=True)
+        below = (weights * at.stddev()).gather(-1, order).cumsum(-1)
+        top = ordered.gather(-1, (below < _TOP * below[:, -1:]).sum(-1, keepdim=True))[:, 0]
         self.level = top.minimum(level).clamp_min(TINY).unsqueeze(-1)
         self.amplitudes = (sizes / self.integrated(sums)).nan_to_num(0, 0)
 

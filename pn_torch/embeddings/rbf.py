@@ -103,7 +103,7 @@ def _correlated_gaussians(lengthscale: Tensor, pair: Pair) -> Tensor:
     (mean_a, covariance_a), (mean_b, covariance_b) = map(mean_and_covariance, (pair.a, pair.b))
     root = torch.linalg.cholesky(eye + (covariance_a + covariance_b) / lengthscale / lengthscale.mT)
     whiten = torch.linalg.solve_triangular(root, eye, upper=False) / lengthscale
-    origin = mean_b.detach().flatten(end_dim=-2)[:1].sum(0)
+    origin = _origin(mean_b)
     a, b = (mean_a - origin) @ whiten.mT, (mean_b - origin) @ whiten.mT
     log_det = root.diagonal(dim1=-2, dim2=-1).log().sum(-1)[..., None, None]
     value = (-0.5 * squared_distance(a, b, 1.0, diag=False) - log_det).exp()
@@ -145,6 +145,14 @@ def _on_sphere(lengthscale: Tensor, pair: Pair) -> Tensor:
     return (-0.5 * ((r - s) / unit) ** 2).exp() * -torch.expm1(-u) / u
 
 
+def _origin(X: Tensor) -> Tensor | float:
+    """The point nearest to 0 in the box around ``X``. Subtracting it costs none of them digits."""
+    if not X.numel():
+        return 0.0
+    lower, upper = X.detach().flatten(end_dim=-2).aminmax(dim=0)
+    return lower.relu() - (-upper).relu()
+
+
 class _Gram(torch.autograd.Function):
     """exp(-|a - b|^2 / 2), whose gradient takes one n x m temporary, not several per input."""
 
@@ -169,7 +177,7 @@ class _Gram(torch.autograd.Function):
 def rbf(lengthscale: Tensor, pair: Pair) -> Tensor:
     """The covariance under an RBF kernel with a ``[batch] x 1 x (1 or d)`` lengthscale."""
     if pair.is_value:
-        origin = pair.b.X.detach().flatten(end_dim=-2)[:1].sum(0)
+        origin = _origin(pair.b.X)
         return _Gram.apply(*((atom.X - origin) / lengthscale.double() for atom in (pair.a, pair.b)))
     return multiply([RBFFactor(unit) for unit in per_input(lengthscale, pair.dim)], pair)
 

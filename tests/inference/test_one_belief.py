@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from gpytorch.kernels import RBFKernel
 from scipy import stats
 
 import pn_torch as pn
@@ -186,3 +187,9 @@ def test_a_switch_at_the_lowest_values_is_found():
         result = pn.integrate(problem, problem.measure, 48, seed=seed, progress=False)
         lower, upper = result.interval()
         assert lower < problem.integral < upper
+
+
+def test_a_far_point_does_not_change_the_predictions_beside_it():
+    X = torch.linspace(-3, 3, 12, dtype=torch.float64)
+    result = pn.integrate_data(X, X.sin(), pn.Gaussian(0, 1), families=[RBFKernel()])
+    assert result.predict([[-1e30], [1.0]]).mean[1].item() == pytest.approx(math.sin(1), abs=1e-3)

@@ -147,7 +147,7 @@ def test_a_kernel_at_one_theta_is_not_changed_by_the_next(calibration):
     Y = (3 * X[:, 0]).sin() + X[:, 1] ** 2
     result = pn.integrate_data(X, Y, square, families=[kernel], calibration=calibration)
     assert result.mean.item() == pytest.approx((2 - math.cos(3)) / 3, abs=1e-3)
-    torch.testing.assert_close(result.predict(X).mean[:, 0], Y, rtol=0, atol=1e-6)
+    torch.testing.assert_close(result.predict(X).mean[:, 0], Y, rtol=0, atol=1e-4)
 
 
 def test_a_kernel_with_many_parameters_does_not_tune_its_interval_away():

@@ -54,9 +54,9 @@ def test_a_transformed_list_has_no_floor(points):
     assert type(model) is pn.models.ModelListGP and isinstance(model, ModelListGP)
     weights = 1e-8 * torch.tensor([2.0, -1.0, 3.0]).double()
     summed = model.posterior(points, posterior_transform=ScalarizedPosteriorTransform(weights))
-    each = model.posterior(points.reshape(-1, 1, 2)).distribution.covariance_matrix
-    expected = (each @ weights @ weights).view(points.shape[:-1])
-    assert_close(summed.variance.squeeze(-1), expected, rtol=1e-9, atol=0)
+    joint = model.posterior(points).distribution.covariance_matrix
+    each = joint.unflatten(-1, (-1, 3)).unflatten(-3, (-1, 3)).diagonal(0, -4, -2).movedim(-1, -3)
+    assert_close(summed.variance.squeeze(-1), each @ weights @ weights, rtol=1e-9, atol=0)
 
 
 def test_a_list_fantasizes():

@@ -43,7 +43,7 @@ _OUTLYING, _MISSED = 4.0, 0.03
 _CORNER, _TOWARDS = (0.8, 2.0), 0.6
 
 # From so many inputs on, a fit that misses no value by this share is probed at these ranked draws.
-_MANY, _LEARNT, _DRAWS, _RANKS = 3, 1e-3, 1024, [0, -1, 2, -3]
+_MANY, _LEARNT, _DRAWS, _RANKS = 3, 1e-3, 1024, [0, -1]
 
 # An end is open while this share of a typical value lies beyond it, and then gets a node that is
 # at least so many normal scores further out.
@@ -116,8 +116,10 @@ def _at_extremes(fit: TableFit, seed: int) -> Tensor:
     if fit.measure.dim < _MANY or not doubts or max(doubts) > _LEARNT:
         return fit.X[:0]
     X = fit.probability.sample(_DRAWS, seed, "sobol")
-    order = fit.groups[0].fitted.mean(X)[:, 0].argsort()
-    return X[order[_RANKS]]
+    fitted = fit.groups[0].fitted
+    values, order = (each[_RANKS] for each in fitted.mean(X)[:, 0].sort())
+    lowest, highest = fitted.data.Y[:, 0].aminmax()
+    return X[order[(values < lowest) | (values > highest)]]
 
 
 def _in_corner(fit: TableFit) -> Tensor:
