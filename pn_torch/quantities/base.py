@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.autograd import any_grad_mode, refusing
+from pn_torch.gp.solvers.cholesky import MAX_TRIES, cholesky
 from pn_torch.inference.result import Result
 from pn_torch.measures import Measure
 from pn_torch.quantities.draws import Sampled, around
@@ -254,9 +255,9 @@ def joint(
     """The distribution of the quantities of ``outputs``, and the labels of one output's."""
     inputs = checked_inputs(integral.measure, quantities)
     most, found = [_most_moments(integral, j) for j in outputs], []
-    for j, own in zip(outputs, most):
+    for j, own, ranks in zip(outputs, most, _ranks(integral, inputs)[list(outputs)]):
         output = Output(integral.posterior, integral.X, inputs, j, effort)
-        found.append(_draws(quantities, output, own))
+        found.append(_draws(quantities, output, own, ranks))
     counts = [part.shape[-1] for part in found[0]]
     draws = torch.stack([torch.cat(parts, -1) for parts in found], -1).flatten(-2)
     columns = [(q, own) for q, n in zip(quantities, counts) for _ in range(n) for own in most]
@@ -267,8 +268,22 @@ def joint(
     return Sampled.of(draws.clamp(*bounds), bounds, valid), labels
 
 
-def _draws(quantities: Sequence[Quantity], output: Output, moments: int) -> list[Tensor]:
-    """``S x k`` joint draws of each quantity. All are equal if it needs more ``moments``."""
+def _ranks(integral: Any, inputs: Inputs) -> Tensor:
+    """``m x S`` ranks of joint draws of the outputs' means (Iman and Conover, 1982)."""
+    belief, m = integral.posterior.integral(inputs.measure), len(integral.mean)
+    normal = integral.mean.new_tensor(np.random.default_rng(0).standard_normal((m, _PATHS)))
+    if belief is not None:
+        normal = cholesky(belief.correlation(), tries=MAX_TRIES) @ normal
+    return normal.argsort().argsort()
+
+
+def _draws(
+    quantities: Sequence[Quantity], output: Output, moments: int, ranks: Tensor
+) -> list[Tensor]:
+    """``S x k`` joint draws of each quantity. All are equal if it needs more ``moments``.
+
+    They are put in the order that gives their means these ``ranks``, which couples the outputs.
+    """
     plans, random = [q.plan(output) for q in quantities], np.random.default_rng(output.index)
     paths: dict[tuple[bool, int], Tensor] = {}
     for belief, steep in dict.fromkeys((p.output, p.steep) for p in plans) if moments >= 0 else ():
@@ -277,7 +292,12 @@ def _draws(quantities: Sequence[Quantity], output: Output, moments: int) -> list
         X = output.inputs.points(torch.cat([sample.points for sample in samples.values()]))
         exact = int(_EXACT * output.effort.drawn)
         values = belief.posterior.paths(X, _PATHS, output.index, exact, steep)[..., 0]
-        paths.update(zip(samples, values.split([len(s.points) for s in samples.values()], -1)))
+        parts, first = (
+            values.split([len(s.points) for s in samples.values()], -1),
+            own[0].samples[0],
+        )
+        order = (parts[0] @ first.weights).argsort()[ranks]
+        paths.update(zip(samples, (part[order] for part in parts)))
     draws = []
     for quantity, plan in zip(quantities, plans):
         deviations = plan.center.new_zeros(_PATHS, len(plan.center))

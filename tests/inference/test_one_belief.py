@@ -102,6 +102,8 @@ def test_one_function_twice_is_perfectly_correlated(second, sign):
         matrices += [joint[2 * i : 2 * i + 2, 2 * i : 2 * i + 2] for i in range(len(points))]
     for matrix in matrices:
         assert (matrix[0, 1] / matrix.diagonal().prod().sqrt()).item() == pytest.approx(sign, 1e-4)
+    own = result.estimate(OwnMean())
+    assert sign * own.covariance[0, 1] > 0.9 * own.stddev.prod()
     gap = pn.Integral(SQUARE, output=0) - sign * pn.Integral(SQUARE, output=1)
     assert pn.integrate_data(X, Y, gap).stddev < 0.01 * result.stddev[0]
 
