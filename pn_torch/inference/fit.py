@@ -123,11 +123,14 @@ class _Search:
                 self._climb(rungs)
         return [mode for mode in self.modes if mode.score > -math.inf] or self.modes[:1]
 
+    def _with(self, warp: type) -> list[_Mode]:
+        return [mode for mode in self.modes if type(mode.candidate.hypothesis.warp) is warp]
+
     def _could_win(self, family: ProcessFamily) -> bool:
         if self.best is None or self.base is None:
             return True
         best, warp = self.best.candidate, type(family.warp(self.data.Y))
-        alike = [mode.score for mode in self.modes if type(mode.candidate.hypothesis.warp) is warp]
+        alike = [mode.score for mode in self._with(warp)]
         if family.refines and max(alike, default=math.inf) < self.base.score - self.margin / 2:
             return False
         # Once every value is predicted to rounding, scores compare nothing but the solver's jitter.
@@ -136,7 +139,10 @@ class _Search:
 
     def _climb(self, ladder: list[ProcessFamily]) -> None:
         """Start at the smoothness of the best family so far, and go each way while that pays."""
-        nu = self.best.candidate.family.nu if self.best else self.effort.first_nu
+        # A logarithm is rough at a zero, where f itself may be smooth.
+        warp = type(ladder[0].warp(self.data.Y))
+        like = max(self._with(warp), key=lambda mode: mode.score, default=self.best)
+        nu = like.candidate.family.nu if like else self.effort.first_nu
         first = min(range(len(ladder)), key=lambda i: abs(1 / (1 + ladder[i].nu) - 1 / (1 + nu)))
         start = top = self._mode(Hypothesis(ladder[first], self.data), self.base)
         for rungs in (ladder[first + 1 :], ladder[:first][::-1]):
