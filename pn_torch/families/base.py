@@ -67,7 +67,7 @@ class Family(ProcessFamily):
         setting: The table and the options.
         chart: The kernel's coordinates.
         nu: Its smoothness.
-        logarithm: Whether it models log |f|.
+        logarithm: Whether it models ``log |f|``.
         parameters: The number of the subclass's own parameters. Each has a standard normal prior.
 
     Example:

@@ -140,7 +140,7 @@ class Setting:
 
     @cached_property
     def logarithms(self) -> tuple[bool, ...]:
-        """``False``, and ``True`` if log |f| is worth a model too."""
+        """``False``, and ``True`` if ``log |f|`` is worth a model too."""
         # A logarithm would turn noise into a bias, and so what a pool's features leave unexplained.
         exact = self.may_sum and not (self.noisy or self.linear or is_pool(self.charts.measure))
         exact &= self.only_values

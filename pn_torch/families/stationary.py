@@ -9,7 +9,7 @@ from pn_torch.families.setting import Setting
 
 
 class Stationary(Family):
-    """A product Matérn kernel, or RBF, on f and on log |f|."""
+    """A product Matérn kernel, or RBF, on f and on ``log |f|``."""
 
     optional = True
     closed_form = Family.closed_form

@@ -162,3 +162,8 @@ def test_the_mean_of_a_double_pareto_on_few_nodes(adaptive):
     law = stats.dpareto_lognorm(3, 1.2, 1.5, 2)
     lower, upper = pn.integrate(lambda X: X, law, 16, adaptive=adaptive).interval()
     assert lower <= law.mean() <= upper < 1.5 * lower
+
+
+def test_the_atoms_that_a_count_leaves_out_are_in_the_interval():
+    lower, upper = pn.integrate(lambda X: X**4, stats.zipf(6), seed=3).interval()
+    assert lower < 945 / (6 * math.pi**4) < upper < lower + 0.05  # zeta(2) / zeta(6)
