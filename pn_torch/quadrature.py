@@ -18,13 +18,13 @@ from pn_torch.measures import Gaussian, MeasureLike, as_measure
 from pn_torch.measures.labels import output_names
 from pn_torch.methods.dense import Inference
 from pn_torch.models.names import inputs_of, outputs_of
-from pn_torch.models.view import posterior_of, training_data
+from pn_torch.models.view import known_noise, posterior_of, training_data
 from pn_torch.saving import Recipe, made
 from pn_torch.study import Study
 from pn_torch.study.gradients import guarded
 from pn_torch.study.identity import Version, origin
 from pn_torch.study.loop import Exceptions
-from pn_torch.tensors import ArrayLike, tensors_in
+from pn_torch.tensors import EPS, ArrayLike, tensors_in
 
 __all__ = ["integrate", "integrate_data", "integrate_model"]
 
@@ -169,6 +169,7 @@ def integrate_data(
         result = made(
             Recipe("functionals", functional, [table], inference, {"names": inputs.names})
         )
+        result = replace(result, origin={0: origin({}, table.Yvar, table.precision)})
         return guarded(result, inputs, tensors_in([functional, table.X, table.Y]))
     measure = named_by(as_measure(measure), X)
     table = as_table(measure, X, Y, Yvar)
@@ -207,4 +208,5 @@ def integrate_model(
     name = "Log integral" if getattr(model, "log_values", False) else "Integral"
     result = Result.of(marginal, model, mixture=is_ensemble(model), X=X, Y=Y, name=name)
     outputs = None if isinstance(measure, Functional | list | tuple) else outputs_of(model)
-    return replace(result, inputs=inputs_of(model) or functional.names, outputs=outputs)
+    inputs, Yvar = inputs_of(model) or functional.names, None if Y is None else known_noise(model)
+    return replace(result, inputs=inputs, outputs=outputs, origin={0: origin({}, Yvar, EPS)})

@@ -153,6 +153,18 @@ def training_data(model: Any) -> tuple[Tensor | None, Tensor | None]:
     return None, None
 
 
+def known_noise(model: Any) -> Tensor | None:
+    """The variances that one of our models was given with :func:`training_data`'s values."""
+    if not isinstance(model, ModelList):
+        return getattr(model, "train_Yvar", None)
+    given = list(map(known_noise, model.models))
+    if all(own is None for own in given):
+        return None
+    values: list[Any] = [training_data(member)[1] for member in model.models]
+    filled = (torch.zeros_like(Y) + (0 if own is None else own) for own, Y in zip(given, values))
+    return torch.cat(list(filled), -1)
+
+
 def region_of(model: Any) -> Tensor | None:
     """The ``2 x d`` box around the model's data, if it has any."""
     if hasattr(model, "region"):

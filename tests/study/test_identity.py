@@ -386,6 +386,22 @@ def test_resume_keeps_the_noise_and_the_rounding_of_the_values():
         assert again.origin[0]["precision"] == torch.finfo(torch.float32).eps
 
 
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_resume_keeps_the_noise_of_a_list_and_of_a_model(outputs):
+    line, rng = pn.Uniform(0, 1), np.random.default_rng(0)
+
+    def f(X):
+        return X + 0.3 * torch.as_tensor(rng.normal(size=(len(X), outputs)))
+
+    X = line.sample(12, seed=0)
+    told = pn.integrate_data(X, f(X), line, Yvar=0.09)
+    models = pn.FunctionalGP(X, told.Y, 0.09), told.model
+    listed = pn.integrate_data(X, told.Y, [line], Yvar=0.09)
+    for first in listed, *(pn.integrate_model(model, line) for model in models):
+        again = pn.integrate(f, line, 12, resume=first)
+        torch.testing.assert_close(again.interval(), told.interval())
+
+
 def test_resume_keeps_the_noise_of_each_fidelity():
     X, line = torch.linspace(0, 1, 5, dtype=torch.float64), pn.Uniform(0, 1)
     first = pn.integrate_multi_fidelity_data([(X, X), (X[::2], X[::2], [1, 2, 3])], line)
