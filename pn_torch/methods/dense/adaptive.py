@@ -9,7 +9,6 @@ from torch import Tensor
 
 from pn_torch.design.acquisition.greedy import pivots
 from pn_torch.design.acquisition.space import nearest
-from pn_torch.families import Stationary
 from pn_torch.gp.process import ROUNDING_FLOOR
 from pn_torch.gp.repeats import is_new
 from pn_torch.gp.solvers.cholesky import MAX_TRIES, cholesky, solve_triangular
@@ -35,9 +34,6 @@ _DISTRUST = 0.05
 # The error is even if, at so many points, its mean is at least this share of its root mean square.
 _PROBES, _EVEN = 512, 0.6
 
-# The share of a fitted log lengthscale's excess over the shortest that counts, and the most.
-_TRUSTED, _LONGEST = 0.7, 2.0
-
 # An error of over so many times the largest value is an exponential that has run away.
 _EXPLODED = 10.0
 
@@ -62,24 +58,14 @@ def risk_nodes(fit: TableFit, pending: Tensor, count: int, seed: int) -> Tensor:
 
 
 @torch.no_grad()
-def stretch_if_even(fit: TableFit) -> Tensor | None:
-    """``d`` factors on the default lengthscales, unless the error is concentrated somewhere.
-
-    Where it is spread evenly, nodes that are moved together beat any that are chosen one at a time.
-    All that the values then have to say is which inputs matter.
-    """
-    outputs, d = _in_doubt(fit)[:_TURNS], fit.measure.dim
-    if outputs and (d == 1 or any(fitted.best.family.is_local for fitted, _ in outputs)):
-        return None
+def is_even(fit: TableFit) -> bool:
+    """Whether the error is spread evenly. Nodes that are moved together then beat any others."""
+    outputs = _in_doubt(fit)[:_TURNS]
+    if outputs and (fit.measure.dim == 1 or any(f.best.family.is_local for f, _ in outputs)):
+        return False
     points = fit.probability.sample(_PROBES, seed=1, method="sobol")
-    logs = points.new_full((d,), _LONGEST if outputs else 0.0)
-    for fitted, column in outputs:
-        stddev = fitted.predict(points).scale[:, column]
-        if stddev.mean() / root_sum_of_squares(stddev, 0) * len(stddev) ** 0.5 < _EVEN:
-            return None
-        ratios = next((t[:d] for f, t in fitted.ranking if type(f) is Stationary), 0 * logs)
-        logs = logs.minimum(_TRUSTED * (ratios - ratios.min()))
-    return logs.exp()
+    stddevs = (fitted.predict(points).scale[:, column] for fitted, column in outputs)
+    return not any(s.mean() * _PROBES**0.5 < _EVEN * root_sum_of_squares(s, 0) for s in stddevs)
 
 
 @torch.no_grad()

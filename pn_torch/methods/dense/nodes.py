@@ -50,7 +50,6 @@ def default_nodes(
     seed: int,
     mean: Mean | None = None,
     polish: bool = True,
-    stretch: Tensor | None = None,
 ) -> Tensor:
     """``count`` nodes beside ``taken``; fewer if a finite support has no more.
 
@@ -73,8 +72,6 @@ def default_nodes(
     wider = partial(_widened, factor=1 + 0.3 * min(1, total / measure.dim**2) / measure.dim**0.5)
     space, earlier = map_parts(standard, wider), measure.standardize(taken)
     lengthscale = typical_lengthscale(space)
-    if stretch is not None:
-        lengthscale = lengthscale * stretch * stretch.pow(-2).mean().sqrt()
     steps = next((steps for most, steps in _STEPS if polish and total <= most), 0)
     steps = min(steps, max(int(_STEPS_PER_LAYER * total ** (1 / measure.dim)), _FEWEST_STEPS))
     inside = map_parts(space, partial(_inside, margin=0.25 / total))

@@ -15,7 +15,7 @@ from pn_torch.inference.rules import is_pool
 from pn_torch.inference.strategy import History, Nodes, Strategy
 from pn_torch.inference.table import Table
 from pn_torch.measures import Empirical, Measure
-from pn_torch.methods.dense.adaptive import candidates, risk_nodes, stretch_if_even
+from pn_torch.methods.dense.adaptive import candidates, is_even, risk_nodes
 from pn_torch.methods.dense.inference import Inference, TableFit, check_inputs
 from pn_torch.methods.dense.nodes import default_nodes
 from pn_torch.methods.dense.probes import changes_regime, may_be_probes, tail_probes
@@ -39,9 +39,6 @@ _EARLY, _EARLY_MARGIN = 32, 10.0
 
 # A stage that would add less than this share of the nodes joins its neighbour.
 _SMALL = 0.15
-
-# An input hardly matters if its lengthscale is stretched so many times.
-_INERT = 4.0
 
 # A fit may guide the run until there are so many times its values, unless there are so few
 # inputs that each stage resolves much more.
@@ -107,20 +104,11 @@ class Integration(Strategy):
             return Nodes.of(self._together(taken, n + count, total)[n:])
         fit, blind = self._guide(history, total), int(_BLIND * count)
         X = torch.cat([taken, tail_probes(fit, taken, blind, self.seed + n)])
-        stretch = stretch_if_even(fit) if self._by_risk and not changes_regime(fit) else None
-        if stretch is None:
-            adapted = self._adapted(history, X, count - blind)
-            X, missing = torch.cat([X, adapted]), n + count - len(X) - len(adapted)
-            rest = default_nodes(self.measure, X, missing, self.seed, polish=not len(adapted))
-            return Nodes.of(torch.cat([X[n:], rest]))
-        if stretch.median() < _INERT:
+        if self._by_risk and not changes_regime(fit) and is_even(fit):
             return Nodes.of(self._together(X, n + count, total)[n:])
-        # Most inputs hardly matter. Once half of the values say so, the rest are placed at once,
-        # unless a probe may need a stage to follow it.
-        end = n + count
-        if total is not None and self._is_planned(total) and total <= 2 * n == 2 * len(X):
-            end = total
-        rest = default_nodes(self.measure, X, end - len(X), self.seed, stretch=stretch)
+        adapted = self._adapted(history, X, count - blind)
+        X, missing = torch.cat([X, adapted]), n + count - len(X) - len(adapted)
+        rest = default_nodes(self.measure, X, missing, self.seed, polish=not len(adapted))
         return Nodes.of(torch.cat([X[n:], rest]))
 
     def _is_planned(self, total: int) -> bool:
@@ -189,7 +177,7 @@ class Integration(Strategy):
         planned = self.measure.dim > _REFITTED and self._by_risk and not self.staged
         if planned and first < len(history.Y) <= _REUSED * first:
             early, later = self._fit(history, first), (history.done.X[first:], history.Y[first:])
-            if early.foresees(*later) and stretch_if_even(early) is not None:
+            if early.foresees(*later) and is_even(early):
                 return early
         return self._fit(history)
 
