@@ -116,6 +116,8 @@ class Setting:
         plain: Whether the fit wants bounded families with closed forms.
         linear: Whether it must be linear in the values, as where outputs differ by a constant.
         only_values: Whether nothing else is observed. A derivative has no constant to take out.
+        gradients: ``n x k x d`` derivatives in the user's coordinates, with NaN for those that are
+            not known. They may be wrong, so only a family that wins by the values can use them.
     """
 
     X: Tensor
@@ -128,6 +130,7 @@ class Setting:
     plain: bool = False
     linear: bool = False
     only_values: bool = True
+    gradients: Tensor | None = None
 
     @property
     def may_sum(self) -> bool:

@@ -37,6 +37,7 @@ class History:
         failed: Nodes that gave no value.
         precision: The relative rounding of the values as they arrived.
         outputs: The outputs' names, if the values came with any.
+        gradients: The ``n x m x d`` derivatives of the values, with NaN for those not known.
     """
 
     done: Nodes
@@ -46,6 +47,7 @@ class History:
     failed: Nodes
     precision: float
     outputs: tuple[str, ...] | None = None
+    gradients: Tensor | None = None
 
     @property
     def taken(self) -> Nodes:

@@ -12,13 +12,17 @@ from pn_torch.tensors import EPS, ArrayLike, as_values, as_variances, precision_
 
 
 class Table(NamedTuple):
-    """``n x m`` values at ``n x d`` nodes, their noise variances, and the rounding of each."""
+    """``n x m`` values at ``n x d`` nodes, their noise variances, and the rounding of each.
+
+    ``gradients`` is ``n x m x d``, with NaN for each derivative that is not known.
+    """
 
     X: Tensor
     Y: Tensor
     Yvar: Tensor | None
     precision: float
     node_precision: float = EPS
+    gradients: Tensor | None = None
 
 
 def as_table(

@@ -74,7 +74,7 @@ def _save(recipe: Recipe, result: Result, path: str | os.PathLike[str]) -> None:
 
 def _history_form(history: History) -> Form:
     nodes = {key: getattr(history, key)._asdict() for key in ("done", "pending", "failed")}
-    return {**nodes, "Y": history.Y, "Yvar": history.Yvar, "precision": history.precision}
+    return nodes | {key: getattr(history, key) for key in ("Y", "Yvar", "precision", "gradients")}
 
 
 def _data(form: Any) -> History | list[Table]:

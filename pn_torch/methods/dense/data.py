@@ -32,7 +32,7 @@ def distinct_rows(table: Table, lengthscale: Tensor) -> Tensor:
 
     Such a twin would pass for a perfect prediction, and hide its sibling's residual.
     """
-    X, Y, Yvar, precision, _ = table
+    X, Y, Yvar, precision, *_ = table
     exact = (torch.zeros_like(Y) if Yvar is None else Yvar).sum(-1) == 0
     if not len(X):
         return exact
@@ -47,7 +47,7 @@ def distinct_rows(table: Table, lengthscale: Tensor) -> Tensor:
 
 def known_errors(table: Table, lengthscale: Tensor) -> Tensor:
     """``n x m`` standard deviations from the given noise, and the rounding of values and nodes."""
-    X, Y, Yvar, precision, node_precision = table
+    X, Y, Yvar, precision, node_precision, *_ = table
     moved = (_SLOPE * node_precision * X / lengthscale).norm(dim=-1, keepdim=True)
     moved = moved * (moved > _NEGLIGIBLE) * spread_of(Y)
     rounding = torch.hypot(precision * Y, moved) / 3**0.5

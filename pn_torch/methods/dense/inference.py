@@ -171,6 +171,7 @@ class TableFit:
         if self.control is not None:
             unit = self.control(self.X)[:, outputs].abs().mean().clamp_min(TINY**0.5)
             control = _Control(self.control, outputs, unit)
+        gradients = self.table.gradients
         setting = Setting(
             self.X,
             data.Y,
@@ -181,6 +182,7 @@ class TableFit:
             self.noisy,
             plain=options.for_control or self.thinned,
             linear=are_shifted(data.Y),
+            gradients=None if gradients is None else gradients[self.kept][:, outputs],
         )
         # Where none of the user's choice applies, as with no break to find, the simplest does.
         found = variants(options.families, setting) or variants(_SIMPLEST, setting)

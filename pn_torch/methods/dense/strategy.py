@@ -183,8 +183,8 @@ class Integration(Strategy):
 
     def _fit(self, history: History, rows: int | None = None) -> TableFit:
         """That of the first ``rows`` values. A look at the tolerance and a stage share it."""
-        X, Y, Yvar = map_tensors((history.done.X, history.Y, history.Yvar), lambda t: t[:rows])
-        table = Table(X, Y, Yvar, history.precision)
+        table = Table(history.done.X, history.Y, history.Yvar, history.precision)
+        table = Table(*map_tensors((*table[:-1], history.gradients), lambda t: t[:rows]))
         if not (fit := next((fit for fit in self._fits if _same(fit.table, table)), None)):
             charts = self._fits[-1].charts if self._fits else None
             fit = TableFit(self.inference, table, self.measure, None, charts)
@@ -198,7 +198,7 @@ class Integration(Strategy):
 def _same(first: Table, second: Table) -> bool:
     """Whether two tables hold equal numbers, with no graph that could tell them apart."""
     return all(
-        a.equal(b) and not (a.requires_grad or b.requires_grad)
+        a.nan_to_num(TINY).equal(b.nan_to_num(TINY)) and not (a.requires_grad or b.requires_grad)
         if isinstance(a, Tensor) and isinstance(b, Tensor)
         else type(a) is type(b) and a == b
         for a, b in zip(first, second)
