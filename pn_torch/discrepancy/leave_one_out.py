@@ -60,6 +60,7 @@ class LeftOut:
 
         values = (member.candidate.hypothesis.values for member in fitted.members)
         means = [(slope * own).sum(-1, keepdim=True) for slope, own in zip(slopes, values)]
+        means = [mean + offset for mean, offset in zip(means, quadrature.offsets)]
         center = fitted.average(means)
         common = (quadrature.slope * errors.unexplained).sum(-1)
         self.parts = {

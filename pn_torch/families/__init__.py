@@ -17,6 +17,7 @@ from pn_torch.families.additive import Additive
 from pn_torch.families.base import Family
 from pn_torch.families.breaks import Broken
 from pn_torch.families.from_kernel import FromKernel
+from pn_torch.families.gradients import WithGradients
 from pn_torch.families.growth import Growth
 from pn_torch.families.local import Local
 from pn_torch.families.nugget import Nugget
@@ -39,6 +40,7 @@ __all__ = [
     "SphereNugget",
     "Stationary",
     "TwoSided",
+    "WithGradients",
     "default",
 ]
 
@@ -48,7 +50,7 @@ FamilyLike: TypeAlias = type[Family] | Kernel
 
 def default() -> list[FamilyLike]:
     """The families of a default call. Each search starts from the best of those before it."""
-    return [Stationary, Sphere, Broken, TwoSided, Growth, Additive, Local, Nugget, SphereNugget]
+    return [Stationary, Sphere, Broken, TwoSided, Growth, Additive, Local, Nugget, SphereNugget, WithGradients]
 
 
 def as_families(given: Any) -> tuple[FamilyLike, ...]:

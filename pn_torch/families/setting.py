@@ -173,6 +173,27 @@ class Setting:
         at_end = (chart(back(Z + Z.sign())) - Z).abs() < 1e-3
         return chart if close.all() and not (at_end & (Z != 0))[:, chart.normal].any() else own
 
+    def gradients_in(self, chart: Chart) -> Tensor:
+        """The ``n x k x d`` gradients in a chart's coordinates, NaN where any term is not known."""
+        assert self.gradients is not None
+        known = self.gradients.isfinite()
+        # A count or a label is read through an index, which autograd takes for a constant.
+        discrete = ~normal_inputs(scored(self.charts.measure))
+        known = known & ~(discrete & ((self.gradients == 0) | ~known).all(0))
+        if not chart.label:
+            return self.gradients.where(known, math.nan)
+        with torch.enable_grad():
+            Z = chart(self.X).clone().requires_grad_()
+            X = chart.measure.unstandardize(Z)
+
+        def pulled(vectors: Tensor) -> Tensor:
+            rows = (torch.autograd.grad(X, Z, v, retain_graph=True)[0] for v in vectors.unbind(1))
+            return torch.stack(list(rows), 1)
+
+        # No terms cancel under these factors, so any that is missing shows.
+        marks = torch.arange(2, X.shape[-1] + 2).to(X).log() * ~known
+        return pulled(self.gradients.where(known, 0)).where(pulled(marks) == 0, math.nan)
+
     def polynomial(self) -> PolynomialMean:
         """A new module for the mean, without the control."""
         return PolynomialMean(self.degree, torch.stack([self.X.amin(0), self.X.amax(0)]))

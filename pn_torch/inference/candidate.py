@@ -108,7 +108,8 @@ class Hypothesis:
         values, log_slope, precision = map(
             on_host, (self.values.mT, self.log_slope, self.precision)
         )
-        return Model(self.family.gram(self.observed), basis, values, noise, log_slope, precision)
+        model = Model(self.family.gram(self.observed), basis, values, noise, log_slope, precision)
+        return self.family.scored(model, self.observed)
 
 
 class Curvature(NamedTuple):
@@ -138,7 +139,7 @@ class Candidate:
         hypothesis, own = self.hypothesis, self.theta[: len(self.family.root)]
         noise = hypothesis.known_noise(self.theta)
         seen = Observation(hypothesis.observed, hypothesis.values, noise)
-        return Conditioned(self.family.process(own), self.family.observation(own, seen))
+        return self.family.conditioned(own, seen)
 
     @property
     def family(self) -> ProcessFamily:

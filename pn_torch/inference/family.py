@@ -10,10 +10,11 @@ from functools import partial
 from torch import Tensor
 
 from pn_torch.functionals import Functional
-from pn_torch.gp.conditioned import Observation
+from pn_torch.gp.conditioned import Conditioned, Observation
 from pn_torch.gp.process import Process
 from pn_torch.inference.errors import Error
 from pn_torch.inference.gram import AutogradGram, Gram, with_noise
+from pn_torch.inference.likelihood import Model
 from pn_torch.inference.warps import Warp
 from pn_torch.measures import Measure
 from pn_torch.tensors import Array
@@ -38,6 +39,9 @@ class ProcessFamily(ABC):
         follows_tails: Whether it goes on growing beyond the nodes, so that they should follow.
         largest_break: The ``k`` sizes of its jumps, in latent units, which no residual shows.
         is_given: Whether it is a user's, whose parameters may be many, or fixed to many digits.
+        is_linear: Whether its mean is a weighted sum of the latent values, and of nothing else.
+        is_refuted: Whether the data rule it out, whatever its score.
+        state: What it has fitted by itself, besides theta, which a record keeps.
         bounds: The least and the largest theta.
     """
 
@@ -54,6 +58,9 @@ class ProcessFamily(ABC):
     own_scale = 0.5
     optimism = 1.0
     is_given = False
+    is_linear = True
+    is_refuted = False
+    state: Tensor | None = None
     bounds: tuple[Tensor | float, Tensor | float] = (-25.0, 25.0)
 
     @abstractmethod
@@ -95,6 +102,18 @@ class ProcessFamily(ABC):
         The family's score must then account for that warp's Jacobian.
         """
         return seen
+
+    def conditioned(self, theta: Tensor, seen: Observation) -> Conditioned:
+        """The process given the values."""
+        return Conditioned(self.process(theta), self.observation(theta, seen))
+
+    def scored(self, model: Model, observed: Functional) -> Model:
+        """The model whose likelihood is the family's score, given that of the values' prior."""
+        return model
+
+    def restore(self, state: Tensor) -> None:
+        """Take a recorded :attr:`state`, in place of fitting one."""
+        vars(self)["state"] = state
 
     def roughest(self, theta: Tensor) -> tuple[ProcessFamily, Tensor]:
         """A like family whose paths are continuous and no more, and its theta for this one's."""

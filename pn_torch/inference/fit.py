@@ -119,7 +119,7 @@ class _Search:
     def over(self, families: Sequence[ProcessFamily]) -> list[_Mode]:
         for _, ladder in groupby(families, key=lambda family: family.kind):
             rungs = list(ladder)
-            if self._could_win(rungs[0]):
+            if self._could_win(rungs[0]) and not rungs[0].is_refuted:
                 self._climb(rungs)
         return [mode for mode in self.modes if mode.score > -math.inf] or self.modes[:1]
 

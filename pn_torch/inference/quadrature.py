@@ -14,6 +14,7 @@ from pn_torch.embeddings import Method
 from pn_torch.functionals import Evaluation, Functional
 from pn_torch.gp.conditioned import ConditionedMarginal
 from pn_torch.gp.repeats import first_equal
+from pn_torch.inference.average import Member
 from pn_torch.inference.candidate import Candidate
 from pn_torch.inference.inner_sum import Control, product_control, sharpened
 from pn_torch.inference.jackknife import weights_of_sum
@@ -79,6 +80,7 @@ class Quadrature:
         weights: ``k x n`` weights, whose product with the values is the mean, and its derivative.
         slopes: For each member, the ``(k or 1) x n`` derivatives in the latent values.
         slope: Their average.
+        offsets: For each member, the ``k x 1`` parts of its latent integral that are no such sum.
         origin: The ``k x 1`` typical values.
         unit: The ``k`` units of the slopes and of variances.
         inner_variance: The ``k`` variances of the inner sum.
@@ -105,7 +107,15 @@ class Quadrature:
             else marginal.weights
             for member, marginal in zip(fitted.members, exact)
         ]
+        self.offsets = list(map(self._offset, fitted.members, self.slopes))
         self._estimate()
+
+    def _offset(self, member: Member, slope: Tensor) -> Tensor:
+        own = member.candidate
+        if own.family.is_linear:
+            return 0 * self.origin
+        total = self._latent(own) * self._loadings
+        return total.sum(-1, keepdim=True) - (slope * own.hypothesis.values).sum(-1, keepdim=True)
 
     def closed_form(self, candidate: Candidate) -> ConditionedMarginal | None:
         """The candidate's marginal of the integral, if it has one."""
@@ -175,6 +185,7 @@ class Quadrature:
         self.slope = fitted.average(self.slopes)
         if self.linear:
             self.weights, relative = self.slope, (self.slope * self.scaled).sum(-1)
+            relative = relative + fitted.average(self.offsets)[:, 0]
         else:
             self.weights = self.slope * unit / fitted.data.Y.mT
             relative = (self.values - self.origin) / unit @ self.rule.weights

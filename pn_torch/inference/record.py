@@ -37,6 +37,7 @@ def record_of(fitted: Fitted) -> Record:
         "values": data.Y[:_COMPARED, :_COMPARED],
         "ranking": [
             {"name": family.name, "theta": theta, "covariances": _covariances(family, theta, data)}
+            | ({} if family.state is None else {"state": family.state})
             for family, theta in fitted.ranking
         ],
         "members": [
@@ -99,6 +100,8 @@ class Records:
         for family in families:
             # With known noise, the log scale follows the family's own parameters.
             alike = family.name == entry["name"] and len(theta) - len(family.root) in (0, 1)
+            if alike and "state" in entry:
+                family.restore(entry["state"].to(data.Y))
             if alike and _agree(_covariances(family, theta, data), entry["covariances"]):
                 return family
         if self.refusal:

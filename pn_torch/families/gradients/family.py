@@ -1,0 +1,207 @@
+"""A family whose process has seen the gradients before the values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from pn_torch.families.base import Family
+from pn_torch.families.gradients.agreement import Agreement, agreement
+from pn_torch.families.gradients.kernel import DifferentiableKernel
+from pn_torch.families.gradients.process import GivenBoth, GivenGradients
+from pn_torch.families.gradients.sample import Sample
+from pn_torch.families.gradients.tuning import kernel_at, tuned
+from pn_torch.families.setting import Setting
+from pn_torch.functionals import Evaluation, Functional
+from pn_torch.gp.conditioned import Conditioned, Observation
+from pn_torch.gp.repeats import first_equal
+from pn_torch.inference.family import ProcessFamily
+from pn_torch.inference.gram import AutogradGram
+from pn_torch.inference.likelihood import Model
+from pn_torch.inference.warps import Warp
+from pn_torch.kernels import RadialMaternKernel
+from pn_torch.tensors import TINY, on_host
+
+#: The most derivatives that a process observes. Its factor then takes 75 MB.
+MAX_DERIVATIVES = 3072
+
+#: The fewest nodes at which gradients can be checked against values.
+FEWEST_NODES = 6
+
+
+@dataclass(frozen=True, eq=False)
+class WithGradients(Family):
+    """A process that is given the gradients, with a metric from their covariance.
+
+    Its data in a fit are the values, as any family's are, and its score is how well it predicts
+    each from the nodes before it. So it wins only as far as the gradients help. Its parameters come
+    from a search of its own, on values and gradients together.
+    """
+
+    variants_of_fit: list[WithGradients] = field(default_factory=list, repr=False)
+
+    label = "with gradients"
+    has_embeddings = False
+    is_linear = False
+
+    @classmethod
+    def variants(cls, setting: Setting) -> Iterator[Family]:
+        if setting.gradients is None or not setting.may_sum or len(setting.X) < FEWEST_NODES:
+            return
+        found: list[WithGradients] = []
+        for log in setting.logarithms:
+            for chart in dict.fromkeys([setting.chart, setting.charts.own]):
+                family = cls(setting, chart, logarithm=log, variants_of_fit=found)
+                found += [family] * bool(family.sample.known.any())
+        yield from found
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"Rational quadratic {self.kind}"
+
+    @cached_property
+    def _frame(self) -> tuple[Tensor, Tensor]:
+        """The centre of the nodes in the chart, and about a standard deviation."""
+        return self.chart(self.setting.X).mean(0), self.lengthscale / (1.75 * self.width**0.5)
+
+    def coordinates(self, X: Tensor) -> Tensor:
+        return (self.chart(X) - self._frame[0]) / self._frame[1]
+
+    def warp(self, Y: Tensor) -> Warp:
+        return super().warp(self.setting.Y)  # the same for any subset, as the gradients' units are
+
+    @cached_property
+    def sample(self) -> Sample:
+        X, Y, warp = self.setting.X, self.setting.Y, self.warp(self.setting.Y)
+        gradients = self.setting.gradients_in(self.chart) / warp.slope(Y).unsqueeze(-1)
+        gradients = (gradients * self._frame[1]).transpose(0, 1)
+        return Sample.of(self.coordinates(X), warp.latent(Y).mT, gradients)
+
+    @cached_property
+    def state(self) -> Tensor:  # type: ignore[override]
+        return tuned(self.sample)
+
+    @cached_property
+    def _kernel(self) -> DifferentiableKernel:
+        return kernel_at(self.state, self.sample.spread, self.sample.open)
+
+    def kernel(self, theta: Tensor) -> DifferentiableKernel:
+        own = self._kernel.own
+        return DifferentiableKernel(own._replace(nugget=own.nugget * (not self.setting.noisy)))
+
+    def noise(self, theta: Tensor) -> Tensor:
+        return self._kernel.own.nugget.reshape(1) * self.setting.learn_noise
+
+    def _given(self, sample: Sample) -> GivenGradients:
+        seen = sample.derivatives(MAX_DERIVATIVES, self.sample.spread)
+        return GivenGradients(self.kernel(self.root), sample, seen, self.noise(self.root))
+
+    @cached_property
+    def _whole(self) -> GivenGradients:
+        return self._given(self.sample)
+
+    def process(self, theta: Tensor) -> GivenGradients:  # type: ignore[override]
+        return self._whole
+
+    def _on(self, observed: Functional) -> GivenGradients:
+        """The process that is given the gradients at these of the nodes alone."""
+        Z, n = next(observed.terms()).atom.X, len(self.sample.Z)
+        if len(Z) == n:
+            return self._whole
+        rows = torch.cdist(Z, self.sample.Z, p=torch.inf).argmin(-1)
+        return self._given(self.sample.rows(rows))
+
+    def conditioned(self, theta: Tensor, seen: Observation) -> Conditioned:
+        return GivenBoth(self._on(seen.functional), seen)
+
+    def scored(self, model: Model, observed: Functional) -> Model:
+        process, n = self._on(observed), len(model.values)
+        noise, order = self.root.new_zeros(n), process.sample.order
+        if model.noise is not None:
+            scale = process.whitened.square().mean() + TINY**0.5
+            noise = (noise.new_tensor(model.noise) / scale).clamp_max(1 / TINY**0.25)
+        errors, variances = process.innovations(noise)
+        # The first node only fixes the constant, which other families' bases have at unit length.
+        variances = torch.cat([variances[:1], variances]) - noise[order]
+        matrix = variances.maximum(variances.new_tensor(TINY**0.25)).diag()
+        return replace(
+            model,
+            gram=partial(AutogradGram, _second, matrix, self.root),
+            basis=np.eye(n, 1) / n**0.5,
+            values=on_host(torch.nn.functional.pad(errors, (1, 0)).mT),
+            noise=None if model.noise is None else model.noise[on_host(order)],
+        )
+
+    @cached_property
+    def agreement(self) -> Agreement:
+        """That of the values with the gradients."""
+        sample, own = self.sample, self._kernel.own
+        values = sample.values + sample.plane @ sample.Z.mT
+        noise = own.nugget * (self.setting.noisy and not self.setting.learn_noise)
+        seen = Observation(Evaluation(sample.Z), values, noise)
+        return agreement(GivenBoth(self._whole, seen), own.nugget.item())
+
+    def basis(self, observed: Functional) -> Tensor:
+        return self.root.new_ones(observed.size(), 1)
+
+    @cached_property
+    def root(self) -> Tensor:  # type: ignore[override]
+        return self.lengthscale.new_zeros(0, 0)
+
+    def split(self, theta: Tensor) -> tuple[Tensor, ...]:
+        return theta.new_zeros(self.width), theta[:0], theta.new_zeros(int(self.setting.learn_noise))
+
+    def starts(self, best: tuple[ProcessFamily, Tensor] | None) -> Tensor:
+        return self.root.new_zeros(1, 0)
+
+    def roughest(self, theta: Tensor) -> tuple[ProcessFamily, Tensor]:
+        return self._rough, theta
+
+    @cached_property
+    def _rough(self) -> _Rough:
+        return _Rough(self.setting, self.chart, 0.5, self.logarithm, smooth=self)
+
+
+@dataclass(frozen=True, eq=False)
+class _Rough(Family):
+    """A radial Matérn-1/2 on the values alone, whose metric is the gradients' covariance."""
+
+    smooth: WithGradients = field(kw_only=True)
+
+    has_embeddings = False
+
+    @cached_property
+    def root(self) -> Tensor:  # type: ignore[override]
+        return self.smooth.root
+
+    @cached_property
+    def _turn(self) -> Tensor:
+        own = self.smooth.kernel(self.root).own
+        matrix = own.radial * own.metric + (own.product * own.rates * own.odds / (1 + own.odds)).diag()
+        values, vectors = torch.linalg.eigh(matrix / matrix.trace())
+        return vectors * values.clamp_min(0).sqrt() / 1.75
+
+    def coordinates(self, X: Tensor) -> Tensor:
+        return self.smooth.coordinates(X) @ self._turn
+
+    def kernel(self, theta: Tensor) -> Kernel:
+        kernel = RadialMaternKernel(0.5).to(theta)
+        kernel.lengthscale = theta.new_ones(())
+        return kernel.requires_grad_(False)
+
+    def noise(self, theta: Tensor) -> Tensor:
+        return self.smooth.noise(theta)
+
+    def basis(self, observed: Functional) -> Tensor:
+        return self.smooth.basis(observed)
+
+
+def _second(theta: Any, matrix: Tensor) -> Tensor:
+    return matrix

@@ -1,0 +1,251 @@
+"""A Gaussian process that is given derivatives first, and then values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from pn_torch.families.gradients.kernel import DifferentiableKernel, rows_beside
+from pn_torch.families.gradients.sample import Derivatives, Sample
+from pn_torch.functionals import Atom, Functional
+from pn_torch.gp.conditioned import Conditioned, ConditionedMarginal, Residuals
+from pn_torch.gp.means import PolynomialMean
+from pn_torch.gp.prior import Prior
+from pn_torch.gp.process import Marginal, Process
+from pn_torch.gp.solvers.cholesky import MAX_TRIES, cholesky, solve_triangular
+from pn_torch.gp.solvers.dense import Fit, Projection
+from pn_torch.measures import Empirical
+from pn_torch.tensors import TINY
+
+
+def joint_covariance(kernel: DifferentiableKernel, Z: Tensor, seen: Derivatives) -> Tensor:
+    """That of the derivatives, followed by the values at ``Z``."""
+    cross = kernel.with_derivatives(Z, seen)
+    upper = torch.cat([kernel.of_derivatives(seen), cross.mT], -1)
+    return torch.cat([upper, torch.cat([cross, kernel.forward(Z, Z)], -1)])
+
+
+class GivenGradients(Process):
+    """``k`` functions with one kernel and unknown constants, given the derivatives ``seen``.
+
+    Attributes:
+        factor: The ``N x N`` Cholesky factor of their covariance.
+        whitened: Their ``N x k`` values, solved by it.
+    """
+
+    num_outputs = 1
+
+    def __init__(
+        self, kernel: DifferentiableKernel, sample: Sample, seen: Derivatives, noise: Tensor
+    ) -> None:
+        self.kernel, self.sample, self.seen = kernel, sample, seen
+        self.dim, self.noise = sample.Z.shape[-1], noise
+        self.prior = Prior(kernel, PolynomialMean(), self.dim, noise)
+        self.factor = cholesky(kernel.of_derivatives(seen))
+        self.whitened = solve_triangular(self.factor, seen.of(sample.gradients))
+
+    def __call__(self, functional: Functional) -> _GivenGradientsMarginal:
+        return _GivenGradientsMarginal(self, self.prior(functional))
+
+    def innovations(self, noise: Tensor) -> Residuals:
+        """Each value but the first, less its prediction from the nodes before it.
+
+        Their product of densities is to this process what the marginal likelihood is to one of
+        values alone: it judges predictions at points whose gradient is not known either.
+
+        Args:
+            noise: The values' ``n`` further noise variances.
+        """
+        sample, seen, N = self.sample, self.seen, len(self.factor)
+        matrix = joint_covariance(self.kernel, sample.Z, seen)
+        scale = matrix.diagonal().clone()
+        matrix.diagonal()[N:] += noise + self.noise
+        data = torch.cat([seen.of(sample.gradients), sample.values.mT])
+        # Differences from the first value are free of the unknown constant.
+        first, places = N + sample.order[0], sample.order.argsort()
+        for array in (matrix, matrix.mT, data):
+            array[N:] -= array[first].clone()
+        later = (2 * places[seen.rows] + 1).repeat_interleave(seen.directions.shape[1])
+        rows = torch.cat([later, 2 * places]).argsort(stable=True)[1:]
+        factor = cholesky(matrix[rows][:, rows], scale[rows])
+        pivots, is_value = factor.diagonal(), rows >= N
+        errors = solve_triangular(factor, data[rows]).mT * pivots
+        return Residuals(errors[:, is_value], pivots[is_value].square())
+
+
+def _applied(functional: Functional, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Values, or sums of them, of a map from ``t x d`` to ``t x F``, as ``[batch] x t x F``."""
+
+    def of(atom: Atom, _: Tensor) -> Tensor:
+        if isinstance(atom.measure, Empirical):
+            return (atom.measure.weights @ function(atom.measure.points)).view(1, 1, -1)
+        found = function(atom.X.flatten(end_dim=-2))
+        return found.unflatten(0, (*atom.X.shape[:-1], 1))
+
+    return functional.apply(of, 1)
+
+
+def _by_function(values: Tensor) -> Tensor:
+    """``[batch] x t x k`` as ``[batch] x t``, where the last of the batch holds the functions."""
+    return values.mT if values.ndim == 2 else values.mT.squeeze(-3)
+
+
+class _GivenGradientsMarginal(Marginal):
+    process: GivenGradients
+
+    def __init__(self, process: GivenGradients, before: Marginal) -> None:
+        super().__init__(process, before.functional, before.method)
+        self.before = before
+
+    @cached_property
+    def with_derivatives(self) -> Tensor:
+        """``[batch] x N x t`` prior covariances."""
+        kernel, seen = self.process.kernel, self.process.seen
+        return _applied(self.functional, lambda Z: kernel.with_derivatives(Z, seen)).mT
+
+    @cached_property
+    def explained(self) -> Tensor:
+        return solve_triangular(self.process.factor, self.with_derivatives)
+
+    @cached_property
+    def mean(self) -> Tensor:
+        plane = _applied(self.functional, lambda Z: Z @ self.process.sample.plane.mT)
+        return _by_function(plane + self.explained.mT @ self.process.whitened)
+
+    @property
+    def basis(self) -> Tensor:
+        return self.before.basis
+
+    @property
+    def prior_variance(self) -> Tensor:
+        return self.before.prior_variance
+
+    def cross(self, other: Marginal | None) -> Tensor:
+        if other is None:
+            return self.before.cross(None) - self.explained.square().sum(-2)
+        assert isinstance(other, _GivenGradientsMarginal)
+        return self.before.cross(other.before) - self.explained.mT @ other.explained
+
+
+class GivenBoth(Conditioned):
+    """Such a process, given the values at its sample's nodes too.
+
+    To leave out a value is to leave out its node's derivatives with it. They would otherwise give
+    it away, and its residual would say nothing of the error at a new point.
+    """
+
+    base: GivenGradients
+    observed: _GivenGradientsMarginal
+
+    def update(self, before: Marginal) -> ConditionedMarginal:
+        return _GivenBothMarginal(self, before)
+
+    @cached_property
+    def regression(self) -> Tensor:
+        """The ``N x n`` weights with which the derivatives predict the values."""
+        return solve_triangular(self.base.factor, self.observed.explained, transposed=True)
+
+    @cached_property
+    def _of_values(self) -> Fit:
+        return self.solver.fit(self.residual.unsqueeze(-1))
+
+    @cached_property
+    def fit(self) -> Fit:
+        """With the scale of the leave-one-out residuals, since predictions are what it is for."""
+        residuals, variances = self._left_out
+        squares = (residuals.square() / variances).mean(-1, keepdim=True)
+        return self._of_values._replace(quadratic=self.solver.dof * squares)
+
+    @cached_property
+    def dual(self) -> Tensor:
+        """``(N + n) x k``: the joint precision times the derivatives and the values."""
+        base, own = self.base, self._of_values.dual[..., 0].mT
+        rest = base.whitened - self.observed.explained @ own
+        return torch.cat([solve_triangular(base.factor, rest, transposed=True), own])
+
+    def _root(self) -> Tensor:
+        """R, such that R^T R is the joint precision with the constant integrated out."""
+        factor, solver = self.base.factor, self.solver
+        N, n = self.regression.shape
+        eye = torch.eye(n).to(factor)
+        own, basis = solver.whiten(eye), torch.nn.functional.normalize(solver.whitened_basis, dim=0)
+        own = own - basis @ (basis.mT @ own)
+        root = factor.new_zeros(N + n, N + n)
+        root[:N, :N] = solve_triangular(factor, torch.eye(N).to(factor))
+        root[N:] = own @ torch.cat([-self.regression.mT, eye], -1)
+        return root
+
+    @cached_property
+    def _owners(self) -> Tensor:
+        """The node of each derivative."""
+        return self.base.seen.rows.repeat_interleave(self.base.seen.directions.shape[1])
+
+    @cached_property
+    @torch.no_grad()
+    def _left_out(self) -> Residuals:
+        root, seen, N = self._root(), self.base.seen, len(self._owners)
+        precision = root[:, N:].square().sum(0).clamp_min(TINY**0.5)
+        values, variances = self.dual[N:].mT / precision, 1 / precision
+        own = torch.arange(N, device=root.device).view(len(seen.rows), -1)
+        rows = torch.cat([own, N + seen.rows.unsqueeze(-1)], -1)
+        columns = root.mT[rows]
+        # The last row of the inverse of each node's block.
+        factor = cholesky(columns @ columns.mT, tries=MAX_TRIES)
+        last = solve_triangular(factor, self.dual[rows])[:, -1] / factor[:, -1, -1:]
+        values[:, seen.rows], variances[seen.rows] = last.mT, factor[:, -1, -1].pow(-2)
+        return Residuals(values, variances)
+
+    def leave_one_out(self, groups: Sequence[Tensor] | None = None) -> Residuals:
+        if groups:
+            raise NotImplementedError("For groups of nodes with gradients, use leave_groups_out.")
+        return self._left_out
+
+    def leave_groups_out(self, groups: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        root, N = self._root(), len(self._owners)
+        for nodes in groups:
+            rows = torch.cat([torch.isin(self._owners, nodes).nonzero()[:, 0], N + nodes])
+            block = root[:, rows].mT @ root[:, rows]
+            inverse = torch.cholesky_inverse(cholesky(block, tries=MAX_TRIES))[-len(nodes) :]
+            yield (inverse @ self.dual[rows]).mT, inverse[:, -len(nodes) :]
+
+    @cached_property
+    def _on_slopes(self) -> Tensor:
+        """The derivatives' part of :attr:`dual`, as ``n d x k`` factors of partial derivatives."""
+        seen, (n, d), k = self.base.seen, self.base.sample.Z.shape, self.dual.shape[-1]
+        own = seen.directions.mT @ self.dual[:-n].view(len(seen.rows), -1, k)
+        return own.new_zeros(n, d, k).index_copy(0, seen.rows, own).flatten(0, 1)
+
+    def mean_at(self, Z: Tensor) -> Tensor:
+        """The ``t x k`` means, in O(n d) each."""
+        sample = self.base.sample
+
+        def part(z: Tensor) -> Tensor:
+            values, slopes = self.base.kernel.with_slopes(z, sample.Z)
+            return values @ self.dual[-len(sample.Z) :] + slopes.flatten(1) @ self._on_slopes
+
+        found = torch.cat([part(z) for z in Z.split(rows_beside(sample.Z))])
+        return found + Z @ sample.plane.mT + self._of_values.coefficients[:, 0, 0]
+
+
+class _GivenBothMarginal(ConditionedMarginal):
+    """Only a variance pays for a solve with the derivatives' factor."""
+
+    process: GivenBoth
+    before: _GivenGradientsMarginal
+
+    @cached_property
+    def mean(self) -> Tensor:
+        return _by_function(_applied(self.functional, self.process.mean_at))
+
+    @cached_property
+    def observed_cross(self) -> Tensor:
+        prior = self.process.observed.before.cross(self.before.before)
+        return prior - self.process.regression.mT @ self.before.with_derivatives
+
+    @cached_property
+    def projection(self) -> Projection:
+        cross = self.process.observed.cross(self.before)
+        return self.process.solver.project(cross, self.before.basis)
