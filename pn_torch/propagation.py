@@ -46,7 +46,7 @@ def propagate(
         seed: Fixes the nodes, and so the result.
         executor: A ``concurrent.futures.Executor`` that runs the evaluations in parallel.
         path: A journal that saves each value as it comes. It may be one of :func:`integrate`'s.
-        **options: Any other keyword of :func:`integrate`, such as ``resume`` or ``version``.
+        **options: Any other keyword of :func:`integrate`, such as ``resume`` or ``gradients``.
             ``acquisition=pn.qBPN`` minimises BPN in place of the Bayes risk.
 
     Returns:

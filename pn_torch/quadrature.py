@@ -42,6 +42,7 @@ def integrate(
     resume: Result | None = None,
     version: Version = None,
     recheck: int | None = None,
+    gradients: bool = False,
     pointwise: bool = False,
     numpy: bool = False,
     batch_size: int | None = None,
@@ -77,6 +78,9 @@ def integrate(
             used without computing any again, so change it whenever ``f`` or its inputs change.
         recheck: How many stored values to compute again, to see that they are those of ``f``. By
             default a few, or none if ``version`` is theirs.
+        gradients: Whether to observe the gradient of ``f`` at each node too. It comes from
+            autograd, unless ``f`` returns a tuple of its values and their ``n x d`` or
+            ``n x m x d`` gradients.
         pointwise: Whether ``f`` takes one point of length ``d``.
         numpy: Whether ``f`` takes NumPy arrays rather than tensors.
         batch_size: The number of points in a call of ``f``; see :meth:`Study.run`.
@@ -115,6 +119,7 @@ def integrate(
     return study.run(
         f,
         executor,
+        gradients=gradients,
         pointwise=pointwise,
         numpy=numpy,
         batch_size=batch_size,
@@ -135,6 +140,7 @@ def integrate_data(
     measure: MeasureLike | Functional | Sequence[MeasureLike | Functional],
     Yvar: ArrayLike = None,
     *,
+    gradients: ArrayLike = None,
     learn_noise: bool = False,
     calibration: str = "average",
     degree: int = 0,
@@ -148,6 +154,8 @@ def integrate_data(
         measure: A measure or a distribution. Or any functional, or a list of them and of measures,
             for their joint distribution from one fit, which has no gradient.
         Yvar: The variances of the values' noise: one in all, one per row or one per value.
+        gradients: The ``n x d`` or ``n x m x d`` derivatives of the values in the inputs, with NaN
+            for any that is not known. A table's columns are matched to the inputs by name.
         learn_noise: Whether to fit a noise variance, on top of ``Yvar``.
         calibration: How the hyperparameters are inferred.
         degree: The degree of the polynomial mean, which is integrated exactly.
@@ -165,17 +173,21 @@ def integrate_data(
         # A measure that names all the inputs picks the columns, as it does by itself.
         names = functional.map(_without_labels).names
         inputs = named_by(Gaussian([0.0] * functional.dim, 1.0).named(names), X)
-        functional, table = functional.in_order(inputs.names), as_table(inputs, X, Y, Yvar)
+        functional = functional.in_order(inputs.names)
+        table = as_table(inputs, X, Y, Yvar, gradients=gradients)
         result = made(
             Recipe("functionals", functional, [table], inference, {"names": inputs.names})
         )
-        result = replace(result, origin={0: origin({}, table.Yvar, table.precision)})
-        return guarded(result, inputs, tensors_in([functional, table.X, table.Y]))
+        result = replace(
+            result, origin={0: origin({}, table.Yvar, table.precision, table.gradients)}
+        )
+        return guarded(result, inputs, tensors_in([functional, table.X, table.Y, gradients]))
     measure = named_by(as_measure(measure), X)
-    table = as_table(measure, X, Y, Yvar)
+    table = as_table(measure, X, Y, Yvar, gradients=gradients)
     measure = measure if measure.device == table.X.device else measure.to(table.X.device)
-    result = guarded(made(Recipe("integral", measure, [table], inference)), measure)
-    origins = {0: origin({}, table.Yvar, table.precision)}
+    missed = [] if gradients is None else tensors_in([table.Y, gradients])
+    result = guarded(made(Recipe("integral", measure, [table], inference)), measure, missed)
+    origins = {0: origin({}, table.Yvar, table.precision, table.gradients)}
     return replace(result, outputs=output_names(Y, X), origin=origins)
 
 

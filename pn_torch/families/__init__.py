@@ -50,7 +50,18 @@ FamilyLike: TypeAlias = type[Family] | Kernel
 
 def default() -> list[FamilyLike]:
     """The families of a default call. Each search starts from the best of those before it."""
-    return [Stationary, Sphere, Broken, TwoSided, Growth, Additive, Local, Nugget, SphereNugget, WithGradients]
+    return [
+        Stationary,
+        Sphere,
+        Broken,
+        TwoSided,
+        Growth,
+        Additive,
+        Local,
+        Nugget,
+        SphereNugget,
+        WithGradients,
+    ]
 
 
 def as_families(given: Any) -> tuple[FamilyLike, ...]:

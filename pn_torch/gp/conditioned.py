@@ -161,6 +161,11 @@ class ConditionedMarginal(Marginal):
         super().__init__(process, before.functional, max(before.method, process.observed.method))
         self.before = before
 
+    @property
+    def linear(self) -> ConditionedMarginal:
+        """The marginal whose weights say how much each observation stands for."""
+        return self
+
     @cached_property
     def observed_cross(self) -> Tensor:
         """``[batch] x n x t``, the covariance with the observations before they were made."""

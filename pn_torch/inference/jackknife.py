@@ -18,6 +18,7 @@ from pn_torch.tensors import sum_of
 def weights_of_sum(chunks: Sequence[ConditionedMarginal], loadings: Tensor) -> Tensor:
     """``k x n`` weights of the sums, with ``k x N`` loadings, of the ``N`` components in chunks."""
     parts = loadings.split([chunk.mean.shape[-1] for chunk in chunks], -1)
+    chunks = [chunk.linear for chunk in chunks]
     cross = sum_of(chunk.observed_cross @ part.mT for chunk, part in zip(chunks, parts))
     basis = sum_of(part @ chunk.before.basis for chunk, part in zip(chunks, parts))
     solver = chunks[0].process.solver

@@ -91,6 +91,11 @@ class Strategy(ABC):
         """Whether noise is learnt, so that one node may have different values."""
         return False
 
+    @property
+    def takes_gradients(self) -> bool:
+        """Whether it reads the history's ``gradients``. If not, a study refuses them."""
+        return False
+
     def margin(self, count: int) -> float:
         """How many times within its tolerance a run must be, to stop at ``count`` values."""
         return 1.0

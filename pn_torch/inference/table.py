@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from pn_torch.inference.gradient_tables import as_gradients
 from pn_torch.measures import Measure, aligned
 from pn_torch.measures.labels import Names, input_names
 from pn_torch.tensors import EPS, ArrayLike, as_values, as_variances, precision_of
@@ -32,8 +33,10 @@ def as_table(
     Yvar: ArrayLike = None,
     where: str = "",
     outputs: Names = None,
+    gradients: ArrayLike = None,
 ) -> Table:
     """The checked arrays, on the device of ``X``. In an error, ``where`` follows their names."""
+    given = X, Y
     X, Y, Yvar = aligned(measure.names, X, Y, Yvar, where, outputs)
     node_precision, X = precision_of(X), measure.check_points(X, f"X{where}")
     values = as_values(Y, X.shape[-2], f"Y{where}").to(X.device)
@@ -44,7 +47,10 @@ def as_table(
                 f"{name}{where} must have one row per point and at least one column, but has "
                 f"shape {tuple(array.shape)}."
             )
-    return Table(X, values, Yvar, precision_of(Y), node_precision)
+    if gradients is not None:
+        shape = len(X), values.shape[-1], measure.dim
+        gradients = as_gradients(gradients, shape, measure.names, *given, outputs).to(X.device)
+    return Table(X, values, Yvar, precision_of(Y), node_precision, gradients)
 
 
 def named_by(measure: Measure, X: ArrayLike) -> Measure:

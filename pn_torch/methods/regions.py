@@ -36,6 +36,9 @@ _REACH, _LEAP, _MATTERS = 300.0, 10.0, 1e-8
 # the fit of a logarithm seem best, for its accuracy where nothing is to be gained.
 _NEGLIGIBLE = 1e-13
 
+# The step of a central difference, as a share of the way to the nearer face.
+_STEP = 2e-5
+
 _NO_GRADIENT = (
     "This result has no whole gradient, because it does not follow the limits of the region. To "
     "treat it as a constant, detach it."
@@ -74,18 +77,40 @@ def _plain_table(table: Table, change: Substitution) -> tuple[Table, Tensor]:
     Y = table.Y[inside] * factor
     if len(Y) and change.open.any():
         Y = Y - Y.detach() * (Y.abs() < _NEGLIGIBLE * Y.abs().quantile(0.75, dim=0))
-    return table._replace(X=Z[inside], Y=Y, Yvar=Yvar), jacobian
+    plain = table._replace(X=Z[inside], Y=Y, Yvar=Yvar)
+    if table.gradients is not None:
+        given = table.Y.detach()[inside], table.gradients[inside]
+        plain = plain._replace(gradients=_plain_gradients(plain.X, *given, change))
+    return plain, jacobian
+
+
+@torch.no_grad()
+def _plain_gradients(Z: Tensor, Y: Tensor, gradients: Tensor, change: Substitution) -> Tensor:
+    """d(f J)/dz = J (dx/dz)^T df/dx + f dJ/dz, by central differences: a limit may be any code."""
+    jacobian = change.inverse(change.points(Z))[1].unsqueeze(-1)
+    lower, upper = change.plain.bounds
+    margins = (Z - lower).abs().minimum((upper - Z).abs())
+    found = []
+    for axis, margin in zip(torch.eye(Z.shape[-1]).to(Z), margins.mT):
+        ends = [Z + side * _STEP * margin.unsqueeze(-1) * axis for side in (1, -1)]
+        above, below = map(change.points, ends)
+        moved = (above - below).unsqueeze(1)
+        slope = (gradients * moved).where(moved != 0, 0).sum(-1)
+        growth = (change.inverse(above)[1] - change.inverse(below)[1]).unsqueeze(-1)
+        found.append((jacobian * slope + Y * growth) / ((ends[0] - ends[1]) @ axis).unsqueeze(-1))
+    return torch.stack(found, -1)
 
 
 def _plain_history(history: History, change: Substitution) -> tuple[History, Tensor]:
     """The history on the plain measure, and the Jacobians at the nodes that have values."""
     given = Table(history.done.X, history.Y, history.Yvar, history.precision)
-    table, jacobian = _plain_table(given, change)
+    table, jacobian = _plain_table(given._replace(gradients=history.gradients), change)
     done = Nodes(table.X, history.done.fidelity[jacobian.isfinite()])
     pending, failed = (
         nodes._replace(X=change.inverse(nodes.X)[0]) for nodes in (history.pending, history.failed)
     )
-    return History(done, table.Y, table.Yvar, pending, failed, history.precision), jacobian
+    plain = History(done, table.Y, table.Yvar, pending, failed, history.precision)
+    return replace(plain, gradients=table.gradients), jacobian
 
 
 def _within_reach(Z: Tensor, plain: History, change: Substitution) -> Tensor:
@@ -118,6 +143,10 @@ class Substituted(Strategy):
     @property
     def noisy(self) -> bool:
         return self.inner.noisy
+
+    @property
+    def takes_gradients(self) -> bool:
+        return self.inner.takes_gradients
 
     def margin(self, count: int) -> float:
         return self.inner.margin(count)

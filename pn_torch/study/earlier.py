@@ -49,7 +49,9 @@ def add(schedule: Schedule, X: np.ndarray, values: Values, fidelity: ArrayLike) 
             "X, followed by the nodes that the study shares with it,",
         )
 
-    rows = np.flatnonzero(_find(np.hstack([nodes, values.Y]), np.hstack([held, held_Y])) < 0)
+    twins = _find(np.hstack([nodes, values.Y]), np.hstack([held, held_Y]))
+    schedule.complete(done[twins[twins >= 0]], values.rows(twins >= 0).gradients)
+    rows = np.flatnonzero(twins < 0)
     answers = _find(_nodes(ledger, waiting), nodes[rows])
     if (found := answers >= 0).any():
         # Each row answers one trial at most.

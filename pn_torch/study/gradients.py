@@ -24,7 +24,10 @@ _MEASURE = (
     "it does not follow the parameters of the measure. Move them into the integrand, as in "
     "f(mean + stddev * X) against a fixed measure, or use integrate_model"
 )
-_METHOD = "its method is not differentiable in the values. Only a dense fit for one measure is"
+_METHOD = (
+    "its method is not differentiable in the values. Only a dense fit for one measure is, to "
+    "values without gradients"
+)
 _SPREAD = "only its mean is differentiable, not its variance, interval or draws"
 
 

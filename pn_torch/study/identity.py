@@ -16,16 +16,16 @@ from types import CodeType
 from typing import Any, TypeAlias
 
 import numpy as np
-from torch import Tensor
+import torch
 
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import Strategy
 from pn_torch.measures.labels import Names, permutation
 from pn_torch.methods.fidelities import MultiFidelity
-from pn_torch.study.journal import Record
+from pn_torch.study.journal import Record, as_lists
 from pn_torch.study.ledger import Values
 from pn_torch.study.recheck import Recheck, Stored
-from pn_torch.tensors import EPS
+from pn_torch.tensors import EPS, on_host
 
 #: The user's name for a function as it now is, or one for each fidelity.
 Version: TypeAlias = str | int | Sequence[str | int | None] | None
@@ -120,9 +120,11 @@ def _steps(code: CodeType) -> Iterator[tuple[str, Any]]:
             )
 
 
-def origin(record: Record, Yvar: np.ndarray | Tensor | None, precision: float) -> Record:
+def origin(record: Record, Yvar: Any, precision: float, gradients: Any = None) -> Record:
     """What ``resume`` needs to know of one function's values besides ``X`` and ``Y``, for JSON."""
     noise = {} if Yvar is None else {"Yvar": Yvar.tolist()}
+    if gradients is not None:
+        noise["gradients"] = as_lists(on_host(torch.as_tensor(gradients)))
     return {**record, **noise, **({} if precision == EPS else {"precision": precision})}
 
 
@@ -136,9 +138,10 @@ def stored_in(result: Result, strategy: Strategy, inputs: Names) -> list[Stored]
     if not np.isin(fidelity, range(len(strategy.costs))).all():
         raise ValueError(f"resume is not from a run with these {len(strategy.costs)} simulators.")
     X = X[:, :-1] if labelled else X
+    order: Any = slice(None)
     if inputs and result.names:
-        X = X[:, permutation(result.names, inputs, "The result to resume", "input")]
-    nodes = strategy.measure.check_points(X, "resume.X").cpu().numpy()
+        order = permutation(result.names, inputs, "The result to resume", "input")
+    nodes = strategy.measure.check_points(X[:, order], "resume.X").cpu().numpy()
     outputs = None if labelled and Y.shape[1] == 1 else result.outputs
     records = {int(i): record for i, record in result.origin.items()}  # JSON's keys are strings
     stored = []
@@ -146,5 +149,10 @@ def stored_in(result: Result, strategy: Strategy, inputs: Names) -> list[Stored]
         record, rows = records.get(i, {}), fidelity == i
         Yvar = np.reshape(record["Yvar"], Y[rows].shape) if "Yvar" in record else None
         values = Values(Y[rows], Yvar, record.get("precision", EPS), names=outputs)
+        if "gradients" in record and strategy.takes_gradients:
+            gradients = np.array(record["gradients"], np.float64).reshape(
+                *values.Y.shape, X.shape[-1]
+            )
+            values = values._replace(gradients=gradients[..., order])
         stored.append(Stored(nodes[rows], values, record, "the result to resume"))
     return stored

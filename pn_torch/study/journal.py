@@ -81,7 +81,7 @@ class Journal:
         offset, count, checksum = self._position
         if not count:
             record = {"format": FORMAT, "version": VERSION, **record}
-        text = json.dumps(record, separators=(",", ":"), allow_nan=False, default=_as_lists)
+        text = json.dumps(record, separators=(",", ":"), allow_nan=False, default=as_lists)
         body = text[:-1].encode()
         checksum = zlib.crc32(body, checksum)
         line = b'%s%s,"crc":"%08x"}' % (b"\n" if count else b"", body, checksum)
@@ -161,8 +161,10 @@ class Journal:
         )
 
 
-def _as_lists(array: np.ndarray) -> Any:
-    """JSON has no infinity, so a logarithm of zero is the string ``"-inf"``."""
+def as_lists(array: np.ndarray) -> Any:
+    """JSON has no infinity or NaN: a logarithm of zero is ``"-inf"``, and what is unknown null."""
+    if np.isnan(array).any():
+        return np.where(np.isnan(array), np.array(None), array).tolist()
     if np.isneginf(array).any():
         return np.where(np.isneginf(array), "-inf", array.astype(object)).tolist()
     return array.tolist()

@@ -21,7 +21,8 @@ class Values(NamedTuple):
     """``n x m`` values, their noise variances if any, and the rounding with which they came.
 
     ``graph`` is the values as autograd knows them, or else says what became of their graph.
-    ``names`` are the outputs', if the values had labels.
+    ``names`` are the outputs', if the values had labels. ``gradients`` are ``n x m x d``, with NaN
+    for what is not known.
     """
 
     Y: np.ndarray
@@ -29,11 +30,13 @@ class Values(NamedTuple):
     precision: float = EPS
     graph: Tensor | Literal["none", "cut", "unknown"] = "unknown"
     names: Names = None
+    gradients: np.ndarray | None = None
 
     def rows(self, rows: np.ndarray) -> Values:
         graph = self.graph if isinstance(self.graph, str) else self.graph[torch.as_tensor(rows)]
         Yvar = None if self.Yvar is None else self.Yvar[rows]
-        return Values(self.Y[rows], Yvar, self.precision, graph, self.names)
+        gradients = None if self.gradients is None else self.gradients[rows]
+        return Values(self.Y[rows], Yvar, self.precision, graph, self.names, gradients)
 
     def in_order(self, names: Names, subject: str) -> Values:
         """The values of the outputs ``names``. An error calls them ``subject``."""
@@ -42,12 +45,14 @@ class Values(NamedTuple):
         order = permutation(self.names or (), names, subject, "output")
         graph = self.graph if isinstance(self.graph, str) else self.graph[:, order]
         Yvar = None if self.Yvar is None else self.Yvar[:, order]
-        return Values(self.Y[:, order], Yvar, self.precision, graph, names)
+        gradients = None if self.gradients is None else self.gradients[:, order]
+        return Values(self.Y[:, order], Yvar, self.precision, graph, names, gradients)
 
     def record(self) -> Record:
         noise = {} if self.Yvar is None else {"Yvar": self.Yvar}
         rounding = {} if self.precision == EPS else {"precision": self.precision}
-        return {"Y": self.Y, **noise, **rounding}
+        gradients = {} if self.gradients is None else {"gradients": self.gradients}
+        return {"Y": self.Y, **noise, **rounding, **gradients}
 
 
 class Ledger:
@@ -63,7 +68,8 @@ class Ledger:
         output_names: Likewise for the outputs, in the order of the columns of ``Y``.
         budget: The total cost allowed.
         functions: For each fidelity that has been run, the record of its function.
-        retractions: Rises whenever a value is taken back.
+        gradients: For each trial that was given any, its ``m x d`` derivatives.
+        retractions: Rises whenever a value is taken back, or gains derivatives.
     """
 
     def __init__(self, dim: int) -> None:
@@ -77,6 +83,7 @@ class Ledger:
         self.fidelity, self.status = np.zeros(0, np.int64), np.zeros(0, np.int8)
         self.precisions = np.zeros(0, np.float32)
         self.reasons: dict[int, str] = {}
+        self.gradients: dict[int, np.ndarray] = {}
 
     @property
     def planned(self) -> int:
@@ -98,10 +105,14 @@ class Ledger:
                 self.size = record["until"]
             case "tell":
                 self._fill(np.asarray(record["ids"]), record)
+            case "gradients":
+                self._keep_gradients(np.asarray(record["ids"]), record)
+                self.retractions += 1
             case "fail":
                 self.status[record["id"]], self.reasons[record["id"]] = FAILED, record["reason"]
             case "retract":
                 self.status[record["id"]], self.Yvar[record["id"]] = PENDING, 0
+                self.gradients.pop(record["id"], None)
                 self.retractions += 1
                 if not len(self.ids(DONE)):  # its width or its labels may have been the mistake
                     self.outputs, self.output_names = 0, None
@@ -141,7 +152,17 @@ class Ledger:
         if "Yvar" in record:
             self.Yvar[ids] = record["Yvar"]
         self.precisions[ids] = record.get("precision", EPS)
+        self._keep_gradients(ids, record)
         self.status[ids] = DONE
+
+    def _keep_gradients(self, ids: np.ndarray, record: Record) -> None:
+        if "gradients" in record:
+            self.gradients.update(zip(ids.tolist(), np.array(record["gradients"], np.float64)))
+
+    def gradients_of(self, ids: np.ndarray) -> np.ndarray:
+        """The ``n x m x d`` derivatives of trials, with NaN for those that are not known."""
+        unknown = np.full((self.outputs, self.X.shape[-1]), np.nan)
+        return np.array([self.gradients.get(i, unknown) for i in ids.tolist()])
 
     def ids(self, status: int, end: int | None = None) -> np.ndarray:
         """The trials that have this status, among the first ``end``."""
@@ -152,7 +173,9 @@ class Ledger:
         Y, Yvar = self.Y[ids] if len(ids) else np.zeros((0, 1)), self.Yvar[ids]
         precision = float(self.precisions[ids].max(initial=EPS))
         names = self.output_names if len(ids) else None
-        return Values(Y, Yvar if Yvar.any() else None, precision, names=names)
+        some = self.gradients and not self.gradients.keys().isdisjoint(ids.tolist())
+        gradients = self.gradients_of(ids) if some else None
+        return Values(Y, Yvar if Yvar.any() else None, precision, names=names, gradients=gradients)
 
     def history(self, end: int, device: torch.device, blind: bool = False) -> History:
         """A copy of the first ``end`` rows. With ``blind``, those with values show as pending."""
@@ -166,7 +189,7 @@ class Ledger:
         done, pending, failed = (self.ids(status, end) for status in (DONE, PENDING, FAILED))
         if blind:
             done, pending = done[:0], np.flatnonzero(self.status[:end] != FAILED)
-        Y, Yvar, precision, _, names = self.values(done)
+        Y, Yvar, precision, _, names, gradients = self.values(done)
         return History(
             nodes(done),
             torch.as_tensor(Y, device=device),
@@ -175,4 +198,5 @@ class Ledger:
             nodes(failed),
             precision,
             names,
+            None if gradients is None else torch.as_tensor(gradients, device=device),
         )

@@ -267,12 +267,14 @@ class Loop:
         """The values of a call at ``X``, or the function's exception if that is one to catch."""
         simulator = self.simulators[fidelity]
         try:
-            values, dtype = call()
+            values, dtype, traced = call()
         except Failure as failure:
             error = failure.error
         else:
             proven = max(simulator.proven, len(X))
-            self.simulators[fidelity] = replace(simulator, dtype=dtype, proven=proven)
+            self.simulators[fidelity] = replace(
+                simulator, dtype=dtype, traced=traced, proven=proven
+            )
             return values
         # An executor that the function itself uses says nothing about the nodes either.
         if isinstance(error, self.catch) and not isinstance(error, BrokenExecutor | CancelledError):

@@ -235,12 +235,29 @@ class Schedule:
         """Record acceptable values. A trial that has one already keeps it."""
         values, new = self.matched(values, "The value"), self.ledger.status[ids] != DONE
         if not new.all():
+            self.complete(ids[~new], values.rows(~new).gradients)
             ids, values = ids[new], values.rows(new)
         if len(ids):
             self.acceptable(values)
             self.commit({"event": "tell", "ids": ids, **values.record()})
             self.graphs.take(ids, values)
             self.keep_names(values.names)
+
+    def check_gradients(self) -> None:
+        """Refuse gradients, if they could not be used."""
+        if not self.strategy.takes_gradients:
+            raise ValueError(
+                "This kind of run takes no gradients. Only an integral or a quantity of one "
+                "simulator does: integrate, propagate, or a Study without costs."
+            )
+
+    def complete(self, ids: np.ndarray, gradients: np.ndarray | None) -> None:
+        """Record any derivatives that trials with values still lack."""
+        if gradients is not None and len(ids):
+            held = self.ledger.gradients_of(ids)
+            if (new := (np.isnan(held) & ~np.isnan(gradients)).any((1, 2))).any():
+                whole = np.where(np.isnan(held), gradients, held)
+                self.commit({"event": "gradients", "ids": ids[new], "gradients": whole[new]})
 
     def save_waiting(self) -> None:
         """Record the values that are ``unsaved``."""
@@ -302,7 +319,7 @@ class Schedule:
             return guarded(self._estimated(self.ledger.size), strategy.measure)
         done, history = self.ledger.ids(DONE), self.history(self.ledger.size)
         Y = self.graphs.attached(done, history.Y)
-        if Y.requires_grad and len(self.costs) == 1:
+        if Y.requires_grad and len(self.costs) == 1 and history.gradients is None:
             result = estimated(strategy, replace(history, Y=Y))
             result = replace(result, Y=None if result.Y is None else result.Y.detach())
         else:
@@ -319,7 +336,8 @@ class Schedule:
         result, done, origins = self._differentiable(), ledger.ids(DONE), {}
         for i in range(len(self.costs)):
             values = ledger.values(done[ledger.fidelity[done] == i])
-            origins[i] = origin(ledger.functions.get(i, {}), values.Yvar, values.precision)
+            function = ledger.functions.get(i, {})
+            origins[i] = origin(function, values.Yvar, values.precision, values.gradients)
         cautions = [self._lost, *(function.get("caution") for function in origins.values())]
         flags = (*result.flags, *filter(None, cautions))
         result = replace(result, converged=converged, reason=reason, flags=flags, origin=origins)

@@ -13,8 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pn_torch.inference.gradient_tables import as_gradients
 from pn_torch.measures.labels import Names, aligned, as_row, output_names
 from pn_torch.study.ledger import Values
+from pn_torch.study.tracing import depends_on_more, jacobians
 from pn_torch.tensors import as_tensor, precision_of
 
 #: What a function raises when it is given a shape or a type that it was not written for.
@@ -28,6 +30,9 @@ _LOWER = {
     torch.float32: re.compile(r"\bfloat(32|tensor)?\b", re.IGNORECASE),
 }
 _TYPE = re.compile(r"\bd?type\b", re.IGNORECASE)
+
+# How they refuse a tensor that requires a gradient.
+_GRAPH = re.compile(r"requires?[ _]grad")
 
 
 class IntegrandError(ValueError, TypeError, IndexError, RuntimeError):
@@ -75,10 +80,11 @@ def _rebuilt(kind: type[Exception], args: list[Any], state: dict[str, Any], trac
 
 
 class Answer(NamedTuple):
-    """The values of one call, and the type in which the function took its points."""
+    """The values of one call, and how the function took its points."""
 
     values: Values
     dtype: torch.dtype
+    traced: bool = True
 
 
 @dataclass(frozen=True)
@@ -94,6 +100,9 @@ class Simulator:
         proven: The most points for which it has returned a right shape.
         graphs: Whether the caller wants the values' graphs.
         remote: Whether this is a copy, whose graphs do not lead to the caller's tensors.
+        gradients: Whether they are wanted too.
+        traced: Whether its points then require a gradient: they do, unless it has refused that.
+        inputs: The names by which it may label them.
     """
 
     function: Callable[[Any], Any]
@@ -104,6 +113,9 @@ class Simulator:
     proven: int = 0
     graphs: bool = False
     remote: bool = False
+    gradients: bool = False
+    traced: bool = True
+    inputs: Names = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "remote": True}
@@ -111,14 +123,21 @@ class Simulator:
     def __call__(self, X: np.ndarray) -> Answer:
         """The values at ``X``. If the function raises, this raises :class:`Failure`."""
         try:
-            return Answer(self._values(X), self.dtype)
+            return Answer(self._values(X), self.dtype, self.traced)
         except IntegrandError:
             raise
         except Exception as error:
             failure, wanted = Failure(error), self._wanted(error)
+        # A function with its own adjoint may hand its points to NumPy, which takes no graph.
+        if wanted is None and self._traces and _GRAPH.search(str(failure.error)):
+            return replace(self, traced=False)(X)
         if wanted is None:
             raise failure  # with no context, which an executor would try to pickle too
         return replace(self, dtype=wanted)(X)
+
+    @property
+    def _traces(self) -> bool:
+        return self.gradients and self.traced and not self.numpy
 
     def _wanted(self, error: Exception) -> torch.dtype | None:
         """The type that torch asks for in place of float64, as it does for a float32 network.
@@ -135,17 +154,18 @@ class Simulator:
 
     def _values(self, X: np.ndarray) -> Values:
         if self.pointwise:
-            rows, names = [], None
+            rows, names, slopes = [], None, []
             for x in X:
-                row, names = self._call(x, names)
+                row, names, own = self._call(x, names)
                 rows.append(row)
+                slopes.append(own)
             for row in rows:
                 if row.squeeze().ndim > 1 or row.numel() != rows[0].numel():
                     raise self.mismatch(X, f"returned shape {tuple(row.shape)}")
             precision = max(map(precision_of, rows))
             Y = torch.stack([row.double().reshape(-1) for row in rows])
         else:
-            Y, names = self._call(X)
+            Y, names, *slopes = self._call(X)
             fits = Y.ndim in (1, 2) and len(Y) == len(X)
             if not fits and not (len(X) == 1 and Y.ndim < 2 and self._squeezes(X)):
                 raise self.mismatch(X, f"returned shape {tuple(Y.shape)}")
@@ -153,19 +173,67 @@ class Simulator:
         Y, precision = Y.double().reshape(len(X), -1), max(precision, torch.finfo(self.dtype).eps)
         values = Values(Y.detach().numpy(), None, precision, "none" if self.graphs else "unknown")
         values = values._replace(names=names)
+        if self.gradients:
+            values = values._replace(gradients=np.concatenate(slopes))
         return values._replace(graph="cut" if self.remote else Y) if Y.requires_grad else values
 
-    def _call(self, X: np.ndarray, names: Names = None) -> tuple[Tensor, Names]:
-        """The function's value and its outputs' names, in the order of ``names`` if given."""
+    def _call(self, X: np.ndarray, names: Names = None) -> tuple[Tensor, Names, Any]:
+        """The function's value, its outputs' names and its gradients, in the order of ``names``."""
+        if self.gradients:
+            value, names, gradients = self._differentiated(X, names)
+        else:
+            (value, names), gradients = self._read(self.function(self._points(X)), names), None
         # Copies, because the function may change its argument, and write to its value again.
-        points = X.copy() if self.numpy else torch.tensor(X, dtype=self.dtype, device=self.device)
-        value = self.function(points)
+        return (value if self.graphs else value.detach()).to("cpu", copy=True), names, gradients
+
+    def _points(self, X: np.ndarray) -> Any:
+        return X.copy() if self.numpy else torch.tensor(X, dtype=self.dtype, device=self.device)
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def _differentiated(self, X: np.ndarray, names: Names) -> tuple[Tensor, Names, Any]:
+        leaf = points = self._points(X)
+        if self._traces:
+            (points := leaf.requires_grad_().clone()).retain_grad()
+        given = self.function(points)
+        is_pair = isinstance(given, tuple) and len(given) == 2
+        given, gradients = given if is_pair else (given, None)
+        (value, names), count = self._read(given, names), 1 if self.pointwise else len(X)
+        if not count or value.numel() % count:  # its shape is refused
+            return value, names, None
+        shape = count, value.numel() // count, X.shape[-1]
+        if not is_pair:
+            if not self._traces or not (
+                self.proven or value.requires_grad or torch.is_tensor(given)
+            ):
+                raise IntegrandError(
+                    "With gradients=True, f must be written in torch so that autograd can follow "
+                    "it, or else return a tuple of its values and their gradients. It did neither."
+                )
+            gradients = jacobians(value, leaf, count)
+        elif gradients is None:
+            gradients = np.full(shape, np.nan)
+        try:
+            labelled = as_row(given, names) if self.pointwise else given
+            name = "The second entry of the tuple that f returns"
+            found = as_gradients(
+                gradients, shape, self.inputs, None, labelled if is_pair else None, names, name
+            )
+        except ValueError as error:
+            raise IntegrandError(str(error)) from None
+        keeps = self._traces and self.graphs and depends_on_more(value, leaf)
+        return (
+            value if keeps or not self._traces else value.detach(),
+            names,
+            found.cpu().numpy().copy(),
+        )
+
+    def _read(self, value: Any, names: Names) -> tuple[Tensor, Names]:
         if not isinstance(value, Tensor | np.floating | float):  # which saves a cheap function time
             given = as_row(value, names) if self.pointwise else value
             value = aligned(None, None, given, outputs=names, finite=False)[1]
             names = names or output_names(given)
-        value = as_tensor(value, "The integrand's value", dtype=None)
-        return (value if self.graphs else value.detach()).to("cpu", copy=True), names
+        return as_tensor(value, "The integrand's value", dtype=None), names
 
     def _squeezes(self, X: np.ndarray) -> bool:
         """Whether the function is batched, and only dropped the dimension of a batch of one.

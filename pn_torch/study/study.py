@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from pn_torch.autograd import any_grad_mode
 from pn_torch.families import check_families
+from pn_torch.inference.gradient_tables import as_gradients
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import Strategy
 from pn_torch.measures import MeasureLike, aligned, as_measure
@@ -152,7 +154,9 @@ class Study:
         with self._schedule.synced():
             return self._trials(self._schedule.ask(n))
 
-    def tell(self, id: int, value: ArrayLike, Yvar: ArrayLike = None) -> None:
+    def tell(
+        self, id: int, value: ArrayLike, Yvar: ArrayLike = None, *, gradient: ArrayLike = None
+    ) -> None:
         """Record a trial's value: a number, or ``m`` numbers for ``m`` outputs.
 
         Telling the same value again does nothing. A value that comes after :meth:`fail` counts.
@@ -161,6 +165,8 @@ class Study:
             id: The trial's id.
             value: What the simulator gave. A dict or a series is matched to the outputs by name.
             Yvar: The variance of its noise, if it has any.
+            gradient: Its ``d`` or ``m x d`` derivatives, with NaN for any that is not known. A dict
+                or a series is matched to the inputs by name. It may follow in a second call.
 
         Raises:
             ValueError: For an unknown id, NaN, or a second, different value. Nothing changes.
@@ -175,7 +181,7 @@ class Study:
                     f"value must be a number or m numbers, not shape {tuple(Y.shape)}."
                 )
             values = self._values(Y.reshape(1, -1), Yvar, names or output_names(value))
-            id = self._known(id)
+            values, id = self._with(values, gradient, None, value, "gradient"), self._known(id)
             if not self._schedule.acceptable(values).all():
                 raise ValueError(
                     f"The value of trial {id} must be finite, but is {Y.tolist()}. "
@@ -188,6 +194,15 @@ class Study:
                 raise ValueError(
                     f"Trial {id} already has a different value or noise: {ledger.Y[id].tolist()} "
                     f"with variance {ledger.Yvar[id].tolist()}. To replace it, call retract({id})."
+                )
+            held = ledger.gradients.get(id)
+            if (
+                held is not None
+                and gradient is not None
+                and (abs(held - values.gradients) > 0).any()
+            ):
+                raise ValueError(
+                    f"Trial {id} already has another gradient. To replace it, call retract({id})."
                 )
             self._schedule.save(np.array([id]), values)
 
@@ -221,7 +236,13 @@ class Study:
             self._schedule.retract(id, str(reason))
 
     def add(
-        self, X: ArrayLike, Y: ArrayLike, Yvar: ArrayLike = None, fidelity: ArrayLike = None
+        self,
+        X: ArrayLike,
+        Y: ArrayLike,
+        Yvar: ArrayLike = None,
+        fidelity: ArrayLike = None,
+        *,
+        gradients: ArrayLike = None,
     ) -> None:
         """Take in values that were computed earlier. They count towards the budget.
 
@@ -234,11 +255,13 @@ class Study:
             Y: ``n`` or ``n x m`` values.
             Yvar: Their noise variances, if they have any.
             fidelity: With several simulators, the index of one, or one index per row.
+            gradients: Their ``n x d`` or ``n x m x d`` derivatives, as in
+                :func:`~pn_torch.integrate_data`. A row that the study holds takes any it lacks.
         """
         schedule, strategy = self._schedule, self._schedule.strategy
         with schedule.synced() as ledger:
             inputs, outputs = schedule.input_names, ledger.output_names
-            labels = input_names(X), outputs or output_names(Y, X)
+            labels, given = (input_names(X), outputs or output_names(Y, X)), (X, Y)
             fidelity = aligned(inputs, X, fidelity)[1] if is_series(fidelity) else fidelity
             X, Y, Yvar = aligned(inputs, X, Y, Yvar, "", outputs, finite=not strategy.log_values)
             single = precision_of(X) == torch.finfo(torch.float32).eps
@@ -251,7 +274,9 @@ class Study:
                     f"{tuple(Y.shape)}: the lengths differ."
                 )
             if len(X):
-                values = self._values(Y, Yvar, labels[1])
+                values = self._with(
+                    self._values(Y, Yvar, labels[1]), gradients, *given, "gradients"
+                )
                 add(schedule, (X.float() if single else X).numpy(), values, fidelity)
                 schedule.keep_names(values.names, labels[0])
 
@@ -295,6 +320,7 @@ class Study:
         f: Callable[[Any], Any] | Sequence[Callable[[Any], Any]],
         executor: Executor | None = None,
         *,
+        gradients: bool = False,
         pointwise: bool = False,
         numpy: bool = False,
         batch_size: int | None = None,
@@ -314,6 +340,8 @@ class Study:
         Args:
             f: Maps ``n x d`` points to ``n`` or ``n x m`` values. A list has one per fidelity.
             executor: Runs the calls of ``f``. It is not shut down.
+            gradients: Whether to record the gradients of ``f`` too. They come from autograd, unless
+                ``f`` returns a tuple of its values and their gradients.
             pointwise: Whether ``f`` takes one point of length ``d``.
             numpy: Whether ``f`` takes NumPy arrays rather than tensors.
             batch_size: The number of points in a call. By default it is a small share of the run
@@ -340,6 +368,17 @@ class Study:
             raise ValueError(f"f must be {len(strategy.costs)} function(s), but is {f!r}.")
         if schedule.ledger.budget is None and not schedule.tolerance:
             raise ValueError("A run needs a budget or a tolerance to end.")
+        if not isinstance(gradients, bool | np.bool_):
+            raise TypeError(
+                f"gradients must be True or False, not {type(gradients).__name__}. To supply your "
+                "own, let f return a tuple of its values and their gradients."
+            )
+        if gradients:
+            schedule.check_gradients()
+            if (schedule.ledger.budget or 0) > SWITCH:
+                raise ValueError(
+                    f"Gradients serve budgets of up to {SWITCH:,}. Lower the budget, or omit them."
+                )
         kinds = catch if isinstance(catch, tuple) else (catch,)
         if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
             raise ValueError(f"catch must be a class of Exception or a tuple of them: {catch!r}.")
@@ -357,7 +396,10 @@ class Study:
             for i, name in enumerate(versions(version, len(functions)))
         ]
         device, graphs = strategy.measure.device, torch.is_grad_enabled()
-        simulators = [Simulator(g, pointwise, numpy, device, graphs=graphs) for g in functions]
+        simulator = partial(
+            Simulator, graphs=graphs, gradients=gradients, inputs=schedule.input_names
+        )
+        simulators = [simulator(g, pointwise, numpy, device) for g in functions]
         asynchronous = not strategy.adaptive if asynchronous is None else asynchronous
         pool = None if executor is None else pool_of(executor, workers)
         options = batch_size, asynchronous, catch, progress, resumed, recheck
@@ -397,6 +439,19 @@ class Study:
             )
             for i in ids.tolist()
         ]
+
+    def _with(self, values: Values, gradients: ArrayLike, X: Any, Y: Any, name: str) -> Values:
+        """``values`` with their gradients, whose order follows ``X`` and ``Y`` as given."""
+        if gradients is None:
+            return values
+        schedule, (n, m) = self._schedule, values.Y.shape
+        schedule.check_gradients()
+        shape, inputs = (
+            (n, m, schedule.strategy.measure.dim),
+            schedule.input_names or input_names(X),
+        )
+        found = as_gradients(gradients, shape, inputs, X, Y, values.names, name)
+        return values._replace(gradients=found.cpu().numpy())
 
     def _values(self, Y: Tensor, Yvar: ArrayLike, names: Names) -> Values:
         """``n x m`` values in the precision in which they came, and in the study's order."""

@@ -3,77 +3,108 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from pn_torch.families.gradients.process import GivenBoth
 from pn_torch.tensors import TINY
 
-# The most functions that are tested.
-_TESTED = 16
+# The most functions that are tested, and the chance of a false alarm among all tests.
+_TESTED, _FALSE_ALARM = 16, 1e-4
+
+# A correction matters from this share of the input's derivatives plus a tenth of the gradient.
+_MATTERS = 0.03
+
+# Values hold what gradients do not show if the nugget is so many times the rest of a prediction's
+# variance, and this share of the values' own.
+_DOMINANT, _VISIBLE = 2.0, 4e-4
+
+
+class Mistake(NamedTuple):
+    """What seems wrong: one ``input``'s derivatives, a ``factor`` that all lack, or neither.
+
+    Attributes:
+        evidence: Minus the log of the test's p-value.
+    """
+
+    evidence: float = 0.0
+    input: int | None = None
+    factor: float | None = None
 
 
 class Agreement(NamedTuple):
     """How the values of one fit depart from what its gradients predict.
 
     Attributes:
-        evidence: For each input, and then for all together, minus the log of the p-value of a
-            correction to its derivatives.
-        sizes: The root mean square of each correction, over that of the derivatives.
-        unexplained: The variance of the values that the gradients do not show, over that of the
-            error of the part that they do.
+        mistake: One that accounts for much of that, if there is any.
+        unexplained: Whether most of a prediction's error is a part that the gradients do not show.
         noise: The share of the gradients' variance that is taken for noise.
     """
 
-    evidence: Tensor
-    sizes: Tensor
-    unexplained: float
+    mistake: Mistake | None
+    unexplained: bool
     noise: float
-    share: float
+
+
+def verdict(found: Sequence[Agreement]) -> Mistake | None:
+    """What is wrong, by the fits of several warps and charts. One that suits f ill has a nugget."""
+    if mistakes := [each.mistake for each in found if each.mistake]:
+        return max(mistakes, key=lambda mistake: mistake.evidence)
+    return Mistake() if all(each.unexplained for each in found) else None
 
 
 @torch.no_grad()
-def agreement(process: GivenBoth, nugget: float) -> Agreement:
+def agreement(process: GivenBoth) -> Agreement:
+    base, sample, own = process.base, process.base.sample, process.base.kernel.own
+    dominant = own.nugget > _DOMINANT * (process.leave_one_out().variances.median() - own.nugget)
+    nugget = own.nugget * process.fit.quadratic[:, 0] / process.solver.dof
+    visible = nugget > _VISIBLE * (sample.values + sample.plane @ sample.Z.mT).var(-1)
+    noise = own.noise * base.whitened.square().sum(0) / base.seen.real.sum()
+    actual = sample.gradients.square().sum((1, 2)) / len(base.seen.rows)
+    whole = actual + _VISIBLE * sample.plane.square().sum(-1) + TINY**0.5
+    return Agreement(
+        _mistake(process), bool(dominant & visible.any()), (noise / whole).max().item()
+    )
+
+
+def _mistake(process: GivenBoth) -> Mistake | None:
     """Regress what the gradients leave of the values on the marks of common mistakes.
 
     A wrong factor on one input's derivatives leaves a multiple of what they alone predict. A
-    detached input leaves a function of that input, for which a quadratic stands. The fit is judged
-    by its leave-one-out sum of squares, so that no single node can speak for it.
+    detached input leaves a function of that input, for which a quadratic stands. Each regression is
+    judged by its leave-one-out sum of squares, so that no single node can speak for it.
     """
-    base, sample, seen = process.base, process.base.sample, process.base.seen
+    sample, seen = process.base.sample, process.base.seen
     (n, d), tested = sample.Z.shape, slice(None, None, math.ceil(len(sample.values) / _TESTED))
+    gradients, plane = sample.gradients[tested], sample.plane[tested]
+    weights = process.regression.unflatten(0, (len(seen.rows), -1)).mT @ seen.directions
+    own = torch.einsum("gna,kga->kan", weights, gradients[:, seen.rows])
+    own, Z = torch.broadcast_tensors(own + plane.unsqueeze(-1) * sample.Z.mT, sample.Z.mT)
+    together = torch.nn.functional.pad(own.sum(1, keepdim=True).unsqueeze(-1), (0, 2))
+    marks = torch.cat([torch.stack([own, Z, Z.square() / 2], -1), together], 1)
+
+    # A symmetric root keeps one node's surprise mostly in its own row.
     values, vectors = torch.linalg.eigh(process.solver.precision())
     root = vectors * values.clamp_min(0).sqrt() @ vectors.mT
-    residuals = process.residual[tested] @ root
-    weights = torch.einsum("grn,gra->nga", process.regression.unflatten(0, (len(seen.rows), -1)), seen.directions)
-    own = torch.einsum("nga,kga->kan", weights, sample.gradients[tested][:, seen.rows])
-    own = own + sample.plane[tested].unsqueeze(-1) * sample.Z.mT
-    Z = sample.Z.mT.expand_as(own)
-    marks = torch.stack([own, Z, Z.square() / 2], -1)
-    together = torch.nn.functional.pad(own.sum(1, keepdim=True).unsqueeze(-1), (0, 2))
-    marks = root @ torch.cat([marks, together], 1)
+    marks, residuals = root @ marks, (process.residual[tested] @ root).unsqueeze(1)
     norms = marks.norm(dim=-2, keepdim=True).clamp_min(TINY**0.25)
     inverse = torch.linalg.pinv(marks / norms, rtol=1e-8) / norms.mT
-    coefficients = inverse @ residuals[:, None, :, None]
-    left = residuals.unsqueeze(1) - (marks @ coefficients)[..., 0]
-    leverage = (marks * inverse.mT).sum(-1)
-    press = (left / (1 - leverage).clamp_min(1e-6)).square().sum(-1)
-    total = residuals.square().sum(-1, keepdim=True)
-    evidence = max(n - 4, 0) / 2 * ((total + TINY) / (press + TINY)).log()
+    coefficients, leverage = inverse @ residuals.unsqueeze(-1), (marks * inverse.mT).sum(-1)
+    left = (residuals - (marks @ coefficients)[..., 0]) / (1 - leverage).clamp_min(1e-6)
+    ratios = (residuals.square().sum(-1) + TINY) / (left.square().sum(-1) + TINY)
+    evidence = (n - 4) / 2 * ratios.log()
 
-    given = ((sample.gradients + sample.plane.unsqueeze(1)) * sample.known)[tested].mT
-    factor, constant, slope = coefficients[..., :d, :, :].unbind(-2)
-    changes = (factor * given + constant + slope * Z) * sample.known.mT
-    sizes = changes.norm(dim=-1) / (given.norm(dim=-1) + 0.1 * given.norm(dim=(1, 2)).unsqueeze(-1) + TINY**0.25)
-    sizes = torch.cat([sizes, coefficients[:, d, :1, 0].abs()], -1)
-    evidence, worst = evidence.max(0)
-
-    variances = process.leave_one_out().variances
-    unexplained = nugget / (variances.median() - nugget).clamp_min(TINY).item()
-    kernel = base.kernel.own
-    scale = base.whitened.square().sum(0) / seen.real.sum()
-    actual = sample.gradients.square().sum((1, 2)) / len(seen.rows)
-    noise = (kernel.noise * scale / actual.clamp_min(TINY**0.5)).max().item()
-    return Agreement(evidence, sizes.gather(0, worst[None])[0], unexplained, noise, (nugget*scale/(sample.values+sample.plane@sample.Z.mT).var(-1)).max().item()**.5)
+    given = ((gradients + plane.unsqueeze(1)) * sample.known).mT
+    factor, constant, slope = coefficients[:, :d].unbind(-2)
+    changes = ((factor * given + constant + slope * Z) * sample.known.mT).norm(dim=-1)
+    usual = given.norm(dim=-1) + 0.1 * given.norm(dim=(1, 2)).unsqueeze(-1) + TINY**0.25
+    sizes = torch.cat([changes / usual, coefficients[:, d, :1, 0].abs()], -1)
+    most, place = evidence.where(sizes > _MATTERS, 0).flatten().max(0)
+    if not most > math.log(evidence.numel() / _FALSE_ALARM):
+        return None
+    output, i = divmod(int(place), d + 1)
+    if i < d:
+        return Mistake(most.item(), input=i)
+    return Mistake(most.item(), factor=1 + coefficients[output, d, 0].item())

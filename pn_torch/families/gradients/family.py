@@ -13,20 +13,18 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from pn_torch.families.base import Family
-from pn_torch.families.gradients.agreement import Agreement, agreement
-from pn_torch.families.gradients.kernel import DifferentiableKernel
+from pn_torch.families.gradients.agreement import Agreement, Mistake, agreement, verdict
+from pn_torch.families.gradients.kernel import DifferentiableKernel, RoughKernel
 from pn_torch.families.gradients.process import GivenBoth, GivenGradients
-from pn_torch.families.gradients.sample import Sample
+from pn_torch.families.gradients.sample import SPAN, Sample
 from pn_torch.families.gradients.tuning import kernel_at, tuned
 from pn_torch.families.setting import Setting
 from pn_torch.functionals import Evaluation, Functional
 from pn_torch.gp.conditioned import Conditioned, Observation
-from pn_torch.gp.repeats import first_equal
 from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.gram import AutogradGram
 from pn_torch.inference.likelihood import Model
 from pn_torch.inference.warps import Warp
-from pn_torch.kernels import RadialMaternKernel
 from pn_torch.tensors import TINY, on_host
 
 #: The most derivatives that a process observes. Its factor then takes 75 MB.
@@ -69,7 +67,7 @@ class WithGradients(Family):
     @cached_property
     def _frame(self) -> tuple[Tensor, Tensor]:
         """The centre of the nodes in the chart, and about a standard deviation."""
-        return self.chart(self.setting.X).mean(0), self.lengthscale / (1.75 * self.width**0.5)
+        return self.chart(self.setting.X).mean(0), self.lengthscale / (SPAN * self.width**0.5)
 
     def coordinates(self, X: Tensor) -> Tensor:
         return (self.chart(X) - self._frame[0]) / self._frame[1]
@@ -146,7 +144,16 @@ class WithGradients(Family):
         values = sample.values + sample.plane @ sample.Z.mT
         noise = own.nugget * (self.setting.noisy and not self.setting.learn_noise)
         seen = Observation(Evaluation(sample.Z), values, noise)
-        return agreement(GivenBoth(self._whole, seen), own.nugget.item())
+        return agreement(GivenBoth(self._whole, seen))
+
+    @cached_property
+    def mistake(self) -> Mistake | None:
+        """What is wrong with the gradients, if anything."""
+        return verdict([family.agreement for family in self.variants_of_fit])
+
+    @property
+    def is_refuted(self) -> bool:  # type: ignore[override]
+        return self.mistake is not None
 
     def basis(self, observed: Functional) -> Tensor:
         return self.root.new_ones(observed.size(), 1)
@@ -156,7 +163,11 @@ class WithGradients(Family):
         return self.lengthscale.new_zeros(0, 0)
 
     def split(self, theta: Tensor) -> tuple[Tensor, ...]:
-        return theta.new_zeros(self.width), theta[:0], theta.new_zeros(int(self.setting.learn_noise))
+        return (
+            theta.new_zeros(self.width),
+            theta[:0],
+            theta.new_zeros(int(self.setting.learn_noise)),
+        )
 
     def starts(self, best: tuple[ProcessFamily, Tensor] | None) -> Tensor:
         return self.root.new_zeros(1, 0)
@@ -165,13 +176,17 @@ class WithGradients(Family):
         return self._rough, theta
 
     @cached_property
+    def rough_kernel(self) -> RoughKernel:
+        return RoughKernel(self._kernel.own)
+
+    @cached_property
     def _rough(self) -> _Rough:
         return _Rough(self.setting, self.chart, 0.5, self.logarithm, smooth=self)
 
 
 @dataclass(frozen=True, eq=False)
 class _Rough(Family):
-    """A radial Matérn-1/2 on the values alone, whose metric is the gradients' covariance."""
+    """The rough process in the same metric, which is given the values alone."""
 
     smooth: WithGradients = field(kw_only=True)
 
@@ -181,20 +196,11 @@ class _Rough(Family):
     def root(self) -> Tensor:  # type: ignore[override]
         return self.smooth.root
 
-    @cached_property
-    def _turn(self) -> Tensor:
-        own = self.smooth.kernel(self.root).own
-        matrix = own.radial * own.metric + (own.product * own.rates * own.odds / (1 + own.odds)).diag()
-        values, vectors = torch.linalg.eigh(matrix / matrix.trace())
-        return vectors * values.clamp_min(0).sqrt() / 1.75
-
     def coordinates(self, X: Tensor) -> Tensor:
-        return self.smooth.coordinates(X) @ self._turn
+        return self.smooth.coordinates(X)
 
     def kernel(self, theta: Tensor) -> Kernel:
-        kernel = RadialMaternKernel(0.5).to(theta)
-        kernel.lengthscale = theta.new_ones(())
-        return kernel.requires_grad_(False)
+        return self.smooth.rough_kernel
 
     def noise(self, theta: Tensor) -> Tensor:
         return self.smooth.noise(theta)

@@ -8,7 +8,8 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from pn_torch.families.gradients.sample import Derivatives
+from pn_torch.families.gradients.sample import SPAN, Derivatives
+from pn_torch.kernels.distance import distance
 
 # Entries computed at a time, so that temporaries stay in the processor's cache.
 _CACHED = 2**17
@@ -56,8 +57,12 @@ class DifferentiableKernel(Kernel):
 
     def with_derivatives(self, X: Tensor, seen: Derivatives) -> Tensor:
         """The ``t x N`` covariances of f(X) with the derivatives."""
-        slopes = (_Pairs(self.own, x, seen.nodes).slopes() for x in X.split(rows_beside(seen.nodes)))
-        return torch.cat([torch.einsum("tja,jqa->tjq", s, seen.directions) for s in slopes]).flatten(1)
+        slopes = (
+            _Pairs(self.own, x, seen.nodes).slopes() for x in X.split(rows_beside(seen.nodes))
+        )
+        return torch.cat(
+            [torch.einsum("tja,jqa->tjq", s, seen.directions) for s in slopes]
+        ).flatten(1)
 
     def of_derivatives(self, seen: Derivatives) -> Tensor:
         """Their ``N x N`` covariance, with their noise. A direction of zeros has variance 1."""
@@ -70,6 +75,20 @@ class DifferentiableKernel(Kernel):
         ]
         matrix = torch.cat(blocks).flatten(2).flatten(0, 1)
         return matrix.diagonal_scatter(matrix.diagonal() + ~seen.real)
+
+
+class RoughKernel(Kernel):
+    """A radial Matérn-1/2, whose metric is the covariance of the gradient under ``parameters``."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        super().__init__()
+        diagonal = parameters.product * parameters.rates * parameters.odds / (1 + parameters.odds)
+        matrix = parameters.radial * parameters.metric + diagonal.diag()
+        values, vectors = torch.linalg.eigh(matrix / matrix.trace())
+        self.turn = vectors * values.clamp_min(0).sqrt()
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        return (-distance(x1 @ self.turn, x2 @ self.turn, SPAN, diag)).exp()
 
 
 def rows_beside(nodes: Tensor) -> int:
@@ -110,7 +129,7 @@ class _Pairs:
         return found.addcmul(self.product.unsqueeze(-1), self._decay() * self.stretched)
 
     def curvatures(self, U: Tensor, V: Tensor, factor: Tensor) -> Tensor:
-        """The ``t x r x n x r`` derivatives along ``U`` in x and ``V`` in y, times ``t x n`` factors.
+        """``t x r x n x r`` derivatives along ``U`` in x and ``V`` in y, times ``t x n`` factors.
 
         For each pair of points, the ``d x d`` matrix is a multiple of M, a diagonal and two outer
         products.

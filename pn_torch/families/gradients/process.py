@@ -8,15 +8,15 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from pn_torch.families.gradients.kernel import DifferentiableKernel, rows_beside
+from pn_torch.families.gradients.kernel import DifferentiableKernel, RoughKernel, rows_beside
 from pn_torch.families.gradients.sample import Derivatives, Sample
 from pn_torch.functionals import Atom, Functional
-from pn_torch.gp.conditioned import Conditioned, ConditionedMarginal, Residuals
+from pn_torch.gp.conditioned import Conditioned, ConditionedMarginal, Observation, Residuals
 from pn_torch.gp.means import PolynomialMean
 from pn_torch.gp.prior import Prior
 from pn_torch.gp.process import Marginal, Process
 from pn_torch.gp.solvers.cholesky import MAX_TRIES, cholesky, solve_triangular
-from pn_torch.gp.solvers.dense import Fit, Projection
+from pn_torch.gp.solvers.dense import Fit
 from pn_torch.measures import Empirical
 from pn_torch.tensors import TINY
 
@@ -140,6 +140,16 @@ class GivenBoth(Conditioned):
     base: GivenGradients
     observed: _GivenGradientsMarginal
 
+    def __init__(self, base: GivenGradients, observation: Observation) -> None:
+        super().__init__(base, observation)
+        self.observation = observation
+
+    @cached_property
+    def rough(self) -> Conditioned:
+        """A rough process that is given the values alone."""
+        prior = Prior(RoughKernel(self.base.kernel.own), PolynomialMean(), self.dim, self.noise)
+        return Conditioned(prior, self.observation)
+
     def update(self, before: Marginal) -> ConditionedMarginal:
         return _GivenBothMarginal(self, before)
 
@@ -231,7 +241,11 @@ class GivenBoth(Conditioned):
 
 
 class _GivenBothMarginal(ConditionedMarginal):
-    """Only a variance pays for a solve with the derivatives' factor."""
+    """Only a variance pays for a solve with the derivatives' factor.
+
+    The weights on the values are large, and cancel against those on their own gradients. So they
+    do not say what a node stands for, and a jackknife takes those of a rough process instead.
+    """
 
     process: GivenBoth
     before: _GivenGradientsMarginal
@@ -241,11 +255,9 @@ class _GivenBothMarginal(ConditionedMarginal):
         return _by_function(_applied(self.functional, self.process.mean_at))
 
     @cached_property
-    def observed_cross(self) -> Tensor:
-        prior = self.process.observed.before.cross(self.before.before)
-        return prior - self.process.regression.mT @ self.before.with_derivatives
+    def linear(self) -> ConditionedMarginal:
+        return self.process.rough(self.functional)
 
-    @cached_property
-    def projection(self) -> Projection:
-        cross = self.process.observed.cross(self.before)
-        return self.process.solver.project(cross, self.before.basis)
+    @property
+    def weights(self) -> Tensor:
+        return self.linear.weights

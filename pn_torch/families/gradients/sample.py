@@ -11,6 +11,9 @@ from torch import Tensor
 
 from pn_torch.tensors import TINY
 
+#: Half of the usual range of a coordinate, whose unit is then about a standard deviation.
+SPAN = 1.75
+
 # The mean of fewer derivatives is no slope for the whole function.
 _FEWEST = 4
 

@@ -86,7 +86,9 @@ def kernel_at(theta: Tensor, spread: Spread, open: Tensor) -> DifferentiableKern
 def tuned(sample: Sample) -> Tensor:
     """The most probable theta."""
     d = sample.Z.shape[-1]
-    own = [(0.0, width, -_OWN_LIMIT, _OWN_LIMIT, 1 + d**0.5 / 2) for width in _OWN for _ in range(d)]
+    own = [
+        (0.0, width, -_OWN_LIMIT, _OWN_LIMIT, 1 + d**0.5 / 2) for width in _OWN for _ in range(d)
+    ]
     mean, width, lower, upper, unit = np.array([*_SHARED.values(), *own]).T
     models = _blocks(sample, len(mean))
 

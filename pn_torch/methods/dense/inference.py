@@ -14,7 +14,7 @@ from torch import Tensor
 from pn_torch.discrepancy.posterior import Refined, WithDiscrepancy
 from pn_torch.discrepancy.residuals import LocalAllowance
 from pn_torch.discrepancy.unexplored import Coverage, Unexplored
-from pn_torch.families import Sphere, Stationary, as_families, variants
+from pn_torch.families import Family, Sphere, Stationary, WithGradients, as_families, variants
 from pn_torch.families.setting import Charts, Setting
 from pn_torch.functionals import Evaluation
 from pn_torch.gp.repeats import first_equal, is_new
@@ -123,6 +123,7 @@ class TableFit:
         dof: Their number, less that of the mean's coefficients.
         exhausted: Whether exact values cover every point of a finite measure.
         groups: The fits of the outputs that vary.
+        families: For each of them, what it chose among.
         fitter: Makes every fit behind them, and lists those.
     """
 
@@ -161,9 +162,11 @@ class TableFit:
         rows = table._replace(X=self.X, Y=self.Y, Yvar=self.Yvar)
         errors = known_errors(rows, self.charts.own.lengthscale)
         outputs = (varying(self.Y, self.Yvar) & (self.dof > 0)).nonzero()[:, 0]
+        self.families: list[list[Family]] = []
         self.groups = [
             self._fit(own, Data(Evaluation(self.X), self.Y[:, own], errors[:, own]))
-            for own in groups(self.Y, errors, outputs, separate=control is not None)
+            for some in by_gradients(table.gradients, outputs)
+            for own in groups(self.Y, errors, some, separate=control is not None)
         ]
 
     def _fit(self, outputs: Tensor, data: Data) -> Group:
@@ -185,7 +188,10 @@ class TableFit:
             gradients=None if gradients is None else gradients[self.kept][:, outputs],
         )
         # Where none of the user's choice applies, as with no break to find, the simplest does.
-        found = variants(options.families, setting) or variants(_SIMPLEST, setting)
+        found = variants(options.families, setting)
+        if all(isinstance(family, WithGradients) for family in found):
+            found = variants(_SIMPLEST, setting) + found
+        self.families.append(found)
         average: Any = {"marginal_likelihood": best_only, "cross_validation": best_only}
         average["average"] = partial(by_evidence, power=_TEMPERING)
         average["full_bayes"] = by_sampling
@@ -264,6 +270,14 @@ class TableFit:
     def coverage(self) -> Coverage:
         """What the nodes leave unexplored."""
         return Coverage(self.probability, self.X[: 0 if self.exhausted else None])
+
+
+def by_gradients(gradients: Tensor | None, outputs: Tensor) -> list[Tensor]:
+    """The ``outputs``, apart if they have derivatives in different inputs, which a fit shares."""
+    if gradients is None or not len(outputs):
+        return [outputs]
+    labels = first_equal(gradients.isfinite().any(0)[outputs].double())
+    return [outputs[labels == label] for label in labels.unique()]
 
 
 def check_inputs(measure: Measure) -> None:

@@ -15,6 +15,7 @@ from pn_torch.inference.errors import Belief
 from pn_torch.inference.model import CalibratedGP
 from pn_torch.inference.result import Result
 from pn_torch.methods.dense.cautions import cautions
+from pn_torch.methods.dense.gradients import gradient_cautions
 from pn_torch.methods.dense.inference import Group, TableFit
 from pn_torch.models import FunctionalGP
 from pn_torch.models.hyperparameters import scaled
@@ -42,7 +43,10 @@ def integral_of(fit: TableFit) -> Result:
         allowance[outputs] = (left_out.parts["allowance"] * ratio.square()).nan_to_num(0)
 
     distribution = belief.distribution(result_dof(fit.dof, fit.noisy))
-    center = mass * distribution.center + (weights * (Y - Y.detach()).mT).sum(-1)
+    linear = all(own.family.is_linear for g in fit.groups for own, _ in g.fitted.members)
+    center = mass * distribution.center
+    if fit.table.gradients is None:
+        center = center + (weights * (Y - Y.detach()).mT).sum(-1)
     flags, moments = cautions(fit)
     return Result(
         replace(distribution, center=center, unit=mass * distribution.unit),
@@ -51,14 +55,14 @@ def integral_of(fit: TableFit) -> Result:
         Y,
         own * mass**2,
         "approximate, by regression" if fit.thinned else str(belief.method),
-        flags=flags,
+        flags=flags + gradient_cautions(fit),
         diagnostics={
             "residuals": residuals,
             "allowance": allowance.clamp_max(1),
             "errors": belief.shares(),
             **_kernels(fit),
         },
-        rule=partial(_block_weights, weights),
+        rule=partial(_block_weights, weights) if linear else None,
         posterior=fit.posterior,
         measure=fit.measure,
         summarize=summarize,

@@ -85,6 +85,10 @@ class Integration(Strategy):
         return self.inference.learn_noise
 
     @property
+    def takes_gradients(self) -> bool:
+        return True
+
+    @property
     def _by_risk(self) -> bool:
         """Whether the nodes minimise the Bayes risk. Under squared loss, BPN is twice that."""
         return self.acquisition in (None, qBPN, qBayesRisk)

@@ -61,6 +61,10 @@ class WithLattices(Strategy):
     def noisy(self) -> bool:
         return self.dense.noisy
 
+    @property
+    def takes_gradients(self) -> bool:
+        return self.dense.takes_gradients
+
     def margin(self, count: int) -> float:
         return self.dense.margin(count)
 
@@ -157,7 +161,9 @@ class WithLattices(Strategy):
             result = CombinedEstimate(
                 fit, result, dense, history, sequence, nodes, rows[:size]
             ).result()
-        return replace(result, X=done, Y=history.Y)
+        unused = f"The gradients are not used, because {len(done):,} values are too many for that."
+        flags = result.flags + (unused,) * (history.gradients is not None)
+        return replace(result, X=done, Y=history.Y, flags=flags)
 
     def _fit(self, history: History, rows: Tensor) -> tuple[TableFit, Result]:
         """The dense fit of some of the values, and its result. Later stages reuse them."""

@@ -1,0 +1,83 @@
+"""What became of a table's gradients, where the user should know."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from pn_torch.families import WithGradients
+from pn_torch.families.gradients.family import FEWEST_NODES
+from pn_torch.inference.family import ProcessFamily
+from pn_torch.inference.posterior import Fitted
+from pn_torch.methods.dense.inference import TableFit
+
+# Noise is worth a word from this share of the gradients' variance.
+_NOISY = 0.1
+
+# A fit that misses no value by this share has no need of gradients.
+_SETTLED = 1e-4
+
+_UNUSED = "The gradients are not used, because {}."
+
+
+def gradient_cautions(fit: TableFit) -> tuple[str, ...]:
+    """A message for each reason why gradients were dropped or doubted."""
+    found = defaultdict(list)
+    if fit.table.gradients is not None and not fit.exhausted:
+        for (outputs, fitted, _), families in zip(fit.groups, fit.families):
+            if message := _caution(fit, fitted, families):
+                found[message] += outputs.tolist()
+    everything = fit.Y.shape[-1] - len(fit.constant)
+    return tuple(
+        f"Output {', '.join(map(str, some[:8]))}{', ...' * (len(some) > 8)}: "
+        * (len(some) < everything)
+        + message
+        for message, some in found.items()
+    )
+
+
+def _caution(fit: TableFit, fitted: Fitted, families: Sequence[ProcessFamily]) -> str | None:
+    tried = [family for family in families if isinstance(family, WithGradients)]
+    if not tried:
+        return _UNUSED.format(_obstacle(fit, fitted))
+    if mistake := tried[0].mistake:
+        if mistake.input is not None:
+            label = fit.measure.label(mistake.input)
+            sign = f"most of all in {label}"
+            advice = "Check that derivative's sign and scale, and that nothing detaches the input"
+            advice += ". To use the others, give NaN for it"
+        elif mistake.factor is not None:
+            sign = f"which need about {mistake.factor:.3g} times them"
+            advice = "Check their sign and scale"
+        else:
+            sign = "which vary in ways that they do not show"
+            advice = "A part of f may be detached from the graph, or have a wrong adjoint or a jump"
+        return f"The gradients disagree with the values, {sign}, so none is used. {advice}."
+    used = [own.family for own, _ in fitted.members if isinstance(own.family, WithGradients)]
+    if (noise := min(family.agreement.noise for family in used or tried)) > _NOISY:
+        return (
+            f"The gradients are doubted: about {min(noise, 1):.0%} of their variance is taken for "
+            "noise, as from kinks, an inexact adjoint or features between the nodes."
+            + " The values alone predict better, and are used instead."
+            * (not used)
+        )
+    if not used and fitted.errors.doubt.max() > _SETTLED:
+        return _UNUSED.format("a model of the values alone predicts them better")
+    return None
+
+
+def _obstacle(fit: TableFit, fitted: Fitted) -> str:
+    family: Any = fitted.best.family
+    if not family.setting.gradients_in(family.setting.charts.own).isfinite().all(1).any():
+        return (
+            "none is known. If they are to come from autograd, the value of f must have a graph "
+            "that leads to its argument, with no detach, no_grad or NumPy between them"
+        )
+    if WithGradients not in fit.options.families:
+        return "families= lacks pn.families.WithGradients"
+    if fit.options.degree:
+        return "they cannot be combined with degree="
+    if len(fit.X) < FEWEST_NODES:
+        return f"fewer than {FEWEST_NODES} values cannot check them"
+    return f"{len(fit.table.X):,} rows are too many for a fit with them"
