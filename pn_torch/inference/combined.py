@@ -100,7 +100,10 @@ class SideBySide(Combined):
             for (outputs, _), belief in zip(self.groups, beliefs)
             for e in belief.errors
         ]
-        return Belief(mean, errors, method=max(belief.method for belief in beliefs))
+        weights: Any = [belief.weights for belief in beliefs]
+        known = all(own is not None and own.shape[-1] == weights[0].shape[-1] for own in weights)
+        weights = torch.cat(weights)[self._order] if known else None
+        return Belief(mean, errors, weights=weights, method=max(b.method for b in beliefs))
 
 
 class Sum(Combined):

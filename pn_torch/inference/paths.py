@@ -60,17 +60,19 @@ def draw(
         total = total / explained.clamp_min(1).sqrt()  # only rounding explains more than all
         band = Band(at.mean.mT, torch.ones_like(unit.mT), unit=unit.mT, signed=signed)
         values = band.from_normal(total.mT)
-        draws.append(values if steep else _tempered(values, band.center, signed))
+        if signed.any() and not steep:
+            values = (band.center * tempered((values / band.center).log())).where(signed, values)
+        draws.append(values)
     return torch.cat(draws, 1)
 
 
-def _tempered(draws: Tensor, median: Tensor, signed: Tensor) -> Tensor:
-    """Where an output is negligible, its logarithm may be in doubt by many nats.
+def tempered(logs: Tensor) -> Tensor:
+    """The factors for errors in a logarithm: their exponential, and from a knee on its tangent.
 
-    The exponential of that would rule every sum, though the integral counts it to first order.
+    Where an output is negligible, its logarithm may be in doubt by many nats. The exponential of
+    that would rule every sum, though the integral counts it to first order.
     """
-    past = (draws / median).log() - _KNEE
-    return torch.where(signed & (past > 0), math.exp(_KNEE) * (1 + past) * median, draws)
+    return logs.clamp_max(_KNEE).exp_().add_((logs - _KNEE).relu_(), alpha=math.exp(_KNEE))
 
 
 def _one(_: object) -> float:

@@ -31,8 +31,8 @@ _CACHED = 2**16
 # A logarithm may always pass its largest value by this much.
 _HEADROOM = 1.5
 
-# A joint draw is exact at this many of its points, and at the others has the right variance.
-_ANCHORS = 1024
+#: A joint draw is exact at this many of its points, and at the others has the right variance.
+ANCHORS = 1024
 
 
 class Posterior(ABC):
@@ -79,7 +79,7 @@ class Posterior(ABC):
 
     @torch.no_grad()
     def paths(
-        self, X: Tensor, count: int, seed: int = 0, exact: int = _ANCHORS, steep: bool = False
+        self, X: Tensor, count: int, seed: int = 0, exact: int = ANCHORS, steep: bool = False
     ) -> Tensor:
         """``count x t x m`` joint draws at ``t x d`` points, with up to ``exact`` anchors."""
         chances = X.new_tensor(np.random.default_rng([seed, 1]).exponential(size=len(X)))
@@ -91,6 +91,17 @@ class Posterior(ABC):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # nothing in it changes
+
+
+def ceiling(logarithms: Tensor, residuals: Tensor) -> Tensor:
+    """The ``k`` largest logarithms that are believed, given ``k x n`` and their residuals.
+
+    An exponential magnifies any overshoot beyond the nodes. So the fit may pass the largest
+    value by the less, the worse the others had predicted that one.
+    """
+    largest, rows = logarithms.max(-1, keepdim=True)
+    misses = residuals.gather(-1, rows).abs()
+    return (largest + _HEADROOM * (1 + 1 / misses.clamp_min(TINY)))[:, 0]
 
 
 class Errors(Protocol):
@@ -153,14 +164,7 @@ class Fitted(Posterior):
     @cached_property
     @torch.no_grad()
     def _ceiling(self) -> Tensor:
-        """The ``k`` largest logarithms that are believed.
-
-        An exponential magnifies any overshoot beyond the nodes. So the fit may pass the largest
-        value by the less, the worse the others had predicted that one.
-        """
-        largest, rows = self.best.hypothesis.values.max(-1, keepdim=True)
-        misses = self.best.left_out.values.gather(-1, rows).abs()
-        return (largest + _HEADROOM * (1 + 1 / misses.clamp_min(TINY)))[:, 0]
+        return ceiling(self.best.hypothesis.values, self.best.left_out.values)
 
     def average(self, values: Sequence[Tensor]) -> Tensor:
         """The weighted mean of one ``[batch] x (k or 1) x t`` tensor for each member."""

@@ -15,7 +15,7 @@ from pn_torch.gp.combination import side_by_side
 from pn_torch.gp.joint import Joint
 from pn_torch.measures.labels import aligned
 from pn_torch.models.base import FrozenModel
-from pn_torch.models.names import inputs_of, outputs_of, read_points
+from pn_torch.models.names import Pending, inputs_of, name_model, outputs_of, read_points
 from pn_torch.models.normal import without_floors
 from pn_torch.tensors import as_points, as_tensor
 
@@ -27,7 +27,44 @@ class ModelListGP(models.ModelListGP):
         correlation: Computes the ``m x m`` correlations of the members' errors, if they have any.
     """
 
-    correlation: Callable[[], Tensor] | None = None
+    # Outside of __dict__, which stays empty until a deferred list is built.
+    __slots__ = ("pending",)
+
+    correlation: Callable[[], Tensor] | None
+
+    def __init__(self, *members: Any) -> None:
+        super().__init__(*members)
+        self.correlation = None
+
+    @classmethod
+    def deferred(cls, build: Callable[[], ModelListGP]) -> ModelListGP:
+        """The list that ``build`` returns, made on first use. Many members take seconds."""
+        new = cls.__new__(cls)
+        object.__setattr__(new, "pending", Pending(build))
+        return new
+
+    def _build(self) -> None:
+        if pending := getattr(self, "pending", None):
+            built = pending.build()
+            name_model(built, pending.inputs, pending.outputs)
+            vars(self).update(vars(built))
+            object.__setattr__(self, "pending", None)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "pending":
+            return None
+        if self.pending and not name.startswith("__"):
+            self._build()
+            return getattr(self, name)
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._build()
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._build()
+        return dict(vars(self))
 
     def posterior(
         self,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from botorch.models.model import ModelList
@@ -11,6 +13,15 @@ from pn_torch.measures.labels import Names, read_table
 from pn_torch.measures.tables import Labels, point_labels
 from pn_torch.models.base import ProcessModel
 from pn_torch.tensors import ArrayLike
+
+
+@dataclass
+class Pending:
+    """How to make a list of models, and the names that it will then get."""
+
+    build: Callable[[], Any]
+    inputs: Names = None
+    outputs: Names = None
 
 
 def _members(model: Any) -> list[Any]:
@@ -58,6 +69,9 @@ def read_points(model: Any, X: ArrayLike, name: str = "X") -> ArrayLike:
 
 def name_model(model: Any, inputs: Names, outputs: Names) -> None:
     """Give a model that the library has fitted, or a list with one for each output, its names."""
+    if isinstance(pending := getattr(model, "pending", None), Pending):
+        pending.inputs, pending.outputs = inputs or pending.inputs, outputs or pending.outputs
+        return
     members = [member for member in _members(model) if isinstance(member, ProcessModel)]
     for j, member in enumerate(members):
         member.input_names = inputs or member.input_names

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pn_torch.discrepancy.posterior import Refined, WithDiscrepancy
 from pn_torch.inference.combined import Constant, Selected, SideBySide, Sum
+from pn_torch.inference.mixing import Derived, Related
 from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.rules import Rule
 from pn_torch.measures import BATCHES, batch_error
@@ -280,7 +281,28 @@ def _of_refined(posterior: Refined, index: int, signed: bool) -> Posterior:
 
 
 @_one_output.register
+def _of_derived(posterior: Derived, index: int, signed: bool) -> Posterior:
+    if isinstance(posterior, Related) and index in posterior.columns:
+        return _one_output(posterior.inner, posterior.columns.tolist().index(index), signed)
+    return (posterior if signed else unwarped(posterior)).select([index])
+
+
+@_one_output.register
 def _of_fit(posterior: WithDiscrepancy, index: int, signed: bool) -> Posterior:
-    return Selected(
-        posterior if signed or not posterior.signed.any() else posterior.unwarped, index
-    )
+    return Selected(posterior if signed else unwarped(posterior), index)
+
+
+def unwarped(posterior: Any) -> Any:
+    """The same outputs, without the belief that any keeps the sign of its values so far."""
+    if isinstance(posterior, WithDiscrepancy):
+        return posterior.unwarped if posterior.signed.any() else posterior
+    if isinstance(posterior, SideBySide):
+        return SideBySide([(outputs, unwarped(part)) for outputs, part in posterior.groups])
+    if isinstance(posterior, Sum):
+        terms = list(map(unwarped, posterior.parts))
+        return Sum(terms, posterior.means, posterior.errors, posterior.offset)
+    if isinstance(posterior, Derived) and posterior.inner.signed.any():
+        return posterior.on(unwarped(posterior.inner))
+    if isinstance(posterior, Refined) and posterior.signed.any():
+        return unwarped(posterior.inner)
+    return posterior

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
+import torch
 from scipy.special import ndtri
 
 from pn_torch.discrepancy.posterior import WithDiscrepancy
+from pn_torch.inference.mixing import Derived
 from pn_torch.methods.dense.inference import TableFit
+from pn_torch.methods.dense.skeleton import Span
 
 # The share of the values' variance above which their residuals mean that nothing is resolved.
 _UNEXPLAINED = 0.7
@@ -44,11 +47,26 @@ def cautions(fit: TableFit) -> tuple[tuple[str, ...], list[int]]:
             moments[output] = max(belief.tails.moments(column), bool(fit.coverage.gaps))
             for message in _of_output(fit, belief, column):
                 found[message].append(output)
+    for span, part in zip(fit.spans, fit.spanned):
+        if isinstance(part, Derived):
+            _inherit(span, part, moments, found)
     flags = []
     for message, some in found.items():
         listed = ", ".join(map(str, some[:_LISTED])) + ", ..." * (len(some) > _LISTED)
         flags += [f"Output {listed}: " * (len(some) < m) + message] * bool(some)
     return tuple(flags), moments
+
+
+def _inherit(span: Span, part: Derived, moments: list[int], found: dict[str, list[int]]) -> None:
+    """Give each output the moments and the messages of the fitted ones that it rests on."""
+    counts = part.nearest.new_tensor(moments)[span.fitted]
+    least = counts.where(part.depends, 2).amin(-1)
+    for output, count in zip(span.outputs.tolist(), least.tolist()):
+        moments[output] = count
+    for message, some in found.items():
+        named = torch.isin(span.fitted, span.fitted.new_tensor(some))
+        rows = named[part.nearest] | (part.depends & named & (counts == 0)).any(-1)
+        found[message] = sorted({*some, *span.outputs[rows].tolist()})
 
 
 def _of_table(fit: TableFit) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,8 +14,8 @@ from pn_torch.inference.data import spread_of
 from pn_torch.inference.table import Table
 from pn_torch.tensors import EPS, TINY, root_sum_of_squares
 
-# Up to this many outputs have hyperparameters of their own.
-_SEPARATE = 8
+#: Up to this many outputs have hyperparameters of their own.
+SEPARATE = 8
 
 # Nodes this close, in lengthscales, say no more than one of them does, if their values agree
 # to this share of the values' range.
@@ -25,6 +26,12 @@ _SLOPE = 4.0
 
 # An error below this share of the values' standard deviation is lost in the solver's jitter.
 _NEGLIGIBLE = 1e-9
+
+# Errors below 2 to this power are taken for rounding.
+_ROUNDED = -14.0
+
+# The least share of many outputs that gets a fit of its own for the sake of a logarithm.
+_FEW = 0.1
 
 
 def distinct_rows(table: Table, lengthscale: Tensor) -> Tensor:
@@ -60,23 +67,36 @@ def varying(Y: Tensor, Yvar: Tensor | None) -> Tensor:
     return varies if Yvar is None else varies | Yvar.any(0)
 
 
-def groups(Y: Tensor, errors: Tensor, outputs: Tensor, separate: bool) -> Iterator[Tensor]:
+def groups(
+    Y: Tensor, errors: Tensor, outputs: Tensor, separate: float = SEPARATE, shifted: bool = True
+) -> Iterator[Tensor]:
     """The ``outputs`` that are fitted together.
 
-    A few are fitted one by one, unless they are one function in other units. Many share a fit if
-    their noise is of a similar size, and if they all or none keep one sign over several decades.
+    Up to ``separate`` are fitted one by one, unless they are multiples of each other, or of each
+    other plus a constant if ``shifted``. More share a fit if their noise is of a similar size.
+    Those that keep one sign over several decades go by themselves if others have no logarithm.
     """
     Y, errors = Y[:, outputs], errors[:, outputs]
     levels = (errors.mean(0) / spread_of(Y).clamp_min(TINY)).clamp(_NEGLIGIBLE, 1e9).log2()
-    if separate or len(outputs) < 2:
+    if math.isinf(separate) or len(outputs) < 2:
         labels = outputs
-    elif len(outputs) <= _SEPARATE:
-        same = are_copies(Y - Y.mean(0)) & ((levels - levels.unsqueeze(-1)).abs() < 1)
+    elif len(outputs) <= separate:
+        same = are_copies(Y - shifted * Y.mean(0)) & ((levels - levels.unsqueeze(-1)).abs() < 1)
         labels = (same & (len(Y) > 3) | torch.eye(len(outputs)).to(same)).int().argmax(-1)
     else:
-        decades = ((Y > 0).all(0) | (Y < 0).all(0)) & (Y.abs().amax(0) > 100 * Y.abs().amin(0))
-        labels = 2 * levels.floor() + decades
+        signed, ratios = are_signed(Y), Y.abs().amax(0) / Y.abs().amin(0)
+        decades = signed & (ratios > 100)
+        # An output that crosses 0 elsewhere may have missed it at every node.
+        apart = decades.double().mean() > _FEW and not (signed & (ratios > 2)).all()
+        # Errors as small as rounding decide no fit, so they share wider bins.
+        levels = levels.where(levels > _ROUNDED, _ROUNDED - (_ROUNDED - levels) / 8)
+        labels = 2 * (levels - levels.max()).ceil() + (decades & apart)
     yield from (outputs[labels == label] for label in labels.unique())
+
+
+def are_signed(Y: Tensor) -> Tensor:
+    """``m`` flags for the columns that keep one sign."""
+    return (Y > 0).all(0) | (Y < 0).all(0)
 
 
 def are_copies(Y: Tensor) -> Tensor:
@@ -87,7 +107,7 @@ def are_copies(Y: Tensor) -> Tensor:
 
 def are_shifted(Y: Tensor) -> bool:
     """Whether a few columns are one function in other units, which differ in their zero."""
-    few = 1 < Y.shape[-1] <= _SEPARATE
+    few = 1 < Y.shape[-1] <= SEPARATE
     return few and bool(are_copies(Y - Y.mean(0)).all() and not are_copies(Y).all())
 
 

@@ -35,6 +35,7 @@ from pn_torch.measures import Empirical, Measure
 from pn_torch.measures.scores import factors_of
 from pn_torch.methods.dense.choice import checked
 from pn_torch.methods.dense.data import (
+    SEPARATE,
     are_shifted,
     distinct_rows,
     groups,
@@ -43,6 +44,7 @@ from pn_torch.methods.dense.data import (
     varying,
 )
 from pn_torch.methods.dense.regression import AllRows
+from pn_torch.methods.dense.skeleton import Span, spans
 from pn_torch.tensors import TINY, as_count, map_tensors
 
 CALIBRATIONS = ("average", "marginal_likelihood", "cross_validation", "full_bayes")
@@ -122,8 +124,9 @@ class TableFit:
         kept: A mask of those that are fitted: all, unless the table is ``thinned``.
         dof: Their number, less that of the mean's coefficients.
         exhausted: Whether exact values cover every point of a finite measure.
-        groups: The fits of the outputs that vary.
-        families: For each of them, what it chose among.
+        spans: The outputs that vary, in sets that each follow from some fits.
+        groups: All of those fits.
+        families: For each fit that was made, what it chose among.
         fitter: Makes every fit behind them, and lists those.
     """
 
@@ -163,11 +166,21 @@ class TableFit:
         errors = known_errors(rows, self.charts.own.lengthscale)
         outputs = (varying(self.Y, self.Yvar) & (self.dof > 0)).nonzero()[:, 0]
         self.families: list[list[Family]] = []
-        self.groups = [
-            self._fit(own, Data(Evaluation(self.X), self.Y[:, own], errors[:, own]))
-            for some in by_gradients(table.gradients, outputs)
-            for own in groups(self.Y, errors, some, separate=control is not None)
-        ]
+
+        def fit(own: Tensor) -> Group:
+            return self._fit(own, Data(Evaluation(self.X), self.Y[:, own], errors[:, own]))
+
+        # These ask more of each output than its values at the nodes, so none follows from others.
+        special = control or options.for_control or self.thinned or self.exhausted
+        if special or table.gradients is not None:
+            self.spans = [
+                Span(own, [fit(own)])
+                for some in by_gradients(table.gradients, outputs)
+                for own in groups(self.Y, errors, some, math.inf if control else SEPARATE)
+            ]
+        else:
+            self.spans = spans(self.Y, errors, outputs, fit, has_noise)
+        self.groups: list[Group] = [group for span in self.spans for group in span.groups]
 
     def _fit(self, outputs: Tensor, data: Data) -> Group:
         options, control = self.options, None
@@ -230,10 +243,10 @@ class TableFit:
 
     @cached_property
     def constant(self) -> Tensor:
-        """The indices of the outputs that were not fitted."""
+        """The indices of the outputs that do not vary."""
         rest = torch.ones(self.Y.shape[-1], dtype=torch.bool, device=self.Y.device)
-        for group in self.groups:
-            rest[group.outputs] = False
+        for span in self.spans:
+            rest[span.outputs] = False
         return rest.nonzero()[:, 0]
 
     @cached_property
@@ -255,9 +268,15 @@ class TableFit:
         return [Refined(own, self.probability, rule) for own, rule in zip(self.beliefs, rules)]
 
     @cached_property
+    def spanned(self) -> list[Posterior]:
+        """The belief about each span's outputs."""
+        parts = iter(self.parts)
+        return [span.posterior(parts) for span in self.spans]
+
+    @cached_property
     def posterior(self) -> Posterior:
         """The belief about all outputs."""
-        parts = [(group.outputs, part) for group, part in zip(self.groups, self.parts)]
+        parts = [(span.outputs, part) for span, part in zip(self.spans, self.spanned)]
         if len(self.constant):
             values = self.Y[:, self.constant].mean(0).nan_to_num(0)
             unknown = 0.0 if self.exhausted else math.inf

@@ -10,18 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pn_torch.autograd import any_grad_mode
 from pn_torch.discrepancy.posterior import result_dof
 from pn_torch.inference.errors import Belief
+from pn_torch.inference.mixing import Derived, frame
 from pn_torch.inference.model import CalibratedGP
 from pn_torch.inference.result import Result
 from pn_torch.methods.dense.cautions import cautions
+from pn_torch.methods.dense.data import SEPARATE
 from pn_torch.methods.dense.gradients import gradient_cautions
 from pn_torch.methods.dense.inference import Group, TableFit
 from pn_torch.models import FunctionalGP
 from pn_torch.models.hyperparameters import scaled
+from pn_torch.models.model_list import ModelListGP
 from pn_torch.models.view import join_outputs
 from pn_torch.quantities.summary import summarize
-from pn_torch.tensors import TINY
+from pn_torch.tensors import EPS, TINY
 
 
 def integral_of(fit: TableFit) -> Result:
@@ -41,16 +45,31 @@ def integral_of(fit: TableFit) -> Result:
         own[outputs] = own[outputs].minimum((left_out.model_variance.sqrt() * unit).square())
         ratio = dense.widening * unit / dense.integral(fit.probability).stddev()[:, 0]
         allowance[outputs] = (left_out.parts["allowance"] * ratio.square()).nan_to_num(0)
+    kernels, smoothness = _kernels(fit)
+    for span, part in zip(fit.spans, fit.spanned):
+        if isinstance(part, Derived):  # each output is described as the nearest fitted one is
+            found, outputs = part.integral(fit.probability), span.outputs
+            nearest, variance = span.fitted[part.nearest], belief.stddev()[:, 0].square()
+            weights[outputs[:, None], fit.kept.nonzero()[:, 0]] = mass * found.weights
+            own[outputs] = variance[outputs] * (own / variance)[nearest].nan_to_num(1).clamp_min(
+                EPS
+            )
+            residuals[fit.kept.nonzero(), outputs] = part.standardized(
+                residuals[fit.kept][:, span.fitted]
+            )
+            allowance[outputs], smoothness[outputs] = allowance[nearest], smoothness[nearest]
+            for j, like in zip(outputs.tolist(), [dict(kernels[i]) for i in nearest.tolist()]):
+                kernels[j] = like
 
     distribution = belief.distribution(result_dof(fit.dof, fit.noisy))
     linear = all(own.family.is_linear for g in fit.groups for own, _ in g.fitted.members)
     center = mass * distribution.center
     if fit.table.gradients is None:
         center = center + (weights * (Y - Y.detach()).mT).sum(-1)
-    flags, moments = cautions(fit)
+    (flags, moments), build = cautions(fit), partial(_model, fit, belief)
     return Result(
         replace(distribution, center=center, unit=mass * distribution.unit),
-        _model(fit, belief),
+        ModelListGP.deferred(build) if len(Y.mT) > SEPARATE else build(),
         X,
         Y,
         own * mass**2,
@@ -60,7 +79,8 @@ def integral_of(fit: TableFit) -> Result:
             "residuals": residuals,
             "allowance": allowance.clamp_max(1),
             "errors": belief.shares(),
-            **_kernels(fit),
+            "kernels": kernels,
+            "smoothness": smoothness,
         },
         rule=partial(_block_weights, weights) if linear else None,
         posterior=fit.posterior,
@@ -71,8 +91,8 @@ def integral_of(fit: TableFit) -> Result:
     )
 
 
-def _kernels(fit: TableFit) -> dict[str, Any]:
-    """For each output, the weight of each family and the smoothness of the best."""
+def _kernels(fit: TableFit) -> tuple[list[dict[str, float]], Tensor]:
+    """For each fitted output, the weight of each family and the smoothness of the best."""
     kernels: list[dict[str, float]] = [{} for _ in range(fit.Y.shape[-1])]
     smoothness = fit.Y.new_full((len(kernels),), math.nan)
     for outputs, fitted, _ in fit.groups:
@@ -81,9 +101,10 @@ def _kernels(fit: TableFit) -> dict[str, Any]:
             for output, share in zip(outputs.tolist(), shares.tolist()):
                 name = candidate.family.name
                 kernels[output][name] = kernels[output].get(name, 0.0) + share
-    return {"kernels": kernels, "smoothness": smoothness}
+    return kernels, smoothness
 
 
+@any_grad_mode
 @torch.no_grad()
 def _model(fit: TableFit, belief: Belief) -> Any:
     """The posterior as a BoTorch model; a list of them for several outputs."""
@@ -91,19 +112,24 @@ def _model(fit: TableFit, belief: Belief) -> Any:
     for j in fit.constant.tolist():
         Yvar = None if fit.Yvar is None else fit.Yvar[:, [j]]
         models[j] = FunctionalGP(fit.X, fit.Y[:, [j]], Yvar, learn_noise=fit.options.learn_noise)
-    for group, part in zip(fit.groups, fit.parts):
-        for column, j in enumerate(group.outputs.tolist()):
-            models[j] = _plain_model(fit, group, column)
-            models[j].calibrate(part, column)
+    places = {j: (g, i) for g in fit.groups for i, j in enumerate(g.outputs.tolist())}
+    for span, part in zip(fit.spans, fit.spanned):
+        derived = isinstance(part, Derived)
+        nearest = span.fitted[part.nearest] if isinstance(part, Derived) else span.outputs
+        for column, (j, like) in enumerate(zip(span.outputs.tolist(), nearest.tolist())):
+            models[j] = _plain_model(fit, *places[like], j)
+            models[j].calibrate(*(part.select([column]), 0) if derived else (part, column))
     return join_outputs([models[j].eval() for j in sorted(models)], belief.correlation)
 
 
-def _plain_model(fit: TableFit, group: Group, column: int) -> CalibratedGP:
-    """The most probable ordinary GP for one output, in the user's units."""
-    plain, output = group.plain, group.outputs[column : column + 1]
+def _plain_model(fit: TableFit, group: Group, column: int, j: int) -> CalibratedGP:
+    """The most probable ordinary GP for a group's column, in the units of output ``j``."""
+    plain, output = group.plain, [j]
+    own, fitted = frame(fit.Y[:, [j, int(group.outputs[column])]])[1]
     family: Any = plain.family
     theta = plain.theta[: len(family.root)]
-    variance = (plain.scale[column] * plain.hypothesis.warp.unit[column] ** 2).clamp(TINY, 1e300)
+    unit = plain.hypothesis.warp.unit[column] * (own / fitted)
+    variance = (plain.scale[column] * unit**2).clamp(TINY, 1e300)
     Yvar = None if fit.Yvar is None else fit.Yvar[:, output]
     kernel, mean = scaled(family.module(theta), variance), family.setting.polynomial()
     model = CalibratedGP(fit.X, fit.Y[:, output], Yvar, kernel, mean, fit.options.learn_noise)

@@ -1,0 +1,266 @@
+"""A curve or a field, from a fit to a few of its outputs.
+
+The standardised values, or their logarithms, are Z = Z_S A^T + R for the columns S of a skeleton
+(Cheng, Gimbutas, Martinsson and Rokhlin, 2005, *On the Compression of Low Rank Matrices*). That is
+the kernel B k(x, x') with B = A B_S A^T + B_R. The skeleton is made of real outputs, so its fit has
+all that a fit has: families, local errors and tails. The remainder R is interpolated by the same
+kernels, so no output is truncated, and its leave-one-out residuals are the loadings of its error.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pn_torch.functionals import Evaluation
+from pn_torch.inference.candidate import Candidate
+from pn_torch.inference.errors import Belief, Error
+from pn_torch.inference.jackknife import weights_of_sum
+from pn_torch.inference.mixing import Derived, Mixing, frame, weights_for
+from pn_torch.inference.paths import tempered
+from pn_torch.inference.posterior import ANCHORS, CHUNK, Fitted, Posterior, ceiling
+from pn_torch.inference.quadrature import points_in
+from pn_torch.inference.rules import Rule, inner_rule, is_same
+from pn_torch.measures import Measure
+from pn_torch.tensors import EPS, TINY, root_sum_of_squares, sum_of
+
+# The ridges, in standard deviations of the regressors: for the values, and for the residuals.
+_RIDGE, _RESIDUAL_RIDGE = 1e-5, 0.05
+
+# An output is unknown with one of the skeleton if that has this share of its largest coefficient.
+_MATTERS = 0.1
+
+# The points on which the remainder of a logarithm is summed: first, and if that error matters.
+_POINTS = 2**11, 2**14
+
+# The draws of the skeleton from which those of the remainder are mixed.
+_POOLED = 16
+
+# exp of a larger number would soon overflow.
+_LARGEST_LOG = 690.0
+
+
+class LowRank(Derived):
+    """The belief about ``m`` outputs, of which a skeleton of ``r`` was fitted together.
+
+    Args:
+        inner: The belief about the skeleton.
+        Y: The ``n x m`` values of all.
+        columns: The skeleton's places among them.
+        totals: ``m`` labels of outputs that add up to a constant, if there are such.
+
+    Attributes:
+        residuals: The ``m x n`` leave-one-out residuals of the standardised values or logarithms.
+    """
+
+    def __init__(
+        self, inner: Any, Y: Tensor, columns: Tensor, totals: Tensor | None = None
+    ) -> None:
+        super().__init__(inner, Y, columns)
+        self.fitted: Fitted = inner.fitted
+        self.logarithm, self.totals = bool(self.fitted.signed.any()), totals
+        self.signed = torch.full_like(self.origin, self.logarithm, dtype=torch.bool)
+        self.sign, self.kept = Y[0].sign(), slice(None)
+        Z = (Y - self.origin) / self.unit
+        self.matrix = _regression(Z, Z[:, columns], _RIDGE)
+        self.depends = self.matrix.abs() >= _MATTERS * self.matrix.abs().amax(-1, keepdim=True)
+        self.nearest = self.matrix.abs().argmax(-1)
+        if totals is not None:
+            self.sums = Y.new_zeros(len(Y.mT)).index_add(0, totals, self.origin)
+
+        latent = Y.abs().log() if self.logarithm else Y
+        self.center, self.spread = frame(latent)
+        self.inner_spread, Z = self.spread[columns], (latent - self.center) / self.spread
+        A = _regression(Z, Z[:, columns], _RIDGE) if self.logarithm else self.matrix
+        self.remainder = Z - Z[:, columns] @ A.mT
+        U, S, Vt = torch.linalg.svd(self.remainder, full_matrices=False)
+        held = S > EPS * len(Y)
+        basis = torch.cat([Z[:, columns], U[:, held]], -1).mT
+        self.coefficients = torch.cat([A, (S[held, None] * Vt[held]).mT], -1)
+        self.members = [
+            (_given(own, basis), torch.cat([share, share.mean().expand(int(held.sum()))]))
+            for own, share in self.fitted.members
+        ]
+        left_out = sum_of(share[:, None] * own.left_out.values for own, share in self.members)
+        self.residuals, self.skeleton = self.coefficients @ left_out, left_out[: len(columns)]
+        self.ceiling = ceiling(latent.mT, self.spread[:, None] * self.residuals)
+        if self.logarithm and totals is not None:  # an error that all parts share cancels
+            own = self.spread[:, None] * self.residuals
+            shared = torch.zeros_like(own).index_add(0, totals, (Y / self.sums[totals]).mT * own)
+            self.residuals = (own - shared[totals]) / self.spread[:, None]
+        scale = self.fitted.best.left_out.variances.rsqrt()
+        self.mixing = _mixing(A, self.depends, self.residuals * scale, self.skeleton * scale)
+        self._integrals: deque[tuple[Measure, Belief]] = deque(maxlen=4)
+
+    def on(self, inner: Posterior) -> LowRank:
+        return LowRank(inner, self.Y, self.columns, self.totals)
+
+    def select(self, rows: list[int]) -> Self:
+        new = copy.copy(self)
+        new.kept, new.signed, new.mixing = rows, self.signed[rows], self.mixing.rows(rows)  # type: ignore[assignment]
+        return new
+
+    def _residuals(self, fitted: Tensor) -> Tensor:
+        return (self.residuals * self.fitted.best.left_out.variances.rsqrt()).mT
+
+    @property
+    def noise(self) -> Tensor:
+        typical = (self.inner.noise / self.source[1] ** 2).median()
+        return (typical * self.unit.square())[self.kept]
+
+    def _values(self, latent: Tensor) -> Tensor:
+        """From ``... x m`` logarithms."""
+        values = self.sign * latent.clamp(-_LARGEST_LOG, _LARGEST_LOG).exp()
+        if self.totals is None:
+            return values
+        sums = torch.zeros_like(values).index_add(-1, self.totals, values)
+        return values * (self.sums[self.totals] / sums[..., self.totals])
+
+    def _mean(self, marginals: list[Any], rows: Any) -> Tensor:
+        """The ``[batch] x t x m`` values, from each member's marginal."""
+        basis = sum_of(s[:, None] * own.mean for (_, s), own in zip(self.members, marginals)).mT
+        if self.logarithm and self.totals is not None:
+            latent = self.center + self.spread * (basis @ self.coefficients.mT)
+            return self._values(latent.minimum(self.ceiling))[..., rows]
+        latent = self.center[rows] + basis @ (self.spread[:, None] * self.coefficients)[rows].mT
+        if not self.logarithm:
+            return latent
+        latent = latent.minimum(self.ceiling[rows]).clamp(-_LARGEST_LOG, _LARGEST_LOG)
+        return self.sign[rows] * latent.exp()
+
+    def _guess(self, X: Tensor) -> Tensor:
+        points = Evaluation(X.unsqueeze(-3))
+        return self._mean([own(points) for own, _ in self.members], self.kept)
+
+    def mean(self, X: Tensor) -> Tensor:
+        return torch.cat([self._guess(x) for x in X.split(max(CHUNK // 16 // self.size, 256))])
+
+    def at(self, X: Tensor) -> Belief:
+        inner, mean = self.inner.at(X), self._guess(X).mT
+        source, unit = self.inner_spread.unsqueeze(-1), self.spread[self.kept].unsqueeze(-1)
+        if self.logarithm:
+            source, unit = source * inner.mean, unit * mean
+        return Belief(mean, self.mixing(inner.errors, source, unit))
+
+    @torch.no_grad()
+    def paths(
+        self, X: Tensor, count: int, seed: int = 0, exact: int = ANCHORS, steep: bool = False
+    ) -> Tensor:
+        draws = self.inner.paths(X, max(count, _POOLED), seed, exact, steep or self.logarithm)
+        center, mean, rest = self.inner.mean(X), self.mean(X), self.mixing.rest
+        assert rest is not None
+        errors = (draws / center).clamp(TINY, 1 / TINY).log() if self.logarithm else draws - center
+        errors = errors / self.inner_spread
+        # The remainder errs as the skeleton does, so it is a random mixture of such draws.
+        U, S, _ = torch.linalg.svd(rest, full_matrices=False)
+        rest = (U * S)[:, S > 1e-2 * S[0]]
+        pool, random = errors[:_POOLED].mT.flatten(0, 1), np.random.default_rng([seed, 2])
+        normal = pool.new_tensor(random.standard_normal((count, rest.shape[-1], len(pool))))
+        errors = torch.cat([errors[:count], (normal @ pool).mT / _POOLED**0.5], -1)
+        factors = self.spread[self.kept, None] * torch.cat([self.mixing.matrix, rest], -1)
+        found = errors @ factors.mT
+        if not self.logarithm:
+            return found.add_(mean)
+        found = (found.clamp_max_(_LARGEST_LOG / 2).exp_() if steep else tempered(found)).mul_(mean)
+        if self.totals is None or self.kept != slice(None):
+            return found
+        return self._values(found.abs().log())
+
+    def integral(self, measure: Measure) -> Belief:
+        found = next((belief for known, belief in self._integrals if is_same(known, measure)), None)
+        if found is None:
+            self._integrals.append((measure, found := self._integrate(measure)))
+        errors = [
+            e._replace(
+                scale=e.scale[self.kept],
+                loadings=None if e.loadings is None else e.loadings[self.kept],
+            )
+            for e in found.errors
+        ]
+        weights: Any = found.weights
+        return Belief(
+            found.mean[self.kept], errors, weights=weights[self.kept], method=found.method
+        )
+
+    @torch.no_grad()
+    def _integrate(self, measure: Measure) -> Belief:
+        """The skeleton's integrals, which are the control variates for the others."""
+        inner: Any = self.inner.integral(measure)
+        mean, unit = self.combined(inner.mean[:, 0]), self.unit.unsqueeze(-1)
+
+        def errors(slopes: Tensor) -> list[Error]:
+            """From the ``m x n`` derivatives of the standardised means in the latent values."""
+            changes = slopes * self.residuals, slopes[self.columns] * self.skeleton
+            mixing = _mixing(self.matrix, self.depends, *changes)
+            return mixing(inner.errors, self.source[1, :, None], unit)
+
+        if not self.logarithm:
+            weights = inner.weights.mean(0).expand_as(self.residuals)
+            mean, found = mean + self.unit * (weights[0] @ self.remainder), errors(weights)
+            weights = weights_for(mean, self.Y, weights)
+            return Belief(mean.unsqueeze(-1), found, weights=weights, method=inner.method)
+
+        def magnitude(X: Tensor) -> Tensor:
+            return (self.fitted.mean(X) / self.source[1]).abs().mean(-1)
+
+        for size in _POINTS[int(_POINTS[0] < points_in(measure) <= _POINTS[1]) :]:
+            rule = inner_rule(measure, self.fitted.data.X, size, magnitude, seed=3)
+            rest, root, slopes = self._summed(rule)
+            found = errors(slopes / unit * self.spread[:, None])
+            scale = root_sum_of_squares(root, -1)[:, None] if root.numel() else 0 * unit
+            if (scale / Belief(unit, found).stddev()).nan_to_num(0).mean() < 0.5:
+                break
+        loadings = torch.nn.functional.normalize(root / unit, eps=TINY) if root.numel() else None
+        found.append(Error(scale, None, "remainder: inner sum", loadings))
+        # A mean far below the largest values may be lost among the control's errors.
+        mean = torch.where((mean + rest) * self.sign > 0, mean + rest, slopes.sum(-1))
+        weights = slopes / self.Y.mT * (mean / slopes.sum(-1)).unsqueeze(-1)
+        return Belief(mean.unsqueeze(-1), found, weights=weights, method=inner.method)
+
+    def _summed(self, rule: Rule) -> tuple[Tensor, Tensor, Tensor]:
+        """The sums of what the skeleton leaves of the values, and a root of their variance.
+
+        Last come the ``m x n`` derivatives of the values' own sums in the logarithms at the nodes.
+        """
+        size, batches, slopes = len(rule.points), [], 0 * self.residuals
+        step = max(min(CHUNK // len(self.unit), CHUNK // 8 // self.size), 16)
+        rest = self.unit.new_empty(len(self.unit), size, dtype=torch.float32)
+        for rows in map(slice, range(0, size, step), range(step, size + step, step)):
+            marginals = [own(Evaluation(rule.points[rows])) for own, _ in self.members]
+            values, weights = self._mean(marginals, slice(None)), rule.weights[rows]
+            own = (values - self.combined(values[:, self.columns])) / self.unit
+            rest[:, rows], _ = own.mT, batches.append(weights @ own)
+            slopes += weights_of_sum(marginals[:1], (values / self.unit).mT * weights)
+        unit = self.unit.unsqueeze(-1)
+        root = torch.cat([rule.error(part.double()) for part in rest.split(256)])
+        return self.unit * sum_of(batches), unit * root, unit * slopes
+
+
+def _given(candidate: Candidate, values: Tensor) -> Candidate:
+    """The same process, given ``k x n`` other latent values."""
+    hypothesis = copy.copy(candidate.hypothesis)
+    hypothesis.values = values
+    return hypothesis(candidate.theta)
+
+
+def _regression(Y: Tensor, X: Tensor, ridge: float) -> Tensor:
+    """The ``m x r`` coefficients of ``n x m`` columns on ``n x r`` others."""
+    U, S, Vt = torch.linalg.svd(X, full_matrices=False)
+    return Y.mT @ (U * S / (S.square() + ridge**2 * S.square().mean() + TINY)) @ Vt
+
+
+def _mixing(matrix: Tensor, depends: Tensor, residuals: Tensor, skeleton: Tensor) -> Mixing:
+    """That which explains ``m x n`` residuals by the ``r x n`` ones of the skeleton.
+
+    It starts from the values' own ``matrix``. What that leaves may still follow the skeleton, as
+    its noise does, and would count twice if it were taken for independent.
+    """
+    rest = residuals - matrix @ skeleton
+    change = _regression(rest.mT, skeleton.mT, _RESIDUAL_RIDGE * len(skeleton) ** 0.5)
+    rest = (rest - change @ skeleton) / skeleton.norm().clamp_min(TINY**0.5)
+    return Mixing(matrix + change, depends, rest)
