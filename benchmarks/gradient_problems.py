@@ -67,6 +67,25 @@ def _circuit(X):
     return driven / (load + feedback)
 
 
+def _beam(X):
+    """The tip deflection of a cantilever with seven segments, each of its own width and height."""
+    arms = torch.arange(7, 0, -1, dtype=X.dtype)
+    return ((arms**3 - (arms - 1) ** 3) / (X[:, :7] * X[:, 7:] ** 3)).sum(-1) / 343
+
+
+def _oscillator(X):
+    """The position of a forced Duffing oscillator at time 3."""
+    damping, spring, cubic, force, rate, x, v = (0.15 * X).exp().unbind(-1)
+    for step in range(20):
+        v = v + 0.15 * (force * (0.15 * step * rate).cos() - damping * v / 4 - spring * x - cubic * x**3 / 4)
+        x = x + 0.15 * v
+    return x
+
+
+def _ridges(T):
+    return T[:, 0].sin() * (1 + T[:, 1].tanh()) + softplus(T[:, 2] + T[:, 0])
+
+
 def development():
     """The models on which the method was developed."""
     borehole, w, a = pn.test_functions.borehole(), _random(1, 20), _random(2, 3, 15)
@@ -83,6 +102,11 @@ def development():
             _normal(15),
         ),
         Model("ridge", lambda X: softplus(3 * X @ w / w.norm() - 2), _normal(20)),
+        Model("beam", _beam, _box(*[(0.8, 1.2)] * 14)),
+        Model("oscillator", _oscillator, _normal(7)),
+        Model("three ridges", lambda X: _ridges(X @ _random(9, 18, 3) / 4), _normal(18)),
+        Model("peak", lambda X: 1 / (1 + (X @ _random(10, 9, 9) / 9 - 0.1).square().sum(-1)), _normal(9)),
+        Model("wide network", _network(28, 32, softplus, 1.0, 11), _normal(28)),
         Model("diffusion", _diffusion(24, 32, 1.0), _normal(24)),
     ]
 
