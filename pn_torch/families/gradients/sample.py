@@ -20,6 +20,9 @@ _FEWEST = 4
 # No variance of the gradients is taken to be below this share of their sum.
 _FLOOR = 1e-12
 
+# Below this share, the gradients do not vary in a direction.
+_FLAT = 1e-10
+
 
 class Derivatives(NamedTuple):
     """``N = g r`` directional derivatives: ``r`` at each of ``g`` nodes.
@@ -71,6 +74,8 @@ class Sample:
         known: ``n x d`` flags.
         plane: The ``k x d`` slopes that were taken out.
         open: ``d`` flags for the inputs that have too few derivatives for one.
+        rank: The number of directions in which the gradients may vary. Zeros in the others would
+            pass for proof of a tiny scale, so they are not observed.
     """
 
     Z: Tensor
@@ -79,6 +84,7 @@ class Sample:
     known: Tensor
     plane: Tensor
     open: Tensor
+    rank: int
 
     @classmethod
     def of(cls, Z: Tensor, values: Tensor, gradients: Tensor) -> Sample:
@@ -87,7 +93,9 @@ class Sample:
         counts = known.sum(0)
         plane = gradients.where(known, 0).sum(1) / counts.clamp_min(1) * (counts >= _FEWEST)
         rest = (gradients - plane.unsqueeze(1)).where(known, 0)
-        return cls(Z, values - plane @ Z.mT, rest, known, plane, counts < _FEWEST)
+        sample = cls(Z, values - plane @ Z.mT, rest, known, plane, counts < _FEWEST, Z.shape[-1])
+        rank = int((sample.spread.values > _FLAT).sum())
+        return replace(sample, rank=rank) if 0 < rank <= counts.max() - _FEWEST else sample
 
     def rows(self, rows: Tensor) -> Sample:
         values, gradients = self.values[:, rows], self.gradients[:, rows]
@@ -119,7 +127,7 @@ class Sample:
         """All, or about ``most``: at each node, those along which the gradients vary most."""
         rows = self.known.any(-1).nonzero()[:, 0]
         known, d = self.known[rows], self.Z.shape[-1]
-        count = min(int(known.sum(-1).max()), max(most // len(rows), 1))
+        count = min(int(known.sum(-1).max()), self.rank, max(most // len(rows), 1))
         axes = (spread.shares * known).topk(count).indices
         directions = torch.eye(d).to(self.Z)[axes] * known.unsqueeze(1)
         if count < len(spread.values):

@@ -117,8 +117,8 @@ def _blocks(sample: Sample, parameters: int) -> list[Model]:
     most = min(max(_NODES * (d + 1), _OBSERVATIONS[0]), _OBSERVATIONS[1])
     counts = sample.known.sum(-1)
     order = order[(counts[order] == 0).int().argsort(stable=True)]
-    seen, width = int((counts > 0).sum()), int(counts.max())
-    if seen < 4 or (seen >= _AMPLE * d and n + seen * width <= most):
+    seen, width = int((counts > 0).sum()), min(int(counts.max()), sample.rank)
+    if seen < 4 or (seen >= _AMPLE * width and n + seen * width <= most):
         rows = order[:most]
         return [_model(sample.rows(rows), sample.spread, most, parameters)]
     size, models = max(most // (width + 1), _NODES), []
