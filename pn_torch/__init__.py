@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from pn_torch.functionals import Evaluation, Functional, Integral
     from pn_torch.inference import Result
     from pn_torch.measures import (
+        Draws,
         Empirical,
         Gaussian,
         GaussianCopula,
@@ -81,6 +82,7 @@ __version__ = "0.2.0"
 __all__ = [
     "Condition",
     "Dirichlet",
+    "Draws",
     "Empirical",
     "Evaluation",
     "Evidence",

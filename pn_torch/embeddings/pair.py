@@ -154,11 +154,11 @@ def _sum_over_points(rule: Rule, pair: Pair, measure: Empirical) -> Tensor:
 
     def chunk(start: int) -> Tensor:
         rows = slice(start, min(start + step, count))
-        weights, b = measure.weights[rows], pair.b
+        weights, b = measure.rule_weights[rows], pair.b
         if symmetric:
             # Each pair of chunks is met once: later points count twice, earlier ones not at all.
             later = measure.reweighted(
-                slice(start, None), torch.cat([weights, 2 * measure.weights[rows.stop :]])
+                slice(start, None), torch.cat([weights, 2 * measure.rule_weights[rows.stop :]])
             )
             b = replace(b, measure=later)
         values = by_linearity(rule, replace(pair, a=pair.a.at(measure.points[rows]), b=b))

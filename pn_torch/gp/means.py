@@ -84,5 +84,5 @@ def known_mean(mean: Mean, atom: Atom, outputs: Tensor) -> Tensor:
         return mean(atom.X).unsqueeze(-1)
     if isinstance(atom.measure, Empirical):
         values = known_mean(mean, atom.at(atom.measure.points), outputs[..., :1, :1])
-        return atom.measure.weights @ values.unflatten(-2, (atom.X.shape[-2], -1))
+        return atom.measure.rule_weights @ values.unflatten(-2, (atom.X.shape[-2], -1))
     raise NoExactRule(f"The mean {type(mean).__name__} has no exact derivatives or integrals.")

@@ -13,6 +13,7 @@ from pn_torch.measures.box import Lebesgue, Uniform
 from pn_torch.measures.composite import Mixture, Product
 from pn_torch.measures.continuous import Continuous
 from pn_torch.measures.copula import GaussianCopula
+from pn_torch.measures.draws import Draws, draws_in
 from pn_torch.measures.empirical import Empirical, discretize
 from pn_torch.measures.gaussian import Gaussian
 from pn_torch.measures.labels import aligned
@@ -21,6 +22,7 @@ from pn_torch.measures.sphere import UniformSphere
 __all__ = [
     "BATCHES",
     "Continuous",
+    "Draws",
     "Empirical",
     "Gaussian",
     "GaussianCopula",
@@ -36,4 +38,5 @@ __all__ = [
     "as_measure",
     "batch_error",
     "discretize",
+    "draws_in",
 ]

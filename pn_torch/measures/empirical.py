@@ -22,7 +22,7 @@ class Empirical(Measure):
         weights: ``N`` non-negative weights, which are normalised. Equal by default.
         sampling_error: Whether the points are draws that stand for a distribution, in the order
             drawn. A result's variance then includes the draws' own error, estimated from the
-            means of 8 consecutive batches. Each batch must outlast a chain's autocorrelation.
+            means of 8 consecutive batches. For a Markov chain, use :class:`Draws`.
     """
 
     def __init__(
@@ -52,6 +52,11 @@ class Empirical(Measure):
         return self.points.device
 
     @property
+    def rule_weights(self) -> Tensor:
+        """The weights of an integral's sum. Control variates make them differ from ``weights``."""
+        return self.weights
+
+    @property
     def unit_dim(self) -> int:
         return 1
 
@@ -78,7 +83,7 @@ class Empirical(Measure):
         return self._like(shift + scale * self.points)
 
     def moments(self, powers: Tensor) -> Tensor:
-        return torch.stack([self.weights @ (self.points**row).prod(-1) for row in powers])
+        return torch.stack([self.rule_weights @ (self.points**row).prod(-1) for row in powers])
 
     def batch(self, index: int) -> Measure:
         if not self.sampling_error:

@@ -21,6 +21,7 @@ from pn_torch.measures.box import Lebesgue, Uniform
 from pn_torch.measures.composite import Mixture, Product
 from pn_torch.measures.continuous import Continuous
 from pn_torch.measures.copula import GaussianCopula
+from pn_torch.measures.draws import Draws
 from pn_torch.measures.empirical import Empirical
 from pn_torch.measures.gaussian import Gaussian
 from pn_torch.measures.region import Region
@@ -61,6 +62,8 @@ def form_of(item: Any) -> tuple[str, dict[str, Any]]:
         return "Named", {"version": VERSION, "names": list(item.names), "measure": item.named(None)}
     if type(item) in _FIELDS:
         return type(item).__name__, {key: getattr(item, key) for key in _FIELDS[type(item)]}
+    if type(item) is Draws:
+        return "Draws", item.fields()
     law: Any = item.law if type(item) is Continuous else None
     if hasattr(law, "distribution"):
         return "Continuous", {"args": [], **_torch_arguments(law.distribution)}
@@ -128,6 +131,7 @@ def _named(version: int, **fields: Any) -> Measure:
 BUILDERS: dict[str, Callable[..., Any]] = {kind.__name__: kind for kind in _FIELDS} | {
     "Product": lambda factors: Product(*factors),
     "Continuous": _from_law,
+    "Draws": Draws.restored,
     "KernelDensity": _from_kde,
     "Torch": _from_torch,
     "Named": _named,

@@ -1,0 +1,103 @@
+"""Where the support of some draws ends. Stein's identity fails at an end that has any density.
+
+A log density shows its ends by being infinite or undefined past them. Otherwise an end shows in
+the draws: the score foretells a tail, and they stop short of it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from pn_torch.measures.draws.chains import principal_axes
+from pn_torch.tensors import TINY, Array
+
+#: Whether the log density is finite at all of ``t x d`` points.
+Inside: TypeAlias = Callable[[Array], bool]
+
+# The least and the most blocks of draws. The extremes of a quarter of them describe a tail.
+_BLOCKS = 16, 64
+
+# The chance that draws without any end are given one, which costs accuracy but not coverage.
+_FALSE_ALARM = 0.03
+
+# Ends that parameters commonly have. For a positive one it is enough that the score foretells so
+# many draws past them.
+_USUAL, _FORETOLD = (0.0, 1.0, -1.0), 1.5
+
+# The halvings that find an end, and the step to either side that confirms it, in deviations.
+_HALVINGS, _STEP = 44, 1e-3
+
+# So many of the outermost draws are moved out by this factor, to see whether the support is a box.
+_OUTERMOST, _STRETCH = 256, 1.2
+
+
+def edges(
+    X: Array, scores: Array, moves: Array, effective_size: float, inside: Inside | None
+) -> Array:
+    """``2 x d`` limits, infinite or at most as wide as the support, for the flagged parameters."""
+    scales = principal_axes(X)[0]
+    Z = (X - X.mean(0)) / scales
+    # Along each parameter's regression line the score is nearly that of its marginal.
+    marginal = (scores * scales) @ (Z.T @ Z / len(Z)) / scales
+    blocks = np.array_split(np.arange(len(X)), int(np.clip(effective_size, *_BLOCKS)))
+    found = np.repeat([[-np.inf], [np.inf]], X.shape[1], 1)
+    for j in np.flatnonzero(moves):
+        for end, side in enumerate((-1.0, 1.0)):
+            known = inside and _probed(X, j, side * scales[j], inside)
+            if known is None:
+                chance = _FALSE_ALARM / (2 * moves.sum())
+                known = side * _seen(side * X[:, j], side * marginal[:, j], side, blocks, chance)
+            found[end, j] = known
+    return found
+
+
+def is_box(X: Array, limits: Array, moves: Array, inside: Inside) -> bool:
+    """Whether the log density stays finite a little beyond the draws, within the ``limits``."""
+    scales, roots, axes = principal_axes(X)
+    centered = X - X.mean(0)
+    radii = np.square(centered / scales @ (axes[:, roots > 0] / roots[roots > 0])).sum(-1)
+    rows = radii.argsort()[-_OUTERMOST:]
+    moved = X[rows] + (_STRETCH - 1) * centered[rows] * moves
+    lower, upper = np.where(np.isfinite(limits), [X.min(0), X.max(0)], limits)
+    return inside(moved.clip(lower, upper))
+
+
+def _probed(X: Array, j: int, reach: float, inside: Inside) -> float | None:
+    """The end of parameter j within ``reach`` of the draws, if it is the same for all of them."""
+
+    def holds(rows: Array, value: float) -> bool:
+        return inside(np.where(np.arange(X.shape[1]) == j, value, rows))
+
+    row = X[[(reach * X[:, j]).argmax()]]
+    inner, outer = row[0, j], row[0, j] + reach
+    if holds(row, outer):
+        return None
+    for _ in range(_HALVINGS):
+        middle = (inner + outer) / 2
+        inner, outer = (middle, outer) if holds(row, middle) else (inner, middle)
+    others = X[:: len(X) // 4]
+    beyond = any(holds(other[None], inner + _STEP * reach) for other in others)
+    return inner if holds(others, inner - _STEP * reach) and not beyond else None
+
+
+def _seen(x: Array, score: Array, side: float, blocks: list[Array], chance: float) -> float:
+    """The upper end that ``N`` draws of one parameter show; ``side`` is -1 if they are mirrored.
+
+    Above the (K + 1)-th extreme of the blocks, the log density falls by D up to the largest. In a
+    tail that goes on, D is the largest of K exponential variables: P(D < t) = (1 - e^-t)^K.
+    """
+    rows = np.array([block[x[block].argmax()] for block in blocks])
+    rows = rows[x[rows].argsort()][-len(blocks) // 4 - 1 :]
+    top, rates, count = x[rows], -score[rows], len(rows) - 1
+    fall = max(float(np.diff(top) @ (rates[1:] + rates[:-1]) / 2), TINY**0.5)
+    stops = (-np.expm1(-fall)) ** count < chance
+    for usual in side * np.array(_USUAL):
+        if 0 <= (gap := usual - top[-1]) < (top[-1] - top[0]) / 2:
+            foretold = count * np.exp(-fall - max(rates[-1], 0) * gap) / -np.expm1(-fall)
+            if stops or (foretold > _FORETOLD and (side * x >= 0).all() and usual >= 0):
+                return usual
+    # An end that is not known exactly is put inside the draws. Those past it then show its error.
+    return top[count // 2] if stops else np.inf
