@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from pn_torch.discrepancy.continuation import continuation_error, truncation_error
 from pn_torch.discrepancy.leave_one_out import LeftOut
@@ -32,7 +33,7 @@ from pn_torch.inference.errors import Belief, Error
 from pn_torch.inference.posterior import Fitted, Posterior, Wrapped
 from pn_torch.inference.quadrature import Quadrature
 from pn_torch.inference.rules import is_same
-from pn_torch.measures import Measure
+from pn_torch.measures import Measure, draws_in
 from pn_torch.tensors import EPS, TINY, sum_of
 
 # A variance that comes from residuals rests on few of them, and has about this many degrees of
@@ -127,9 +128,12 @@ class WithDiscrepancy(Wrapped):
         numerical = {
             "inner sum": quadrature.inner_variance.sqrt() * unit * self.widening,
             "rounding": max(self.precision, digits) * quadrature.mean.abs().maximum(terms),
-            "draws": quadrature.draws_variance().sqrt() * unit * t_factor(self.free) / self._unit,
         }
         errors += [self._error(size.unsqueeze(-1), cause) for cause, size in numerical.items()]
+        root = quadrature.draws_error
+        size = root.norm(dim=-1) * unit * t_factor(self.free) / self._unit
+        size = size if all(part.converged for part in draws_in(measure)) else size + math.inf
+        errors.append(Error(size[:, None], None, "draws", normalize(root, eps=TINY)))
         mean = quadrature.mean.unsqueeze(-1)
         return Belief(mean, errors, weights=quadrature.weights, method=quadrature.method)
 

@@ -14,7 +14,7 @@ from pn_torch.discrepancy.tail_index import bulk_of
 from pn_torch.functionals import Atom
 from pn_torch.gp.means import PolynomialMean
 from pn_torch.inference.rules import is_pool
-from pn_torch.measures import Gaussian, Measure, Uniform, UniformSphere
+from pn_torch.measures import Draws, Gaussian, Measure, Uniform, UniformSphere
 from pn_torch.measures.scores import factors_of, normal_inputs, scored
 
 # The most nodes for a family whose integral takes a sum over points.
@@ -95,7 +95,7 @@ class Charts:
 
 
 def _is_curved(factor: Measure) -> bool:
-    if isinstance(factor, Gaussian):
+    if isinstance(factor, Gaussian | Draws):
         return len(factor.blocks()) < factor.dim
     return isinstance(factor.standard(), Gaussian)
 

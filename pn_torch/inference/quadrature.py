@@ -18,9 +18,10 @@ from pn_torch.inference.average import Member
 from pn_torch.inference.candidate import Candidate
 from pn_torch.inference.inner_sum import Control, product_control, sharpened
 from pn_torch.inference.jackknife import weights_of_sum
+from pn_torch.inference.over_draws import over_points, over_rules
 from pn_torch.inference.posterior import CHUNK, Fitted
 from pn_torch.inference.rules import Rule, inner_rule
-from pn_torch.measures import BATCHES, Empirical, Measure, Mixture, Product, batch_error
+from pn_torch.measures import BATCHES, Empirical, Measure, Mixture, Product
 from pn_torch.measures.scores import scored
 from pn_torch.tensors import EPS, TINY, root_sum_of_squares, sum_of
 
@@ -84,6 +85,7 @@ class Quadrature:
         origin: The ``k x 1`` typical values.
         unit: The ``k`` units of the slopes and of variances.
         inner_variance: The ``k`` variances of the inner sum.
+        draws_error: A ``k x BATCHES`` root of the error of draws that stand for the measure.
         exact: For each member, its marginal of the integral if it has closed forms.
         visited: ``n`` masses of the nodes, if they are most of a finite measure; else zeros.
         method: The least exact way in which a member was integrated.
@@ -109,6 +111,7 @@ class Quadrature:
         ]
         self.offsets = list(map(self._offset, fitted.members, self.slopes))
         self._estimate()
+        self.draws_error = self._over_draws()
 
     def _offset(self, member: Member, slope: Tensor) -> Tensor:
         own = member.candidate
@@ -197,7 +200,7 @@ class Quadrature:
     def sharpen(self, others: Tensor) -> None:
         """Correct the share of the estimate that is a sum, while it matters beside ``others``."""
         shares = [m.share for m, own in zip(self.fitted.members, self.exact) if own is None]
-        if not shares or not self.rule.sampled:
+        if not shares or not self.rule.sampled or self.measure.has_draws:
             return
         share = sum_of(shares)
         fitted, unit, X = self.fitted, self.unit.unsqueeze(-1), self.fitted.data.X
@@ -221,26 +224,50 @@ class Quadrature:
         rest = others / share.square()
         found = sharpened(function, values, self.rule, controls(), self._rule, sizes, rest)
         self.inner_variance = share.square() * found.variance
-        # The least change of the weights that keeps their sum, and gives the new mean.
-        change = share * (found.mean - values @ self.rule.weights)
+        self._move(share * (found.mean - values @ self.rule.weights))
+
+    def _move(self, change: Tensor) -> None:
+        """Add ``k`` units to the mean, by the least change of the weights that keeps their sum."""
         direction = self.scaled - self.scaled.mean(-1, keepdim=True)
-        self.weights = self.weights + direction * (change / direction.square().sum(-1))[:, None]
+        factor = change / direction.square().sum(-1).clamp_min(EPS**2)
+        self.weights = self.weights + direction * factor[:, None]
         self.mean = self.mean + self.unit * change
 
-    def _plain_mean(self, X: Tensor) -> Tensor:
-        """The ordinary GP's ``k x t`` latent means."""
-        return torch.cat([self._at(self.plain, x).mean for x in self.fitted.chunks(X)], -1)
+    def _mean(self, candidate: Candidate, X: Tensor) -> Tensor:
+        """A candidate's ``k x t`` latent means."""
+        return torch.cat([self._at(candidate, x).mean for x in self.fitted.chunks(X)], -1)
 
-    def draws_variance(self) -> Tensor:
-        """That from draws that stand for the measure, by the batch means of an ordinary GP."""
-        if not self.measure.has_draws:
-            return 0 * self.unit
-        family: Any = self.plain.family
-        if self.own:
-            batches = [family.over(family.chart.space.batch(i)) for i in range(BATCHES)]
-            means = self.plain.process(Functional.stack(*batches)).mean
+    def _plain_mean(self, X: Tensor) -> Tensor:
+        return self._mean(self.plain, X)
+
+    def _over_draws(self) -> Tensor:
+        """Move the estimate by any control variates of the draws, and return their error."""
+        fitted, measure, X = self.fitted, self.measure, self.fitted.data.X
+        if not measure.has_draws:
+            return self.unit.new_zeros(len(self.unit), BATCHES)
+
+        def function(points: Tensor) -> Tensor:
+            latent = fitted.average([self._mean(m.candidate, points) for m in fitted.members])
+            values = (fitted.values(latent.mT).mT - self.origin) / self.unit.unsqueeze(-1)
+            if not self.visited.any():
+                return values
+            rows = first_equal(torch.cat([X, points]))[len(X) :]
+            return self.scaled[:, rows.clamp_max(len(X) - 1)].where(rows < len(X), values)
+
+        if isinstance(measure, Empirical):
+            found = over_points(function, measure)
         else:
-            X = self.fitted.data.X
-            rules = (inner_rule(self.measure.batch(i), X, _COARSE) for i in range(BATCHES))
-            means = torch.stack([self._plain_mean(r.points) @ r.weights for r in rules], -1)
-        return batch_error(means, -1).square().sum(-1)
+            family: Any = self.plain.family
+            control = None
+            if self.own and self.closed_form(self.plain) is not None:
+                spaces = [family.chart.space, *map(family.chart.space.batch, range(BATCHES))]
+                exact = self.plain.process(Functional.stack(*map(family.over, spaces))).mean
+                ratio = (self.plain.hypothesis.warp.unit / self.unit).unsqueeze(-1)
+                control = lambda X: ratio * self._plain_mean(X), ratio * exact
+
+            def rule(batch: Measure, seed: int) -> Rule:
+                return inner_rule(batch, X, _FINE // BATCHES, self.magnitude, seed)
+
+            found = over_rules(function, measure, rule, control)
+        self._move(found.mean - (self.mean - self.origin[:, 0]) / self.unit)
+        return found.error

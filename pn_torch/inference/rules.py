@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.functionals import Atom
-from pn_torch.measures import BATCHES, Empirical, Measure, batch_error
+from pn_torch.measures import BATCHES, Draws, Empirical, Measure, batch_error
 from pn_torch.measures.scores import LARGEST_SCORE, normal_inputs, scored
 from pn_torch.tensors import TINY
 
@@ -47,7 +47,8 @@ def is_same(first: Measure, second: Measure) -> bool:
 
 def is_pool(measure: Measure) -> bool:
     """Whether this is a table with many features, whose nodes are a balanced subset of its rows."""
-    return isinstance(measure, Empirical) and measure.dim > _FEW_FEATURES
+    table = isinstance(measure, Empirical) and not isinstance(measure, Draws)
+    return table and measure.dim > _FEW_FEATURES
 
 
 class Rule(NamedTuple):

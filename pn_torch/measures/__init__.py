@@ -13,7 +13,7 @@ from pn_torch.measures.box import Lebesgue, Uniform
 from pn_torch.measures.composite import Mixture, Product
 from pn_torch.measures.continuous import Continuous
 from pn_torch.measures.copula import GaussianCopula
-from pn_torch.measures.draws import Draws, draws_in
+from pn_torch.measures.draws import Draws, cautions_of, draws_in, widening_of
 from pn_torch.measures.empirical import Empirical, discretize
 from pn_torch.measures.gaussian import Gaussian
 from pn_torch.measures.labels import aligned
@@ -37,6 +37,8 @@ __all__ = [
     "aligned",
     "as_measure",
     "batch_error",
+    "cautions_of",
     "discretize",
     "draws_in",
+    "widening_of",
 ]

@@ -65,22 +65,23 @@ class Empirical(Measure):
         order = self.points[:, 0].argsort(stable=True)
         return self.points[order[choose(self.weights[order], U[..., 0])]]
 
-    def _like(self, points: Tensor) -> Empirical:
+    def moved(self, points: Tensor) -> Empirical:
+        """The same weights on other points: the law of a function of a draw."""
         new = copy.copy(self)
         new.points, new.dim = points, points.shape[-1]
         return new
 
     def reweighted(self, rows: slice | Tensor, weights: Tensor) -> Empirical:
         """Some of the points, with ``weights`` that are neither checked nor normalised."""
-        new = self._like(self.points[rows])
+        new = self.moved(self.points[rows])
         new.weights = weights
         return new
 
     def marginal(self, dims: Sequence[int]) -> Measure:
-        return self._like(self.points[:, list(dims)]).named(self.names_of(dims))
+        return self.moved(self.points[:, list(dims)]).named(self.names_of(dims))
 
     def affine(self, shift: Tensor, scale: Tensor) -> Measure:
-        return self._like(shift + scale * self.points)
+        return self.moved(shift + scale * self.points)
 
     def moments(self, powers: Tensor) -> Tensor:
         return torch.stack([self.rule_weights @ (self.points**row).prod(-1) for row in powers])
@@ -90,6 +91,12 @@ class Empirical(Measure):
             return self
         points, weights = (t.tensor_split(BATCHES)[index] for t in (self.points, self.weights))
         return Empirical(points, weights).named(self.names)
+
+    def batch_factors(self) -> Tensor:
+        """``(1 + BATCHES) x N`` factors on the weights: for the whole sum, and for each batch's."""
+        parts = self.weights.detach().tensor_split(BATCHES)
+        factors = torch.block_diag(*(torch.ones_like(part) / part.sum() for part in parts))
+        return torch.cat([torch.ones_like(factors[:1]), factors])
 
 
 def discretize(measure: Measure, size: int = 4096) -> Empirical:

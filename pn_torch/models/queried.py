@@ -209,9 +209,7 @@ class _QueriedMarginal(Marginal):
             measure: Any = atom.measure
             if measure is None or not measure.has_draws:
                 return _summed(atom, values, outputs) * values.new_ones(1 + BATCHES)
-            parts = measure.weights.detach().tensor_split(BATCHES)
-            shares = torch.block_diag(*(torch.ones_like(part) / part.sum() for part in parts)).T
-            shares = torch.cat([torch.ones_like(shares[:, :1]), shares], -1)
+            shares = measure.batch_factors().T
             return _summed(atom, values * shares.repeat(atom.X.shape[-2], 1).unsqueeze(-2), outputs)
 
         return self._discrete(for_mean=True).apply(means, self.process.num_outputs)

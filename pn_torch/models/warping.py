@@ -77,7 +77,7 @@ class Warping:
     def image(self, measure: Measure) -> Measure:
         """The law of the image of a draw."""
         if isinstance(measure, Empirical):
-            return Empirical(self.forward(measure.points), measure.weights, measure.sampling_error)
+            return measure.moved(self.forward(measure.points)).named(None)
         if isinstance(measure, Mixture):
             return Mixture(measure.weights, [self.image(part) for part in measure.components])
         blocks = measure.blocks()

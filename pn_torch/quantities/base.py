@@ -143,7 +143,8 @@ class Quantity:
             values = sample.values[rows]
             return of(values, output.tilted(values, weights) if self.moments else weights)
 
-        return Plan(output, on(slice(None), sample.weights), sample.error(on), [drawn], of)
+        center = on(slice(None), output.weights(sample))
+        return Plan(output, center, output.error(sample, on), [drawn], of)
 
     def target(self, output: Output) -> Target:
         """The quantity to first order in the function. Without a gradient, the mean stands in."""

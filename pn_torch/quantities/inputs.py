@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.inference.rules import Rule, inner_rule
-from pn_torch.measures import BATCHES, Empirical, Measure
+from pn_torch.measures import BATCHES, Draws, Empirical, Measure
 from pn_torch.measures.base import unit_points
 from pn_torch.measures.composite import product
 from pn_torch.tensors import map_tensors
@@ -43,6 +43,8 @@ class Inputs:
         self.dim, self.finite = measure.dim, None
         if isinstance(own := self.standard, Empirical) and len(own.points) <= _WHOLE:
             self.finite = Rule(own.points, own.weights, own.sampling_error)
+        if isinstance(own, Draws):
+            self.finite = Rule(own.points, own.weights, False)
 
     def coordinates(self, X: Tensor) -> Tensor:
         """From the user's ``n x d`` points."""

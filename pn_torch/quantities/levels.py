@@ -11,7 +11,9 @@ from scipy.special import ndtri
 from torch import Tensor
 from torch.special import ndtr
 
+from pn_torch.measures import Draws
 from pn_torch.quantities.base import Plan, Quantity, Target
+from pn_torch.quantities.inputs import Inputs
 from pn_torch.quantities.output import Output, Sample
 from pn_torch.quantities.rare import DOUBT, toward
 from pn_torch.quantities.screen import Screen
@@ -99,8 +101,9 @@ class Level(Quantity):
     def plan(self, output: Output) -> Plan:
         output = self.belief(output)
         sample = self.sample(output)
-        drawn, center = self.focus(output, sample)[0], self.of(sample.values, sample.weights)
-        error = sample.error(lambda rows, weights: self.of(sample.values[rows], weights))
+        drawn = self.focus(output, sample)[0]
+        center = self.of(sample.values, output.weights(sample))
+        error = output.error(sample, lambda rows, weights: self.of(sample.values[rows], weights))
         return Plan(
             output, center.reshape(1), error, [drawn], lambda y: self.on_draws(drawn, y)[..., None]
         )
@@ -173,9 +176,10 @@ class Probability(Level):
         # Batches that agree, as they do with no point in the event, resolve one point's weight.
         drawn = plan.samples[0]
         near = self.depth(plan.output, drawn).abs().topk(8, largest=False).indices
-        return replace(
-            plan, error=torch.cat([plan.error, drawn.weights[near].amin()[None, None]], 1)
-        )
+        least = drawn.weights[near].amin()
+        if isinstance(own := output.inputs.standard, Draws):
+            least = least.clamp_min(1 / own.effective_size)
+        return replace(plan, error=torch.cat([plan.error, least[None, None]], 1))
 
 
 @dataclass(frozen=True)
@@ -200,6 +204,10 @@ class _Tail(Level):
     @property
     def radius(self) -> float:  # type: ignore[override]
         return 0.5 - float(ndtri(self._mass))
+
+    def check(self, inputs: Inputs) -> None:
+        if isinstance(inputs.standard, Draws):
+            inputs.standard.check_tail(self._mass, self.name)
 
     def _inwards(self, values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """The values from the tail's end inwards, and the mass up to and with each."""

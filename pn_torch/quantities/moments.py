@@ -76,7 +76,7 @@ def _summed(output: Output, on: Callable[[slice, Sample], Tensor]) -> tuple[Tens
     new ones. And a rule that follows a heavy tail leaves the other side unwatched, where
     polynomials grow too, so the expansion's correction may then be its error.
     """
-    sample, whole = output.sample, slice(None)
+    sample, whole = output.sample._replace(weights=output.weights(output.sample)), slice(None)
     values = sample.values + output.frame[1] * output.expansion.optimism * sample.sampled
 
     def validated(rows: slice, weights: Tensor) -> Tensor:
@@ -86,7 +86,9 @@ def _summed(output: Output, on: Callable[[slice, Sample], Tensor]) -> tuple[Tens
     correction = _variance(output, sample, _fitted(output, sample.points), scaled) - 1
     unseen = correction.abs() * output.heaviness * sample.sampled + _JITTER
     others = torch.stack([(validated(whole, sample.weights) - center) / 2, unseen * center / 2], -1)
-    return center, torch.cat([_SHARED * sample.error(validated), others], -1)
+    return center, torch.cat(
+        [(_SHARED if sample.sampled else 1) * output.error(sample, validated), others], -1
+    )
 
 
 def _fitted(output: Output, Z: Tensor) -> Tensor:
@@ -194,6 +196,10 @@ class _Swaps:
         self.size = max(2 ** int(math.log2(output.effort.size / len(inputs.groups))), _LEAST_PAIRS)
         both = Product(inputs.standard, inputs.standard)
         pairs, self._weights, _ = inner_rule(both, output.nodes, self.size, None, 1, BATCHES)
+        if both.has_draws:  # each batch of pairs shows the error of its own draws
+            U = inputs.sobol(self.size, both.unit_dim, 1).chunk(2, -1)
+            pairs = torch.cat(list(map(inputs.from_unit, U)), -1)
+            self._weights = torch.full_like(self._weights, 1 / self.size)
         A, B = pairs.chunk(2, -1)
         swapped = [A.index_copy(1, group.to(A.device), B[:, group]) for group in inputs.groups]
         self._points = torch.stack([A, B, *swapped])

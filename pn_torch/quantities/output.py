@@ -16,7 +16,7 @@ from pn_torch.inference.combined import Constant, Selected, SideBySide, Sum
 from pn_torch.inference.mixing import Derived, Related
 from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.rules import Rule
-from pn_torch.measures import BATCHES, batch_error
+from pn_torch.measures import BATCHES, Draws, batch_error, widening_of
 from pn_torch.quantities.expansion import Expansion, Polynomials
 from pn_torch.quantities.inputs import Inputs, thinned
 from pn_torch.tensors import EPS, TINY, root_sum_of_squares
@@ -154,6 +154,17 @@ class Output:
         errors = [error for error in belief.errors if not error.cause.endswith("draws")]
         stddev = replace(belief, errors=errors).stddev()[0, 0]
         return (belief.mean[0, 0], stddev) if stddev.isfinite() else None
+
+    def weights(self, sample: Sample) -> Tensor:
+        """Those of the sample's sums. For a chain's draws they hold the control variates."""
+        own = self.inputs.standard
+        return own.rule_weights if isinstance(own, Draws) else sample.weights
+
+    def error(self, sample: Sample, of: Callable[[slice, Tensor], Tensor]) -> Tensor:
+        """:meth:`Sample.error`, with that of any chains in the measure."""
+        if isinstance(own := self.inputs.standard, Draws):
+            return own.error_of(lambda weights: of(slice(None), weights))
+        return widening_of(own) * sample.error(of)
 
     def tilted(self, values: Tensor, weights: Tensor) -> Tensor:
         """The nearest ``weights``, in entropy, that give ``N`` means their known integral.

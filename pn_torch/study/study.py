@@ -19,7 +19,7 @@ from pn_torch.families import check_families
 from pn_torch.inference.gradient_tables import as_gradients
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import Strategy
-from pn_torch.measures import MeasureLike, aligned, as_measure
+from pn_torch.measures import MeasureLike, aligned, as_measure, draws_in
 from pn_torch.measures.labels import Names, as_row, input_names, output_names
 from pn_torch.measures.tables import is_series
 from pn_torch.methods.dense import Inference
@@ -124,7 +124,9 @@ class Study:
                 strategy = Propagation(*staging, quantities=as_quantities(quantity))
             elif costs is None:
                 dense = Integration(*staging)
-                strategy = dense if budget is not None and budget <= SWITCH else WithLattices(dense)
+                # A net over a chain's draws would lose their control variates.
+                few = (budget is not None and budget <= SWITCH) or draws_in(measure)
+                strategy = dense if few else WithLattices(dense)
             elif acquisition is None:
                 strategy = MultiFidelity(measure, costs, seed, fit)  # type: ignore[arg-type]
             else:

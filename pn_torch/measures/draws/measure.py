@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.autograd import any_grad_mode
-from pn_torch.measures.base import BATCHES, Measure
+from pn_torch.measures.base import BATCHES, Measure, batch_error
 from pn_torch.measures.composite import Mixture, Product
 from pn_torch.measures.draws.chains import batch_labels, mixing, principal_axes
 from pn_torch.measures.draws.density import Function, are_gradients, gradients
@@ -23,6 +23,9 @@ from pn_torch.tensors import Array, check_finite, on_host
 
 # A chain with fewer draws shows no autocorrelation, and such chains are read as one.
 _SHORTEST = 8
+
+# A tail needs so many visits, unless it has this mass.
+_VISITS, _NEAR_TAIL = 4.0, 0.049
 
 _UNUSED = "So the scores are not used, and the interval is that of the draws alone."
 
@@ -101,7 +104,7 @@ class Draws(Empirical):
 
     def fields(self) -> dict[str, Any]:
         """Its stored form."""
-        keys = "points shapes cautions chains widening effective_size converged degree".split()
+        keys = ["points", "shapes", "cautions", "chains", "widening", "effective_size", "converged", "degree"]
         own = {key: getattr(self, key) for key in keys}
         return own | {"weights": self._weights, "without": self._without}
 
@@ -155,17 +158,35 @@ class Draws(Empirical):
     def rule_weights(self) -> Tensor:
         return self._weights
 
-    @property
-    def replicates(self) -> Tensor:
-        """``BATCHES x N`` weights, whose averages differ by the jackknife's errors, widened."""
-        return self._weights + (BATCHES - 1) * self.widening * (self._weights - self._without)
+    def _pseudo_values(self, without: Tensor) -> Tensor:
+        """Weights whose sums vary as a batch's mean would, from those ``without`` that batch."""
+        return self._weights + (BATCHES - 1) * self.widening * (self._weights - without)
+
+    def batch_factors(self) -> Tensor:
+        return torch.cat([self._weights[None], self._pseudo_values(self._without)]) / self.weights
 
     def batch(self, index: int) -> Measure:
         """Draws come from that batch alone, and sums use the jackknife's pseudo-value."""
-        new, own = copy.copy(self), self.weights.new_tensor(self._labels == index)
-        new.weights, new._weights = own / own.sum(), self.replicates[index]
-        new.__class__, new.sampling_error = _Batch, False
+        if not self.sampling_error:
+            return self
+        new, own = copy.copy(self), (self._without[index] == 0).to(self.weights)
+        new.weights, new._weights = own / own.sum(), self._pseudo_values(self._without[index])
+        new.sampling_error = False
         return new
+
+    def error_of(self, statistic: Callable[[Tensor], Tensor]) -> Tensor:
+        """A ``k x BATCHES`` root of the error of a statistic of ``N`` weights, by the jackknife."""
+        without = torch.stack([statistic(weights).reshape(-1) for weights in self._without], -1)
+        return (BATCHES - 1) * self.widening * batch_error(without, -1)
+
+    def check_tail(self, mass: float, name: str) -> None:
+        """Refuse a quantity of a tail that the chains have hardly visited."""
+        # A visit to a far tail is shorter than the autocorrelation, and longer than one draw.
+        if mass < min(_VISITS / (len(self.points) * self.effective_size) ** 0.5, _NEAR_TAIL):
+            raise ValueError(
+                f"The {name} lies beyond what {len(self.points):,} draws can show, which are worth "
+                f"{self.effective_size:,.0f} independent ones. Run the sampler for longer."
+            )
 
     def reweighted(self, rows: slice | Tensor, weights: Tensor) -> Empirical:
         new = Empirical.__new__(Empirical)
@@ -185,12 +206,16 @@ class Draws(Empirical):
         if (known := vars(self).get("_frames")) is None or known[0] is not self.points:
             scales, roots, axes = principal_axes(X := on_host(self.points))
             roots = np.where(roots > 0, roots, 1.0)
-            parts = X.mean(0), axes / roots @ axes.T / scales[:, None], axes * roots @ axes.T * scales
+            parts = (
+                X.mean(0),
+                axes / roots @ axes.T / scales[:, None],
+                axes * roots @ axes.T * scales,
+            )
             known = self._frames = _Cache((self.points, *map(self.weights.new_tensor, parts)))
         return known[1:]
 
     def standard(self) -> Measure:
-        return self._like(self.standardize(self.points))
+        return self.moved(self.standardize(self.points))
 
     def standardize(self, X: Tensor) -> Tensor:
         center, forward, _ = self._whitening()
@@ -203,11 +228,6 @@ class Draws(Empirical):
 
 class _Cache(tuple):
     """Tensors that are no parameters of the measure, so that comparisons and copies pass them."""
-
-
-class _Batch(Draws):
-    def batch(self, index: int) -> Measure:
-        return self
 
 
 def _scores(
@@ -236,10 +256,19 @@ def _scores(
     return on_host(found)
 
 
-def draws_in(measure: Measure) -> Iterator[Draws]:
+def draws_in(measure: Measure) -> list[Draws]:
     """The parts of a measure that are :class:`Draws`."""
     if isinstance(measure, Product | Mixture):
-        for part in measure.factors if isinstance(measure, Product) else measure.components:
-            yield from draws_in(part)
-    elif isinstance(measure, Draws):
-        yield measure
+        parts = measure.factors if isinstance(measure, Product) else measure.components
+        return [found for part in parts for found in draws_in(part)]
+    return [measure] if isinstance(measure, Draws) else []
+
+
+def widening_of(measure: Measure) -> float:
+    """The factor on an error from points that are sampled from each of a measure's batches."""
+    return max((part.widening for part in draws_in(measure)), default=1.0)
+
+
+def cautions_of(measure: Measure) -> tuple[str, ...]:
+    """What is wrong with any chains or scores in a measure."""
+    return tuple(dict.fromkeys(text for part in draws_in(measure) for text in part.cautions))

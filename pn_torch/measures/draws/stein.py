@@ -158,7 +158,9 @@ def _factor(z: Array, lower: float, upper: float) -> tuple[Array, Array]:
     below, above = (np.where(np.isfinite(gap), gap, 1.0) for gap in (z - lower, upper - z))
     within = (lower <= z) & (z <= upper)
     within = within / (within * below * above).mean()
-    return within * below * above, within * (np.isfinite(lower) * above - np.isfinite(upper) * below)
+    return within * below * above, within * (
+        np.isfinite(lower) * above - np.isfinite(upper) * below
+    )
 
 
 def _unskewed(values: Array) -> Array:

@@ -10,6 +10,7 @@ from scipy.special import ndtri
 
 from pn_torch.discrepancy.posterior import WithDiscrepancy
 from pn_torch.inference.mixing import Derived
+from pn_torch.measures import cautions_of
 from pn_torch.methods.dense.inference import TableFit
 from pn_torch.methods.dense.skeleton import Span
 
@@ -36,7 +37,7 @@ def cautions(fit: TableFit) -> tuple[tuple[str, ...], list[int]]:
     m = fit.Y.shape[-1]
     moments, found = [2] * m, defaultdict(list)
     if fit.exhausted:
-        return (), moments
+        return cautions_of(fit.measure), moments
     for message in _of_table(fit):
         found[message] = list(range(m))
     if fit.groups:
@@ -70,6 +71,7 @@ def _inherit(span: Span, part: Derived, moments: list[int], found: dict[str, lis
 
 
 def _of_table(fit: TableFit) -> Iterator[str]:
+    yield from cautions_of(fit.measure)
     if fit.thinned:
         yield (
             f"This is approximate: the fit, and so any prediction, rests on {len(fit.X):,} of the "
@@ -97,7 +99,8 @@ def _of_output(fit: TableFit, belief: WithDiscrepancy, column: int) -> Iterator[
         return
     stddev = belief.integral(fit.probability).stddev()[column, 0] / belief.widening
     variance = (stddev / left_out.quadrature.unit[column]).square()
-    if fit.coverage.gaps or fit.thinned or variance < _WIDE**2:
+    drawn = belief.integral(fit.probability).shares()["draws"][column] > 0.5
+    if fit.coverage.gaps or fit.thinned or drawn or variance < _WIDE**2:
         return
     errors, latent = fitted.errors, fitted.best.hypothesis.values[column]
     size, row = errors.standardized[column].abs().max(0)

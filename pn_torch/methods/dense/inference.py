@@ -31,7 +31,7 @@ from pn_torch.inference.data import Data, subset
 from pn_torch.inference.posterior import Fitted, Posterior
 from pn_torch.inference.record import Fitter, Records
 from pn_torch.inference.table import Table
-from pn_torch.measures import Empirical, Measure
+from pn_torch.measures import Empirical, Measure, draws_in
 from pn_torch.measures.scores import factors_of
 from pn_torch.methods.dense.choice import checked
 from pn_torch.methods.dense.data import (
@@ -279,7 +279,7 @@ class TableFit:
         parts = [(span.outputs, part) for span, part in zip(self.spans, self.spanned)]
         if len(self.constant):
             values = self.Y[:, self.constant].mean(0).nan_to_num(0)
-            unknown = 0.0 if self.exhausted else math.inf
+            unknown = 0.0 if self.exhausted and not draws_in(self.measure) else math.inf
             at_points = 0.0 if self.groups else unknown
             parts.append((self.constant, Constant(values, at_points, unknown, self.measure.dim)))
         posterior = parts[0][1] if len(parts) == 1 else SideBySide(parts)
