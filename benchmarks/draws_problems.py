@@ -137,7 +137,11 @@ def sample(problem, sampler, seed, chains=4, length=1000, warmup=150):
             proposed, force = at(new := new + step * q)
             q = q + step / 2 * force
         taken = u.log() < proposed - value + (p.square() - q.square()).sum(-1, keepdim=True) / 2
-        Z, value, slope = new.where(taken, Z), proposed.where(taken, value), force.where(taken, slope)
+        Z, value, slope = (
+            new.where(taken, Z),
+            proposed.where(taken, value),
+            force.where(taken, slope),
+        )
         if i < warmup:
             size *= np.exp((taken.double().mean().item() - target) / (3 + i / 8))
         states.append(Z)

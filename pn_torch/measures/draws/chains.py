@@ -109,7 +109,7 @@ def mixing(X: Array, label: Callable[[int], str]) -> Mixing:
         if chances.min() * len(owners) < _FALSE_ALARM:
             # One contrast between the batches is then the error, and not one of seven like it.
             text = finding.format(label(owners[chances.argmin()])) + " The interval allows for it."
-            return Mixing(factor * (BATCHES - 1) ** 0.5, size, True, text)
+            return Mixing((BATCHES - 1) ** 0.5, size, True, text)
     text = (
         f"The chains mix slowly in {name}, and are worth about {size:.0f} independent draws. The "
         f"interval allows for that, but not for a region that they have yet to find. {advice}"

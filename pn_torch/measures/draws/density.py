@@ -56,7 +56,8 @@ class Function:
         self.device, self.precision, errors = X.device, EPS, []
         # More rows than columns, so that a function of one point cannot take them for that.
         few = X[:: max(len(X) // (X.shape[1] + 2), 1)]
-        for self.call in self._calls():
+        for call in self._calls():
+            self.call = call
             try:
                 with warnings.catch_warnings(action="ignore"), torch.enable_grad():
                     some, fewer = self(few).detach(), self(few[1:]).detach()

@@ -27,6 +27,9 @@ _SHORTEST = 8
 # A tail needs so many visits, unless it has this mass.
 _VISITS, _NEAR_TAIL = 4.0, 0.049
 
+# With the points, their sites, the cautions and the weights, these are a stored format.
+_NUMBERS = "chains", "widening", "effective_size", "converged", "degree"
+
 _UNUSED = "So the scores are not used, and the interval is that of the draws alone."
 
 
@@ -89,7 +92,7 @@ class Draws(Empirical):
         self.cautions: tuple[str, ...] = (caution,) * bool(caution)
         found = self._controls(layout, log_prob, score) or Weights.equal(self._labels)
         self._weights, self._without = map(self.weights.new_tensor, found[:2])
-        self.degree = found.degree
+        self.degree, self.widening = found.degree, self.widening * found.widening
 
     @classmethod
     def restored(cls, points: Tensor, shapes: list[Any], cautions: list[str], **own: Any) -> Draws:
@@ -97,15 +100,13 @@ class Draws(Empirical):
         new = cls.__new__(cls)
         Empirical.__init__(new, points, None, True)
         new.shapes, new.cautions = tuple((k, tuple(s)) for k, s in shapes), tuple(cautions)
-        new._weights, new._without, new.chains = own["weights"], own["without"], own["chains"]
-        new.widening, new.effective_size = own["widening"], own["effective_size"]
-        new.converged, new.degree = own["converged"], own["degree"]
+        new._weights, new._without = own["weights"], own["without"]
+        vars(new).update({key: own[key] for key in _NUMBERS})
         return new
 
     def fields(self) -> dict[str, Any]:
         """Its stored form."""
-        keys = ["points", "shapes", "cautions", "chains", "widening", "effective_size", "converged", "degree"]
-        own = {key: getattr(self, key) for key in keys}
+        own = {key: getattr(self, key) for key in ("points", "shapes", "cautions", *_NUMBERS)}
         return own | {"weights": self._weights, "without": self._without}
 
     def __repr__(self) -> str:

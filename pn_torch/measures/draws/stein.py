@@ -43,11 +43,17 @@ _FALSE_ALARM = 0.01
 
 
 class Weights(NamedTuple):
-    """``N`` weights, the ``BATCHES x N`` ones without each batch, and the polynomials' degree."""
+    """``N`` weights, and the ``BATCHES x N`` ones without each batch.
+
+    Attributes:
+        degree: That of the polynomials.
+        widening: The factor by which the jackknife understates their error.
+    """
 
     whole: Array
     without: Array
     degree: int
+    widening: float = 1.0
 
     @classmethod
     def equal(cls, batches: Array) -> Weights:
@@ -118,8 +124,9 @@ class Stein:
         """
         random, (count, k) = np.random.default_rng(0), self.Z.shape
         turns = random.standard_normal((k, _WAVES))
-        phases = _FREQUENCY * self.Z @ (turns / np.linalg.norm(turns, axis=0))
-        waves = np.sin(phases + random.uniform(0, np.pi, _WAVES))
+        turns *= _FREQUENCY / np.linalg.norm(turns, axis=0)
+        phases = self.Z @ turns + random.uniform(0, np.pi, _WAVES)
+        waves = np.sin(phases)
         steps = (phases > np.quantile(phases, _STEP, 0)).astype(float)
 
         def error(own: Weights, values: Array = waves) -> float:
@@ -138,7 +145,12 @@ class Stein:
                 best = found
             elif degree > best.degree + 1:  # by symmetry, one degree alone may add nothing
                 break
-        return best
+        # No batch shows what the polynomials do past the outermost draws. The control variates of
+        # the waves do, since their true means are known.
+        known = np.cos(phases) * (self.first @ turns) - waves * (self.factors @ turns**2)
+        ratios = best.whole @ known / ((best.without @ known).std(0) * (BATCHES - 1) ** 0.5 + 1e-12)
+        widening = max(1.0, float(np.sqrt(np.square(ratios).mean())))
+        return best._replace(widening=widening if best.degree else 1.0)
 
     def _terms(self, degree: int) -> Iterator[Array]:
         """The constant, and h for each product u of Hermite polynomials up to ``degree``."""

@@ -18,8 +18,9 @@ from pn_torch.gp.repeats import is_new
 from pn_torch.inference.quadrature import points_in
 from pn_torch.inference.rules import inner_rule, is_pool
 from pn_torch.kernels import SphereSobolevKernel
-from pn_torch.measures import Empirical, Gaussian, Measure, Uniform, UniformSphere
+from pn_torch.measures import Draws, Empirical, Gaussian, Measure, Uniform, UniformSphere
 from pn_torch.measures.scores import map_parts
+from pn_torch.methods.dense.chain_nodes import chain_nodes
 from pn_torch.methods.dense.plan import Plan, is_separable
 from pn_torch.methods.dense.pool import balanced_subset
 from pn_torch.models import FunctionalGP
@@ -60,6 +61,8 @@ def default_nodes(
     measure = map_tensors(measure, Tensor.detach)
     if isinstance(measure, Empirical) and is_pool(measure):
         return balanced_subset(measure, taken, count, seed)
+    if isinstance(measure, Draws) and mean is None:
+        return chain_nodes(measure, taken, count, seed)
     total = len(taken) + count
     standard = measure.standard()
     # The points of a finite support are found by drawing many.
