@@ -103,7 +103,7 @@ class Level(Quantity):
         sample = self.sample(output)
         drawn = self.focus(output, sample)[0]
         center = self.of(sample.values, output.weights(sample))
-        error = output.error(sample, lambda rows, weights: self.of(sample.values[rows], weights))
+        error = output.error(sample, lambda rows, w: self.of(sample.values[rows], w), smooth=False)
         return Plan(
             output, center.reshape(1), error, [drawn], lambda y: self.on_draws(drawn, y)[..., None]
         )

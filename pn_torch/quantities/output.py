@@ -160,10 +160,12 @@ class Output:
         own = self.inputs.standard
         return own.rule_weights if isinstance(own, Draws) else sample.weights
 
-    def error(self, sample: Sample, of: Callable[[slice, Tensor], Tensor]) -> Tensor:
+    def error(
+        self, sample: Sample, of: Callable[[slice, Tensor], Tensor], smooth: bool = True
+    ) -> Tensor:
         """:meth:`Sample.error`, with that of any chains in the measure."""
         if isinstance(own := self.inputs.standard, Draws):
-            return own.error_of(lambda weights: of(slice(None), weights))
+            return own.error_of(lambda weights: of(slice(None), weights), smooth)
         return widening_of(own) * sample.error(of)
 
     def tilted(self, values: Tensor, weights: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ _SHORTEST = 8
 _VISITS, _NEAR_TAIL = 4.0, 0.049
 
 # With the points, their sites, the cautions and the weights, these are a stored format.
-_NUMBERS = "chains", "widening", "effective_size", "converged", "degree"
+_NUMBERS = "chains", "widening", "shortfall", "effective_size", "converged", "degree"
 
 _UNUSED = "So the scores are not used, and the interval is that of the draws alone."
 
@@ -92,7 +92,7 @@ class Draws(Empirical):
         self.cautions: tuple[str, ...] = (caution,) * bool(caution)
         found = self._controls(layout, log_prob, score) or Weights.equal(self._labels)
         self._weights, self._without = map(self.weights.new_tensor, found[:2])
-        self.degree, self.widening = found.degree, self.widening * found.widening
+        self.degree, self.shortfall = found.degree, found.shortfall
 
     @classmethod
     def restored(cls, points: Tensor, shapes: list[Any], cautions: list[str], **own: Any) -> Draws:
@@ -161,7 +161,8 @@ class Draws(Empirical):
 
     def _pseudo_values(self, without: Tensor) -> Tensor:
         """Weights whose sums vary as a batch's mean would, from those ``without`` that batch."""
-        return self._weights + (BATCHES - 1) * self.widening * (self._weights - without)
+        factor = (BATCHES - 1) * self.widening * self.shortfall
+        return self._weights + factor * (self._weights - without)
 
     def batch_factors(self) -> Tensor:
         return torch.cat([self._weights[None], self._pseudo_values(self._without)]) / self.weights
@@ -175,10 +176,13 @@ class Draws(Empirical):
         new.sampling_error = False
         return new
 
-    def error_of(self, statistic: Callable[[Tensor], Tensor]) -> Tensor:
-        """A ``k x BATCHES`` root of the error of a statistic of ``N`` weights, by the jackknife."""
+    def error_of(self, statistic: Callable[[Tensor], Tensor], smooth: bool = True) -> Tensor:
+        """A ``k x BATCHES`` root of the error of a statistic of ``N`` weights, by the jackknife.
+
+        Unless it is ``smooth``, its error comes from a step, which the batches show in full.
+        """
         without = torch.stack([statistic(weights).reshape(-1) for weights in self._without], -1)
-        return (BATCHES - 1) * self.widening * batch_error(without, -1)
+        return (BATCHES - 1) * self.widening * self.shortfall**smooth * batch_error(without, -1)
 
     def check_tail(self, mass: float, name: str) -> None:
         """Refuse a quantity of a tail that the chains have hardly visited."""

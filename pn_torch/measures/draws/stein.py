@@ -47,13 +47,13 @@ class Weights(NamedTuple):
 
     Attributes:
         degree: That of the polynomials.
-        widening: The factor by which the jackknife understates their error.
+        shortfall: The factor by which the jackknife understates their error.
     """
 
     whole: Array
     without: Array
     degree: int
-    widening: float = 1.0
+    shortfall: float = 1.0
 
     @classmethod
     def equal(cls, batches: Array) -> Weights:
@@ -149,8 +149,8 @@ class Stein:
         # the waves do, since their true means are known.
         known = np.cos(phases) * (self.first @ turns) - waves * (self.factors @ turns**2)
         ratios = best.whole @ known / ((best.without @ known).std(0) * (BATCHES - 1) ** 0.5 + 1e-12)
-        widening = max(1.0, float(np.sqrt(np.square(ratios).mean())))
-        return best._replace(widening=widening if best.degree else 1.0)
+        shortfall = max(1.0, float(np.sqrt(np.square(ratios).mean())))
+        return best._replace(shortfall=shortfall if best.degree else 1.0)
 
     def _terms(self, degree: int) -> Iterator[Array]:
         """The constant, and h for each product u of Hermite polynomials up to ``degree``."""
