@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
@@ -14,7 +15,7 @@ from pn_torch.autograd import any_grad_mode
 from pn_torch.functionals import Functional, Term, as_functional
 from pn_torch.inference.result import Result
 from pn_torch.inference.table import as_table, named_by
-from pn_torch.measures import Gaussian, MeasureLike, as_measure
+from pn_torch.measures import Gaussian, MeasureLike, as_measure, cautions_of, draws_in
 from pn_torch.measures.labels import output_names
 from pn_torch.methods.dense import Inference
 from pn_torch.models.names import inputs_of, outputs_of
@@ -219,6 +220,16 @@ def integrate_model(
     X, Y = training_data(model)
     name = "Log integral" if getattr(model, "log_values", False) else "Integral"
     result = Result.of(marginal, model, mixture=is_ensemble(model), X=X, Y=Y, name=name)
+    result = _with_chains(result, functional)
     outputs = None if isinstance(measure, Functional | list | tuple) else outputs_of(model)
     inputs, Yvar = inputs_of(model) or functional.names, None if Y is None else known_noise(model)
     return replace(result, inputs=inputs, outputs=outputs, origin={0: origin({}, Yvar, EPS)})
+
+
+def _with_chains(result: Result, functional: Functional) -> Result:
+    """``result`` with the cautions of any chains in the functional, which may bound nothing."""
+    measures = [term.atom.measure for term in functional.terms() if term.atom.measure]
+    own, flags = result.distribution, [text for m in measures for text in cautions_of(m)]
+    if not all(part.converged for measure in measures for part in draws_in(measure)):
+        own = replace(own, spread=own.spread + math.inf, matrix=None)
+    return replace(result, distribution=own, flags=(*result.flags, *dict.fromkeys(flags)))

@@ -102,7 +102,7 @@ class Level(Quantity):
         output = self.belief(output)
         sample = self.sample(output)
         drawn = self.focus(output, sample)[0]
-        center = self.of(sample.values, output.weights(sample))
+        center = self.of(sample.values, output.weights(sample, smooth=False))
         error = output.error(sample, lambda rows, w: self.of(sample.values[rows], w), smooth=False)
         return Plan(
             output, center.reshape(1), error, [drawn], lambda y: self.on_draws(drawn, y)[..., None]

@@ -155,10 +155,10 @@ class Output:
         stddev = replace(belief, errors=errors).stddev()[0, 0]
         return (belief.mean[0, 0], stddev) if stddev.isfinite() else None
 
-    def weights(self, sample: Sample) -> Tensor:
+    def weights(self, sample: Sample, smooth: bool = True) -> Tensor:
         """Those of the sample's sums. For a chain's draws they hold the control variates."""
         own = self.inputs.standard
-        return own.rule_weights if isinstance(own, Draws) else sample.weights
+        return own.weights_for(smooth) if isinstance(own, Draws) else sample.weights
 
     def error(
         self, sample: Sample, of: Callable[[slice, Tensor], Tensor], smooth: bool = True

@@ -85,8 +85,9 @@ def test_every_quantity_has_the_control_variates_and_the_error(draws, result):
     found, alone = (
         own.estimate(quantities) for own in (fit, pn.integrate_data(X, X @ TURN, pn.Draws(SAMPLES)))
     )
-    assert covers(found, truth, 0.03) and covers(alone, truth, 0.08)
-    assert (found.stddev < torch.tensor([0.01, 0.01, 1, 1, 0.5]) * alone.stddev).all()
+    assert covers(found, truth, 0.03)
+    assert ((alone.mean - torch.tensor(truth)).abs() < 2.5 * alone.stddev).all()
+    assert (found.stddev < torch.tensor([0.01, 0.01, 0.8, 0.8, 0.5]) * alone.stddev).all()
     assert fit.estimate(Q.Probability(above=99)).interval()[1] > 1 / draws.effective_size
     with pytest.raises(ValueError, match="beyond what 4,000 draws can show"):
         fit.estimate(Q.Quantile(0.9999))
@@ -131,9 +132,9 @@ def test_a_users_model_gets_them_too():
 
 
 def test_a_study_resumes_and_its_result_is_saved(draws, result, tmp_path):
-    with pn.Study(draws, 24, tmp_path / "run.jsonl") as study:
-        for trial in study.ask(5):
-            study.tell(trial.id, wave(trial.X[None]))
+    study = pn.Study(draws, 24, tmp_path / "run.jsonl")
+    for trial in study.ask(5):
+        study.tell(trial.id, wave(trial.x[None]))
     resumed = pn.integrate(wave, draws, 24, path=tmp_path / "run.jsonl")
     assert resumed.mean.item() == pytest.approx(result.mean.item(), abs=1e-9)
     resumed.save(tmp_path / "result.pn")

@@ -96,7 +96,7 @@ class Function:
             self.precision = max(precision_of(found), torch.finfo(self.call.dtype).eps)
             found = as_tensor(found, f"The value of {self.name}")
         count = X.shape[:-1].numel()
-        if found.numel() != count * self.width or (X.ndim > 1 and found.shape[:1] != (count,)):
+        if found.numel() != count * self.width or (count > 1 and len(found) != count):
             raise ValueError(f"for {count} points it returned shape {tuple(found.shape)}")
         return found.reshape(count, self.width).to(self.device)
 

@@ -7,6 +7,7 @@ the draws: the score foretells a tail, and they stop short of it.
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import product
 from typing import TypeAlias
 
 import numpy as np
@@ -38,19 +39,27 @@ def edges(
     X: Array, scores: Array, moves: Array, effective_size: float, inside: Inside | None
 ) -> Array:
     """``2 x d`` limits, infinite or at most as wide as the support, for the flagged parameters."""
-    scales = principal_axes(X)[0]
+    scales, d = principal_axes(X)[0], X.shape[1]
     Z = (X - X.mean(0)) / scales
-    # Along each parameter's regression line the score is nearly that of its marginal.
-    marginal = (scores * scales) @ (Z.T @ Z / len(Z)) / scales
+    correlations, chance = Z.T @ Z / len(Z), _FALSE_ALARM / (2 * moves.sum())
     blocks = np.array_split(np.arange(len(X)), int(np.clip(effective_size, *_BLOCKS)))
-    found = np.repeat([[-np.inf], [np.inf]], X.shape[1], 1)
-    for j in np.flatnonzero(moves):
-        for end, side in enumerate((-1.0, 1.0)):
-            known = inside and _probed(X, j, side * scales[j], inside)
-            if known is None:
-                chance = _FALSE_ALARM / (2 * moves.sum())
-                known = side * _seen(side * X[:, j], side * marginal[:, j], side, blocks, chance)
-            found[end, j] = known
+
+    def seen(j: int, side: float, held: Array) -> float:
+        """Along a parameter's regression line, the score is nearly that of its marginal."""
+        line, rows = correlations[j], correlations[held]
+        line = line - np.linalg.lstsq(rows[:, held], rows[:, j], rcond=1e-9)[0] @ rows
+        marginal = scores @ (scales * line) / (scales[j] * max(line[j], 1e-9))
+        return side * _seen(side * X[:, j], side * marginal, side, blocks, chance)
+
+    found, guessed = np.repeat([[-np.inf], [np.inf]], d, 1), []
+    for j, (end, side) in product(np.flatnonzero(moves), enumerate((-1.0, 1.0))):
+        known = inside and _probed(X, j, side * scales[j], inside)
+        found[end, j] = seen(j, side, ~moves) if known is None else known
+        guessed += [(j, end, side)] * bool(known is None and np.isfinite(found[end, j]))
+    # A line that runs into another parameter's end makes this one seem to end too.
+    for j, end, side in guessed:
+        if np.isinf(seen(j, side, (np.isfinite(found).any(0) | ~moves) & (np.arange(d) != j))):
+            found[end, j] = side * np.inf
     return found
 
 

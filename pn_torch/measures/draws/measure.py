@@ -90,9 +90,10 @@ class Draws(Empirical):
         X = on_host(self.points).reshape(self.chains, -1, self.dim)
         self.widening, self.effective_size, self.converged, caution = mixing(X, self.label)
         self.cautions: tuple[str, ...] = (caution,) * bool(caution)
-        found = self._controls(layout, log_prob, score) or Weights.equal(self._labels)
-        self._weights, self._without = map(self.weights.new_tensor, found[:2])
-        self.degree, self.shortfall = found.degree, found.shortfall
+        found = self._controls(layout, log_prob, score) or (Weights.equal(self._labels),) * 2
+        self.degree, self.shortfall = found[0].degree, found[0].shortfall
+        # For smooth statistics and for steps: the weights of all draws, then without each batch.
+        self._rules = self.weights.new_tensor(np.stack([np.vstack(own[:2]) for own in found]))
 
     @classmethod
     def restored(cls, points: Tensor, shapes: list[Any], cautions: list[str], **own: Any) -> Draws:
@@ -100,14 +101,13 @@ class Draws(Empirical):
         new = cls.__new__(cls)
         Empirical.__init__(new, points, None, True)
         new.shapes, new.cautions = tuple((k, tuple(s)) for k, s in shapes), tuple(cautions)
-        new._weights, new._without = own["weights"], own["without"]
-        vars(new).update({key: own[key] for key in _NUMBERS})
+        vars(new).update({key: own[key] for key in _NUMBERS}, _rules=own["rules"])
         return new
 
     def fields(self) -> dict[str, Any]:
         """Its stored form."""
         own = {key: getattr(self, key) for key in ("points", "shapes", "cautions", *_NUMBERS)}
-        return own | {"weights": self._weights, "without": self._without}
+        return own | {"rules": self._rules}
 
     def __repr__(self) -> str:
         chains = f"{self.chains} chains of " * (self.chains > 1)
@@ -124,7 +124,7 @@ class Draws(Empirical):
     def _labels(self) -> Array:
         return batch_labels(self.chains, len(self.points) // self.chains)
 
-    def _controls(self, layout: Layout, log_prob: Any, score: Any) -> Weights | None:
+    def _controls(self, layout: Layout, log_prob: Any, score: Any) -> tuple[Weights, ...] | None:
         """The control variates' weights, if there is a score and the draws bear it out."""
         if log_prob is None and score is None:
             return None
@@ -157,32 +157,35 @@ class Draws(Empirical):
 
     @property
     def rule_weights(self) -> Tensor:
-        return self._weights
+        return self.weights_for(smooth=True)
+
+    def weights_for(self, smooth: bool) -> Tensor:
+        """Those for a smooth statistic, or the gentler ones for a step, as a probability has."""
+        return self._rules[int(not smooth), 0]
+
+    def error_of(self, statistic: Callable[[Tensor], Tensor], smooth: bool = True) -> Tensor:
+        """A ``k x BATCHES`` root of the error of a statistic of such weights, by the jackknife."""
+        without = [statistic(weights).reshape(-1) for weights in self._rules[int(not smooth), 1:]]
+        factor = (BATCHES - 1) * self.widening * self.shortfall**smooth
+        return factor * batch_error(torch.stack(without, -1), -1)
 
     def _pseudo_values(self, without: Tensor) -> Tensor:
         """Weights whose sums vary as a batch's mean would, from those ``without`` that batch."""
         factor = (BATCHES - 1) * self.widening * self.shortfall
-        return self._weights + factor * (self._weights - without)
+        return self.rule_weights + factor * (self.rule_weights - without)
 
     def batch_factors(self) -> Tensor:
-        return torch.cat([self._weights[None], self._pseudo_values(self._without)]) / self.weights
+        batches = self._pseudo_values(self._rules[0, 1:])
+        return torch.cat([self.rule_weights[None], batches]) / self.weights
 
     def batch(self, index: int) -> Measure:
         """Draws come from that batch alone, and sums use the jackknife's pseudo-value."""
         if not self.sampling_error:
             return self
-        new, own = copy.copy(self), (self._without[index] == 0).to(self.weights)
-        new.weights, new._weights = own / own.sum(), self._pseudo_values(self._without[index])
-        new.sampling_error = False
+        new, without = copy.copy(self), self._rules[0, 1 + index]
+        new.weights, new.sampling_error = (without == 0).double() / (without == 0).sum(), False
+        new._rules = self._pseudo_values(without).expand(2, 1, -1)
         return new
-
-    def error_of(self, statistic: Callable[[Tensor], Tensor], smooth: bool = True) -> Tensor:
-        """A ``k x BATCHES`` root of the error of a statistic of ``N`` weights, by the jackknife.
-
-        Unless it is ``smooth``, its error comes from a step, which the batches show in full.
-        """
-        without = torch.stack([statistic(weights).reshape(-1) for weights in self._without], -1)
-        return (BATCHES - 1) * self.widening * self.shortfall**smooth * batch_error(without, -1)
 
     def check_tail(self, mass: float, name: str) -> None:
         """Refuse a quantity of a tail that the chains have hardly visited."""

@@ -116,11 +116,11 @@ class Stein:
         fails = chances[worst].min() * len(tests) < _FALSE_ALARM
         return tests[worst][1][chances[worst].argmin()] if fails else None
 
-    def weights(self, batches: Array, distinct: int) -> Weights:
-        """Those of the degree whose jackknife error is least on some smooth functions.
+    def weights(self, batches: Array, distinct: int) -> tuple[Weights, Weights]:
+        """Those of the degrees whose jackknife errors are least on some waves, and on some steps.
 
-        A high degree gives large weights of both signs, so it must also do no harm on steps. The
-        integrand has no say: the average stays linear, and the choice cannot flatter its error.
+        A high degree gives large weights of both signs, so it must at least do no harm on steps.
+        The integrand has no say: the average stays linear, and no choice flatters its error.
         """
         random, (count, k) = np.random.default_rng(0), self.Z.shape
         turns = random.standard_normal((k, _WAVES))
@@ -132,7 +132,7 @@ class Stein:
         def error(own: Weights, values: Array = waves) -> float:
             return float(np.exp(np.log((own.without @ values).std(0) + TINY).mean()))
 
-        best = plain = Weights.equal(batches)
+        best = rough = plain = Weights.equal(batches)
         most = min(_TERMS, distinct / _DRAWS_PER_TERM)
         for degree in range(1, _DEGREE + 1):
             terms = math.comb(k + degree, degree)
@@ -141,6 +141,7 @@ class Stein:
             found = Weights(*_regression(np.array(list(self._terms(degree))), batches), degree)
             if error(found, steps) > _HARMLESS * error(plain, steps):
                 break
+            rough = min(rough, found, key=lambda own: error(own, steps))
             if error(found) < _GAIN * error(best):
                 best = found
             elif degree > best.degree + 1:  # by symmetry, one degree alone may add nothing
@@ -150,7 +151,7 @@ class Stein:
         known = np.cos(phases) * (self.first @ turns) - waves * (self.factors @ turns**2)
         ratios = best.whole @ known / ((best.without @ known).std(0) * (BATCHES - 1) ** 0.5 + 1e-12)
         shortfall = max(1.0, float(np.sqrt(np.square(ratios).mean())))
-        return best._replace(shortfall=shortfall if best.degree else 1.0)
+        return best._replace(shortfall=shortfall if best.degree else 1.0), rough
 
     def _terms(self, degree: int) -> Iterator[Array]:
         """The constant, and h for each product u of Hermite polynomials up to ``degree``."""
