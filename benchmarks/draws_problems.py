@@ -1,5 +1,7 @@
 """Posteriors with a prediction to average, samplers for them, and references."""
 
+# ruff: noqa: E731
+
 from collections.abc import Callable
 from typing import NamedTuple
 

@@ -107,6 +107,13 @@ def default_inference(t):
     return *everything(result), result.predict(X).stddev, result.model.posterior(X).variance
 
 
+def chain_draws(t):
+    samples = pn.Gaussian(t([0, 0]), t(1)).sample(128, 0)
+    draws = pn.Draws(samples, lambda X: -X.square().sum(-1) / 2)
+    result = pn.integrate(lambda X: X.sum(-1).sin(), draws, 8, adaptive=False)
+    return result.mean, result.stddev
+
+
 def adaptive_nodes(t):
     line = pn.Uniform(t(0), t(1))
     return [pn.integrate(lambda X: X**-0.5 + (X > 0.4), line, 12, progress=False).X]
@@ -170,7 +177,7 @@ def quantities(t):
 
 QUICK = distributions, model, moved_model, outputs, lattice_model, criteria
 SLOW = embeddings, stock_model, design, default_inference, lattice_path, other_measures
-SLOW += adaptive_nodes, levels, pde, evidence, expectation, quantities
+SLOW += chain_draws, adaptive_nodes, levels, pde, evidence, expectation, quantities
 
 
 @pytest.fixture(params=["cuda", "simulated"])

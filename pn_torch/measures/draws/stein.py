@@ -26,6 +26,9 @@ from pn_torch.tensors import TINY, Array
 # The highest degree, the most terms, the distinct draws that each needs, and the most entries.
 _DEGREE, _TERMS, _DRAWS_PER_TERM, _ENTRIES = 8, 1001, 3, 2**25
 
+# Above this degree nearly all of the error lies past the draws, and it is widened in proportion.
+_TRUSTED = 4
+
 # A higher degree must lower the typical error to this share.
 _GAIN = 0.9
 
@@ -151,6 +154,7 @@ class Stein:
         known = np.cos(phases) * (self.first @ turns) - waves * (self.factors @ turns**2)
         ratios = best.whole @ known / ((best.without @ known).std(0) * (BATCHES - 1) ** 0.5 + 1e-12)
         shortfall = max(1.0, float(np.sqrt(np.square(ratios).mean())))
+        shortfall *= max(1.0, best.degree / _TRUSTED)
         return best._replace(shortfall=shortfall if best.degree else 1.0), rough
 
     def _terms(self, degree: int) -> Iterator[Array]:
