@@ -220,6 +220,11 @@ def test_a_score_that_does_not_fit_is_not_used(wrong):
         assert average(draws, first) == average(pn.Draws(X), first)
 
 
+def test_a_right_score_is_used_in_many_parameters():
+    found = [pn.Draws(chain(seed, 0.5, (2, 300, 20)), score=torch.neg) for seed in range(20)]
+    assert sum(draws.degree > 0 for draws in found) >= 19
+
+
 def test_the_jackknife_of_a_high_degree_is_widened_until_it_covers():
     found = [pn.Draws(chain(seed, 0.98, (4, 500, 2)), standard) for seed in range(30)]
     means, half_widths = np.array([average(d, lambda X: (X[:, 0] / 2).exp()) for d in found]).T

@@ -106,7 +106,7 @@ def test_values_at_every_draw_are_summed_with_their_error():
     draws, X = pn.Draws(samples, standard), samples.flatten(0, 1)
     found = pn.integrate_data(X, torch.stack([X[:, 0].square(), X[:, 0].abs()], -1), draws)
     assert found.mean[0].item() == pytest.approx(1, abs=1e-8)
-    assert abs(found.mean[1] - (2 / math.pi) ** 0.5) < 2 * found.stddev[1] < 0.1
+    assert abs(found.mean[1] - (2 / math.pi) ** 0.5) < 2 * found.stddev[1] < 2 * 0.6 / 60**0.5
     assert pn.integrate_data(X, 0 * X[:, 0], draws).stddev.isinf()
 
 

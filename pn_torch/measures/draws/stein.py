@@ -26,8 +26,8 @@ from pn_torch.tensors import TINY, Array
 # The highest degree, the most terms, the distinct draws that each needs, and the most entries.
 _DEGREE, _TERMS, _DRAWS_PER_TERM, _ENTRIES = 8, 1001, 3, 2**25
 
-# Above this degree nearly all of the error lies past the draws, and it is widened in proportion.
-_TRUSTED = 4
+# Beyond this gain, what is left of the error lies past the draws. At its square it is doubled.
+_TRUSTED = 50.0
 
 # A higher degree must lower the typical error to this share.
 _GAIN = 0.9
@@ -35,8 +35,8 @@ _GAIN = 0.9
 # The smooth functions on which a degree is judged, and their frequency in standard deviations.
 _WAVES, _FREQUENCY = 32, 0.5
 
-# The share of the draws below each step, and the factor by which a step's error may grow.
-_STEP, _HARMLESS = 0.9, 1.05
+# The least and the most of the draws below a step, and the factor by which its error may grow.
+_STEPS, _HARMLESS = (0.7, 0.97), 1.1
 
 # Added to the unit diagonal, for terms that repeat others.
 _RIDGE = 1e-11
@@ -67,8 +67,8 @@ class Weights(NamedTuple):
 class Stein:
     """The control variates of ``N x d`` draws and their scores.
 
-    The coordinates z are the bounded parameters, standardised, and then the principal components
-    of what those leave of the others. So a step in any one of them can reach only its own ends.
+    The coordinates z are the bounded parameters, standardised, and then what those leave of the
+    others, whitened. So a step in any one of them can reach only its own ends.
 
     Args:
         X: The draws.
@@ -85,9 +85,11 @@ class Stein:
         rest = Z - Z[:, held] @ slopes
         variances, axes = np.linalg.eigh(rest.T @ rest / len(X))
         roots, axes = np.sqrt(variances[variances > 1e-9]), axes[:, variances > 1e-9]
-        self.Z = np.hstack([Z[:, held], rest @ axes / roots])
+        # Principal axes would pick out the draws' own accidents, so they are turned back.
+        left, _, right = np.linalg.svd(axes[np.argsort(held, kind="stable")[: len(roots)]].T)
+        self.Z = np.hstack([Z[:, held], rest @ axes / roots @ left @ right])
         #: The step in the standardised parameters that a step in each coordinate makes.
-        self.steps = np.vstack([slopes, (axes * roots).T])
+        self.steps = np.vstack([slopes, (axes * roots @ left @ right).T])
         self.factors, derivatives = np.ones_like(self.Z), np.zeros_like(self.Z)
         for k, j in enumerate(np.flatnonzero(held)):
             # Ends that are tied by a constraint, as on a simplex, leave no direction to move in.
@@ -130,7 +132,8 @@ class Stein:
         turns *= _FREQUENCY / np.linalg.norm(turns, axis=0)
         phases = self.Z @ turns + random.uniform(0, np.pi, _WAVES)
         waves = np.sin(phases)
-        steps = (phases > np.quantile(phases, _STEP, 0)).astype(float)
+        ranks = (count * np.linspace(*_STEPS, _WAVES)).astype(int)
+        steps = (phases >= np.sort(phases, 0)[ranks, np.arange(_WAVES)]).astype(float)
 
         def error(own: Weights, values: Array = waves) -> float:
             return float(np.exp(np.log((own.without @ values).std(0) + TINY).mean()))
@@ -142,10 +145,9 @@ class Stein:
             if terms > most or (degree > 1 and terms * count > _ENTRIES):
                 break
             found = Weights(*_regression(np.array(list(self._terms(degree))), batches), degree)
-            if error(found, steps) > _HARMLESS * error(plain, steps):
-                break
+            harmless = error(found, steps) < _HARMLESS * error(plain, steps)
             rough = min(rough, found, key=lambda own: error(own, steps))
-            if error(found) < _GAIN * error(best):
+            if harmless and error(found) < _GAIN * error(best):
                 best = found
             elif degree > best.degree + 1:  # by symmetry, one degree alone may add nothing
                 break
@@ -154,7 +156,7 @@ class Stein:
         known = np.cos(phases) * (self.first @ turns) - waves * (self.factors @ turns**2)
         ratios = best.whole @ known / ((best.without @ known).std(0) * (BATCHES - 1) ** 0.5 + 1e-12)
         shortfall = max(1.0, float(np.sqrt(np.square(ratios).mean())))
-        shortfall *= max(1.0, best.degree / _TRUSTED)
+        shortfall *= float(np.clip(math.log(error(plain) / error(best), _TRUSTED), 1, 2))
         return best._replace(shortfall=shortfall if best.degree else 1.0), rough
 
     def _terms(self, degree: int) -> Iterator[Array]:
