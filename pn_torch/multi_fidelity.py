@@ -14,6 +14,7 @@ from pn_torch.inference.table import Table, as_table, named_by
 from pn_torch.measures import Measure, MeasureLike, as_measure
 from pn_torch.measures.labels import Names, output_names
 from pn_torch.methods.dense import Inference
+from pn_torch.methods.fidelities import as_steps
 from pn_torch.saving import Recipe, made
 from pn_torch.study import Study
 from pn_torch.study.gradients import guarded
@@ -33,8 +34,11 @@ def integrate_multi_fidelity(
     seed: int = 0,
     executor: Executor | None = None,
     *,
+    step_sizes: Sequence[float] | None = None,
     path: str | os.PathLike[str] | None = None,
     resume: Result | None = None,
+    adaptive: bool = True,
+    acquisition: type | None = None,
     learn_noise: bool = False,
     calibration: str = "average",
     degree: int = 0,
@@ -44,14 +48,16 @@ def integrate_multi_fidelity(
     """The integral of the last simulator, for a total cost of at most ``budget``.
 
     The model is that of :func:`integrate_multi_fidelity_data`. After a pilot, each stage goes to
-    the fidelities that shrink the interval most for their cost. The arguments that are not listed
-    are those of :func:`~pn_torch.integrate`.
+    the fidelities that shrink the interval most for their cost, at the nodes where their own errors
+    are largest. The arguments that are not listed are those of :func:`~pn_torch.integrate`.
 
     Args:
         simulators: Functions of ``n x d`` points, from the cheapest to the best.
         measure: A measure or a distribution.
         costs: The cost of one evaluation of each.
         budget: The total cost.
+        step_sizes: The mesh width or time step of each, in any unit. The result is then that of
+            their limit at step size 0. It takes three simulators to learn the order.
         **options: For :meth:`Study.run`, such as ``pointwise``, ``recheck`` and ``version``, which
             may be a list of one for each simulator.
 
@@ -61,19 +67,26 @@ def integrate_multi_fidelity(
         >>> round(result.mean.item(), 2), round(high.integral, 2)
         (0.45, 0.45)
     """
-    inference: dict[str, Any] = {
+    planning: dict[str, Any] = {
+        "step_sizes": step_sizes,
+        "adaptive": adaptive,
+        "acquisition": acquisition,
         "learn_noise": learn_noise,
         "calibration": calibration,
         "degree": degree,
         "families": families,
     }
-    study = Study(measure, budget, path, seed, rtol=rtol, atol=atol, costs=costs, **inference)
+    study = Study(measure, budget, path, seed, rtol=rtol, atol=atol, costs=costs, **planning)
     return study.run(list(simulators), executor, resume=resume, **options)
 
 
 @any_grad_mode
 def integrate_multi_fidelity_data(
-    levels: Sequence[Sequence[ArrayLike]], measure: MeasureLike, **options: Any
+    levels: Sequence[Sequence[ArrayLike]],
+    measure: MeasureLike,
+    *,
+    step_sizes: Sequence[float] | None = None,
+    **options: Any,
 ) -> Result:
     """The integral of the last of several fidelities, from values of each at its own nodes.
 
@@ -83,11 +96,14 @@ def integrate_multi_fidelity_data(
     Args:
         levels: ``(X, Y)`` or ``(X, Y, Yvar)`` for each fidelity, from the lowest to the best.
         measure: A measure or a distribution.
+        step_sizes: The mesh width or time step of each, in any unit. The result is then that of
+            their limit at step size 0, with a learnt order of convergence.
         **options: Those of :func:`~pn_torch.integrate_data`, such as ``learn_noise``.
 
     Returns:
         A result whose ``model`` is a :class:`MultiOutputGP` over the fidelities, and whose
         ``diagnostics`` hold ``"rho"`` and, in ``"half_widths"``, each level's part in the interval.
+        With ``step_sizes``, the model is that of the limit, and ``"order"`` is among them.
 
     Example:
         >>> X = torch.linspace(0, 1, 21, dtype=torch.float64)
@@ -96,11 +112,12 @@ def integrate_multi_fidelity_data(
         0.92
     """
     checked, measure, outputs = _checked(levels, as_measure(measure))
-    result = made(Recipe("fidelities", measure, checked, Inference(**options)))
+    settings = {"step_sizes": (steps := as_steps(step_sizes, len(checked)))}
+    result = made(Recipe("fidelities", measure, checked, Inference(**options), settings))
     origins = {i: origin({}, level.Yvar, level.precision) for i, level in enumerate(checked)}
     result = replace(result, outputs=outputs, origin=origins)
-    # The lower levels enter as controls, through which no gradient passes.
-    return guarded(result, measure, [level.Y for level in checked[:-1]])
+    # The lower levels enter as controls, through which no gradient passes. Nor does it the order.
+    return guarded(result, measure, [level.Y for level in (checked if steps else checked[:-1])])
 
 
 @any_grad_mode

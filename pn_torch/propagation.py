@@ -16,13 +16,14 @@ from pn_torch.study import Study
 __all__ = ["propagate"]
 
 _PLANNING = ("adaptive", "acquisition", "learn_noise", "calibration", "degree", "families")
+_PLANNING += ("costs", "step_sizes")
 
 
 def propagate(
-    f: Callable[[Any], Any],
+    f: Callable[[Any], Any] | Sequence[Callable[[Any], Any]],
     measure: MeasureLike,
     quantity: Quantity | Sequence[Quantity],
-    budget: int = 64,
+    budget: float = 64,
     rtol: float | None = None,
     atol: float | None = None,
     seed: int = 0,
@@ -47,7 +48,9 @@ def propagate(
         executor: A ``concurrent.futures.Executor`` that runs the evaluations in parallel.
         path: A journal that saves each value as it comes. It may be one of :func:`integrate`'s.
         **options: Any other keyword of :func:`integrate`, such as ``resume`` or ``gradients``.
-            ``acquisition=pn.qBPN`` minimises BPN in place of the Bayes risk.
+            ``acquisition=pn.qBPN`` minimises BPN in place of the Bayes risk. With ``costs``, and
+            perhaps ``step_sizes``, ``f`` is a list of simulators and ``budget`` their total cost,
+            as in :func:`integrate_multi_fidelity`.
 
     Returns:
         A result as from :meth:`Result.estimate`, of which any other quantity can be asked too.

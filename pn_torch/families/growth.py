@@ -21,6 +21,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 from torch.special import log_ndtr
 
+from pn_torch.discrepancy.controls import is_mostly_exact
 from pn_torch.discrepancy.tail_index import ends
 from pn_torch.embeddings.pair import Method, Pair
 from pn_torch.embeddings.registry import embed, rule
@@ -153,6 +154,8 @@ class Growth(Family):
     def variants(cls, setting: Setting) -> Iterator[Family]:
         X, Y, d = setting.X, setting.Y, setting.X.shape[-1]
         if setting.plain or d > FEATURE_DIM:
+            return
+        if setting.control and is_mostly_exact(setting.control(X), Y):  # no power is 0 in the bulk
             return
         charts, limits = setting.charts, None
         chart = setting.usable(charts.scores if d == 1 or _has_pole(X, Y) else charts.tails)

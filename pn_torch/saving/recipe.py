@@ -13,7 +13,7 @@ from pn_torch.inference.table import Table
 from pn_torch.measures import Measure
 from pn_torch.methods.dense import Inference, Integration, TableFit, integral_of
 from pn_torch.methods.evidence.strategy import Evidence
-from pn_torch.methods.fidelities import MultiFidelity, best_fidelity, fit_fidelities, multilevel
+from pn_torch.methods.fidelities import MultiFidelity, fit_levels, multilevel
 from pn_torch.methods.functionals import functionals_of
 from pn_torch.methods.lattice import WithLattices
 from pn_torch.methods.propagation import Propagation
@@ -24,8 +24,8 @@ def _integral(tables: list[Table], measure: Measure, inference: Inference) -> Re
     return integral_of(TableFit(inference, tables[0], measure))
 
 
-def _fidelities(tables: list[Table], measure: Measure, inference: Inference) -> Result:
-    return best_fidelity(fit_fidelities(tables, measure, inference), measure)
+def _fidelities(tables: list[Table], measure: Measure, **options: Any) -> Result:
+    return fit_levels(tables, measure, **options).result()
 
 
 def _lattices(measure: Measure, inference: Inference, seed: int, switch: int) -> Strategy:
@@ -36,7 +36,11 @@ def _evidence(measure: Measure, inference: Inference, **settings: Any) -> Strate
     return Evidence(measure, records=inference.records, **settings)
 
 
-_OF_TABLES = {"integral": _integral, "fidelities": _fidelities, "levels": multilevel}
+_OF_TABLES: dict[str, Callable[..., Result]] = {
+    "integral": _integral,
+    "fidelities": _fidelities,
+    "levels": multilevel,
+}
 
 _OF_RUNS: dict[str, Callable[..., Strategy]] = {
     "dense run": Integration,
@@ -74,7 +78,7 @@ class Recipe:
         elif type(own) in (Integration, Propagation):
             method, keys = "dense run", []
         elif type(own) is MultiFidelity:
-            method, keys = "run with fidelities", ["costs"]
+            method, keys = "run with fidelities", ["costs", "step_sizes"]
         elif type(own) is Evidence:
             method, keys = "evidence run", ["warp", "learn_noise", "Yvar"]
         else:
@@ -89,7 +93,7 @@ class Recipe:
             result = functionals_of(self.target, self.data[0], self.inference, names)
             return replace(result, inputs=names)
         if self.method in _OF_TABLES:
-            method = partial(_OF_TABLES[self.method], inference=self.inference)
+            method = partial(_OF_TABLES[self.method], inference=self.inference, **self.settings)
             return from_tables(method, self.data, self.target)
         strategy = _OF_RUNS[self.method](self.target, inference=self.inference, **self.settings)
         return on_region(strategy).estimate(self.data)

@@ -77,6 +77,7 @@ class Study:
         acquisition: A class such as :class:`~pn_torch.qBPN`, to choose the adaptive nodes.
         costs: The costs of several simulators, from the cheapest to the best, as in
             :func:`~pn_torch.integrate_multi_fidelity`. Each trial then names its ``fidelity``.
+        step_sizes: Their step sizes, if the limit of step size 0 is wanted.
         quantity: What to aim at and report in place of the integral, as in
             :func:`~pn_torch.propagate`.
         **inference: ``learn_noise``, ``calibration`` and ``degree``, as in
@@ -107,6 +108,7 @@ class Study:
         adaptive: bool = True,
         acquisition: type | None = None,
         costs: Sequence[float] | None = None,
+        step_sizes: Sequence[float] | None = None,
         quantity: Quantity | Sequence[Quantity] | None = None,
         **inference: Any,
     ) -> None:
@@ -118,21 +120,28 @@ class Study:
             check_families(fit.families, measure.dim)
             strategy: Strategy
             staging = measure, seed, bool(tolerance), fit, acquisition, adaptive
-            if quantity is not None and costs is not None:
-                raise ValueError("With costs, omit quantity and call result().estimate(quantity).")
-            if quantity is not None:
-                strategy = Propagation(*staging, quantities=as_quantities(quantity))
-            elif costs is None:
+            wanted = () if quantity is None else as_quantities(quantity)
+            if costs is not None:
+                levels: Any = measure, costs, seed, fit, acquisition, adaptive, step_sizes, wanted
+                strategy = MultiFidelity(*levels)
+            elif step_sizes is not None:
+                raise ValueError(
+                    "step_sizes are those of several simulators; give their costs too."
+                )
+            elif wanted:
+                strategy = Propagation(*staging, quantities=wanted)
+            else:
                 dense = Integration(*staging)
                 # A net over a chain's draws would lose their control variates.
                 few = (budget is not None and budget <= SWITCH) or draws_in(measure)
                 strategy = dense if few else WithLattices(dense)
-            elif acquisition is None:
-                strategy = MultiFidelity(measure, costs, seed, fit)  # type: ignore[arg-type]
-            else:
-                raise ValueError("With costs the study chooses its own nodes; omit acquisition.")
             strategy = on_region(strategy)
-        elif seed or acquisition or inference or costs is not None or quantity is not None:
+        elif (
+            seed
+            or acquisition
+            or inference
+            or any(x is not None for x in (costs, step_sizes, quantity))
+        ):
             raise ValueError("A strategy has its own seed and options; set them there.")
         else:
             strategy = measure

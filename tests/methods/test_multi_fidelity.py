@@ -218,3 +218,52 @@ def test_a_finished_run_is_resumed_without_evaluating_anything_again():
     longer = pn.integrate_multi_fidelity(simulators, LINE, [1, 4], 48, resume=first, recheck=0)
     assert sum(len(X) for f in simulators for X in f.calls) == len(longer.X) > len(first.X)
     assert longer.diagnostics["cost"] <= 48 and covers(longer, high.integral)
+
+
+PLANE = pn.Gaussian([0.0, 0.0], torch.eye(2, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("seed", [0, 2, 5])
+def test_the_best_simulators_tails_are_probed(seed):
+    simulators = [lambda X: X.sum(-1), lambda X: X.sum(-1) + 5 * (X[:, 0] - 2).relu()]
+    result = pn.integrate_multi_fidelity(simulators, PLANE, [1, 10], 200, seed=seed, progress=False)
+    truth = 5 * (stats.norm.pdf(2) - 2 * stats.norm.sf(2))
+    assert covers(result, truth) and abs(result.mean - truth) < 0.6 * truth
+    assert result.diagnostics["cost"] <= 200
+
+
+@pytest.mark.parametrize("level", [0, 1])
+def test_the_nodes_go_to_a_jump_on_the_level_that_has_it(level):
+    def simulator(i):
+        return lambda X: (1 + i) * X.exp() + (i >= level) * (X > 0.37)
+
+    adaptive, fixed = (
+        pn.integrate_multi_fidelity(
+            [simulator(0), simulator(1)], LINE, [1, 3], 140, adaptive=adapts, progress=False
+        )
+        for adapts in (True, False)
+    )
+    truth = 2 * (math.e - 1) + 0.63
+    assert covers(adaptive, truth) and half_width(adaptive) < half_width(fixed) / 3
+    assert (adaptive.X[adaptive.X[:, 1] == level, 0] - 0.37).abs().min() < 2e-3
+
+
+def test_propagate_aims_at_the_best_simulators_failures(tmp_path):
+    def high(X):
+        return 3 - X[:, 0] - X[:, 1] ** 2 / 5
+
+    simulators = [lambda X: 1.2 * high(X) + 1 + (X[:, 1] / 2).sin() / 2, high]
+    failure, options = pn.quantities.Probability(below=0), {"costs": [1, 5], "progress": False}
+    result = pn.propagate(simulators, PLANE, failure, 120, **options)
+    truth = quad(lambda z: stats.norm.pdf(z) * stats.norm.sf(3 - z**2 / 5), -9, 9)[0]
+    assert covers(result, truth) and half_width(result) < truth / 10
+    assert result.diagnostics["cost"] <= 120 and "Probability" in repr(result)
+    assert (result.Y[result.X[:, 2] == 1].abs() < 0.2).sum() >= 3
+    result.save(tmp_path / "failure.json")
+    assert_close(pn.load(tmp_path / "failure.json").interval(), result.interval())
+
+
+def test_the_lowest_level_may_use_up_a_finite_support():
+    atoms = pn.Empirical(torch.linspace(0, 1, 6, dtype=torch.float64).unsqueeze(-1))
+    result = pn.integrate_multi_fidelity([torch.sin, torch.exp], atoms, [1, 4], 60, progress=False)
+    assert result.mean.item() == pytest.approx(atoms.points.exp().mean().item())

@@ -90,5 +90,7 @@ def test_mistakes_cost_no_evaluation():
         pn.propagate(None, pn.Uniform(0, 1), None)
     with pytest.raises(ValueError, match="acquisition must be"):
         pn.propagate(None, pn.Uniform(0, 1), Q.StdDev(), acquisition=pn.qDOptimality)
-    with pytest.raises(ValueError, match="omit quantity"):
-        pn.Study(pn.Uniform(0, 1), 10, costs=[1, 2], quantity=Q.StdDev())
+    with pytest.raises(ValueError, match="acquisition must be"):
+        pn.Study(
+            pn.Uniform(0, 1), 10, costs=[1, 2], quantity=Q.StdDev(), acquisition=pn.qDOptimality
+        )

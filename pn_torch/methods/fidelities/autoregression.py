@@ -13,7 +13,6 @@ from torch import Tensor
 
 from pn_torch.functionals import Evaluation
 from pn_torch.inference.combined import Sum
-from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.result import Result
 from pn_torch.inference.table import Table
 from pn_torch.kernels import AutoregressiveKernel
@@ -32,25 +31,32 @@ class Fidelity:
     """A fitted level f = rho (f_below - its average) + d, for each of ``m`` outputs.
 
     The fitted level below is a control variate, so that rho is integrated out. With too few values
-    to learn rho, it is 1. The nodes need not be nested: what the fit below misses then counts as
-    part of d.
+    to learn rho, it is ``guess``. The nodes need not be nested: what the fit below misses then
+    counts as part of d.
 
     Args:
         level: Its data.
         below: The nearest lower level that has values.
         measure: What is integrated against.
         inference: The options of its fit.
+        guess: What rho is expected to be.
 
     Attributes:
         fit: Its fit.
         part: The fit's result, whose mean is the integral of f. Its error is that of d alone.
         rho: The ``m`` factors.
+        fixed: The multiple of the level below that was taken off its values before the fit.
         average: The ``m`` estimates of f's mean under the measure.
         posterior: The belief about f, with the errors of the levels below.
     """
 
     def __init__(
-        self, level: Table, below: Fidelity | None, measure: Measure, inference: Inference
+        self,
+        level: Table,
+        below: Fidelity | None,
+        measure: Measure,
+        inference: Inference,
+        guess: float = 1.0,
     ) -> None:
         self.level, self.below = level, below
         self._last: tuple[Tensor, Tensor] | None = None
@@ -58,22 +64,20 @@ class Fidelity:
         needed = math.comb(measure.dim + inference.degree, inference.degree) + 2
         fixed, control = below is not None and len(X.unique(dim=0)) < needed, None
         if below is not None and fixed:
-            Y = Y - below.variation(X).detach()
+            Y = Y - guess * below.variation(X).detach()
         elif below is not None:
             values = below.variation(X)
             useful = below.is_informative() & (values != values[0]).any(0)
             control = partial(below.variation, used=useful) if useful.any() else None
         self.fit = TableFit(inference, level._replace(Y=Y), measure, control)
         self.part = integral_of(self.fit)
-        self.rho = self.fit.control_factors() if control else fixed * ones
+        self.fixed = fixed * guess
+        self.rho = self.fit.control_factors() if control else self.fixed * ones
         self.average: Tensor = (
             below.average if below and not len(X) else (self.part.mean / measure.mass).detach()
         )
-        self.posterior: Posterior = self.fit.posterior
-        if below is not None:
-            means, errors = torch.stack([ones, fixed * ones]), torch.stack([ones, self.rho])
-            offset = -below.average * (fixed and len(X) > 0)
-            self.posterior = Sum([self.fit.posterior, below.posterior], means, errors, offset)
+        self._chain: list[Fidelity] = [*(below._chain if below else ()), self]
+        self.posterior = _last(self._chain)
 
     def variation(self, X: Tensor, used: Tensor | float = 1.0) -> Tensor:
         """The fitted f less its average, ``[batch] x n x m``, times the ``m`` flags ``used``."""
@@ -102,35 +106,56 @@ class Fidelity:
         return kernels
 
 
-def fit_fidelities(
-    levels: Sequence[Table], measure: Measure, inference: Inference
-) -> list[Fidelity]:
-    """Fit f_l = rho_l f_(l-1) + d_l from the bottom up."""
-    fits: list[Fidelity] = []
-    below = None
-    for level in levels:
-        fits.append(Fidelity(level, below, measure, inference))
-        below = fits[-1] if len(level.X) else below
-    return fits
+def combination(fits: Sequence[Fidelity], weights: Tensor) -> Sum:
+    """The sum of levels with ``L x m`` weights, as one of their own fits, which are independent.
+
+    A level's error is its own plus rho times that of the one below.
+    """
+    means, errors, offset = list(weights), list(weights), torch.zeros_like(weights[0])
+    for i, fit in reversed(list(enumerate(fits))):
+        if fit.below is not None:
+            j = fits.index(fit.below)
+            means[j] = means[j] + fit.fixed * means[i]
+            errors[j] = errors[j] + fit.rho * errors[i]
+            offset = offset - fit.fixed * bool(len(fit.level.X)) * means[i] * fit.below.average
+    parts = [fit.fit.posterior for fit in fits]
+    return Sum(parts, torch.stack(means), torch.stack(errors), offset)
 
 
-def best_fidelity(fits: Sequence[Fidelity], measure: Measure) -> Result:
-    """The integral of the last level. Its error is its own plus rho times that of the one below."""
-    levels, parts = [fit.level for fit in fits], [fit.part for fit in fits]
-    rho = torch.stack([fit.rho for fit in fits])
-    factors = torch.cat([rho[1:].flip(0).cumprod(0).flip(0), torch.ones_like(rho[:1])])
-    for i, level in enumerate(levels[:-1]):
-        factors[i] *= len(level.X) > 0  # a fidelity without values is passed over
-    return weighted_sum(
-        parts[-1].mean if len(levels[-1].X) else measure.mass * fits[-1].average,
-        parts,
-        factors,
-        fits[-1].posterior,
-        _joint_model(fits, rho),
-        "Fidelity",
-        Y=torch.cat([level.Y for level in levels]),
-        diagnostics={"rho": rho[1:]},
-    )
+def _last(fits: Sequence[Fidelity]) -> Sum:
+    ones = torch.ones_like(fits[-1].rho)
+    return combination(fits, torch.stack([ones * (fit is fits[-1]) for fit in fits]))
+
+
+class Best:
+    """The last of the levels f_l = rho_l f_(l-1) + d_l. One without values is passed over.
+
+    Attributes:
+        fits: The levels, from the bottom up.
+        posterior: The belief about the last.
+        fitted: The same. All of its errors are those of the fits.
+    """
+
+    def __init__(self, levels: Sequence[Table], measure: Measure, inference: Inference) -> None:
+        self.measure, self.fits, below = measure, list[Fidelity](), None
+        for level in levels:
+            self.fits.append(Fidelity(level, below, measure, inference))
+            below = self.fits[-1] if len(level.X) else below
+        self.posterior = self.fitted = _last(self.fits)
+
+    def result(self) -> Result:
+        """Its integral."""
+        top, rho = self.fits[-1], torch.stack([fit.rho for fit in self.fits])
+        return weighted_sum(
+            top.part.mean if len(top.level.X) else self.measure.mass * top.average,
+            [fit.part for fit in self.fits],
+            self.fitted.errors,
+            self.posterior,
+            _joint_model(self.fits, rho),
+            "Fidelity",
+            Y=torch.cat([fit.level.Y for fit in self.fits]),
+            diagnostics={"rho": rho[1:]},
+        )
 
 
 def _joint_model(fits: Sequence[Fidelity], rho: Tensor) -> Any:
