@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -70,7 +71,8 @@ class InPieces(Family):
     def may_break(setting: Setting) -> bool:
         """Whether a break would stand out among the values."""
         enough = len(setting.X) >= _NODES_PER_INPUT * setting.X.shape[-1]
-        return enough and setting.may_sum and not setting.noisy
+        # Pieces are linear in the values, so a control can be left out of their sum.
+        return enough and replace(setting, control=None).may_sum and not setting.noisy
 
     def extra_root(self) -> Tensor:
         return self.lengthscale.new_full((1, 1), _DECAY_WIDTH)
