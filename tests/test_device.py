@@ -152,7 +152,8 @@ def levels(t):
     X, y = data(t)
     pairs = [(X, y), (X[:6], 2 * y[:6] + X[:6, 0] ** 2)]
     both = pn.integrate_multilevel, pn.integrate_multi_fidelity_data
-    return [function(pairs, square(t)).mean for function in both]
+    limit = both[1](pairs, square(t), step_sizes=[2, 1])
+    return [limit.mean, *(function(pairs, square(t)).mean for function in both)]
 
 
 def pde(t):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pn_torch.discrepancy.controls import explained
+from pn_torch.discrepancy.controls import left_by
 from pn_torch.discrepancy.tail_index import ends
 from pn_torch.inference.posterior import Fitted
 from pn_torch.measures import Measure
@@ -37,9 +37,6 @@ _FORESEEN = 0.02
 
 # The standard deviation of what such tails add to an integral, as a share of it.
 _ACROSS = 0.25
-
-# This share of a control stays in the values, or its rounding would pass for a rise.
-_LEFT = 1e-3
 
 # The gap behind a change is open while it is wider than this.
 _OPEN_GAP = 0.5
@@ -77,7 +74,7 @@ def regime_changes(fitted: Fitted, measure: Measure, taken: Tensor) -> Iterator[
     if not outer.any() or outer.all():
         return
     if control := fitted.best.family.setting.control:  # type: ignore[attr-defined]
-        Y = Y - (1 - _LEFT) * explained(control(X), Y)
+        Y = left_by(control(X), Y)
         latent = Y.mT / fitted.warp.unit.unsqueeze(-1)
     Z, others = (measure.standardize(nodes) * normal_inputs(measure) for nodes in (X, taken))
     bulk = latent[:, ~outer]

@@ -10,6 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from pn_torch.discrepancy.controls import left_by
 from pn_torch.discrepancy.tail_index import bulk_of
 from pn_torch.functionals import Atom
 from pn_torch.gp.means import PolynomialMean
@@ -150,6 +151,11 @@ class Setting:
         signed, sizes = (self.Y > 0).all(0) | (self.Y < 0).all(0), self.Y.abs()
         varied = (signed & (sizes.amax(0) > _LEAST_RATIO * sizes.amin(0))).all()
         return (False, True) if exact and varied else (False,)
+
+    @cached_property
+    def unexplained(self) -> Tensor:
+        """The ``n x k`` values without the control's part, in which to look for a jump."""
+        return self.Y if self.control is None else left_by(self.control(self.X), self.Y)
 
     @cached_property
     def origin(self) -> Tensor | float:

@@ -165,7 +165,7 @@ class TwoSided(InPieces):
         (n, d), Y = setting.X.shape, setting.Y
         if 1 < d <= FEATURE_DIM and n <= _CLASSIFIED and cls.may_break(setting):
             # Outputs that are one function in other units have one jump.
-            latent = Warp(Y).latent(Y)
+            latent = Warp(Y).latent(setting.unexplained)
             if not (latent.abs() - latent[:, :1].abs()).allclose(0 * latent, atol=1e-6):
                 return
             if (jump := Jump(setting.chart, setting.X, latent[:, 0])).is_clear:
