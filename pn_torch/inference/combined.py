@@ -79,14 +79,14 @@ class SideBySide(Combined):
         self.groups, self.dim = groups, groups[0][1].dim
         self.parts = [posterior for _, posterior in groups]
         self.size = sum(part.size for part in self.parts)
-        self._order = torch.cat([outputs for outputs, _ in groups]).argsort()
-        self.signed = torch.cat([posterior.signed for _, posterior in groups])[self._order]
+        self.order = torch.cat([outputs for outputs, _ in groups]).argsort()
+        self.signed = torch.cat([posterior.signed for _, posterior in groups])[self.order]
 
     def mean(self, X: Tensor) -> Tensor:
-        return torch.cat([posterior.mean(X) for _, posterior in self.groups], -1)[:, self._order]
+        return torch.cat([posterior.mean(X) for _, posterior in self.groups], -1)[:, self.order]
 
     def combine(self, beliefs: list[Belief]) -> Belief:
-        mean = torch.cat([belief.mean for belief in beliefs], -2)[..., self._order, :]
+        mean = torch.cat([belief.mean for belief in beliefs], -2)[..., self.order, :]
 
         def placed(rows: Tensor, outputs: Tensor) -> Tensor:
             zeros = rows.new_zeros(*rows.shape[:-2], len(self.signed), rows.shape[-1])
@@ -102,7 +102,7 @@ class SideBySide(Combined):
         ]
         weights: Any = [belief.weights for belief in beliefs]
         known = all(own is not None and own.shape[-1] == weights[0].shape[-1] for own in weights)
-        weights = torch.cat(weights)[self._order] if known else None
+        weights = torch.cat(weights)[self.order] if known else None
         return Belief(mean, errors, weights=weights, method=max(b.method for b in beliefs))
 
 

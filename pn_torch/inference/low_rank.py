@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import copy
 from collections import deque
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -21,9 +22,9 @@ from pn_torch.functionals import Evaluation
 from pn_torch.inference.candidate import Candidate
 from pn_torch.inference.errors import Belief, Error
 from pn_torch.inference.jackknife import weights_of_sum
-from pn_torch.inference.mixing import Derived, Mixing, frame, weights_for
+from pn_torch.inference.mixing import POOLED, Derived, Mixing, frame, weights_for
 from pn_torch.inference.paths import tempered
-from pn_torch.inference.posterior import ANCHORS, CHUNK, Fitted, Posterior, ceiling
+from pn_torch.inference.posterior import CHUNK, Fitted, Posterior, ceiling
 from pn_torch.inference.quadrature import points_in
 from pn_torch.inference.rules import Rule, inner_rule, is_same
 from pn_torch.measures import Measure
@@ -38,8 +39,8 @@ _MATTERS = 0.1
 # The points on which the remainder of a logarithm is summed: first, and if that error matters.
 _POINTS = 2**11, 2**14
 
-# The draws of the skeleton from which those of the remainder are mixed.
-_POOLED = 16
+# Directions of the remainder below this share of the largest are not drawn.
+_MINOR = 0.01
 
 # exp of a larger number would soon overflow.
 _LARGEST_LOG = 690.0
@@ -113,9 +114,8 @@ class LowRank(Derived):
         typical = (self.inner.noise / self.source[1] ** 2).median()
         return (typical * self.unit.square())[self.kept]
 
-    def _values(self, latent: Tensor) -> Tensor:
-        """From ``... x m`` logarithms."""
-        values = self.sign * latent.clamp(-_LARGEST_LOG, _LARGEST_LOG).exp()
+    def _normalized(self, values: Tensor) -> Tensor:
+        """``... x m`` values of one sign, scaled so that they have their totals."""
         if self.totals is None:
             return values
         sums = torch.zeros_like(values).index_add(-1, self.totals, values)
@@ -124,14 +124,13 @@ class LowRank(Derived):
     def _mean(self, marginals: list[Any], rows: Any) -> Tensor:
         """The ``[batch] x t x m`` values, from each member's marginal."""
         basis = sum_of(s[:, None] * own.mean for (_, s), own in zip(self.members, marginals)).mT
-        if self.logarithm and self.totals is not None:
-            latent = self.center + self.spread * (basis @ self.coefficients.mT)
-            return self._values(latent.minimum(self.ceiling))[..., rows]
-        latent = self.center[rows] + basis @ (self.spread[:, None] * self.coefficients)[rows].mT
+        own = slice(None) if self.logarithm and self.totals is not None else rows
+        latent = self.center[own] + basis @ (self.spread[own, None] * self.coefficients[own]).mT
         if not self.logarithm:
             return latent
-        latent = latent.minimum(self.ceiling[rows]).clamp(-_LARGEST_LOG, _LARGEST_LOG)
-        return self.sign[rows] * latent.exp()
+        latent = latent.minimum(self.ceiling[own]).clamp(-_LARGEST_LOG, _LARGEST_LOG)
+        values = self.sign[own] * latent.exp()
+        return values if self.totals is None else self._normalized(values)[..., rows]
 
     def _guess(self, X: Tensor) -> Tensor:
         points = Evaluation(X.unsqueeze(-3))
@@ -147,29 +146,29 @@ class LowRank(Derived):
             source, unit = source * inner.mean, unit * mean
         return Belief(mean, self.mixing(inner.errors, source, unit))
 
-    @torch.no_grad()
-    def paths(
-        self, X: Tensor, count: int, seed: int = 0, exact: int = ANCHORS, steep: bool = False
-    ) -> Tensor:
-        draws = self.inner.paths(X, max(count, _POOLED), seed, exact, steep or self.logarithm)
+    def expander(
+        self, X: Tensor, draws: Tensor, seed: int, steep: bool
+    ) -> Callable[[slice], Tensor]:
         center, mean, rest = self.inner.mean(X), self.mean(X), self.mixing.rest
         assert rest is not None
         errors = (draws / center).clamp(TINY, 1 / TINY).log() if self.logarithm else draws - center
         errors = errors / self.inner_spread
         # The remainder errs as the skeleton does, so it is a random mixture of such draws.
         U, S, _ = torch.linalg.svd(rest, full_matrices=False)
-        rest = (U * S)[:, S > 1e-2 * S[0]]
-        pool, random = errors[:_POOLED].mT.flatten(0, 1), np.random.default_rng([seed, 2])
-        normal = pool.new_tensor(random.standard_normal((count, rest.shape[-1], len(pool))))
-        errors = torch.cat([errors[:count], (normal @ pool).mT / _POOLED**0.5], -1)
+        rest = (U * S)[:, S > _MINOR * S[0]]
+        pool, random = errors[:POOLED].mT.flatten(0, 1), np.random.default_rng([seed, 2])
+        normal = random.standard_normal((len(draws), rest.shape[-1], len(pool))) / POOLED**0.5
         factors = self.spread[self.kept, None] * torch.cat([self.mixing.matrix, rest], -1)
-        found = errors @ factors.mT
-        if not self.logarithm:
-            return found.add_(mean)
-        found = (found.clamp_max_(_LARGEST_LOG / 2).exp_() if steep else tempered(found)).mul_(mean)
-        if self.totals is None or self.kept != slice(None):
-            return found
-        return self._values(found.abs().log())
+        mean, whole = mean.mT.contiguous(), self.kept == slice(None)
+
+        def expand(some: slice) -> Tensor:
+            found = factors @ torch.cat([errors[some].mT, pool.new_tensor(normal[some]) @ pool], -2)
+            if not self.logarithm:
+                return found.add_(mean).mT
+            found = found.clamp_max_(_LARGEST_LOG / 2).exp_() if steep else tempered(found)
+            return self._normalized(found.mul_(mean).mT) if whole else found.mul_(mean).mT
+
+        return expand
 
     def integral(self, measure: Measure) -> Belief:
         found = next((belief for known, belief in self._integrals if is_same(known, measure)), None)

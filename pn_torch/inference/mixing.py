@@ -4,16 +4,25 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from pn_torch.inference.combined import SideBySide
 from pn_torch.inference.errors import Belief, Error
 from pn_torch.inference.posterior import ANCHORS, Posterior
 from pn_torch.measures import Measure
 from pn_torch.tensors import EPS, TINY, root_sum_of_squares, sum_of
+
+# Draws come so many numbers at a time.
+_AT_ONCE = 2**20
+
+#: The least number of draws of the fitted outputs, from which those of a remainder are mixed.
+POOLED = 16
 
 
 class Mixing(NamedTuple):
@@ -156,6 +165,18 @@ class Derived(Posterior):
     def _residuals(self, fitted: Tensor) -> Tensor:
         return fitted @ self.matrix.mT
 
+    def expander(
+        self, X: Tensor, draws: Tensor, seed: int, steep: bool
+    ) -> Callable[[slice], Tensor]:
+        """Maps some of ``S x t x r`` draws of the fitted outputs at ``X`` to draws of all."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def paths(
+        self, X: Tensor, count: int, seed: int = 0, exact: int = ANCHORS, steep: bool = False
+    ) -> Tensor:
+        return _whole(paths_in_parts(self, X, count, seed, exact, steep), count)
+
     def on(self, inner: Posterior) -> Derived:
         """The same outputs, from another belief about the fitted ones."""
         raise NotImplementedError
@@ -231,11 +252,64 @@ class Related(Derived):
             weights = weights_for(found.mean[:, 0], self.Y, shares @ weights)
         return Belief(found.mean, found.errors, weights=weights, method=found.method)
 
+    def expander(
+        self, X: Tensor, draws: Tensor, seed: int, steep: bool
+    ) -> Callable[[slice], Tensor]:
+        return lambda some: self.combined(draws[some])
+
+
+class Joined(SideBySide):
+    """Posteriors side by side, whose draws come from joint draws of all that was fitted."""
+
     @torch.no_grad()
     def paths(
         self, X: Tensor, count: int, seed: int = 0, exact: int = ANCHORS, steep: bool = False
     ) -> Tensor:
-        return self.combined(self.inner.paths(X, count, seed, exact, steep))
+        return _whole(paths_in_parts(self, X, count, seed, exact, steep), count)
+
+
+def paths_in_parts(
+    posterior: Posterior, X: Tensor, count: int, seed: int, exact: int, steep: bool
+) -> Iterator[Tensor]:
+    """:meth:`Posterior.paths`, a few draws at a time, so that many outputs take little memory."""
+    step = max(_AT_ONCE // max(len(X) * len(posterior.signed), 1), 1)
+    parts = posterior.parts if isinstance(posterior, SideBySide) else [posterior]
+    if not any(isinstance(part, Derived) for part in parts):
+        step = max(8 * step, POOLED)
+        for start in range(0, max(count, 1), step):
+            own = seed + (start << 32), exact, steep
+            draw = (
+                partial(Posterior.paths, posterior)
+                if isinstance(posterior, Joined)
+                else posterior.paths
+            )
+            yield draw(X, min(step, count - start), *own)
+        return
+    fitted = [part.inner if isinstance(part, Derived) else part for part in parts]
+    sizes = [len(part.signed) for part in fitted]
+    places = torch.arange(sum(sizes), device=X.device).split(sizes)
+    inner = SideBySide(list(zip(places, fitted))) if len(parts) > 1 else fitted[0]
+    draws = inner.paths(X, max(count, POOLED), seed, exact, steep).split(sizes, -1)
+    expanders = [
+        part.expander(X, own, seed + i, steep) if isinstance(part, Derived) else own.__getitem__
+        for i, (part, own) in enumerate(zip(parts, draws))
+    ]
+    for start in range(0, max(count, 1), step):
+        found = [expand(slice(start, min(start + step, count))) for expand in expanders]
+        yield (
+            torch.cat(found, -1)[..., posterior.order]
+            if isinstance(posterior, SideBySide)
+            else found[0]
+        )
+
+
+def _whole(parts: Iterator[Tensor], count: int) -> Tensor:
+    """The ``count`` draws of the ``parts``, which are never held twice."""
+    first = next(parts)
+    whole, start = first.new_empty(count, *first.shape[1:]), 0
+    for part in chain([first], parts):
+        whole[start : (start := start + len(part))] = part
+    return whole
 
 
 def frame(Y: Tensor) -> tuple[Tensor, Tensor]:

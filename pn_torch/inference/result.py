@@ -192,15 +192,16 @@ class Result:
         posterior, X = self._function(X)
         return posterior.paths(X, as_count(count, "count"), as_count(seed, "seed"))
 
-    def estimate(self, quantity: Any) -> Result:
+    def estimate(self, quantity: Any, *, progress: bool = True) -> Result:
         """A quantity of f(X), for X from the normalised measure, from the values in hand.
 
         Args:
             quantity: One of :mod:`pn_torch.quantities`, or a list of them for their joint result.
+            progress: Whether to show a bar if it takes more than two seconds.
 
         Returns:
-            A result with each quantity's components in order, and the outputs fastest. Its
-            ``labels`` name them.
+            A result with each quantity's components in order, and the outputs fastest. One with
+            a ``transform`` counts as having one output. The result's ``labels`` name them.
 
         Example:
             >>> result = pn.integrate(lambda X: 3 * X, pn.Gaussian(0, 1), budget=16)
@@ -213,7 +214,8 @@ class Result:
                 "Expected a quantity such as pn.quantities.StdDev(), with its brackets, or a list "
                 f"of them, but got {quantity!r}."
             )
-        return replace(first.estimate(self, *others), quantities=(first, *others))
+        found = first.estimate(self, *others, progress=progress)
+        return replace(found, quantities=(first, *others))
 
     def summary(self, *quantities: Any, level: float = 0.95) -> Any:
         """A :class:`~pn_torch.quantities.Summary`: a table of the usual quantities, and any others.

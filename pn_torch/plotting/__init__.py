@@ -4,15 +4,17 @@ from pn_torch.plotting.design import criterion
 from pn_torch.plotting.evidence import corner
 from pn_torch.plotting.pde import solution
 from pn_torch.plotting.quadrature import calibration, convergence, posterior
-from pn_torch.plotting.quantities import distribution, sensitivity
+from pn_torch.plotting.quantities import curve, distribution, sensitivities, sensitivity
 
 __all__ = [
     "calibration",
     "convergence",
     "corner",
     "criterion",
+    "curve",
     "distribution",
     "posterior",
+    "sensitivities",
     "sensitivity",
     "solution",
 ]

@@ -17,6 +17,7 @@ from pn_torch.design.acquisition.greedy import rank_one_greedy
 from pn_torch.design.criteria.forecast import Forecast
 from pn_torch.functionals import Evaluation
 from pn_torch.inference.calibrated import Calibrated
+from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.result import Result
 from pn_torch.models.base import FrozenModel
 from pn_torch.models.names import read_points
@@ -27,7 +28,9 @@ from pn_torch.quantities.base import (
     checked_inputs,
     integral_behind,
 )
+from pn_torch.quantities.inputs import Inputs
 from pn_torch.quantities.output import DESIGN, Output
+from pn_torch.quantities.transformed import Transformed
 from pn_torch.tensors import EPS, TINY, ArrayLike
 
 CRITERIA = ("bayes_risk", "bpn")
@@ -55,6 +58,19 @@ def wrong_side(scores: Tensor, explained: Tensor, bpn: bool) -> Tensor:
         w * (squares / (angle * (x + 1) / 2).cos().square()).exp() for x, w in zip(_NODES, _WEIGHTS)
     )
     return total * angle * ((2 if bpn else 1) / (2 * math.pi))
+
+
+class Sources(dict[tuple[Any, int], Output]):
+    """What nodes may aim at, by a transform or ``None`` and an output, made on first use."""
+
+    def __init__(self, posterior: Posterior, X: Tensor, Y: Tensor, inputs: Inputs) -> None:
+        self.posterior, self.X, self.Y, self.inputs = posterior, X, Y, inputs
+
+    def __missing__(self, key: tuple[Any, int]) -> Output:
+        transform, j = key
+        whole = Transformed(self.posterior, transform, self.Y) if transform else self.posterior
+        self[key] = Output(whole, self.X, self.inputs, j, DESIGN)
+        return self[key]
 
 
 class TargetRisk(DesignAcquisition):
@@ -140,11 +156,12 @@ class qQuantityRisk(AcquisitionFunction):
         super().__init__(integral.model)
         self.measure = integral.measure
         with torch.no_grad():
-            for j in range(len(integral.posterior.signed)):
-                output = Output(integral.posterior, integral.X, inputs, j, DESIGN)
-                for i, own in enumerate(quantities if output.varies else ()):
-                    risk = TargetRisk(own.target(output), criterion == "bpn")
-                    self.add_module(f"quantity_{i}_of_{j}", risk)
+            outputs = Sources(integral.posterior, integral.X, integral.Y, inputs)
+            for i, own in enumerate(quantities):
+                for j in range(1 if own.transform else len(integral.posterior.signed)):
+                    if (output := outputs[own.transform, j]).varies:
+                        risk = TargetRisk(own.target(output), criterion == "bpn")
+                        self.add_module(f"quantity_{i}_of_{j}", risk)
         if not self._terms:
             raise ValueError("The values so far are too few or all equal, so no node is better.")
         self.X_pending = X_pending

@@ -7,26 +7,22 @@ much the quantity changes on draws of the function, at fewer points, and the err
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from pn_torch.autograd import any_grad_mode, refusing
-from pn_torch.gp.solvers.cholesky import MAX_TRIES, cholesky
+from pn_torch.autograd import refusing
 from pn_torch.inference.result import Result
 from pn_torch.measures import Measure
-from pn_torch.quantities.draws import Sampled, around
 from pn_torch.quantities.inputs import Inputs
+from pn_torch.quantities.joint import joint, most_moments
 from pn_torch.quantities.output import FULL, Effort, Output, Sample
-from pn_torch.tensors import EPS
-
-# The draws of the function, and the share of one quantity's points at which they are exact.
-_PATHS, _EXACT = 256, 0.6
+from pn_torch.quantities.outputs import Outputs, Pass
+from pn_torch.quantities.transformed import Transform, name_of
 
 # Up to this heaviness, points of equal weight reach far enough into a tail.
 _LIGHT = 0.1
@@ -78,11 +74,24 @@ class Target(NamedTuple):
     scores: Tensor | None = None
 
 
+class Entry(NamedTuple):
+    """One number of an estimate: the places of its quantity and its component, and two names."""
+
+    quantity: int
+    component: int
+    label: str
+    output: str
+
+
 class Quantity:
     """A number, or ``k`` numbers, that describe the distribution of an output f(X).
 
     A new quantity is a subclass with the method :meth:`of`. It then works in
     :meth:`Result.estimate` and in :func:`~pn_torch.propagate`.
+
+    Args:
+        transform: Maps ``n x m`` outputs to ``n`` numbers or flags, such as ``Y.amax(-1)`` for the
+            peak of a curve. The quantity is then that of this one number, not of each output.
 
     Attributes:
         bounds: The least and the largest value that it can have.
@@ -104,6 +113,11 @@ class Quantity:
     relative: bool = False
     radius: float = 0.0
     moments: int = 2
+    transform: Transform | None = None
+
+    def __init__(self, *, transform: Transform | None = None) -> None:
+        if transform is not None:
+            self.transform = transform
 
     @property
     def name(self) -> str:
@@ -131,13 +145,7 @@ class Quantity:
             sample = Sample(*rule, output.mean(rule.points))
 
         def of(values: Tensor, weights: Tensor = drawn.weights) -> Tensor:
-            found = self.of(values, weights / weights.sum())
-            if found.shape[: values.ndim - 1] != values.shape[:-1] or found.ndim > values.ndim:
-                raise ValueError(
-                    f"{type(self).__name__}.of must reduce the last dimension of its values, but "
-                    f"from shape {tuple(values.shape)} it returned {tuple(found.shape)}."
-                )
-            return found.reshape(*values.shape[:-1], -1).to(values)
+            return self._checked(values, weights)
 
         def on(rows: slice, weights: Tensor) -> Tensor:
             values = sample.values[rows]
@@ -145,6 +153,29 @@ class Quantity:
 
         center = on(slice(None), output.weights(sample))
         return Plan(output, center, output.error(sample, on), [drawn], of)
+
+    def _checked(self, values: Tensor, weights: Tensor) -> Tensor:
+        """:meth:`of` as ``... x k``, for weights of any sum."""
+        found = self.of(values, weights / weights.sum())
+        if found.shape[: values.ndim - 1] != values.shape[:-1] or found.ndim > values.ndim:
+            raise ValueError(
+                f"{type(self).__name__}.of must reduce the last dimension of its values, but "
+                f"from shape {tuple(values.shape)} it returned {tuple(found.shape)}."
+            )
+        return found.reshape(*values.shape[:-1], -1).to(values)
+
+    def together(self, outputs: Outputs) -> Pass | None:
+        """How to estimate it for all outputs on the same points, if it can be."""
+        if type(self).of is Quantity.of:
+            return None
+        wide = self.moments > 0
+        drawn = outputs.drawn(wide)
+
+        def of(values: Tensor, weights: Tensor = drawn.weights) -> Tensor:
+            # ``of`` is asked for one batch dimension, as it is for one output.
+            return self._checked(values.flatten(0, -2), weights).unflatten(0, values.shape[:-1])
+
+        return Pass(outputs, partial(outputs.summed, of, wide), drawn, of)
 
     def target(self, output: Output) -> Target:
         """The quantity to first order in the function. Without a gradient, the mean stands in."""
@@ -156,9 +187,9 @@ class Quantity:
             return Target(output, output.drawn.points, output.drawn.weights.unsqueeze(0))
         return Target(output, torch.cat([sample.points for sample in plan.samples]), slopes)
 
-    def estimate(self, result: Result, *others: Quantity) -> Result:
+    def estimate(self, result: Result, *others: Quantity, progress: bool = True) -> Result:
         """What :meth:`Result.estimate` returns for this quantity, followed by ``others``."""
-        return estimate(result, as_quantities([self, *others]))
+        return estimate(result, as_quantities([self, *others]), progress=progress)
 
 
 def as_quantities(given: Any) -> tuple[Quantity, ...]:
@@ -169,6 +200,12 @@ def as_quantities(given: Any) -> tuple[Quantity, ...]:
             "Expected a quantity such as pn.quantities.StdDev(), with its brackets, or a list of "
             f"them, but got {given!r}."
         )
+    for transform in (quantity.transform for quantity in found):
+        if not (transform is None or callable(transform) and isinstance(transform, Hashable)):
+            raise TypeError(
+                "transform must be a function of the outputs, such as lambda Y: Y.amax(-1), but "
+                f"is {transform!r}."
+            )
     return found
 
 
@@ -205,14 +242,24 @@ def estimate(
     quantities: Sequence[Quantity],
     effort: Effort = FULL,
     outputs: Sequence[int] | None = None,
+    progress: bool = True,
 ) -> Result:
-    """The joint result for ``quantities``: their components in order, with the outputs fastest."""
+    """The joint result for ``quantities``: their components in order, with the outputs fastest.
+
+    ``diagnostics["entries"]`` has the quantity, the component and the output of each number.
+    """
     integral = integral_behind(result)
+    inputs = checked_inputs(integral.measure, quantities)
     outputs = list(range(len(integral.mean)) if outputs is None else outputs)
-    distribution, labels = joint(integral, quantities, effort, outputs)
+    distribution, counts, moments = joint(integral, quantities, inputs, effort, outputs, progress)
     center = refusing(distribution.center, [integral.mean], _NO_GRADIENT)
-    if len(outputs) > 1 or integral.outputs:
-        labels = [f"{label} ({output_label(integral, j)})" for label in labels for j in outputs]
+    names, entries, labels = [output_label(integral, j) for j in outputs], [], []
+    for i, (quantity, count) in enumerate(zip(quantities, counts)):
+        own = names if quantity.transform is None else [name_of(quantity.transform)]
+        shown = len(own) > 1 or integral.outputs or quantity.transform is not None
+        for component, label in enumerate(quantity.labels(inputs, count)):
+            entries += [Entry(i, component, label, name) for name in own]
+            labels += [f"{label} ({name})" if shown else label for name in own]
     return replace(
         result,
         distribution=replace(distribution, center=center),
@@ -220,7 +267,8 @@ def estimate(
         method="draws from the posterior",
         converged=False,
         reason="",
-        flags=cautions(result, quantities),
+        flags=cautions(result, quantities, moments),
+        diagnostics={**result.diagnostics, "entries": entries},
         name=", ".join(quantity.name for quantity in quantities),
         labels=tuple(labels),
         rule=None,
@@ -229,96 +277,21 @@ def estimate(
     )
 
 
-def _most_moments(integral: Result, output: int) -> int:
-    """The highest moment that the values bound, up to 2; -1 if they do not even bound quantiles."""
-    found = 2 if integral.moments is None else integral.moments(output)
-    if integral.distribution.half_width[output].isfinite():
-        return max(found, 1)
-    return 0 if found == 0 else -1
+def cautions(
+    result: Result, quantities: Sequence[Quantity], moments: Mapping[Any, int] | None = None
+) -> tuple[str, ...]:
+    """The result's own, and one for each reason why a quantity has no bounds.
 
-
-def cautions(result: Result, quantities: Sequence[Quantity]) -> tuple[str, ...]:
-    """The result's own, and one for each reason why a quantity has no bounds."""
-    integral, needed = integral_behind(result), max(quantity.moments for quantity in quantities)
-    found = [_most_moments(integral, j) for j in range(len(integral.mean))]
-    flags = list(result.flags)
-    for most in range(-1, needed):
-        if names := [output_label(integral, j) for j, own in enumerate(found) if own == most]:
-            flags.append(_UNBOUNDED[most].format(", ".join(names[:8])))
-    return tuple(dict.fromkeys(flags))
-
-
-@any_grad_mode
-@torch.no_grad()
-def joint(
-    integral: Any, quantities: Sequence[Quantity], effort: Effort, outputs: Sequence[int]
-) -> tuple[Sampled, list[str]]:
-    """The distribution of the quantities of ``outputs``, and the labels of one output's."""
-    inputs = checked_inputs(integral.measure, quantities)
-    most, found = [_most_moments(integral, j) for j in outputs], []
-    for j, own, ranks in zip(outputs, most, _ranks(integral, inputs)[list(outputs)]):
-        output = Output(integral.posterior, integral.X, inputs, j, effort)
-        found.append(_draws(quantities, output, own, ranks))
-    counts = [part.shape[-1] for part in found[0]]
-    draws = torch.stack([torch.cat(parts, -1) for parts in found], -1).flatten(-2)
-    columns = [(q, own) for q, n in zip(quantities, counts) for _ in range(n) for own in most]
-    bounds = draws.new_tensor([q.bounds for q, _ in columns]).mT
-    valid = draws.new_tensor([q.moments <= own for q, own in columns]).bool()
-    valid &= draws.isfinite().all(0)
-    labels = [label for q, count in zip(quantities, counts) for label in q.labels(inputs, count)]
-    return Sampled.of(draws.clamp(*bounds), bounds, valid), labels
-
-
-def _ranks(integral: Any, inputs: Inputs) -> Tensor:
-    """``m x S`` ranks of joint draws of the outputs' means (Iman and Conover, 1982)."""
-    belief, m = integral.posterior.integral(inputs.measure), len(integral.mean)
-    normal = integral.mean.new_tensor(np.random.default_rng(0).standard_normal((m, _PATHS)))
-    if belief is not None:
-        normal = cholesky(belief.correlation(), tries=MAX_TRIES) @ normal
-    return normal.argsort().argsort()
-
-
-def _draws(
-    quantities: Sequence[Quantity], output: Output, moments: int, ranks: Tensor
-) -> list[Tensor]:
-    """``S x k`` joint draws of each quantity. All are equal if it needs more ``moments``.
-
-    They are put in the order that gives their means these ``ranks``, which couples the outputs.
+    ``moments`` has the number that each transform seems to have.
     """
-    plans, random = [q.plan(output) for q in quantities], np.random.default_rng(output.index)
-    paths: dict[tuple[bool, int], Tensor] = {}
-    for belief, steep in dict.fromkeys((p.output, p.steep) for p in plans) if moments >= 0 else ():
-        own = [plan for plan in plans if plan.output is belief and plan.steep == steep]
-        samples = {(steep, id(s)): s for plan in own for s in plan.samples}
-        X = output.inputs.points(torch.cat([sample.points for sample in samples.values()]))
-        exact = int(_EXACT * output.effort.drawn)
-        values = belief.posterior.paths(X, _PATHS, output.index, exact, steep)[..., 0]
-        parts, first = (
-            values.split([len(s.points) for s in samples.values()], -1),
-            own[0].samples[0],
-        )
-        order = (parts[0] @ first.weights).argsort()[ranks]
-        paths.update(zip(samples, (part[order] for part in parts)))
-    draws = []
-    for quantity, plan in zip(quantities, plans):
-        deviations = plan.center.new_zeros(_PATHS, len(plan.center))
-        if quantity.moments <= moments:
-            deviations = _changes(plan, [paths[plan.steep, id(sample)] for sample in plan.samples])
-            deviations = _with_error(plan, deviations, random)
-        draws.append(around(plan.center, deviations, quantity.relative))
-    return draws
-
-
-def _changes(plan: Plan, paths: list[Tensor]) -> Tensor:
-    """``S x k`` changes of the quantity on draws of the function."""
-    output, means = plan.output, [sample.values for sample in plan.samples]
-    if not plan.steep:
-        paths = [output.summed(y) if s is output.drawn else y for s, y in zip(plan.samples, paths)]
-    return plan.of(*paths) - plan.of(*means)
-
-
-def _with_error(plan: Plan, deviations: Tensor, random: np.random.Generator) -> Tensor:
-    """``S x k`` deviations, with the error of the plan's own sums and of rounding."""
-    error = torch.cat([plan.error, 16 * EPS * plan.center.unsqueeze(-1)], -1)
-    normal = error.new_tensor(random.standard_normal((len(deviations), error.shape[-1])))
-    return deviations + normal @ error.mT
+    integral, flags = integral_behind(result), list(result.flags)
+    outputs = [
+        (output_label(integral, j), n) for j, n in enumerate(most_moments(integral).tolist())
+    ]
+    for transform in dict.fromkeys(quantity.transform for quantity in quantities):
+        needed = max(quantity.moments for quantity in quantities if quantity.transform == transform)
+        found = outputs if transform is None else [(name_of(transform), (moments or {})[transform])]
+        for most in range(-1, needed):
+            if names := [name for name, own in found if own == most]:
+                flags.append(_UNBOUNDED[most].format(", ".join(names[:8])))
+    return tuple(dict.fromkeys(flags))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 
 import torch
@@ -11,12 +11,15 @@ from scipy.special import ndtri
 from torch import Tensor
 from torch.special import ndtr
 
+from pn_torch.inference.posterior import Posterior
 from pn_torch.measures import Draws
 from pn_torch.quantities.base import Plan, Quantity, Target
 from pn_torch.quantities.inputs import Inputs
 from pn_torch.quantities.output import Output, Sample
+from pn_torch.quantities.outputs import Outputs, Pass, Summed
 from pn_torch.quantities.rare import DOUBT, toward
 from pn_torch.quantities.screen import Screen
+from pn_torch.quantities.transformed import Transform, Transformed
 from pn_torch.tensors import TINY, as_tensor
 
 # An event with less probability than this gets points of its own.
@@ -31,6 +34,9 @@ _NEAREST, _EVEN_BEFORE, _EVEN_AFTER = 16, 4.0, 0.2
 
 # On a draw of the function, a quantile is the mean of about so many points on either side.
 _SMOOTHED = 6
+
+# Among many outputs, one whose event has fewer of the shared points needs points of its own.
+_HITS = 24
 
 
 class Level(Quantity):
@@ -130,12 +136,13 @@ class Probability(Level):
     _: KW_ONLY
     below: float | None = None
     above: float | None = None
+    transform: Transform | None = field(default=None, repr=False)
     bounds = (0.0, 1.0)
     relative = True
     radius = 4.0
 
     def __post_init__(self) -> None:
-        given = {name: _number(v, name) for name, v in vars(self).items() if v is not None}
+        given = {name: _number(v, name) for name, v in self._limits.items()}
         vars(self).update(given)
         if not given:
             raise ValueError("Give a limit, as in Probability(below=0) or Probability(above=3).")
@@ -146,28 +153,76 @@ class Probability(Level):
             )
 
     @property
+    def _limits(self) -> dict[str, float]:
+        sides = {"above": self.above, "below": self.below}
+        return {name: limit for name, limit in sides.items() if limit is not None}
+
+    @property
     def _ends(self) -> tuple[float, float]:
         lower = -math.inf if self.above is None else self.above
         return lower, math.inf if self.below is None else self.below
 
     @property
     def name(self) -> str:
-        sides = {"above": self.above, "below": self.below}.items()
-        return "Probability " + " and ".join(f"{k} {v:g}" for k, v in sides if v is not None)
+        return "Probability " + " and ".join(f"{k} {v:g}" for k, v in self._limits.items())
 
     def ends(self, values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         return values.new_tensor(self._ends[0]), values.new_tensor(self._ends[1])
 
     def of(self, values: Tensor, weights: Tensor) -> Tensor:
-        event = ((self._ends[0] < values) & (values < self._ends[1])).double()
+        event = self._holds(values).double()
         # Weights that sum to 1 only on average are exact enough on the rarer side alone.
         inside, outside = event @ weights, (1 - event) @ weights
         return torch.where(inside < outside, inside, 1 - outside)
 
+    def _holds(self, values: Tensor) -> Tensor:
+        return (self._ends[0] < values) & (values < self._ends[1])
+
+    def _crosses(self, posterior: Posterior, signs: Tensor) -> bool:
+        """Whether it turns on a change of sign. That no run has had one does not rule it out."""
+        if isinstance(posterior, Transformed):
+            return not torch.equal(*self._holds(posterior.across_zero()))
+        ends = [end for end in self._ends if math.isfinite(end)]
+        return any(bool((posterior.signed & (end * signs <= 0)).any()) for end in ends)
+
     def belief(self, output: Output) -> Output:
-        # That no run has changed sign yet is no proof that none can.
-        crosses = any(math.isfinite(end) and end * output.sign <= 0 for end in self._ends)
-        return output.either_sign if output.sign and crosses else output
+        crosses = self._crosses(output.posterior, output.X.new_tensor(output.sign))
+        return output.either_sign if crosses else output
+
+    def together(self, outputs: Outputs) -> Pass:
+        if self._crosses(outputs.posterior, outputs.drawn(True).values[:, 0].sign()):
+            outputs = outputs.either_sign
+        drawn = outputs.drawn(True)
+
+        def depth(values: Tensor) -> Tensor:
+            return torch.minimum(values - self._ends[0], self._ends[1] - values)
+
+        # So few points may all keep their side, so the step is a ramp across the nearest.
+        count = min(2 * _SMOOTHED, len(drawn.weights) // 16 + 1)
+        width = depth(drawn.values).abs().kthvalue(count, -1, keepdim=True).values + TINY
+        exact = len(drawn.weights) == len(outputs.inputs.finite[0]) if outputs.inputs.finite else 0
+
+        def of(values: Tensor) -> Tensor:
+            ramp = (
+                self._holds(values).double() if exact else (depth(values) / width).clamp_(-1, 1) / 2
+            )
+            return (ramp @ drawn.weights).unsqueeze(-1)
+
+        def summed() -> Summed:
+            (center, error, *_), sample = outputs.summed(self.of, True, False), outputs.sample(True)
+            if not error.numel():
+                return Summed(center, error)
+            depths = depth(sample.values)
+            gaps, near = depths.abs().topk(min(8, len(sample.weights)), largest=False)
+            least = outputs.resolution(sample.weights[near].amax(-1))
+            hits = (depths > 0).sum(-1)
+            hits = hits.minimum(len(sample.weights) - hits)
+            # A level that lies beyond the values by a quarter of their range is out of reach.
+            reach = 1 - 4 * gaps[:, 0] / (depths.amax(-1) - depths.amin(-1) + TINY)
+            need = (hits + reach.relu()) * (hits < _HITS) * (outputs.inputs.finite is None)
+            return Summed(center, torch.cat([error, least[:, None, None]], -1), need)
+
+        return Pass(outputs, summed, drawn, of, steep=True)
 
     def plan(self, output: Output) -> Plan:
         plan = replace(super().plan(output), steep=True)
@@ -176,9 +231,7 @@ class Probability(Level):
         # Batches that agree, as they do with no point in the event, resolve one point's weight.
         drawn = plan.samples[0]
         near = self.depth(plan.output, drawn).abs().topk(8, largest=False).indices
-        least = drawn.weights[near].amin()
-        if isinstance(own := output.inputs.standard, Draws):
-            least = least.clamp_min(1 / own.effective_size)
+        least = output.resolution(drawn.weights[near].amin())
         return replace(plan, error=torch.cat([plan.error, least[None, None]], 1))
 
 
@@ -187,6 +240,7 @@ class _Tail(Level):
     """A quantity of the values beyond a quantile, on the side of it that has less mass."""
 
     level: float
+    transform: Transform | None = field(default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         if not 0 < (level := _number(self.level, "level")) < 1:
@@ -209,22 +263,43 @@ class _Tail(Level):
         if isinstance(inputs.standard, Draws):
             inputs.standard.check_tail(self._mass, self.name)
 
-    def _inwards(self, values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The values from the tail's end inwards, and the mass up to and with each."""
+    def _inwards(self, values: Tensor, weights: Tensor, stop: float = 1.0) -> tuple[Tensor, Tensor]:
+        """The values from the tail's end in to the mass ``stop`` or more, and the mass to each."""
+        if stop < 1 and (weights == weights[0]).all():
+            count = min(int(stop / weights[0]) + 2, len(weights))
+            ordered = values.topk(count, largest=self._upper).values
+            return ordered, weights[:count].cumsum(0).expand_as(ordered)
         ordered, order = values.sort(-1, descending=self._upper)
         return ordered, weights[order].cumsum(-1)
 
+    def _on_few(self, values: Tensor, weights: Tensor) -> Tensor:
+        """The quantity on the few points that all outputs share."""
+        return self.of(values, weights)
+
+    def together(self, outputs: Outputs) -> Pass:
+        wide = self.weighs_values or self._mass < _RARE
+        drawn = outputs.drawn(wide)
+
+        def summed() -> Summed:
+            found, sample = outputs.summed(self.of, wide, False), outputs.sample(wide)
+            if self._mass >= _RARE or outputs.inputs.finite is not None:
+                return found
+            beyond = sample.values > found.center if self._upper else sample.values < found.center
+            return found._replace(need=(_HITS - beyond.sum(-1)).relu().to(found.center))
+
+        return Pass(outputs, summed, drawn, lambda y: self._on_few(y, drawn.weights).unsqueeze(-1))
+
     def _between(self, values: Tensor, weights: Tensor, start: float, stop: float) -> Tensor:
         """The mean of the values between two masses from the tail's end."""
-        ordered, mass = self._inwards(values, weights)
+        ordered, mass = self._inwards(values, weights, stop)
         shares = mass.clamp(start, stop).diff(prepend=torch.full_like(mass[..., :1], start))
         return (ordered * (shares / shares.sum(-1, keepdim=True))).sum(-1)
 
     def _quantile(self, values: Tensor, weights: Tensor) -> Tensor:
-        ordered, mass = self._inwards(values, weights)
+        ordered, mass = self._inwards(values, weights, self._mass)
         # The least value with at least the level's mass at or below it, whatever the rounding.
         passed = (mass < self._mass * (1 + (1e-9 if self._upper else -1e-9))).sum(-1, keepdim=True)
-        return ordered.gather(-1, passed.clamp_max(values.shape[-1] - 1))[..., 0]
+        return ordered.gather(-1, passed.clamp_max(ordered.shape[-1] - 1))[..., 0]
 
     def ends(self, values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         end, far = self._quantile(values, weights), values.new_tensor(math.inf)
@@ -241,6 +316,10 @@ class Quantile(_Tail):
 
     def of(self, values: Tensor, weights: Tensor) -> Tensor:
         return self._quantile(values, weights)
+
+    def _on_few(self, values: Tensor, weights: Tensor) -> Tensor:
+        width = min(self._mass / 2, _SMOOTHED / len(weights))
+        return self._between(values, weights, self._mass - width, self._mass + width)
 
     def on_draws(self, drawn: Sample, values: Tensor) -> Tensor:
         # One point's error would stand for that of the whole level set, whose errors average out.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -12,10 +12,13 @@ from torch import Tensor
 
 from pn_torch.inference.result import Result
 from pn_torch.inference.rules import inner_rule
-from pn_torch.measures import BATCHES, Product
+from pn_torch.measures import BATCHES, Product, batch_error
 from pn_torch.quantities.base import Plan, Quantity, Target, integral_behind
 from pn_torch.quantities.inputs import Inputs
+from pn_torch.quantities.levels import Probability
 from pn_torch.quantities.output import Output, Sample
+from pn_torch.quantities.outputs import Outputs, Pass, Summed
+from pn_torch.quantities.transformed import Transform
 from pn_torch.tensors import TINY
 
 # The pairs of points for draws of the function, and the least for its mean.
@@ -27,23 +30,53 @@ _JITTER = 3e-7
 # The batches share one expansion, so on known functions their errors were too small by this much.
 _SHARED = 1.5
 
+# For all outputs in one pass: the points for the indices of their means, and for their draws.
+_SWAPPED, _SWAPPED_DRAWS = 2**15, 448
+
+_CHANCE = Probability(above=0.5)
+
 
 @dataclass(frozen=True)
 class Mean(Quantity):
     """E f(X). It is the result's own integral over the measure's mass, with its closed forms."""
 
+    transform: Transform | None = field(default=None, kw_only=True, repr=False)
     name = "Mean"
     moments = 1
 
     def of(self, values: Tensor, weights: Tensor) -> Tensor:
         return values @ weights
 
+    def _of_flags(self, output: Output) -> bool:
+        """Whether it is the chance of an event, which may be too rare for the usual points."""
+        if self.transform is None:
+            return False
+        values = torch.cat([output.posterior.values, output.sample.values])
+        return bool(((values == 0) | (values == 1)).all())
+
+    def plan(self, output: Output) -> Plan:
+        return _CHANCE.plan(output) if self._of_flags(output) else super().plan(output)
+
+    def together(self, outputs: Outputs) -> Pass | None:
+        found, belief = (
+            super().together(outputs),
+            outputs.posterior.integral(outputs.inputs.measure),
+        )
+        if found is None or belief is None:
+            return found
+        stddev = belief.stddev().nan_to_num(0, 0)
+        return found._replace(
+            summed=lambda: Summed(belief.mean, stddev.unsqueeze(-1)[..., :0], None, stddev)
+        )
+
     def target(self, output: Output) -> Target:
+        if self._of_flags(output):
+            return _CHANCE.target(output)
         return Target(output, output.drawn.points, output.drawn.weights.unsqueeze(0))
 
-    def estimate(self, result: Result, *others: Quantity) -> Result:
-        if others:
-            return super().estimate(result, *others)
+    def estimate(self, result: Result, *others: Quantity, progress: bool = True) -> Result:
+        if others or self.transform is not None:
+            return super().estimate(result, *others, progress=progress)
         integral = integral_behind(result)
         own, mass = integral.distribution, float(integral.measure.mass)
         return replace(
@@ -99,9 +132,15 @@ def _fitted(output: Output, Z: Tensor) -> Tensor:
 class StdDev(Quantity):
     """The standard deviation of f(X): the output's own spread, which no further run shrinks."""
 
+    transform: Transform | None = field(default=None, kw_only=True, repr=False)
     name = "Standard deviation"
     bounds = (0.0, math.inf)
     relative = True
+
+    def of(self, values: Tensor, weights: Tensor) -> Tensor:
+        deviations = values - (values @ weights).unsqueeze(-1)
+        unit = deviations.abs().amax(-1).clamp_min(TINY)
+        return unit * ((deviations / unit.unsqueeze(-1)).square() @ weights).relu().sqrt()
 
     def plan(self, output: Output) -> Plan:
         sample, drawn = output.sample, output.drawn
@@ -125,9 +164,11 @@ class SobolIndices(Quantity):
 
     Args:
         kind: ``"first"`` or ``"total"``.
+        transform: As for any :class:`Quantity`.
     """
 
     kind: str = "total"
+    transform: Transform | None = field(default=None, kw_only=True, repr=False)
     bounds = (0.0, 1.0)
 
     def __post_init__(self) -> None:
@@ -180,6 +221,81 @@ class SobolIndices(Quantity):
             return Plan(output, 1 + 0 * center, error[:, :0], [drawn], lambda y: 0 * y[..., :1])
         return Plan(output, center, error, [drawn, swaps.drawn], of)
 
+    def together(self, outputs: Outputs) -> Pass | None:
+        if (count := len(outputs.inputs.groups)) == 1:
+            return None if outputs.count == 1 else _whole_share(outputs)
+        if _Swaps not in outputs.shared:
+            points, weights = _swapped(outputs.inputs, max(_SWAPPED_DRAWS // (count + 2), 16), 1)
+            outputs.shared[_Swaps] = Sample(points.flatten(0, 1), weights, True, weights)
+        drawn, own = outputs.shared[_Swaps], int(self.kind == "total")
+
+        def of(values: Tensor) -> Tensor:
+            parts, variance = _shares(values.unflatten(-1, (count + 2, -1)), drawn.weights)
+            return parts[own] / variance
+
+        def summed() -> Summed:
+            if SobolIndices not in outputs.shared:
+                outputs.shared[SobolIndices] = _batches(outputs)
+            parts, variance = outputs.shared[SobolIndices]
+            error = batch_error((parts[:, own] / variance).movedim(0, -1), -1)
+            return Summed(parts[:, own].sum(0) / variance.sum(0), error)
+
+        return Pass(outputs, summed, drawn, of)
+
+
+def _whole_share(outputs: Outputs) -> Pass:
+    """One input has all of the variance."""
+    drawn = outputs.drawn(False)
+    ones = torch.ones_like(drawn.values[:, :1])
+    return Pass(
+        outputs, lambda: Summed(ones, ones[..., None][..., :0]), drawn, lambda y: 0 * y[..., :1]
+    )
+
+
+def _swapped(inputs: Inputs, size: int, scrambles: int) -> tuple[Tensor, Tensor]:
+    """``(2 + groups) x size x d`` points, as :class:`_Swaps` has them, and ``size`` weights."""
+    both = Product(inputs.standard, inputs.standard)
+    pairs, weights, _ = inner_rule(both, both.bounds, size, None, 1, scrambles)
+    if both.has_draws:  # each batch of pairs shows the error of its own draws
+        U = inputs.sobol(size, both.unit_dim, 1).chunk(2, -1)
+        pairs, weights = (
+            torch.cat(list(map(inputs.from_unit, U)), -1),
+            torch.full_like(weights, 1 / size),
+        )
+    A, B = pairs.chunk(2, -1)
+    swapped = [A.index_copy(1, group.to(A.device), B[:, group]) for group in inputs.groups]
+    return torch.stack([A, B, *swapped]), weights
+
+
+def _shares(values: Tensor, weights: Tensor, unit: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """From ``... x (2 + groups) x N`` values at swapped points, in a ``unit`` of their own.
+
+    Returns:
+        The ``2 x ... x groups`` variances of the first-order and the total effects, and the
+        ``... x 1`` variances of the values.
+    """
+    weights = weights / weights.sum()
+    values = values - (values[..., :2, :] @ weights).mean(-1)[..., None, None]
+    values = values / (
+        values.abs().amax((-2, -1), keepdim=True).clamp_min(TINY) if unit is None else unit
+    )
+    changes = values[..., 2:, :] - values[..., :1, :]
+    parts = torch.stack([(values[..., 1:2, :] * changes) @ weights, changes.square() @ weights / 2])
+    return parts, (values[..., :2, :].square() @ weights).mean(-1, keepdim=True) + TINY**0.25
+
+
+def _batches(outputs: Outputs) -> tuple[Tensor, Tensor]:
+    """:func:`_shares` of all outputs' means, with a first dimension for the batches."""
+    size = 2 ** int(math.log2(max(_SWAPPED / (len(outputs.inputs.groups) + 2), 1024)))
+    points, weights = _swapped(outputs.inputs, size, 1)
+    found, unit = [], None
+    for own, masses in zip(points.tensor_split(BATCHES, 1), weights.tensor_split(BATCHES)):
+        values = outputs.mean(own.flatten(0, 1)).unflatten(-1, own.shape[:2])
+        unit = values.abs().amax((-2, -1), keepdim=True).clamp_min(TINY) if unit is None else unit
+        parts = [_shares(y, masses, u) for y, u in zip(values.split(256), unit.split(256))]
+        found.append([torch.cat(each, -2) for each in zip(*parts)])
+    return torch.stack([parts for parts, _ in found]), torch.stack([own for _, own in found])
+
 
 class _Swaps:
     """Pairs of points A and B, and A with each group of inputs in turn from B.
@@ -194,15 +310,7 @@ class _Swaps:
     def __init__(self, output: Output) -> None:
         self.output, inputs = output, output.inputs
         self.size = max(2 ** int(math.log2(output.effort.size / len(inputs.groups))), _LEAST_PAIRS)
-        both = Product(inputs.standard, inputs.standard)
-        pairs, self._weights, _ = inner_rule(both, output.nodes, self.size, None, 1, BATCHES)
-        if both.has_draws:  # each batch of pairs shows the error of its own draws
-            U = inputs.sobol(self.size, both.unit_dim, 1).chunk(2, -1)
-            pairs = torch.cat(list(map(inputs.from_unit, U)), -1)
-            self._weights = torch.full_like(self._weights, 1 / self.size)
-        A, B = pairs.chunk(2, -1)
-        swapped = [A.index_copy(1, group.to(A.device), B[:, group]) for group in inputs.groups]
-        self._points = torch.stack([A, B, *swapped])
+        self._points, self._weights = _swapped(inputs, self.size, BATCHES)
         flat = self._points.flatten(0, 1)
         self.values = output.mean(flat).view(-1, self.size)
         self._fitted = output.expansion(flat).view(-1, self.size)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.discrepancy.posterior import Refined, WithDiscrepancy
+from pn_torch.discrepancy.tail_index import tail_index
 from pn_torch.inference.combined import Constant, Selected, SideBySide, Sum
 from pn_torch.inference.mixing import Derived, Related
 from pn_torch.inference.posterior import Posterior
@@ -19,6 +20,7 @@ from pn_torch.inference.rules import Rule
 from pn_torch.measures import BATCHES, Draws, batch_error, widening_of
 from pn_torch.quantities.expansion import Expansion, Polynomials
 from pn_torch.quantities.inputs import Inputs, thinned
+from pn_torch.quantities.transformed import Transformed
 from pn_torch.tensors import EPS, TINY, root_sum_of_squares
 
 # A rule in which less than this share of the points count has left the bulk behind.
@@ -29,6 +31,9 @@ _HEAVY = 300.0
 
 # The most steps in tilting a rule's weights.
 _NEWTON_STEPS = 20
+
+# A tail's power is read from this rank inwards, if the values rise by this factor; and its doubt.
+_TOP, _RISE, _POWER_DOUBT = 12, 3.0, 0.15
 
 # exp of a larger number would soon overflow.
 _LARGEST_LOG = 690.0
@@ -84,7 +89,31 @@ class Sample(NamedTuple):
         return batch_error(torch.stack(batches, -1).reshape(-1, BATCHES), -1)
 
 
-class Output:
+class Sums:
+    """How a sample is summed under some ``inputs``."""
+
+    inputs: Inputs
+
+    def weights(self, sample: Sample, smooth: bool = True) -> Tensor:
+        """Those of the sample's sums. For a chain's draws they hold the control variates."""
+        own = self.inputs.standard
+        return own.weights_for(smooth) if isinstance(own, Draws) else sample.weights
+
+    def error(
+        self, sample: Sample, of: Callable[[slice, Tensor], Tensor], smooth: bool = True
+    ) -> Tensor:
+        """:meth:`Sample.error`, with that of any chains in the measure."""
+        if isinstance(own := self.inputs.standard, Draws):
+            return own.error_of(lambda weights: of(slice(None), weights), smooth)
+        return widening_of(own) * sample.error(of)
+
+    def resolution(self, weight: Tensor) -> Tensor:
+        """The least probability that points of this ``weight`` can tell from 0."""
+        own = self.inputs.standard
+        return weight.clamp_min(1 / own.effective_size) if isinstance(own, Draws) else weight
+
+
+class Output(Sums):
     """The belief about f_j(X), for X from a result's measure. Points are ``inputs``' coordinates.
 
     Args:
@@ -154,19 +183,6 @@ class Output:
         errors = [error for error in belief.errors if not error.cause.endswith("draws")]
         stddev = replace(belief, errors=errors).stddev()[0, 0]
         return (belief.mean[0, 0], stddev) if stddev.isfinite() else None
-
-    def weights(self, sample: Sample, smooth: bool = True) -> Tensor:
-        """Those of the sample's sums. For a chain's draws they hold the control variates."""
-        own = self.inputs.standard
-        return own.weights_for(smooth) if isinstance(own, Draws) else sample.weights
-
-    def error(
-        self, sample: Sample, of: Callable[[slice, Tensor], Tensor], smooth: bool = True
-    ) -> Tensor:
-        """:meth:`Sample.error`, with that of any chains in the measure."""
-        if isinstance(own := self.inputs.standard, Draws):
-            return own.error_of(lambda weights: of(slice(None), weights), smooth)
-        return widening_of(own) * sample.error(of)
 
     def tilted(self, values: Tensor, weights: Tensor) -> Tensor:
         """The nearest ``weights``, in entropy, that give ``N`` means their known integral.
@@ -239,6 +255,24 @@ class Output:
         squares = self.scaled(self.sample.values).square()
         return min(float((self.sample.weights * squares @ squares).nan_to_num(_HEAVY)) / _HEAVY, 1)
 
+    def tail_moments(self) -> int:
+        """How many of the mean's first two moments look finite, by its largest values."""
+        sample, central = self.sample, self.central
+        if self.inputs.finite is not None:
+            return 2
+        sizes, order = (sample.values - central.values.median()).abs().sort(descending=True)
+        ranks = (
+            (_TOP * 1.4 ** torch.arange(12, device=order.device)).long().clamp_max(len(order) - 1)
+        )
+        masses = sample.weights[order].cumsum(0)[ranks].clamp_min(TINY)
+        if not sizes[ranks[0]] > _RISE * sizes[ranks[-1]] > 0:
+            return 2
+        spread = (central.values - central.values.median()).abs().median()
+        index = tail_index(ranks[0], sizes[ranks], masses.log(), spread)
+        # So few points cannot show that a power falls.
+        upper = index.power + _POWER_DOUBT
+        return int(index._replace(power=upper, inner=upper, outer=upper).moments())
+
     @cached_property
     def polynomials(self) -> Polynomials:
         return Polynomials(self.inputs.standard)
@@ -301,6 +335,11 @@ def _of_derived(posterior: Derived, index: int, signed: bool) -> Posterior:
 
 
 @_one_output.register
+def _of_transform(posterior: Transformed, index: int, signed: bool) -> Posterior:
+    return posterior if signed else unwarped(posterior)
+
+
+@_one_output.register
 def _of_fit(posterior: WithDiscrepancy, index: int, signed: bool) -> Posterior:
     return Selected(posterior if signed else unwarped(posterior), index)
 
@@ -309,8 +348,10 @@ def unwarped(posterior: Any) -> Any:
     """The same outputs, without the belief that any keeps the sign of its values so far."""
     if isinstance(posterior, WithDiscrepancy):
         return posterior.unwarped if posterior.signed.any() else posterior
+    if isinstance(posterior, Transformed):
+        return Transformed(unwarped(posterior.whole), posterior.transform, posterior.Y)
     if isinstance(posterior, SideBySide):
-        return SideBySide([(outputs, unwarped(part)) for outputs, part in posterior.groups])
+        return type(posterior)([(outputs, unwarped(part)) for outputs, part in posterior.groups])
     if isinstance(posterior, Sum):
         terms = list(map(unwarped, posterior.parts))
         return Sum(terms, posterior.means, posterior.errors, posterior.offset)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
@@ -12,15 +12,15 @@ from pn_torch.inference.result import Result, rounded
 from pn_torch.quantities.base import (
     Quantity,
     as_quantities,
-    cautions,
     checked_inputs,
+    estimate,
     integral_behind,
-    joint,
     output_label,
 )
+from pn_torch.quantities.joint import FEW
 from pn_torch.quantities.levels import Quantile
 from pn_torch.quantities.moments import Mean, SobolIndices, StdDev
-from pn_torch.quantities.output import FULL, QUICK, Effort
+from pn_torch.quantities.output import FULL, QUICK
 
 _USUAL = Mean(), StdDev(), Quantile(0.05), Quantile(0.5), Quantile(0.95)
 _INDICES = SobolIndices("first"), SobolIndices("total")
@@ -31,8 +31,8 @@ _READING = (
 )
 _DEPENDENT = "The inputs all depend on each other, so they have no Sobol indices."
 
-# The most outputs that are printed.
-_PRINTED = 16
+# The most outputs of a curve that are printed, and the most inputs beside them.
+_PRINTED, _INPUTS = 16, 6
 
 
 class Row(NamedTuple):
@@ -54,17 +54,20 @@ class Summary:
         rows: The estimates. ``pandas.DataFrame(summary.rows)`` is a table of them.
         level: The probability of each interval.
         notes: The lines below the table.
+        curve: The number of first outputs that are printed as a curve, with a line for each.
     """
 
     rows: list[Row]
     level: float
     notes: tuple[str, ...]
+    curve: int = 0
 
     def _tables(self) -> Iterator[list[list[str]]]:
         """For each output, its distribution and its inputs' shares, each with a row of headings."""
         interval = f"{100 * self.level:g}% interval"
         outputs = [list(rows) for _, rows in groupby(self.rows, lambda row: row.output)]
-        for rows in outputs[:_PRINTED]:
+        yield from self._along(outputs[: self.curve]) if self.curve else ()
+        for rows in outputs[self.curve :]:
             table = [[f"Distribution of {rows[0].output}", "Estimate", f"Its {interval}"]]
             for row in (row for row in rows if not row.input):
                 estimate, lower, upper = rounded(*row[3:])
@@ -76,8 +79,31 @@ class Summary:
             for first, total in sorted(pairs, key=lambda pair: -pair[1].estimate):
                 table.append([first.input, *_share(first), *_share(total)])
             yield from [table] * bool(indices)
-        if len(outputs) > _PRINTED:
-            yield [[f"... and {len(outputs) - _PRINTED:,} more outputs, which are in `rows`"]]
+
+    def _along(self, outputs: list[list[Row]]) -> Iterator[list[list[str]]]:
+        """Evenly spaced outputs of a curve: their distribution, and their inputs' total indices."""
+        count = min(len(outputs), _PRINTED)
+        shown = [outputs[i * (len(outputs) - 1) // max(count - 1, 1)] for i in range(count)]
+        some = f", {count} of {len(outputs):,} outputs" * (count < len(outputs))
+        heads = [row.quantity for row in shown[0] if not row.input]
+        yield [[f"Distribution{some}", *heads]] + [
+            [rows[0].output, *(_brief(row) for row in rows if not row.input)] for rows in shown
+        ]
+        totals = [
+            [row for row in rows if row.input and row.quantity == _INDICES[1].name]
+            for rows in shown
+        ]
+        largest = [max(row.estimate for row in column) for column in zip(*totals)]
+        if places := sorted(range(len(largest)), key=lambda i: -largest[i])[:_INPUTS]:
+            yield [["Share of the variance, in total", *(totals[0][i].input for i in places)]] + [
+                [
+                    rows[0].output,
+                    *(f"{rows[i].estimate:.3f} ± {_reach(rows[i]):.3f}" for i in places),
+                ]
+                for rows in totals
+            ]
+        reading = f"Each ± reaches the farther end of the {100 * self.level:g}% interval."
+        yield [[f"{reading} `rows` has every number."]]
 
     def __repr__(self) -> str:
         def text(table: list[list[str]]) -> str:
@@ -105,6 +131,14 @@ class Summary:
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(tables)}<p>{notes}</p></div>'
 
 
+def _reach(row: Row) -> float:
+    return max(row.upper - row.estimate, row.estimate - row.lower)
+
+
+def _brief(row: Row) -> str:
+    return f"{rounded(*row[3:])[0]} ± {_reach(row):.2g}"
+
+
 def _share(row: Row) -> list[str]:
     return [f"{row.estimate:.3f}", f"[{row.lower:.3f}, {row.upper:.3f}]"]
 
@@ -118,34 +152,25 @@ def summarize(
     wanted = [q for q in as_quantities(wanted) if q not in _INDICES] if wanted else []
     inputs = checked_inputs(integral.measure, wanted)
     usual, indices = [q for q in _USUAL if q not in wanted], _INDICES * (len(inputs.groups) > 1)
-    names = [(q.name, "") for q in usual] + [(q.name, x) for q in indices for x in inputs.labels]
-    rows = _rows(integral, [*usual, *indices], QUICK, level, names)
-    rows += _rows(integral, wanted, FULL, level)
-    order = {output_label(integral, j): j for j in range(len(integral.mean))}
+    if len(integral.mean) > FEW:  # one pass gives them all
+        found = [estimate(integral, [*usual, *indices, *wanted])]
+    else:
+        found = [estimate(integral, [*usual, *indices], QUICK)]
+        found += [estimate(integral, wanted, FULL)] if wanted else []
+    rows, order = [], {output_label(integral, j): j for j in range(len(integral.mean))}
+    for part, quantities in zip(found, ([*usual, *indices, *wanted], wanted)):
+        numbers = (t.tolist() for t in (part.mean, *part.interval(level)))
+        for entry, *values in zip(part.diagnostics["entries"], *numbers):
+            own = quantities[entry.quantity]
+            names = (
+                (own.name, inputs.labels[entry.component]) if own in _INDICES else (entry.label, "")
+            )
+            rows.append(Row(entry.output, *names, *values))
+            order.setdefault(entry.output, len(order))
     rows.sort(key=lambda row: (order[row.output], bool(row.input)))
 
     notes = [f"From {len(integral.X):,} evaluations.", *_READING]
     notes += [_DEPENDENT] * (inputs.dim > 1 and not indices)
-    notes += [f"Caution: {flag}" for flag in cautions(result, _USUAL)]
-    return Summary(rows, level, tuple(notes))
-
-
-def _rows(
-    integral: Result,
-    quantities: Sequence[Quantity],
-    effort: Effort,
-    level: float,
-    names: Sequence[tuple[str, str]] = (),
-) -> list[Row]:
-    """A row for each output and component, under ``names`` or else the quantities' own labels."""
-    if not quantities:
-        return []
-    m = len(integral.mean)
-    distribution, labels = joint(integral, quantities, effort, range(m))
-    found = replace(integral, distribution=distribution)
-    numbers = [t.view(-1, m).mT.tolist() for t in (found.mean, *found.interval(level))]
-    return [
-        Row(output_label(integral, j), *name, *values)
-        for j, columns in enumerate(zip(*numbers))
-        for name, *values in zip(names or [(label, "") for label in labels], *columns)
-    ]
+    flags = dict.fromkeys([*result.flags, *(flag for part in found for flag in part.flags)])
+    notes += [f"Caution: {flag}" for flag in flags]
+    return Summary(rows, level, tuple(notes), len(integral.mean) * (len(integral.mean) > FEW))

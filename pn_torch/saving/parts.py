@@ -83,17 +83,23 @@ def family_forms(families: Sequence[Any]) -> list[Form] | None:
 
 def quantity_forms(quantities: Sequence[Any]) -> list[Form]:
     def form(quantity: Any) -> Form:
-        if _is_ours(quantity, _QUANTITIES) and is_dataclass(quantity):
+        if (
+            quantity.transform is None
+            and _is_ours(quantity, _QUANTITIES)
+            and is_dataclass(quantity)
+        ):
             fields = asdict(quantity)  # type: ignore[arg-type]
-            if not any(map(callable, fields.values())):
-                return {"class": _name(quantity), "fields": fields}
+            del fields["transform"]
+            return {"class": _name(quantity), "fields": fields}
         return {"own": _name(quantity)}
 
     return list(map(form, quantities))
 
 
 def _name(item: Any) -> str:
-    return (item if isinstance(item, type) else type(item)).__name__
+    name = (item if isinstance(item, type) else type(item)).__name__
+    is_quantity = isinstance(item, our_quantities.Quantity)
+    return f"{name} with a transform" if is_quantity and item.transform is not None else name
 
 
 def _is_ours(item: Any, classes: dict[str, type]) -> bool:

@@ -120,7 +120,7 @@ def load(
         measure: The same measure or functionals again, if they hold code of yours: a subclass of
             :class:`Measure`, or a limit that is a function.
         families: The same again, if they hold a kernel or a family of your own.
-        quantity: The same again, if it holds a quantity of your own.
+        quantity: The same again, if it holds a quantity of your own or a ``transform``.
 
     Raises:
         ValueError: If one of those is missing or is not the same, or if the file is damaged, too

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError, Future
@@ -14,9 +13,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from filelock import Timeout
-from tqdm import tqdm
 
 from pn_torch.inference.result import Result
+from pn_torch.progress import Bar
 from pn_torch.study.earlier import add
 from pn_torch.study.identity import Identity
 from pn_torch.study.ledger import DONE, PENDING, Values
@@ -30,13 +29,6 @@ Exceptions: TypeAlias = type[Exception] | tuple[type[Exception], ...]
 
 _LARGEST_BATCH = 2**16
 _BAR_DELAY = 2.0
-
-
-class _Bar(tqdm):
-    """tqdm shares its lock with forked processes, so one that is killed could hang the rest."""
-
-    _lock = threading.RLock()
-    monitor_interval = 0
 
 
 @dataclass(eq=False)
@@ -81,7 +73,7 @@ class Loop:
             return
         lock = self.schedule.journal.lock("run.lock")
         try:
-            held = lock.acquire(timeout=_BAR_DELAY)
+            held = lock.acquire(timeout=DELAY)
         except Timeout:
             self._say(f"Waiting for another run on {self.schedule.journal.path} to end.")
             held = lock.acquire()
@@ -175,7 +167,7 @@ class Loop:
 
     def _finish(self) -> None:
         """Evaluate until nothing is left."""
-        with _Bar(
+        with Bar(
             total=self.schedule.ledger.budget,
             initial=self.schedule.spent(),
             bar_format="{l_bar}{bar}| {n:,.0f}/{total_fmt} [{elapsed}<{remaining}]",
@@ -192,7 +184,7 @@ class Loop:
 
     def _say(self, message: str) -> None:
         if self.progress:
-            _Bar.write(message, file=sys.stderr)
+            Bar.write(message, file=sys.stderr)
 
     def _advance(self) -> bool:
         """Find work for idle workers. Returns whether any is waiting or running."""

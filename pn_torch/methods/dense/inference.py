@@ -26,8 +26,9 @@ from pn_torch.inference.candidate import (
     cross_validation,
     marginal_likelihood,
 )
-from pn_torch.inference.combined import Constant, SideBySide
+from pn_torch.inference.combined import Constant
 from pn_torch.inference.data import Data, subset
+from pn_torch.inference.mixing import Joined
 from pn_torch.inference.posterior import Fitted, Posterior
 from pn_torch.inference.record import Fitter, Records
 from pn_torch.inference.table import Table
@@ -282,7 +283,7 @@ class TableFit:
             unknown = 0.0 if self.exhausted and not draws_in(self.measure) else math.inf
             at_points = 0.0 if self.groups else unknown
             parts.append((self.constant, Constant(values, at_points, unknown, self.measure.dim)))
-        posterior = parts[0][1] if len(parts) == 1 else SideBySide(parts)
+        posterior = parts[0][1] if len(parts) == 1 else Joined(parts)
         return Unexplored(posterior, self.coverage) if self.coverage.gaps else posterior
 
     @cached_property

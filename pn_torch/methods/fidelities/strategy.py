@@ -125,7 +125,7 @@ class MultiFidelity(Strategy):
         result = replace(result, diagnostics={**result.diagnostics, "cost": cost})
         if not self.quantities:
             return result
-        return replace(result, outputs=history.outputs).estimate(self.quantities)
+        return replace(result, outputs=history.outputs).estimate(self.quantities, progress=False)
 
     @torch.no_grad()
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:

@@ -20,9 +20,8 @@ from pn_torch.methods.dense import Integration, TableFit
 from pn_torch.methods.dense.nodes import default_nodes
 from pn_torch.methods.dense.reach import within_reach
 from pn_torch.quantities import Mean, Quantity
-from pn_torch.quantities.acquisition import TargetRisk
+from pn_torch.quantities.acquisition import Sources, TargetRisk
 from pn_torch.quantities.base import checked_inputs
-from pn_torch.quantities.output import DESIGN, Output
 from pn_torch.tensors import TINY
 
 # The share of each later stage that does not depend on the values, and so finds what they hide.
@@ -61,7 +60,7 @@ class Propagation(Integration):
         return max(quantity.radius for quantity in self.quantities)
 
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
-        if all(isinstance(quantity, Mean) for quantity in self.quantities):
+        if all(quantity == Mean() for quantity in self.quantities):
             return super().propose(history, least, remaining)
         taken = history.taken.X
         n, most = len(taken), None if remaining is None else int(remaining)
@@ -101,32 +100,35 @@ class Propagation(Integration):
         """At most ``count`` nodes, each the best for one quantity of one output."""
         fit, taken = self._fit(history), history.taken.X
         inputs, X = checked_inputs(self.measure, self.quantities), taken[:0]
-        varying = [j for group in fit.groups for j in group.outputs.tolist()]
-        turns = [(j, quantity) for j in varying for quantity in self.quantities]
+        varying = [j for span in fit.spans for j in span.outputs.tolist()]
+        turns = [(j, q) for j in varying for q in self.quantities if q.transform is None]
+        turns += [(0, q) for q in self.quantities if q.transform is not None and varying]
         # With more turns than nodes, each stage goes on through the list, by even steps.
         step = max(len(turns) / count, 1)
         turns = [turns[int(len(taken) + i * step) % len(turns)] for i in range(len(turns))][:count]
-        outputs = {j: Output(fit.posterior, fit.X, inputs, j, DESIGN) for j, _ in turns}
+        outputs = Sources(fit.posterior, fit.X, fit.Y, inputs)
         for i, (j, quantity) in enumerate(turns):
             known = torch.cat([taken, X])
-            target = quantity.target(outputs[j])
+            target = quantity.target(output := outputs[quantity.transform, j])
             risk = TargetRisk(target, self.acquisition is qBPN, known[len(history.Y) :])
-            pool = self._reachable(fit, j, nearest(self.measure, risk.points))
+            y = output.posterior.values if quantity.transform else fit.Y[:, j]
+            pool = self._reachable(fit, y, nearest(self.measure, risk.points))
             pool = pool[is_new(pool, known)]
             if share := min((count - len(X)) // (len(turns) - i), len(pool)):
                 X = torch.cat([X, risk.greedy(pool, share)])
         return X
 
-    def _reachable(self, fit: TableFit, output: int, X: Tensor) -> Tensor:
+    def _reachable(self, fit: TableFit, y: Tensor, X: Tensor) -> Tensor:
         """The points at which the next stage may evaluate, and steps towards the others."""
         kept = []
         for factor in (1.0, *_NEARER):
             moved = X if factor == 1 else self._moved(X, partial(torch.mul, other=factor))
-            near = within_reach(fit.probability, fit.X, fit.Y[:, output], moved)
+            near = within_reach(fit.probability, fit.X, y, moved)
             kept.append(moved[near])
             if not len(X := X[~near]):
                 break
         return torch.cat(kept)
 
     def estimate(self, history: History) -> Result:
-        return replace(super().estimate(history), outputs=history.outputs).estimate(self.quantities)
+        integral = replace(super().estimate(history), outputs=history.outputs)
+        return integral.estimate(self.quantities, progress=False)

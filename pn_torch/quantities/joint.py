@@ -1,0 +1,292 @@
+"""The joint distribution of several quantities of several outputs.
+
+One pass draws all outputs together on the same points. For many outputs that is the answer. A few
+outputs, a transform, and an output whose event is too rare for those points get points of their
+own. Their draws then take the ranks of the pass's (Iman and Conover, 1982), and so stay coupled.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pn_torch.autograd import any_grad_mode
+from pn_torch.inference.mixing import paths_in_parts
+from pn_torch.inference.result import Result
+from pn_torch.progress import Bar
+from pn_torch.quantities.draws import Sampled, around
+from pn_torch.quantities.inputs import Inputs
+from pn_torch.quantities.output import QUICK, Effort, Output
+from pn_torch.quantities.outputs import Outputs, Pass
+from pn_torch.quantities.transformed import Transformed
+from pn_torch.tensors import EPS
+
+if TYPE_CHECKING:
+    from pn_torch.quantities.base import Plan, Quantity
+
+#: With more outputs than this, their quantities come in one pass.
+FEW = 8
+
+# The draws of the function, and those of a pass over many outputs.
+_PATHS, _OF_MANY = 256, 64
+
+# The share of one quantity's points at which its draws are exact, and the number in a pass.
+_EXACT, _ANCHORS = 0.6, 256
+
+# The most of many outputs that get points of their own, for each quantity.
+_REFINED = 8
+
+_BAR_DELAY = 2.0
+
+
+class Block(NamedTuple):
+    """One quantity's ``k`` components, for each of its ``m`` outputs or for its transform.
+
+    Attributes:
+        center: ``m x k`` best guesses.
+        changes: ``S x m x k`` changes on draws of the function.
+        error: The same, from the error of the sums.
+    """
+
+    center: Tensor
+    changes: Tensor
+    error: Tensor
+
+
+def most_moments(integral: Result) -> Tensor:
+    """For each output, the highest moment that the values bound; -1 if not even its quantiles."""
+    known, m = integral.distribution.half_width.isfinite(), len(integral.mean)
+    found = [2 if integral.moments is None else integral.moments(j) for j in range(m)]
+    counts = torch.as_tensor(found, device=known.device)
+    return counts.clamp_min(1).where(known, -(counts != 0).long())
+
+
+@any_grad_mode
+@torch.no_grad()
+def joint(
+    integral: Any,
+    quantities: Sequence[Quantity],
+    inputs: Inputs,
+    effort: Effort,
+    outputs: Sequence[int],
+    progress: bool = True,
+) -> tuple[Sampled, list[int], dict[Any, int]]:
+    """The distribution of the quantities' components in order, with the ``outputs`` fastest.
+
+    Also each quantity's number of components, and the moments that each transform seems to have.
+    """
+    rows, most = list(outputs), most_moments(integral)
+    transforms = [q.transform for q in quantities if q.transform is not None]
+    views = {t: Transformed(integral.posterior, t, integral.Y) for t in transforms}
+    plain = [i for i, quantity in enumerate(quantities) if quantity.transform is None]
+    many, coupled = len(rows) > FEW and bool(plain), len(rows) * bool(plain) + len(views) > 1
+    counts: dict[Any, int] = {}
+    with Bar(
+        total=1,
+        desc="Quantities",
+        bar_format="{l_bar}{bar}| [{elapsed}<{remaining}]",
+        delay=_BAR_DELAY,
+        miniters=0,
+        leave=False,
+        disable=not progress,
+    ) as bar:
+        shared = _Shared(integral, inputs, quantities, views, rows, many, bar) if coupled else None
+        blocks: list[Any] = [None] * len(quantities)
+        jobs: dict[Any, list[int]] = {t: [] for t in views}
+        for i, quantity in enumerate(quantities):
+            if quantity.transform is not None:
+                jobs[quantity.transform].append(i)
+                continue
+            blocks[i], own = (
+                shared.block(i, most[rows]) if shared and many else (None, range(len(rows)))
+            )
+            for place in own:
+                jobs.setdefault(place, []).append(i)
+        bar.total = bar.n + len(jobs)
+        for source, indices in jobs.items():
+            asked, place = [quantities[i] for i in indices], 0 if source in views else source
+            if source in views:
+                output = Output(views[source], integral.X, inputs, 0, effort)
+                counts[source] = moments = _moments_of(output, most, integral.constant)
+            else:
+                own = QUICK if many else effort
+                output = Output(integral.posterior, integral.X, inputs, rows[place], own)
+                moments = int(most[rows[place]])
+            for i, own in zip(indices, _alone(asked, output, moments)):
+                own = shared.coupled(i, place, own) if shared else own
+                blocks[i] = _placed(blocks[i], own, place, 1 if source in views else len(rows))
+            bar.update()
+
+    draws, bounds, valid = [], [], []
+    for quantity, (center, changes, error) in zip(quantities, blocks):
+        own = (
+            most[rows]
+            if quantity.transform is None
+            else most.new_tensor(counts[quantity.transform])
+        )
+        known = (quantity.moments <= own).expand(center.mT.shape).flatten()
+        deviations = (changes + error).mT.flatten(1).where(known, 0)
+        draws.append(around(center.mT.flatten(), deviations, quantity.relative))
+        bounds.append(center.new_tensor(quantity.bounds).unsqueeze(-1).expand(2, len(known)))
+        valid.append(known & draws[-1].isfinite().all(0))
+    limits = torch.cat(bounds, -1)
+    found = Sampled.of(torch.cat(draws, -1).clamp(*limits), limits, torch.cat(valid))
+    return found, [block.center.shape[-1] for block in blocks], counts
+
+
+def _placed(block: Block | None, own: Block, place: int, count: int) -> Block:
+    """The block of ``count`` outputs, with one's ``own`` in its ``place``."""
+    block = block or Block(*(t.repeat_interleave(count, -2) for t in own))
+    for whole, part in zip(block, own):
+        whole[..., place, :] = part[..., 0, :]
+    return block
+
+
+def _moments_of(output: Output, most: Tensor, constant: Tensor) -> int:
+    """Those of a transform: no more than its own tail allows, or any output that it reads."""
+    view: Transformed = output.posterior
+    inherited = [count for count in (-1, 0, 1) if view.reads((most == count) & ~constant)]
+    unknown = bool((most < 0).all())
+    return -1 if unknown else min([*inherited, output.tail_moments()])
+
+
+class _Shared:
+    """The pass over all outputs, for the ``rows`` that are wanted.
+
+    Attributes:
+        changes: For each quantity ``i`` that a pass can give, its ``S x m x k`` changes. Under
+            ``~i`` are those of the sums of its values, if they may be needed.
+    """
+
+    def __init__(
+        self,
+        integral: Any,
+        inputs: Inputs,
+        quantities: Sequence[Quantity],
+        views: dict[Any, Transformed],
+        rows: list[int],
+        many: bool,
+        bar: Any,
+    ) -> None:
+        self.rows, self.quantities, outputs = rows, quantities, Outputs(integral.posterior, inputs)
+        self.passes = [None if q.transform else q.together(outputs) for q in quantities]
+        # Each reading is a pass, and a map from all outputs' values to those that it is about.
+        readings: dict[Any, tuple[Pass, Callable[[Tensor], Tensor]]] = {}
+        for i, (quantity, own) in enumerate(zip(quantities, self.passes)):
+            if quantity.transform is not None:
+                view = views[quantity.transform]
+                own = quantity.together(Outputs(view, inputs))
+                read = lambda Y, view=view: view(Y.mT).unsqueeze(-2)  # noqa: E731
+                own = own and own._replace(outputs=outputs)
+            else:
+                read = lambda Y: Y  # noqa: E731
+            if own is not None:
+                readings[i] = own, read
+            if not many or own is None or own.steep:
+                drawn = outputs.drawn(wide=False)
+                sums = Pass(
+                    outputs, lambda: None, drawn, lambda y, w=drawn.weights: (y @ w)[..., None]
+                )  # type: ignore[arg-type, return-value, misc]
+                readings[~i] = sums, read
+        self.changes, self.bar = _changes_of(readings, _OF_MANY if many else _PATHS, bar), bar
+
+    def block(self, i: int, most: Tensor) -> tuple[Block | None, Sequence[int]]:
+        """That of quantity ``i``, and the places of the outputs that need points of their own."""
+        if (own := self.passes[i]) is None:
+            return None, range(len(self.rows))
+        center, error, need, stddev = (t if t is None else t[self.rows] for t in own.summed())
+        changes = self.changes[i][:, self.rows]
+        if stddev is not None:
+            changes = stddev * torch.special.ndtri((_ranks(changes) + 0.5).to(changes) / _PATHS)
+        self.bar.total += 1
+        self.bar.update()
+        block = Block(center, changes, _sum_errors(center, error, np.random.default_rng(i)))
+        if need is None:
+            return block, ()
+        need, places = (need * (self.quantities[i].moments <= most)).topk(min(_REFINED, len(need)))
+        return block, places[need > 0].tolist()
+
+    def coupled(self, i: int, place: int, own: Block) -> Block:
+        """One output's ``own`` block, in the order of the pass."""
+        row, changes = 0 if self.quantities[i].transform else self.rows[place], own.changes
+        if ~i in self.changes:
+            changes = changes[_ranks(self.changes[~i][:, row, 0])]
+        if i in self.changes and self.changes[i].shape[-1] == changes.shape[-1]:
+            guide = self.changes[i][:, row, None]
+            # An event that the pass's points never reach is only coupled through the sums.
+            varies = (guide != guide.median(0).values).double().mean(0) > 0.5
+            changes = changes.sort(0).values.gather(0, _ranks(guide)).where(varies, changes)
+        return own._replace(changes=changes)
+
+
+def _ranks(draws: Tensor) -> Tensor:
+    return draws.argsort(0).argsort(0)
+
+
+def _changes_of(
+    readings: dict[Any, tuple[Pass, Callable[[Tensor], Tensor]]], count: int, bar: Any
+) -> dict[Any, Tensor]:
+    """Each reading's ``S x m x k`` changes, from ``count`` draws that are repeated."""
+    found: dict[Any, list[Tensor]] = {key: [] for key in readings}
+    for outputs in dict.fromkeys(own.outputs for own, _ in readings.values()):
+        keys = [key for key, (own, _) in readings.items() if own.outputs is outputs]
+        for steep in dict.fromkeys(readings[key][0].steep for key in keys):
+            some = {key: readings[key] for key in keys if readings[key][0].steep == steep}
+            # The same points and the same seed give the same draws, however steep.
+            samples = {id(readings[key][0].drawn): readings[key][0].drawn for key in keys}
+            X = outputs.inputs.points(torch.cat([sample.points for sample in samples.values()]))
+            sizes = [len(sample.points) for sample in samples.values()]
+            means = dict(zip(samples, outputs.posterior.mean(X).mT.split(sizes, -1)))
+            centers = {k: own.of(read(means[id(own.drawn)])) for k, (own, read) in some.items()}
+            bar.total += 1
+            for paths in paths_in_parts(outputs.posterior, X, count, 0, _ANCHORS, steep):
+                parts = dict(zip(samples, paths.mT.split(sizes, -1)))
+                for key, (own, read) in some.items():
+                    found[key].append(own.of(read(parts[id(own.drawn)])) - centers[key])
+                bar.update(len(paths) / count)
+    return {key: torch.cat(parts).repeat(_PATHS // count, 1, 1) for key, parts in found.items()}
+
+
+def _alone(quantities: Sequence[Quantity], output: Output, moments: int) -> list[Block]:
+    """The blocks of one output, whose draws come in the order of their sums.
+
+    Nothing is drawn for a quantity that needs more ``moments``.
+    """
+    plans, random = [q.plan(output) for q in quantities], np.random.default_rng(output.index)
+    paths: dict[tuple[bool, int], Tensor] = {}
+    for belief, steep in dict.fromkeys((p.output, p.steep) for p in plans) if moments >= 0 else ():
+        own = [plan for plan in plans if plan.output is belief and plan.steep == steep]
+        samples = {(steep, id(s)): s for plan in own for s in plan.samples}
+        X = output.inputs.points(torch.cat([sample.points for sample in samples.values()]))
+        exact = int(_EXACT * output.effort.drawn)
+        values = belief.posterior.paths(X, _PATHS, output.index, exact, steep)[..., 0]
+        parts = values.split([len(s.points) for s in samples.values()], -1)
+        order = (parts[0] @ own[0].samples[0].weights).argsort()
+        paths.update(zip(samples, (part[order] for part in parts)))
+    blocks = []
+    for quantity, plan in zip(quantities, plans):
+        changes = plan.center.new_zeros(_PATHS, len(plan.center))
+        if quantity.moments <= moments:
+            changes = _changes(plan, [paths[plan.steep, id(sample)] for sample in plan.samples])
+        error = _sum_errors(plan.center, plan.error, random)
+        blocks.append(Block(plan.center[None], changes[:, None], error[:, None]))
+    return blocks
+
+
+def _changes(plan: Plan, paths: list[Tensor]) -> Tensor:
+    """``S x k`` changes of the quantity on draws of the function."""
+    output, means = plan.output, [sample.values for sample in plan.samples]
+    if not plan.steep:
+        paths = [output.summed(y) if s is output.drawn else y for s, y in zip(plan.samples, paths)]
+    return plan.of(*paths) - plan.of(*means)
+
+
+def _sum_errors(center: Tensor, root: Tensor, random: np.random.Generator) -> Tensor:
+    """``S x ...`` draws of the error of some sums, with a ``... x r`` root, and of rounding."""
+    root = torch.cat([root, 16 * EPS * center.unsqueeze(-1)], -1)
+    normal = root.new_tensor(random.standard_normal((root.shape[-1], _PATHS)))
+    return (root @ normal).movedim(-1, 0)

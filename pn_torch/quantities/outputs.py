@@ -1,0 +1,126 @@
+"""All outputs of a result on the same points, for quantities that come in one pass."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pn_torch.inference.posterior import Posterior
+from pn_torch.inference.rules import Rule
+from pn_torch.quantities.inputs import Inputs, thinned
+from pn_torch.quantities.output import Sample, Sums, unwarped
+from pn_torch.quantities.rare import Proposal
+
+# The points for the posterior mean and for draws of the function: evenly, and with the tails.
+_SIZES, _DRAWN = (4096, 8192), (256, 384)
+
+# The share of the latter that come from a wide normal.
+_WIDE = 0.5
+
+# The most values that are held, and the most that are handled at a time.
+_HELD, _AT_ONCE = 2**25, 2**21
+
+
+class Summed(NamedTuple):
+    """A quantity with ``k`` components, of the posterior mean of each of ``m`` outputs.
+
+    Attributes:
+        center: ``m x k``.
+        error: An ``m x k x r`` root of the variance of its sums.
+        need: ``m`` numbers that are positive where these points are too few, and larger the more
+            that points of its own would gain.
+        stddev: The ``m x k`` sizes of the error from the function, if draws only give its shape.
+    """
+
+    center: Tensor
+    error: Tensor
+    need: Tensor | None = None
+    stddev: Tensor | None = None
+
+
+class Pass(NamedTuple):
+    """How to estimate a quantity of all outputs.
+
+    Attributes:
+        outputs: The belief.
+        summed: Computes the best guesses.
+        drawn: The points at which to draw the function.
+        of: Maps ``... x m x t`` values there to the ``... x m x k`` quantity, up to a constant.
+        steep: As in :class:`~pn_torch.quantities.base.Plan`.
+    """
+
+    outputs: Outputs
+    summed: Callable[[], Summed]
+    drawn: Sample
+    of: Callable[[Tensor], Tensor]
+    steep: bool = False
+
+
+class Outputs(Sums):
+    """The belief about all of f(X). The values of its samples are ``m x N``.
+
+    Attributes:
+        shared: What several quantities use, by a key of their choice.
+    """
+
+    def __init__(self, posterior: Posterior, inputs: Inputs) -> None:
+        self.posterior, self.inputs, self.count = posterior, inputs, len(posterior.signed)
+        self.shared: dict[object, Any] = {}
+
+    @cached_property
+    def either_sign(self) -> Outputs:
+        """The same, without the belief that any output keeps the sign of its values so far."""
+        return Outputs(unwarped(self.posterior), self.inputs)
+
+    def mean(self, Z: Tensor) -> Tensor:
+        """The ``m x N`` best guesses at ``N x d`` coordinates."""
+        parts = Z.split(max(_AT_ONCE // self.count, 256))
+        values = Z.new_empty(self.count, len(Z))
+        for part, own in zip(parts, values.split(len(parts[0]), -1)):
+            own.copy_(self.posterior.mean(self.inputs.points(part)).mT)
+        return values
+
+    def _rule(self, size: int, wide: bool) -> Rule:
+        if not wide or self.inputs.standard.has_draws:
+            return self.inputs.even(size)
+        rule = Proposal.centered(self.inputs).draw(self.inputs, size, _WIDE, 0)[1]
+        return rule._replace(weights=rule.weights / rule.weights.sum())
+
+    def sample(self, wide: bool) -> Sample:
+        """Points for the posterior mean. ``wide`` ones reach into the tails, and have weights."""
+        finite = self.inputs.finite
+        if (key := (wide and finite is None)) not in self.shared:
+            size = min(_SIZES[wide], 2 ** int(math.log2(max(_HELD / self.count, 1024))))
+            rule = self._rule(size, wide) if finite is None else finite
+            self.shared[key] = Sample(*rule, self.mean(rule.points))
+        return self.shared[key]
+
+    def drawn(self, wide: bool) -> Sample:
+        """Fewer such points, at which to draw the function."""
+        if (key := ("drawn", wide)) not in self.shared:
+            if (finite := self.inputs.finite) is None:
+                points, weights, _ = self._rule(_DRAWN[wide], wide)
+            else:
+                rows, weights = thinned(finite.weights, 1 + 0 * finite.weights, _DRAWN[wide], False)
+                points, weights = finite.points[rows], weights / weights.sum()
+            self.shared[key] = Sample(points, weights, True, self.mean(points))
+        return self.shared[key]
+
+    def summed(
+        self, of: Callable[[Tensor, Tensor], Tensor], wide: bool, smooth: bool = True
+    ) -> Summed:
+        """``of`` maps ``m x N`` values and their weights to ``m`` or ``m x k`` numbers."""
+        sample, centers, errors = self.sample(wide), [], []
+        for values in sample.values.split(max(_AT_ONCE // len(sample.weights), 1)):
+
+            def on(rows: slice, weights: Tensor, values: Tensor = values) -> Tensor:
+                return of(values[:, rows], weights).flatten()
+
+            centers.append(on(slice(None), self.weights(sample, smooth)).view(len(values), -1))
+            errors.append(self.error(sample, on, smooth).unflatten(0, centers[-1].shape))
+        return Summed(torch.cat(centers), torch.cat(errors))
