@@ -218,8 +218,19 @@ class LowRank(Derived):
         found.append(Error(scale, None, "remainder: inner sum", loadings))
         # A mean far below the largest values may be lost among the control's errors.
         mean = torch.where((mean + rest) * self.sign > 0, mean + rest, slopes.sum(-1))
+        found = [self._balanced(error, mean) for error in found]
         weights = slopes / self.Y.mT * (mean / slopes.sum(-1)).unsqueeze(-1)
         return Belief(mean.unsqueeze(-1), found, weights=weights, method=inner.method)
+
+    def _balanced(self, error: Error, mean: Tensor) -> Error:
+        """An error of the integrals, without its part that would change the totals."""
+        if self.totals is None or error.loadings is None or not error.scale.isfinite().all():
+            return error
+        root, shares = error.scale * error.loadings, mean / self.sums[self.totals]
+        sums = torch.zeros_like(root).index_add(0, self.totals, root)
+        root = root - shares.unsqueeze(-1) * sums[self.totals]
+        scale = root_sum_of_squares(root, -1).unsqueeze(-1)
+        return error._replace(scale=scale, loadings=root / scale.clamp_min(TINY))
 
     def _summed(self, rule: Rule) -> tuple[Tensor, Tensor, Tensor]:
         """The sums of what the skeleton leaves of the values, and a root of their variance.

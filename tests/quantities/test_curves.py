@@ -87,7 +87,7 @@ def test_softmax_outputs_add_up_to_one(m):
     result, X = from_table(lambda X: (X @ slopes).softmax(-1), PLANE, 20), PLANE.sample(8, seed=2)
     for values in result.mean, result.predict(X).distribution.center, result.paths(X, 4):
         assert (values.sum(-1) - 1).abs().max() < 1e-12
-    assert result.covariance.sum() < 0.2 * result.variance.sum()
+    assert result.covariance.sum() < 1e-6 * result.variance.sum()
     assert covered(result, (PLANE.sample(2**13, 0, "sobol") @ slopes).softmax(-1).mean(0)) > 0.9
 
 
@@ -168,7 +168,7 @@ def test_the_pass_holds_the_doubt_about_the_function():
     assert (
         covered(found, torch.cat([Y.quantile(0.9, 0), Y.std(0), (Y > 0.6).double().mean(0)])) > 0.9
     )
-    assert found.covariance[150, 151] > 0.9 * found.stddev[150:152].prod()
+    assert found.covariance[150, 151] > 0.8 * found.stddev[150:152].prod()
 
 
 def test_an_event_too_rare_for_the_pass_gets_points_of_its_own():

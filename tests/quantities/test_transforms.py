@@ -79,16 +79,15 @@ def test_the_peak_of_a_curve_that_starts_from_a_constant():
     check(found, [peaks.mean(), peaks.quantile(0.9)], 5e-3)
 
 
-def test_the_doubt_of_a_difference_is_that_of_joint_draws():
+def test_outputs_with_fits_of_their_own_are_drawn_together():
     def f(X):
-        kink = (X[:, 0] - X[:, 1]).abs()
-        return torch.stack([kink, kink + 0.02 * X[:, 0] ** 2], -1)
+        kink = (X[:, 0] - 0.3).abs() + X[:, 1] - 1
+        return torch.stack([kink, kink + 1e-3 * X[:, 0] ** 2], -1)
 
-    result = from_table(f, PLANE, 24)
+    result = from_table(f, PLANE, 16)
     gap = result.estimate(Q.Mean(transform=lambda Y: Y[:, 1] - Y[:, 0]))
     lower, upper = gap.interval()
-    assert lower < 0.02 < upper and gap.stddev < 0.5 * result.stddev[0]
-    # Outputs with fits of their own are coupled in each quantity, not only through their means.
+    assert len(result.fits) == 2 and lower < 1e-3 < upper and gap.stddev < 0.3 * result.stddev[0]
     own = result.estimate(Q.Quantile(0.1))
     assert own.covariance[0, 1] > 0.9 * own.stddev.prod()
 
