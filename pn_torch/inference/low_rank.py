@@ -42,6 +42,9 @@ _POINTS = 2**11, 2**14
 # Directions of the remainder below this share of the largest are not drawn.
 _MINOR = 0.01
 
+# The errors of an integral that no residual shows. They follow the values themselves.
+_OF_VALUES = "unseen", "inner sum", "rounding", "draws"
+
 # exp of a larger number would soon overflow.
 _LARGEST_LOG = 690.0
 
@@ -121,9 +124,12 @@ class LowRank(Derived):
         sums = torch.zeros_like(values).index_add(-1, self.totals, values)
         return values * (self.sums[self.totals] / sums[..., self.totals])
 
-    def _mean(self, marginals: list[Any], rows: Any) -> Tensor:
-        """The ``[batch] x t x m`` values, from each member's marginal."""
-        basis = sum_of(s[:, None] * own.mean for (_, s), own in zip(self.members, marginals)).mT
+    def _basis(self, marginals: list[Any]) -> Tensor:
+        """The ``[batch] x t x K`` means of the skeleton and the remainder, from each member's."""
+        return sum_of(s[:, None] * own.mean for (_, s), own in zip(self.members, marginals)).mT
+
+    def _mean(self, basis: Tensor, rows: Any) -> Tensor:
+        """The ``[batch] x t x m`` values."""
         own = slice(None) if self.logarithm and self.totals is not None else rows
         latent = self.center[own] + basis @ (self.spread[own, None] * self.coefficients[own]).mT
         if not self.logarithm:
@@ -134,7 +140,7 @@ class LowRank(Derived):
 
     def _guess(self, X: Tensor) -> Tensor:
         points = Evaluation(X.unsqueeze(-3))
-        return self._mean([own(points) for own, _ in self.members], self.kept)
+        return self._mean(self._basis([own(points) for own, _ in self.members]), self.kept)
 
     def mean(self, X: Tensor) -> Tensor:
         return torch.cat([self._guess(x) for x in X.split(max(CHUNK // 16 // self.size, 256))])
@@ -192,11 +198,15 @@ class LowRank(Derived):
         inner: Any = self.inner.integral(measure)
         mean, unit = self.combined(inner.mean[:, 0]), self.unit.unsqueeze(-1)
 
+        source, left = self.source[1, :, None], self.Y - self.combined(self.Y[:, self.columns])
+        plain = Mixing(self.matrix, self.depends, left.mT / unit / (len(left) * len(source)) ** 0.5)
+
         def errors(slopes: Tensor) -> list[Error]:
             """From the ``m x n`` derivatives of the standardised means in the latent values."""
             changes = slopes * self.residuals, slopes[self.columns] * self.skeleton
             mixing = _mixing(self.matrix, self.depends, *changes)
-            return mixing(inner.errors, self.source[1, :, None], unit)
+            found = mixing([e for e in inner.errors if e.cause not in _OF_VALUES], source, unit)
+            return found + plain([e for e in inner.errors if e.cause in _OF_VALUES], source, unit)
 
         if not self.logarithm:
             weights = inner.weights.mean(0).expand_as(self.residuals)
@@ -242,9 +252,14 @@ class LowRank(Derived):
         rest = self.unit.new_empty(len(self.unit), size, dtype=torch.float32)
         for rows in map(slice, range(0, size, step), range(step, size + step, step)):
             marginals = [own(Evaluation(rule.points[rows])) for own, _ in self.members]
-            values, weights = self._mean(marginals, slice(None)), rule.weights[rows]
-            own = (values - self.combined(values[:, self.columns])) / self.unit
-            rest[:, rows], _ = own.mT, batches.append(weights @ own)
+            basis, weights = self._basis(marginals), rule.weights[rows]
+            values, latent = self._mean(basis, slice(None)), basis[:, : len(self.columns)]
+            latent = (
+                self.center[self.columns] - self.fitted.warp.origin + self.inner_spread * latent
+            )
+            own = (values - self.combined(self.fitted.values(latent))) / self.unit
+            rest[:, rows] = own.mT
+            batches.append(weights @ own)
             slopes += weights_of_sum(marginals[:1], (values / self.unit).mT * weights)
         unit = self.unit.unsqueeze(-1)
         root = torch.cat([rule.error(part.double()) for part in rest.split(256)])

@@ -73,12 +73,14 @@ class Mixing(NamedTuple):
             typical = flat.square().mean(-1).sqrt().copysign(flat.sum(-1))
             root = matrix * typical @ loadings
             squares = _variances(matrix, loadings, scale)
+            apart: Tensor | float = 0.0
+            if self.rest is not None:
+                apart = self.rest.square().sum(-1, keepdim=True) * scale.square().sum(-2, True)
+            squares = squares + apart
             if self.rest is not None and self.rest.shape[-1] == root.shape[-1]:
-                root = root + self.rest * typical.norm()
-                pooled = scale.square().sum(-2, keepdim=True)
-                squares = squares + self.rest.square().sum(-1, keepdim=True) * pooled
+                root, apart = root + self.rest * typical.norm(), 0.0
             if scale.shape == (len(scale), 1) and not scale.requires_grad:
-                squares = root.square().sum(-1, keepdim=True)  # so that a relation has no variance
+                squares = root.square().sum(-1, True) + apart  # so a relation has no variance
             mixed = (squares + TINY).sqrt()
             loadings = torch.nn.functional.normalize(root, eps=TINY)
         if unknown.any():

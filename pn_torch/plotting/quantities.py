@@ -139,7 +139,8 @@ def _along(
     places = np.array(rows) if x is None else as_tensor(x, "x").detach().cpu().numpy()
     if places.shape != (len(rows),):
         raise ValueError(
-            f"x must have one place for each of the {len(rows)} outputs, but has shape {places.shape}."
+            f"x must have one place for each of the {len(rows)} outputs, but has shape "
+            f"{places.shape}."
         )
     ax = ax or plt.subplots(figsize=(6, 3.4), layout="constrained")[1]
     if x is None and integral.outputs:

@@ -73,7 +73,7 @@ class Loop:
             return
         lock = self.schedule.journal.lock("run.lock")
         try:
-            held = lock.acquire(timeout=DELAY)
+            held = lock.acquire(timeout=_BAR_DELAY)
         except Timeout:
             self._say(f"Waiting for another run on {self.schedule.journal.path} to end.")
             held = lock.acquire()
