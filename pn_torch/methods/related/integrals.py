@@ -1,0 +1,277 @@
+"""Each row's integral under one fit over (x, t), with the integrals of that fit's errors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pn_torch.discrepancy.continuation import continuation_error
+from pn_torch.discrepancy.posterior import WithDiscrepancy
+from pn_torch.discrepancy.regimes import are_outer, regime_changes, regime_error
+from pn_torch.embeddings import Method
+from pn_torch.families import Family
+from pn_torch.functionals import Evaluation, Integral
+from pn_torch.gp.conditioned import ConditionedMarginal
+from pn_torch.inference.candidate import Candidate
+from pn_torch.inference.errors import Error
+from pn_torch.inference.family import ProcessFamily
+from pn_torch.inference.jackknife import Jackknife, weights_of_sum
+from pn_torch.inference.posterior import CHUNK, Fitted
+from pn_torch.inference.quadrature import points_in
+from pn_torch.inference.rules import Rule
+from pn_torch.measures import BATCHES, Measure, NoExactRule, batch_error
+from pn_torch.methods.related.rows import crossed
+from pn_torch.methods.related.rule import row_rule
+from pn_torch.tensors import EPS, TINY, root_sum_of_squares, sum_of
+
+# The points in each row for a double sum, and the most for a mean.
+_DOUBLE, _FINEST = 128, 2048
+
+# The mean takes a finer sum while that has no more kernel entries than this.
+_AFFORDABLE = 2**28
+
+# The rough process's ratio at even nodes on a line, as in the jackknife of a whole integral.
+_EVEN_KAPPA = 1 / 6
+
+
+class RowBelief(NamedTuple):
+    """The belief about ``k`` outputs in ``D`` rows. Each tensor is ``k x D``, in the user's units.
+
+    Attributes:
+        mean: The estimates.
+        errors: Their parts, by cause. A process's part is given by its standard deviation alone.
+        shapes: The signed parts that are one variable for all rows.
+        changes: ``k x D x n``, how much leaving out each node may move each integral. The other
+            errors of two rows are as correlated as these.
+        model_variance: The best member's own.
+        method: How the means were computed.
+    """
+
+    mean: Tensor
+    errors: list[Error]
+    shapes: list[Error]
+    changes: Tensor
+    model_variance: Tensor
+    method: Method
+
+
+class _Linear(NamedTuple):
+    """A process's ``D x (k or 1) x n`` weights on its values, and its variances at unit scale."""
+
+    weights: Tensor
+    variance: Tensor
+
+    def kappa(self, candidate: Candidate) -> Tensor:
+        """Each variance over the sum of squared changes that the process expects."""
+        return self.variance / (self.weights.square() @ candidate.left_out.variances + TINY)
+
+
+class RowIntegrals:
+    """Those of a fit's ``k`` outputs.
+
+    Members with closed forms use them. Otherwise the fit's mean and each of its errors are summed
+    over an inner rule. As for a whole integral, the variance is at least the jackknife's.
+
+    Args:
+        fitted: The fit.
+        measure: The probability measure on x.
+        columns: The ``D x p`` rows.
+        grids: Lists of the nodes that share a level of some input, and vouch for each other.
+    """
+
+    def __init__(
+        self, fitted: Fitted, measure: Measure, columns: Tensor, grids: list[list[Tensor]]
+    ) -> None:
+        self.fitted, self.measure, self.columns, self.grids = fitted, measure, columns, grids
+        self.nodes = fitted.data.X[:, : measure.dim]
+        self.exact = [self._closed_form(member.candidate) for member in fitted.members]
+        #: The ``k x 1`` units of the weights and of the variances.
+        self.unit = fitted.data.Y.std(0).nan_to_num(0).clamp_min(TINY).unsqueeze(-1)
+
+    def _closed_form(self, candidate: Candidate) -> ConditionedMarginal | None:
+        family: Any = candidate.family
+        charted = type(family).coordinates is Family.coordinates
+        if not (charted and family.integral()) or points_in(self.measure) > _DOUBLE // 4:
+            return None
+        d, held = self.measure.dim, family.chart(crossed(self.nodes[:1], self.columns)[:, 0])
+        with suppress(NoExactRule):
+            space = family.chart.space.marginal(range(d))
+            marginal = candidate.process(Integral(space, dims=range(d), at=held[:, d:]))
+            return None if marginal.method is Method.DISCRETIZED else marginal
+        return None
+
+    def belief(self, whole: WithDiscrepancy, unseen: bool = True) -> RowBelief:
+        """With the widening of the ``whole`` fit, and if wanted with what no node has ``unseen``."""
+        fitted, unit = self.fitted, self.unit
+        simple = all(type(m.candidate.family).errors is ProcessFamily.errors for m in fitted.members)
+        rough = self._closed_form(fitted.errors.rough) if simple and all(self.exact) else None
+        errors, shapes, best, other = self._summed() if rough is None else self._closed(rough)
+        parts = self._jackknife(best, other)
+        seen = [e.scale for e in errors + shapes if e.cause.endswith(("model", "allowance"))]
+        if not seen:
+            errors += [Error(part.sqrt() * unit, cause=cause) for cause, part in parts.items()]
+        else:
+            short = sum_of(parts.values()) - sum_of((size / unit).square() for size in seen)
+            errors.append(Error(short.relu().sqrt() * unit, cause="bias"))
+        if unseen:
+            shapes += self._unseen(whole, best.weights)
+        others = root_sum_of_squares(torch.stack([e.scale for e in errors + shapes]), 0)
+        mean, inner = self._mean(others)
+        errors, shapes = (
+            [error.times(whole.widening) for error in own]
+            for own in ([*errors, Error(inner, cause="inner sum")], shapes)
+        )
+        weights = self._of_values(best.weights)
+        terms = root_sum_of_squares(weights * fitted.data.Y.mT, -1).mT.nan_to_num(posinf=0)
+        rounding = max(whole.precision, 2 * EPS) * mean.abs().maximum(terms)
+        errors.append(Error(rounding, cause="rounding"))
+        shapes += self._draws()
+        sizes = fitted.errors.scales * fitted.best.left_out.variances + fitted.errors.excess**2
+        method = max(Method.DISCRETIZED if own is None else own.method for own in self.exact)
+        own = (best.variance * fitted.best.scale).mT * unit.square()
+        changes = (best.weights * sizes.sqrt()).transpose(0, 1)
+        return RowBelief(mean, errors, shapes, changes, own, method)
+
+    def _of_values(self, weights: Tensor) -> Tensor:
+        """Weights on the latent values as weights on the user's."""
+        return weights * self.unit / self.fitted.warp.slope(self.fitted.data.Y).mT
+
+    def _closed(self, rough: ConditionedMarginal) -> tuple[list, list, _Linear, _Linear]:
+        fitted, exact = self.fitted, [own for own in self.exact if own]
+        unit, mean = fitted.warp.unit.unsqueeze(-1), fitted.average([own.mean for own in exact])
+        shapes = [
+            Error(member.share.sqrt().unsqueeze(-1) * (own.mean - mean) * unit, cause="members")
+            for member, own in zip(fitted.members, exact)
+        ]
+        ratio = unit / self.unit
+        best, other = (
+            _Linear(own.weights.unsqueeze(1) * ratio, own.model_variance[:, None] * ratio.mT**2)
+            for own in (exact[0], rough)
+        )
+        return [], shapes, best, other
+
+    def _rule(self, size: int) -> Rule:
+        return row_rule(self.measure, self.nodes, size)
+
+    @cached_property
+    def _coarse(self) -> Rule:
+        return self._rule(_DOUBLE * (2 if self.fitted.size > 4 * _DOUBLE else 1))
+
+    def _grids(self, rule: Rule) -> Any:
+        """The rule's points in a few rows at a time."""
+        each = len(rule.points) * max(self.fitted.size, len(self.unit), _DOUBLE)
+        parts = self.columns.split(max(CHUNK // 2 // each, 1))
+        return (crossed(rule.points, columns) for columns in parts)
+
+    def _summed(self) -> tuple[list, list, _Linear, _Linear]:
+        fitted, rule, unit, found = self.fitted, self._coarse, self.unit, []
+        for points in self._grids(rule):
+            at = fitted.at(points)
+            loadings = fitted.warp.slope(at.mean.mT).mT / unit * rule.weights
+            sizes, linear = [], {}
+            for error in at.errors:
+                own = error.scale / unit * rule.weights
+                if error.marginal is None:
+                    sizes.append(own.sum(-1))
+                    continue
+                matrix: Any = error.marginal.cross(error.marginal)[..., 0, :, :]
+                sizes.append((own @ matrix * own).sum(-1).relu().sqrt())
+                if error.cause in ("model", "allowance"):
+                    weights = weights_of_sum([error.marginal], loadings.unsqueeze(1))[:, 0]  # type: ignore[list-item]
+                    linear[error.cause] = weights, (loadings @ matrix * loadings).sum(-1).relu()
+            found.append([*linear["model"], *linear["allowance"], *sizes])
+        each = [torch.cat(parts) for parts in zip(*found)]
+        pairs = [(e, Error(size.mT * unit, None, e.cause)) for e, size in zip(at.errors, each[4:])]
+        errors = [summed for error, summed in pairs if error.marginal is not None]
+        shapes = [summed for error, summed in pairs if error.marginal is None]
+        return errors, shapes, _Linear(*each[:2]), _Linear(*each[2:4])
+
+    def _jackknife(self, best: _Linear, rough: _Linear) -> dict[str, Tensor]:
+        """The ``k x D`` variances, as in :class:`~pn_torch.discrepancy.leave_one_out.LeftOut`."""
+        own, errors, weights = self.fitted.best, self.fitted.errors, best.weights
+
+        def added(changes: Tensor) -> Tensor:
+            return changes.sum(-1).square()
+
+        expected = (weights.square() * own.left_out.variances * errors.scales).sum(-1)
+        changes = weights * errors.excess
+        parts = {
+            "model": best.kappa(own) * expected.maximum(added(weights * errors.unexplained)),
+            "allowance": rough.kappa(errors.rough) * changes.square().sum(-1).maximum(added(changes)),
+        }
+        if self.grids:
+            groupings = Jackknife(own.process, self.grids).by_groups(weights)
+            sums = [sum_of(squares for squares, _ in groups) for groups in groupings]
+            parts["grid"] = _EVEN_KAPPA * torch.stack(sums).amax(0)
+        return {cause: part.mT for cause, part in parts.items()}
+
+    def _unseen(self, whole: WithDiscrepancy, weights: Tensor) -> list[Error]:
+        """What a tail or a pole hides of the rows' mean, in the rows that rest on its values."""
+        fitted, joint, tails = self.fitted, whole.measure, whole.tails
+        X, Y, family = fitted.data.X, fitted.data.Y, fitted.best.family
+        middle, weights = Y.median(0).values, self._of_values(weights).abs()
+        sizes, hidden = (Y - middle).abs().mT, tails.stddev()
+        if found := list(regime_changes(fitted, joint, X)):
+            outer = (weights.mean(0) * sizes * are_outer(joint, X)).sum(-1)
+            hidden = hidden.hypot(regime_error(found, outer, X.shape[-1]))
+        top = (2 * sizes / tails.level().clamp_min(TINY).unsqueeze(-1) - 1).clamp(0, 1)
+        shares = (weights * sizes * top).sum(-1).mT
+        shares = shares / shares.mean(-1, keepdim=True).clamp_min(TINY)
+        errors = [Error(hidden.unsqueeze(-1) * shares, cause="unseen")]
+        if isinstance(family, Family) and not family.chart.label:
+            continued = continuation_error(lambda Z: fitted.mean(Z) - middle, joint, X)
+            errors.append(Error(continued.unsqueeze(-1) + 0 * shares, cause="unseen"))
+        diverges = Y.new_tensor([not tails.moments(j) for j in range(len(sizes))]).bool()
+        return [*errors, Error((0 * shares).masked_fill(diverges[:, None], math.inf), None, "unseen")]
+
+    def _sum(self, rule: Rule, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """The ``k x D`` sums of a map from ``t`` nodes to ``t x k`` values."""
+        step = max(CHUNK // (len(rule.points) * len(self.unit)), 1)
+        grids = (crossed(rule.points, columns) for columns in self.columns.split(step))
+        sums = (rule.weights @ function(Z.flatten(0, 1)).view(*Z.shape[:2], -1) for Z in grids)
+        return torch.cat(list(sums)).mT
+
+    def _mean(self, others: Tensor) -> tuple[Tensor, Tensor]:
+        """The ``k x D`` means, and the error of any sum. That is refined while it matters."""
+        fitted, warp, exact = self.fitted, self.fitted.warp, self.exact
+        summed = [member for member, own in zip(fitted.members, exact) if own is None]
+        if fitted.signed.any():
+            known, function = 0 * others, fitted.mean
+        else:
+            latent = fitted.average([0 * others if own is None else own.mean for own in exact])
+            known = warp.values(latent.mT).mT
+
+            def function(Z: Tensor) -> Tensor:
+                parts = map(Evaluation, Z.split(max(2**16 // fitted.size, 256)))
+                means = (sum_of(s[:, None] * own(part).mean for own, s in summed) for part in parts)
+                return torch.cat(list(means), -1).mT * warp.unit
+
+        if not summed:
+            return known, 0 * others
+        rule, size = self._coarse, _DOUBLE
+        mean, change = self._sum(rule, function), 0 * others
+        each = len(self.columns) * fitted.size * len(summed)
+        while size < _FINEST and (size == _DOUBLE or 4 * size * each <= _AFFORDABLE):
+            coarser, rule = rule, self._rule(size := 4 * size)
+            if len(rule.points) == len(coarser.points):  # a finite measure is its own rule
+                break
+            change = (finer := self._sum(rule, function)) - mean
+            mean = finer
+            # Four times the points at least halve the error.
+            if (change.norm(dim=-1) < others.nan_to_num(0, 0).norm(dim=-1)).all():
+                break
+        return known + mean, change.abs() / 2
+
+    def _draws(self) -> list[Error]:
+        """The error of draws that stand for the measure, by the means of their batches."""
+        if not self.measure.has_draws:
+            return []
+        rules = (row_rule(self.measure.batch(i), self.nodes, _DOUBLE) for i in range(BATCHES))
+        means = torch.stack([self._sum(rule, self.fitted.mean) for rule in rules])
+        return [Error(root, cause="draws") for root in batch_error(means, 0)]

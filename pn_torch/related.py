@@ -1,0 +1,260 @@
+"""Many related integrals from one budget: of a function, or from data."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Executor
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from pn_torch.autograd import any_grad_mode
+from pn_torch.families import check_families
+from pn_torch.inference.result import Result
+from pn_torch.inference.strategy import History, Nodes
+from pn_torch.inference.table import as_table, named_by
+from pn_torch.measures import MeasureLike, as_measure
+from pn_torch.measures.labels import in_order, output_names
+from pn_torch.measures.tables import row_labels
+from pn_torch.methods.dense import Inference
+from pn_torch.methods.related import Related, RelatedResult, Rows
+from pn_torch.saving import estimated
+from pn_torch.study import IntegrandError, Study, Trial
+from pn_torch.study.gradients import guarded
+from pn_torch.study.header import recorded_seed
+from pn_torch.study.identity import Version, origin
+from pn_torch.study.loop import Exceptions
+from pn_torch.tensors import ArrayLike, as_count
+
+__all__ = ["RelatedResult", "RelatedStudy", "integrate_related", "integrate_related_data"]
+
+
+def integrate_related(
+    f: Callable[[Any, Any], Any],
+    measure: MeasureLike,
+    at: Any,
+    budget: int = 128,
+    rtol: float | None = None,
+    atol: float | None = None,
+    seed: int = 0,
+    executor: Executor | None = None,
+    *,
+    path: str | os.PathLike[str] | None = None,
+    resume: Result | None = None,
+    version: Version = None,
+    recheck: int | None = None,
+    pointwise: bool = False,
+    numpy: bool = False,
+    batch_size: int | None = None,
+    workers: int | None = None,
+    asynchronous: bool | None = None,
+    catch: Exceptions = (),
+    progress: bool = True,
+    adaptive: bool = True,
+    acquisition: type | None = None,
+    **inference: Any,
+) -> RelatedResult:
+    r"""The integrals :math:`\int f(x, t) \, d\mu(x)` for all rows t of ``at``, from one budget.
+
+    An evaluation gives one integrand at one node, and a row with features needs none of its own.
+    The nodes and their rows minimise the sum of the integrals' variances. Source: Xi, Briol and
+    Girolami (2018), *Bayesian Quadrature for Multiple Related Integrals*.
+
+    Args:
+        f: Maps ``n x d`` points ``X`` and their rows ``T`` to ``n`` values, or to ``n x m``.
+            ``T`` is ``n x p`` features, which are integers if ``at`` holds integers, or a list of
+            ``n`` labels.
+        measure: A measure or a distribution, for x.
+        at: ``D x p`` features as a tensor, an array or a table; ``D`` numbers; or ``D`` strings,
+            which are plain labels whose covariance is learnt.
+        budget: The most evaluations, for all rows together.
+        rtol: Stop once each 95% interval's half-width is at most this share of its estimate. The
+            nodes then aim at the relative errors.
+        atol: Or once it is at most this.
+        seed: Fixes the nodes, and so the result.
+        executor: A ``concurrent.futures.Executor`` that runs the evaluations in parallel.
+        path: A journal that saves each value as it comes. The same call resumes from it.
+        resume: The result of an earlier call with the same ``f``. ``at`` may have other rows.
+        version: As in :func:`integrate`.
+        recheck: As in :func:`integrate`.
+        pointwise: Whether ``f`` takes one point of length ``d``, and its features or its label.
+        numpy: Whether ``f`` takes NumPy arrays rather than tensors.
+        batch_size: As in :func:`integrate`.
+        workers: As in :func:`integrate`.
+        asynchronous: As in :func:`integrate`.
+        catch: As in :func:`integrate`.
+        progress: Whether a run that lasts shows a bar.
+        adaptive: Whether later nodes follow the values. ``False`` plans all nodes at once.
+        acquisition: A class such as :class:`~pn_torch.qDOptimality`, in place of the Bayes risk.
+        **inference: ``learn_noise``, ``calibration``, ``degree`` and ``families``, as in
+            :func:`integrate_related_data`.
+
+    Example:
+        >>> rates = torch.linspace(1, 3, 101, dtype=torch.float64)
+        >>> result = pn.integrate_related(lambda X, T: (-T * X).exp(), pn.Uniform(0, 1), rates, 24)
+        >>> result.mean[[0, 50, 100]].round(decimals=3).tolist()
+        [0.632, 0.432, 0.317]
+    """
+    options = {"rtol": rtol, "atol": atol, "adaptive": adaptive, "acquisition": acquisition}
+    return RelatedStudy(measure, at, budget, path, seed, **options, **inference).run(
+        f,
+        executor,
+        pointwise=pointwise,
+        numpy=numpy,
+        batch_size=batch_size,
+        workers=workers,
+        asynchronous=asynchronous,
+        catch=catch,
+        progress=progress,
+        resume=resume,
+        version=version,
+        recheck=recheck,
+    )
+
+
+@any_grad_mode
+def integrate_related_data(
+    X: ArrayLike,
+    T: Any,
+    Y: ArrayLike,
+    measure: MeasureLike,
+    at: Any,
+    Yvar: ArrayLike = None,
+    **inference: Any,
+) -> RelatedResult:
+    """The integrals of f(x, t) over x for all rows t of ``at``, from values in hand.
+
+    Args:
+        X: ``n x d`` points, or ``n`` in one dimension.
+        T: Their ``n x p`` features, which need not be rows of ``at``, or their ``n`` labels.
+        Y: ``n`` values, or ``n x m``.
+        measure: A measure or a distribution, for x.
+        at: The rows, as in :func:`integrate_related`.
+        Yvar: The variances of the values' noise: one in all, one per row or one per value.
+        **inference: ``learn_noise``, ``calibration``, ``degree`` and ``families``, as in
+            :func:`integrate_data`. A family sees each point followed by its features, or by the
+            index of its label.
+
+    Example:
+        >>> X, T = torch.rand(2, 30, dtype=torch.float64)
+        >>> result = pn.integrate_related_data(X, T, X + T**2, pn.Uniform(0, 1), at=[0.2, 0.6])
+        >>> result.mean.round(decimals=2).tolist()
+        [0.54, 0.86]
+    """
+    measure = named_by(as_measure(measure), X)
+    table = as_table(measure, X, Y, Yvar)
+    if not len(table.X):
+        raise ValueError("X has no rows, but the integrals need values.")
+    measure = measure if measure.device == table.X.device else measure.to(table.X.device)
+    rows = Rows.of(at, measure.device)
+    columns = in_order(rows.read(T), row_labels(T), row_labels(X), "T", "X").to(table.X)
+    if columns.ndim != 2 or len(columns) != len(table.X):
+        raise ValueError(
+            f"T must have one row for each of the {len(table.X)} points, but has shape "
+            f"{tuple(columns.shape)}: the lengths differ."
+        )
+    nodes, empty = torch.cat([table.X, columns], -1), table.X.new_zeros(0, table.X.shape[-1] + columns.shape[-1])
+    history = History(
+        Nodes.of(nodes), table.Y, table.Yvar, Nodes.of(empty), Nodes.of(empty), table.precision
+    )
+    strategy = Related(measure, rows, Inference(**inference), node_precision=table.node_precision)
+    result: Any = guarded(estimated(strategy, history), measure, [nodes, table.Y])
+    origins = {0: origin({}, table.Yvar, table.precision)}
+    return replace(result, outputs=output_names(Y, X), origin=origins)
+
+
+class RelatedStudy(Study):
+    """A :class:`Study` of related integrals, for evaluations that run elsewhere.
+
+    A trial's ``x``, and a row of ``X`` in :meth:`~Study.add`, is a point followed by its features
+    or by the index of its label. The arguments are those of :func:`integrate_related`.
+
+    Example:
+        >>> study = pn.RelatedStudy(pn.Uniform(0, 1), ["flat", "steep"], budget=16)
+        >>> while trials := study.ask(8):
+        ...     for trial in trials:
+        ...         x, label = study.arguments(trial)
+        ...         study.tell(trial.id, x * (4 if label == "steep" else 1))
+        >>> study.result().mean.round(decimals=2).tolist()
+        [0.5, 2.0]
+    """
+
+    @any_grad_mode
+    def __init__(
+        self,
+        measure: MeasureLike,
+        at: Any,
+        budget: int | None = None,
+        path: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+        *,
+        rtol: float | None = None,
+        atol: float | None = None,
+        adaptive: bool = True,
+        acquisition: type | None = None,
+        **inference: Any,
+    ) -> None:
+        if seed is None:
+            seed = 0 if path is None else recorded_seed(path)
+        measure, options = as_measure(measure), Inference(**inference)
+        self._related = Related(
+            measure,
+            Rows.of(at, measure.device),
+            options,
+            seed=as_count(seed, "seed"),
+            tolerance=(rtol or 0.0, atol or 0.0),
+            acquisition=acquisition,
+            adapts=adaptive,
+        )
+        check_families(options.families, self._related.measure.dim)
+        super().__init__(self._related, budget, path, rtol=rtol, atol=atol)
+
+    def arguments(self, trial: Trial) -> tuple[Any, Any]:
+        """A trial's point, of length ``d``, and its features or its label."""
+        dim = self._related.integrated.dim
+        return trial.x[:dim], self._related.rows.argument(trial.x[dim:])
+
+    def run(self, f: Any, executor: Executor | None = None, **options: Any) -> Any:
+        """As :meth:`Study.run`, for a function ``f(X, T)``."""
+        if not callable(f):
+            raise ValueError(f"f must be a function of X and T, but is {f!r}.")
+        related, joint = self._related, _OnNodes(f)
+        joint.dim, joint.rows = related.integrated.dim, related.rows
+        if (earlier := options.get("resume")) is not None:
+            options["resume"] = _relabelled(earlier, related.rows)
+        try:
+            return super().run(joint, executor, **options)
+        except IntegrandError as error:
+            error.add_note(
+                f"Here f is called as f(X, T): the first {joint.dim} of those columns are X, and T "
+                "has a row of features, or a label, for each point."
+            )
+            raise
+
+
+class _OnNodes(partial):
+    """f(X, T) as a function of nodes. As a ``partial``, it is known to a journal by f's code."""
+
+    dim: int
+    rows: Rows
+
+    def __call__(self, Z: Any) -> Any:  # type: ignore[override]
+        return self.func(Z[..., : self.dim], self.rows.argument(Z[..., self.dim :]))
+
+
+def _relabelled(earlier: Any, rows: Rows) -> Result:
+    """An earlier result, with the indices that its labels have among the ``rows``."""
+    if not isinstance(earlier, RelatedResult) or earlier.X is None:
+        if rows.labels is not None:
+            raise ValueError("With labels, resume must be a result of integrate_related.")
+        return earlier
+    if (earlier.rows.labels is None) != (rows.labels is None):
+        raise ValueError("Of resume and at, one has plain labels and the other features.")
+    if rows.labels is None:
+        return earlier
+    X = earlier.X.detach().cpu()
+    columns = rows.read(earlier.rows.argument(X[:, -1:]), "resume").cpu()
+    return replace(earlier, X=torch.cat([X[:, :-1], columns], -1))
