@@ -74,6 +74,12 @@ if TYPE_CHECKING:
     from pn_torch.propagation import propagate
     from pn_torch.quadrature import integrate, integrate_data, integrate_model
     from pn_torch.quantities.acquisition import qQuantityRisk
+    from pn_torch.related import (
+        RelatedResult,
+        RelatedStudy,
+        integrate_related,
+        integrate_related_data,
+    )
     from pn_torch.saving import load
     from pn_torch.study import IntegrandError, JournalError, Study, Trial
 
@@ -108,6 +114,8 @@ __all__ = [
     "PDESolution",
     "PolynomialMean",
     "Product",
+    "RelatedResult",
+    "RelatedStudy",
     "Result",
     "Robin",
     "SimulatedProblem",
@@ -126,6 +134,8 @@ __all__ = [
     "integrate_multi_fidelity",
     "integrate_multi_fidelity_data",
     "integrate_multilevel",
+    "integrate_related",
+    "integrate_related_data",
     "kernel_mean",
     "kernel_variance",
     "kernels",
@@ -157,7 +167,7 @@ __all__ = [
 _HOMES = (
     "measures functionals embeddings models design.criteria design.acquisition inference "
     "quantities.acquisition methods.evidence methods.pde saving study quadrature "
-    "propagation multi_fidelity evidence"
+    "propagation multi_fidelity evidence related"
 )
 
 

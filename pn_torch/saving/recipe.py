@@ -18,6 +18,7 @@ from pn_torch.methods.functionals import functionals_of
 from pn_torch.methods.lattice import WithLattices
 from pn_torch.methods.propagation import Propagation
 from pn_torch.methods.regions import Substituted, from_tables, on_region
+from pn_torch.methods.related import Related
 
 
 def _integral(tables: list[Table], measure: Measure, inference: Inference) -> Result:
@@ -71,6 +72,8 @@ class Recipe:
     @classmethod
     def of_run(cls, strategy: Any, history: History) -> Recipe | None:
         """That of a strategy's estimate before any quantity, unless the strategy is a user's."""
+        if type(strategy) is Related:
+            return cls("related", strategy.integrated, history, strategy.inference, strategy.form())
         own = strategy.inner if type(strategy) is Substituted else strategy
         dense: Any = own.dense if type(own) is WithLattices else own
         if type(own) is WithLattices and type(dense) is Integration:
@@ -92,6 +95,8 @@ class Recipe:
             names = self.settings["names"] and tuple(self.settings["names"])
             result = functionals_of(self.target, self.data[0], self.inference, names)
             return replace(result, inputs=names)
+        if self.method == "related":
+            return Related.from_form(self.target, self.inference, self.settings).estimate(self.data)
         if self.method in _OF_TABLES:
             method = partial(_OF_TABLES[self.method], inference=self.inference, **self.settings)
             return from_tables(method, self.data, self.target)

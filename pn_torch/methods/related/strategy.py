@@ -82,6 +82,15 @@ class Related(Strategy):
         mark = f" of the labels {hashlib.sha256(text.encode()).hexdigest()[:12]}" * labels
         self.kind = "related integrals" + mark  # type: ignore[misc]
 
+    def form(self) -> dict[str, Any]:
+        """What an estimate depends on besides the measure and the options, for a file."""
+        return {"rows": self.rows.form(), "node_precision": self.node_precision}
+
+    @classmethod
+    def from_form(cls, measure: Measure, inference: Inference, form: dict[str, Any]) -> Related:
+        rows = Rows.from_form(form["rows"])
+        return cls(measure, rows, inference, node_precision=form["node_precision"])
+
     @property
     def adaptive(self) -> bool:
         return self.inner.adaptive
