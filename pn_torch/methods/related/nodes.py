@@ -6,6 +6,7 @@ Under squared loss BPN is twice that risk, so it chooses the same.
 from __future__ import annotations
 
 import math
+from typing import cast
 
 import numpy as np
 import torch
@@ -14,11 +15,13 @@ from torch import Tensor
 from pn_torch.design.acquisition.greedy import pivots
 from pn_torch.design.acquisition.space import nearest
 from pn_torch.families.setting import typical_lengthscale
+from pn_torch.gp.conditioned import ConditionedMarginal
 from pn_torch.gp.repeats import is_new
 from pn_torch.gp.solvers.cholesky import MAX_TRIES, cholesky, solve_triangular
+from pn_torch.gp.solvers.dense import Projection
 from pn_torch.inference.errors import Belief
 from pn_torch.inference.posterior import Fitted
-from pn_torch.inference.rules import Rule, inner_rule
+from pn_torch.inference.rules import inner_rule
 from pn_torch.kernels import SphereSobolevKernel
 from pn_torch.measures import Measure
 from pn_torch.measures.scores import normal_inputs, scored
@@ -30,13 +33,13 @@ from pn_torch.models.hyperparameters import stationary_kernel
 from pn_torch.tensors import EPS, TINY
 
 #: The most rows whose integrals stand for all.
-ANCHORS = 48
+ANCHORS = 40
 
 # The points in each of those rows, and the least number of candidates.
 _POINTS, _CANDIDATES = 64, 1024
 
 # A new value is taken to leave this share of the variance at its node, as the model may be wrong.
-_DISTRUST = 0.02
+_DISTRUST = 1e-3
 
 # The prior variance that stands for the unknown constant in a first design.
 _LEVEL = 10.0
@@ -102,6 +105,8 @@ def candidates(joint: Measure, taken: Tensor, count: int, seed: int) -> Tensor:
 @torch.no_grad()
 def planned_nodes(joint: Measure, taken: Tensor, count: int, seed: int, labels: bool) -> Tensor:
     """``count`` nodes beside ``taken``, under a Matérn-3/2 prior in x and between the rows."""
+    if not count:
+        return taken[:0]
     (measure, columns), pool = split(joint), candidates(joint, taken, count, seed)
     d, space = measure.dim, measure.standard()
     widening = math.sqrt(joint.dim / d)
@@ -141,39 +146,57 @@ def risk_nodes(
     pool = pool[within_reach(joint, X, y, pool)]
     if len(pool) <= count:
         return pool
-    rule = row_rule(measure, X[:, : measure.dim], _POINTS * min(measure.dim, 2), seed)
+    rule = row_rule(measure, X[:, : measure.dim], _POINTS * (1 + (measure.dim > 2)), seed)
     rows, counts = anchors(columns, ANCHORS, seed)
-    at = fitted.at(torch.cat([pool, pending]))
     largest = _EXPLODED * y.abs().max() if fitted.signed[output] else math.inf
-    unit = at.stddev()[output].clamp_min(TINY)
-    parts = [_cross(fitted, output, rule, some, at, unit, largest) for some in rows.split(4)]
+    at = _believed(fitted.at(torch.cat([pool, pending])), output)
+    # Values are measured in their own standard deviations, which may span decades.
+    unit = at.stddev()[0].clamp_min(TINY)
+    at = Belief(at.mean, [error.times(1 / unit) for error in at.errors])
+    parts = []
+    for some in rows.split(8):
+        own = _believed(fitted.at(crossed(rule.points, some).flatten(0, 1)), output)
+        capped = (own.stddev()[0] / largest).clamp_min(1).view(len(some), -1)
+        means = own.mean.view(len(some), -1) @ rule.weights
+        parts.append((_cross(own, rule.weights / capped, at), means))
     cross, means = (torch.cat(each) for each in zip(*parts))
-    allowed = (tolerance[0] * means.abs()).clamp_min(tolerance[1]) if tolerance[0] else 1 + 0 * means
-    cross = cross * (counts.sqrt() / allowed.clamp_min(EPS * allowed.max() + TINY)).unsqueeze(-1)
-    cross = (cross / cross.abs().nan_to_num(0, 0).max().clamp_min(TINY)).nan_to_num(0, 0, 0)
-    correlation = _covariance(at, at, output, unit, unit).fill_diagonal_(1.0)
+    if tolerance[0]:
+        allowed = (tolerance[0] * means.abs()).clamp_min(tolerance[1])
+        cross = cross * (allowed.max() / allowed).nan_to_num(1).clamp_max(1 / EPS).unsqueeze(-1)
+    cross = (cross * counts.sqrt().unsqueeze(-1)).nan_to_num(0, 0, 0)
+    cross = cross / cross.abs().max().clamp_min(TINY)
+    correlation = at.covariance(at, 0).fill_diagonal_(1.0).nan_to_num_(0).clamp_(-1, 1)
     noise = _DISTRUST + (fitted.noise[output].sqrt() / unit).clamp_max(1e6).square()
-    return pool[_best_subset(correlation.nan_to_num_(0).clamp_(-1, 1), cross, noise, len(pool), count)]
+    return pool[_best_subset(correlation, cross, noise, len(pool), count)]
 
 
-def _covariance(a: Belief, b: Belief, output: int, left: Tensor, right: Tensor) -> Tensor:
-    """That of two beliefs' errors, over each one's units."""
-
-    def scaled_by(belief: Belief, unit: Tensor) -> Belief:
-        return Belief(belief.mean, [error.times(1 / unit) for error in belief.errors])
-
-    return scaled_by(a, left).covariance(scaled_by(b, right), output)
+def _believed(belief: Belief, output: int) -> Belief:
+    """One output, without the allowance for a rougher function. Blind nodes see to that."""
+    own = slice(output, output + 1)
+    errors = [e._replace(scale=e.scale[own]) for e in belief.errors if e.cause != "allowance"]
+    return Belief(belief.mean[own], errors)
 
 
-def _cross(
-    fitted: Fitted, output: int, rule: Rule, rows: Tensor, at: Belief, unit: Tensor, largest: Tensor | float
-) -> tuple[Tensor, Tensor]:
-    """The covariances of some rows' integrals with values in their own ``unit``, and the means."""
-    own = fitted.at(crossed(rule.points, rows).flatten(0, 1))
-    spread = fitted.data.Y[:, output].std().clamp_min(TINY)
-    capped = spread * (own.stddev()[output] / largest).clamp_min(1)
-    cross = _covariance(own, at, output, capped, unit).view(len(rows), len(rule.points), -1)
-    return rule.weights @ cross, own.mean[output].view(len(rows), -1) @ rule.weights
+def _cross(grid: Belief, weights: Tensor, at: Belief) -> Tensor:
+    """The ``R x t`` covariances of sums with ``R x N`` weights over a grid, and ``t`` values."""
+    total = weights.new_zeros(())
+    for a, b in zip(grid.errors, at.errors):
+        loadings = (a.scale.view_as(weights) * weights).unsqueeze(1)
+
+        def summed(matrix: Tensor, loadings: Tensor = loadings) -> Tensor:
+            return (loadings @ matrix.unflatten(0, weights.shape))[:, 0]
+
+        if a.marginal is None:
+            own = loadings.sum(-1)
+        elif type(a.marginal) is type(b.marginal) is ConditionedMarginal:
+            left, right = a.marginal, cast(ConditionedMarginal, b.marginal)
+            # Summing first spares the product of two large projections.
+            projection = Projection(*(summed(part[0].mT).mT for part in left.projection))
+            own = summed(left.before.cross(right.before)[0]) - projection.reduction(right.projection)[0]
+        else:
+            own = summed(a.marginal.cross(b.marginal)[0])
+        total = total + own * b.scale
+    return total
 
 
 def _best_subset(covariance: Tensor, cross: Tensor, noise: Tensor, size: int, count: int) -> Tensor:

@@ -22,6 +22,7 @@ from pn_torch.methods.dense import Inference, TableFit
 from pn_torch.methods.dense.inference import check_inputs
 from pn_torch.methods.dense.probes import tail_probes
 from pn_torch.methods.regions import on_region
+from pn_torch.methods.related.aligned import Aligned
 from pn_torch.methods.related.families import Coregionalized, Exchangeable, Separable, is_sphere
 from pn_torch.methods.related.nodes import (
     ANCHORS,
@@ -43,14 +44,20 @@ _ADAPTED = 512
 # The first stage has this share of the budget, or so many nodes for each column, but at most half.
 _FIRST_SHARE, _FIRST_PER_COLUMN = 0.25, 8
 
-# The least first stage, and the most of a later one that goes to the tails.
-_FEWEST, _PROBES = 16, 0.125
+# The least first stage.
+_FEWEST = 16
+
+# The share of each later stage that ignores the values, so that no model chooses its own test.
+_BLIND = 0.2
 
 # A stage that would add less than this share of the nodes joins its neighbour.
 _SMALL = 0.15
 
 # On fewer values some family may fit well by chance, and a tolerance would pick just those runs.
 _EARLY, _EARLY_MARGIN = 32, 10.0
+
+# The most rows whose features may be mere labels: if they are whole numbers, and otherwise.
+_NUMBERED, _UNORDERED = 64, 12
 
 # The most outputs that choose nodes in one stage.
 _TURNS = 4
@@ -187,7 +194,9 @@ class _OnRows(Strategy):
     def _adapted(self, fit: TableFit, taken: Tensor, done: int, count: int, seed: int) -> Tensor:
         """``taken`` and at most ``count`` more nodes. The worst predicted outputs take turns."""
         end, joint = len(taken) + count, fit.probability
-        X = torch.cat([taken, tail_probes(fit, taken, int(_PROBES * count), seed)])
+        blind = int(_BLIND * count)
+        X = torch.cat([taken, tail_probes(fit, taken, blind, seed)])
+        X = torch.cat([X, planned_nodes(joint, X, len(taken) + blind - len(X), seed, self.labels)])
         doubts = [
             (doubt, group.fitted, column)
             for group in fit.groups
@@ -227,8 +236,11 @@ class _OnRows(Strategy):
             return given
         if self.labels or is_sphere(measure):
             given = [family for family in given if family not in default()]
+        else:
+            given.append(Aligned)
         # Numbers may be mere labels too, if each row has values enough to show that.
-        few = by_label * (1 < len(columns) <= count / 4)
+        most = _NUMBERED if columns.round().equal(columns) else _UNORDERED
+        few = by_label * (1 < len(columns) <= min(most, count / 4))
         return [*by_label, *given] if self.labels else [*given, Separable, *few]
 
     def _fit(self, history: History) -> tuple[Table, TableFit]:
@@ -237,7 +249,7 @@ class _OnRows(Strategy):
         table = Table(*arrays, history.precision, self.node_precision)
         if not (self._fits and _same(self._fits[0][0], table)):
             long, charts = len(table.X) > DENSE, self._fits[0][1].charts if self._fits else None
-            families = self._families(min(len(table.X), 256))
+            families = self._families(len(table.X))
             options = replace(self.inference, families=families, for_control=long)
             fit = TableFit(options, pilot(table) if long else table, self.measure, None, charts)
             self._fits[:] = [(table, fit)]
