@@ -72,6 +72,22 @@ class _Linear(NamedTuple):
         return self.variance / (self.weights.square() @ candidate.left_out.variances + TINY)
 
 
+def closed_form(candidate: Candidate, measure: Measure, rows: Tensor) -> ConditionedMarginal | None:
+    """The candidate's marginal of the integrals over x in ``D x p`` rows, if it has one."""
+    family: Any = candidate.family
+    charted = getattr(type(family), "coordinates", None) is Family.coordinates
+    # A long sum over a finite measure would be squared for each row.
+    if not (charted and family.integral()) or points_in(measure) > _DOUBLE // 4:
+        return None
+    d, node = measure.dim, candidate.hypothesis.data.X[:1, : measure.dim]
+    held = family.chart(crossed(node, rows)[:, 0])[:, d:]
+    with suppress(NoExactRule):
+        space = family.chart.space.marginal(range(d))
+        marginal = candidate.process(Integral(space, dims=range(d), at=held))
+        return None if marginal.method is Method.DISCRETIZED else marginal
+    return None
+
+
 class RowIntegrals:
     """Those of a fit's ``k`` outputs.
 
@@ -90,27 +106,15 @@ class RowIntegrals:
     ) -> None:
         self.fitted, self.measure, self.columns, self.grids = fitted, measure, columns, grids
         self.nodes = fitted.data.X[:, : measure.dim]
-        self.exact = [self._closed_form(member.candidate) for member in fitted.members]
+        self.exact = [closed_form(member.candidate, measure, columns) for member in fitted.members]
         #: The ``k x 1`` units of the weights and of the variances.
         self.unit = fitted.data.Y.std(0).nan_to_num(0).clamp_min(TINY).unsqueeze(-1)
-
-    def _closed_form(self, candidate: Candidate) -> ConditionedMarginal | None:
-        family: Any = candidate.family
-        charted = type(family).coordinates is Family.coordinates
-        if not (charted and family.integral()) or points_in(self.measure) > _DOUBLE // 4:
-            return None
-        d, held = self.measure.dim, family.chart(crossed(self.nodes[:1], self.columns)[:, 0])
-        with suppress(NoExactRule):
-            space = family.chart.space.marginal(range(d))
-            marginal = candidate.process(Integral(space, dims=range(d), at=held[:, d:]))
-            return None if marginal.method is Method.DISCRETIZED else marginal
-        return None
 
     def belief(self, whole: WithDiscrepancy, unseen: bool = True) -> RowBelief:
         """With the widening of the ``whole`` fit, and if wanted with what no node has ``unseen``."""
         fitted, unit = self.fitted, self.unit
         simple = all(type(m.candidate.family).errors is ProcessFamily.errors for m in fitted.members)
-        rough = self._closed_form(fitted.errors.rough) if simple and all(self.exact) else None
+        rough = closed_form(fitted.errors.rough, self.measure, self.columns) if simple and all(self.exact) else None
         errors, shapes, best, other = self._summed() if rough is None else self._closed(rough)
         parts = self._jackknife(best, other)
         seen = [e.scale for e in errors + shapes if e.cause.endswith(("model", "allowance"))]

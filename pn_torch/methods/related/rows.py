@@ -60,7 +60,7 @@ class Rows:
     def form(self) -> dict[str, Any]:
         """As text and numbers, for a file."""
         labels = self.labels and [str(label) for label in self.labels]
-        return {**vars(self), "labels": labels}
+        return {"columns": self.columns, "labels": labels, "names": self.names, "whole": self.whole}
 
     @classmethod
     def from_form(cls, form: dict[str, Any]) -> Rows:

@@ -23,6 +23,7 @@ from pn_torch.methods.dense.inference import check_inputs
 from pn_torch.methods.dense.probes import tail_probes
 from pn_torch.methods.regions import on_region
 from pn_torch.methods.related.aligned import Aligned
+from pn_torch.methods.related.choice import judged
 from pn_torch.methods.related.families import Coregionalized, Exchangeable, Separable, is_sphere
 from pn_torch.methods.related.nodes import (
     ANCHORS,
@@ -252,6 +253,7 @@ class _OnRows(Strategy):
             families = self._families(len(table.X))
             options = replace(self.inference, families=families, for_control=long)
             fit = TableFit(options, pilot(table) if long else table, self.measure, None, charts)
+            fit.groups[:] = [judged(group, fit.probability) for group in fit.groups]
             self._fits[:] = [(table, fit)]
         return self._fits[0]
 
