@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -10,14 +11,16 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from pn_torch.autograd import any_grad_mode
 from pn_torch.families import check_families
+from pn_torch.inference.gradient_tables import as_gradients
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import History, Nodes
 from pn_torch.inference.table import as_table, named_by
 from pn_torch.measures import MeasureLike, as_measure
-from pn_torch.measures.labels import in_order, output_names
+from pn_torch.measures.labels import Names, aligned, as_row, in_order, output_names
 from pn_torch.measures.tables import row_labels
 from pn_torch.methods.dense import Inference
 from pn_torch.methods.related import Related, RelatedResult, Rows
@@ -27,7 +30,7 @@ from pn_torch.study.gradients import guarded
 from pn_torch.study.header import recorded_seed
 from pn_torch.study.identity import Version, origin
 from pn_torch.study.loop import Exceptions
-from pn_torch.tensors import ArrayLike, as_count
+from pn_torch.tensors import ArrayLike, as_count, as_tensor
 
 __all__ = ["RelatedResult", "RelatedStudy", "integrate_related", "integrate_related_data"]
 
@@ -48,6 +51,7 @@ def integrate_related(
     recheck: int | None = None,
     pointwise: bool = False,
     numpy: bool = False,
+    gradients: bool = False,
     batch_size: int | None = None,
     workers: int | None = None,
     asynchronous: bool | None = None,
@@ -82,6 +86,8 @@ def integrate_related(
         recheck: As in :func:`integrate`.
         pointwise: Whether ``f`` takes one point of length ``d``, and its features or its label.
         numpy: Whether ``f`` takes NumPy arrays rather than tensors.
+        gradients: Whether to observe the gradient of ``f`` too, for rows with features. It comes
+            from autograd, unless ``f`` returns a tuple of its values and their gradients in x.
         batch_size: As in :func:`integrate`.
         workers: As in :func:`integrate`.
         asynchronous: As in :func:`integrate`.
@@ -104,6 +110,7 @@ def integrate_related(
         executor,
         pointwise=pointwise,
         numpy=numpy,
+        gradients=gradients,
         batch_size=batch_size,
         workers=workers,
         asynchronous=asynchronous,
@@ -123,6 +130,8 @@ def integrate_related_data(
     measure: MeasureLike,
     at: Any,
     Yvar: ArrayLike = None,
+    *,
+    gradients: ArrayLike = None,
     **inference: Any,
 ) -> RelatedResult:
     """The integrals of f(x, t) over x for all rows t of ``at``, from values in hand.
@@ -134,6 +143,7 @@ def integrate_related_data(
         measure: A measure or a distribution, for x.
         at: The rows, as in :func:`integrate_related`.
         Yvar: The variances of the values' noise: one in all, one per row or one per value.
+        gradients: The values' ``n x d`` or ``n x m x d`` derivatives in x, for rows with features.
         **inference: ``learn_noise``, ``calibration``, ``degree`` and ``families``, as in
             :func:`integrate_data`. A family sees each point followed by its features, or by the
             index of its label.
@@ -145,7 +155,7 @@ def integrate_related_data(
         [0.54, 0.86]
     """
     measure = named_by(as_measure(measure), X)
-    table = as_table(measure, X, Y, Yvar)
+    table = as_table(measure, X, Y, Yvar, gradients=gradients)
     if not len(table.X):
         raise ValueError("X has no rows, but the integrals need values.")
     measure = measure if measure.device == table.X.device else measure.to(table.X.device)
@@ -156,13 +166,15 @@ def integrate_related_data(
             f"T must have one row for each of the {len(table.X)} points, but has shape "
             f"{tuple(columns.shape)}: the lengths differ."
         )
-    nodes, empty = torch.cat([table.X, columns], -1), table.X.new_zeros(0, table.X.shape[-1] + columns.shape[-1])
-    history = History(
-        Nodes.of(nodes), table.Y, table.Yvar, Nodes.of(empty), Nodes.of(empty), table.precision
-    )
     strategy = Related(measure, rows, Inference(**inference), node_precision=table.node_precision)
+    if gradients is not None and not strategy.takes_gradients:
+        raise ValueError("Gradients are not used with plain labels, or on the sphere. Omit them.")
+    nodes = torch.cat([table.X, columns], -1)
+    done, none = Nodes.of(nodes), Nodes.of(nodes[:0].detach())
+    slopes = None if table.gradients is None else _padded(table.gradients, rows)
+    history = History(done, table.Y, table.Yvar, none, none, table.precision, gradients=slopes)
     result: Any = guarded(estimated(strategy, history), measure, [nodes, table.Y])
-    origins = {0: origin({}, table.Yvar, table.precision)}
+    origins = {0: origin({}, table.Yvar, table.precision, slopes)}
     return replace(result, outputs=output_names(Y, X), origin=origins)
 
 
@@ -223,6 +235,7 @@ class RelatedStudy(Study):
             raise ValueError(f"f must be a function of X and T, but is {f!r}.")
         related, joint = self._related, _OnNodes(f)
         joint.dim, joint.rows = related.integrated.dim, related.rows
+        joint.names, joint.gradients = related.integrated.names, options.get("gradients") is True
         if (earlier := options.get("resume")) is not None:
             options["resume"] = _relabelled(earlier, related.rows)
         try:
@@ -240,9 +253,25 @@ class _OnNodes(partial):
 
     dim: int
     rows: Rows
+    names: Names
+    gradients: bool
 
     def __call__(self, Z: Any) -> Any:  # type: ignore[override]
-        return self.func(Z[..., : self.dim], self.rows.argument(Z[..., self.dim :]))
+        found = self.func(Z[..., : self.dim], self.rows.argument(Z[..., self.dim :]))
+        if not (self.gradients and isinstance(found, tuple) and len(found) == 2):
+            return found
+        (values, gradients), count = found, math.prod(Z.shape[:-1])
+        if gradients is None or not count:
+            return found
+        given = as_row(values) if Z.ndim == 1 else values
+        size = as_tensor(aligned(None, None, given, finite=False)[1], "The value").numel()
+        shape = count, size // count, self.dim
+        return values, _padded(as_gradients(gradients, shape, self.names, Y=given), self.rows)
+
+
+def _padded(gradients: Tensor, rows: Rows) -> Tensor:
+    """Gradients in x, followed by NaN for those in the features."""
+    return torch.nn.functional.pad(gradients, (0, rows.columns.shape[-1]), value=math.nan)
 
 
 def _relabelled(earlier: Any, rows: Rows) -> Result:

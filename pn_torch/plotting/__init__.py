@@ -5,6 +5,7 @@ from pn_torch.plotting.evidence import corner
 from pn_torch.plotting.pde import solution
 from pn_torch.plotting.quadrature import calibration, convergence, posterior
 from pn_torch.plotting.quantities import curve, distribution, sensitivities, sensitivity
+from pn_torch.plotting.rows import related
 
 __all__ = [
     "calibration",
@@ -14,6 +15,7 @@ __all__ = [
     "curve",
     "distribution",
     "posterior",
+    "related",
     "sensitivities",
     "sensitivity",
     "solution",

@@ -131,6 +131,9 @@ class TableFit:
         fitter: Makes every fit behind them, and lists those.
     """
 
+    #: Whether some outputs may follow from others, rather than be fitted.
+    derives = True
+
     @torch.no_grad()
     def __init__(
         self,
@@ -173,7 +176,7 @@ class TableFit:
 
         # These ask more of each output than its values at the nodes, so none follows from others.
         special = control or options.for_control or self.thinned or self.exhausted
-        if special or table.gradients is not None:
+        if special or table.gradients is not None or not self.derives:
             self.spans = [
                 Span(own, [fit(own)])
                 for some in by_gradients(table.gradients, outputs)

@@ -75,7 +75,9 @@ class AlignedKernel(Kernel):
         ((a, b),) = coordinates(self.phase(x1), self.phase(x2), diag)
         if math.isinf(self.nu):
             return own * ((a - b).square() / -2).exp()
-        return own * polynomial_decay(MATERN_POLYNOMIALS[self.nu], (2 * self.nu) ** 0.5 * (a - b).abs())
+        return own * polynomial_decay(
+            MATERN_POLYNOMIALS[self.nu], (2 * self.nu) ** 0.5 * (a - b).abs()
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,7 +178,15 @@ class Aligned(Family):
             same = (self._factors.unsqueeze(1) == other._factors).all(-1).to(extra)
             rows.append(torch.cat([ratios, same @ extra, noise]))
             if other.kind == self.kind:
-                return torch.stack([rows[0], *(torch.cat([ratios, c * rows[0][d : len(zeros) - len(noise)], noise]) for c in (0.6, 1.6))])
+                return torch.stack(
+                    [
+                        rows[0],
+                        *(
+                            torch.cat([ratios, c * rows[0][d : len(zeros) - len(noise)], noise])
+                            for c in (0.6, 1.6)
+                        ),
+                    ]
+                )
         for w in self._directions(other, theta[: len(other.root)]):
             rows += [torch.cat([zeros[:d] + step, size * w, noise]) for size, step in _STARTS]
         return torch.stack(rows)

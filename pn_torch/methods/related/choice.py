@@ -16,10 +16,10 @@ from torch import Tensor
 from pn_torch.discrepancy.residuals import LocalAllowance
 from pn_torch.inference.average import Member
 from pn_torch.inference.candidate import Candidate, Hypothesis
-from pn_torch.inference.data import subset
+from pn_torch.inference.data import Data, subset
 from pn_torch.inference.posterior import Fitted
 from pn_torch.measures import Measure
-from pn_torch.methods.dense.inference import Group
+from pn_torch.methods.dense.inference import Group, TableFit
 from pn_torch.methods.related.families import Separable
 from pn_torch.methods.related.integrals import closed_form
 from pn_torch.methods.related.rows import split
@@ -32,8 +32,16 @@ _VALUES, _ROWS = 1024, 64
 _DOUBLINGS, _GAIN = 3, 0.94
 
 
-@torch.no_grad()
-def judged(group: Group, joint: Measure) -> Group:
+class RowsFit(TableFit):
+    """The default inference over (x, t). Each output is fitted, since each needs its jackknife."""
+
+    derives = False
+
+    def _fit(self, outputs: Tensor, data: Data) -> Group:
+        return _judged(super()._fit(outputs, data), self.probability)
+
+
+def _judged(group: Group, joint: Measure) -> Group:
     """``group``, or with a separable fit under which its integrals are less in doubt."""
     fitted, (measure, columns) = group.fitted, split(joint)
     best, data = fitted.best, subset(fitted.data, _VALUES, at_random=True)

@@ -358,7 +358,10 @@ class Coregionalized(Exchangeable):
 
     def extra_root(self) -> Tensor:
         ones = torch.ones_like(self._spreads)
-        loadings = shared_and_own(ones, 0.7, 0.7), *[(ones / (j + 1)).diag() for j in range(self.rank)][1:]
+        loadings = (
+            shared_and_own(ones, 0.7, 0.7),
+            *[(ones / (j + 1)).diag() for j in range(self.rank)][1:],
+        )
         return torch.block_diag(super().extra_root(), ones.diag(), *loadings)
 
     def extra_starts(self) -> Tensor:

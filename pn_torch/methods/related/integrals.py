@@ -113,8 +113,14 @@ class RowIntegrals:
     def belief(self, whole: WithDiscrepancy, unseen: bool = True) -> RowBelief:
         """With the widening of the ``whole`` fit, and if wanted with what no node has ``unseen``."""
         fitted, unit = self.fitted, self.unit
-        simple = all(type(m.candidate.family).errors is ProcessFamily.errors for m in fitted.members)
-        rough = closed_form(fitted.errors.rough, self.measure, self.columns) if simple and all(self.exact) else None
+        simple = all(
+            type(m.candidate.family).errors is ProcessFamily.errors for m in fitted.members
+        )
+        rough = (
+            closed_form(fitted.errors.rough, self.measure, self.columns)
+            if simple and all(self.exact)
+            else None
+        )
         errors, shapes, best, other = self._summed() if rough is None else self._closed(rough)
         parts = self._jackknife(best, other)
         seen = [e.scale for e in errors + shapes if e.cause.endswith(("model", "allowance"))]
@@ -207,7 +213,8 @@ class RowIntegrals:
         changes = weights * errors.excess
         parts = {
             "model": best.kappa(own) * expected.maximum(added(weights * errors.unexplained)),
-            "allowance": rough.kappa(errors.rough) * changes.square().sum(-1).maximum(added(changes)),
+            "allowance": rough.kappa(errors.rough)
+            * changes.square().sum(-1).maximum(added(changes)),
         }
         if self.grids:
             groupings = Jackknife(own.process, self.grids).by_groups(weights)
@@ -232,7 +239,10 @@ class RowIntegrals:
             continued = continuation_error(lambda Z: fitted.mean(Z) - middle, joint, X)
             errors.append(Error(continued.unsqueeze(-1) + 0 * shares, cause="unseen"))
         diverges = Y.new_tensor([not tails.moments(j) for j in range(len(sizes))]).bool()
-        return [*errors, Error((0 * shares).masked_fill(diverges[:, None], math.inf), None, "unseen")]
+        return [
+            *errors,
+            Error((0 * shares).masked_fill(diverges[:, None], math.inf), None, "unseen"),
+        ]
 
     def _sum(self, rule: Rule, function: Callable[[Tensor], Tensor]) -> Tensor:
         """The ``k x D`` sums of a map from ``t`` nodes to ``t x k`` values."""

@@ -93,7 +93,9 @@ def candidates(joint: Measure, taken: Tensor, count: int, seed: int) -> Tensor:
     # Normal scores put more points beside the faces of a box, and in the tails of a density.
     X = measure.sample(size, seed, "sobol")
     wider = chart.unstandardize(
-        (Z := chart.standardize(X)).where(~normal_inputs(chart), (1.35 * Z).clamp(-_FARTHEST, _FARTHEST))
+        (Z := chart.standardize(X)).where(
+            ~normal_inputs(chart), (1.35 * Z).clamp(-_FARTHEST, _FARTHEST)
+        )
     )
     X = nearest(measure, wider)
     random, (few, _) = np.random.default_rng(seed), anchors(columns, ANCHORS // 2, seed)
@@ -115,7 +117,9 @@ def planned_nodes(joint: Measure, taken: Tensor, count: int, seed: int, labels: 
     across = stationary_kernel(1.5, torch.full_like(columns[0], math.sqrt(joint.dim) / 2))
 
     def between(S: Tensor, T: Tensor) -> Tensor:
-        return 1.0 + (S == T.mT) if labels else across.forward(*(scaled(t, columns) for t in (S, T)))
+        return (
+            1.0 + (S == T.mT) if labels else across.forward(*(scaled(t, columns) for t in (S, T)))
+        )
 
     Z = torch.cat([pool, taken])
     X, T = measure.standardize(Z[:, :d]), Z[:, d:]
@@ -192,7 +196,10 @@ def _cross(grid: Belief, weights: Tensor, at: Belief) -> Tensor:
             left, right = a.marginal, cast(ConditionedMarginal, b.marginal)
             # Summing first spares the product of two large projections.
             projection = Projection(*(summed(part[0].mT).mT for part in left.projection))
-            own = summed(left.before.cross(right.before)[0]) - projection.reduction(right.projection)[0]
+            own = (
+                summed(left.before.cross(right.before)[0])
+                - projection.reduction(right.projection)[0]
+            )
         else:
             own = summed(a.marginal.cross(b.marginal)[0])
         total = total + own * b.scale
@@ -225,7 +232,9 @@ def _best_subset(covariance: Tensor, cross: Tensor, noise: Tensor, size: int, co
     endless = torch.full_like(cross[:, 0], math.inf)
     chosen = pivots(lambda i: covariance[i][0], variances, cross, endless, count, noise.min(), zero)
     for _ in range(count):
-        factor, failed = torch.linalg.cholesky_ex(covariance[chosen][:, chosen] + noise[chosen].diag())
+        factor, failed = torch.linalg.cholesky_ex(
+            covariance[chosen][:, chosen] + noise[chosen].diag()
+        )
         if failed:
             break
         precision = torch.cholesky_inverse(factor)

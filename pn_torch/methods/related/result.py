@@ -85,8 +85,9 @@ class RelatedResult(Result):
         count = len(self.rows)
         table = torch.stack([self.mean, *self.interval(0.95)], -1).detach().view(count, -1, 3)
         outputs = self.outputs or [f"output {j}" for j in range(table.shape[1])]
-        shown = torch.linspace(0, count - 1, min(count, _PRINTED)).round().long().tolist()
-        lines = [f"{count:,} related integrals" + f", of which {len(shown)}" * (count > _PRINTED) + ":"]
+        most = _PRINTED if len(outputs) == 1 else _PRINTED // 2
+        shown = torch.linspace(0, count - 1, min(count, most)).round().long().tolist()
+        lines = [f"{count:,} related integrals" + f", {most} of them shown" * (count > most) + ":"]
         for row in shown:
             for name, numbers in list(zip(outputs, table[row].tolist()))[: _PRINTED // 2]:
                 mean, lower, upper = rounded(*numbers)
@@ -94,7 +95,9 @@ class RelatedResult(Result):
                 lines.append(f"  {label}: {mean}, 95% interval [{lower}, {upper}]")
         widths = (table[..., 2] - table[..., 1]) / 2
         widest = self.rows.describe(int(widths.amax(-1).argmax()))
-        lines.append(f"Half-widths: median {widths.median():.2g}, largest {widths.max():.2g} ({widest})")
+        lines.append(
+            f"Half-widths: median {widths.median():.2g}, largest {widths.max():.2g} ({widest})"
+        )
         assert self.X is not None
         details = f"{len(self.X):,} evaluations", self.method, self.reason
         lines.append("; ".join(filter(None, details)))
@@ -107,7 +110,9 @@ class _ByRow(Distribution):
     @property
     def _flat(self) -> Distribution:
         unit = (self.unit * torch.ones_like(self.center)).flatten()
-        return Distribution(self.center.flatten(), self.spread.flatten(), self.matrix, self.dof, unit=unit)
+        return Distribution(
+            self.center.flatten(), self.spread.flatten(), self.matrix, self.dof, unit=unit
+        )
 
     def scale_matrix(self) -> Tensor:
         return self._flat.scale_matrix()
@@ -184,19 +189,25 @@ def integrals_of(fit: TableFit, table: Table, labels: bool) -> Result:
     unit = (mass * half_width_factor(dof) / t_factor(dof) * stddev).where(known, 1.0)
     matrix = partial(_scale_matrix, roots, _between_outputs(fit), spread.flatten())
     shape = mean.shape[: 1 + (m > 1)]
-    center, spread, unit, own = (t.reshape(shape) for t in (mass * mean, spread, unit, own * mass**2))
+    center, spread, unit, own = (
+        t.reshape(shape) for t in (mass * mean, spread, unit, own * mass**2)
+    )
     return Result(
         _ByRow(center, spread, matrix, dof, unit=unit),
         None,
         table.X,
         table.Y,
         own,
-        "approximate, by windows" if table is not fit.table else str(max(methods, default="average")),
+        "approximate, by windows"
+        if table is not fit.table
+        else str(max(methods, default="average")),
         flags=tuple(flags),
         diagnostics={
             "errors": {cause: share.reshape(shape) for cause, share in shares.items()},
             "kernels": _kernels(fit),
-            "evaluations": nearest_row(table.X[:, measure.dim :], columns).bincount(None, len(columns)),
+            "evaluations": nearest_row(table.X[:, measure.dim :], columns).bincount(
+                None, len(columns)
+            ),
         },
         posterior=fit.posterior,
         fits=tuple(fit.fitter.fits),

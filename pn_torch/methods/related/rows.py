@@ -126,6 +126,12 @@ class Rows:
         logs = T.maximum(least).log() + (T / least - 1).clamp_max(0)
         return torch.cat([X, logs.where(self.logarithmic, T)], -1)
 
+    def slopes(self, Z: Tensor) -> Tensor:
+        """The derivatives of the nodes' columns in those of :meth:`chart`."""
+        X, T = Z.detach().tensor_split([-len(self.logarithmic)], -1)
+        own = T.maximum(self.columns.amin(0)).where(self.logarithmic, 1.0)
+        return torch.cat([torch.ones_like(X), own], -1)
+
     def charted(self) -> Rows:
         """The rows as the fit sees them."""
         return replace(self, columns=self.chart(self.columns))

@@ -23,7 +23,7 @@ from pn_torch.methods.dense.inference import check_inputs
 from pn_torch.methods.dense.probes import tail_probes
 from pn_torch.methods.regions import on_region
 from pn_torch.methods.related.aligned import Aligned
-from pn_torch.methods.related.choice import judged
+from pn_torch.methods.related.choice import RowsFit
 from pn_torch.methods.related.families import Coregionalized, Exchangeable, Separable, is_sphere
 from pn_torch.methods.related.nodes import (
     ANCHORS,
@@ -107,6 +107,10 @@ class Related(Strategy):
     def noisy(self) -> bool:
         return self.inference.learn_noise
 
+    @property
+    def takes_gradients(self) -> bool:
+        return self.rows.labels is None and not is_sphere(self.integrated)
+
     def margin(self, count: int) -> float:
         return _EARLY_MARGIN if count < _EARLY else 1.0
 
@@ -115,7 +119,10 @@ class Related(Strategy):
             nodes._replace(X=self.rows.chart(nodes.X))
             for nodes in (history.done, history.pending, history.failed)
         )
-        return replace(history, done=done, pending=pending, failed=failed)
+        gradients = history.gradients
+        if gradients is not None:
+            gradients = gradients * self.rows.slopes(history.done.X).unsqueeze(-2)
+        return replace(history, done=done, pending=pending, failed=failed, gradients=gradients)
 
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
         Z, d = self.inner.propose(self._in_chart(history), least, remaining).X, self.integrated.dim
@@ -247,13 +254,12 @@ class _OnRows(Strategy):
     def _fit(self, history: History) -> tuple[Table, TableFit]:
         """The table and its fit. A look at the tolerance and a stage share them."""
         arrays = map_tensors((history.done.X, history.Y, history.Yvar), Tensor.detach)
-        table = Table(*arrays, history.precision, self.node_precision)
+        table = Table(*arrays, history.precision, self.node_precision, history.gradients)
         if not (self._fits and _same(self._fits[0][0], table)):
             long, charts = len(table.X) > DENSE, self._fits[0][1].charts if self._fits else None
             families = self._families(len(table.X))
             options = replace(self.inference, families=families, for_control=long)
-            fit = TableFit(options, pilot(table) if long else table, self.measure, None, charts)
-            fit.groups[:] = [judged(group, fit.probability) for group in fit.groups]
+            fit = RowsFit(options, pilot(table) if long else table, self.measure, None, charts)
             self._fits[:] = [(table, fit)]
         return self._fits[0]
 
@@ -264,6 +270,8 @@ class _OnRows(Strategy):
 
 def _same(first: Table, second: Table) -> bool:
     return all(
-        a.equal(b) if isinstance(a, Tensor) and isinstance(b, Tensor) else type(a) is type(b) and a == b
+        a.equal(b)
+        if isinstance(a, Tensor) and isinstance(b, Tensor)
+        else type(a) is type(b) and a == b
         for a, b in zip(first, second)
     )

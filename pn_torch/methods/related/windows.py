@@ -40,7 +40,9 @@ def pilot(table: Table) -> Table:
     return Table(*map_tensors(tuple(table), lambda t: t[rows[:, 0].long()]))
 
 
-def windows(fit: TableFit, table: Table, columns: Tensor) -> Iterator[tuple[Tensor, Tensor, Fitted]]:
+def windows(
+    fit: TableFit, table: Table, columns: Tensor
+) -> Iterator[tuple[Tensor, Tensor, Fitted]]:
     """The rows, the nodes and the fit of each window, for all outputs that vary in the ``fit``."""
     outputs, lengthscale = torch.cat([g.outputs for g in fit.groups]), fit.charts.own.lengthscale
     errors = known_errors(table, lengthscale)
