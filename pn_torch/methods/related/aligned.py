@@ -3,7 +3,7 @@
 A wave cos(t x), a peak at t = x or a kink along a curve varies quickly in every input, but slowly
 along the level sets of one phase u(x, t). So the kernel has u as a further coordinate,
 
-    k(z, z') = RBF(z, z') Matérn(u(z) - u(z')),    u(z) = sum_j w_j phi_j(z),
+    k(z, z') = RBF(z, z') Matérn(u(z) - u(z')) + c RBF(z, z'),    u(z) = sum_j w_j phi_j(z),
 
 for z = (x, t) and the monomials phi up to some degree. The search for w starts where the gradients
 of u are most nearly parallel to those of the best fit so far, which is an eigenvalue problem.
@@ -18,12 +18,13 @@ from functools import cached_property, partial
 from itertools import combinations_with_replacement
 from typing import Any
 
+import numpy as np
 import torch
 from gpytorch.kernels import Kernel, RBFKernel
 from torch import Tensor
 
 from pn_torch.families import Family, Setting
-from pn_torch.families.base import SMOOTHNESS
+from pn_torch.families.base import SMOOTHNESS, shared_and_own
 from pn_torch.families.gram import Profile, product_form
 from pn_torch.functionals import Evaluation
 from pn_torch.inference.candidate import Hypothesis
@@ -45,8 +46,11 @@ _MOST, _NODES_EACH = 36, 3
 # The prior median of a lengthscale in z, over the usual one.
 _LONGER = 2.0
 
-# Standard deviations of u, and changes of the log lengthscales, that are tried first.
-_STARTS = ((0.4, 0.0), (1.0, 0.0), (1.0, 1.0), (2.5, 1.0))
+# The prior standard deviations of the logarithms of w's size, and of c.
+_SIZE_WIDTH, _SMOOTH_WIDTH = 1.0, 3.0
+
+# The logarithms of u's standard deviation, of a factor on the lengthscales and of c, to try first.
+_STARTS = ((-1, 0, -2), (0, 0, -2), (0, 1, -2), (0, 1, 1), (1, 1, -2), (1, 1, 1), (2, 1, 0))
 
 # The nodes at which gradients are compared, and the step of their differences.
 _COMPARED, _STEP = 128, 1e-3
@@ -59,30 +63,36 @@ def _monomials(Z: Tensor, factors: Tensor) -> Tensor:
 
 
 class AlignedKernel(Kernel):
-    """k(z, z') = base(z, z') Matérn(u(z) - u(z')), or RBF, for u = ``phase``."""
+    """k(z, z') = base(z, z') Matérn(u(z) - u(z')) + variance RBF(z, z'), for u = ``phase``.
 
-    def __init__(self, base_kernel: Kernel, nu: float, phase: Any) -> None:
+    The last term has the lengthscales ``smooth``.
+    """
+
+    def __init__(
+        self, base_kernel: Kernel, nu: float, phase: Any, variance: Tensor, smooth: Tensor
+    ) -> None:
         super().__init__()
         self.base_kernel, self.nu, self.phase = base_kernel, nu, phase
+        self.variance, self.smooth = variance, smooth
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
-        unit = self.base_kernel.lengthscale.to(x1)
-        if type(self.base_kernel) is RBFKernel:
-            logs = squared_distance(x1, x2, unit, diag) / -2
-            own = logs.exp()
-        else:
-            own = self.base_kernel.forward(x1, x2, diag=diag)
+        def rbf(lengthscale: Tensor) -> Tensor:
+            return (squared_distance(x1, x2, lengthscale, diag) / -2).exp()
+
+        base = self.base_kernel
+        own = rbf(base.lengthscale) if type(base) is RBFKernel else base.forward(x1, x2, diag=diag)
         ((a, b),) = coordinates(self.phase(x1), self.phase(x2), diag)
         if math.isinf(self.nu):
-            return own * ((a - b).square() / -2).exp()
-        return own * polynomial_decay(
-            MATERN_POLYNOMIALS[self.nu], (2 * self.nu) ** 0.5 * (a - b).abs()
-        )
+            along = ((a - b).square() / -2).exp()
+        else:
+            r = math.sqrt(2 * self.nu) * (a - b).abs()
+            along = polynomial_decay(MATERN_POLYNOMIALS[self.nu], r)
+        return own * along + self.variance * rbf(self.smooth)
 
 
 @dataclass(frozen=True, eq=False)
 class Aligned(Family):
-    """The extra parameters are w. The smoothness is that along u.
+    """The extra parameters are those of :meth:`_parts`. The smoothness is that along u.
 
     Attributes:
         degree: That of the phase.
@@ -99,7 +109,7 @@ class Aligned(Family):
         for degree in (2, 3) if setting.may_sum else ():
             count = len(cls(setting, setting.chart, degree=degree)._factors)
             for log in setting.logarithms * (count <= min(_MOST, len(setting.X) / _NODES_EACH)):
-                yield from cls.ladder(setting, setting.chart, log, SMOOTHNESS[1:], degree=degree)
+                yield from (cls(setting, setting.chart, nu, log, degree) for nu in SMOOTHNESS[1:])
 
     @cached_property
     def kind(self) -> str:  # type: ignore[override]
@@ -136,22 +146,37 @@ class Aligned(Family):
     def lengthscale(self) -> Tensor:
         return _LONGER * self.chart.lengthscale
 
+    @cached_property
+    def _widths(self) -> Tensor:
+        return self.lengthscale.new_tensor(_WIDTHS)[(self._factors >= 0).sum(-1) - 1]
+
     def extra_root(self) -> Tensor:
-        return self.lengthscale.new_tensor(_WIDTHS)[(self._factors >= 0).sum(-1) - 1].diag()
+        logs = self.lengthscale.new_tensor([_SIZE_WIDTH, _SMOOTH_WIDTH]).diag()
+        return torch.block_diag(self._widths.diag(), logs, shared_and_own(self.lengthscale, 1, 1))
+
+    def _parts(self, extra: Any) -> tuple[Any, ...]:
+        """w over its size, the log of that size, log c, and the log lengthscales of that term."""
+        count = len(self._factors)
+        return extra[:count], extra[count], extra[count + 1], extra[count + 2 :]
 
     def stationary(self, **options: Any) -> Kernel:
         return ProductMaternKernel(0.5, **options) if self.nu == 0.5 else RBFKernel(**options)
 
     def shaped(self, kernel: Kernel, extra: Tensor) -> Kernel:
-        return AlignedKernel(kernel, self.nu, partial(self._phase, extra))
+        w, size, log, ratios = self._parts(extra)
+        phase, smooth = partial(self._phase, size.exp() * w), self.chart.lengthscale * ratios.exp()
+        return AlignedKernel(kernel, self.nu, phase, log.exp(), smooth)
 
     def closed_form(self, Z: Array) -> ClosedForm:
-        d, smooth = Z.shape[-1], math.isinf(self.nu)
+        d, smooth, end = Z.shape[-1], math.isinf(self.nu), Z.shape[-1] + len(self.extra_root())
         base = product_form(Z, 0.5 if self.nu == 0.5 else math.inf, on_host(self.lengthscale))
+        added = product_form(Z, math.inf, on_host(self.chart.lengthscale))
         features = on_host(self._features(self.lengthscale.new_tensor(Z))).T
 
         def form(theta: Array) -> tuple[Array, Iterator[Array]]:
-            (own, of_own), u = base(theta), theta[d : d + len(features)] @ features
+            w, size, log, ratios = self._parts(theta[d:end])
+            (own, of_own), (other, of_other) = base(theta), added(ratios)
+            u = np.exp(size) * w @ features
             gaps = u[:, None] - u
             profile = Profile(self.nu, gaps**2 / 2 if smooth else (2 * self.nu) ** 0.5 * abs(gaps))
             along = profile.values()
@@ -159,40 +184,39 @@ class Aligned(Family):
 
             def slopes() -> Iterator[Array]:
                 yield from (block * along for block in of_own)
-                rates = -matrix * profile.log_slopes() * gaps / (gaps**2 + TINY**0.5)
-                for phi in features:
-                    yield (rates * (phi[:, None] - phi))[None]
+                stretch = -matrix * profile.log_slopes()
+                rates = np.exp(size) * stretch * gaps / (gaps**2 + TINY**0.5)
+                yield from ((rates * (phi[:, None] - phi))[None] for phi in features)
+                yield np.stack([stretch, np.exp(log) * other])
+                yield from (np.exp(log) * block for block in of_other)
 
-            return matrix, slopes()
+            return matrix + np.exp(log) * other, slopes()
 
         return form
 
     def starts(self, best: tuple[ProcessFamily, Tensor] | None) -> Tensor:
         other, theta = best or (None, None)
-        zeros, d = self.root.new_zeros(len(self.root)), len(self.lengthscale)
         if not isinstance(other, Family) or theta is None:
             return super().starts(best)
-        ratios, extra, noise = other.split(theta[: len(other.root)])
-        rows = []
+        theta, rows = theta[: len(other.root)], []
+        ratios, extra, noise = other.split(theta)
         if isinstance(other, Aligned):
-            same = (self._factors.unsqueeze(1) == other._factors).all(-1).to(extra)
-            rows.append(torch.cat([ratios, same @ extra, noise]))
+            w, size, *rest = other._parts(extra)
+            w = (self._factors.unsqueeze(1) == other._factors).all(-1).to(w) @ w
+            rows = [torch.hstack([ratios, w, size + step, *rest, noise]) for step in (0, -0.5, 0.5)]
             if other.kind == self.kind:
-                return torch.stack(
-                    [
-                        rows[0],
-                        *(
-                            torch.cat([ratios, c * rows[0][d : len(zeros) - len(noise)], noise])
-                            for c in (0.6, 1.6)
-                        ),
-                    ]
-                )
-        for w in self._directions(other, theta[: len(other.root)]):
-            rows += [torch.cat([zeros[:d] + step, size * w, noise]) for size, step in _STARTS]
+                return torch.stack(rows)
+        zeros = torch.zeros_like(self.lengthscale)
+        for w in self._directions(other, theta):
+            for size, step, log in zeros.new_tensor(_STARTS):
+                rows.append(torch.hstack([zeros + step, w, size, log, zeros, noise]))
         return torch.stack(rows)
 
     def _directions(self, other: Family, theta: Tensor) -> Tensor:
-        """Two values of w that maximise sum (grad u . g)^2 / sum |grad u|^2 |g|^2, for slopes g."""
+        """For each degree, w that maximises ``sum (grad u . g)^2 / sum |grad u|^2 |g|^2``.
+
+        g is the gradient of the ``other`` family's fit. The highest degree has its second best too.
+        """
         data = subset(Data(Evaluation(self.setting.X), self.setting.Y), 2 * _COMPARED)
         Z, d = self.chart(data.X[:_COMPARED]), len(self.lengthscale)
         steps = torch.nn.functional.pad(_STEP * self._frame[1].diag(), (0, 0, 0, 1))
@@ -201,14 +225,18 @@ class Aligned(Family):
         means = Hypothesis(other, data)(theta)(Evaluation(X)).mean[0].unsqueeze(-1)
         values = torch.cat([means, self._features(moved)], -1).view(len(Z), d + 1, -1)
         changes = ((values[:, :-1] - values[:, -1:]) / _STEP).nan_to_num(0, 0, 0)
-        g, slopes = changes[..., :1], changes[..., 1:] @ self.extra_root()
+        g, slopes = changes[..., :1], changes[..., 1:] * self._widths
         squares = g.square().sum(1, keepdim=True)
         weights = 1 / (squares + squares.mean() + TINY)
         along = (g.mT @ slopes * weights.sqrt())[:, 0]
         whole = (slopes * (squares * weights).sqrt()).flatten(0, 1)
         whole = whole.mT @ whole
         ridge = (1e-3 * whole.diagonal().mean() + TINY**0.5) * torch.eye(len(whole)).to(whole)
-        whitener = torch.linalg.cholesky(whole + ridge).inverse()
-        vectors = torch.linalg.eigh(whitener @ along.mT @ along @ whitener.mT)[1][:, -2:]
-        W = self.extra_root() @ whitener.mT @ vectors
-        return (W / (self._features(Z) @ W).std(0).clamp_min(TINY**0.25)).mT
+        found, degrees = [], (self._factors >= 0).sum(-1)
+        for count in ((degrees <= degree).sum() for degree in range(1, self.degree + 1)):
+            whitener = torch.linalg.cholesky((whole + ridge)[:count, :count]).inverse()
+            _, vectors = torch.linalg.eigh((own := along[:, :count] @ whitener.mT).mT @ own)
+            top = vectors[:, -1 - int(count == len(whole)) :].mT @ whitener
+            found.append(torch.nn.functional.pad(top, (0, len(whole) - int(count))))
+        W = torch.cat(found) * self._widths
+        return W / (W @ self._features(Z).mT).std(-1, keepdim=True).clamp_min(TINY**0.25)
