@@ -176,9 +176,18 @@ def quantities(t):
     return found.mean, *found.interval(), pn.qQuantityRisk(result, asked[1])(X[:1] + 1).sign()
 
 
+def related(t):
+    def f(X, T):
+        return wave(X * (T if torch.is_tensor(T) else 2))
+
+    results = [pn.integrate_related(f, square(t), at, 8) for at in (t([1, 2, 3]), ["a", "b"])]
+    return [part for r in results for part in (r.mean, r.covariance, *r.interval())]
+
+
 QUICK = distributions, model, moved_model, outputs, lattice_model, criteria
 SLOW = embeddings, stock_model, design, default_inference, lattice_path, other_measures
 SLOW += chain_draws, adaptive_nodes, levels, pde, evidence, expectation, quantities
+SLOW += (related,)
 
 
 @pytest.fixture(params=["cuda", "simulated"])

@@ -1,0 +1,285 @@
+"""Many related integrals, against exact values."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from matplotlib.figure import Figure
+
+import pn_torch as pn
+from pn_torch import plotting
+from pn_torch.families import Charts, Setting
+from pn_torch.functionals import Evaluation
+from pn_torch.methods.related import Rows, strategy, windows
+from pn_torch.methods.related.aligned import Aligned
+from pn_torch.methods.related.families import Coregionalized, Exchangeable, Separable
+from pn_torch.methods.related.nodes import _best_subset
+from pn_torch.methods.related.rule import row_rule
+
+LINE, SPHERE = pn.Uniform(0, 1), pn.UniformSphere()
+RATES = torch.linspace(1, 3, 40, dtype=torch.float64)
+SINES = (1 - RATES.cos()) / RATES
+SMOOTH = {"families": [pn.families.Additive]}  # one family, for tests of anything but the fit
+WOODS = {"oak": (1.0, 0.0), "ash": (-2.0, 0.5), "elm": (0.5, 3.0), "fir": (0.0, -1.0)}
+WOODS |= {"yew": (2.0, 1.0), "box": (-1.0, -1.0)}
+GRAINS = torch.tensor(
+    [a * (1 - math.cos(9)) / 9 + b * math.sin(6) / 6 for a, b in WOODS.values()],
+    dtype=torch.float64,
+)
+
+
+def sine(X, T):
+    return (T * X).sin()
+
+
+def grain(X, T):
+    a, b = X.new_tensor([WOODS[wood] for wood in T]).mT
+    return a * (9 * X[:, 0]).sin() + b * (6 * X[:, 0]).cos()
+
+
+def check(result, truth, error):
+    lower, upper = result.interval()
+    assert ((lower <= truth) & (truth <= upper)).double().mean() >= 0.9
+    assert (result.mean - truth).square().mean().sqrt() < error
+    assert (upper - lower).median() < 100 * error
+
+
+def table(count, seed=0):
+    X, u = pn.Uniform([0, 0], 1).sample(count, seed, "sobol").split(1, -1)
+    return X, 1 + 2 * u
+
+
+@pytest.fixture(scope="module")
+def sines():
+    return pn.integrate_related(sine, LINE, RATES, 24)
+
+
+@pytest.fixture(scope="module")
+def grains():
+    return pn.integrate_related(grain, LINE, list(WOODS), 40)
+
+
+def test_more_integrals_than_evaluations(sines):
+    check(sines, SINES, 1e-5)
+    assert sines.X.shape == (24, 2) and torch.isin(sines.X[:, 1], RATES).all()
+    assert sines.diagnostics["evaluations"].sum() == 24
+    assert "40 related integrals" in repr(sines) and "t = 3: 0.6633" in repr(sines)
+
+
+def test_a_learnt_phase_follows_a_fast_wave():
+    X, T = table(64)
+    at = 6 * RATES
+    result = pn.integrate_related_data(X, 6 * T, (6 * T * X).cos(), LINE, at)
+    assert "phase" in next(iter(result.diagnostics["kernels"][0]))
+    check(result, at.sin() / at, 1e-4)
+
+
+def test_a_kink_that_moves_with_the_row():
+    strikes = RATES - 2
+    result = pn.integrate_related(lambda X, T: (X - T).relu(), pn.Gaussian(0, 1), strikes, 48)
+    density = (-strikes.square() / 2).exp() / math.sqrt(2 * math.pi)
+    check(result, density - strikes * torch.special.ndtr(-strikes), 5e-3)
+
+
+def test_nodes_go_to_the_rows_that_are_in_doubt():
+    def f(X, T):
+        return (8 * X + T).sin() * (4 * T).exp()
+
+    result = pn.integrate_related(f, LINE, RATES, 48, families=[pn.families.Local])
+    assert (result.X[16:, 1] > 2).double().mean() > 0.6
+
+
+def test_exchanges_mend_a_greedy_choice():
+    # The third value is the best alone, but the first two together give the target exactly.
+    roots = torch.tensor([[1, 0, 0], [0, 1, 0], [0.6, 0.6, 0.5]], dtype=torch.float64)
+    cross, noise = roots[:, :2].sum(-1).unsqueeze(0), roots.new_full((3,), 1e-9)
+    assert sorted(_best_subset(roots @ roots.mT, cross, noise, 3, 2).tolist()) == [0, 1]
+
+
+def test_the_rule_of_a_row_beats_its_points_average():
+    square = pn.Uniform([0, 0], 1)
+    points, weights, _ = row_rule(square, square.bounds, 128)
+    assert weights @ points.sum(-1).exp() == pytest.approx((math.e - 1) ** 2, rel=1e-5)
+
+
+def test_labels_learn_their_covariance(grains):
+    assert "learnt B" in next(iter(grains.diagnostics["kernels"][0]))
+    check(grains, GRAINS, 5e-3)
+    at = torch.tensor([[0.3], [0.6]], dtype=torch.float64)
+    assert grains.predict(at, "elm").mean[:, 0] == pytest.approx(grain(at, ["elm"] * 2), abs=0.05)
+    assert "oak: " in repr(grains)
+
+
+def test_numbers_may_be_mere_labels(grains):
+    X, T = grains.X.split(1, -1)
+    result = pn.integrate_related_data(X, T.long(), grains.Y, LINE, torch.arange(6))
+    assert "learnt B" in next(iter(result.diagnostics["kernels"][0]))
+    check(result, GRAINS, 5e-3)
+
+
+def test_a_label_without_values_is_unknown(grains):
+    T = [list(WOODS)[int(i)] for i in grains.X[:12, 1]]
+    result = pn.integrate_related_data(grains.X[:12, 0], T, grains.Y[:12], LINE, ["teak", *WOODS])
+    assert result.stddev.isinf().tolist() == [True] + [False] * 6
+    assert "1 of the 7 labels have no value" in result.flags[0]
+
+
+@pytest.mark.parametrize(
+    ("family", "measure"),
+    [(Aligned, LINE), (Separable, LINE), (Separable, SPHERE), (Exchangeable, LINE)]
+    + [(Coregionalized, SPHERE)],
+)
+def test_closed_forms_are_the_kernels(family, measure):
+    joint = Rows.of([1.0, 2.0, 4.0], measure.device).joint(measure)
+    X = joint.sample(30, 0)
+    setting = Setting(X, X.sum(-1, keepdim=True).sin(), Charts(joint), learn_noise=True)
+    found = list(family.variants(setting))
+    for own in {*found[:2], *found[-2:], found[-1].roughest(found[-1].root[0])[0]}:
+        theta = (0.3 * torch.randn(len(own.root), dtype=torch.float64)).requires_grad_()
+        observed, weights = own.pull(Evaluation(X)), (X @ X.mT).sin()
+        matrix, gram = own.covariance(theta, observed), own.gram(observed)(theta.detach().numpy())
+        assert gram.is_closed and gram.matrix == pytest.approx(matrix.detach().numpy(), abs=1e-9)
+        (expected,) = torch.autograd.grad(matrix, theta, weights)
+        assert gram.gradient(weights.numpy()) == pytest.approx(expected.numpy(), abs=1e-6)
+
+
+def test_the_covariance_is_that_of_neighbours(sines):
+    covariance = sines.covariance
+    assert covariance.diagonal() == pytest.approx(sines.variance, rel=1e-9)
+    correlation = covariance / sines.stddev / sines.stddev.unsqueeze(-1)
+    assert torch.linalg.eigvalsh(correlation)[0] > -1e-9
+    assert correlation.diagonal(1).median() > 0.8 > correlation[0, -1].abs()
+    assert sines.rsample(3).shape == (3, 40)
+
+
+def test_several_outputs_with_a_relation_and_a_constant():
+    X, T = table(24)
+    Y = pd.DataFrame({"a": sine(X, T)[:, 0], "b": X[:, 0] ** 2, "c": 1.0})
+    Y["sum"] = Y.a + Y.b
+    result = pn.integrate_related_data(X, T, Y, LINE, RATES, **SMOOTH)
+    check(result, torch.stack([SINES, 0 * SINES + 1 / 3, 0 * SINES + 1, SINES + 1 / 3], -1), 2e-3)
+    assert result.outputs == ("a", "b", "c", "sum") and result.covariance.shape == (160, 160)
+    assert result.constant.all(0).tolist() == [False, False, True, False]
+    assert result.rsample(2).shape == (2, 40, 4)
+
+
+def test_tables_are_read_by_their_labels():
+    X, T = table(32)
+    rows = pd.DataFrame({"phase": T[:, 0].flip(0) / 4, "rate": T[:, 0]})
+    Y = (T * X + T.flip(0) / 4).sin()
+    at = pd.DataFrame({"rate": [1.5, 2.5], "phase": [0.6, 0.4]})
+    result = pn.integrate_related_data(X, rows, Y, {"x": LINE}, at, **SMOOTH)
+    truth = (np.cos(at.phase) - np.cos(at.phase + at.rate)) / at.rate
+    check(result, torch.tensor(truth.tolist()), 1e-2)
+    assert result.names == ("x", "rate", "phase")
+    assert result.predict(X[:3], rows[:3]).mean == pytest.approx(Y[:3], abs=1e-4)
+
+
+def test_rows_over_decades_and_an_infinite_range():
+    rates = torch.logspace(-2, 2, 30, dtype=torch.float64)
+    result = pn.integrate_related(lambda X, T: (T * X + T).log(), LINE, rates, 24, **SMOOTH)
+    check(result, rates.log() + 2 * math.log(2) - 1, 1e-3)
+    assert result.predict([0.5], [2.0]).mean.item() == pytest.approx(math.log(3), abs=1e-2)
+    half = pn.Lebesgue(0, math.inf)
+    check(pn.integrate_related(lambda X, T: (-T * X).exp(), half, RATES, 32, **SMOOTH), 1 / RATES, 2e-2)
+
+
+def test_rows_that_share_their_nodes_do_not_vouch_for_each_other():
+    X, T = torch.linspace(0.03, 0.97, 6).double().repeat(10), RATES[::4].repeat_interleave(6)
+    result = pn.integrate_related_data(X, T, (X - 0.4).abs() * T, LINE, RATES[:37])
+    check(result, 0.26 * RATES[:37], 1e-2)
+
+
+def test_rows_beyond_the_table_and_divergent_ones_are_unknown():
+    X = LINE.sample(16, 0, "sobol")
+    result = pn.integrate_related_data(X, 2 + 0 * X, X.sin(), LINE, [1.0, 2.0, 3.0], **SMOOTH)
+    assert result.stddev.isinf().tolist() == [True, False, True]
+    X = torch.logspace(-9, -0.01, 24, dtype=torch.float64)
+    result = pn.integrate_related_data(X, table(24)[1], 1 / X**1.2, LINE, RATES, **SMOOTH)
+    assert result.stddev.isinf().all() and "look divergent" in result.flags[-1]
+
+
+def test_noise_and_gradients():
+    X, T = table(48)
+    noisy = sine(X, T) + 0.05 * torch.randn_like(X)
+    for options in ({"learn_noise": True}, {"Yvar": 0.05**2}):
+        check(pn.integrate_related_data(X, T, noisy, LINE, RATES, **options, **SMOOTH), SINES, 0.03)
+    given = {"gradients": True, "families": [pn.families.WithGradients], "adaptive": False}
+    result = pn.integrate_related(lambda X, T: (sine(X, T), T * (T * X).cos()), LINE, RATES, 12, **given)
+    assert "gradients" in next(iter(result.diagnostics["kernels"][0]))
+    check(result, SINES, 5e-3)
+
+
+def test_a_long_table_on_the_sphere_goes_by_windows(monkeypatch):
+    for module, name, size in [(strategy, "DENSE", 256), (windows, "WINDOW", 192)]:
+        monkeypatch.setattr(module, name, size)
+    monkeypatch.setattr(windows, "_OWN", 128)
+    monkeypatch.setattr(windows, "_PILOT", 96)
+    scene = pn.test_functions.Illumination(torch.ones(64, 128, 1))
+    cameras = pn.test_functions.camera_path(64)
+    result = pn.integrate_related(scene, SPHERE, cameras, 512)
+    truth = torch.full((64,), 1 / (4 * math.pi * math.e))
+    check(result, truth, 0.02 * truth[0])
+    assert "windows" in result.method and (result.diagnostics["evaluations"] == 8).all()
+    assert result.covariance[0, 1] > 0 == result.covariance[0, -1]
+    assert torch.linalg.eigvalsh(result.covariance)[0] > -1e-15
+
+
+def test_a_tolerance_stops_the_run():
+    result = pn.integrate_related(sine, LINE, RATES, 200, rtol=0.02, **SMOOTH)
+    lower, upper = result.interval()
+    assert result.converged and len(result.X) < 64 and (upper - lower < 0.04 * SINES).all()
+
+
+def test_a_journal_resumes_and_refuses_other_labels(tmp_path):
+    calls, path, woods = [], tmp_path / "run.jsonl", ["oak", "ash"]
+
+    def f(x, wood):
+        calls.append(wood)
+        return np.sin(x[0]) * len(WOODS[wood]) + WOODS[wood][0]
+
+    options = {"path": path, "pointwise": True, "numpy": True, "version": 1}
+    with ThreadPoolExecutor(2) as pool:
+        first = pn.integrate_related(f, LINE, woods, 8, executor=pool, **options)
+    again = pn.integrate_related(f, LINE, woods, 8, **options)
+    assert len(calls) == 8 and again.mean.equal(first.mean)
+    with pytest.raises(pn.JournalError, match="labels"):
+        pn.integrate_related(f, LINE, woods[::-1], 8, **options)
+    options["path"] = None
+    more = pn.integrate_related(f, LINE, ["elm", *woods[::-1]], 12, resume=first, **options)
+    assert len(calls) == 12
+    check(more, 2 * (1 - math.cos(1)) + torch.tensor([0.5, -2, 1]), 0.02)
+
+
+def test_results_are_saved(sines, grains, tmp_path):
+    for result, row in ((sines, [2.0]), (grains, "ash")):
+        result.save(tmp_path / "result.json")
+        loaded = pn.load(tmp_path / "result.json")
+        assert repr(loaded) == repr(result)
+        assert loaded.predict([0.4], row).mean == pytest.approx(result.predict([0.4], row).mean)
+
+
+def test_plots(sines, grains):
+    ax = plotting.related(sines, truth=SINES, ax=Figure().subplots())
+    assert ax.lines[0].get_ydata() == pytest.approx(SINES.numpy(), abs=1e-4)
+    ax = plotting.related(grains, ax=Figure().subplots())
+    assert [label.get_text() for label in ax.get_xticklabels()] == list(WOODS)
+
+
+@pytest.mark.parametrize(
+    ("T", "at", "message"),
+    [
+        ([1.0, 2.0], [], "one row of features"),
+        ([1.0, 2.0], [1.0, math.nan], "finite"),
+        ([1.0], [1.0, 2.0], "lengths differ"),
+        ([[1.0, 2.0], [1.0, 2.0]], [1.0, 2.0], "dimensions differ"),
+        (["oak", "oak"], ["oak", "oak"], "more than once"),
+        (["oak", "teak"], ["oak", "ash"], "no label 'teak'"),
+    ],
+)
+def test_bad_rows_are_refused(T, at, message):
+    with pytest.raises(ValueError, match=message):
+        pn.integrate_related_data([0.2, 0.7], T, [1.0, 2.0], LINE, at)
