@@ -14,7 +14,7 @@ from torch.nn.functional import softplus
 import pn_torch as pn
 
 # The points along each input of a reference, by the number of inputs.
-POINTS = {1: 4000, 2: 128, 3: 32, 4: 14, 5: 8, 6: 6}
+POINTS = {1: 4000, 2: 128, 3: 24, 4: 9, 5: 8}
 
 
 class Problem(NamedTuple):
@@ -138,7 +138,49 @@ def gap(X, T):
     return ((X[:, 0] - T[:, 0]).square() + (X[:, 1] - T[:, 0] ** 2).square()).sqrt()
 
 
+def epidemic(X, T):
+    """The infected share at day t, by 40 steps of the midpoint method on the SIR equations."""
+    contact, recovery, step = 0.35 + 0.2 * X[:, 0], 0.1 + 0.05 * X[:, 1], T[:, 0] / 40
+
+    def slopes(s, i):
+        return -contact * s * i, contact * s * i - recovery * i
+
+    s, i = 0.99, 0.005 + 0.01 * X[:, 2]
+    for _ in range(40):
+        ds, di = slopes(s, i)
+        ds, di = slopes(s + step * ds / 2, i + step * di / 2)
+        s, i = s + step * ds, i + step * di
+    return i
+
+
+def pendulum(X, T):
+    """The angle at time t, by 40 leapfrog steps."""
+    angle, speed, step = 0.8 + 0.6 * X[:, 0], 0.0, T[:, 0] / 40
+    for _ in range(40):
+        angle = angle + step * speed / 2
+        speed = speed - step * ((1 + 0.5 * X[:, 1]) * angle.sin() + 0.3 * X[:, 2] * speed)
+        angle = angle + step * speed / 2
+    return angle
+
+
+def conduction(X, T):
+    """The temperature at t of a heated rod whose log conductivity has four random modes."""
+    points, weights = (X.new_tensor(v) / 2 for v in np.polynomial.legendre.leggauss(12))
+    modes = X.new_tensor([1.0, 2.0, 3.0, 4.0])
+
+    def moments(end):
+        s = end.unsqueeze(-1) * (points + 0.5)
+        field = sum(0.6 * x[:, None] * (math.pi * k * s).sin() / k for k, x in zip(modes, X.T))
+        return [end * ((-field).exp() * s**power @ weights) for power in (0, 1)]
+
+    (a, b), (c, d) = moments(T[:, 0]), moments(torch.ones_like(T[:, 0]))
+    return a * d / c - b
+
+
 HELD_OUT = {
+    "epidemic": Problem(epidemic, 3, False, grid(line(1, 60))),
+    "pendulum": Problem(pendulum, 3, False, grid(line(0.1, 10))),
+    "heated rod": Problem(conduction, 4, True, grid(line(0.02, 0.98))),
     "damped spring": Problem(spring, 2, False, grid(line(0, 6))),
     "drug concentration": Problem(dose, 3, True, grid(line(0.1, 16))),
     "softened potential": Problem(potential, 2, False, grid(line(-0.5, 1.5, 14), line(0, 1, 14))),

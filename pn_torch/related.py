@@ -104,8 +104,8 @@ def integrate_related(
         >>> result.mean[[0, 50, 100]].round(decimals=3).tolist()
         [0.632, 0.432, 0.317]
     """
-    options = {"rtol": rtol, "atol": atol, "adaptive": adaptive, "acquisition": acquisition}
-    return RelatedStudy(measure, at, budget, path, seed, **options, **inference).run(
+    inference |= {"rtol": rtol, "atol": atol, "adaptive": adaptive, "acquisition": acquisition}
+    return RelatedStudy(measure, at, budget, path, seed, **inference).run(
         f,
         executor,
         pointwise=pointwise,
@@ -256,7 +256,7 @@ class _OnNodes(partial):
     names: Names
     gradients: bool
 
-    def __call__(self, Z: Any) -> Any:  # type: ignore[override]
+    def __call__(self, Z: Any) -> Any:
         found = self.func(Z[..., : self.dim], self.rows.argument(Z[..., self.dim :]))
         if not (self.gradients and isinstance(found, tuple) and len(found) == 2):
             return found

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
@@ -51,7 +53,7 @@ def related(
         return rows.names[i] if rows.names else "t" if T.shape[-1] == 1 else f"Feature {i}"
 
     if against is None and len(varying) == 2:
-        points = ax.scatter(*T[:, varying].T, c=mean, marker="s")
+        points = ax.scatter(T[:, varying[0]], T[:, varying[1]], c=mean, marker="s")
         ax.figure.colorbar(points, ax=ax, label=title)
         seen = T[on_host(result.diagnostics["evaluations"]) > 0][:, varying]
         ax.plot(*seen.T, "k.", markersize=3, label="Evaluated")
@@ -62,7 +64,7 @@ def related(
     order = t.argsort()
     if against is not None or len(varying) == 1:
         (line,) = ax.plot(t[order], mean[order], label="Estimate")
-        band = {"color": line.get_color(), "alpha": 0.25, "linewidth": 0}
+        band: dict[str, Any] = {"color": line.get_color(), "alpha": 0.25, "linewidth": 0}
         ax.fill_between(t[order], lower[order], upper[order], label=f"{level:.0%} interval", **band)
         seen = t[on_host(result.diagnostics["evaluations"]) > 0]
         ax.vlines(seen, 0, _TICK, "k", linewidth=0.5, transform=ax.get_xaxis_transform())

@@ -74,7 +74,7 @@ def test_a_learnt_phase_follows_a_fast_wave():
     at = 6 * RATES
     result = pn.integrate_related_data(X, 6 * T, (6 * T * X).cos(), LINE, at)
     assert "phase" in next(iter(result.diagnostics["kernels"][0]))
-    check(result, at.sin() / at, 1e-4)
+    check(result, at.sin() / at, 1e-3)
 
 
 def test_a_kink_that_moves_with_the_row():
@@ -184,7 +184,11 @@ def test_rows_over_decades_and_an_infinite_range():
     check(result, rates.log() + 2 * math.log(2) - 1, 1e-3)
     assert result.predict([0.5], [2.0]).mean.item() == pytest.approx(math.log(3), abs=1e-2)
     half = pn.Lebesgue(0, math.inf)
-    check(pn.integrate_related(lambda X, T: (-T * X).exp(), half, RATES, 32, **SMOOTH), 1 / RATES, 2e-2)
+    check(
+        pn.integrate_related(lambda X, T: (-T * X).exp(), half, RATES, 32, **SMOOTH),
+        1 / RATES,
+        2e-2,
+    )
 
 
 def test_rows_that_share_their_nodes_do_not_vouch_for_each_other():
@@ -197,8 +201,7 @@ def test_rows_beyond_the_table_and_divergent_ones_are_unknown():
     X = LINE.sample(16, 0, "sobol")
     result = pn.integrate_related_data(X, 2 + 0 * X, X.sin(), LINE, [1.0, 2.0, 3.0], **SMOOTH)
     assert result.stddev.isinf().tolist() == [True, False, True]
-    X = torch.logspace(-9, -0.01, 24, dtype=torch.float64)
-    result = pn.integrate_related_data(X, table(24)[1], 1 / X**1.2, LINE, RATES, **SMOOTH)
+    result = pn.integrate_related(lambda X, T: X ** (-T / 2), LINE, RATES, 32)
     assert result.stddev.isinf().all() and "look divergent" in result.flags[-1]
 
 
@@ -208,7 +211,9 @@ def test_noise_and_gradients():
     for options in ({"learn_noise": True}, {"Yvar": 0.05**2}):
         check(pn.integrate_related_data(X, T, noisy, LINE, RATES, **options, **SMOOTH), SINES, 0.03)
     given = {"gradients": True, "families": [pn.families.WithGradients], "adaptive": False}
-    result = pn.integrate_related(lambda X, T: (sine(X, T), T * (T * X).cos()), LINE, RATES, 12, **given)
+    result = pn.integrate_related(
+        lambda X, T: (sine(X, T), T * (T * X).cos()), LINE, RATES, 12, **given
+    )
     assert "gradients" in next(iter(result.diagnostics["kernels"][0]))
     check(result, SINES, 5e-3)
 

@@ -104,9 +104,11 @@ class Aligned(Family):
     def variants(cls, setting: Setting) -> Iterator[Family]:
         chart, most = setting.chart, min(_MOST, len(setting.X) / _NODES_EACH) * setting.may_sum
         degrees = [d for d in (2, 3) if 0 < len(cls(setting, chart, degree=d)._factors) <= most]
-        for degree, background in [*((d, False) for d in degrees), *((d, True) for d in degrees[-1:])]:
+        for degree, background in zip(degrees[:1] + degrees[-1:], (False, True)):
             for log in setting.logarithms:
-                yield from (cls(setting, chart, nu, log, degree, background) for nu in SMOOTHNESS[1:])
+                yield from (
+                    cls(setting, chart, nu, log, degree, background) for nu in SMOOTHNESS[1:]
+                )
 
     @cached_property
     def kind(self) -> str:  # type: ignore[override]

@@ -52,7 +52,7 @@ def is_sphere(measure: Measure) -> bool:
 
 
 class RowsKernel(Kernel):
-    """k((x, t), (x', t')) = within(x, x') between(t, t') + constants(t, t'), for ``dim`` inputs x."""
+    """k((x, t), (x', t')) = within(x, x') between(t, t') + constants(t, t'); x is ``dim`` long."""
 
     def __init__(
         self, within: Kernel, between: Kernel, dim: int, constants: Kernel | None = None

@@ -111,7 +111,7 @@ class RowIntegrals:
         self.unit = fitted.data.Y.std(0).nan_to_num(0).clamp_min(TINY).unsqueeze(-1)
 
     def belief(self, whole: WithDiscrepancy, unseen: bool = True) -> RowBelief:
-        """With the widening of the ``whole`` fit, and if wanted with what no node has ``unseen``."""
+        """With the widening of the ``whole`` fit, and if wanted with its ``unseen`` part."""
         fitted, unit = self.fitted, self.unit
         simple = all(
             type(m.candidate.family).errors is ProcessFamily.errors for m in fitted.members
@@ -255,6 +255,7 @@ class RowIntegrals:
         """The ``k x D`` means, and the error of any sum. That is refined while it matters."""
         fitted, warp, exact = self.fitted, self.fitted.warp, self.exact
         summed = [member for member, own in zip(fitted.members, exact) if own is None]
+        function: Callable[[Tensor], Tensor]
         if fitted.signed.any():
             known, function = 0 * others, fitted.mean
         else:

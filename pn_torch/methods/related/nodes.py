@@ -73,7 +73,7 @@ def _in_order(places: Tensor, rows: Tensor) -> Tensor:
 
 
 def anchors(columns: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor]:
-    """Up to ``count`` rows, each the farthest from the others, and the number that it stands for."""
+    """Up to ``count`` rows, each the farthest from the others, and how many each stands for."""
     places = scaled(columns, columns)
     gaps, owners = torch.full_like(places[:, 0], math.inf), torch.zeros_like(places[:, 0]).long()
     rows = [int(np.random.default_rng(seed).integers(len(columns)))]

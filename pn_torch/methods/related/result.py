@@ -167,7 +167,7 @@ def integrals_of(fit: TableFit, table: Table, labels: bool) -> Result:
     (measure, columns), m = split(fit.probability), table.Y.shape[-1]
     mean = fit.Y.mean(0).nan_to_num(0).repeat(len(columns), 1)
     stddev = 2 * EPS * mean.abs() + (0 if fit.exhausted else math.inf)
-    own, shares, roots, methods = stddev.square(), dict[str, Tensor](), [], []
+    own, shares, roots, methods = stddev.square(), dict[str, Tensor](), list[_Root](), []
     for rows, outputs, nodes, belief in _parts(fit, table):
         where, errors = (rows.unsqueeze(-1), outputs), [*belief.errors, *belief.shapes]
         total = Belief(belief.mean, errors).stddev().clamp_min(TINY)

@@ -64,7 +64,8 @@ class Rows:
 
     @classmethod
     def from_form(cls, form: dict[str, Any]) -> Rows:
-        return cls(**form | {key: form[key] and tuple(form[key]) for key in ("labels", "names")})
+        labels, names = (form[key] and tuple(form[key]) for key in ("labels", "names"))
+        return cls(form["columns"], labels, names, form["whole"])
 
     def __len__(self) -> int:
         return len(self.columns)

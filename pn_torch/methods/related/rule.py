@@ -21,6 +21,7 @@ from pn_torch.tensors import EPS
 _PER_PANEL, _TAILS = 8, 64
 
 
+@torch.no_grad()
 def row_rule(measure: Measure, nodes: Tensor, size: int, seed: int = 0) -> Rule:
     """About ``size`` points of a probability measure, for a function fitted at ``n x d`` nodes.
 

@@ -253,8 +253,8 @@ class _OnRows(Strategy):
 
     def _fit(self, history: History) -> tuple[Table, TableFit]:
         """The table and its fit. A look at the tolerance and a stage share them."""
-        arrays = map_tensors((history.done.X, history.Y, history.Yvar), Tensor.detach)
-        table = Table(*arrays, history.precision, self.node_precision, history.gradients)
+        X, Y, Yvar = map_tensors((history.done.X, history.Y, history.Yvar), Tensor.detach)
+        table = Table(X, Y, Yvar, history.precision, self.node_precision, history.gradients)
         if not (self._fits and _same(self._fits[0][0], table)):
             long, charts = len(table.X) > DENSE, self._fits[0][1].charts if self._fits else None
             families = self._families(len(table.X))

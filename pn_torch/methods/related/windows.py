@@ -37,7 +37,11 @@ def pilot(table: Table) -> Table:
     indices = torch.arange(len(table.X)).to(table.Y).unsqueeze(-1)
     rows = subset(Data(Evaluation(table.X), table.Y, indices), _PILOT).error
     assert rows is not None
-    return Table(*map_tensors(tuple(table), lambda t: t[rows[:, 0].long()]))
+    return _rows(table, rows[:, 0].long())
+
+
+def _rows(table: Table, rows: Tensor) -> Table:
+    return Table(*map_tensors(tuple(table), lambda t: t[rows]))
 
 
 def windows(
@@ -56,7 +60,7 @@ def windows(
     best = max(plains, key=lambda own: marginal_likelihood(own).mean().item())
     for rows, nodes in _neighbourhoods(table.X[:, -columns.shape[-1] :], columns):
         if not fit.options.learn_noise:
-            own = Table(*map_tensors(tuple(table), lambda t, nodes=nodes: t[nodes]))
+            own = _rows(table, nodes)
             nodes = nodes[distinct_rows(own, lengthscale)]
         candidate = _like(best, data(table.X[nodes], table.Y[nodes], errors[nodes]))
         member = Member(candidate, errors.new_ones(len(outputs)))
