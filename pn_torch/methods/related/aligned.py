@@ -13,7 +13,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import combinations_with_replacement
 from typing import Any
@@ -21,6 +22,7 @@ from typing import Any
 import numpy as np
 import torch
 from gpytorch.kernels import Kernel, RBFKernel
+from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor
 
 from pn_torch.families import Family, Setting
@@ -31,10 +33,12 @@ from pn_torch.inference.candidate import Hypothesis
 from pn_torch.inference.data import Data, subset
 from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.gram import ClosedForm
+from pn_torch.inference.likelihood import Likelihood
 from pn_torch.kernels import ProductMaternKernel
 from pn_torch.kernels.distance import coordinates, squared_distance
 from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
 from pn_torch.methods.related.rows import split
+from pn_torch.optimize import newton
 from pn_torch.tensors import TINY, Array, on_host, product_of
 
 # The prior standard deviations of w, for monomials of degree 1, 2 and 3 in standardised inputs.
@@ -51,7 +55,10 @@ _LONGER = 2.0
 
 # The logarithms of u's standard deviation, of a factor on the lengthscales and of a background's
 # variance, that are tried first.
-_STARTS = ((-1, 0, -2), (0, 0, -2), (0, 1, 1), (1, 1, -2), (2, 1, 0))
+_STARTS = ((-1, -1, -2), (-1, 0, -2), (0, 0, -2), (0, 1, 1), (1, 1, -2), (2, 1, 0))
+
+# The smoothness of a first search, its most evaluations, and the gain at which it stops.
+_COARSE_NU, _EVALUATIONS, _TOLERANCE = 2.5, 30, 0.5
 
 # The nodes at which gradients are compared, and the step of their differences.
 _COMPARED, _STEP = 128, 1e-3
@@ -210,20 +217,45 @@ class Aligned(Family):
         if isinstance(other, Aligned):
             w, size, _ = other._parts(extra)
             if other.kind == self.kind:
-                step = torch.eye(len(theta)).to(theta)[len(ratios) + len(w)] / 2
-                return torch.stack([theta, theta - step, theta + step])
+                return self._around(theta)
             w = (self._factors.unsqueeze(1) == other._factors).all(-1).to(w) @ w
             rows = [row(ratios + step, w, size, log) for _, step, log in zeros.new_tensor(_STARTS)]
         for w in self._directions(other, theta):
             rows += [row(zeros + step, w, s, log) for s, step, log in zeros.new_tensor(_STARTS)]
-        return torch.stack(rows)
+        return self._around(self._coarse(rows))
+
+    def _around(self, theta: Tensor) -> Tensor:
+        """``theta``, and the same with a slower or a faster phase, or shorter lengthscales."""
+        d, steps = len(self.lengthscale), theta.new_zeros(5, len(theta))
+        steps[:, d + len(self._factors)] = steps.new_tensor([0, -0.5, 0.5, 0, 0.5])
+        steps[3:, :d] = -0.7
+        return theta + steps
+
+    @cached_property
+    def _data(self) -> Data:
+        return subset(Data(Evaluation(self.setting.X), self.setting.Y), 2 * _COMPARED)
+
+    def _coarse(self, starts: list[Tensor]) -> Tensor:
+        """The mode under a rougher kernel. A smooth one punishes a phase that is nearly right."""
+        model = Hypothesis(replace(self, nu=_COARSE_NU), self._data).model
+
+        def at(theta: Array) -> Likelihood | None:
+            with suppress(NanError, NotPSDError):
+                return Likelihood(model, theta)
+            return None
+
+        found = min(filter(None, map(at, map(on_host, starts))), key=lambda f: f.loss, default=None)
+        if found is None:
+            return starts[0]
+        bounds = [np.full(len(self.root), end) for end in self.bounds]
+        return self.root.new_tensor(newton(at, found, _EVALUATIONS, bounds, _TOLERANCE).theta)
 
     def _directions(self, other: Family, theta: Tensor) -> Tensor:
         """For each degree, the w that maximises ``sum (grad u . g)^2 / sum |grad u|^2 |g|^2``.
 
         g is the gradient of the ``other`` family's fit. The highest degree has its second best too.
         """
-        data = subset(Data(Evaluation(self.setting.X), self.setting.Y), 2 * _COMPARED)
+        data = self._data
         Z, d = self.chart(data.X[:_COMPARED]), len(self.lengthscale)
         steps = torch.nn.functional.pad(_STEP * self._frame[1].diag(), (0, 0, 0, 1))
         # Steps go inwards, and so stay in the support.
