@@ -1,6 +1,6 @@
 """Joint against one-at-a-time quadrature of radiance along a camera path.
 
-    python benchmarks/illumination.py [MAP.npy] [--parts gain sun scale]
+    python benchmarks/illumination.py [MAP.npy] [--parts scale scale_of_model gain models sun]
 
 MAP is a rows x columns x 3 equirectangular array; the default is the procedural sky.
 """
@@ -33,6 +33,17 @@ def joint(scene, cameras, X, Y, mean=ZeroMean):
     return pn.integrate_model(model, scene.measure).mean.T
 
 
+def from_data(scene, cameras, X, Y):
+    """The default inference on the same values."""
+    T = cameras.repeat_interleave(X.shape[1], 0)
+    return pn.integrate_related_data(X.flatten(0, 1), T, Y.flatten(0, 1), scene.measure, cameras)
+
+
+def one_call(scene, cameras, seed):
+    budget = NODES * len(cameras)
+    return pn.integrate_related(scene, scene.measure, cameras, budget, seed=seed, progress=False)
+
+
 def one_at_a_time(scene, X, Y):
     model = pn.FunctionalGP(X, Y, covar_module=SphereSobolevKernel(), mean_module=ZeroMean())
     return model.posterior_of(scene.measure).mean
@@ -61,6 +72,29 @@ def show(title, table):
 
 
 def gain(scene):
+    """The default against the hand-built model, on the same values and on its own nodes."""
+    for count, seeds in ((64, 6), (2000, 2)):
+        cameras, covered = camera_path(count), []
+        truth = scene.integrals(cameras)
+
+        def methods(seed, cameras=cameras, truth=truth, covered=covered):
+            X = random_nodes(scene, len(cameras), seed)
+            Y = scene(X, cameras.unsqueeze(1))
+            results = from_data(scene, cameras, X, Y), one_call(scene, cameras, seed)
+            for lower, upper in (result.interval() for result in results):
+                covered.append(((lower <= truth) & (truth <= upper)).double().mean())
+            return {
+                "one at a time": one_at_a_time(scene, X, Y),
+                "hand-built": joint(scene, cameras, X, Y),
+                "integrate_related_data": results[0].mean,
+                "integrate_related": results[1].mean,
+            }
+
+        show(f"{count} cameras, {seeds} seeds", errors(methods, truth, seeds))
+        print("  coverage", torch.stack(covered).view(-1, 2).mean(0).tolist())
+
+
+def models(scene):
     for count, seeds in ((64, 10), (2000, 2)):
         cameras = camera_path(count)
 
@@ -106,19 +140,30 @@ def sun(scene):
 
 
 def scale(scene):
+    for count in (250, 500, 1000, 2000):
+        start = time.process_time()
+        one_call(scene, camera_path(count), 0)
+        report(count, start)
+
+
+def scale_of_model(scene):
     for count in (200, 2000, 20000):
         cameras, X = camera_path(count), random_nodes(scene, count, 0)
         Y, start = scene(X, cameras.unsqueeze(1)), time.process_time()
         joint(scene, cameras, X, Y)
-        seconds = time.process_time() - start
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-        print(f"{count:6} cameras: {seconds:6.1f} s, peak memory so far {peak:.2f} GB", flush=True)
+        report(count, start)
+
+
+def report(count, start):
+    seconds = time.process_time() - start
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    print(f"{count:6} cameras: {seconds:6.1f} s, peak memory so far {peak:.2f} GB", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("map", nargs="?")
-    parts = {part.__name__: part for part in (scale, gain, sun)}
+    parts = {part.__name__: part for part in (scale, scale_of_model, gain, models, sun)}
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     arguments = parser.parse_args()
     with torch.no_grad():

@@ -79,7 +79,9 @@ def test_a_learnt_phase_follows_a_fast_wave():
 
 def test_a_kink_that_moves_with_the_row():
     strikes = RATES - 2
-    result = pn.integrate_related(lambda X, T: (X - T).relu(), pn.Gaussian(0, 1), strikes, 48)
+    normal, (U, T) = pn.Gaussian(0, 1), table(96)
+    X = 1.3 * normal.from_unit(U)
+    result = pn.integrate_related_data(X, T - 2, (X - T + 2).relu(), normal, strikes)
     density = (-strikes.square() / 2).exp() / math.sqrt(2 * math.pi)
     check(result, density - strikes * torch.special.ndtr(-strikes), 5e-3)
 
