@@ -105,6 +105,7 @@ class Aligned(Family):
 
     optional = True
     has_embeddings = False
+    optimism = 3.0  # the phase bends to suit the few nodes beside a kink, the left-out one included
     is_given = True  # so many parameters can tune the residuals away
 
     @classmethod

@@ -31,6 +31,9 @@ _VALUES, _ROWS = 1024, 64
 # The lengthscales between rows double, at most so often, while the variance falls by this factor.
 _DOUBLINGS, _GAIN = 3, 0.94
 
+# The share of the fit that the likelihood chose.
+_LIKELIEST = 0.25
+
 
 class RowsFit(TableFit):
     """The default inference over (x, t). Each output is fitted, since each needs its jackknife."""
@@ -70,6 +73,8 @@ def _judged(group: Group, joint: Measure) -> Group:
     if theta is best.theta or math.isinf(least):
         return group
     candidate = Hypothesis(family, fitted.data).like(theta)
-    members = [Member(candidate, torch.ones_like(fitted.members[0].share))]
+    # The likeliest keeps a share, so that the bias of sharing too much shows as a disagreement.
+    share = torch.full_like(fitted.members[0].share, _LIKELIEST)
+    members = [Member(candidate, 1 - share), Member(best, share)]
     new = Fitted(members, LocalAllowance, chosen, fitted.ranking)
     return group._replace(fitted=new, plain=candidate)

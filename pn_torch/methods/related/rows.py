@@ -17,7 +17,7 @@ from pn_torch.measures.composite import product
 from pn_torch.measures.labels import Names, as_names, positions, read_table
 from pn_torch.measures.scores import factors_of
 from pn_torch.measures.tables import column_labels, columns_at, series_name
-from pn_torch.tensors import TINY, as_points, on_host
+from pn_torch.tensors import EPS, TINY, as_points, on_host
 
 # A feature is read on a log scale if it spans this ratio, and is so much more evenly spread there.
 _DECADE, _MORE_EVEN = 10.0, 2.0
@@ -100,7 +100,8 @@ class Rows:
         """What to call a row in print."""
         if self.labels is not None:
             return str(self.labels[row])
-        values = [f"{value:.4g}" for value in self.columns[row].tolist()]
+        own, rounding = self.columns[row], EPS * self.columns.abs().amax(0) * ~self.logarithmic
+        values = [f"{value:.4g}" for value in own.where(own.abs() > rounding, 0.0).tolist()]
         if self.names:
             return ", ".join(f"{name} = {value}" for name, value in zip(self.names, values))
         return "t = " + (values[0] if len(values) == 1 else f"({', '.join(values)})")
