@@ -86,6 +86,16 @@ def test_a_kink_that_moves_with_the_row():
     check(result, density - strikes * torch.special.ndtr(-strikes), 5e-3)
 
 
+def test_a_trend_past_a_rows_last_nodes_is_in_its_interval():
+    normal, (U, T), strikes = pn.Gaussian(0, 1), table(96, seed=1), RATES - 2
+    X, local = normal.from_unit(U), [pn.families.Local]
+    Y = (X - T + 2).abs()
+    result = pn.integrate_related_data(X, T - 2, Y, normal, strikes, families=local)
+    density = (-strikes.square() / 2).exp() / math.sqrt(2 * math.pi)
+    check(result, 2 * density + strikes * torch.erf(strikes / math.sqrt(2)), 0.03)
+    assert result.diagnostics["errors"]["unseen"][0] > 0.3
+
+
 def test_nodes_go_to_the_rows_that_are_in_doubt():
     def f(X, T):
         return (8 * X + T).sin() * (4 * T).exp()

@@ -60,8 +60,20 @@ _STARTS = ((-1, -1, -2), (-1, 0, -2), (0, 0, -2), (0, 1, 1), (1, 1, -2), (2, 1, 
 # The smoothness of a first search, its most evaluations, and the gain at which it stops.
 _COARSE_NU, _EVALUATIONS, _TOLERANCE = 2.5, 30, 0.5
 
+# A plateau holds this share of the values, within the second share of an end of their range.
+_PLATEAU, _TIED = 0.1, 1e-4
+
 # The nodes at which gradients are compared, and the step of their differences.
 _COMPARED, _STEP = 128, 1e-3
+
+
+def _has_plateau(Y: Tensor, logarithm: bool) -> bool:
+    """There the phase is free. The likelihood would fold it, and be sure of what lies beyond."""
+    values = Y.abs().log() if logarithm else Y
+    lower, upper = values.aminmax(dim=0)
+    gaps = torch.stack([values - lower, upper - values])
+    tied = (gaps <= _TIED * (upper - lower)).sum(1) - 1
+    return bool((tied > _PLATEAU * len(Y)).any())
 
 
 class AlignedKernel(Kernel):
@@ -105,15 +117,15 @@ class Aligned(Family):
 
     optional = True
     has_embeddings = False
-    optimism = 3.0  # the phase bends to suit the few nodes beside a kink, the left-out one included
     is_given = True  # so many parameters can tune the residuals away
 
     @classmethod
     def variants(cls, setting: Setting) -> Iterator[Family]:
         chart, most = setting.chart, min(_MOST, len(setting.X) / _NODES_EACH) * setting.may_sum
         degrees = [d for d in (2, 3) if 0 < len(cls(setting, chart, degree=d)._factors) <= most]
+        logs = [log for log in setting.logarithms if not _has_plateau(setting.Y, log)]
         for degree, background in zip(degrees[:1] + degrees[-1:], (False, True)):
-            for log in setting.logarithms:
+            for log in logs:
                 yield from (
                     cls(setting, chart, nu, log, degree, background) for nu in SMOOTHNESS[1:]
                 )

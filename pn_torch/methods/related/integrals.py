@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pn_torch.discrepancy.continuation import continuation_error
 from pn_torch.discrepancy.posterior import WithDiscrepancy
 from pn_torch.discrepancy.regimes import are_outer, regime_changes, regime_error
 from pn_torch.embeddings import Method
@@ -28,6 +27,7 @@ from pn_torch.inference.rules import Rule
 from pn_torch.measures import BATCHES, Measure, NoExactRule, batch_error
 from pn_torch.methods.related.rows import crossed
 from pn_torch.methods.related.rule import row_rule
+from pn_torch.methods.related.tails import tail_errors
 from pn_torch.tensors import EPS, TINY, root_sum_of_squares, sum_of
 
 # The points in each row for a double sum, and the most for a mean.
@@ -225,7 +225,7 @@ class RowIntegrals:
     def _unseen(self, whole: WithDiscrepancy, weights: Tensor) -> list[Error]:
         """What a tail or a pole hides of the rows' mean, in the rows that rest on its values."""
         fitted, joint, tails = self.fitted, whole.measure, whole.tails
-        X, Y, family = fitted.data.X, fitted.data.Y, fitted.best.family
+        X, Y = fitted.data.X, fitted.data.Y
         middle, weights = Y.median(0).values, self._of_values(weights).abs()
         sizes, hidden = (Y - middle).abs().mT, tails.stddev()
         if found := list(regime_changes(fitted, joint, X)):
@@ -235,9 +235,7 @@ class RowIntegrals:
         shares = (weights * sizes * top).sum(-1).mT
         shares = shares / shares.mean(-1, keepdim=True).clamp_min(TINY)
         errors = [Error(hidden.unsqueeze(-1) * shares, cause="unseen")]
-        if isinstance(family, Family) and not family.chart.label:
-            continued = continuation_error(lambda Z: fitted.mean(Z) - middle, joint, X)
-            errors.append(Error(continued.unsqueeze(-1) + 0 * shares, cause="unseen"))
+        errors.append(Error(tail_errors(fitted, self.measure, self.columns), cause="unseen"))
         diverges = Y.new_tensor([not tails.moments(j) for j in range(len(sizes))]).bool()
         return [
             *errors,

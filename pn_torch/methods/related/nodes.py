@@ -27,7 +27,7 @@ from pn_torch.measures import Measure
 from pn_torch.measures.scores import normal_inputs, scored
 from pn_torch.methods.dense.reach import within_reach
 from pn_torch.methods.related.families import is_sphere
-from pn_torch.methods.related.rows import crossed, halves, scaled, split
+from pn_torch.methods.related.rows import anchors, crossed, halves, scaled, split
 from pn_torch.methods.related.rule import row_rule
 from pn_torch.models.hyperparameters import stationary_kernel
 from pn_torch.tensors import EPS, TINY
@@ -70,20 +70,6 @@ def _in_order(places: Tensor, rows: Tensor) -> Tensor:
     if len(rows) <= 4 or places.shape[-1] == 1:
         return rows[places[rows, 0].argsort(stable=True)]
     return torch.cat([_in_order(places, half) for half in halves(places, rows)])
-
-
-def anchors(columns: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor]:
-    """Up to ``count`` rows, each the farthest from the others, and how many each stands for."""
-    places = scaled(columns, columns)
-    gaps, owners = torch.full_like(places[:, 0], math.inf), torch.zeros_like(places[:, 0]).long()
-    rows = [int(np.random.default_rng(seed).integers(len(columns)))]
-    for step in range(count):
-        distances = (places - places[rows[-1]]).square().sum(-1)
-        owners, gaps = owners.masked_fill(distances < gaps, step), gaps.minimum(distances)
-        if step + 1 == count or not gaps.any():
-            break
-        rows.append(int(gaps.argmax()))
-    return columns[rows], owners.bincount().to(columns)
 
 
 def candidates(joint: Measure, taken: Tensor, count: int, seed: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -194,3 +195,17 @@ def halves(columns: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
     own = columns[rows]
     widest = (own.amax(0) - own.amin(0)).argmax()
     return rows[own[:, widest].argsort(stable=True)].tensor_split(2)
+
+
+def anchors(columns: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor]:
+    """Up to ``count`` rows, each the farthest from the others, and how many each stands for."""
+    places = scaled(columns, columns)
+    gaps, owners = torch.full_like(places[:, 0], math.inf), torch.zeros_like(places[:, 0]).long()
+    rows = [int(np.random.default_rng(seed).integers(len(columns)))]
+    for step in range(count):
+        distances = (places - places[rows[-1]]).square().sum(-1)
+        owners, gaps = owners.masked_fill(distances < gaps, step), gaps.minimum(distances)
+        if step + 1 == count or not gaps.any():
+            break
+        rows.append(int(gaps.argmax()))
+    return columns[rows], owners.bincount().to(columns)

@@ -27,14 +27,13 @@ from pn_torch.methods.related.choice import RowsFit
 from pn_torch.methods.related.families import Coregionalized, Exchangeable, Separable, is_sphere
 from pn_torch.methods.related.nodes import (
     ANCHORS,
-    anchors,
     candidates,
     even_nodes,
     planned_nodes,
     risk_nodes,
 )
 from pn_torch.methods.related.result import for_user, integrals_of
-from pn_torch.methods.related.rows import Rows, nearest_row, split
+from pn_torch.methods.related.rows import Rows, anchors, nearest_row, split
 from pn_torch.methods.related.windows import DENSE, pilot
 from pn_torch.models.base import FrozenModel
 from pn_torch.tensors import EPS, map_tensors
