@@ -70,7 +70,15 @@ def question(name, found):
     return known.get(name, (OwnMean() if name == "own mean" else Q.Mean(), mean))
 
 
-def fitted(row, f, measure, Yvar, quantity, seed):
+def gradients(row, found, rng):
+    """What the row is told of the gradient. A wrong one has a factor on one input's derivative."""
+    factors = torch.ones(found.measure.dim, dtype=torch.float64)
+    if row["gradients"] == "wrong":
+        factors[rng.integers(len(factors))] = rng.choice([-1, 0, 0.5, 1.2])
+    return lambda X: None if row["gradients"] == "none" else factors * found.gradient(X)
+
+
+def fitted(row, f, gradient, measure, Yvar, quantity, seed):
     """The result of the row's entry point."""
     options, budget = {"learn_noise": row["noise"] == "learnt"}, row["budget"]
     if row["families"] == "with a kernel" and "families" in pn.__all__:
@@ -79,7 +87,9 @@ def fitted(row, f, measure, Yvar, quantity, seed):
         X, target = measure.sample(budget, seed), measure
         Yvar = None if Yvar is None else Yvar.expand(budget, -1)
         target = [measure] if row["question"] == "list" else measure
-        return pn.integrate_data(X, f(X), target, Yvar, **options)
+        return pn.integrate_data(X, f(X), target, Yvar, gradients=gradient(X), **options)
+    if row["entry"] != "study" and row["gradients"] != "none":
+        f, options["gradients"] = lambda X, f=f: (f(X.detach()), gradient(X.detach())), True
     if row["entry"] == "integrate":
         return pn.integrate(f, measure, budget, seed=seed, progress=False, **options)
     if row["entry"] == "propagate":
@@ -87,7 +97,7 @@ def fitted(row, f, measure, Yvar, quantity, seed):
     study = pn.Study(measure, budget, seed=seed, **options)
     while trials := study.ask(16):
         for trial in trials:
-            study.tell(trial.id, f(trial.x[None])[0], Yvar)
+            study.tell(trial.id, f(trial.x[None])[0], Yvar, gradient=gradient(trial.x[None]))
     return study.result()
 
 
@@ -132,7 +142,7 @@ def run(row, seed, index):
         time.process_time(),
         torch.as_tensor(noise**2) if row["noise"] == "known" else None,
     )
-    result = fitted(row, f, measure, Yvar, quantity, seed)
+    result = fitted(row, f, gradients(row, found, rng), measure, Yvar, quantity, seed)
     center, lower, upper = (
         t.detach().numpy() for t in answer(row, result, measure, quantity, seed)
     )

@@ -24,6 +24,7 @@ FACTORS = {
     "question": ["mean"] * 3
     + ["list", "model", "paths", "own mean", "band", "deviation", "quantile", "probability"],
     "families": ["default"] * 5 + ["with a kernel"],
+    "gradients": ["none"] * 5 + ["right", "right", "wrong"],
 }
 
 #: Questions that are asked of one output at a time, and so only of a few.
@@ -126,11 +127,13 @@ class Problem:
     """A function with its measure, and the values on which the references rest.
 
     Attributes:
+        gradient: Maps ``n x d`` points to ``n x m x d`` central differences.
         values: ``scrambles x N x m``.
         weights: ``scrambles x N``, each row of which sums to 1.
     """
 
     f: object
+    gradient: object
     measure: pn.Measure
     values: np.ndarray
     weights: np.ndarray
@@ -156,4 +159,9 @@ def problem(row, seed):
     def f(X):
         return torch.as_tensor(formula((X.numpy() - mean) / stddev))
 
-    return Problem(f, measure, np.array(values), np.array(weights))
+    def gradient(X):
+        T = (X.numpy() - mean) / stddev
+        slopes = [(formula(T + step) - formula(T - step)) / 2e-5 for step in 1e-5 * np.eye(dim)]
+        return torch.as_tensor(np.stack(slopes, -1) / stddev)
+
+    return Problem(f, gradient, measure, np.array(values), np.array(weights))

@@ -77,7 +77,9 @@ def _oscillator(X):
     """The position of a forced Duffing oscillator at time 3."""
     damping, spring, cubic, force, rate, x, v = (0.15 * X).exp().unbind(-1)
     for step in range(20):
-        v = v + 0.15 * (force * (0.15 * step * rate).cos() - damping * v / 4 - spring * x - cubic * x**3 / 4)
+        v = v + 0.15 * (
+            force * (0.15 * step * rate).cos() - damping * v / 4 - spring * x - cubic * x**3 / 4
+        )
         x = x + 0.15 * v
     return x
 
@@ -105,7 +107,11 @@ def development():
         Model("beam", _beam, _box(*[(0.8, 1.2)] * 14)),
         Model("oscillator", _oscillator, _normal(7)),
         Model("three ridges", lambda X: _ridges(X @ _random(9, 18, 3) / 4), _normal(18)),
-        Model("peak", lambda X: 1 / (1 + (X @ _random(10, 9, 9) / 9 - 0.1).square().sum(-1)), _normal(9)),
+        Model(
+            "peak",
+            lambda X: 1 / (1 + (X @ _random(10, 9, 9) / 9 - 0.1).square().sum(-1)),
+            _normal(9),
+        ),
         Model("wide network", _network(28, 32, softplus, 1.0, 11), _normal(28)),
         Model("diffusion", _diffusion(24, 32, 1.0), _normal(24)),
     ]
