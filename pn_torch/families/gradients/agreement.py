@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from pn_torch.families.gradients.process import GivenBoth
+from pn_torch.families.gradients.sample import Sample
 from pn_torch.tensors import TINY
 
 # The most functions that are tested, and the chance of a false alarm among all tests.
@@ -20,6 +22,10 @@ _MATTERS = 0.03
 # Values hold what gradients do not show if the nugget is so many times the rest of a prediction's
 # variance, and this share of the values' own.
 _DOMINANT, _VISIBLE = 2.0, 4e-4
+
+
+# The lead in the score by which a fit overrules another.
+_OVERRULED = 6.0
 
 
 class Mistake(NamedTuple):
@@ -41,31 +47,43 @@ class Agreement(NamedTuple):
         mistake: One that accounts for much of that, if there is any.
         unexplained: Whether most of a prediction's error is a part that the gradients do not show.
         noise: The share of the gradients' variance that is taken for noise.
+        score: The log of the values' leave-one-out densities, in the user's units.
     """
 
     mistake: Mistake | None
     unexplained: bool
     noise: float
+    score: float
 
 
 def verdict(found: Sequence[Agreement]) -> Mistake | None:
-    """What is wrong, by the fits of several warps and charts. One that suits f ill has a nugget."""
-    if mistakes := [each.mistake for each in found if each.mistake]:
+    """What is wrong, by the fits of several warps and charts.
+
+    One that suits f ill may blame the gradients, so a far better one that does not has the say.
+    """
+    sound = [each.score for each in found if not (each.mistake or each.unexplained)]
+    least = max(sound, default=-math.inf) - _OVERRULED
+    if mistakes := [each.mistake for each in found if each.mistake and each.score >= least]:
         return max(mistakes, key=lambda mistake: mistake.evidence)
     return Mistake() if all(each.unexplained for each in found) else None
 
 
 @torch.no_grad()
-def agreement(process: GivenBoth) -> Agreement:
+def agreement(process: GivenBoth, log_slope: Tensor) -> Agreement:
+    """That of a process whose warp has the ``k`` means ``log_slope`` of ``log |dy/dg|``."""
     base, sample, own = process.base, process.base.sample, process.base.kernel.own
-    dominant = own.nugget > _DOMINANT * (process.leave_one_out().variances.median() - own.nugget)
-    nugget = own.nugget * process.fit.quadratic[:, 0] / process.solver.dof
-    visible = nugget > _VISIBLE * (sample.values + sample.plane @ sample.Z.mT).var(-1)
+    variances, scale = process.leave_one_out()[1], process.fit.quadratic[:, 0] / process.solver.dof
+    score = -variances.log().sum() / 2 - len(variances) * ((scale + TINY).log() / 2 + log_slope)
+    dominant = own.nugget > _DOMINANT * (variances.median() - own.nugget)
+    visible = own.nugget * scale > _VISIBLE * (sample.values + sample.plane @ sample.Z.mT).var(-1)
     noise = own.noise * base.whitened.square().sum(0) / base.seen.real.sum()
     actual = sample.gradients.square().sum((1, 2)) / len(base.seen.rows)
     whole = actual + _VISIBLE * sample.plane.square().sum(-1) + TINY**0.5
     return Agreement(
-        _mistake(process), bool(dominant & visible.any()), (noise / whole).max().item()
+        _mistake(process),
+        bool(dominant & visible.any()),
+        (noise / whole).max().item(),
+        score.mean().item(),
     )
 
 
@@ -97,8 +115,8 @@ def _mistake(process: GivenBoth) -> Mistake | None:
     evidence = (n - 4) / 2 * ratios.log()
 
     given = ((gradients + plane.unsqueeze(1)) * sample.known).mT
-    factor, constant, slope = coefficients[:, :d].unbind(-2)
-    changes = ((factor * given + constant + slope * Z) * sample.known.mT).norm(dim=-1)
+    multiple, constant, slope = coefficients[:, :d].unbind(-2)
+    changes = ((multiple * given + constant + slope * Z) * sample.known.mT).norm(dim=-1)
     usual = given.norm(dim=-1) + 0.1 * given.norm(dim=(1, 2)).unsqueeze(-1) + TINY**0.25
     sizes = torch.cat([changes / usual, coefficients[:, d, :1, 0].abs()], -1)
     most, place = evidence.where(sizes > _MATTERS, 0).flatten().max(0)
@@ -107,4 +125,17 @@ def _mistake(process: GivenBoth) -> Mistake | None:
     output, i = divmod(int(place), d + 1)
     if i < d:
         return Mistake(most.item(), input=i)
-    return Mistake(most.item(), factor=1 + coefficients[output, d, 0].item())
+    factor = 1 + coefficients[output, d, 0].item()
+    return None if _trapezoids(sample) < abs(factor - 1) / 2 else Mistake(most.item(), None, factor)
+
+
+def _trapezoids(sample: Sample) -> float:
+    """The relative error of the trapezoidal rule for the difference between any two values.
+
+    It is 0 for a quadratic in any number of inputs, whose shape the kernel may not have learnt.
+    """
+    inner = sample.gradients @ sample.Z.mT
+    own = inner.diagonal(dim1=1, dim2=2).unsqueeze(-1) - inner
+    gaps = sample.values.unsqueeze(-1) - sample.values.unsqueeze(-2) - (own - own.mT) / 2
+    values = sample.values + sample.plane @ sample.Z.mT
+    return (gaps.square().mean((1, 2)) / (2 * values.var(-1) + TINY)).max().sqrt().item()

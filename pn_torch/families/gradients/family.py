@@ -144,7 +144,8 @@ class WithGradients(Family):
         values = sample.values + sample.plane @ sample.Z.mT
         noise = own.nugget * (self.setting.noisy and not self.setting.learn_noise)
         seen = Observation(Evaluation(sample.Z), values, noise)
-        return agreement(GivenBoth(self._whole, seen))
+        slope = self.warp(self.setting.Y).slope(self.setting.Y)
+        return agreement(GivenBoth(self._whole, seen), slope.abs().log().mean(0))
 
     @cached_property
     def mistake(self) -> Mistake | None:

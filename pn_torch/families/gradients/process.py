@@ -196,17 +196,19 @@ class GivenBoth(Conditioned):
     @cached_property
     @torch.no_grad()
     def _left_out(self) -> Residuals:
-        root, seen, N = self._root(), self.base.seen, len(self._owners)
-        precision = root[:, N:].square().sum(0).clamp_min(TINY**0.5)
-        values, variances = self.dual[N:].mT / precision, 1 / precision
-        own = torch.arange(N, device=root.device).view(len(seen.rows), -1)
-        rows = torch.cat([own, N + seen.rows.unsqueeze(-1)], -1)
-        columns = root.mT[rows]
-        # The last row of the inverse of each node's block.
-        factor = cholesky(columns @ columns.mT, tries=MAX_TRIES)
-        last = solve_triangular(factor, self.dual[rows])[:, -1] / factor[:, -1, -1:]
-        values[:, seen.rows], variances[seen.rows] = last.mT, factor[:, -1, -1].pow(-2)
-        return Residuals(values, variances)
+        root, sample, seen, N = self._root(), self.base.sample, self.base.seen, len(self._owners)
+        # Each node's residual is a . (R y) / |a|^2, where a is the part of its value's column of R
+        # that the columns of its derivatives do not span.
+        parts = root[:, N:].mT.clone()
+        own = torch.linalg.qr(root[:, :N].mT.unflatten(0, (len(seen.rows), -1)).mT)[0]
+        parts[seen.rows] -= (own @ (own.mT @ parts[seen.rows].unsqueeze(-1)))[..., 0]
+        variances = 1 / parts.square().sum(-1).clamp_min(TINY**0.5)
+        weights = variances.unsqueeze(-1) * parts @ root
+        data = torch.cat([seen.of(sample.gradients), sample.values.mT])
+        # The plane was fitted to the node's gradient too, which in many inputs hides a bias.
+        planes = weights @ torch.cat([seen.directions.flatten(0, 1), sample.Z])
+        tilts = sample.gradients * ~sample.open / (sample.known.sum(0) - 1).clamp_min(1)
+        return Residuals((weights @ data).mT + (tilts * planes).sum(-1), variances)
 
     def leave_one_out(self, groups: Sequence[Tensor] | None = None) -> Residuals:
         if groups:

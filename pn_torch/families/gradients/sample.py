@@ -123,14 +123,14 @@ class Sample:
         whole[seen] = vectors.flip(-1)
         return Spread(shares, values.flip(0).clamp_min(_FLOOR), whole, ~seen)
 
-    def derivatives(self, most: int, spread: Spread) -> Derivatives:
-        """All, or about ``most``: at each node, those along which the gradients vary most."""
+    def derivatives(self, most: int, spread: Spread, turned: bool = True) -> Derivatives:
+        """All, or about ``most``: in the directions, or else the inputs, where they vary most."""
         rows = self.known.any(-1).nonzero()[:, 0]
         known, d = self.known[rows], self.Z.shape[-1]
         count = min(int(known.sum(-1).max()), self.rank, max(most // len(rows), 1))
         axes = (spread.shares * known).topk(count).indices
         directions = torch.eye(d).to(self.Z)[axes] * known.unsqueeze(1)
-        if count < len(spread.values):
+        if count < len(spread.values) and (turned or count == self.rank):
             whole = (known | spread.unseen).all(-1)
             directions[whole] = spread.vectors[:, :count].mT
         return Derivatives(rows, self.Z[rows], directions)

@@ -46,8 +46,8 @@ _OWN, _OWN_LIMIT = (1.5, 0.7), 12.0
 # The logarithms of the nugget and the noise that are tried first.
 _STARTS = ((-3.0, -2.0), (-7.0, -6.0), (-13.0, -11.0), (-22.0, -20.0), (1.0, -6.0))
 
-# A block has this many nodes or more, and between these numbers of observations.
-_NODES, _OBSERVATIONS = 16, (400, 1024)
+# A block has about this many observations, from this many nodes or more.
+_OBSERVATIONS, _NODES = 480, 16
 
 # With so many nodes for each input, the metric hardly depends on any one of them.
 _AMPLE = 4
@@ -113,24 +113,24 @@ def tuned(sample: Sample) -> Tensor:
 
 
 def _blocks(sample: Sample, parameters: int) -> list[Model]:
-    (n, d), order = sample.Z.shape, sample.order
-    most = min(max(_NODES * (d + 1), _OBSERVATIONS[0]), _OBSERVATIONS[1])
+    n, order, most = len(sample.Z), sample.order, _OBSERVATIONS
     counts = sample.known.sum(-1)
     order = order[(counts[order] == 0).int().argsort(stable=True)]
     seen, width = int((counts > 0).sum()), min(int(counts.max()), sample.rank)
     if seen < 4 or (seen >= _AMPLE * width and n + seen * width <= most):
         rows = order[:most]
-        return [_model(sample.rows(rows), sample.spread, most, parameters)]
+        return [_model(sample.rows(rows), sample.spread, True, parameters)]
     size, models = max(most // (width + 1), _NODES), []
     for first in (0, 1):
         rows = torch.cat([order[first:seen:2][:size], order[seen + first :: 2][: most // 4]])
         others = sample.rows(order[~torch.isin(order, rows)]).spread
-        models.append(_model(sample.rows(rows), others, most, parameters))
+        # Where a block has only some derivatives, a sum of inputs shows best along the axes.
+        models.append(_model(sample.rows(rows), others, not first, parameters))
     return models
 
 
-def _model(block: Sample, spread: Spread, most: int, parameters: int) -> Model:
-    seen = block.derivatives(most, spread)
+def _model(block: Sample, spread: Spread, turned: bool, parameters: int) -> Model:
+    seen = block.derivatives(_OBSERVATIONS, spread, turned)
     values = torch.cat([seen.of(block.gradients)[seen.real], block.values.mT])
     basis = np.arange(len(values))[:, None] >= len(values) - len(block.Z)
     gram = partial(AutogradGram, partial(_covariance, block, spread), seen, block.Z)

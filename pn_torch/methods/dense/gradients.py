@@ -13,7 +13,7 @@ from pn_torch.inference.posterior import Fitted
 from pn_torch.methods.dense.inference import TableFit
 
 # Noise is worth a word from this share of the gradients' variance.
-_NOISY = 0.1
+_NOISY = 0.05
 
 # A fit that misses no value by this share has no need of gradients.
 _SETTLED = 1e-4
@@ -45,8 +45,10 @@ def _caution(fit: TableFit, fitted: Fitted, families: Sequence[ProcessFamily]) -
         if mistake.input is not None:
             label = fit.measure.label(mistake.input)
             sign = f"most of all in {label}"
-            advice = "Check that derivative's sign and scale, and that nothing detaches the input"
-            advice += ". To use the others, give NaN for it"
+            advice = (
+                "That derivative may have a wrong sign or scale, the input may be detached, or f "
+                "may jump. To use the other inputs' derivatives, give NaN for this one"
+            )
         elif mistake.factor is not None:
             sign = f"which need about {mistake.factor:.3g} times them"
             advice = "Check their sign and scale"
