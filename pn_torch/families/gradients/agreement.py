@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from pn_torch.families.gradients.process import GivenBoth
-from pn_torch.families.gradients.sample import Sample
 from pn_torch.tensors import TINY
 
 # The most functions that are tested, and the chance of a false alarm among all tests.
@@ -75,7 +74,7 @@ def agreement(process: GivenBoth, log_slope: Tensor) -> Agreement:
     variances, scale = process.leave_one_out()[1], process.fit.quadratic[:, 0] / process.solver.dof
     score = -variances.log().sum() / 2 - len(variances) * ((scale + TINY).log() / 2 + log_slope)
     dominant = own.nugget > _DOMINANT * (variances.median() - own.nugget)
-    visible = own.nugget * scale > _VISIBLE * (sample.values + sample.plane @ sample.Z.mT).var(-1)
+    visible = own.nugget * scale > _VISIBLE * sample.whole.var(-1)
     noise = own.noise * base.whitened.square().sum(0) / base.seen.real.sum()
     actual = sample.gradients.square().sum((1, 2)) / len(base.seen.rows)
     whole = actual + _VISIBLE * sample.plane.square().sum(-1) + TINY**0.5
@@ -100,7 +99,9 @@ def _mistake(process: GivenBoth) -> Mistake | None:
     weights = process.regression.unflatten(0, (len(seen.rows), -1)).mT @ seen.directions
     own = torch.einsum("gna,kga->kan", weights, gradients[:, seen.rows])
     own, Z = torch.broadcast_tensors(own + plane.unsqueeze(-1) * sample.Z.mT, sample.Z.mT)
-    together = torch.nn.functional.pad(own.sum(1, keepdim=True).unsqueeze(-1), (0, 2))
+    # With few nodes, what the gradients add to their plane is only as right as the kernel's shape.
+    together = plane @ sample.Z.mT if sample.needs_folds else own.sum(1)
+    together = torch.nn.functional.pad(together[:, None, :, None], (0, 2))
     marks = torch.cat([torch.stack([own, Z, Z.square() / 2], -1), together], 1)
 
     # A symmetric root keeps one node's surprise mostly in its own row.
@@ -114,7 +115,8 @@ def _mistake(process: GivenBoth) -> Mistake | None:
     ratios = (residuals.square().sum(-1) + TINY) / (left.square().sum(-1) + TINY)
     evidence = (n - 4) / 2 * ratios.log()
 
-    given = ((gradients + plane.unsqueeze(1)) * sample.known).mT
+    bowl = sample.bowl[tested].view(-1, 1, 1) * sample.unit_bowl(sample.Z)[1]
+    given = ((gradients + plane.unsqueeze(1) + bowl) * sample.known).mT
     multiple, constant, slope = coefficients[:, :d].unbind(-2)
     changes = ((multiple * given + constant + slope * Z) * sample.known.mT).norm(dim=-1)
     usual = given.norm(dim=-1) + 0.1 * given.norm(dim=(1, 2)).unsqueeze(-1) + TINY**0.25
@@ -125,17 +127,4 @@ def _mistake(process: GivenBoth) -> Mistake | None:
     output, i = divmod(int(place), d + 1)
     if i < d:
         return Mistake(most.item(), input=i)
-    factor = 1 + coefficients[output, d, 0].item()
-    return None if _trapezoids(sample) < abs(factor - 1) / 2 else Mistake(most.item(), None, factor)
-
-
-def _trapezoids(sample: Sample) -> float:
-    """The relative error of the trapezoidal rule for the difference between any two values.
-
-    It is 0 for a quadratic in any number of inputs, whose shape the kernel may not have learnt.
-    """
-    inner = sample.gradients @ sample.Z.mT
-    own = inner.diagonal(dim1=1, dim2=2).unsqueeze(-1) - inner
-    gaps = sample.values.unsqueeze(-1) - sample.values.unsqueeze(-2) - (own - own.mT) / 2
-    values = sample.values + sample.plane @ sample.Z.mT
-    return (gaps.square().mean((1, 2)) / (2 * values.var(-1) + TINY)).max().sqrt().item()
+    return Mistake(most.item(), factor=1 + coefficients[output, d, 0].item())

@@ -14,13 +14,14 @@ from torch import Tensor
 
 from pn_torch.families.base import Family
 from pn_torch.families.gradients.agreement import Agreement, Mistake, agreement, verdict
+from pn_torch.families.gradients.folds import Folds, cross_validated
 from pn_torch.families.gradients.kernel import DifferentiableKernel, RoughKernel
 from pn_torch.families.gradients.process import GivenBoth, GivenGradients
 from pn_torch.families.gradients.sample import SPAN, Sample
 from pn_torch.families.gradients.tuning import kernel_at, tuned
 from pn_torch.families.setting import Setting
 from pn_torch.functionals import Evaluation, Functional
-from pn_torch.gp.conditioned import Conditioned, Observation
+from pn_torch.gp.conditioned import Conditioned, Observation, Residuals
 from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.gram import AutogradGram
 from pn_torch.inference.likelihood import Model
@@ -80,7 +81,7 @@ class WithGradients(Family):
         X, Y, warp = self.setting.X, self.setting.Y, self.warp(self.setting.Y)
         gradients = self.setting.gradients_in(self.chart) / warp.slope(Y).unsqueeze(-1)
         gradients = (gradients * self._frame[1]).transpose(0, 1)
-        return Sample.of(self.coordinates(X), warp.latent(Y).mT, gradients)
+        return Sample.of(self.coordinates(X), warp.latent(Y).mT, gradients).flattened()
 
     @cached_property
     def state(self) -> Tensor:  # type: ignore[override]
@@ -90,20 +91,48 @@ class WithGradients(Family):
     def _kernel(self) -> DifferentiableKernel:
         return kernel_at(self.state, self.sample.spread, self.sample.open)
 
-    def kernel(self, theta: Tensor) -> DifferentiableKernel:
-        own = self._kernel.own
-        return DifferentiableKernel(own._replace(nugget=own.nugget * (not self.setting.noisy)))
-
     def noise(self, theta: Tensor) -> Tensor:
         return self._kernel.own.nugget.reshape(1) * self.setting.learn_noise
 
-    def _given(self, sample: Sample) -> GivenGradients:
-        seen = sample.derivatives(MAX_DERIVATIVES, self.sample.spread)
-        return GivenGradients(self.kernel(self.root), sample, seen, self.noise(self.root))
+    def _given(self, sample: Sample, metric: Sample) -> GivenGradients:
+        """The process for ``sample``, with the metric of another. Noise replaces the nugget."""
+        own = kernel_at(self.state, metric.spread, metric.open).own
+        kernel = DifferentiableKernel(own._replace(nugget=own.nugget * (not self.setting.noisy)))
+        seen = sample.derivatives(MAX_DERIVATIVES, metric.spread)
+        return GivenGradients(kernel, sample, seen, self.noise(self.root))
+
+    def _with_values(self, process: GivenGradients) -> GivenBoth:
+        """The process given its sample's values, whose noise is as the search found it."""
+        noise = self._kernel.own.nugget * (self.setting.noisy and not self.setting.learn_noise)
+        return GivenBoth(
+            process, Observation(Evaluation(process.sample.Z), process.sample.whole, noise)
+        )
+
+    @cached_property
+    def _folds(self) -> Folds | None:
+        if not self.sample.needs_folds:
+            return None
+        return cross_validated(self.sample, lambda *both: self._with_values(self._given(*both)))
 
     @cached_property
     def _whole(self) -> GivenGradients:
-        return self._given(self.sample)
+        sample = self.sample.without(self._folds.bowl) if self._folds else self.sample
+        return self._given(sample, self.sample)
+
+    @cached_property
+    def _both(self) -> GivenBoth:
+        return self._with_values(self._whole)
+
+    @cached_property
+    def _refitted(self) -> Residuals | None:
+        """The folds' residuals, shrunk as the process expects if only one node were left out."""
+        if self._folds is None:
+            return None
+        (rows, _, (errors, variances)), own = self._folds, self._both.leave_one_out().variances
+        ratios = torch.ones_like(own)
+        for fold, (_, covariance) in zip(rows, self._both.leave_groups_out(rows)):
+            ratios[fold] = (own[fold] / covariance.diagonal()).clamp_max(1)
+        return Residuals(errors * ratios.sqrt(), variances * ratios)
 
     def process(self, theta: Tensor) -> GivenGradients:  # type: ignore[override]
         return self._whole
@@ -114,10 +143,11 @@ class WithGradients(Family):
         if len(Z) == n:
             return self._whole
         rows = torch.cdist(Z, self.sample.Z, p=torch.inf).argmin(-1)
-        return self._given(self.sample.rows(rows))
+        return self._given(self._whole.sample.rows(rows), self.sample)
 
     def conditioned(self, theta: Tensor, seen: Observation) -> Conditioned:
-        return GivenBoth(self._on(seen.functional), seen)
+        process = self._on(seen.functional)
+        return GivenBoth(process, seen, self._refitted if process is self._whole else None)
 
     def scored(self, model: Model, observed: Functional) -> Model:
         process, n = self._on(observed), len(model.values)
@@ -126,6 +156,11 @@ class WithGradients(Family):
             scale = process.whitened.square().mean() + TINY**0.5
             noise = (noise.new_tensor(model.noise) / scale).clamp_max(1 / TINY**0.25)
         errors, variances = process.innovations(noise)
+        if self._refitted:  # the metric flatters these as it does the process's own residuals
+            honest, own = (
+                r.values.norm(dim=-1) for r in (self._refitted, self._both.leave_one_out())
+            )
+            errors = errors * (honest / (own + TINY)).clamp_min(1).unsqueeze(-1)
         # The first node only fixes the constant, which other families' bases have at unit length.
         variances = torch.cat([variances[:1], variances]) - noise[order]
         matrix = variances.maximum(variances.new_tensor(TINY**0.25)).diag()
@@ -140,12 +175,8 @@ class WithGradients(Family):
     @cached_property
     def agreement(self) -> Agreement:
         """That of the values with the gradients."""
-        sample, own = self.sample, self._kernel.own
-        values = sample.values + sample.plane @ sample.Z.mT
-        noise = own.nugget * (self.setting.noisy and not self.setting.learn_noise)
-        seen = Observation(Evaluation(sample.Z), values, noise)
         slope = self.warp(self.setting.Y).slope(self.setting.Y)
-        return agreement(GivenBoth(self._whole, seen), slope.abs().log().mean(0))
+        return agreement(self._both, slope.abs().log().mean(0))
 
     @cached_property
     def mistake(self) -> Mistake | None:

@@ -112,8 +112,8 @@ class _GivenGradientsMarginal(Marginal):
 
     @cached_property
     def mean(self) -> Tensor:
-        plane = _applied(self.functional, lambda Z: Z @ self.process.sample.plane.mT)
-        return _by_function(plane + self.explained.mT @ self.process.whitened)
+        trend = _applied(self.functional, self.process.sample.trend)
+        return _by_function(trend + self.explained.mT @ self.process.whitened)
 
     @property
     def basis(self) -> Tensor:
@@ -135,14 +135,21 @@ class GivenBoth(Conditioned):
 
     To leave out a value is to leave out its node's derivatives with it. They would otherwise give
     it away, and its residual would say nothing of the error at a new point.
+
+    Args:
+        base: The process.
+        observation: The values.
+        refitted: Residuals for which the metric was found again, in place of its own.
     """
 
     base: GivenGradients
     observed: _GivenGradientsMarginal
 
-    def __init__(self, base: GivenGradients, observation: Observation) -> None:
+    def __init__(
+        self, base: GivenGradients, observation: Observation, refitted: Residuals | None = None
+    ) -> None:
         super().__init__(base, observation)
-        self.observation = observation
+        self.observation, self.refitted = observation, refitted
 
     @cached_property
     def rough(self) -> Conditioned:
@@ -165,7 +172,7 @@ class GivenBoth(Conditioned):
     @cached_property
     def fit(self) -> Fit:
         """With the scale of the leave-one-out residuals, since predictions are what it is for."""
-        residuals, variances = self._left_out
+        residuals, variances = self.leave_one_out()
         squares = (residuals.square() / variances).mean(-1, keepdim=True)
         return self._of_values._replace(quadratic=self.solver.dof * squares)
 
@@ -213,7 +220,7 @@ class GivenBoth(Conditioned):
     def leave_one_out(self, groups: Sequence[Tensor] | None = None) -> Residuals:
         if groups:
             raise NotImplementedError("For groups of nodes with gradients, use leave_groups_out.")
-        return self._left_out
+        return self.refitted or self._left_out
 
     def leave_groups_out(self, groups: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         root, N = self._root(), len(self._owners)
@@ -239,7 +246,7 @@ class GivenBoth(Conditioned):
             return values @ self.dual[-len(sample.Z) :] + slopes.flatten(1) @ self._on_slopes
 
         found = torch.cat([part(z) for z in Z.split(rows_beside(sample.Z))])
-        return found + Z @ sample.plane.mT + self._of_values.coefficients[:, 0, 0]
+        return found + sample.trend(Z) + self._of_values.coefficients[:, 0, 0]
 
 
 class _GivenBothMarginal(ConditionedMarginal):

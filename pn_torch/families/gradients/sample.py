@@ -17,6 +17,12 @@ SPAN = 1.75
 # The mean of fewer derivatives is no slope for the whole function.
 _FEWEST = 4
 
+# With so many gradients for each direction, their covariance hardly depends on any one of them.
+_AMPLE = 4
+
+# A bowl is taken out if it explains this share of the gradients' variance.
+_ROUND = 0.3
+
 # No variance of the gradients is taken to be below this share of their sum.
 _FLOOR = 1e-12
 
@@ -76,6 +82,7 @@ class Sample:
         open: ``d`` flags for the inputs that have too few derivatives for one.
         rank: The number of directions in which the gradients may vary. Zeros in the others would
             pass for proof of a tiny scale, so they are not observed.
+        bowl: The ``k`` multiples of :meth:`unit_bowl` that were taken out too.
     """
 
     Z: Tensor
@@ -85,6 +92,7 @@ class Sample:
     plane: Tensor
     open: Tensor
     rank: int
+    bowl: Tensor
 
     @classmethod
     def of(cls, Z: Tensor, values: Tensor, gradients: Tensor) -> Sample:
@@ -92,10 +100,61 @@ class Sample:
         known = gradients.isfinite().all(0)
         counts = known.sum(0)
         plane = gradients.where(known, 0).sum(1) / counts.clamp_min(1) * (counts >= _FEWEST)
-        rest = (gradients - plane.unsqueeze(1)).where(known, 0)
-        sample = cls(Z, values - plane @ Z.mT, rest, known, plane, counts < _FEWEST, Z.shape[-1])
-        rank = int((sample.spread.values > _FLAT).sum())
-        return replace(sample, rank=rank) if 0 < rank <= counts.max() - _FEWEST else sample
+        rest = values - plane @ Z.mT, (gradients - plane.unsqueeze(1)).where(known, 0)
+        return cls(
+            Z, *rest, known, plane, counts < _FEWEST, Z.shape[-1], 0 * values[:, 0]
+        )._ranked()
+
+    def _ranked(self) -> Sample:
+        rank = int((self.spread.values > _FLAT).sum())
+        return replace(self, rank=rank) if 0 < rank <= self.seen - _FEWEST else self
+
+    def flattened(self) -> Sample:
+        """Without any bowl that accounts for much of few gradients. It would swamp their metric."""
+        if not self.needs_folds:
+            return self
+        unit = (self.unit_bowl(self.Z)[1] * self.known).flatten()
+        gradients, size = self.gradients.flatten(1), unit.square().sum() + TINY
+        bowl = gradients @ unit / size
+        return self.without(
+            bowl * (bowl.square() * size > _ROUND * gradients.square().sum(-1))
+        )._ranked()
+
+    def unit_bowl(self, Z: Tensor) -> tuple[Tensor, Tensor]:
+        """``|z|^2 / 2`` over the inputs that have a plane, and its gradient."""
+        gradient = Z * ~self.open
+        return gradient.square().sum(-1) / 2, gradient
+
+    def without(self, bowl: Tensor) -> Sample:
+        """The sample less ``k`` multiples of that."""
+        value, gradient = self.unit_bowl(self.Z)
+        values = self.values - bowl.unsqueeze(-1) * value
+        gradients = self.gradients - bowl.view(-1, 1, 1) * gradient * self.known
+        return replace(self, values=values, gradients=gradients, bowl=self.bowl + bowl)
+
+    def trend(self, Z: Tensor) -> Tensor:
+        """All that was taken out, at ``t x d`` points: ``t x k``."""
+        return Z @ self.plane.mT + self.unit_bowl(Z)[0].unsqueeze(-1) * self.bowl
+
+    @property
+    def whole(self) -> Tensor:
+        """The ``k x n`` values as they were given."""
+        return self.values + self.trend(self.Z).mT
+
+    @property
+    def seen(self) -> int:
+        """The number of nodes that have any derivative."""
+        return int(self.known.any(-1).sum())
+
+    @property
+    def width(self) -> int:
+        """The most derivatives that one node has to give."""
+        return min(int(self.known.sum(-1).max()), self.rank)
+
+    @property
+    def needs_folds(self) -> bool:
+        """Whether the metric must be judged on other nodes than its own, and there are any."""
+        return _FEWEST <= self.seen < _AMPLE * self.width
 
     def rows(self, rows: Tensor) -> Sample:
         values, gradients = self.values[:, rows], self.gradients[:, rows]
@@ -107,6 +166,11 @@ class Sample:
     def order(self) -> Tensor:
         """The rows in an order that looks random, whatever the order of the table."""
         return (97 * self.Z.sum(-1) + 89 * self.Z.square().sum(-1)).remainder(1).argsort()
+
+    @property
+    def seen_first(self) -> Tensor:
+        """The same, with those that have no derivative last."""
+        return self.order[(~self.known[self.order].any(-1)).int().argsort(stable=True)]
 
     @cached_property
     def spread(self) -> Spread:
@@ -127,7 +191,7 @@ class Sample:
         """All, or about ``most``: in the directions, or else the inputs, where they vary most."""
         rows = self.known.any(-1).nonzero()[:, 0]
         known, d = self.known[rows], self.Z.shape[-1]
-        count = min(int(known.sum(-1).max()), self.rank, max(most // len(rows), 1))
+        count = min(self.width, max(most // len(rows), 1))
         axes = (spread.shares * known).topk(count).indices
         directions = torch.eye(d).to(self.Z)[axes] * known.unsqueeze(1)
         if count < len(spread.values) and (turned or count == self.rank):

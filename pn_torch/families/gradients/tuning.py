@@ -49,9 +49,6 @@ _STARTS = ((-3.0, -2.0), (-7.0, -6.0), (-13.0, -11.0), (-22.0, -20.0), (1.0, -6.
 # A block has about this many observations, from this many nodes or more.
 _OBSERVATIONS, _NODES = 480, 16
 
-# With so many nodes for each input, the metric hardly depends on any one of them.
-_AMPLE = 4
-
 _EVALUATIONS, _TOLERANCE = 30, 1.0
 
 
@@ -113,11 +110,8 @@ def tuned(sample: Sample) -> Tensor:
 
 
 def _blocks(sample: Sample, parameters: int) -> list[Model]:
-    n, order, most = len(sample.Z), sample.order, _OBSERVATIONS
-    counts = sample.known.sum(-1)
-    order = order[(counts[order] == 0).int().argsort(stable=True)]
-    seen, width = int((counts > 0).sum()), min(int(counts.max()), sample.rank)
-    if seen < 4 or (seen >= _AMPLE * width and n + seen * width <= most):
+    order, seen, width, most = sample.seen_first, sample.seen, sample.width, _OBSERVATIONS
+    if seen < 2 or (not sample.needs_folds and len(order) + seen * width <= most):
         rows = order[:most]
         return [_model(sample.rows(rows), sample.spread, True, parameters)]
     size, models = max(most // (width + 1), _NODES), []
