@@ -192,3 +192,8 @@ def held_out():
         Model("GELU network", _network(24, 24, torch.nn.functional.gelu, 0.6, 8), _normal(24)),
         Model("rough diffusion", _diffusion(30, 48, 0.6), _normal(30)),
     ]
+
+
+def wide():
+    """A network with 200 inputs."""
+    return Model("tanh network", _network(200, 32, torch.tanh, 0.6, 2), _normal(200))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.families.gradients.process import GivenBoth
+from pn_torch.families.gradients.sample import Sample
 from pn_torch.tensors import TINY
 
 # The most functions that are tested, and the chance of a false alarm among all tests.
@@ -55,7 +56,7 @@ class Agreement(NamedTuple):
     score: float
 
 
-def verdict(found: Sequence[Agreement]) -> Mistake | None:
+def verdict(found: Sequence[Agreement], sample: Sample) -> Mistake | None:
     """What is wrong, by the fits of several warps and charts.
 
     One that suits f ill may blame the gradients, so a far better one that does not has the say.
@@ -64,7 +65,9 @@ def verdict(found: Sequence[Agreement]) -> Mistake | None:
     least = max(sound, default=-math.inf) - _OVERRULED
     if mistakes := [each.mistake for each in found if each.mistake and each.score >= least]:
         return max(mistakes, key=lambda mistake: mistake.evidence)
-    return Mistake() if all(each.unexplained for each in found) else None
+    # Fewer gradients than inputs cannot tell how a right function varies between its nodes.
+    telling = sample.seen > sample.width
+    return Mistake() if telling and all(each.unexplained for each in found) else None
 
 
 @torch.no_grad()

@@ -181,7 +181,7 @@ class WithGradients(Family):
     @cached_property
     def mistake(self) -> Mistake | None:
         """What is wrong with the gradients, if anything."""
-        return verdict([family.agreement for family in self.variants_of_fit])
+        return verdict([family.agreement for family in self.variants_of_fit], self.sample)
 
     @property
     def is_refuted(self) -> bool:  # type: ignore[override]

@@ -64,6 +64,11 @@ def _caution(fit: TableFit, fitted: Fitted, families: Sequence[ProcessFamily]) -
             + " The values alone predict better, and are used instead."
             * (not used)
         )
+    if used and all(family.agreement.unexplained for family in tried):
+        return (
+            "The gradients are doubted: the values vary in ways that they do not show, and the "
+            "interval allows for that. See that no part of f is detached from the graph."
+        )
     if not used and fitted.errors.doubt.max() > _SETTLED:
         return _UNUSED.format("a model of the values alone predicts them better")
     return None
