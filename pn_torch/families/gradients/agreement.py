@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pn_torch.families.gradients.process import GivenBoth
 from pn_torch.families.gradients.sample import Sample
+from pn_torch.gp.solvers.cholesky import solve_triangular
 from pn_torch.tensors import TINY
 
 # The most functions that are tested, and the chance of a false alarm among all tests.
@@ -28,46 +29,41 @@ _DOMINANT, _VISIBLE = 2.0, 4e-4
 _OVERRULED = 6.0
 
 
-class Mistake(NamedTuple):
-    """What seems wrong: one ``input``'s derivatives, a ``factor`` that all lack, or neither.
-
-    Attributes:
-        evidence: Minus the log of the test's p-value.
-    """
-
-    evidence: float = 0.0
-    input: int | None = None
-    factor: float | None = None
-
-
 class Agreement(NamedTuple):
     """How the values of one fit depart from what its gradients predict.
 
     Attributes:
-        mistake: One that accounts for much of that, if there is any.
+        evidence: Minus the logarithms of the p-values of a mistake in each of the ``d`` inputs'
+            derivatives, and then of a factor that all lack.
+        factor: The estimate of that factor.
+        mistaken: Whether any of those is significant.
         unexplained: Whether most of a prediction's error is a part that the gradients do not show.
         noise: The share of the gradients' variance that is taken for noise.
         score: The log of the values' leave-one-out densities, in the user's units.
     """
 
-    mistake: Mistake | None
+    evidence: Tensor
+    factor: float
+    mistaken: bool
     unexplained: bool
     noise: float
     score: float
 
+    @property
+    def is_sound(self) -> bool:
+        return not (self.mistaken or self.unexplained)
 
-def verdict(found: Sequence[Agreement], sample: Sample) -> Mistake | None:
-    """What is wrong, by the fits of several warps and charts.
+
+def disagree(found: Sequence[Agreement], sample: Sample) -> bool:
+    """Whether the gradients are wrong, by the fits of several warps and charts.
 
     One that suits f ill may blame the gradients, so a far better one that does not has the say.
     """
-    sound = [each.score for each in found if not (each.mistake or each.unexplained)]
-    least = max(sound, default=-math.inf) - _OVERRULED
-    if mistakes := [each.mistake for each in found if each.mistake and each.score >= least]:
-        return max(mistakes, key=lambda mistake: mistake.evidence)
+    least = max((each.score for each in found if each.is_sound), default=-math.inf) - _OVERRULED
+    if any(each.mistaken and not each.score < least for each in found):
+        return True
     # Fewer gradients than inputs cannot tell how a right function varies between its nodes.
-    telling = sample.seen > sample.width
-    return Mistake() if telling and all(each.unexplained for each in found) else None
+    return sample.seen > sample.width and all(each.unexplained for each in found)
 
 
 @torch.no_grad()
@@ -82,52 +78,88 @@ def agreement(process: GivenBoth, log_slope: Tensor) -> Agreement:
     actual = sample.gradients.square().sum((1, 2)) / len(base.seen.rows)
     whole = actual + _VISIBLE * sample.plane.square().sum(-1) + TINY**0.5
     return Agreement(
-        _mistake(process),
+        *_Tests(process).outcome(),
         bool(dominant & visible.any()),
         (noise / whole).max().item(),
         score.mean().item(),
     )
 
 
-def _mistake(process: GivenBoth) -> Mistake | None:
-    """Regress what the gradients leave of the values on the marks of common mistakes.
+class _Tests:
+    """Tests for common mistakes in the derivatives of ``k`` of a process's functions.
 
-    A wrong factor on one input's derivatives leaves a multiple of what they alone predict. A
-    detached input leaves a function of that input, for which a quadratic stands. Each regression is
-    judged by its leave-one-out sum of squares, so that no single node can speak for it.
+    Attributes:
+        varying: The ``k x n x d`` gradients, less their plane.
+        given: The ``k x d x n`` gradients as they came, with 0 where they are not known.
+        own: The ``k x d x n`` values that each input's derivatives alone predict.
+        root: A symmetric root of the values' precision given the gradients. It keeps one node's
+            surprise mostly in its own row.
+        residuals: The ``k x 1 x n`` values, less what the gradients predict, times that root.
     """
-    sample, seen = process.base.sample, process.base.seen
-    (n, d), tested = sample.Z.shape, slice(None, None, math.ceil(len(sample.values) / _TESTED))
-    gradients, plane = sample.gradients[tested], sample.plane[tested]
-    weights = process.regression.unflatten(0, (len(seen.rows), -1)).mT @ seen.directions
-    own = torch.einsum("gna,kga->kan", weights, gradients[:, seen.rows])
-    own, Z = torch.broadcast_tensors(own + plane.unsqueeze(-1) * sample.Z.mT, sample.Z.mT)
-    # With few nodes, what the gradients add to their plane is only as right as the kernel's shape.
-    together = plane @ sample.Z.mT if sample.needs_folds else own.sum(1)
-    together = torch.nn.functional.pad(together[:, None, :, None], (0, 2))
-    marks = torch.cat([torch.stack([own, Z, Z.square() / 2], -1), together], 1)
 
-    # A symmetric root keeps one node's surprise mostly in its own row.
-    values, vectors = torch.linalg.eigh(process.solver.precision())
-    root = vectors * values.clamp_min(0).sqrt() @ vectors.mT
-    marks, residuals = root @ marks, (process.residual[tested] @ root).unsqueeze(1)
-    norms = marks.norm(dim=-2, keepdim=True).clamp_min(TINY**0.25)
-    inverse = torch.linalg.pinv(marks / norms, rtol=1e-8) / norms.mT
-    coefficients, leverage = inverse @ residuals.unsqueeze(-1), (marks * inverse.mT).sum(-1)
-    left = (residuals - (marks @ coefficients)[..., 0]) / (1 - leverage).clamp_min(1e-6)
-    ratios = (residuals.square().sum(-1) + TINY) / (left.square().sum(-1) + TINY)
-    evidence = (n - 4) / 2 * ratios.log()
+    def __init__(self, process: GivenBoth) -> None:
+        self.base, self.sample = process.base, process.base.sample
+        sample, seen = self.sample, self.base.seen
+        self.tested = tested = slice(None, None, math.ceil(len(sample.values) / _TESTED))
+        bowl = sample.bowl[tested].view(-1, 1, 1) * sample.unit_bowl(sample.Z)[1]
+        self.varying = sample.gradients[tested] + bowl * sample.known
+        self.plane = sample.plane[tested].unsqueeze(-1) * sample.Z.mT
+        self.given = (self.varying + sample.plane[tested].unsqueeze(1) * sample.known).mT
+        weights = process.regression.unflatten(0, (len(seen.rows), -1)).mT @ seen.directions
+        self.own = torch.einsum("gna,kga->kan", weights, self.varying[:, seen.rows]) + self.plane
+        values, vectors = torch.linalg.eigh(process.solver.precision())
+        self.root = vectors * values.clamp_min(0).sqrt() @ vectors.mT
+        self.residuals = (process.residual[tested] @ self.root).unsqueeze(1)
 
-    bowl = sample.bowl[tested].view(-1, 1, 1) * sample.unit_bowl(sample.Z)[1]
-    given = ((gradients + plane.unsqueeze(1) + bowl) * sample.known).mT
-    multiple, constant, slope = coefficients[:, :d].unbind(-2)
-    changes = ((multiple * given + constant + slope * Z) * sample.known.mT).norm(dim=-1)
-    usual = given.norm(dim=-1) + 0.1 * given.norm(dim=(1, 2)).unsqueeze(-1) + TINY**0.25
-    sizes = torch.cat([changes / usual, coefficients[:, d, :1, 0].abs()], -1)
-    most, place = evidence.where(sizes > _MATTERS, 0).flatten().max(0)
-    if not most > math.log(evidence.numel() / _FALSE_ALARM):
-        return None
-    output, i = divmod(int(place), d + 1)
-    if i < d:
-        return Mistake(most.item(), input=i)
-    return Mistake(most.item(), factor=1 + coefficients[output, d, 0].item())
+    def outcome(self) -> tuple[Tensor, float, bool]:
+        """The first three entries of an :class:`Agreement`, for the function that does worst."""
+        evidence, factors = self._regressions()
+        evidence[:, :-1] = evidence[:, :-1].maximum(self._signs())
+        most, worst = evidence.nan_to_num_(0).amax(-1).max(0)
+        significant = most > math.log(evidence.numel() / _FALSE_ALARM)
+        return evidence[worst], factors[worst].item(), bool(significant)
+
+    def _regressions(self) -> tuple[Tensor, Tensor]:
+        """The ``k x (d + 1)`` evidence against each input and all together, and ``k`` factors.
+
+        A wrong factor on one input's derivatives leaves a multiple of what they alone predict, or
+        where the metric has turned with it, of z df/dz. A detached input leaves a function of that
+        input, for which a quadratic stands. Each regression on these is judged by its
+        leave-one-out sum of squares, so that no single node can speak for it.
+        """
+        given, (d, n) = self.given, self.given.shape[1:]
+        Z = self.sample.Z.mT.expand_as(given)
+        # With few nodes, what gradients add to their plane is only as right as the kernel's shape.
+        together = (self.plane if self.sample.needs_folds else self.own).sum(1)
+        marks = torch.stack([self.own, Z * given, Z, Z.square() / 2], -1)
+        together = torch.nn.functional.pad(together[:, None, :, None], (0, marks.shape[-1] - 1))
+        marks = self.root @ torch.cat([marks, together], 1)
+        norms = marks.norm(dim=-2, keepdim=True).clamp_min(TINY**0.25)
+        inverse = torch.linalg.pinv(marks / norms, rtol=1e-8) / norms.mT
+        coefficients, leverage = (
+            inverse @ self.residuals.unsqueeze(-1),
+            (marks * inverse.mT).sum(-1),
+        )
+        left = (self.residuals - (marks @ coefficients)[..., 0]) / (1 - leverage).clamp_min(1e-6)
+        ratios = (self.residuals.square().sum(-1) + TINY) / (left.square().sum(-1) + TINY)
+
+        first, second, constant, slope = coefficients[:, :d].unbind(-2)
+        changes = ((first + second) * given + constant + slope * Z) * self.sample.known.mT
+        usual = given.norm(dim=-1) + 0.1 * given.norm(dim=(1, 2)).unsqueeze(-1) + TINY**0.25
+        excess = coefficients[:, d, 0]
+        sizes = torch.cat([changes.norm(dim=-1) / usual, excess.abs()], -1)
+        evidence = (n - 1 - marks.shape[-1]) / 2 * ratios.log()
+        return evidence.where(sizes > _MATTERS, 0), 1 + excess[:, 0]
+
+    def _signs(self) -> Tensor:
+        """Half of the ``k x d`` gains in the joint log likelihood from turning an input's sign.
+
+        Where the derivative has mean 0, the values hardly show that mistake, but the other
+        derivatives do: no function has such a gradient. Half, since the model may be wrong.
+        """
+        seen, whitened = self.base.seen, self.base.whitened[:, self.tested].mT.unsqueeze(-1)
+        own = (seen.directions * self.varying[:, seen.rows].unsqueeze(-2)).flatten(1, 2)
+        turned = (whitened - 2 * solve_triangular(self.base.factor, own)).square().sum(1)
+        turned = turned + (self.residuals + 2 * self.own @ self.root).square().sum(-1)
+        now = whitened.square().sum(1) + self.residuals.square().sum(-1)
+        return (seen.real.sum() + len(self.root)) / 4 * ((now + TINY) / (turned + TINY)).log()

@@ -13,7 +13,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from pn_torch.families.base import Family
-from pn_torch.families.gradients.agreement import Agreement, Mistake, agreement, verdict
+from pn_torch.families.gradients.agreement import Agreement, agreement, disagree
 from pn_torch.families.gradients.folds import Folds, cross_validated
 from pn_torch.families.gradients.kernel import DifferentiableKernel, RoughKernel
 from pn_torch.families.gradients.process import GivenBoth, GivenGradients
@@ -32,7 +32,10 @@ from pn_torch.tensors import TINY, on_host
 MAX_DERIVATIVES = 3072
 
 #: The fewest nodes at which gradients can be checked against values.
-FEWEST_NODES = 6
+FEWEST_NODES = 8
+
+# The most inputs whose derivatives are left out in turn, to find which are wrong.
+_SUSPECTS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +94,9 @@ class WithGradients(Family):
     def _kernel(self) -> DifferentiableKernel:
         return kernel_at(self.state, self.sample.spread, self.sample.open)
 
+    def kernel(self, theta: Tensor) -> DifferentiableKernel:
+        return self._kernel
+
     def noise(self, theta: Tensor) -> Tensor:
         return self._kernel.own.nugget.reshape(1) * self.setting.learn_noise
 
@@ -115,13 +121,13 @@ class WithGradients(Family):
         return cross_validated(self.sample, lambda *both: self._with_values(self._given(*both)))
 
     @cached_property
-    def _whole(self) -> GivenGradients:
+    def _process(self) -> GivenGradients:
         sample = self.sample.without(self._folds.bowl) if self._folds else self.sample
         return self._given(sample, self.sample)
 
     @cached_property
     def _both(self) -> GivenBoth:
-        return self._with_values(self._whole)
+        return self._with_values(self._process)
 
     @cached_property
     def _refitted(self) -> Residuals | None:
@@ -135,19 +141,19 @@ class WithGradients(Family):
         return Residuals(errors * ratios.sqrt(), variances * ratios)
 
     def process(self, theta: Tensor) -> GivenGradients:  # type: ignore[override]
-        return self._whole
+        return self._process
 
     def _on(self, observed: Functional) -> GivenGradients:
         """The process that is given the gradients at these of the nodes alone."""
         Z, n = next(observed.terms()).atom.X, len(self.sample.Z)
         if len(Z) == n:
-            return self._whole
+            return self._process
         rows = torch.cdist(Z, self.sample.Z, p=torch.inf).argmin(-1)
-        return self._given(self._whole.sample.rows(rows), self.sample)
+        return self._given(self._process.sample.rows(rows), self.sample)
 
     def conditioned(self, theta: Tensor, seen: Observation) -> Conditioned:
         process = self._on(seen.functional)
-        return GivenBoth(process, seen, self._refitted if process is self._whole else None)
+        return GivenBoth(process, seen, self._refitted if process is self._process else None)
 
     def scored(self, model: Model, observed: Functional) -> Model:
         process, n = self._on(observed), len(model.values)
@@ -178,14 +184,20 @@ class WithGradients(Family):
         slope = self.warp(self.setting.Y).slope(self.setting.Y)
         return agreement(self._both, slope.abs().log().mean(0))
 
-    @cached_property
-    def mistake(self) -> Mistake | None:
-        """What is wrong with the gradients, if anything."""
-        return verdict([family.agreement for family in self.variants_of_fit], self.sample)
-
     @property
     def is_refuted(self) -> bool:  # type: ignore[override]
-        return self.mistake is not None
+        return disagree([family.agreement for family in self.variants_of_fit], self.sample)
+
+    def culprit(self) -> int | None:
+        """The input without whose derivatives the others agree with the values, if there is one."""
+        gradients, found = self.setting.gradients, {}
+        assert gradients is not None
+        for i in self.agreement.evidence[:-1].argsort(descending=True)[:_SUSPECTS]:
+            setting = replace(self.setting, gradients=gradients.index_fill(-1, i, torch.nan))
+            other = replace(self, setting=setting)
+            if other.sample.seen and other.agreement.is_sound:
+                found[int(i)] = other.agreement.score
+        return max(found, key=found.__getitem__, default=None)
 
     def basis(self, observed: Functional) -> Tensor:
         return self.root.new_ones(observed.size(), 1)

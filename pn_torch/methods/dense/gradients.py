@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from pn_torch.families import WithGradients
 from pn_torch.families.gradients.family import FEWEST_NODES
 from pn_torch.inference.family import ProcessFamily
@@ -21,6 +23,7 @@ _SETTLED = 1e-4
 _UNUSED = "The gradients are not used, because {}."
 
 
+@torch.no_grad()
 def gradient_cautions(fit: TableFit) -> tuple[str, ...]:
     """A message for each reason why gradients were dropped or doubted."""
     found = defaultdict(list)
@@ -41,21 +44,8 @@ def _caution(fit: TableFit, fitted: Fitted, families: Sequence[ProcessFamily]) -
     tried = [family for family in families if isinstance(family, WithGradients)]
     if not tried:
         return _UNUSED.format(_obstacle(fit, fitted))
-    if mistake := tried[0].mistake:
-        if mistake.input is not None:
-            label = fit.measure.label(mistake.input)
-            sign = f"most of all in {label}"
-            advice = (
-                "That derivative may have a wrong sign or scale, the input may be detached, or f "
-                "may jump. To use the other inputs' derivatives, give NaN for this one"
-            )
-        elif mistake.factor is not None:
-            sign = f"which need about {mistake.factor:.3g} times them"
-            advice = "Check their sign and scale"
-        else:
-            sign = "which vary in ways that they do not show"
-            advice = "A part of f may be detached from the graph, or have a wrong adjoint or a jump"
-        return f"The gradients disagree with the values, {sign}, so none is used. {advice}."
+    if tried[0].is_refuted:
+        return _disagreement(fit, tried)
     used = [own.family for own, _ in fitted.members if isinstance(own.family, WithGradients)]
     if (noise := min(family.agreement.noise for family in used or tried)) > _NOISY:
         return (
@@ -72,6 +62,23 @@ def _caution(fit: TableFit, fitted: Fitted, families: Sequence[ProcessFamily]) -
     if not used and fitted.errors.doubt.max() > _SETTLED:
         return _UNUSED.format("a model of the values alone predicts them better")
     return None
+
+
+def _disagreement(fit: TableFit, tried: Sequence[WithGradients]) -> str:
+    # Only in the user's coordinates is a derivative that of one input.
+    own = [family for family in tried if not family.chart.label] or tried
+    family = max(own, key=lambda family: family.agreement.evidence.max().item())
+    evidence, factor, mistaken, *_ = family.agreement
+    start = "The gradients disagree with the values, so none is used."
+    if mistaken and evidence[-1] >= evidence.max():
+        return f"{start} The values need about {factor:.3g} times them: check their sign and scale."
+    if (culprit := family.culprit()) is not None:
+        return (
+            f"{start} The fault seems to lie with {fit.measure.label(culprit)}: check that "
+            "derivative's sign and scale, and that nothing detaches the input. To use the other "
+            "derivatives, give NaN for it."
+        )
+    return f"{start} A part of f may be detached from the graph, have a wrong adjoint, or jump."
 
 
 def _obstacle(fit: TableFit, fitted: Fitted) -> str:

@@ -58,7 +58,7 @@ def informed():
 
 
 def small_process(rows=slice(None), most=100):
-    """Three inputs, with one node and one entry that lack derivatives, and a kernel of all parts."""
+    """Three inputs, a node and an entry that lack derivatives, and a kernel of all parts."""
     random = torch.Generator().manual_seed(0)
     Z, values, gradients, theta = (
         torch.randn(*shape, generator=random, dtype=torch.float64)
@@ -136,9 +136,9 @@ def test_gradients_sharpen_the_mean_and_the_predictions(plain, informed):
 @pytest.mark.parametrize(
     ("wrong", "words"),
     [
-        (G * torch.tensor([1, 1, -1, 1, 1]), "most of all in input 2"),
-        (G * torch.tensor([1.3, 1, 1, 1, 1]), "most of all in input 0"),
-        (G * torch.tensor([1, 1, 1, 1, 0]), "most of all in input 4"),
+        (G * torch.tensor([1, 1, -1, 1, 1]), "to lie with input 2"),
+        (G * torch.tensor([1.3, 1, 1, 1, 1]), "to lie with input 0"),
+        (G * torch.tensor([1, 1, 1, 1, 0]), "to lie with input 4"),
         (G / 2, "need about 2"),
         (observe(lambda X: smooth(X) - 0.4 * (X[:, 0] * X[:, 4]).tanh(), X)[1], "disagree"),
         (G * math.nan, "none is known"),
