@@ -19,6 +19,7 @@ from pn_torch.measures.scores import normal_inputs
 from pn_torch.methods.dense import Integration, TableFit
 from pn_torch.methods.dense.nodes import default_nodes
 from pn_torch.methods.dense.reach import within_reach
+from pn_torch.methods.propagation.far import far_scores
 from pn_torch.quantities import Mean, Quantity
 from pn_torch.quantities.acquisition import Sources, TargetRisk
 from pn_torch.quantities.base import checked_inputs
@@ -29,6 +30,9 @@ _BLIND = 0.25
 
 # Such nodes stay within this many normal scores of the radius at which most of the mass lies.
 _FARTHEST = 4.0
+
+# Those that look for a way of failing go this far past the quantities' radius in any one input.
+_PAST = 0.4
 
 # A level moves as nodes come, so a stage that aims at one adds this many, or this share, at most.
 _STAGE, _GROWTH = 8, 1 / 6
@@ -71,9 +75,22 @@ class Propagation(Integration):
             count = step
         count = max(least, count) if most is None else min(max(least, count), most)
         X = self._aimed(history, count - int(_BLIND * count)) if aims else taken[:0]
+        X = torch.cat([X, self._far(torch.cat([taken, X]), int(_BLIND * count))])
         return Nodes.of(
             torch.cat([X, self._blind(torch.cat([taken, X]), count - len(X), not aims)])
         )
+
+    def _far(self, taken: Tensor, count: int) -> Tensor:
+        """At most ``count`` nodes that look for what lies far out in a direction not yet seen."""
+        normal, reach = normal_inputs(self.measure), self._radius + _PAST
+        if not (count and self._radius and normal.any()):
+            return taken[:0]
+        radius = min(int(normal.sum()) ** 0.5 + _FARTHEST, reach * float(normal.sum()) ** 0.25)
+        scores = far_scores(self.measure.standardize(taken)[:, normal], count, reach, radius, self.seed)
+        Z = self.measure.standard().sample(count, self.seed + len(taken), "sobol")[: len(scores)]
+        Z[:, normal] = scores
+        X = nearest(self.measure, self.measure.unstandardize(Z)) if len(Z) else Z
+        return X[is_new(X, taken)]
 
     def _moved(self, X: Tensor, radius: Callable[[Tensor], Tensor]) -> Tensor:
         """``X``, moved along its rays in the normal scores to the ``radius`` of its own."""
