@@ -55,14 +55,18 @@ class LeftOut:
         few = subset(fitted.data, _REFERENCE_NODES, at_random=True)
         rough = errors.rough if few is fitted.data else errors.rough_on(few)
         self.kappa = kappa if rough is best else self._kappa(rough, quadrature.closed_form(rough))
-        self.changes = quadrature.slope * errors.excess
+        # A member may give a huge weight to a node that it alone predicts exactly. So each
+        # member's weights go with its own residuals.
+        own = [s * m.candidate.left_out.values for s, m in zip(slopes, fitted.members)]
+        slope = (fitted.average(own) / errors.residuals).nan_to_num(0, 0, 0)
+        self.changes = slope * errors.excess
         squares = self.changes.square().sum(-1).maximum(self.changes.sum(-1).square())
 
         values = (member.candidate.hypothesis.values for member in fitted.members)
         means = [(slope * own).sum(-1, keepdim=True) for slope, own in zip(slopes, values)]
         means = [mean + offset for mean, offset in zip(means, quadrature.offsets)]
         center = fitted.average(means)
-        common = (quadrature.slope * errors.unexplained).sum(-1)
+        common = (slope * errors.unexplained).sum(-1)
         self.parts = {
             "model": kappa * (expected * errors.scales).sum(-1).maximum(common.square()),
             "allowance": self.kappa * squares,

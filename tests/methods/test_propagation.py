@@ -94,3 +94,15 @@ def test_mistakes_cost_no_evaluation():
         pn.Study(
             pn.Uniform(0, 1), 10, costs=[1, 2], quantity=Q.StdDev(), acquisition=pn.qDOptimality
         )
+
+
+def test_a_minimum_of_margins_in_other_units_loses_no_way_of_failing():
+    """Each steeper margin is the least only just before it runs out."""
+
+    def least(X):
+        return ((3.2 - X[:, :3]) * X.new_tensor([1, 5, 25])).amin(-1)
+
+    failure, truth = Q.Probability(below=0), 1 - stats.norm.cdf(3.2) ** 3
+    result = pn.propagate(least, pn.Gaussian([0] * 10, 1), failure, budget=100, seed=3)
+    lower, upper = result.interval()
+    assert lower < truth < upper < 3 * truth and (result.X[:, :3] > 3.2).any(0).all()

@@ -192,3 +192,14 @@ def test_summary_and_plots(grown):
     plt.close("all")
     with pytest.raises(ValueError, match="one place for each of the 100 outputs"):
         pn.plotting.curve(grown, T, slice(100))
+
+
+def test_a_put_keeps_its_width_at_nodes_in_the_tail_of_a_call():
+    inputs = pn.Product(*[stats.lognorm(0.5, scale=90)] * 3)
+
+    def payoffs(X):
+        return ((X.mean(-1, keepdim=True) - 100) * X.new_tensor([1, -1])).relu()
+
+    result = pn.integrate(payoffs, inputs, 32, progress=False)
+    assert covered(result, payoffs(inputs.sample(2**13, 0, "sobol")).mean(0)) == 1
+    assert result.stddev[1] < 5

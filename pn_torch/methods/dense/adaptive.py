@@ -12,6 +12,7 @@ from pn_torch.design.acquisition.space import nearest
 from pn_torch.gp.process import ROUNDING_FLOOR
 from pn_torch.gp.repeats import is_new
 from pn_torch.gp.solvers.cholesky import MAX_TRIES, cholesky, solve_triangular
+from pn_torch.inference.data import spread_of
 from pn_torch.inference.posterior import Fitted
 from pn_torch.inference.rules import Rule, inner_rule
 from pn_torch.measures.scores import normal_inputs, scored
@@ -37,7 +38,7 @@ _PROBES, _EVEN = 512, 0.6
 # An error of over so many times the largest value is an exponential that has run away.
 _EXPLODED = 10.0
 
-# The most outputs that choose nodes in one stage.
+# The most fits that choose nodes in one stage.
 _TURNS = 4
 
 # Residuals below this share of the values' spread are rounding, and no guide to where to go.
@@ -46,7 +47,7 @@ _SETTLED = 1e-5
 
 @torch.no_grad()
 def risk_nodes(fit: TableFit, pending: Tensor, count: int, seed: int) -> Tensor:
-    """At most ``count`` nodes beside the fit's and ``pending``. The outputs take turns."""
+    """At most ``count`` nodes beside the fit's and ``pending``. The fits take turns."""
     outputs, X = _in_doubt(fit)[: min(_TURNS, count)], pending
     for turn, (fitted, column) in enumerate(outputs):
         share = (count - len(X) + len(pending)) // (len(outputs) - turn)
@@ -64,7 +65,7 @@ def is_even(fit: TableFit) -> bool:
     if outputs and (fit.measure.dim == 1 or any(f.best.family.is_local for f, _ in outputs)):
         return False
     points = fit.probability.sample(_PROBES, seed=1, method="sobol")
-    stddevs = (fitted.predict(points).scale[:, column] for fitted, column in outputs)
+    stddevs = (_pooled(fitted, column, fitted.predict(points).scale) for fitted, column in outputs)
     return not any(s.mean() * _PROBES**0.5 < _EVEN * root_sum_of_squares(s, 0) for s in stddevs)
 
 
@@ -78,14 +79,25 @@ def candidates(fit: TableFit, pending: Tensor, count: int, seed: int) -> Tensor:
 
 
 def _in_doubt(fit: TableFit) -> list[tuple[Fitted, int]]:
-    """The outputs that are not known to rounding, the worst predicted first."""
+    """The fits that are not known to rounding, each with its worst output, the worst first."""
     found = [
         (doubt, group.fitted, column)
         for group in fit.groups
         for column, doubt in enumerate(group.fitted.errors.doubt.tolist())
         if doubt > _SETTLED or open_ends(group.fitted, fit.probability, column)
     ]
-    return [(fitted, column) for _, fitted, column in sorted(found, key=lambda entry: -entry[0])]
+    worst: dict[Fitted, int] = {}
+    for _, fitted, column in sorted(found, key=lambda entry: -entry[0]):
+        worst.setdefault(fitted, column)
+    return list(worst.items())
+
+
+def _pooled(fitted: Fitted, column: int, stddev: Tensor) -> Tensor:
+    """The root mean squares of ``t x k`` errors over the outputs' spreads, in one's units."""
+    spreads = spread_of(fitted.data.Y).clamp_min(TINY)
+    if len(spreads) == 1:
+        return stddev[:, 0]
+    return spreads[column] * root_sum_of_squares(stddev / spreads, -1) / len(spreads) ** 0.5
 
 
 def _focused_rule(
@@ -96,7 +108,8 @@ def _focused_rule(
     taken, size = torch.cat([fit.X, pending]), max(_TARGET, 6 * count)
 
     def stddev(X: Tensor) -> Tensor:
-        return fitted.predict(X).scale[:, column].clamp_max(_largest_error(fitted, column))
+        pooled = _pooled(fitted, column, fitted.predict(X).scale)
+        return pooled.clamp_max(_largest_error(fitted, column))
 
     surplus = _SURPLUS if fit.measure.dim <= _FOCUSED_DIM else 2
     rule = inner_rule(family.chart.measure, taken, surplus * size, stddev, seed + 1)
@@ -118,12 +131,13 @@ def _greedy(
     X, size = torch.cat([rule.points, pending]), len(rule.points)
     at = fitted.at(X)
     # The function is measured in its own standard deviations, which span decades beside a pole.
-    unit = at.stddev()[column].clamp_min(TINY)
-    correlation = at.covariance(at, column, unit).fill_diagonal_(1.0).nan_to_num_(0).clamp_(-1, 1)
+    stddev = at.stddev().clamp_min(TINY)
+    own, unit = stddev[column], _pooled(fitted, column, stddev.mT)
+    correlation = at.covariance(at, column, own).fill_diagonal_(1.0).nan_to_num_(0).clamp_(-1, 1)
     links = correlation[:, :size].square().mul_(rule.weights).add_(TINY)
     around = links @ unit[:size] / links.sum(-1)
     noise = _DISTRUST * (around / unit).clamp(1, 1e6).square()
-    noise = noise + (fitted.noise[column].sqrt() / unit).clamp_max(1e6).square()
+    noise = noise + (fitted.noise[column].sqrt() / own).clamp_max(1e6).square()
     if len(pending):  # where the error is only rounding, its correlations need not be consistent
         noise[size:] -= torch.linalg.eigvalsh(correlation[size:, size:])[0].clamp_max(0)
     stakes = rule.weights * unit[:size].clamp_max(_largest_error(fitted, column))

@@ -40,7 +40,11 @@ def far_scores(taken: Tensor, count: int, reach: float, radius: float, seed: int
     for _ in range(count):
         # Candidates go along a direction that is open, or along as many open axes as they can.
         priority = taken.new_tensor(random.exponential(size=(_CANDIDATES, 2 * dim)))
-        ends = (hidden[: 2 * dim] / priority).topk(max(min(int((radius / reach) ** 2 + 0.5), dim), 1)).indices
+        ends = (
+            (hidden[: 2 * dim] / priority)
+            .topk(max(min(int((radius / reach) ** 2 + 0.5), dim), 1))
+            .indices
+        )
         rays = directions[2 * dim :][hidden[2 * dim :].topk(_CANDIDATES).indices]
         Z = (radius * normalize(torch.cat([directions[ends].sum(1), rays]))).clamp(-reach, reach)
         left = tail_mass(Z @ directions.mT).maximum(floor).minimum(hidden)

@@ -86,7 +86,9 @@ class Propagation(Integration):
         if not (count and self._radius and normal.any()):
             return taken[:0]
         radius = min(int(normal.sum()) ** 0.5 + _FARTHEST, reach * float(normal.sum()) ** 0.25)
-        scores = far_scores(self.measure.standardize(taken)[:, normal], count, reach, radius, self.seed)
+        scores = far_scores(
+            self.measure.standardize(taken)[:, normal], count, reach, radius, self.seed
+        )
         Z = self.measure.standard().sample(count, self.seed + len(taken), "sobol")[: len(scores)]
         Z[:, normal] = scores
         X = nearest(self.measure, self.measure.unstandardize(Z)) if len(Z) else Z
