@@ -25,7 +25,7 @@ def depends_on_more(value: Tensor, points: Tensor) -> bool:
     """Whether the graph of ``value`` leads to any other leaf than ``points``."""
     if value.grad_fn is None:
         return value.requires_grad
-    waiting, seen = [value.grad_fn], set()
+    waiting, seen = [value.grad_fn], set[object]()
     while waiting:
         if getattr(node := waiting.pop(), "variable", points) is not points:
             return True

@@ -26,7 +26,7 @@ _UNUSED = "The gradients are not used, because {}."
 @torch.no_grad()
 def gradient_cautions(fit: TableFit) -> tuple[str, ...]:
     """A message for each reason why gradients were dropped or doubted."""
-    found = defaultdict(list)
+    found = defaultdict[str, list[int]](list)
     if fit.table.gradients is not None and not fit.exhausted:
         for (outputs, fitted, _), families in zip(fit.groups, fit.families):
             if message := _caution(fit, fitted, families):
