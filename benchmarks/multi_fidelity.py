@@ -1,6 +1,6 @@
 """Accuracy and coverage of multi-fidelity and multilevel quadrature.
 
-python benchmarks/multi_fidelity.py [jumps] [forrester] [suite]
+python benchmarks/multi_fidelity.py [jumps] [forrester] [suite] [failures]
 """
 
 import math
@@ -12,6 +12,7 @@ import torch
 from botorch.fit import fit_gpytorch_mll
 from gpytorch.kernels import ScaleKernel
 from gpytorch.mlls import ExactMarginalLogLikelihood
+from scipy.special import ndtr
 
 import pn_torch as pn
 from pn_torch.test_functions import forrester_pair, held_out_suite, step_pair
@@ -108,6 +109,34 @@ def suite():
             summarize(name, found)
 
 
+def margins(X):
+    """How far the last of ``n x d`` normal inputs may go before a failure, in three cases."""
+    return 3 + 0.3 * X[:, 0] ** 2 - (2 * X[:, 0]).sin() / 2, 3.3 - X.prod(-1) / 3, 4 - X[:, 0].abs()
+
+
+def failures():
+    """Errors are relative. The cheap simulator is scaled, and has a smooth bias."""
+    both, alone, failure = [], [], pn.quantities.Probability(below=0)
+    for case, dim in enumerate((2, 3, 2)):
+
+        def high(X, case=case):
+            return margins(X[:, :-1])[case] - X[:, -1]
+
+        def low(X, high=high):
+            return 0.8 * high(X) + 0.5 + 0.3 * (X.mean(-1) + 1).sin()
+
+        normal = pn.Gaussian([0.0] * dim, torch.eye(dim, dtype=torch.float64))
+        truth = ndtr(-margins(normal.sample(2**21, 0, "sobol")[:, :-1])[case]).mean().item()
+        for seed in range(3):
+            run = partial(pn.propagate, measure=normal, quantity=failure, seed=seed, progress=False)
+            both.append(np.array(score(run([low, high], budget=240, costs=[1, 10]), truth)) / truth)
+            alone.append(np.array(score(run(high, budget=24), truth)) / truth)
+    print("Failure probabilities, costs 1 : 10, budget 240")
+    summarize("two fidelities", both)
+    summarize("high fidelity alone", alone)
+
+
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["jumps", "forrester", "suite"]:
-        {"jumps": jumps, "forrester": forrester, "suite": suite}[name]()
+    parts = {part.__name__: part for part in (jumps, forrester, suite, failures)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()

@@ -168,6 +168,8 @@ def test_the_budget_goes_where_the_error_is():
 def test_a_small_budget_goes_to_the_best_simulator():
     result = pn.integrate_multi_fidelity([torch.sin, torch.exp], stats.uniform(), [4, 5], 15)
     assert result.diagnostics["evaluations"] == [0, 3] and covers(result, math.e - 1)
+    spread = pn.propagate([torch.sin, torch.exp], LINE, pn.quantities.StdDev(), 19, costs=[4, 6])
+    assert spread.diagnostics["evaluations"] == [0, 3]
 
 
 def test_a_study_with_costs_resumes_and_meets_a_tolerance(tmp_path):

@@ -169,7 +169,8 @@ class MultiFidelity(Strategy):
 
     def _by_itself(self, history: History, level: int, least: int, most: int) -> Nodes:
         """The next stage of ``most`` more nodes, as if ``level`` were the only simulator."""
-        X = self._alone.propose(_of_level(history, level), least, most).X
+        own = _of_level(history, level)
+        X = self._alone.propose(own, least, most).X if most else own.done.X[:0]
         return Nodes(X, Nodes.of(X).fidelity + level)
 
     def _pilot(self, counts: np.ndarray, least: int, left: float) -> np.ndarray:
