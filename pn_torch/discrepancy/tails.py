@@ -87,7 +87,9 @@ class Tails:
         doubt = _AT_END * self.misses.gather(0, index.row) / index.level.clamp_min(TINY)
         if not len(index.row):
             return torch.zeros_like(self.misses[0])
-        beyond = self.ends.unseen()
+        beyond, setting = self.ends.unseen(), self.fitted.best.family.setting  # type: ignore[attr-defined]
+        if setting.control is not None:  # its own fit answers for the part that it explains
+            beyond = beyond.minimum(Ends.of(self.measure, setting.X, setting.unexplained).unseen())
         errors = doubt.clamp_max(_MOST) * beyond
         # A steady power goes on, even if the fit that predicts it so well lets go of it.
         steady = (index.outer > STEADY * index.inner) & (index.inner > _HEAVY) & (beyond > 0)

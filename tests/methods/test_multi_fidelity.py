@@ -148,7 +148,7 @@ def test_the_cost_aware_call_beats_high_fidelity_alone():
     result = pn.integrate_multi_fidelity([low, high], LINE, [1, 8], 48, progress=False)
     alone = pn.integrate(high, LINE, 6)
     assert (result.mean - high.integral).abs() < (alone.mean - high.integral).abs() / 10
-    assert covers(result, high.integral) and result.variance.isfinite()
+    assert covers(result, high.integral) and half_width(result) < half_width(alone) / 3
     assert result.diagnostics["cost"] == (1 + 7 * result.X[:, 1]).sum() == 48
     assert torch.isin(*(result.X[result.X[:, 1] == i, 0] for i in (1, 0))).all()
 

@@ -11,8 +11,8 @@ from pn_torch.gp.solvers.cholesky import check_size
 # Beyond this many nodes, a lower fidelity only keeps up with the ones above it.
 _MOST = 4096
 
-# The lowest fidelity guides the others' nodes, so it starts with at least so many.
-_FEWEST = 16
+# The lowest fidelity guides the others' nodes, so it starts with so many, placed together.
+FEWEST = 16
 
 # The shares of the cost that go to the best fidelity: at most at the start, and at least later.
 _AT_FIRST, _ALWAYS = 3 / 4, 1 / 3
@@ -29,7 +29,7 @@ def pilot(costs: np.ndarray, budget: float, dim: int, tails: int) -> np.ndarray:
     probes = min(tails, own[top] // 3) * (own[top] > 5)
     for level in reversed(range(top)):
         wanted = (own.sum() - probes) * np.clip(costs[level + 1] / costs[level] / 4, 1, 8)
-        wanted = wanted if level else max(wanted, _FEWEST)
+        wanted = wanted if level else max(wanted, FEWEST)
         own[level] = min(wanted, _MOST / 16, (budget - own @ prices) / (level + 1) / prices[level])
     own[top] -= probes
     return own

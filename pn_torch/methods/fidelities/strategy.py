@@ -23,7 +23,7 @@ from pn_torch.measures import Measure
 from pn_torch.measures.scores import normal_inputs
 from pn_torch.methods.dense import Inference, Integration
 from pn_torch.methods.dense.probes import changes_regime, tail_probes
-from pn_torch.methods.fidelities.allocation import grown, pilot
+from pn_torch.methods.fidelities.allocation import FEWEST, grown, pilot
 from pn_torch.methods.fidelities.autoregression import Best
 from pn_torch.methods.fidelities.limit import Limit, as_steps
 from pn_torch.methods.fidelities.nodes import LevelIntegration, LevelPropagation
@@ -145,6 +145,7 @@ class MultiFidelity(Strategy):
             return self._by_itself(history, top, least, int(left // costs[top]))
         added = self._pilot(counts, least, left)
         first = added[0] >= least and not (added + counts)[1:].any()
+        first &= added[0] + counts[0] > FEWEST
         if first and len((nodes := self._by_itself(history, 0, least, int(added[0]))).X):
             return nodes
         fitted, probes = self._fit(history), history.done.X[:0]
