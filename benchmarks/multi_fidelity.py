@@ -12,7 +12,6 @@ import torch
 from botorch.fit import fit_gpytorch_mll
 from gpytorch.kernels import ScaleKernel
 from gpytorch.mlls import ExactMarginalLogLikelihood
-from scipy.special import ndtr
 
 import pn_torch as pn
 from pn_torch.test_functions import forrester_pair, held_out_suite, step_pair
@@ -126,7 +125,8 @@ def failures():
             return 0.8 * high(X) + 0.5 + 0.3 * (X.mean(-1) + 1).sin()
 
         normal = pn.Gaussian([0.0] * dim, torch.eye(dim, dtype=torch.float64))
-        truth = ndtr(-margins(normal.sample(2**21, 0, "sobol")[:, :-1])[case]).mean().item()
+        margin = margins(normal.sample(2**21, 0, "sobol")[:, :-1])[case]
+        truth = torch.special.ndtr(-margin).mean().item()
         for seed in range(3):
             run = partial(pn.propagate, measure=normal, quantity=failure, seed=seed, progress=False)
             both.append(np.array(score(run([low, high], budget=240, costs=[1, 10]), truth)) / truth)

@@ -172,9 +172,13 @@ def test_a_singular_finite_element_solver(tmp_path):
 
 
 def test_a_quantity_of_the_limit():
-    simulators = [lambda X, h=h: 3 - X + 2 * h * (2 + X.sin()) for h in STEPS]
+    def margins(h, X):
+        return torch.cat([3 - X + 2 * h * (2 + X.sin()), 9 + X + h * X.cos()], -1)
+
+    simulators = [partial(margins, h) for h in STEPS]
+    failure = Q.Probability(below=0, transform=lambda Y: Y.amin(-1))
     options = {"costs": [1, 2, 4], "step_sizes": STEPS, "progress": False}
-    result = pn.propagate(simulators, pn.Gaussian(0, 1), Q.Probability(below=0), 70, **options)
+    result = pn.propagate(simulators, pn.Gaussian(0, 1), failure, 56, **options)
     assert covers(result, 1.35e-3) and result.mean.item() == pytest.approx(1.35e-3, 0.05)
 
 

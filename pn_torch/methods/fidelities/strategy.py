@@ -106,7 +106,7 @@ class MultiFidelity(Strategy):
 
     @property
     def _aims(self) -> bool:
-        return not all(isinstance(quantity, Mean) for quantity in self.quantities)
+        return any(quantity != Mean() for quantity in self.quantities)
 
     @property
     def _tails(self) -> int:
@@ -227,6 +227,7 @@ class MultiFidelity(Strategy):
         errors, fit = whole.errors.clone(), copy.copy(own.fit)
         errors[level + 1 :] = 0
         fit.posterior = Sum(whole.parts, whole.means, errors, whole.offset)
+        fit.Y = whole.mean(fit.X) if len(fit.X) else fit.Y
         belief: Any = fit.posterior.integral(fit.probability)
         adapts = self.adapts and bool(fit.groups and belief.stddev().isfinite().any())
         return LevelPropagation(
