@@ -16,7 +16,7 @@ from pn_torch.study import Study
 __all__ = ["propagate"]
 
 _PLANNING = ("adaptive", "acquisition", "learn_noise", "calibration", "degree", "families")
-_PLANNING += ("costs", "step_sizes")
+_OF_FIDELITIES = ("costs", "step_sizes")
 
 
 def propagate(
@@ -61,7 +61,7 @@ def propagate(
         >>> f"{result.mean.item():.1e}"
         '3.2e-05'
     """
-    planning = {name: options.pop(name) for name in _PLANNING if name in options}
+    planning = {name: options.pop(name) for name in _PLANNING + _OF_FIDELITIES if name in options}
     quantities = as_quantities(quantity)
     study = Study(
         measure, budget, path, seed, rtol=rtol, atol=atol, quantity=quantities, **planning

@@ -144,7 +144,7 @@ class Limit:
         belief: Any = self.posterior.integral(self.fits[0].fit.probability)
         finest: Any = self.finest.integral(self.fits[0].fit.probability)
         mass = mass.detach() if isinstance(mass, Tensor) else mass
-        X, Y = (torch.cat([level[i] for level in self.levels]) for i in (0, 1))
+        X, Y = torch.cat([t.X for t in self.levels]), torch.cat([t.Y for t in self.levels])
         noises = self.fits[self.used[-1] if self.used else 0].fit.posterior.noise.split(1)
         models = [FrozenModel(Calibrated(self.posterior, j, X, n)) for j, n in enumerate(noises)]
         orders = Y.new_tensor(np.stack([own.order for own in self.remainders], -1))
