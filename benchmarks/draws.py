@@ -1,6 +1,6 @@
 """Posterior expectations from 64 evaluations, against the mean over all 4,000 draws.
 
-    python benchmarks/draws.py [--tuning] [--seed S] [--repeats R] [--cache FILE]
+    python benchmarks/draws.py [--tuning | --kinds K ...] [--seed S] [--repeats R] [--cache FILE]
 
 The method was developed on the ``--tuning`` kinds of model, and is reported on the others. Each
 posterior gets ``R`` sets of 4 chains of 1,000. Errors are in standard deviations of the prediction.
@@ -18,7 +18,7 @@ from draws_problems import problem, reference, sample
 import pn_torch as pn
 
 TUNING = "logistic", "poisson", "linear"
-OTHERS = "probit", "robust", "weibull", "counts", "saturating", "groups"
+OTHERS = "probit", "robust", "weibull", "counts", "saturating", "groups", "rates"
 SAMPLERS = "hamiltonian", "langevin", "walk"
 
 
@@ -51,11 +51,12 @@ def report(name, rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tuning", action="store_true")
+    parser.add_argument("--kinds", nargs="+", choices=TUNING + OTHERS, default=OTHERS)
     parser.add_argument("--seed", type=int, default=100)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--cache", type=Path)
     options = parser.parse_args()
-    kinds, found, unused = TUNING if options.tuning else OTHERS, [], 0
+    kinds, found, unused = TUNING if options.tuning else options.kinds, [], 0
     for own, sampler, chains, (truth, doubt, spread) in runs(
         kinds, options.seed, options.repeats, options.cache
     ):

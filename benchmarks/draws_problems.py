@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.special import loggamma
 from scipy.stats import qmc
 from torch.nn.functional import logsigmoid, softplus
 from torch.special import log_ndtr, ndtr, ndtri
@@ -17,6 +18,7 @@ class Problem(NamedTuple):
     dim: int
     log_prob: Callable
     f: Callable
+    exact: float | None = None
 
 
 def problem(kind, d, seed):
@@ -34,6 +36,16 @@ def problem(kind, d, seed):
 
     def prior(T):
         return -T.square().sum(-1) / 8
+
+    if kind == "rates":  # mixtures of Poisson log rates, and waves whose means are known
+        counts, mixing = 5 + 20 * torch.tensor(random.random(d)), torch.eye(d) + 0.2 * normal(d, d)
+        turns, phases = normal(d, 2) * (0.4 * counts / d).sqrt()[:, None], normal(2)
+        shapes = counts.numpy()[:, None]
+        logs = loggamma(shapes + 1j * turns.numpy()) - loggamma(shapes)
+        logs = (logs - 1j * turns.numpy() * np.log(shapes)).sum(0) + 1j * phases.numpy()
+        log_prob = lambda T: (T @ mixing - (T @ mixing).exp()) @ counts
+        f = lambda T: (T @ mixing @ turns + phases).cos().sum(-1)
+        return Problem(f"{kind} {d}", d, log_prob, f, np.exp(logs).real.sum())
 
     extra = {"linear": 1, "robust": 1, "weibull": 1, "counts": 1, "saturating": 2}.get(kind, 0)
     A, new, true = design(d - extra)
@@ -156,6 +168,8 @@ def reference(problem, draws, size=2**15, sets=8):
     The proposal is the draws' Gaussian with heavier tails, at scrambled Sobol points.
     """
     X = draws.flatten(0, 1)
+    if problem.exact is not None:
+        return float(problem.exact), 0.0, problem.f(X).std().item()
     mean, root, found = X.mean(0), torch.linalg.cholesky(X.T.cov()), []
     for seed in range(sets):
         Z = ndtri(torch.tensor(qmc.Sobol(problem.dim, bits=52, seed=seed).random(size)))
