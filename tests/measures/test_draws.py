@@ -171,7 +171,15 @@ def test_bounded_and_heavy_parameters_are_covered(law, log_density):
         draws = pn.Draws(X, lambda X: log_density(X[:, 0]) - X.diff()[:, 0].square() / 2)
         found.append(average(draws, lambda X: X.sum(-1)))
     errors, half_widths = np.abs(np.array(found) - [2 * law.mean(), 0]).T
-    assert (errors < half_widths + 1e-8).sum() >= 5 and np.median(half_widths) < 0.012
+    alone = 1.96 * (3 * (4 * law.var() + 1) / 4000) ** 0.5
+    assert (errors < half_widths + 1e-8).sum() >= 5 and np.median(half_widths) < alone / 3
+
+
+def test_an_end_that_may_be_a_missed_tail_covers_both():
+    whole, cut = chain(0, 0.9, (4, 1200, 1)), stats.truncnorm(-2.1, np.inf)
+    draws = pn.Draws(whole[whole > -2.1][:4000], standard)
+    mean, half_width = average(draws, first)
+    assert draws.degree and max(abs(mean), abs(mean - cut.mean())) < half_width
 
 
 def test_an_oblique_boundary_leaves_the_scores_unused():

@@ -21,8 +21,11 @@ Inside: TypeAlias = Callable[[Array], bool]
 # The least and the most blocks of draws. The extremes of a quarter of them describe a tail.
 _BLOCKS = 16, 64
 
-# The chance that draws without any end are given one, which costs accuracy but not coverage.
-_FALSE_ALARM = 0.03
+# The chance that draws without any end are given one.
+_FALSE_ALARM = 0.02
+
+# Above this chance the chains may just have missed a tail, and the error grows by this factor.
+_CERTAIN, _IN_DOUBT = 1e-5, 3.0
 
 # Ends that parameters commonly have. For a positive one it is enough that the score foretells so
 # many draws past them.
@@ -37,30 +40,37 @@ _OUTERMOST, _STRETCH = 256, 1.2
 
 def edges(
     X: Array, scores: Array, moves: Array, effective_size: float, inside: Inside | None
-) -> Array:
-    """``2 x d`` limits, infinite or at most as wide as the support, for the flagged parameters."""
+) -> tuple[Array, float]:
+    """``2 x d`` limits of the parameters that move, and a factor on the error for any in doubt.
+
+    Each limit is infinite, or at most as far out as the support's end.
+    """
     scales, d = principal_axes(X)[0], X.shape[1]
     Z = (X - X.mean(0)) / scales
-    correlations, chance = Z.T @ Z / len(Z), _FALSE_ALARM / (2 * moves.sum())
+    correlations, level = Z.T @ Z / len(Z), _FALSE_ALARM / (2 * moves.sum())
     blocks = np.array_split(np.arange(len(X)), int(np.clip(effective_size, *_BLOCKS)))
 
-    def seen(j: int, side: float, held: Array) -> float:
+    def seen(j: int, side: float, held: Array) -> tuple[float, float]:
         """Along a parameter's regression line, the score is nearly that of its marginal."""
         line, rows = correlations[j], correlations[held]
         line = line - np.linalg.lstsq(rows[:, held], rows[:, j], rcond=1e-9)[0] @ rows
         marginal = scores @ (scales * line) / (scales[j] * max(line[j], 1e-9))
-        return side * _seen(side * X[:, j], side * marginal, side, blocks, chance)
+        limit, chance = _seen(side * X[:, j], side * marginal, side, blocks, level)
+        return side * limit, chance
 
-    found, guessed = np.repeat([[-np.inf], [np.inf]], d, 1), []
+    found, guessed, factor = np.repeat([[-np.inf], [np.inf]], d, 1), [], 1.0
     for j, (end, side) in product(np.flatnonzero(moves), enumerate((-1.0, 1.0))):
         known = inside and _probed(X, j, side * scales[j], inside)
-        found[end, j] = seen(j, side, ~moves) if known is None else known
+        found[end, j] = seen(j, side, ~moves)[0] if known is None else known
         guessed += [(j, end, side)] * bool(known is None and np.isfinite(found[end, j]))
     # A line that runs into another parameter's end makes this one seem to end too.
     for j, end, side in guessed:
-        if np.isinf(seen(j, side, (np.isfinite(found).any(0) | ~moves) & (np.arange(d) != j))):
-            found[end, j] = side * np.inf
-    return found
+        limit, chance = seen(j, side, (np.isfinite(found).any(0) | ~moves) & (np.arange(d) != j))
+        if np.isinf(limit):
+            found[end, j] = limit
+        elif chance > _CERTAIN:
+            factor = _IN_DOUBT
+    return found, factor
 
 
 def is_box(X: Array, limits: Array, moves: Array, inside: Inside) -> bool:
@@ -92,9 +102,12 @@ def _probed(X: Array, j: int, reach: float, inside: Inside) -> float | None:
     return inner if holds(others, inner - _STEP * reach) and not beyond else None
 
 
-def _seen(x: Array, score: Array, side: float, blocks: list[Array], chance: float) -> float:
-    """The upper end that ``N`` draws of one parameter show; ``side`` is -1 if they are mirrored.
+def _seen(
+    x: Array, score: Array, side: float, blocks: list[Array], level: float
+) -> tuple[float, float]:
+    """The upper end that ``N`` draws of one parameter show, and the chance of so short a tail.
 
+    ``side`` is -1 if the draws are mirrored.
     Above the (K + 1)-th extreme of the blocks, the log density falls by D up to the largest. In a
     tail that goes on, D is the largest of K exponential variables: P(D < t) = (1 - e^-t)^K.
     """
@@ -102,11 +115,12 @@ def _seen(x: Array, score: Array, side: float, blocks: list[Array], chance: floa
     rows = rows[x[rows].argsort()][-len(blocks) // 4 - 1 :]
     top, rates, count = x[rows], -score[rows], len(rows) - 1
     fall = max(float(np.diff(top) @ (rates[1:] + rates[:-1]) / 2), TINY**0.5)
-    stops = (-np.expm1(-fall)) ** count < chance
+    chance = (-np.expm1(-fall)) ** count
+    stops = chance < level
     for usual in side * np.array(_USUAL):
         if 0 <= (gap := usual - top[-1]) < (top[-1] - top[0]) / 2:
             foretold = count * np.exp(-fall - max(rates[-1], 0) * gap) / -np.expm1(-fall)
             if stops or (foretold > _FORETOLD and (side * x >= 0).all() and usual >= 0):
-                return usual
+                return usual, chance
     # An end that is not known exactly is put inside the draws. Those past it then show its error.
-    return top[count // 2] if stops else np.inf
+    return top[count // 2] if stops else np.inf, chance

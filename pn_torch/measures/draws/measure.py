@@ -137,7 +137,7 @@ class Draws(Empirical):
         if not (moves.any() and self.converged):
             return None
         inside = density and density.is_finite
-        limits = edges(X, scores, moves, self.effective_size, inside)
+        limits, doubt = edges(X, scores, moves, self.effective_size, inside)
         if inside and not is_box(X, limits, moves, inside):
             self.cautions += (
                 "log_prob ends beside the draws, at a boundary that involves several parameters. "
@@ -153,7 +153,8 @@ class Draws(Empirical):
                 "sampler is exact and has converged.",
             )
             return None
-        return stein.weights(self._labels, len(distinct))
+        smooth, rough = stein.weights(self._labels, len(distinct))
+        return smooth._replace(shortfall=smooth.shortfall * doubt ** bool(smooth.degree)), rough
 
     @property
     def rule_weights(self) -> Tensor:
