@@ -94,6 +94,20 @@ def test_every_quantity_has_the_control_variates_and_the_error(draws, result):
     assert covers(pn.propagate(lambda X: X @ TURN, draws, Q.Quantile(0.9), 16), truth[2], 0.03)
 
 
+def test_curves_and_transforms_have_them_too(draws, result):
+    X, times = result.X, torch.linspace(1, 2, 12).double()
+    Y, normal = (X @ TURN).outer(times) + times**2, stats.norm(CENTER, SPREAD)
+    quantities = [Q.StdDev(), Q.Quantile(0.9), Q.Mean(transform=lambda Y: Y[:, 0].square())]
+    truth = SPREAD * times, normal.ppf(0.9) * times + times**2, [(CENTER + 1) ** 2 + SPREAD**2]
+    truth = torch.cat([torch.as_tensor(part) for part in truth])
+    found, alone = (
+        pn.integrate_data(X, Y, own).estimate(quantities) for own in (draws, pn.Draws(SAMPLES))
+    )
+    assert covers(found, truth, 0.05) and ((alone.mean - truth).abs() < 2.5 * alone.stddev).all()
+    assert (found.stddev < alone.stddev).all()
+    assert (found.stddev < 0.01 * alone.stddev)[[0, 11, 24]].all()
+
+
 def test_chains_in_different_modes_bound_nothing(result):
     stuck = pn.Draws(SAMPLES + torch.tensor([0, 0, 0, 2])[:, None, None], LAW.log_prob)
     found = pn.integrate(wave, stuck, 12)

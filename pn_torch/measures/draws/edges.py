@@ -59,7 +59,7 @@ def edges(
         return side * limit, chance
 
     found, guessed, factor = np.repeat([[-np.inf], [np.inf]], d, 1), [], 1.0
-    for j, (end, side) in product(np.flatnonzero(moves), enumerate((-1.0, 1.0))):
+    for j, (end, side) in product(np.flatnonzero(moves).tolist(), enumerate((-1.0, 1.0))):
         known = inside and _probed(X, j, side * scales[j], inside)
         found[end, j] = seen(j, side, ~moves)[0] if known is None else known
         guessed += [(j, end, side)] * bool(known is None and np.isfinite(found[end, j]))

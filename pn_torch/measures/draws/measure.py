@@ -24,6 +24,9 @@ from pn_torch.tensors import Array, check_finite, on_host
 # A chain with fewer draws shows no autocorrelation, and such chains are read as one.
 _SHORTEST = 8
 
+# The jackknife of a quantile or a tail's mean is skewed, and needs this factor to cover 95%.
+_ON_STEPS = 1.3
+
 # A tail needs so many visits, unless it has this mass.
 _VISITS, _NEAR_TAIL = 4.0, 0.049
 
@@ -136,7 +139,7 @@ class Draws(Empirical):
         scores = _scores(density, score, layout, distinct, places, moves)
         if not (moves.any() and self.converged):
             return None
-        inside = density and density.is_finite
+        inside = density.is_finite if density else None
         limits, doubt = edges(X, scores, moves, self.effective_size, inside)
         if inside and not is_box(X, limits, moves, inside):
             self.cautions += (
@@ -167,7 +170,7 @@ class Draws(Empirical):
     def error_of(self, statistic: Callable[[Tensor], Tensor], smooth: bool = True) -> Tensor:
         """A ``k x BATCHES`` root of the error of a statistic of such weights, by the jackknife."""
         without = [statistic(weights).reshape(-1) for weights in self._rules[int(not smooth), 1:]]
-        factor = (BATCHES - 1) * self.widening * self.shortfall**smooth
+        factor = (BATCHES - 1) * self.widening * (self.shortfall if smooth else _ON_STEPS)
         return factor * batch_error(torch.stack(without, -1), -1)
 
     def _pseudo_values(self, without: Tensor) -> Tensor:
