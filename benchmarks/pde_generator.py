@@ -4,6 +4,7 @@ from math import pi
 
 import numpy as np
 import torch
+from scipy.special import exp1
 
 import pn_torch as pn
 from benchmarks.pde_problems import Problem, applied
@@ -152,18 +153,106 @@ def variable_reaction(draw):
     return operator, u, draw.conditions(u)
 
 
-#: The solver was developed with seed 0 on the first seven kinds, and never on the last three.
+def oscillation(draw):
+    """Free waves, up to 50 of them across an interval: at rest or standing, or running in time."""
+    k = draw.uniform(*np.log([[20, 300], [8, 40], [6, 14]][draw.dim - 1])).exp()
+    phase, size, other = draw.uniform(0, 6), 10 ** draw.uniform(-2, 0), draw.smooth()
+    direction, time = draw.uniform(0.2, 1, draw.dim), draw.dim - 1
+    wave = k * direction / direction.norm() / draw.widths
+
+    def u(X):
+        return size * (X @ wave + phase).sin() + other(X)
+
+    operator = Laplacian() + wave.square().sum() * Identity()
+    if draw.random.integers(2):
+        return operator, u, draw.conditions(u)
+    conditions = [pn.Initial(u, time=time), pn.Initial(applied(Partial(time), u), time, order=1)]
+    if time:
+        squared_speed = wave[-1].square() / wave[:-1].square().sum()
+        operator = Partial(time, time) - squared_speed * Laplacian(range(time))
+        conditions.append(pn.Dirichlet(u))
+    return operator, u, conditions
+
+
+def stiffness(draw):
+    """A decay, or a layer of reaction or advection, up to 10,000 times thinner than the box."""
+    rate, other = 10 ** draw.uniform(1.5, 4.5 - draw.dim / 2 - (draw.dim > 1)), draw.smooth()
+    last, kind = draw.dim - 1, draw.random.integers(3)
+
+    def u(X):
+        Z = draw.unit(X)
+        return (-rate * Z[:, -1]).exp() * (pi * Z[:, :-1]).sin().prod(-1) + other(X)
+
+    own, across = rate / draw.widths[-1], (pi / draw.widths[:-1]).square().sum()
+    if kind == 0:
+        return -Laplacian() + (own**2 - across) * Identity(), u, [pn.Dirichlet(u)]
+    if kind == 1:
+        return -Laplacian() - (own - across / own) * Partial(last), u, [pn.Dirichlet(u)]
+    if not last:
+        return Partial(0) + own * Identity(), u, [pn.Initial(u, time=0)]
+    operator = Partial(last) - own / across * Laplacian(range(last))
+    return operator, u, [pn.Initial(u, time=last), pn.Dirichlet(u)]
+
+
+def narrow_source(draw):
+    """A Gaussian of unit mass that the first nodes miss, on a smooth source or on none."""
+    centre = draw.box.unstandardize(draw.uniform(0.15, 0.85, draw.dim))
+    width = 10 ** draw.uniform(*[(-3.3, -1.8), (-2.2, -1.4), (-1.6, -1.2)][draw.dim - 1])
+    other, share = draw.smooth(), draw.uniform(0, 0.3) * draw.random.integers(2)
+
+    def u(X):
+        r = (X - centre).norm(dim=-1)
+        z = r / width / 2**0.5
+        if draw.dim == 1:
+            potential = -r * z.erf() / 2 - width * (-z * z).exp() / (2 * pi) ** 0.5
+        elif draw.dim == 2:
+            potential = -(2 * r.log() + torch.as_tensor(exp1(z.square().numpy()))) / (4 * pi)
+        else:
+            potential = z.erf() / (4 * pi * r)
+        return potential + share * other(X)
+
+    def source(X):
+        bump = (-((X - centre) / width).square().sum(-1) / 2).exp()
+        return bump / (2 * pi * width**2) ** (draw.dim / 2) - share * applied(Laplacian(), other)(X)
+
+    return -Laplacian(), u, [pn.Dirichlet(u)], source
+
+
+def periodic(draw):
+    """Periodic in the first input or in all: with a reaction, or carried along in time."""
+    count = draw.dim if draw.random.integers(2) else 1
+    turns = draw.uniform(1, 1 + 5 / draw.dim**2, count).floor()
+    phase, strength, other = draw.uniform(0, 6), draw.uniform(0.3, 1.5), draw.smooth()
+
+    def u(X):
+        Z = draw.unit(X)
+        rest = other(torch.cat([0 * X[:, :count], X[:, count:]], -1))
+        return (strength * (2 * pi * Z[:, :count] @ turns + phase + rest).sin()).exp() * rest
+
+    conditions, time = [pn.Periodic(i) for i in range(count)], draw.dim - 1
+    if count < draw.dim and draw.random.integers(2):
+        operator = Partial(time) + draw.uniform(-3, 3) * Partial(0)
+        operator = operator - 10 ** draw.uniform(-2, 0) * Laplacian(range(time))
+        return operator, u, [*conditions, pn.Initial(u, time), *[pn.Dirichlet(u)] * (time > 1)]
+    operator = -Laplacian() + draw.uniform(-5, 5) * Partial(0) + draw.uniform(-20, 30) * Identity()
+    return operator, u, conditions + [pn.Dirichlet(u)] * (count < draw.dim)
+
+
+#: The solver was developed with seed 0.
 KINDS = [variable, advection, reaction, layer, rough_source, growth, transport]
-KINDS += [front, inclusion, variable_reaction]
+KINDS += [front, inclusion, variable_reaction, oscillation, stiffness, narrow_source, periodic]
 
 
 def generate(seed, index, kinds=KINDS):
-    """A name, a problem, and the keywords that set its nodes: 24 to 200 of them inside."""
+    """A name, a problem, and the keywords that set its nodes: 24 to 200, or the default."""
     random = np.random.default_rng([seed, index])
     kind, dim = kinds[index % len(kinds)], int(random.choice([1, 2, 3], p=[0.35, 0.5, 0.15]))
     draw = Draw(random, dim)
-    operator, u, conditions = kind(draw)
+    operator, u, conditions, *source = kind(draw)
     n = round(24 * (200 / 24) ** random.uniform(0.4 * (dim == 3), 1 - 0.3 * (dim == 1)))
     nodes = str(random.choice(["optimal", "sobol", "grid"], p=[0.5, 0.3, 0.2]))
-    problem = Problem(operator, applied(operator, u), draw.box, conditions, u)
-    return f"{kind.__name__}, {dim}-D, {n} {nodes}", problem, {"n_interior": n, "nodes": nodes}
+    if random.uniform() < [0.6, 0.15, 0.0][dim - 1]:  # more inputs take longer to add nodes
+        n = None
+    problem = Problem(operator, *source or [applied(operator, u)], draw.box, conditions, u)
+    name = f"{kind.__name__}, {dim}-D, {n or 'default'} {nodes}"
+    return name, problem, {"n_interior": n, "nodes": nodes}

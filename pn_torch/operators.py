@@ -6,13 +6,15 @@ it is given, and :meth:`Operator.at` turns it into a functional.
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
 from operator import index
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,6 +39,30 @@ _NO_GRAPH = (
 )
 
 
+LINEAR = "The equation must be linear in u: nonlinear equations are not supported."
+SCALAR = "The equation must be scalar: systems of equations are not supported."
+
+
+def as_field(field: Field, name: str) -> Field:
+    """``field``, unless it looks as if it depended on the solution, or had several outputs."""
+    if isinstance(field, Operator):
+        raise TypeError(f"{name} cannot be an operator: move a linear term to the left. {LINEAR}")
+    if isinstance(field, list | tuple) and any(map(callable, field)):
+        raise TypeError(f"{name} must be one function, but is several. {SCALAR}")
+    try:
+        parameters = inspect.signature(field).parameters.values()
+    except (TypeError, ValueError):  # a number, an array or a built-in function
+        return field
+    named = (p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+    needed = [p.name for p in named if p.default is p.empty]
+    if len(needed) > 1 or needed == ["u"]:
+        raise ValueError(
+            f"{name} is a function of ({', '.join(needed)}), but it gets only the n x d points, "
+            f"as in lambda X: X[:, 0], and never the solution. {LINEAR}"
+        )
+    return field
+
+
 def field_at(field: Field, X: Tensor, name: str) -> Tensor:
     """The ``n`` finite values of ``field`` at ``n x d`` points, or one that holds at them all."""
     values = as_tensor(field(X) if callable(field) else field, name).to(X.device)
@@ -44,8 +70,14 @@ def field_at(field: Field, X: Tensor, name: str) -> Tensor:
         raise ValueError(
             f"{name} must give one number, or one for each of the {len(X)} points, but has shape "
             f"{tuple(values.shape)}. A function gets all points at once, as n x {X.shape[-1]}."
+            + f" {SCALAR}"
+            * (values.ndim == 2 and len(X) in values.shape)
         )
     return check_finite(values.flatten() if values.ndim else values, name)
+
+
+def _refuse_function(*_: Any) -> NoReturn:
+    raise TypeError(f"A function of an operator, such as sin(u) or 1 / u, is not linear. {LINEAR}")
 
 
 class Operator:
@@ -54,10 +86,12 @@ class Operator:
     Operators add, subtract and compose (``A @ B`` or ``A(B)`` applies ``B`` first, and ``A ** 2``
     is ``A @ A``). ``c * A`` multiplies by a number, by one number per point, or by a function
     from ``n x d`` points to ``n`` numbers. Composition differentiates such a function by autograd.
+    A power is never pointwise, and a function of an operator is refused, since it is not linear.
 
     Args:
         expand: Maps ``n x d`` points to the coefficient of each multi-index there.
         compositions: Each pair of an outer and an inner operator that went into this one.
+        is_multiple: Whether it is made of :class:`Identity` and coefficients alone.
 
     Example:
         >>> dx = pn.operators.Partial(0)
@@ -66,14 +100,13 @@ class Operator:
         2
     """
 
-    __array_ufunc__ = None  # so that an array times an operator reaches __rmul__
-
     def __init__(
         self,
         expand: Callable[[Tensor], Expansion],
         compositions: tuple[tuple[Operator, Operator], ...] = (),
+        is_multiple: bool = False,
     ) -> None:
-        self.expand, self.compositions = expand, compositions
+        self.expand, self.compositions, self.is_multiple = expand, compositions, is_multiple
 
     def slopes(self, X: Tensor, order: Order) -> list[Tensor]:
         """The derivative ``order`` of each coefficient at ``n x d`` points, without a graph."""
@@ -106,20 +139,32 @@ class Operator:
 
     def __add__(self, other: Operator) -> Operator:
         if not isinstance(other, Operator):
-            raise TypeError("Only operators add to operators. For u -> c u, use c * Identity().")
-        return Operator(partial(_sum, self, other), self.compositions + other.compositions)
+            raise TypeError(
+                "Only operators add to operators. For u -> c u, use c * Identity(), and move a "
+                f"source to the right-hand side. {LINEAR}"
+            )
+        compositions = self.compositions + other.compositions
+        return Operator(
+            partial(_sum, self, other), compositions, self.is_multiple and other.is_multiple
+        )
 
     def __radd__(self, other: Any) -> Operator:
         return self if isinstance(other, int) and other == 0 else self + other  # for sum()
 
     def __mul__(self, coefficient: Field) -> Operator:
         if isinstance(coefficient, Operator):
-            raise TypeError("Compose operators with A @ B. The product * takes a coefficient.")
-        return Operator(partial(_scaled, coefficient, self), self.compositions)
+            raise TypeError(
+                f"Two operators cannot be multiplied pointwise. {LINEAR} To apply A to the result "
+                "of B, write A @ B."
+            )
+        expand = partial(_scaled, as_field(coefficient, "A coefficient"), self)
+        return Operator(expand, self.compositions, self.is_multiple)
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: ArrayLike) -> Operator:
+        if isinstance(divisor, Operator):
+            _refuse_function()
         return self * (1 / as_tensor(divisor, "The divisor"))
 
     def __neg__(self) -> Operator:
@@ -127,6 +172,9 @@ class Operator:
 
     def __sub__(self, other: Operator) -> Operator:
         return self + -other
+
+    def __rsub__(self, other: Any) -> Operator:
+        return -self + other
 
     def __matmul__(self, inner: Operator) -> Operator:
         if not isinstance(inner, Operator):
@@ -137,7 +185,42 @@ class Operator:
     __call__ = __matmul__
 
     def __pow__(self, power: int) -> Operator:
-        return self @ self ** (power - 1) if as_count(power, "The power") else Identity()
+        if isinstance(power, Operator) or (
+            isinstance(power, int | float) and (power % 1 or power < 0)
+        ):
+            _refuse_function()
+        if not as_count(power, "The power"):
+            return Operator(partial(_derivative, ()))
+        return self if power == 1 else self @ self ** (power - 1)
+
+    __abs__ = __float__ = __rpow__ = __rtruediv__ = _refuse_function
+
+    def __getattr__(self, name: str) -> NoReturn:
+        is_function = not name.startswith("_") and hasattr(torch, name)  # as in u.sin()
+        raise AttributeError(f"An operator has no attribute {name!r}." + f" {LINEAR}" * is_function)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Operator:
+        if ufunc is np.multiply:
+            return self * inputs[inputs[0] is self]
+        _refuse_function()
+
+    @classmethod
+    def __torch_function__(cls, *arguments: Any, **options: Any) -> NoReturn:
+        _refuse_function()  # a tensor times an operator then goes on to __rmul__
+
+
+def refuse_products(operator: Operator, X: Tensor) -> None:
+    """Refuse a composition that makes sense only as a pointwise product, such as u^3 or u u'.
+
+    Those are the compositions of two multiples of u, and of a constant one with anything.
+    """
+    for outer, inner in operator.compositions:
+        if outer.is_multiple and (inner.is_multiple or len(*outer.expand(X).values()) < len(X)):
+            raise ValueError(
+                f"{LINEAR} In Identity() ** 3 or Identity() @ A, the operators are applied one "
+                "after the other, which is not the product u^3 or u (A u). If that is what you "
+                "mean, leave the Identity() out."
+            )
 
 
 class Partial(Operator):
@@ -158,7 +241,7 @@ class Identity(Operator):
     """u -> u."""
 
     def __init__(self) -> None:
-        super().__init__(partial(_derivative, ()))
+        super().__init__(partial(_derivative, ()), is_multiple=True)
 
 
 class Laplacian(Operator):
@@ -199,7 +282,7 @@ class Directional(Operator):
     """
 
     def __init__(self, direction: Field) -> None:
-        super().__init__(partial(_directional, direction))
+        super().__init__(partial(_directional, as_field(direction, "direction")))
 
 
 def _order(inputs: Sequence[int], dim: int) -> Order:
@@ -271,7 +354,10 @@ def _composed(outer: Operator, inner: Operator, X: Tensor) -> Expansion:
         except RuntimeError as error:  # NumPy has refused a tensor with a graph
             raise ValueError(_NO_GRAPH) from error
         if min(_width(first), _width(second)) > 1:
-            raise ValueError("Only one of two composed operators can have several components.")
+            raise ValueError(
+                "Only one of two composed operators can have several components. Gradient() ** 2 "
+                f"is not the squared gradient. {LINEAR}"
+            )
         for (a, left), (b, right) in product(first.items(), second.items()):
             for g in product(*(range(p + 1) for p in a)):
                 if (slope := _differentiated(right, points, g)) is not None:

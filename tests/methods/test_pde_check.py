@@ -55,13 +55,13 @@ def fits(monkeypatch):
 def test_the_residual_between_the_nodes_tells_the_error(fits):
     model = pn.solve_pde(dx - 6 * ONE, 0, LINE, START, 6, nodes="grid")
     error = (6 * T).exp() - model.predict(T).mean[:, 0]
-    told = fits[-1].errors.checked(pn.Evaluation(T[:, None]))[..., 0].flatten() * fits[-1].warp.unit
+    told = fits[-1].errors.checked.shapes(pn.Evaluation(T[:, None]))[:, 0] * fits[-1].warp.unit
     assert (told - error).norm() < 0.05 * error.norm()
 
 
 def test_the_band_follows_the_jackknife_and_the_rivals(fits):
     corner = pn.Dirichlet(lambda X: torch.atan2(X[:, 1], X[:, 0]))
-    pn.solve_pde(-Laplacian(), 1, SQUARE, corner, 36, 24, nodes="grid")
+    pn.solve_pde(-Laplacian(), 1, SQUARE, corner, 36, 24, nodes="grid", check_values=False)
     fitted, points = fits[-1], pn.Evaluation(PROBES.unsqueeze(0))
     best, doubt = fitted.best(points), fitted.errors
     parts = [part.stddev().flatten() for part in doubt.of(points, best)]
@@ -71,7 +71,8 @@ def test_the_band_follows_the_jackknife_and_the_rivals(fits):
     assert gap.max() > 0 and torch.allclose(parts[-1], gap, atol=0)
 
 
-def test_growth_that_the_nodes_miss_is_in_doubt():
+@pytest.mark.parametrize("call", [True, False])
+def test_growth_that_the_nodes_miss_is_in_doubt(call):
     """The source is small and varies, so its residual cannot be told from interpolation."""
 
     def u(x):
@@ -80,7 +81,8 @@ def test_growth_that_the_nodes_miss_is_in_doubt():
     def f(X):
         return 5 * (5 * X).cos() - 14 * (5 * X).sin() + 14e-4
 
-    model = pn.solve_pde(dx - 14 * ONE, f, LINE, pn.Initial(0, time=0), 8, nodes="grid")
+    problem = dx - 14 * ONE, f, LINE, pn.Initial(0, time=0), 8
+    model = pn.solve_pde(*problem, nodes="grid", check_values=call)
     assert errors(model, T, u(T))[1] >= 0.9
 
 
@@ -213,6 +215,7 @@ def test_a_tolerance_stops_the_stages_and_no_node_is_asked_for_twice():
         return (1e-3 + (x - 0.4) ** 2).sqrt()
 
     model = pn.solve_pde(dx @ dx, f, LINE, pn.Dirichlet(u), 24, nodes="grid", atol=3e-3)
+    del asked[1]  # the check's
     assert model.converged and len(asked) > 1 and torch.cat(asked).equal(model.interior)
     assert len(model.interior.unique()) == len(model.interior) < 90
     assert errors(model, T, u(T))[0].max() < 1.96 * model.predict(T).stddev.max() <= 3e-3
@@ -239,7 +242,7 @@ def test_arrays_are_solved_once_whatever_the_tolerance():
 @pytest.mark.parametrize(
     "options, message",
     [
-        ({"max_nodes": 50}, "needs rtol or atol"),
+        ({"max_nodes": 50, "covar_module": pn.kernels.RadialMaternKernel()}, "default prior"),
         ({"rtol": -1}, "0 or more"),
         ({"rtol": 0.1, "max_nodes": 20}, "first solve takes 34"),
         ({"rtol": 0.1, "covar_module": pn.kernels.RadialMaternKernel()}, "default prior"),

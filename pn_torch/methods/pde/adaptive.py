@@ -15,7 +15,8 @@ from pn_torch.gp.repeats import is_new
 from pn_torch.inference.candidate import Candidate, Hypothesis
 from pn_torch.inference.posterior import Fitted
 from pn_torch.methods.pde.allowance import influence
-from pn_torch.methods.pde.families import Reference
+from pn_torch.methods.pde.check import Check
+from pn_torch.methods.pde.families import reference
 from pn_torch.methods.pde.problem import Part, neighbours
 from pn_torch.methods.pde.stretch import Stretch
 from pn_torch.methods.pde.tuning import STAGES
@@ -25,35 +26,70 @@ from pn_torch.tensors import EPS, TINY, sum_of
 
 @torch.no_grad()
 def added_nodes(
-    parts: Sequence[Part], fitted: Fitted, stretch: Stretch | None, count: int, seed: int
+    parts: Sequence[Part],
+    fitted: Fitted,
+    check: Check,
+    stretch: Stretch | None,
+    count: int,
+    seed: int,
 ) -> list[Tensor]:
     """``count`` new nodes in all, as one tensor for each part.
 
     They are designed under the reference kernel, in which rounding never decides, with its scale
-    at each place set by the leave-one-out residuals of the best one.
+    at each place set by the best one's residuals: between the nodes, and at left-out ones.
     """
     data: Any = fitted.data
-    stable = Hypothesis(Reference(data, stretch), data)(data.Y.new_zeros(0))
-    squares, target = fitted.best.left_out.values[0].square() + TINY, Evaluation(data.probes)
+    stable = Hypothesis(reference(data, stretch), data)(data.Y.new_zeros(0))
+    sizes, target = [len(part.X) for part in parts], Evaluation(data.probes)
+    around = torch.cat([_largest(i, part.X, check, fitted) for i, part in enumerate(parts)])
+    squares = fitted.best.left_out.values[0].square().maximum(around[data.kept]) + TINY
     risks = squares.new_zeros(len(data.kept))
     risks[data.kept] = influence(stable, stable(target)).mean(0) * squares
     # A part's share is halfway, in the logarithm, between those of its error and of its nodes.
-    pairs = zip(parts, risks.split([len(part.X) for part in parts]))
+    pairs = zip(parts, risks.split(sizes))
     shares = torch.stack([(own.sum().sqrt() * len(own)).sqrt() * p.can_grow for p, own in pairs])
     counts = (count * shares.cumsum(0) / shares.sum()).round().diff(prepend=0 * shares[:1])
-    return [
-        _for_part(part, stable, squares, target, int(own), seed) if own else part.X[:0]
-        for part, own in zip(parts, counts)
-    ]
+    # The reference is blind to amplification, by which any gap spoils the whole solution.
+    even = STAGES.even * bool(check.amplified.numel())
+    scales = squares.new_zeros(len(data.kept)).masked_scatter(data.kept, squares).split(sizes)
+    added = [part.X[:0] for part in parts]
+    for i in counts.nonzero()[:, 0].tolist():
+        part, own = parts[i], int(counts[i])
+        pool, gaps = _candidates(part, check.cells[i].X, scales[i], own, seed), int(even * own)
+        chosen = _by_risk(part, pool, stable, squares, target, own - gaps)
+        added[i] = torch.cat([chosen, _in_gaps(part, pool, chosen, gaps)])
+    return added
 
 
-def _for_part(
-    part: Part, stable: Candidate, squares: Tensor, target: Functional, count: int, seed: int
-) -> Tensor:
-    pool = part.spread(max(STAGES.pool, 4 * count) // max(len(part.sides), 1), seed)
+def _largest(i: int, nodes: Tensor, check: Check, fitted: Fitted) -> Tensor:
+    """For each node of part ``i``, the largest square of what the fit lacks around it.
+
+    That is the residual, or a single term of the error: those of a missed wave cancel in their sum.
+    """
+    checked = fitted.errors.checked
+    terms = [checked.shapes(Functional([(term,)]))[:, 0] for term in check.rows[i].terms()]
+    squares = torch.stack([checked.residuals[i], *terms]).square().amax(0)
+    owners = torch.cdist(check.points[i] / check.widths, nodes / check.widths).argmin(-1)
+    return nodes.new_zeros(len(nodes)).scatter_reduce(0, owners, squares, "amax")
+
+
+def _candidates(part: Part, cells: Tensor, squares: Tensor, count: int, seed: int) -> Tensor:
+    """Points all over a part, between its nodes, and from the cells near large residuals."""
+    assert part.box is not None
+    size, unit = max(STAGES.pool, 2 * count), part.box.standardize
+    sizes = squares[torch.cdist(unit(cells[:, 0]), unit(part.X)).argmin(-1)].sqrt() + TINY
+    ranks = torch.arange(1, cells.shape[1] + 1).to(sizes)
+    dense = cells.flatten(0, 1)[(sizes[:, None] / ranks).flatten().argsort(descending=True)[:size]]
+    pool = torch.cat([part.spread(size // max(len(part.sides), 1), seed), dense])
     if not part.sides:
         pool = torch.cat([pool, sum_of(neighbours(part.X, 2 * part.X.shape[-1])) / 2])
-    pool, pull = pool[is_new(pool, part.X)], stable.family.pull
+    return pool[is_new(pool, part.X)]
+
+
+def _by_risk(
+    part: Part, pool: Tensor, stable: Candidate, squares: Tensor, target: Functional, count: int
+) -> Tensor:
+    pull = stable.family.pull
 
     def cost(X: Tensor) -> Tensor:
         """The inverse of the local scale, by which a node there lowers the risk."""
@@ -64,3 +100,18 @@ def _for_part(
     model = FrozenModel(stable.process)
     risk = qBayesRisk(model, pull(target), observe=lambda X: pull(part.at(X)), cost_model=cost)
     return rank_one_greedy(risk, pool, min(count, len(pool)))
+
+
+def _in_gaps(part: Part, pool: Tensor, chosen: Tensor, count: int) -> Tensor:
+    """Each time the candidate that is farthest from all nodes, in Chebyshev's angles."""
+    assert part.box is not None
+    lower, upper = part.box.bounds
+    angles, taken = (
+        ((X - lower) / (upper - lower)).clamp(0, 1).sqrt().asin()
+        for X in (pool, torch.cat([part.X, chosen]))
+    )
+    gaps, rows = torch.cdist(angles, taken).amin(-1), []
+    for _ in range(count):
+        rows.append(int(gaps.argmax()))
+        gaps = gaps.minimum((angles - angles[rows[-1]]).norm(dim=-1))
+    return pool[rows]

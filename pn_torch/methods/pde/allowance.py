@@ -1,9 +1,12 @@
 """How wrong a PDE's solution may be, for any functional of it.
 
-Leaving out row i would change the functional by w_i r_i, for its weight w_i and the row's
-leave-one-out residual r_i. The kernel's own error is scaled, for each functional by itself, until
-its variance has grown by the sum of their squares. So the band widens where, and for what, the
-rows that the model predicts badly matter. It still vanishes at the nodes of a Dirichlet condition.
+The check estimates the error from the residual between the nodes. Beside that estimate stands the
+kernel's own error, scaled for each functional by itself with the help of the jackknife: leaving out
+row i would change the functional by w_i r_i, for its weight w_i and the row's leave-one-out
+residual r_i. So the band widens where, and for what, the rows that are predicted badly matter.
+
+If the residual is known everywhere, the check gives the size of that error, and the jackknife only
+its place. Otherwise the jackknife counts in full, and so do other kernels that fit nearly as well.
 """
 
 from __future__ import annotations
@@ -75,21 +78,31 @@ class Doubt:
         self.checked, self.loadings = residual(fitted.best), data.Y.new_ones(1, 1)
         self.jackknife, probes = Leveraged(fitted.best), Evaluation(data.probes)
         self.rivals = [(says[rival.family], rival) for rival, _ in fitted.members[1:]]
-        # A small residual may be luck, so what is typical of any good kernel counts everywhere.
-        doubts = [say * Leveraged(rival).variance(rival(probes)) for say, rival in self.rivals]
         own = fitted.best(probes)
-        doubt = torch.stack([self.jackknife.variance(own), *doubts]).amax(0)
-        share = TUNING.typical_on_grid if self.jackknife.lines.groupings else TUNING.typical
-        self.factor = data.caution**2
-        doubt = share * self.factor * doubt + (TUNING.rounding * EPS * own.mean.abs().max()) ** 2
+        self.factor, local = data.caution**2, self.jackknife.variance(own)
+        squared = self.checked.size.square()
+        doubt = TUNING.typical * squared + _rounding(own).square()
+        if residual.is_complete:
+            self.factor = (squared / (local.mean() + TINY)).clamp_max(self.factor)
+        else:
+            # A small residual may be luck, so what is typical of any good kernel counts everywhere.
+            doubts = [say * Leveraged(rival).variance(rival(probes)) for say, rival in self.rivals]
+            share = TUNING.typical_on_grid if self.jackknife.lines.groupings else TUNING.typical
+            doubt = doubt + share * self.factor * torch.stack([local, *doubts]).amax(0)
         self.scale = fitted.best.scale * (not data.adapted) + (doubt / own.model_variance).median()
 
     def of(self, functional: Functional, best: ConditionedMarginal) -> list[Error]:
         local = self.factor * self.jackknife.variance(best) / best.model_variance.clamp_min(TINY)
         errors = [Error((self.scale + local).sqrt(), best)]
-        errors += map(Error, self.checked(functional).unbind(-1))
+        errors += map(Error, self.checked.shapes(functional).unbind(-1))
         # A bias that all rows share hides from a jackknife, but not from a rival.
         for say, rival in self.rivals:
             gap = (rival(functional).mean - best.mean).reshape(local.shape)
             errors.append(Error(say.sqrt() * gap))
         return errors
+
+
+def _rounding(solution: ConditionedMarginal) -> Tensor:
+    """The rounding error of the mean, whose terms can be far larger than their sum."""
+    terms = solution.observed_cross * solution.process.fit.dual[0]
+    return EPS * (TUNING.rounding * solution.mean.abs().max() + terms.norm(dim=-2).max())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -33,10 +33,16 @@ def chebyshev(atom: Atom, bounds: Tensor, degree: int) -> Tensor:
 
     def derivative(x: Tensor, i: int, order: int) -> Tensor:
         z = (x - center[i]) / half[i]
-        values = [torch.ones_like(z), z]
-        for _ in range(degree):
-            values.append(2 * z * values[-1] - values[-2])
-        return torch.stack(values, -1) @ z.new_tensor(_derivative(degree, order)) / half[i] ** order
+        values = torch.stack([torch.ones_like(z), z], -1)
+        while values.shape[-1] < degree + 2:  # T_(m + k) = 2 T_m T_k - T_(m - k)
+            more = 2 * values[..., -1:] * values[..., 1:] - values[..., :-1].flip(-1)
+            values = torch.cat([values, more], -1)
+        values = values[..., : degree + 2]
+        return (
+            values @ z.new_tensor(_derivative(degree, order)) / half[i] ** order
+            if order
+            else values
+        )
 
     def factor(i: int) -> Tensor:
         if measure is None or i not in atom.dims:
@@ -48,7 +54,7 @@ def chebyshev(atom: Atom, bounds: Tensor, degree: int) -> Tensor:
     return product_of(factor(i)[..., powers[:, i]] for i in range(atom.dim))
 
 
-@cache
+@lru_cache(32)
 def _derivative(degree: int, order: int) -> np.ndarray:
     """Column k holds the ``degree + 2`` coefficients of T_k's derivative; order -1 integrates."""
     matrix = chebint(np.eye(degree + 1)) if order < 0 else chebder(np.eye(degree + 1), order)

@@ -9,32 +9,36 @@ residual, and the singular values of R^-1 are the factors by which it amplifies 
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from pn_torch.functionals import Evaluation, Functional
+from pn_torch.methods.pde.cells import Cells
 from pn_torch.methods.pde.chebyshev import ChebyshevMean, chebyshev
+from pn_torch.methods.pde.conditions import Periodic
 from pn_torch.methods.pde.determined import shortfall
-from pn_torch.methods.pde.problem import Part, neighbours
+from pn_torch.methods.pde.problem import Part
+from pn_torch.methods.pde.symbol import short_wave_gain
 from pn_torch.methods.pde.tuning import CHECK
-from pn_torch.tensors import EPS, map_tensors, sum_of
+from pn_torch.tensors import EPS, map_tensors, on_host
+
+# The symbol is computed at about this many of the equation's points.
+_FROZEN = 48
 
 
 def checked(parts: Sequence[Part], bounds: Tensor, size: int) -> Check:
-    """The check of a problem with ``size`` nodes, at a degree that settles its gain if any does.
+    """The check of a problem with ``size`` nodes, at a degree that follows the operator if any does.
 
     Raises:
         ValueError: If the problem leaves the solution undetermined.
     """
-    least, most = CHECK.terms
-    check = Check(parts, bounds, min(max(least, size // 2), most))
-    higher = not check.is_limited and check.degree < _degree(check.dim, most)
-    if higher and CHECK.unsettled < check.gain < CHECK.singular and check.rises()[0]:
-        check = Check(parts, bounds, most)
+    check = Check(parts, list(map(Cells.of, parts)), bounds, _terms(bounds.shape[-1], size))
+    while not check.follows() and (finer := check.with_terms(4 * check.terms)) is not check:
+        check = finer
     check.refuse_if_undetermined()
     return check
 
@@ -44,78 +48,143 @@ class Check:
 
     Args:
         parts: The conditions, then the equation.
+        cells: The points that each offers.
         bounds: A box around them.
 
     Attributes:
         is_limited: Whether the user's points allow only a lower degree.
-        points: Each part's points.
+        chosen: For each part, a mask of the points that are used.
+        points: Those points.
         rows: Its left-hand side there.
         weights: ``M`` factors on the rows.
-        spikes: Those for a mean over the rows whose lower terms stand out too sharply for the
-            polynomials, as at a steep change of material. They are 0 elsewhere.
-        strongest: The direction of the highest gain.
+        even: ``M`` further factors, which undo the crowding of the points at the edges.
+        smooth: For each part, an orthonormal basis of the residuals of a low degree, with both.
         Q: ``M x F``.
         inverse: R^-1, ``F x F``.
+        amplifier: ``F x F``. It maps Q^T times a residual to a vector as long as the error's root
+            mean square.
         gain: The largest root mean square of a function whose weighted rows have the norm 1.
+        strongest: The direction of that gain.
         amplified: ``F x k`` directions with a high gain, which ``inverse`` maps to coefficients.
+        effects: The ``M`` root mean squares of the errors that each weighted row causes alone.
+        short_gain: The gain for waves that the polynomials cannot follow.
     """
 
     @torch.no_grad()
-    def __init__(self, parts: Sequence[Part], bounds: Tensor, terms: int) -> None:
+    def __init__(
+        self, parts: Sequence[Part], cells: Sequence[Cells], bounds: Tensor, terms: int
+    ) -> None:
+        self.parts, self.cells, self.terms = parts, cells, terms
         self.bounds, self.dim = bounds, bounds.shape[-1]
         self.widths = bounds.diff(dim=0)[0].where(bounds[1] > bounds[0], 1.0)
         self.degree = _degree(self.dim, terms)
-        self.points, self.rows = zip(*map(self._between, parts))
-        resolved = self._resolved(parts)
+        self.chosen = [own.chosen(self._count(part)) for part, own in zip(parts, cells)]
+        self.points = [own.X[chosen] for own, chosen in zip(cells, self.chosen)]
+        self.rows = [map_tensors(p.at(X), Tensor.detach) for p, X in zip(parts, self.points)]
+        resolved = self._resolved()
         self.degree, self.is_limited = min(self.degree, resolved), resolved < self.degree
-        self.weights, self.spikes = map(torch.cat, zip(*map(self._weights, self.rows)))
+        # Each part weighs alike, and so does each of its cells.
+        roots = [(m / m.sum(1, keepdim=True).to(bounds) / len(m))[m].sqrt() for m in self.chosen]
+        units = list(map(self._units, self.rows))
+        self.weights = torch.cat(roots) * torch.cat(units)
+        even = [own.volumes[chosen].sqrt() for own, chosen in zip(cells, self.chosen)]
+        self.even = torch.cat(even)
+        self.smooth = list(map(self._smooth, self.points, map(torch.mul, roots, even)))
+        self.short_gain = self._short_gain(units[-1])
         matrix = torch.cat([self._basis(rows) for rows in self.rows]) * self.weights[:, None]
         # With a ridge at the level of rounding, a polynomial that no row sees has a finite gain.
         ridge = (EPS * matrix.norm(dim=0).clamp_min(1)).diag()
         Q, R = torch.linalg.qr(torch.cat([matrix, ridge]))
         self.Q = Q[: len(matrix)]
         self.inverse = torch.linalg.solve_triangular(R, torch.eye(len(R)).to(R), upper=True)
-        values = self._basis(Evaluation(self.points[-1])) / len(self.points[-1]) ** 0.5
-        self._amplifier = torch.linalg.qr(values, mode="r").R @ self.inverse
-        _, gains, directions = torch.linalg.svd(self._amplifier)
-        self.gain, self.strongest = gains[0].item(), directions[0]
-        self.amplified = directions[gains > CHECK.amplified][: CHECK.modes].mT
+        values = self._basis(Evaluation(self.points[-1])) * roots[-1][:, None]
+        self.amplifier = torch.linalg.qr(values, mode="r").R @ self.inverse
+        squares, directions = torch.linalg.eigh(self.amplifier.mT @ self.amplifier)
+        self.gain, self.strongest = squares[-1].sqrt().item(), directions[:, -1]
+        self.effects = (self.Q @ (directions * squares.relu().sqrt())[:, -CHECK.modes :]).norm(
+            dim=-1
+        )
+        self.amplified = directions[:, squares > CHECK.amplified**2][:, -CHECK.modes :]
 
-    def _resolved(self, parts: Sequence[Part]) -> int:
+    def evaluated(self, parts: Sequence[Part], call: bool) -> Check:
+        """The check with the values between the nodes, and more points where those are rough."""
+        cells = [own.evaluated(part, call) for part, own in zip(parts, self.cells)]
+        if any(torch.as_tensor(own.rough).any() for own in cells):
+            return Check(self.parts, cells, self.bounds, self.terms)
+        check = copy.copy(self)
+        check.cells = cells
+        return check
+
+    def with_terms(self, terms: int) -> Check:
+        """The check with up to so many polynomials; itself, if that would not raise the degree."""
+        terms = min(terms, CHECK.terms[-1])
+        if self.is_limited or _degree(self.dim, terms) <= self.degree:
+            return self
+        return Check(self.parts, self.cells, self.bounds, terms)
+
+    def ahead_of(self, size: int) -> Check:
+        """A check that is still finer than a fit to ``size`` nodes."""
+        terms = _terms(self.dim, size)
+        return self.with_terms(max(terms, 2 * self.terms)) if terms > self.terms else self
+
+    def _count(self, part: Part) -> int:
+        """The fewest points of a part."""
+        if part.box is None:
+            return min((2 * self.dim + 1) * len(part.X), CHECK.points_per_term * CHECK.terms[-1])
+        dim = self.dim - bool(part.sides)
+        count = CHECK.points_per_term * math.comb(dim + self.degree, dim)
+        return count * len(part.sides) if part.sides else max(count, CHECK.points)
+
+    def _resolved(self) -> int:
         """The highest degree at which no polynomial slips through between the user's points."""
-        degree = _degree(self.dim, len(self.points[-1]) / 2)
-        if (missing := shortfall(parts, self.rows[-1])) and self.dim > 1:
-            given = sum(len(part.X) for part in parts[:-1] if not part.sides)
+        degree, (cells, each) = self.degree, self.cells[-1].X.shape[:2]
+        if self.parts[-1].box is None or each == 1:
+            degree = min(_degree(self.dim, cells * min(each, self.dim + 1) / 2), CHECK.scattered)
+        if (missing := shortfall(self.parts, self.rows[-1])) and self.dim > 1:
+            given = sum(len(part.X) for part in self.parts[:-1] if not part.sides)
             layers = min(missing, max(1, *(sum(t.atom.order) for t in self.rows[-1].terms())))
             degree = min(degree, _degree(self.dim - 1, CHECK.boundary_share * given / layers))
         return degree
 
-    def _between(self, part: Part) -> tuple[Tensor, Functional]:
-        """Points of a part other than its nodes, if its coefficients allow, and its rows there."""
-        X, functional = part.X, part.functional
-        if part.is_movable and part.box is not None:
-            dim = self.dim - bool(part.sides)
-            count = CHECK.points_per_term * math.comb(dim + self.degree, dim)
-            X = part.spread(count if part.sides else max(count, CHECK.points), seed=1)
-            functional = part.at(X)
-        elif part.is_movable:
-            more = torch.cat([X, sum_of(neighbours(X, 2 * self.dim)) / 2])
-            more = more[:: 1 + len(more) // (CHECK.points_per_term * CHECK.terms[1])]
-            with suppress(ValueError):  # a midpoint may lie outside, where a coefficient fails
-                X, functional = more, part.at(more)
-        return X, map_tensors(functional, Tensor.detach)
-
-    def _weights(self, rows: Functional) -> tuple[Tensor, Tensor]:
-        """Factors that free the rows of their units and weigh each part alike; and ``spikes``."""
+    def _coefficients(self, rows: Functional) -> tuple[Tensor, Tensor]:
+        """The ``T x d`` orders of the terms, and their ``n x T`` factors on the box [-1, 1]^d."""
         orders = self.widths.new_tensor([term.atom.order for term in rows.terms()])
         factors = [torch.as_tensor(term.coefficient).to(orders).flatten() for term in rows.terms()]
-        sizes = torch.stack([factor.abs().expand(rows.size()) for factor in factors], -1)
-        sizes = sizes * ((2 / self.widths) ** orders).prod(-1)
-        size, leading = sizes.sum(-1), sizes[:, orders.sum(-1) == orders.sum(-1).max()].sum(-1)
+        stacked = torch.stack([factor.expand(rows.size()) for factor in factors], -1)
+        return orders, stacked * ((2 / self.widths) ** orders).prod(-1)
+
+    def _units(self, rows: Functional) -> Tensor:
+        """One over the size of each row's coefficients.
+
+        A narrow peak of the lower terms, as at a change of material, must not shrink its own
+        residual, so their share is capped. The cap lifts at the sides, where 1 / r is harmless.
+        """
+        orders, factors = self._coefficients(rows)
+        size = factors.abs().sum(-1)
+        leading = factors[:, orders.sum(-1) == orders.sum(-1).max()].abs().sum(-1)
         leading = leading.maximum(leading.median())
-        is_spike = (size / leading > CHECK.spike * (size / leading).median()) & (leading > 0)
-        weights = (1 / size).where(size > 0, 0.0) / len(size) ** 0.5
-        return weights, (1 / leading).where(is_spike, 0.0) / len(size)
+        z = 2 * (next(rows.terms()).atom.X - self.bounds.mean(0)) / self.widths
+        cap = CHECK.peak * (size / leading).median() * leading / (1 - z * z).amin(-1).clamp_min(0)
+        return (1 / size.fmin(cap)).where(size > 0, 0.0)
+
+    def _smooth(self, X: Tensor, roots: Tensor) -> Tensor:
+        atom = next(Evaluation(X).terms()).atom
+        basis = chebyshev(atom, self.bounds, min(self.degree // 4, CHECK.smooth))
+        vectors, sizes, _ = torch.linalg.svd(roots[:, None] * basis, full_matrices=False)
+        return vectors[:, sizes > EPS**0.5 * sizes[0]]
+
+    def _short_gain(self, units: Tensor) -> float:
+        orders, factors = self._coefficients(self.rows[-1])
+        factors = (factors * units[:, None])[:: 1 + len(units) // _FROZEN]
+        # A wave leaves through a side with no condition, such as the end of time, if there is one.
+        closed = {side for part in self.parts for side in part.sides}
+        periodic = [p.sides[0].input for p in self.parts if isinstance(p.condition, Periodic)]
+        inputs = [i for i in range(self.dim) if i not in periodic]
+        exits = [i for i in inputs if ((i, 0) in closed) != ((i, 1) in closed)] or range(self.dim)
+        resolved = CHECK.resolution * self.degree
+        return short_wave_gain(
+            on_host(orders).astype(int), on_host(factors), resolved, exits, periodic
+        )
 
     def _basis(self, functional: Functional) -> Tensor:
         """The functional of each polynomial, ``[batch] x t x F``."""
@@ -123,12 +192,26 @@ class Check:
             lambda atom, _: chebyshev(atom, self.bounds, self.degree).unsqueeze(-2), 1
         )
 
+    def size_without(self, sixths: int) -> int:
+        """The number of polynomials that are left without so many sixths of the degrees."""
+        degree = max(self.degree - sixths * max(self.degree // 6, 2), 0)
+        return math.comb(self.dim + degree, self.dim)
+
     def rises(self) -> tuple[bool, bool]:
         """Whether the last sixth of the degrees raised the gain, and whether the one before did."""
-        step = max(self.degree // 6, 2)
-        sizes = (math.comb(self.dim + max(self.degree - k * step, 0), self.dim) for k in (1, 2))
-        lower, lowest = (torch.linalg.matrix_norm(self._amplifier[:n, :n], 2).item() for n in sizes)
+        corners = (self.amplifier[:n, :n] for n in map(self.size_without, (1, 2)))
+        lower, lowest = (torch.linalg.eigvalsh(A.mT @ A)[-1].sqrt().item() for A in corners)
         return self.gain > CHECK.rising * lower, lower > CHECK.rising * lowest
+
+    def follows(self) -> bool:
+        """Whether the polynomials follow the free waves and the layers, and the gain is settled."""
+        if not self.gain < CHECK.singular:
+            return True  # no degree would lower it
+        source = self.weights.clone()
+        source[: -len(self.points[-1])] = 0
+        left = (source - self.Q @ (self.Q.mT @ source)).norm() / source.norm()
+        unsettled = self.gain > CHECK.unsettled and self.rises()[0]
+        return not (self.short_gain > CHECK.unsettled or left > CHECK.left or unsettled)
 
     def refuse_if_undetermined(self) -> None:
         """A well-posed problem's gain settles as the degree rises; otherwise it has no bound.
@@ -138,7 +221,8 @@ class Check:
         if self.gain <= CHECK.amplified:
             return
         last, before = self.rises()
-        steady = before and not self.is_limited  # gaps between a user's points make it rise too
+        # Gaps between a user's points make it rise too, and so do waves that are not yet resolved.
+        steady = before and not self.is_limited and self.gain > self.short_gain
         if self.gain < CHECK.singular and not (last and (steady or self.gain > CHECK.unbounded)):
             return
         worst = self._basis(Evaluation(self.points[-1])) @ (self.inverse @ self.strongest)
@@ -156,13 +240,18 @@ class Check:
         The data alone then decide its amplified part, with no pull towards zero. In this basis
         every coefficient moves the rows alike, so that rounding does not hide that part.
         """
-        degree = min(
-            self.degree, _degree(self.dim, min(CHECK.mean_share * rows, rows - CHECK.spare))
-        )
+        most = _degree(self.dim, min(CHECK.mean_share * rows, rows - CHECK.spare))
+        degree = min(self.degree, most, CHECK.scattered)
         size = math.comb(self.dim + degree, degree)
-        return ChebyshevMean(degree, self.bounds, self.inverse[:size, :size])
+        return ChebyshevMean(degree, self.bounds, self.inverse[:size, :size].clone())
+
+
+def _terms(dim: int, size: int) -> int:
+    """The number of polynomials that checks a fit to ``size`` nodes."""
+    on_line, least, most = CHECK.terms
+    return min(max(on_line, 2 * size) if dim == 1 else max(least, size), most)
 
 
 def _degree(dim: int, terms: float) -> int:
     """The largest degree with at most this many polynomials in ``dim`` inputs."""
-    return sum(math.comb(dim + p, p) <= terms for p in range(1, CHECK.degree + 1))
+    return sum(math.comb(dim + p, p) <= terms for p in range(1, int(terms)))

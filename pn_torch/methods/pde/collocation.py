@@ -29,12 +29,14 @@ class Collocation(Data):
         kept: A mask of the rows that are here, among those that they were selected from.
         adapted: Whether the nodes crowd where the solution is hard. A stationary kernel's scale and
             likelihood then describe that place alone.
+        least: The least unit of the values.
     """
 
     bounds: Tensor
     probes: Tensor
     kept: Tensor | None = None
     adapted: bool = False
+    least: float = 0.0
 
     @classmethod
     def of(cls, parts: Sequence[Part], bounds: Tensor, probes: Tensor) -> Collocation:
@@ -71,9 +73,9 @@ class Collocation(Data):
     @property
     def is_constant(self) -> bool:
         """Whether a constant solution explains every value, up to rounding."""
-        ones = self._coefficients((0,) * self.functional.dim)
-        level = self.values @ ones / (ones @ ones)
-        return bool(((self.values - level * ones).abs() <= 16 * EPS * self.values.abs()).all())
+        ones = coefficients(self.functional, (0,) * self.functional.dim)
+        misses = self.values - ones * (self.values @ ones / (ones @ ones))
+        return bool((misses.abs() <= 16 * EPS * self.values.abs()).all())
 
     @cached_property
     def trial(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -96,13 +98,6 @@ class Collocation(Data):
             _, line, counts = column.unique(return_inverse=True, return_counts=True)
             if 1 < len(counts) <= len(X) // 2:
                 yield list((len(self.values) - len(X) + line.argsort()).split(counts.tolist()))
-
-    def _coefficients(self, order: tuple[int, ...]) -> Tensor:
-        """Each row's coefficient on the derivative ``order``."""
-        found = self.functional.apply(
-            lambda atom, _: torch.full_like(atom.X[:, :1, None], atom.order == order), 1
-        )
-        return found[:, 0].detach()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Collocation:
         return self  # nothing in it changes, and a graph cannot be copied
@@ -130,7 +125,10 @@ class Collocation(Data):
         """Each row once, as where two sides share a corner. A repeat would flatter any kernel."""
         X = torch.cat([block[0].atom.X for block in self.functional.blocks])
         orders = {term.atom.order for term in self.functional.terms()}
-        keys = torch.column_stack([X, *map(self._coefficients, orders)])
+        keys = torch.column_stack([X, *(coefficients(self.functional, order) for order in orders)])
+        # A periodic row's coefficients add up to 0, and it repeats no other.
+        own = torch.arange(len(X)).to(X) * (keys[:, X.shape[-1] :] == 0).all(-1)
+        keys = torch.column_stack([keys, own])
         first, values = first_equal(keys), self.values.detach()
         # Loose enough for sin(pi) in float32.
         for i in ((values - values[first]).abs() > 1e-6 * values.abs().max()).nonzero()[:1, 0]:
@@ -141,12 +139,18 @@ class Collocation(Data):
         return self.select(first == torch.arange(len(X), device=X.device))
 
 
+def coefficients(rows: Functional, order: tuple[int, ...]) -> Tensor:
+    """The sum of each row's coefficients on the derivative ``order``."""
+    found = rows.apply(lambda atom, _: torch.full_like(atom.X[:, :1, None], atom.order == order), 1)
+    return found[:, 0].detach()
+
+
 def _select(block: Block, rows: Tensor) -> Block:
-    X = block[0].atom.X[rows]
+    points = {id(term.atom.X): term.atom.X[rows] for term in block}  # terms keep sharing theirs
 
     def select(term: Term) -> Term:
         c = term.coefficient
         c = c[rows] if isinstance(c, Tensor) and len(c) > 1 else c
-        return Term(replace(term.atom, X=X), None, c)
+        return Term(replace(term.atom, X=points[id(term.atom.X)]), None, c)
 
     return tuple(map(select, block))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
+from numbers import Integral
 from operator import index
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,7 +13,16 @@ from torch import Tensor
 
 from pn_torch.functionals import Functional
 from pn_torch.measures.labels import input_names, read_table
-from pn_torch.operators import Directional, Field, Identity, Operator, Partial
+from pn_torch.operators import (
+    LINEAR,
+    SCALAR,
+    Directional,
+    Field,
+    Identity,
+    Operator,
+    Partial,
+    as_field,
+)
 from pn_torch.tensors import ArrayLike, as_points
 
 #: ``None``, a side such as ``(0, "lower")``, a list of sides, or ``n x d`` points.
@@ -42,9 +53,12 @@ class Condition:
     """
 
     def __init__(self, operator: Operator, values: Field, on: Region = None) -> None:
+        if isinstance(operator, list | tuple | dict):
+            raise TypeError(f"Expected one of pn.operators, but got several. {SCALAR}")
         if not isinstance(operator, Operator):
-            raise TypeError(f"Expected one of pn.operators, but got {type(operator).__name__}.")
-        self.operator, self.values = operator, values
+            kind = type(operator).__name__
+            raise TypeError(f"Expected one of pn.operators, but got {kind}. {LINEAR}")
+        self.operator, self.values = operator, as_field(values, "A right-hand side")
         self.sides = _as_sides(on)
         self.points = (
             None if on is None or self.sides else as_points(read_table(on, "on"), "on").detach()
@@ -83,7 +97,7 @@ class Robin(Condition):
             raise ValueError(
                 f"{type(self).__name__} needs `normals` if `on` holds points, and only then."
             )
-        self.b, self.normals = b, None
+        self.b, self.normals = as_field(b, "b"), None
         if self.points is not None:
             given = normals(self.points) if callable(normals) else normals
             parts = Directional(given).at(self.points).terms()
@@ -118,6 +132,42 @@ class Initial(Condition):
         self.time = time
 
 
+class Periodic(Condition):
+    """u is periodic in one input of a box, whose two sides then need no other condition.
+
+    For an equation of order m in that input, u and its first m - 1 derivatives in it agree on the
+    two sides.
+
+    Args:
+        dim: The index of the input.
+
+    Example:
+        >>> operator = pn.operators.Identity() - pn.operators.Laplacian()
+        >>> u = pn.solve_pde(operator, torch.cos, pn.Uniform(0, 2 * torch.pi), pn.Periodic(0), 16)
+        >>> round(u.predict([0.0]).mean.item(), 4)  # cos(x) / 2
+        0.5
+    """
+
+    def __init__(self, dim: int) -> None:
+        if not isinstance(dim, Integral):
+            raise TypeError(f"Periodic takes the index of one input, but got {dim!r}.")
+        super().__init__(Identity(), 0.0, (dim, "lower"))
+        self.dim = int(dim)
+        self.upper: Tensor | None = None
+
+    def matching(self, order: int, upper: Tensor) -> Periodic:
+        """The condition on one derivative, in a box with the ``d`` bounds ``upper``."""
+        condition = copy.copy(self)
+        condition.operator, condition.upper = Partial(self.dim, order=order), upper
+        return condition
+
+    def at(self, X: Tensor, outward: Tensor | None = None) -> Functional:
+        assert self.upper is not None
+        opposite = X.clone()
+        opposite[:, self.dim] = self.upper[self.dim]
+        return self.operator.at(X) - self.operator.at(opposite)
+
+
 def _as_sides(on: Region) -> list[Side]:
     """The sides that ``on`` names; none if it is ``None`` or holds points."""
     if not isinstance(on, list | tuple | str):
@@ -139,8 +189,9 @@ def sides_of(conditions: Sequence[Condition], dim: int) -> list[list[Side]]:
         return Side(side.input % dim, side.end)
 
     named = [sorted(set(map(checked, condition.sides))) for condition in conditions]
-    times = [c.time for c in conditions if isinstance(c, Initial)]
-    taken = {checked(Side(i, end)) for i in times for end in (0, 1)}.union(*named)
+    whole = [c.time for c in conditions if isinstance(c, Initial)]
+    whole += [c.dim for c in conditions if isinstance(c, Periodic)]
+    taken = {checked(Side(i, end)) for i in whole for end in (0, 1)}.union(*named)
     rest = [Side(i, end) for i in range(dim) for end in (0, 1) if (i, end) not in taken]
     if not rest and any(not c.sides and c.points is None for c in conditions):
         raise ValueError("A condition has on=None, but the other conditions leave it no side.")

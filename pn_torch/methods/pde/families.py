@@ -44,7 +44,7 @@ class Radial(ProcessFamily):
         self.name = f"{self.kind}, degree {self.mean.degree}"
         self.root = torch.full_like(self.widths, TUNING.prior_width).diag()
         self.shortest = _shortest(data, self.nu)
-        self.bounds = self.shortest, math.log(TUNING.longest)
+        self.bounds, self.least = (self.shortest, math.log(TUNING.longest)), data.least
 
     def lengthscale(self, theta: Tensor) -> Tensor:
         return self.widths * theta.exp()
@@ -69,26 +69,33 @@ class Radial(ProcessFamily):
         return self.stretch(functional) if self.stretch else functional
 
     def warp(self, Y: Tensor) -> Warp:
-        return Warp(Y, origin=0.0)
+        warp = Warp(Y, origin=0.0)
+        warp.unit = warp.unit.clamp_min(self.least)
+        return warp
 
     def starts(self, best: tuple[ProcessFamily, Tensor] | None) -> Tensor:
         steps = torch.linspace(self.shortest, math.log(TUNING.longest), TUNING.starts + 2)
         return steps[1:-1, None].to(self.widths).expand(-1, len(self.widths))
 
 
-class Reference(Radial):
-    """A stable kernel with nothing to fit. It measures how much each row matters."""
+class Fixed(Radial):
+    """A kernel with nothing to fit, whose log lengthscale is ``above`` the shortest."""
 
-    def __init__(self, data: Collocation, stretch: Stretch | None) -> None:
-        super().__init__(data, data.order + 1.5, stretch=stretch)
-        self.name = self.kind = "reference"
-        self.root = self.root[:0, :0]
+    def __init__(self, data: Collocation, nu: float, above: float, stretch: Stretch | None) -> None:
+        super().__init__(data, nu, stretch=stretch)
+        self.name = self.kind = f"{self.kind}, fixed at {above}"
+        self.root, self.above = self.root[:0, :0], above
 
     def lengthscale(self, theta: Tensor) -> Tensor:
-        return self.widths * math.exp(self.shortest + TUNING.reference)
+        return self.widths * math.exp(self.shortest + self.above)
 
     def starts(self, best: tuple[ProcessFamily, Tensor] | None) -> Tensor:
         return self.root.new_zeros(1, 0)
+
+
+def reference(data: Collocation, stretch: Stretch | None) -> Radial:
+    """A stable kernel, which measures how much each row matters."""
+    return Fixed(data, data.order + 1.5, TUNING.reference, stretch)
 
 
 def families(data: Collocation, check: Check, stretch: Stretch | None) -> list[Radial]:
@@ -96,18 +103,20 @@ def families(data: Collocation, check: Check, stretch: Stretch | None) -> list[R
 
     A very smooth solution is limited by rounding, in proportion to the kernel's scale. A polynomial
     mean takes most of that scale away. A problem that amplifies, or has one input, gets one of a
-    high degree too.
+    high degree too. Waves need a lengthscale of a few spacings, which left-out nodes do not reveal.
     """
     nus = [nu for nu in (data.order + 0.5, data.order + 2.5) if nu in MATERN_POLYNOMIALS]
     dim, rows = len(data.widths), min(len(data.Y), TUNING.searched)
     most = rows / TUNING.rows_per_coefficient
     degree = sum(math.comb(dim + p, p) <= most for p in range(1, TUNING.degree + 1))
-    result = [Reference(data, stretch), *(Radial(data, nu, None, stretch) for nu in nus)]
+    result = [reference(data, stretch), *(Radial(data, nu, None, stretch) for nu in nus)]
     for mean in (None, PolynomialMean(degree, data.bounds)):
         result.append(Radial(data, math.inf, mean, stretch))
     if check.amplified.numel() or dim == 1:
         result.append(Radial(data, math.inf, check.mean(rows)))
         result[-1].kind = "spectral"  # so it is tried whichever kernel wins
+    if check.amplified.numel():
+        result += [Fixed(data, math.inf, above, None) for above in TUNING.short]
     return result
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 
-from pn_torch.functionals import Evaluation
+from pn_torch.functionals import Evaluation, Functional
 from pn_torch.inference.fit import fit
 from pn_torch.inference.posterior import Fitted
 from pn_torch.methods.pde.allowance import Doubt
@@ -31,8 +32,12 @@ def solved(
     parts: Sequence[Part], data: Collocation, check: Check, stretch: Stretch | None
 ) -> tuple[PDESolution, Fitted | None]:
     """The solution under the default prior, and its fit if the data allow one."""
-    if not data.is_constant:
-        return _fitted(parts, data, check, stretch)
+    residual = Residual(check, parts)
+    rows = Functional([block for own in check.rows for block in own.blocks])
+    between = replace(data, functional=rows, Y=torch.cat(residual.values).unsqueeze(-1))
+    if not (data.is_constant and between.is_constant):
+        # The nodes may see only the far tail of a narrow source.
+        return _fitted(residual, replace(data, least=EPS * between.Y.abs().max().item()), stretch)
     size = data.Y.detach().abs().max()
     kernel = Radial(data, data.order + 0.5).module(torch.zeros_like(data.widths))
     return plain(data, scaled(kernel, torch.where(size > 0, size, 1.0) ** 2), None), None
@@ -45,12 +50,12 @@ def plain(data: Collocation, kernel: Kernel, mean: Mean | None) -> PDESolution:
 
 
 def _fitted(
-    parts: Sequence[Part], given: Collocation, check: Check, stretch: Stretch | None
+    residual: Residual, given: Collocation, stretch: Stretch | None
 ) -> tuple[PDESolution, Fitted]:
     with torch.no_grad():
         data = given.detached()
-        subsets, priors = (data.thinned(TUNING.searched), data), families(data, check, stretch)
-        residual = Residual(check, parts)
+        subsets = data.thinned(TUNING.searched), data
+        priors = families(data, residual.check, stretch)
         judge = Judge(priors[0], subsets, residual)
         fitted = fit(
             priors,

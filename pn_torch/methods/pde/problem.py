@@ -12,7 +12,7 @@ from torch import Tensor
 from pn_torch.functionals import Functional
 from pn_torch.measures import Uniform
 from pn_torch.methods.pde.conditions import Condition, Side
-from pn_torch.operators import field_at
+from pn_torch.operators import SCALAR, field_at
 from pn_torch.tensors import as_tensor
 
 
@@ -43,7 +43,7 @@ class Part:
         functional = self.condition.at(X, outward)
         if functional.size() != len(X):
             raise ValueError(
-                "An equation or a condition must have one component, unlike a Gradient."
+                f"An equation or a condition must have one component, unlike a Gradient. {SCALAR}"
             )
         return functional
 
@@ -63,11 +63,15 @@ class Part:
         return True
 
     @property
-    def can_grow(self) -> bool:
-        """Whether its rows and its values can be had at new points."""
+    def has_values(self) -> bool:
+        """Whether its values can be had at new points, as they cannot from an array."""
         values = self.condition.values
-        known = callable(values) or not as_tensor(values, self.name).ndim
-        return self.box is not None and self.is_movable and known
+        return callable(values) or not as_tensor(values, self.name).ndim
+
+    @property
+    def can_grow(self) -> bool:
+        """Whether it can take new nodes."""
+        return self.box is not None and self.is_movable and self.has_values
 
     def evaluated(self, X: Tensor | None = None) -> Part:
         """The part with its values, or with further nodes ``X`` too, by one call."""
@@ -78,13 +82,16 @@ class Part:
         return replace(self, X=torch.cat([self.X, new]), values=torch.cat([self.values, values]))
 
     def spread(self, count: int, seed: int) -> Tensor:
-        """``count`` points in the box or on each side, denser towards the edges as Chebyshev's."""
+        """``count`` points in the box or on each side."""
+        free = Uniform(self.X.new_zeros(self.X.shape[-1] - bool(self.sides)), 1.0)
+        return self.from_unit(free.sample(count, seed, "sobol"))
+
+    def from_unit(self, unit: Tensor) -> Tensor:
+        """Points of a unit cube in the box or on each side, denser at the edges as Chebyshev's."""
         assert self.box is not None
         box, sides = self.box, self.sides
-        free = Uniform(torch.zeros_like(box.lower[bool(sides) :]), 1.0)
         # None is so near an edge that rounding could put it there.
-        angles = torch.pi / 2 * free.sample(count, seed, "sobol").clamp(1e-3, 1 - 1e-3)
-        unit = angles.sin().square()
+        unit = (torch.pi / 2 * (1e-4 + (1 - 2e-4) * unit)).sin().square()
         return (
             torch.cat([on_side(box, s, unit) for s in sides]) if sides else box.unstandardize(unit)
         )
@@ -98,11 +105,16 @@ def on_side(box: Uniform, side: Side, unit: Tensor) -> Tensor:
     return X
 
 
-def neighbours(X: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The two ends of the segments from each point to its ``count`` nearest ones, each once."""
+def nearest(X: Tensor, count: int) -> Tensor:
+    """For each point, its own index and those of up to ``count`` nearest ones."""
     spans = X.amax(0) - X.amin(0)
     Z = (X / spans.where(spans > 0, 1.0)).cpu().numpy()
-    near = torch.as_tensor(KDTree(Z).query(Z, min(count + 1, len(X)))[1], device=X.device)
+    return torch.as_tensor(KDTree(Z).query(Z, min(count + 1, len(X)))[1], device=X.device)
+
+
+def neighbours(X: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The two ends of the segments from each point to its ``count`` nearest ones, each once."""
+    near = nearest(X, count)
     pairs = torch.stack([near[:, :1].expand_as(near), near], -1)[:, 1:].flatten(0, 1)
     first, second = pairs.sort(-1).values.unique(dim=0).unbind(-1)
     return X[first], X[second]

@@ -1,9 +1,13 @@
-"""A solution's residual away from the nodes, carried to an error by the problem's amplification."""
+"""A solution's error, from its residual between the nodes.
+
+The error e of a linear problem solves the same problem with the residual as its data. The check
+solves that on polynomials. What it leaves of the residual, times a gain, bounds what it misses.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,62 +22,118 @@ from pn_torch.methods.pde.check import Check
 from pn_torch.methods.pde.problem import Part
 from pn_torch.methods.pde.tuning import CHECK
 from pn_torch.models.hyperparameters import stationary_kernel
-from pn_torch.tensors import TINY
+from pn_torch.tensors import TINY, sum_of
+
+
+class Checked(NamedTuple):
+    """What the check finds of one candidate, in its own units.
+
+    Attributes:
+        residuals: Each part's residual at the check's points.
+        shapes: Independent errors of one standard deviation. The first is the estimate of e, and
+            the others are what that may miss.
+        size: Their root mean square together.
+    """
+
+    residuals: Sequence[Tensor]
+    shapes: Polynomials
+    size: Tensor
 
 
 class Residual:
-    """Maps a candidate to independent errors of one standard deviation, in its own units.
+    """Maps a candidate to what the check finds of it.
 
-    The first is what its residual at the check's points causes, and the second the most that its
-    spikes could. The user's functions are not called there, so a part of the residual cannot be
-    seen. That may be as large as the leave-one-out residual of the nearest node, with either sign,
-    and gives one more error for each amplified function.
+    Where values are not known between the nodes, a part of the residual cannot be seen. That may be
+    as large as the leave-one-out residual of the nearest node, with either sign, and gives one more
+    error for each amplified function.
 
     Args:
         check: The problem on polynomials.
         parts: The conditions and the equation, with their values.
+
+    Attributes:
+        is_complete: Whether the residual is known wherever the equation or a condition holds.
+        values: Each part's values at the check's points, or the middle of what they can be.
     """
 
     def __init__(self, check: Check, parts: Sequence[Part]) -> None:
-        self.check, widths = check, check.widths
-        ranges = [_range_of(part, X, widths) for part, X in zip(parts, check.points)]
-        self.lower, self.upper = map(torch.cat, zip(*ranges))
-        loads = check.weights[:, None] * check.Q @ check.amplified
-        cells = []
-        for part, X, load in zip(parts, check.points, loads.split(list(map(len, check.points)))):
-            own = load.new_zeros(len(part.X), load.shape[-1])
-            if len(widths) > 1 or part is parts[-1]:  # an end of an interval stands for no more
-                own.index_add_(0, torch.cdist(X / widths, part.X / widths).argmin(-1), load)
-            cells.append(own)
+        self.check, self.sizes, widths = check, list(map(len, check.points)), check.widths
+        loads = (check.weights[:, None] * check.Q @ check.amplified).split(self.sizes)
+        self.is_complete, self.values, doubts, drives = True, list[Tensor](), [], []
+        for i, (part, cells, X) in enumerate(zip(parts, check.cells, check.points)):
+            if cells.values is None:
+                values, doubt = _interpolated(part, X, widths)
+            else:
+                values, doubt = cells.values[check.chosen[i]], torch.zeros_like(X[:, 0])
+            is_end = len(widths) == 1 and part is not parts[-1]  # which stands for no more
+            own = loads[i].new_zeros(len(part.X), loads[i].shape[-1])
+            if not (is_end or (part.can_grow and cells.values is not None)):
+                self.is_complete = False
+                own.index_add_(0, torch.cdist(X / widths, part.X / widths).argmin(-1), loads[i])
+            self.values.append(values)
+            doubts.append(doubt)
+            drives.append(own)
         #: How much a residual of 1 around each node drives each amplified function.
-        self.cells = torch.cat(cells)
+        self.drives = torch.cat(drives)
+        self.doubts, self._found = torch.cat(doubts), dict[Candidate, Checked]()
 
-    def __call__(self, candidate: Candidate) -> Polynomials:
+    def __call__(self, candidate: Candidate) -> Checked:
+        if candidate not in self._found:
+            self._found[candidate] = self._checked(candidate)
+        return self._found[candidate]
+
+    def _checked(self, candidate: Candidate) -> Checked:
         check, unit = self.check, candidate.hypothesis.warp.unit
         data: Any = candidate.hypothesis.data
         found = torch.cat([candidate(rows).mean[0] for rows in check.rows])
-        residual = found.clamp(self.lower / unit, self.upper / unit) - found
+        residual = torch.cat(self.values) / unit - found
+        residual = residual - residual.clamp(-self.doubts / unit, self.doubts / unit)
         seen = check.Q.mT @ (check.weights * residual)
+        # What the last third of the degrees adds stands for what higher ones would.
+        last = seen * (torch.arange(len(seen), device=seen.device) >= check.size_without(2))
+        missed = self._missed(check.weights * residual - check.Q @ seen)
         # The fit has made the residuals that matter small, so the expected ones count too.
         values, variances = candidate.left_out
         squares = values[0].square() + candidate.scale * variances * (not data.adapted)
-        unseen = (squares @ self.cells[data.kept].square()).sqrt() * data.caution
-        unresolved = check.strongest * (check.spikes @ residual.abs())
-        loads = torch.column_stack([seen, unresolved, check.amplified * unseen])
-        return Polynomials(check.inverse @ loads, check.bounds, check.degree)
+        unseen = (squares @ self.drives[data.kept].square()).sqrt() * data.caution
+        loads = [seen, last, check.strongest * missed / check.gain, check.amplified * unseen]
+        stacked = torch.column_stack(loads)
+        shapes = Polynomials(check.inverse @ stacked, check.bounds, check.degree)
+        return Checked(residual.split(self.sizes), shapes, (check.amplifier @ stacked).norm())
+
+    def _missed(self, left: Tensor) -> Tensor:
+        """The error that the weighted residual ``left`` causes, which no polynomial accounts for.
+
+        Its smooth part, as beside an unresolved layer, has the problem's own gain; it is orthogonal
+        to the amplified functions, so theirs does not count. The rest is short waves.
+        And the check's sums are over a stratified sample, whose error the cells' variances give.
+        """
+        check, parts = self.check, (self.check.even * left).split(self.sizes)
+        smooth = torch.cat([basis.mT @ own for basis, own in zip(check.smooth, parts)]).norm()
+        sides, inside = torch.cat(parts[:-1]).norm(), parts[-1].norm()
+        short = check.short_gain * inside + min(check.short_gain, 1.0) * sides
+        effects = (check.effects * left).split(self.sizes)
+        sampling = sum_of(map(_stratified_variance, effects, check.chosen)).sqrt()
+        return min(check.gain, CHECK.amplified) * smooth + short + sampling
 
 
-def _range_of(part: Part, X: Tensor, widths: Tensor) -> tuple[Tensor, Tensor]:
-    """The least and the largest that a part's values can be at ``X``, with no regard to the PDE."""
+def _stratified_variance(terms: Tensor, chosen: Tensor) -> Tensor:
+    """The variance of the sum of terms at the ``C x K`` chosen points of the cells."""
+    table = terms.new_zeros(chosen.shape).masked_scatter(chosen, terms)
+    counts = chosen.sum(-1, keepdim=True)
+    deviations = (table - table.sum(-1, keepdim=True) / counts) * chosen
+    return (deviations.square() * counts / (counts - 1).clamp_min(1)).sum()
+
+
+def _interpolated(part: Part, X: Tensor, widths: Tensor) -> tuple[Tensor, Tensor]:
+    """A part's values at ``X`` from those at its nodes alone, and how far off they can be."""
     assert part.values is not None
     values = part.values.detach()
-    if X.equal(part.X) or (values == values[0]).all():
-        known = values if X.equal(part.X) else values[0].expand(len(X))
-        return known, known
+    if (values == values[0]).all():
+        return values[0].expand(len(X)), torch.zeros_like(X[:, 0])
     unit = values.abs().max()
     prior = Prior(stationary_kernel(1.5, widths), PolynomialMean(), len(widths), unit.new_zeros(1))
     process = Conditioned(prior, Observation(Evaluation(part.X), values / unit))
     (residuals, variances), between = process.leave_one_out(), process(Evaluation(X))
     scale = (residuals.square() / variances).max() + TINY
-    doubt = CHECK.doubt * (scale * between.model_variance).sqrt()
-    return unit * (between.mean - doubt), unit * (between.mean + doubt)
+    return unit * between.mean, unit * CHECK.doubt * (scale * between.model_variance).sqrt()

@@ -68,7 +68,14 @@ class Judge:
         return (importance @ candidate.left_out.values[0].square() + TINY).log() / 2 + penalty
 
     def choose(self, candidates: Sequence[Candidate], scores: Tensor) -> list[Member]:
-        """The best candidate, then the rivals that do nearly as well. They have no share."""
+        """The best candidate, then any rivals that do nearly as well. They have no share.
+
+        Where the check knows the whole residual, it decides alone.
+        """
+        if self.residual.is_complete:
+            usable = [candidate for candidate in candidates if _is_determined(candidate)]
+            sizes = torch.stack([self.residual(candidate).size for candidate in usable])
+            return [Member(usable[sizes.nan_to_num(math.inf).argmin()], scores.new_ones(1))]
         errors = torch.stack([self.error(candidate) for candidate in candidates])
         data: Any = candidates[0].hypothesis.data
         if data.adapted:
@@ -85,9 +92,7 @@ class Judge:
         scores = scores[:, 0].where(plain, -math.inf)
         best = int(scores.argmax())
         for i, candidate in enumerate(candidates):
-            solver = candidate.process.solver
-            determined = solver.dof == len(solver.basis) - solver.basis.shape[-1]
-            if not plain[i] and determined and errors[i] < errors[best]:
+            if not plain[i] and _is_determined(candidate) and errors[i] < errors[best]:
                 best = i
         gaps = (errors - errors[best]).maximum(scores.max() - scores - TUNING.decisive)
         says = (-gaps.clamp_min(0).square()).exp()
@@ -99,10 +104,16 @@ class Judge:
         """The log of the error that the check finds, and the candidate's ``own`` jackknife."""
         data: Any = candidate.hypothesis.data
         probes = Evaluation(data.probes)
-        squares = self.residual(candidate)(probes).square().sum(-1)
+        squares = self.residual(candidate).shapes(probes).square().sum(-1)
         if own:
             squares = squares + Leveraged(candidate).variance(candidate(probes))
         return (squares.mean() + TINY).log().nan_to_num(math.inf) / 2
+
+
+def _is_determined(candidate: Candidate) -> bool:
+    """Whether the rows fix every coefficient of its mean."""
+    solver = candidate.process.solver
+    return bool(solver.dof == len(solver.basis) - solver.basis.shape[-1])
 
 
 def _yardstick(family: ProcessFamily, data: Collocation) -> tuple[Tensor, Tensor]:

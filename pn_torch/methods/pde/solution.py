@@ -32,8 +32,9 @@ class PDESolution(CalibratedGP):
         boundary: The nodes at which the conditions hold, one condition after another.
         inflation: The factor, 1 or more, by which the band is wider than the kernel's own, at
             most, on nine tenths of the domain.
-        converged: Whether a tolerance was asked for and met.
-        reason: Why no more nodes were added, if a tolerance was asked for.
+        converged: Whether the tolerance was met; with none, whether the check puts the error below
+            1% of the solution's standard deviation.
+        reason: Why no more nodes were added.
     """
 
     interior: Tensor

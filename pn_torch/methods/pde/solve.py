@@ -17,15 +17,15 @@ from pn_torch.functionals import Functional
 from pn_torch.measures import Empirical, Measure, MeasureLike, Uniform
 from pn_torch.measures.labels import Names, input_names
 from pn_torch.methods.pde.check import checked
-from pn_torch.methods.pde.collocation import Collocation
-from pn_torch.methods.pde.conditions import Condition, sides_of
+from pn_torch.methods.pde.collocation import Collocation, coefficients
+from pn_torch.methods.pde.conditions import Condition, Periodic, sides_of
 from pn_torch.methods.pde.inference import plain
 from pn_torch.methods.pde.jumps import refuse_jumps
 from pn_torch.methods.pde.nodes import METHODS, as_box, design_kernel, on_sides, place
 from pn_torch.methods.pde.problem import Part
 from pn_torch.methods.pde.solution import PDESolution
 from pn_torch.methods.pde.stages import MAX_NODES, Tolerance, in_stages
-from pn_torch.operators import Field, Operator
+from pn_torch.operators import SCALAR, Field, Operator, refuse_products
 from pn_torch.tensors import ArrayLike, as_count, as_points, as_tensor, map_tensors
 
 
@@ -44,24 +44,27 @@ def solve_pde(
     rtol: float | None = None,
     atol: float | None = None,
     max_nodes: int | None = None,
+    check_values: bool = True,
     seed: int = 0,
 ) -> PDESolution:
     """Solve ``operator u = rhs`` by conditioning a Gaussian process on it at a few nodes.
 
-    The kernel is chosen and fitted on those nodes alone. The band is then widened wherever
-    leaving out single nodes would change more, and by the error that its residual between the
-    nodes causes. The method is that of Oates et al.,
+    The error solves the same problem with the residual between the nodes as its data. A check on
+    polynomials estimates it so, chooses the kernel, and widens the band. Unless you set their
+    number, nodes are added until that error is below 1% of the solution's standard deviation.
+    The method is that of Oates et al.,
     *Optimality Criteria for Probabilistic Numerical Methods*, Section 4.2.
 
     Args:
         operator: A linear differential operator from ``pn.operators``. Time is one more input.
         rhs: A number, a function from ``n x d`` points to ``n`` numbers, or one number for each
-            of your own points. A function is called once; with a tolerance, once for each stage.
+            of your own points. A function is called once for each stage, and once for the check.
         domain: A box (``pn.Uniform``, ``pn.Lebesgue`` or ``2 x d`` bounds), or ``n x d`` points
             that fill any other shape, at which the equation is imposed.
-        conditions: :class:`Dirichlet`, :class:`Neumann`, :class:`Robin`, :class:`Initial` or any
-            :class:`Condition`: one, or a list.
-        n_interior: The number of nodes in a box; 32, 200 or 400 in one, two or more dimensions.
+        conditions: :class:`Dirichlet`, :class:`Neumann`, :class:`Robin`, :class:`Initial`,
+            :class:`Periodic` or any :class:`Condition`: one, or a list.
+        n_interior: The number of nodes in a box. The default starts from 32, 200 or 400 in one,
+            two or more dimensions, and adds more as needed.
         n_boundary: The number on its sides; by default as dense as those inside.
         nodes: How to place them: ``"optimal"`` (least Bayes risk; Sobol points beyond 1,000),
             ``"grid"`` or ``"sobol"``; or your own ``n x d`` interior nodes.
@@ -70,12 +73,18 @@ def solve_pde(
         rtol: Add nodes until the 95% half-width is nowhere above this share of the solution's
             largest value. The result's ``converged`` and ``reason`` tell.
         atol: Or until it is nowhere above this.
-        max_nodes: The most nodes in all; by default four times the first ones.
+        max_nodes: The most nodes in all. The default is 600 in one dimension and 1,000 in more, or
+            with a tolerance four times the first ones if that is more. With your own number of
+            nodes it is that number, or with a tolerance four times it.
+        check_values: Whether to call ``rhs`` and the conditions' functions between the nodes, at
+            up to 50,000 points each. Turn it off if they are expensive: the check then
+            interpolates them, and cannot see a feature that all the nodes miss.
         seed: Fixes the nodes.
 
     Raises:
-        ValueError: If the conditions leave the solution undetermined, or the operator
-            differentiates a coefficient that jumps. None of the values has then been asked for.
+        ValueError: If the equation looks nonlinear, the conditions leave the solution undetermined,
+            or the operator differentiates a coefficient that jumps. None of the values has then
+            been asked for.
 
     Example:
         >>> u = pn.solve_pde(-pn.operators.Laplacian(), 2, pn.Uniform(0, 1), pn.Dirichlet(0), 10)
@@ -102,17 +111,19 @@ def solve_pde(
     else:
         raise ValueError(f"n_interior is {n_interior}, but {len(interior)} points are given.")
     method = nodes if isinstance(nodes, str) else "optimal"
-    boundary = _boundary(conditions, box, dim, n, n_boundary, method, seed, names)
-    size = n + sum(len(part.X) for part in boundary)
-    limit = tolerance.limit(size)
-
     # Stand-ins for the interior nodes will do to refuse a problem, which is then quick.
     inside = Part(equation, "rhs", box.sample(3, seed=0) if interior is None else interior, box)  # type: ignore[union-attr]
+    for condition in (equation, *conditions):
+        refuse_products(
+            condition.operator, inside.X if condition.points is None else condition.points
+        )
+    boundary = _boundary(conditions, inside, n, n_boundary, method, seed, names)
+    size = n + sum(len(part.X) for part in boundary)
+    limit = tolerance.limit(size, dim, interior is not None or n_interior is not None)
     refuse_jumps(inside)
     terms = [term for part in (*boundary, inside) for term in part.functional.terms()]
-    if mean_module is None and not any(
-        torch.as_tensor(term.coefficient).any() for term in terms if term.atom.is_value
-    ):
+    levels = (coefficients(part.functional, (0,) * dim) for part in (*boundary, inside))
+    if mean_module is None and not any(level.any() for level in levels):
         raise ValueError(
             "The solution is determined only up to a constant. Fix its value at one point, as in "
             "pn.Dirichlet(0, on=[point])."
@@ -123,7 +134,7 @@ def solve_pde(
     else:
         bounds, probes = box.bounds, box.sample(256, seed, "sobol")
     if covar_module is None:
-        check = checked([*boundary, inside], bounds, limit)
+        check = checked([*boundary, inside], bounds, size)
     else:
         covariance(covar_module, Functional([(term,) for term in terms]))  # refuses a rough kernel
     if interior is None:
@@ -137,7 +148,8 @@ def solve_pde(
     parts = [part.evaluated() for part in (*boundary, inside)]
     data = partial(Collocation.of, bounds=bounds, probes=probes)
     if covar_module is None:
-        solution, parts = in_stages(parts, data, check, tolerance, seed)
+        check = check.evaluated(parts, check_values)
+        solution, parts = in_stages(parts, data, check, tolerance, limit, seed)
     else:
         solution = plain(data(parts), covar_module, mean_module)
     solution.interior, solution.boundary = parts[-1].X, torch.cat([p.X for p in parts[:-1]])
@@ -165,8 +177,7 @@ def _domain(
 
 def _boundary(
     conditions: Sequence[Condition],
-    box: Uniform | None,
-    dim: int,
+    equation: Part,
     n_interior: int,
     n_boundary: int | None,
     method: str,
@@ -174,6 +185,9 @@ def _boundary(
     names: Names,
 ) -> list[Part]:
     """Each condition with its nodes."""
+    box, dim = equation.box, equation.X.shape[-1]
+    if box is None and any(isinstance(condition, Periodic) for condition in conditions):
+        raise ValueError("Periodic needs a box as the domain. Give your own points as `nodes`.")
     if box is None and any(condition.points is None for condition in conditions):
         raise ValueError("The domain is a set of points, so each condition needs on=points.")
     sides = sides_of(conditions, dim)
@@ -187,7 +201,14 @@ def _boundary(
     parts = []
     for i, (condition, own) in enumerate(zip(conditions, sides)):
         name = f"The values of condition {i}"
-        if condition.points is None:
+        if isinstance(condition, Periodic):
+            assert box is not None
+            order = max(
+                1, *(term.atom.order[condition.dim] for term in equation.functional.terms())
+            )
+            each = (condition.matching(k, box.upper) for k in range(order))
+            parts += [Part(one, name, placed[own[0]], box, tuple(own)) for one in each]
+        elif condition.points is None:
             if dim > 1:
                 _check_callable(condition.values, name)
             parts.append(
@@ -206,5 +227,5 @@ def _check_callable(field: Field, name: str) -> None:
     if not callable(field) and as_tensor(field, name).ndim:
         raise ValueError(
             f"{name} must be a number or a function, because solve_pde places the nodes. For "
-            "values at your own points, give those points too."
+            f"values at your own points, give those points too. {SCALAR}"
         )

@@ -17,6 +17,7 @@ class Tuning(NamedTuple):
         longest: The longest lengthscale, in widths of the box.
         shortest: The shortest is a + b / (nu - order) spacings, for these a and b.
         reference: The log lengthscale of the kernel that is not fitted, above the shortest.
+        short: Likewise for the RBF kernels that are tried on a problem that amplifies.
         degree: The largest degree of a polynomial mean.
         rows_per_coefficient: The fewest rows for each of its coefficients.
         interpolation: A fit may miss its own data by this share of the solution's variation.
@@ -39,6 +40,7 @@ class Tuning(NamedTuple):
     longest: float = 20.0
     shortest: tuple[float, float] = (1.2, 1.4)
     reference: float = 0.5
+    short: tuple[float, ...] = (0.5, 0.9, 1.3)
     degree: int = 8
     rows_per_coefficient: int = 3
     interpolation: float = 1e-5
@@ -59,11 +61,18 @@ class CheckTuning(NamedTuple):
     """Chosen on the first seven kinds of ``python -m benchmarks.pde generated --seed 0``.
 
     Attributes:
-        degree: The highest degree of the polynomials.
-        terms: Their least and largest number. In between, there is one for every two nodes.
+        terms: The least number of polynomials in one input and in more, and the largest.
+        scattered: Their highest degree at the user's points, or at nodes.
         points_per_term: The rows for each polynomial.
         points: The fewest rows of the equation in a box.
-        spike: A row stands out if its size over its leading terms' is this many times the median.
+        cells: The most cells in a box.
+        per_cell: The values that are asked for in each.
+        rough: A cell is rough if a quadratic misses them by this many times the average.
+        refined: The most such cells.
+        peak: A row's size over its leading terms' counts up to this many times the median.
+        resolution: Polynomials follow wave numbers up to this share of their degree.
+        smooth: The highest degree of a residual that counts as smooth.
+        left: The degree rises while the polynomials leave this share of a constant source.
         spare: The fewest rows beyond a polynomial mean's coefficients, for residuals to mean much.
         boundary_share: The most polynomials on the boundary for each of the user's points there.
         amplified: A function with a higher gain gets an error of its own. Poisson's is about 1.
@@ -76,11 +85,18 @@ class CheckTuning(NamedTuple):
         doubt: An interpolated value may be wrong by this many of its standard deviations.
     """
 
-    degree: int = 48
-    terms: tuple[int, int] = (370, 900)
+    terms: tuple[int, int, int] = (64, 370, 900)
+    scattered: int = 48
     points_per_term: int = 4
     points: int = 1400
-    spike: float = 3.0
+    cells: int = 729
+    per_cell: int = 64
+    rough: float = 8.0
+    refined: int = 32
+    peak: float = 3.0
+    resolution: float = 0.7
+    smooth: int = 4
+    left: float = 0.1
     spare: int = 8
     boundary_share: float = 0.6
     amplified: float = 10.0
@@ -98,14 +114,25 @@ class StageTuning(NamedTuple):
 
     Attributes:
         growth: Each stage adds this share of the nodes so far.
-        pool: The candidates for each condition and for the equation.
+        default_growth: The same with no tolerance.
+        followed: With none, the check's error may be this share of the solution's spread.
+        stalled: Or this share, if twice the nodes have not halved it, as beside a singularity. That
+            is only for several inputs, where a stage is slow.
+        default: And the nodes may grow to these numbers, in one input and in more.
+        even: The share of the new nodes that fill gaps, in a problem that amplifies.
+        pool: The even candidates for each condition and for the equation, and as many dense ones.
         most: The default limit on the nodes, as a multiple of the first ones.
         peak: A slope that is this many times its average marks a layer.
         thickness: The layer's thickness, in half-widths of that peak.
     """
 
     growth: float = 0.35
-    pool: int = 2048
+    default_growth: float = 1.0
+    followed: float = 0.01
+    stalled: float = 0.1
+    default: tuple[int, int] = (600, 1000)
+    even: float = 0.25
+    pool: int = 1024
     most: int = 4
     peak: float = 5.0
     thickness: float = 2.0
