@@ -47,20 +47,23 @@ def score(name, nodes, seed, size=None):
     return *measured(model, *truth(name)), seconds
 
 
-def generated(seed, indices=range(60), kinds=KINDS):
-    """Seed 0 was used in development. The docs report seed 1."""
-    print(f"{'':40} max error  rel. RMS  rel. band  covered")
+def generated(seed, indices=range(70), kinds=KINDS):
+    """Seed 0 was used in development. The docs report seed 2."""
+    print(f"{'':44} max error  rel. RMS  rel. band  covered  seconds")
     rows = []
     for index in indices:
         name, problem, options = generate(seed, index, kinds)
+        start = time.process_time()
         try:
             model = pn.solve_pde(*problem.arguments, **options, seed=seed)
         except ValueError as error:
-            print(f"{index:2} {name:37} refused: {error}")
+            print(f"{index:2} {name:41} refused: {error}")
             continue
+        seconds = time.process_time() - start
         X = problem.domain.sample(512, seed=12345, method="sobol")
         rows.append(row := measured(model, X, problem.solution(X)))
-        print(f"{index:2} {name:37}", "{:9.1e} {:9.1e} {:10.1e} {:8.1%}".format(*row), flush=True)
+        line = "{:9.1e} {:9.1e} {:10.1e} {:8.1%} {:8.1f}".format(*row, seconds)
+        print(f"{index:2} {name:41}", line, flush=True)
     _, errors, widths, covered = zip(*rows)
     print(
         f"{len(indices) - len(rows)} of {len(indices)} refused; coverage {min(covered):.1%} at "

@@ -37,11 +37,10 @@ def chebyshev(atom: Atom, bounds: Tensor, degree: int) -> Tensor:
         while values.shape[-1] < degree + 2:  # T_(m + k) = 2 T_m T_k - T_(m - k)
             more = 2 * values[..., -1:] * values[..., 1:] - values[..., :-1].flip(-1)
             values = torch.cat([values, more], -1)
-        values = values[..., : degree + 2]
+        if not order:
+            return values[..., : degree + 1]
         return (
-            values @ z.new_tensor(_derivative(degree, order)) / half[i] ** order
-            if order
-            else values
+            values[..., : degree + 2] @ z.new_tensor(_derivative(degree, order)) / half[i] ** order
         )
 
     def factor(i: int) -> Tensor:

@@ -12,7 +12,9 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,13 +33,13 @@ _FROZEN = 48
 
 
 def checked(parts: Sequence[Part], bounds: Tensor, size: int) -> Check:
-    """The check of a problem with ``size`` nodes, at a degree that follows the operator if any does.
+    """The check of a problem with ``size`` nodes, at a degree that follows the operator.
 
     Raises:
         ValueError: If the problem leaves the solution undetermined.
     """
     check = Check(parts, list(map(Cells.of, parts)), bounds, _terms(bounds.shape[-1], size))
-    while not check.follows() and (finer := check.with_terms(4 * check.terms)) is not check:
+    while not check.follows and (finer := check.with_terms(4 * check.terms)) is not check:
         check = finer
     check.refuse_if_undetermined()
     return check
@@ -58,7 +60,7 @@ class Check:
         rows: Its left-hand side there.
         weights: ``M`` factors on the rows.
         even: ``M`` further factors, which undo the crowding of the points at the edges.
-        smooth: For each part, an orthonormal basis of the residuals of a low degree, with both.
+        smooth: For each part, an orthonormal basis of the weighted residuals of a low degree.
         Q: ``M x F``.
         inverse: R^-1, ``F x F``.
         amplifier: ``F x F``. It maps Q^T times a residual to a vector as long as the error's root
@@ -66,6 +68,8 @@ class Check:
         gain: The largest root mean square of a function whose weighted rows have the norm 1.
         strongest: The direction of that gain.
         amplified: ``F x k`` directions with a high gain, which ``inverse`` maps to coefficients.
+        typical: The direction of a constant source, for a solution with the root mean square 1.
+        left: The share of that source which the polynomials leave.
         effects: The ``M`` root mean squares of the errors that each weighted row causes alone.
         short_gain: The gain for waves that the polynomials cannot follow.
     """
@@ -87,10 +91,10 @@ class Check:
         roots = [(m / m.sum(1, keepdim=True).to(bounds) / len(m))[m].sqrt() for m in self.chosen]
         units = list(map(self._units, self.rows))
         self.weights = torch.cat(roots) * torch.cat(units)
-        even = [own.volumes[chosen].sqrt() for own, chosen in zip(cells, self.chosen)]
-        self.even = torch.cat(even)
-        self.smooth = list(map(self._smooth, self.points, map(torch.mul, roots, even)))
-        self.short_gain = self._short_gain(units[-1])
+        volumes = [own.volumes[chosen] for own, chosen in zip(cells, self.chosen)]
+        self.even = torch.cat(volumes).sqrt()
+        self.smooth = list(map(self._smooth, self.points, roots, volumes))
+        self.short_gain = self._short_gain(units[-1], volumes[-1])
         matrix = torch.cat([self._basis(rows) for rows in self.rows]) * self.weights[:, None]
         # With a ridge at the level of rounding, a polynomial that no row sees has a finite gain.
         ridge = (EPS * matrix.norm(dim=0).clamp_min(1)).diag()
@@ -104,6 +108,10 @@ class Check:
         self.effects = (self.Q @ (directions * squares.relu().sqrt())[:, -CHECK.modes :]).norm(
             dim=-1
         )
+        source = torch.cat([*(0 * root for root in roots[:-1]), self.weights[-len(roots[-1]) :]])
+        seen = self.Q.mT @ source
+        self.typical = seen / (self.amplifier @ seen).norm()
+        self.left = ((source - self.Q @ seen).norm() / source.norm()).item()
         self.amplified = directions[:, squares > CHECK.amplified**2][:, -CHECK.modes :]
 
     def evaluated(self, parts: Sequence[Part], call: bool) -> Check:
@@ -167,24 +175,27 @@ class Check:
         cap = CHECK.peak * (size / leading).median() * leading / (1 - z * z).amin(-1).clamp_min(0)
         return (1 / size.fmin(cap)).where(size > 0, 0.0)
 
-    def _smooth(self, X: Tensor, roots: Tensor) -> Tensor:
+    def _smooth(self, X: Tensor, roots: Tensor, volumes: Tensor) -> Tensor:
+        """Polynomials times prod_i (1 - z_i^2), since what is left at an edge stays near it."""
         atom = next(Evaluation(X).terms()).atom
         basis = chebyshev(atom, self.bounds, min(self.degree // 4, CHECK.smooth))
-        vectors, sizes, _ = torch.linalg.svd(roots[:, None] * basis, full_matrices=False)
+        vectors, sizes, _ = torch.linalg.svd(
+            (roots * volumes**2)[:, None] * basis, full_matrices=False
+        )
         return vectors[:, sizes > EPS**0.5 * sizes[0]]
 
-    def _short_gain(self, units: Tensor) -> float:
+    def _short_gain(self, units: Tensor, volumes: Tensor) -> float:
+        """The root mean square over the domain of the gain at each place."""
         orders, factors = self._coefficients(self.rows[-1])
-        factors = (factors * units[:, None])[:: 1 + len(units) // _FROZEN]
+        some = slice(None, None, 1 + len(units) // _FROZEN)
+        frozen = on_host(orders).astype(int), on_host(factors * units[:, None])[some]
         # A wave leaves through a side with no condition, such as the end of time, if there is one.
         closed = {side for part in self.parts for side in part.sides}
         periodic = [p.sides[0].input for p in self.parts if isinstance(p.condition, Periodic)]
         inputs = [i for i in range(self.dim) if i not in periodic]
         exits = [i for i in inputs if ((i, 0) in closed) != ((i, 1) in closed)] or range(self.dim)
-        resolved = CHECK.resolution * self.degree
-        return short_wave_gain(
-            on_host(orders).astype(int), on_host(factors), resolved, exits, periodic
-        )
+        gains = short_wave_gain(*frozen, CHECK.resolution * self.degree, exits, periodic)
+        return math.sqrt(np.average(gains**2, weights=on_host(volumes[some])))
 
     def _basis(self, functional: Functional) -> Tensor:
         """The functional of each polynomial, ``[batch] x t x F``."""
@@ -203,15 +214,13 @@ class Check:
         lower, lowest = (torch.linalg.eigvalsh(A.mT @ A)[-1].sqrt().item() for A in corners)
         return self.gain > CHECK.rising * lower, lower > CHECK.rising * lowest
 
+    @cached_property
     def follows(self) -> bool:
         """Whether the polynomials follow the free waves and the layers, and the gain is settled."""
         if not self.gain < CHECK.singular:
             return True  # no degree would lower it
-        source = self.weights.clone()
-        source[: -len(self.points[-1])] = 0
-        left = (source - self.Q @ (self.Q.mT @ source)).norm() / source.norm()
         unsettled = self.gain > CHECK.unsettled and self.rises()[0]
-        return not (self.short_gain > CHECK.unsettled or left > CHECK.left or unsettled)
+        return not (self.short_gain > CHECK.unsettled or self.left > CHECK.left or unsettled)
 
     def refuse_if_undetermined(self) -> None:
         """A well-posed problem's gain settles as the degree rises; otherwise it has no bound.

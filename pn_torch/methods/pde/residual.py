@@ -96,7 +96,7 @@ class Residual:
         values, variances = candidate.left_out
         squares = values[0].square() + candidate.scale * variances * (not data.adapted)
         unseen = (squares @ self.drives[data.kept].square()).sqrt() * data.caution
-        loads = [seen, last, check.strongest * missed / check.gain, check.amplified * unseen]
+        loads = [seen, last, check.typical * missed, check.amplified * unseen]
         stacked = torch.column_stack(loads)
         shapes = Polynomials(check.inverse @ stacked, check.bounds, check.degree)
         return Checked(residual.split(self.sizes), shapes, (check.amplifier @ stacked).norm())
@@ -108,13 +108,14 @@ class Residual:
         to the amplified functions, so theirs does not count. The rest is short waves.
         And the check's sums are over a stratified sample, whose error the cells' variances give.
         """
-        check, parts = self.check, (self.check.even * left).split(self.sizes)
+        check, parts = self.check, left.split(self.sizes)
         smooth = torch.cat([basis.mT @ own for basis, own in zip(check.smooth, parts)]).norm()
-        sides, inside = torch.cat(parts[:-1]).norm(), parts[-1].norm()
+        sides, inside = (own.norm() for own in (check.even * left).tensor_split([-self.sizes[-1]]))
         short = check.short_gain * inside + min(check.short_gain, 1.0) * sides
         effects = (check.effects * left).split(self.sizes)
         sampling = sum_of(map(_stratified_variance, effects, check.chosen)).sqrt()
-        return min(check.gain, CHECK.amplified) * smooth + short + sampling
+        bound = min(check.gain, CHECK.amplified) * smooth + short + sampling
+        return bound if check.follows else CHECK.lost * bound
 
 
 def _stratified_variance(terms: Tensor, chosen: Tensor) -> Tensor:

@@ -20,8 +20,8 @@ _ACROSS = 12
 
 def short_wave_gain(
     orders: Array, factors: Array, resolved: float, exits: Sequence[int], periodic: Sequence[int]
-) -> float:
-    """The root mean square over ``n`` points of the largest 1 / ``|s|`` at unresolved wave vectors.
+) -> Array:
+    """At each of ``n`` points, the largest 1 / ``|s|`` over the wave vectors that are unresolved.
 
     Args:
         orders: The ``T x d`` multi-indices a.
@@ -51,9 +51,7 @@ def short_wave_gain(
         # Odd derivatives carry a wave one way, so it leaves where a side cannot reflect it.
         carried = abs((factors[:, None, None] * monomials(k)) @ odd) / abs(k)
         least = np.minimum(least, np.maximum(abs(nearby).max(-1), carried.max(-1)).min((1, 2)))
-    return float(
-        np.sqrt(np.mean(np.where(factors.any(-1), np.maximum(least, 1e-30), np.inf) ** -2))
-    )
+    return factors.any(-1) / np.maximum(least, 1e-30)
 
 
 def _roots(coefficients: Array) -> Array:

@@ -27,7 +27,7 @@ class Tuning(NamedTuple):
             the variance explodes. That says nothing about the full solution, so one node may add
             this multiple at most.
         few: Residuals at n nodes are themselves uncertain, and count 1 + few / n times.
-        typical: The share of the median jackknife that is added everywhere.
+        typical: The share of the check's error, and of the median jackknife, that is everywhere.
         typical_on_grid: The same on a grid, whose nodes all miss a feature in the same way.
         rounding: The solution's own rounding error, in units of its largest value's last digit.
         decisive: A rival loses its say in the band once its score is this far below the best.
@@ -58,7 +58,7 @@ TUNING = Tuning()
 
 
 class CheckTuning(NamedTuple):
-    """Chosen on the first seven kinds of ``python -m benchmarks.pde generated --seed 0``.
+    """Chosen on ``python -m benchmarks.pde generated --seed 0``.
 
     Attributes:
         terms: The least number of polynomials in one input and in more, and the largest.
@@ -73,13 +73,14 @@ class CheckTuning(NamedTuple):
         resolution: Polynomials follow wave numbers up to this share of their degree.
         smooth: The highest degree of a residual that counts as smooth.
         left: The degree rises while the polynomials leave this share of a constant source.
+        lost: The factor on what the check misses, if no degree follows the operator.
         spare: The fewest rows beyond a polynomial mean's coefficients, for residuals to mean much.
         boundary_share: The most polynomials on the boundary for each of the user's points there.
         amplified: A function with a higher gain gets an error of its own. Poisson's is about 1.
         modes: The most such functions.
         mean_share: The most coefficients of a polynomial mean for each row, if there are any.
         rising: A gain has not settled if a sixth of the degrees raise it by this factor.
-        unsettled: Such a gain is measured again with the most polynomials from here on.
+        unsettled: Such a gain, or that of short waves, raises the degree from here on.
         unbounded: It is refused from here on, even if it rose only in the last sixth.
         singular: Any gain is refused from here on, where rounding decides.
         doubt: An interpolated value may be wrong by this many of its standard deviations.
@@ -97,6 +98,7 @@ class CheckTuning(NamedTuple):
     resolution: float = 0.7
     smooth: int = 4
     left: float = 0.1
+    lost: float = 2.0
     spare: int = 8
     boundary_share: float = 0.6
     amplified: float = 10.0
