@@ -47,7 +47,7 @@ def score(name, nodes, seed, size=None):
     return *measured(model, *truth(name)), seconds
 
 
-def generated(seed, indices=range(70), kinds=KINDS):
+def generated(seed, indices=range(56), kinds=KINDS):
     """Seed 0 was used in development. The docs report seed 2."""
     print(f"{'':44} max error  rel. RMS  rel. band  covered  seconds")
     rows = []

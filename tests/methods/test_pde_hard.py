@@ -53,6 +53,13 @@ def test_the_band_holds_waves_that_the_nodes_miss(name):
     assert len(model.interior) == 32 and not model.converged
 
 
+def test_the_band_has_no_gap_where_the_estimated_error_vanishes():
+    problem, exact = WAVES["forced"]
+    model = pn.solve_pde(*problem, 16, nodes="grid")
+    stddev = model.predict(torch.linspace(0.2, 0.8, 999)).stddev
+    assert stddev.min() > 0.2 * stddev.median()
+
+
 def test_nodes_are_added_until_they_follow_the_waves():
     problem, exact = WAVES["forced"]
     model = pn.solve_pde(*problem)

@@ -93,12 +93,12 @@ class Doubt:
 
     def of(self, functional: Functional, best: ConditionedMarginal) -> list[Error]:
         local = self.factor * self.jackknife.variance(best) / best.model_variance.clamp_min(TINY)
-        errors = [Error((self.scale + local).sqrt(), best)]
-        errors += map(Error, self.checked.shapes(functional).unbind(-1))
+        errors = [Error((self.scale + local).sqrt(), best, "model")]
+        errors += [Error(e, cause="residual") for e in self.checked.shapes(functional).unbind(-1)]
         # A bias that all rows share hides from a jackknife, but not from a rival.
         for say, rival in self.rivals:
             gap = (rival(functional).mean - best.mean).reshape(local.shape)
-            errors.append(Error(say.sqrt() * gap))
+            errors.append(Error(say.sqrt() * gap, cause="members"))
         return errors
 
 

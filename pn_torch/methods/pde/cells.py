@@ -59,9 +59,12 @@ class Cells:
             return self
         try:
             values = field_at(field, self.X.flatten(0, 1).clone(), part.name).detach()
-        except ValueError:
+        except ValueError as error:
             if part.box is None:  # as above
                 return self
+            error.add_note(
+                "That was between the nodes. check_values=False asks at the nodes alone."
+            )
             raise
         values = values.expand(shape.numel()).reshape(shape)
         return replace(self, values=values, rough=_rough(self.X, values))

@@ -152,7 +152,7 @@ class Periodic(Condition):
         if not isinstance(dim, Integral):
             raise TypeError(f"Periodic takes the index of one input, but got {dim!r}.")
         super().__init__(Identity(), 0.0, (dim, "lower"))
-        self.dim = int(dim)
+        self.dim: int = int(dim)
         self.upper: Tensor | None = None
 
     def matching(self, order: int, upper: Tensor) -> Periodic:
