@@ -251,7 +251,7 @@ def generate(seed, index, kinds=KINDS):
     operator, u, conditions, *source = kind(draw)
     n = round(24 * (200 / 24) ** random.uniform(0.4 * (dim == 3), 1 - 0.3 * (dim == 1)))
     nodes = str(random.choice(["optimal", "sobol", "grid"], p=[0.5, 0.3, 0.2]))
-    if random.uniform() < [0.6, 0.15, 0.0][dim - 1]:  # more inputs take longer to add nodes
+    if random.uniform() < [0.6, 0.15, 0.0][dim - 1]:  # in more inputs, adding nodes is slow
         n = None
     problem = Problem(operator, *source or [applied(operator, u)], draw.box, conditions, u)
     name = f"{kind.__name__}, {dim}-D, {n or 'default'} {nodes}"

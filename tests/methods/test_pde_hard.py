@@ -53,13 +53,6 @@ def test_the_band_holds_waves_that_the_nodes_miss(name):
     assert len(model.interior) == 32 and not model.converged
 
 
-def test_the_band_has_no_gap_where_the_estimated_error_vanishes():
-    problem, exact = WAVES["forced"]
-    model = pn.solve_pde(*problem, 16, nodes="grid")
-    stddev = model.predict(torch.linspace(0.2, 0.8, 999)).stddev
-    assert stddev.min() > 0.2 * stddev.median()
-
-
 def test_nodes_are_added_until_they_follow_the_waves():
     problem, exact = WAVES["forced"]
     model = pn.solve_pde(*problem)
@@ -98,6 +91,13 @@ def test_the_band_holds_a_source_that_the_nodes_miss(centre, width, background):
     model = pn.solve_pde(-dx @ dx, source, LINE, ZERO, 16, nodes="grid")
     error, covered, half_width = score(model, exact)
     assert error > 0.1 and covered >= 0.95 and half_width < 3 * error
+
+
+def test_the_band_has_no_gap_where_the_estimated_error_vanishes():
+    (left, _), (right, _) = narrow(0.25, 2e-3, 0), narrow(0.75, 2e-3, 0)
+    model = pn.solve_pde(-dx @ dx, lambda x: left(x) - right(x), LINE, ZERO, 16, nodes="grid")
+    middle, peak = model.predict([0.5, 0.25]).stddev
+    assert middle > 0.2 * peak
 
 
 def test_nodes_are_added_at_a_narrow_source():
