@@ -114,6 +114,13 @@ def chain_draws(t):
     return result.mean, result.stddev
 
 
+def observed_gradients(t):
+    X = square(t).sample(8, 0, "sobol")
+    slopes = X.sum(-1, keepdim=True).cos() + X.flip(-1)
+    result = pn.integrate_data(X, X.sum(-1).sin() + X.prod(-1) - 1, square(t), gradients=slopes)
+    return result.mean, result.predict(X / 2).mean
+
+
 def adaptive_nodes(t):
     line = pn.Uniform(t(0), t(1))
     return [pn.integrate(lambda X: X**-0.5 + (X > 0.4), line, 12, progress=False).X]
@@ -187,7 +194,7 @@ def related(t):
 QUICK = distributions, model, moved_model, outputs, lattice_model, criteria
 SLOW = embeddings, stock_model, design, default_inference, lattice_path, other_measures
 SLOW += chain_draws, adaptive_nodes, levels, pde, evidence, expectation, quantities
-SLOW += (related,)
+SLOW += related, observed_gradients
 
 
 @pytest.fixture(params=["cuda", "simulated"])
