@@ -9,13 +9,10 @@ from typing import Any
 
 from pn_torch.inference.result import Result
 from pn_torch.measures import MeasureLike
-from pn_torch.methods.evidence.logarithm import MAX_NODES
 from pn_torch.methods.evidence.strategy import Evidence
 from pn_torch.study import Study
 
 __all__ = ["Evidence", "log_evidence"]
-
-_LEAST_BUDGET, _PER_PARAMETER = 64, 25
 
 
 def log_evidence(
@@ -25,6 +22,7 @@ def log_evidence(
     seed: int = 0,
     executor: Executor | None = None,
     *,
+    start: Any = None,
     atol: float | None = None,
     path: str | os.PathLike[str] | None = None,
     resume: Result | None = None,
@@ -38,7 +36,8 @@ def log_evidence(
 
     The result describes log Z, so the difference of two results' ``rsample`` is a log Bayes
     factor. Adding a constant to the log-likelihood adds it to log Z and changes nothing else.
-    ``result.parameters`` is the posterior, and ``result.predict`` describes the log-likelihood.
+    ``result.parameters`` is the posterior, ``result.summary()`` is a table of it, and
+    ``result.predict`` describes the log-likelihood.
 
     Args:
         log_likelihood: Maps an ``n x d`` float64 tensor to ``n`` values, which may be -inf.
@@ -47,6 +46,9 @@ def log_evidence(
             The default is 25 for each parameter, and at least 64.
         seed: Fixes the nodes, and so the result.
         executor: A ``concurrent.futures.Executor`` that runs the evaluations in parallel.
+        start: One point near the highest peak, or ``k x d`` points near several; a dict or a table
+            is matched by name. They count towards the budget. The result then takes the highest
+            peak to be near one of them or a mirror image, unless a node shows a higher one.
         atol: Stop once the 95% interval's half-width is at most this many nats.
         path: A journal that saves each value as it comes. The same call resumes from it.
         resume: The result of an earlier call with the same likelihood, whose values are used again.
@@ -63,8 +65,6 @@ def log_evidence(
         >>> round(result.mean.item(), 2)  # -1000 - log 3
         -1001.1
     """
-    strategy = Evidence(prior, seed, warp, learn_noise, Yvar)
-    if budget is None:
-        budget = min(max(_LEAST_BUDGET, _PER_PARAMETER * strategy.measure.dim), MAX_NODES)
-    study = Study(strategy, budget, path, atol=atol)
+    strategy = Evidence(prior, seed, warp, learn_noise, Yvar, start=start)
+    study = Study(strategy, strategy.default_budget if budget is None else budget, path, atol=atol)
     return study.run(log_likelihood, executor, resume=resume, asynchronous=asynchronous, **options)

@@ -85,7 +85,9 @@ def _convert(d: Any, given: Any = None) -> Measure:
     if not d.event_shape and _is_discrete(d):
         return _atoms(d)
     if d.event_shape or not _is_monotone(d):
-        return Empirical(draws(d), sampling_error=True)
+        stand_in = Empirical(draws(d), sampling_error=True)
+        vars(stand_in)["law"] = d  # for those who can use its density
+        return stand_in
     law, device = TorchLaw(d), device_of(d)
     measure = Continuous(law, device)
     lower, upper = law.support

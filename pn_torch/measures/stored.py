@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from scipy import stats
 from torch import Tensor
 
 from pn_torch.measures.base import Measure, as_measure
+from pn_torch.measures.bijected import law_behind
 from pn_torch.measures.box import Lebesgue, Uniform
 from pn_torch.measures.composite import Mixture, Product
 from pn_torch.measures.continuous import Continuous
@@ -45,7 +47,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
 
 # Where an attribute is not called after its argument, and the arguments that define no law.
 _ATTRIBUTES = {"base_distribution": "base_dist"}
-_IGNORED = ("validate_args", "cache_size", "lims")
+_IGNORED = ("validate_args", "cache_size", "lims", "covariance_matrix", "precision_matrix")
 
 
 class NoStoredForm(ValueError):
@@ -150,6 +152,12 @@ def encode(item: Any) -> Any:
         return list(map(encode, item))
     if isinstance(item, dict):
         return {key: encode(value) for key, value in item.items()}
+    # Draws are stored as their distribution if they can be, since a prior uses its density.
+    if (law := law_behind(item)) is not None and not item.names:
+        with suppress(AttributeError, TypeError, ValueError, RuntimeError):
+            form = {"kind": "Continuous", "args": [], **encode(_torch_arguments(law))}
+            if same_draws(item, decode(form)):
+                return form
     try:
         kind, fields = form_of(item)
         form = {"kind": kind, **encode(fields)}

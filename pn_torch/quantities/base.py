@@ -222,7 +222,7 @@ def checked_inputs(measure: Measure, quantities: Sequence[Quantity]) -> Inputs:
 def integral_behind(result: Result) -> Any:
     """The result for the integral of the same function, which has a posterior and a measure."""
     integral = result.source or result
-    if integral.summarize is None:
+    if integral.summarize is None or integral.parameters is not None:
         raise ValueError(
             f"This result ({integral.method}) has no function of random inputs behind it. "
             "Quantities come from integrate, integrate_data, propagate, a Study, or fidelities."

@@ -83,7 +83,7 @@ class Recipe:
         elif type(own) is MultiFidelity:
             method, keys = "run with fidelities", ["costs", "step_sizes"]
         elif type(own) is Evidence:
-            method, keys = "evidence run", ["warp", "learn_noise", "Yvar"]
+            method, keys = "evidence run", ["warp", "learn_noise", "Yvar", "start"]
         else:
             return None
         settings = {key: getattr(own, key) for key in ["seed", *keys]}

@@ -202,7 +202,7 @@ def test_a_run_that_is_still_climbing_a_narrow_ridge_covers():
     ]
     truth = np.log(np.exp(logs - sigmas).sum() * (sigmas[1] - sigmas[0]))
     prior = pn.Product(stats.norm(0, 5), stats.norm(0, 5), stats.expon())
-    result = log_evidence(log_likelihood, prior, 60, numpy=True)
+    result = log_evidence(log_likelihood, prior, 30, numpy=True)
     assert result.mean < truth - 10 and truth < result.interval()[1]
     assert "not reached" in result.flags[0]
 

@@ -17,9 +17,9 @@ STEP = 2.0**-16
 FLOOR = 1e30
 
 
-def depths(log_values: Tensor) -> Tensor:
-    """How far each value lies below the largest, in nats."""
-    return ((log_values.max() - log_values) / STEP).round() * STEP
+def depths(log_values: Tensor, top: Tensor | None = None) -> Tensor:
+    """How far each value lies below ``top``, or below the largest, in nats."""
+    return (((log_values.max() if top is None else top) - log_values) / STEP).round() * STEP
 
 
 def bulk_depth(dim: int) -> float:

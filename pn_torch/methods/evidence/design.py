@@ -57,7 +57,13 @@ class Aims(NamedTuple):
 
 @torch.no_grad()
 def peak_design(
-    model: WarpedGP, scores: Scores, depth: Tensor, n: int, pending: Tensor, seed: int
+    model: WarpedGP,
+    scores: Scores,
+    depth: Tensor,
+    chance: float,
+    n: int,
+    pending: Tensor,
+    seed: int,
 ) -> Tensor:
     """At most ``n`` new nodes: scouts for other modes, and others that take turns among the aims.
 
@@ -68,6 +74,7 @@ def peak_design(
         model: The fit to the nodes so far.
         scores: The prior's coordinates.
         depth: The posterior depth of each of the model's nodes.
+        chance: That of a further mode.
         n: The size of the batch.
         pending: Nodes that have no value.
         seed: Fixes the batch.
@@ -87,7 +94,8 @@ def peak_design(
     taken = torch.cat([model.train_X, pending])
     depth = torch.nn.functional.pad(depth, (0, len(pending)), value=torch.inf)
     unseen = Unseen(scores, taken, depth, particles.X, shares[:, aims.posterior], seed)
-    rate = (unseen.share / (unseen.share + TUNING.doubt * aims.doubt)).clamp(*TUNING.scouts).item()
+    share = chance * unseen.share
+    rate = (share / (share + TUNING.doubt * aims.doubt)).clamp(*TUNING.scouts).item()
     scouts = unseen.scouts(int((first + n) * rate) - int(first * rate))
     X, n = torch.cat([pending, scouts]), n - len(scouts)
     for k, count in Counter(aims.turns[(first + i) % len(aims.turns)] for i in range(n)).items():
@@ -126,9 +134,12 @@ def _log_aims(model: LogGP) -> Aims:
     def log_weights(X: Tensor) -> Tensor:
         mean, stddev = latent_at(model.base, X)
         scores = X.new_tensor([[TUNING.optimism], [0], [-1], [-TUNING.optimism]])
-        high, middle, low, lowest = model.unwarp(mean + scores * stddev)[0]
+        logs, possible = model.unwarp(mean + scores * stddev)[0], model.log_possible(X)
         # The width of the interval for f, per unit of the latent GP.
-        width = (-(lowest - high).clamp_max(-1e-12).expm1() / stddev).log()
+        width = (-(logs[3] - logs[0]).clamp_max(-1e-12).expm1() / stddev).log()
+        logs = model.where_possible(X, logs[:3]) - possible
+        # One wild extrapolation must not take all the weight.
+        high, middle, low = logs.clamp_max(0) + TUNING.rise * (logs.relu() / TUNING.rise).log1p()
         ceiling = low.clamp_min(0) + TUNING.ceiling * model.bulk
         columns = [
             cooling**0.5 * high.clamp_max(ceiling) + width,
@@ -137,7 +148,7 @@ def _log_aims(model: LogGP) -> Aims:
         ]
         if model.support is not None:
             columns.append(cooling * middle.minimum(low.clamp_min(0)) + model.log_doubt(X))
-        return (torch.stack(columns) + model.log_possible(X) - model.remoteness(X)).mT
+        return (torch.stack(columns) + possible - model.remoteness(X)).mT
 
     noise = model.base.train_Yvar[best].median().item()
     each = [Aim(model.base, noise)] * 3

@@ -11,8 +11,8 @@ from pn_torch.functionals import Integral
 from pn_torch.gp.conditioned import Conditioned
 from pn_torch.inference.jackknife import Jackknife
 from pn_torch.methods.evidence.depth import FLOOR, bulk_depth
-from pn_torch.methods.evidence.search import is_quadratic, rival
-from pn_torch.methods.evidence.space import Scores
+from pn_torch.methods.evidence.search import is_quadratic
+from pn_torch.methods.evidence.survey import Survey
 from pn_torch.methods.evidence.tuning import TUNING
 from pn_torch.methods.evidence.unseen import Unseen
 from pn_torch.methods.evidence.warped import Tangent, WarpedGP, latent_at
@@ -21,27 +21,32 @@ _CAUTIONS = {
     "peak not reached": "The nodes have not reached the likelihood's peak; raise the budget.",
     "too few nodes": "Too few nodes lie near the peak to give its shape; raise the budget.",
     "other modes": "A node may lie on the flank of another mode; raise the budget.",
+    "peak elsewhere": (
+        "The likelihood is rugged, and its highest peak may be elsewhere. Pass start= with a point "
+        "near it, or raise the budget."
+    ),
 }
 
 
-def error_budget(
-    model: WarpedGP, tangent: Tangent, scores: Scores, depth: Tensor, seed: int
-) -> dict[str, Tensor]:
-    """The standard deviations of independent errors, given the posterior ``depth`` of each node.
+def error_budget(model: WarpedGP, tangent: Tangent, survey: Survey, seed: int) -> dict[str, Tensor]:
+    """The standard deviations of independent errors.
 
     Only the first trusts the GP. The second is the change in the estimate when each node is left
     out in turn. The third allows for a bias that the GP would expect to average away, such as a
     jump leaves.
     """
     process, rule, X = model.base.process(), tangent.rule, model.train_X
-    Z, d = scores(X), scores.dim
+    nodes = survey.nodes
+    Z, depth, d = nodes.Z, nodes.depth, nodes.dim
     assert isinstance(process, Conditioned)
     marginal = process(Integral(rule))
     changes = Jackknife(process).changes(marginal.weights[0])
     pointwise = rule.weights.abs() @ latent_at(model.base, rule.points)[1]
     # A peak is found once d + 1 nodes lie in its bulk, and little of it above the best of them.
     shortfall = depth[depth.isfinite()].sort().values[: d + 1][-1] - bulk_depth(d)
-    unseen = Unseen(scores, X, depth, tangent.particles.X, tangent.shares, seed).share
+    supposed = Unseen(nodes.scores, X, depth, tangent.particles.X, tangent.shares, seed)
+    unseen = survey.chance * supposed.share
+    elsewhere = survey.is_open and supposed.open > TUNING.survey.open
     return {
         "model": marginal.stddev[0],
         "leave-one-out": changes.norm(),
@@ -50,7 +55,8 @@ def error_budget(
         ),
         "too few nodes": _freedom(depth, d) * (not is_quadratic(Z, depth)),
         "peak not reached": shortfall.relu() + _rise(depth, tangent.level, changes.norm(), d),
-        "other modes": unseen + TUNING.rival * (rival(Z, depth) is not None),
+        "other modes": unseen + TUNING.rival * (survey.rival is not None),
+        "peak elsewhere": unseen.new_tensor(math.inf if elsewhere else 0.0),
         "summation": tangent.error.sqrt(),
     }
 

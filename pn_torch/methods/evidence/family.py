@@ -53,6 +53,7 @@ class Peak(ProcessFamily):
         noise: Their known variances.
         learn_noise: Whether a large nugget is to be expected.
         first: The first entries of each start.
+        width: The number of the kernel's inputs, with the trend's features.
     """
 
     frame: Frame
@@ -60,6 +61,7 @@ class Peak(ProcessFamily):
     noise: Tensor
     learn_noise: bool
     first: tuple[tuple[float, ...], ...]
+    width: int
     name = "peak"
 
     @property
@@ -81,28 +83,28 @@ class Peak(ProcessFamily):
         return torch.nn.functional.pad(first, (0, len(self.root) - first.shape[-1]))
 
     def _logs(self, theta: Tensor) -> tuple[Tensor, ...]:
-        """Those of the amplitudes, of misfit, nugget and knee, and of power, lengths and metric."""
+        """Those of the amplitudes, of misfit, nugget and knee, power, lengths, trend, metric."""
         medians, widths = self._priors
         logs = medians.log() + widths * _REACH * (theta / _REACH).tanh()
-        return logs.tensor_split([3, 6, 7, 9])
+        return logs.tensor_split([3, 6, 7, 9, 10])
 
     def kernel(self, theta: Tensor) -> PeakKernel:
-        (amplitudes, _, _, lengths, strain), (center, whitening, depth) = (
+        (amplitudes, _, _, lengths, trend, strain), (center, whitening, depth) = (
             self._logs(theta),
             self.frame,
         )
         strain = strain.view_as(whitening)
         amplitudes = torch.cat([theta.new_tensor([TUNING.linear, TUNING.radial]), amplitudes.exp()])
         metric = torch.matrix_exp((strain + strain.mT) / 2)
-        return PeakKernel(center, whitening, depth * amplitudes, lengths.exp(), metric)
+        return PeakKernel(center, whitening, depth * amplitudes, lengths.exp(), metric, trend.exp())
 
     def tails(self, theta: Tensor) -> tuple[TailWarp, Misfit]:
-        _, nats, power, _, _ = self._logs(theta)
+        _, nats, power, *_ = self._logs(theta)
         size, nugget, knee = self.frame.depth * nats.exp()
         return TailWarp(knee, power[0].exp()), Misfit(nugget, size / self.frame.depth**2)
 
     def process(self, theta: Tensor) -> Prior:
-        return Prior(self.kernel(theta), ZeroMean(), len(self.frame.center), theta.new_zeros(1))
+        return Prior(self.kernel(theta), ZeroMean(), self.width, theta.new_zeros(1))
 
     def observation(self, theta: Tensor, seen: Observation) -> Observation:
         warp, misfit = self.tails(theta)
@@ -134,9 +136,10 @@ def fit_peak(
     fit: Fitter,
 ) -> tuple[PeakKernel, TailWarp, Misfit]:
     """The most probable model of ``n`` finite depths, after ``steps`` trials of each start."""
-    starts = (0.0,) * len(TUNING.priors), TUNING.polynomial
-    groups = [(start,) for start in starts] if steps > TUNING.one_start else [starts]
-    families = [Peak(frame, depth, noise, learn_noise, first) for first in groups]
+    usual = (0.0,) * len(TUNING.priors), *TUNING.trended * (Z.shape[-1] > len(frame.center))
+    apart = steps > TUNING.one_start
+    groups = [usual, (TUNING.polynomial,)] if apart else [(*usual, TUNING.polynomial)]
+    families = [Peak(frame, depth, noise, learn_noise, first, Z.shape[-1]) for first in groups]
     data, effort = Data(Evaluation(Z), -depth.unsqueeze(-1)), Effort(steps, TUNING.gain, settled=0)
     best = fit(families, data, score=_score, average=best_only, effort=effort).best
     return families[0].kernel(best.theta), *families[0].tails(best.theta)

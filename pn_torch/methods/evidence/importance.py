@@ -15,6 +15,7 @@ from torch import Tensor
 
 from pn_torch.gp.solvers.cholesky import MAX_TRIES, cholesky
 from pn_torch.measures.base import BATCHES, Measure, unit_points
+from pn_torch.measures.bijected import Bijected
 from pn_torch.measures.composite import Product
 from pn_torch.measures.empirical import Empirical, choose
 from pn_torch.measures.gaussian import Gaussian
@@ -101,7 +102,7 @@ def concentrate(
     the stages close in on a peak gradually.
 
     Args:
-        measure: What is integrated against.
+        measure: What is integrated against. A ``Bijected`` part stands for its distribution.
         log_f: Maps ``N x d`` points to ``N x F`` logarithms. The ``F`` functions share the points.
         size: A multiple of ``BATCHES``.
         seed: Fixes the points.
@@ -123,7 +124,8 @@ def concentrate(
     center, proposal = start.means[0], _defended(start)
     for _ in range(stages):
         G, log_weights = proposal.draw(U)
-        logs = (log_weights.unsqueeze(-1) + log_f(_from_normal(measure, G)[0])).clamp_min(-1e300)
+        X, _, ratios = _from_normal(measure, G)
+        logs = ((log_weights + ratios).unsqueeze(-1) + log_f(X)).clamp_min(-1e300)
         clipped = logs.minimum(logs.topk(_ELITE, dim=0).values[-1])
         weights, lost = clipped.softmax(0).mean(-1), logs.logsumexp(0) - clipped.logsumexp(0)
         step, center = weights @ G - center, weights @ G
@@ -133,18 +135,18 @@ def concentrate(
         if settled == 2:
             break
     G, log_weights = proposal.draw(torch.cat([uniform(size // BATCHES, i) for i in range(BATCHES)]))
-    X, beyond = _from_normal(measure, G)
-    return Particles(
-        X, log_weights + (G.new_ones(()) * measure.mass).log(), beyond | (lost > _ADRIFT).any()
-    )
+    X, beyond, ratios = _from_normal(measure, G)
+    log_weights = log_weights + ratios + (G.new_ones(()) * measure.mass).log()
+    return Particles(X, log_weights, beyond | (lost > _ADRIFT).any())
 
 
 def _around(measure: Measure, near: Tensor | None) -> _Proposal | None:
     """A Gaussian around the points, if they are enough and have normal scores."""
     chart = scored(measure.normalized())
-    if near is None or len(near) <= measure.dim or not normal_inputs(chart).all():
+    normal = normal_inputs(chart)
+    if near is None or len(near) <= measure.unit_dim or normal.sum() != measure.unit_dim:
         return None
-    G = chart.standardize(near)
+    G = chart.standardize(near)[:, normal]
     root = cholesky(torch.atleast_2d(G.mT.cov()), tries=MAX_TRIES, noise=1e-24)
     return _Proposal(G.new_ones(1), G.mean(0, keepdim=True), root[None])
 
@@ -161,16 +163,19 @@ def thin(weights: Tensor, size: int) -> tuple[Tensor, Tensor]:
     return rows, weights[rows].sign() * weights.abs().sum() * counts / size
 
 
-def _from_normal(measure: Measure, G: Tensor) -> tuple[Tensor, Tensor]:
-    """Draws from standard normal ones, and flags for those that fall short of their place."""
+def _from_normal(measure: Measure, G: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Draws from standard normal ones, flags for any that fall short, and their log weights."""
+    zeros = torch.zeros_like(G[:, 0])
     if isinstance(measure, Gaussian):
-        return measure.unstandardize(G), torch.zeros_like(G[:, 0], dtype=torch.bool)
+        return measure.unstandardize(G), zeros.bool(), zeros
+    if isinstance(measure, Bijected):
+        return measure.unstandardize(G), zeros.bool(), measure.log_ratio(G)
     if isinstance(measure, Product):
         columns = G.split([factor.unit_dim for factor in measure.factors], dim=-1)
-        X, beyond = zip(*map(_from_normal, measure.factors, columns))
-        return torch.cat(X, dim=-1), torch.stack(beyond).any(0)
+        X, beyond, ratios = zip(*map(_from_normal, measure.factors, columns))
+        return torch.cat(X, dim=-1), torch.stack(beyond).any(0), torch.stack(ratios).sum(0)
     U = (torch.erfc(-G / math.sqrt(2)) / 2).clamp(EPS, 1 - EPS)
-    return measure.from_unit(U), (G.abs() > _FARTHEST).any(-1)
+    return measure.from_unit(U), (G.abs() > _FARTHEST).any(-1), zeros
 
 
 def _fitted(G: Tensor, weights: Tensor, stretch: Tensor) -> _Proposal:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -15,12 +16,16 @@ from pn_torch.autograd import any_grad_mode
 from pn_torch.functionals import Integral
 from pn_torch.gp.repeats import first_rows
 from pn_torch.inference.record import Fitter
-from pn_torch.kernels import StandardizedKernel
 from pn_torch.measures import Measure, MeasureLike, as_measure
+from pn_torch.measures.bijected import with_coordinates
 from pn_torch.measures.labels import read_data
 from pn_torch.methods.evidence.boundary import classify
+from pn_torch.methods.evidence.chart import Chart
 from pn_torch.methods.evidence.depth import FLOOR, Frame, TailWarp, depths
 from pn_torch.methods.evidence.family import Misfit, fit_peak
+from pn_torch.methods.evidence.importance import Particles
+from pn_torch.methods.evidence.kernel import ChartedKernel
+from pn_torch.methods.evidence.symmetry import Symmetry
 from pn_torch.methods.evidence.tuning import TUNING
 from pn_torch.methods.evidence.warped import Tangent, WarpedGP, as_scalar_data, latent_at
 from pn_torch.models.functional_gp import FunctionalGP
@@ -46,9 +51,10 @@ class LogGP(WarpedGP):
         train_Y: ``n`` values of log f. Some may be minus infinity.
         train_Yvar: Their noise variances.
         measure: The prior. If it is given, the GP works in its standard coordinates, such as
-            the logarithm of a log-normal input.
+            the logarithm of a log-normal input, and has a trend for scales and funnels.
         learn_noise: Whether the values have further noise, of an unknown variance.
         steps: About how often the fit may evaluate its loss.
+        symmetry: Maps that keep f, as :func:`~pn_torch.log_evidence` finds. It needs ``measure``.
         fitter: Makes the fits. :func:`~pn_torch.load` passes one that needs no search.
 
     Attributes:
@@ -76,6 +82,7 @@ class LogGP(WarpedGP):
         measure: MeasureLike | None = None,
         learn_noise: bool = False,
         steps: int = TUNING.thorough,
+        symmetry: Symmetry | None = None,
         fitter: Fitter | None = None,
     ) -> None:
         super().__init__()
@@ -88,16 +95,18 @@ class LogGP(WarpedGP):
         X, Y, Yvar = as_scalar_data(train_X, train_Y, train_Yvar)
         _check_logs(Y)
         self.train_X, self.train_Y, self.log_scale = X, Y, Y.max().item()
-        measure = None if measure is None else measure.to(X.device)
+        measure = None if measure is None else with_coordinates(measure.to(X.device))
         noise = torch.zeros_like(Y[:, 0]) if Yvar is None else Yvar[:, 0]
         exact = (noise == 0) & (not learn_noise)
         rows = first_rows(X, Y.nan_to_num(neginf=0.0), exact, precision_of(train_Y), "train_X")
-        values = _Values(X[rows], depths(Y[rows, 0]), noise[rows], measure)
+        chart = Chart(measure, symmetry)
+        X = measure.check_points(X, "train_X") if measure else X
+        values = _Values(X[rows], depths(Y[rows, 0]), noise[rows], chart)
         surface = _surface(
             values, learn_noise, as_count(steps, "steps", least=1), fitter or Fitter()
         )
         self.base, self.misfit, self.bulk = surface.base, surface.misfit, surface.frame.depth
-        self._measure, self._frame = measure, surface.frame
+        self._chart, self._frame = chart, surface.frame
         self.register_buffer("warp", torch.stack(surface.warp))
         self.support, self.learn_noise = _support(values, surface), learn_noise
 
@@ -105,20 +114,42 @@ class LogGP(WarpedGP):
         return TailWarp(*self.warp).inverse(latent)
 
     def log_possible(self, X: Tensor) -> Tensor | float:
-        """The log probability that f is not zero, at ``[batch] x n x d`` points."""
         return 0.0 if self.support is None else log_ndtr(torch.div(*latent_at(self.support, X)))
 
     def at(self, X: Tensor) -> tuple[Tensor, Tensor]:
         log, slope = super().at(X)
-        return log + self.log_possible(X), slope
+        return self.where_possible(X, log), slope
+
+    def where_possible(self, X: Tensor, log: Tensor) -> Tensor:
+        """The logarithms ``log`` of f at points, times the chance that f is not zero there.
+
+        A fit may rise without end beyond a boundary, and outweigh any small chance. So it passes
+        the best value only as far as the point is likely to be possible.
+        """
+        if self.support is None:
+            return log
+        chance = self.log_possible(X) + torch.zeros_like(log)
+        return log - log.relu() * (1 - 2 * chance.exp()).relu() + chance
 
     def best_nodes(self) -> Tensor:
-        return self.train_X[depths(self.train_Y[:, 0]) <= self.bulk]
+        return self._chart.fold(self.train_X[depths(self.train_Y[:, 0]) <= self.bulk])
+
+    def _particles(
+        self, measure: Measure, log_f: Callable[[Tensor], Tensor], size: int, seed: int
+    ) -> Particles:
+        symmetry = self._chart.symmetry
+        if symmetry is None or not symmetry.suits(measure):
+            return super()._particles(measure, log_f, size, seed)
+
+        def on_one_side(X: Tensor) -> Tensor:
+            return log_f(X) + symmetry.log_ratios(measure, X).logsumexp(-1, keepdim=True)
+
+        return symmetry.unfold(measure, super()._particles(measure, on_one_side, size, seed))
 
     def remoteness(self, X: Tensor) -> Tensor:
         """Nats by which to distrust ``n x d`` points: none near the best nodes, and then many."""
-        Z = self._measure.standardize(X) if self._measure else X
-        return (((Z - self._frame.center) @ self._frame.whitening).norm(dim=-1) / TUNING.trust) ** 8
+        U = (self._chart.standard(X) - self._frame.center) @ self._frame.whitening
+        return (U.norm(dim=-1) / TUNING.trust) ** 8
 
     def unexplained(self, X: Tensor, log: Tensor) -> Tensor:
         # A learnt noise belongs to the values, and not to f.
@@ -133,7 +164,7 @@ class LogGP(WarpedGP):
         # counts up to 1, and a rise of more than a nat above the best value only if it is sure.
         expected = log + (slope * stddev).clamp_max(1).square() / 2
         ceiling = (mean - 2 * stddev).relu() + 1
-        log = expected.minimum(ceiling) + self.log_possible(X)
+        log = self.where_possible(X, expected.minimum(ceiling))
         # No linearisation holds over many nats. Such regions move from the sum to its error.
         vague = (slope * stddev / TUNING.vague).square()
         kept = log - vague.square() / (1 + vague)
@@ -160,22 +191,21 @@ class LogGP(WarpedGP):
 
 
 class _Values(NamedTuple):
-    """``n x d`` distinct nodes, their depths and noise variances, and the prior if it is known."""
+    """``n x d`` distinct nodes, their depths and noise variances, and their coordinates."""
 
     X: Tensor
     depth: Tensor
     noise: Tensor
-    measure: Measure | None
+    chart: Chart
 
     @property
     def Z(self) -> Tensor:
-        """The nodes in the prior's standard coordinates."""
-        measure = self.measure
-        return measure.standardize(measure.check_points(self.X, "train_X")) if measure else self.X
+        return self.chart.standard(self.X)
 
     def model(self, kernel: Kernel, rows: Tensor, latent: Tensor, noise: Tensor) -> FunctionalGP:
-        """A GP on the user's inputs, from a kernel on the standard coordinates."""
-        kernel = StandardizedKernel(kernel, self.measure) if self.measure else kernel
+        """A GP on the user's inputs, from a kernel on the coordinates."""
+        if self.chart.measure is not None:
+            kernel = ChartedKernel(kernel, self.chart.measure, self.chart)
         return FunctionalGP(self.X[rows], latent, noise, kernel, ZeroMean())
 
 
@@ -197,9 +227,13 @@ def _surface(values: _Values, learn_noise: bool, steps: int, fit: Fitter) -> _Su
 
     def fitted(kept: Tensor) -> _Surface:
         own, noise = depth[kept], values.noise[kept]
-        kernel, warp, misfit = fit_peak(Z[kept], own, noise, frame, learn_noise, steps, fit)
+        exact = not (learn_noise or noise.any())
+        chart = values.chart.fitted(values.X[kept], own, frame, steps) if exact else values.chart
+        inputs = chart(values.X[kept])
+        kernel, warp, misfit = fit_peak(inputs, own, noise, frame, learn_noise, steps, fit)
         latent, slope = warp.forward(own)
-        base = values.model(kernel, kept, latent, (noise + misfit(own)) * slope.square())
+        noise = (noise + misfit(own)) * slope.square()
+        base = values._replace(chart=chart).model(kernel, kept, latent, noise)
         expected = -warp.inverse(latent_at(base, values.X)[0])[0]
         return _Surface(base, warp, misfit, frame, kept, expected)
 

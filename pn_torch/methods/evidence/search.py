@@ -1,7 +1,8 @@
 """Finding a peak, however narrow: a trust-region method that works in batches and has no state.
 
 The nodes nearest to the best one give the region's size. So it grows when a long step succeeds,
-and shrinks as failures gather around the best node.
+and shrinks as failures gather around the best node. Its shape follows the curvature that the
+earlier batches saw, so that it can lie along a narrow ridge.
 """
 
 from __future__ import annotations
@@ -10,19 +11,29 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.linalg import cho_solve
 from torch import Tensor
 
-from pn_torch.gp.solvers.cholesky import cholesky
+from pn_torch.gp.solvers.cholesky import host_cholesky
 from pn_torch.methods.evidence.depth import FLOOR, STEP, Frame, bulk_depth
 from pn_torch.methods.evidence.space import limits
 from pn_torch.methods.evidence.tuning import TUNING
+from pn_torch.tensors import TINY, Array, on_host
 
 _SEARCH = TUNING.search
 
 
+def batch_size(dim: int) -> int:
+    """The number of points in a step, unless workers want more."""
+    return max(4, dim // 2)
+
+
 def is_reached(depth: Tensor, dim: int) -> bool:
-    """Whether enough nodes lie in the bulk of the best peak to give its shape."""
-    return int((depth < bulk_depth(dim)).sum()) >= 2 * dim + 2
+    """Whether enough nodes lie in the bulk of the best peak, and the last few gained little."""
+    # The first steps from a start may all lie in the bulk, and say nothing about the way up.
+    if len(depth) < 4 * dim + 4 or int((depth < bulk_depth(dim)).sum()) < 2 * dim + 2:
+        return False
+    return bool(depth[: -(3 * dim // 2 + 1)].min() < _SEARCH.settled * bulk_depth(dim))
 
 
 def is_quadratic(Z: Tensor, depth: Tensor) -> bool:
@@ -74,19 +85,25 @@ class _Bowl(NamedTuple):
         U: The nodes in those coordinates, in which the trust region has radius 1.
     """
 
-    whitening: Tensor
-    U: Tensor
-    unit: Tensor
-    gradient: Tensor
-    hessian: Tensor
+    whitening: Array
+    U: Array
+    unit: float
+    gradient: Array
+    hessian: Array
 
-    def step(self, radius: float) -> Tensor:
+    def step(self, radius: float) -> Array:
         """The lowest point within ``radius``, along the path of Levenberg and Marquardt."""
-        values, vectors = torch.linalg.eigh(self.hessian)
+        values, vectors = np.linalg.eigh(self.hessian)
         slope = self.gradient @ vectors
-        damping = torch.logspace(-4, 0, 60).to(slope) * (slope.norm() / radius + 1e-12)
-        path = -slope / (values + (-values[0]).relu() + damping.unsqueeze(-1))
-        return vectors @ path[int((path[:-1].norm(dim=-1) > radius).sum())]
+        damping = np.logspace(-4, 0, 60)[:, None] * (np.linalg.norm(slope) / radius + 1e-12)
+        path = -slope / (values + max(-values[0], 0) + damping)
+        return vectors @ path[(np.linalg.norm(path[:-1], axis=-1) > radius).sum()]
+
+    def rounder(self) -> Array:
+        """A whitening that goes part of the way to making the bowl round."""
+        values, vectors = np.linalg.eigh(self.hessian)
+        sizes = np.abs(values) + np.abs(values).max() / _SEARCH.condition + 1e-12
+        return self.whitening @ (vectors * sizes**_SEARCH.stretch @ vectors.T)
 
 
 def climb(Z: Tensor, depth: Tensor, noise: Tensor, start: int, count: int, seed: int) -> Tensor:
@@ -96,7 +113,7 @@ def climb(Z: Tensor, depth: Tensor, noise: Tensor, start: int, count: int, seed:
     nodes nearby have least explored, and far enough to feel the peak's width.
 
     Args:
-        Z: ``n x d`` nodes.
+        Z: ``n x d`` nodes, in the order in which they were made.
         depth: Their depths.
         noise: Their noise variances.
         start: A node that is higher than its neighbours.
@@ -105,52 +122,64 @@ def climb(Z: Tensor, depth: Tensor, noise: Tensor, start: int, count: int, seed:
     """
     best, d, random = Z[start], Z.shape[-1], np.random.default_rng(seed)
     lower = depth >= depth[start]
-    offsets, depth = Z[lower] - best, (depth[lower] - depth[start]).clamp_max(FLOOR)
-    bowl = _fit(offsets, depth, noise[lower], torch.eye(d).to(Z))
-    for _ in range(_SEARCH.refits):
-        values, vectors = torch.linalg.eigh(bowl.hessian)
-        sizes = values.abs() + values.abs().max() / _SEARCH.condition + 1e-12
-        stretch = vectors * sizes**_SEARCH.stretch @ vectors.mT
-        bowl = _fit(offsets, depth, noise[lower], bowl.whitening @ stretch)
+    nodes = [on_host(t[lower]) for t in (Z - best, (depth - depth[start]).clamp_max(FLOOR), noise)]
+    bowl = _fit(*nodes, _whitening(*nodes))
     long = bowl.step(_SEARCH.long)
-    short = bowl.step(_SEARCH.short * long.norm().item() + 1e-12)
+    short = bowl.step(_SEARCH.short * float(np.linalg.norm(long)) + 1e-12)
 
-    nearness = 1 / (1 + bowl.U.norm(dim=-1) ** 4)
-    unexplored = torch.linalg.eigh(bowl.U.mT * nearness @ bowl.U)[1].mT
-    signs = Z.new_tensor(random.choice([-1.0, 1.0], (d, 1)))
-    others = torch.nn.functional.normalize(Z.new_tensor(random.standard_normal((count, d))))
-    directions = torch.cat([signs * unexplored, others])
-    values, vectors = torch.linalg.eigh(bowl.hessian)
-    curvature = bowl.unit * (directions @ vectors).square() @ values.abs()
-    width = (2 * _SEARCH.probe_depth * d / curvature).sqrt()
-    width = width.clamp_max(_SEARCH.longest_probe[bool(noise.any())])
-    length = width.clamp_min(_SEARCH.probe * long.norm()).unsqueeze(-1)
-    U = torch.cat([long[None], short[None], _SEARCH.probe_center * short + length * directions])
-    return (best + U[:count] @ bowl.whitening.inverse()).clamp(-limits(best), limits(best))
+    nearness = 1 / (1 + np.square(bowl.U).sum(-1) ** 2)
+    unexplored = np.linalg.eigh(bowl.U.T * nearness @ bowl.U)[1].T
+    # The sign of an eigenvector differs between machines.
+    unexplored *= np.where(unexplored @ random.standard_normal(d) < 0, -1, 1)[:, None]
+    others = random.standard_normal((count, d))
+    directions = np.vstack([unexplored, others / np.linalg.norm(others, axis=-1, keepdims=True)])
+    values, vectors = np.linalg.eigh(bowl.hessian)
+    curvature = bowl.unit * np.square(directions @ vectors) @ np.abs(values) + TINY**0.5
+    width = np.sqrt(2 * _SEARCH.probe_depth * d / curvature)
+    width = np.minimum(width, _SEARCH.longest_probe[bool(noise.any())])
+    length = np.maximum(width, _SEARCH.probe * np.linalg.norm(long))[:, None]
+    U = np.vstack([long, short, _SEARCH.probe_center * short + length * directions])
+    steps = best.new_tensor(U[:count] @ np.linalg.inv(bowl.whitening))
+    return (best + steps).clamp(-limits(best), limits(best))
 
 
-def _fit(offsets: Tensor, depth: Tensor, noise: Tensor, whitening: Tensor) -> _Bowl:
+def _whitening(Z: Array, depth: Array, noise: Array) -> Array:
+    """The region's shape, as the batches so far have stretched it one after another."""
+    (n, d), whitening = Z.shape, None
+    ends = range(n, min(n, 2 * d + 1) - 1, -batch_size(d))[: _SEARCH.memory]
+    for end in reversed(ends):
+        best = depth[:end].argmin()
+        own = Z[:end] - Z[best], depth[:end] - depth[best], noise[:end]
+        if whitening is None:
+            sizes = np.abs(_fit(*own, np.eye(d)).hessian.diagonal())
+            whitening = np.diag((sizes + 1e-4 * sizes.max() + 1e-12) ** _SEARCH.first_stretch)
+        # The floor keeps a region that is stretched again and again from going flat.
+        vectors, sizes, _ = np.linalg.svd(_fit(*own, whitening).rounder())
+        whitening = vectors * np.maximum(sizes / sizes[0], _SEARCH.flattest) @ vectors.T
+    assert whitening is not None
+    return whitening
+
+
+def _fit(offsets: Array, depth: Array, noise: Array, whitening: Array) -> _Bowl:
     """A ridge regression on cubics, in which far and deep nodes count less."""
-    d = len(whitening)
-    radii, order = (offsets @ whitening).norm(dim=-1).sort()
+    d, U = len(whitening), offsets @ whitening
+    radii = np.linalg.norm(U, axis=-1)
+    order = radii.argsort(kind="stable")
     # Repeats of the best node say nothing about the region's size.
-    near = order[radii > 0][: int(_SEARCH.neighbours * d + 1.5)]
-    whitening = whitening / ((offsets[near[-1]] @ whitening).norm() if len(near) else 1.0)
-    unit = depth[near].where(depth[near] < FLOOR, torch.nan).nanmedian().nan_to_num(1.0) + STEP
+    near = order[radii[order] > 1e-12 * radii.max()][: int(_SEARCH.neighbours * d + 1.5)]
+    size, edge = radii[near[-1]] if len(near) else 1.0, np.sort(depth[near][depth[near] < FLOOR])
+    unit = (edge[(len(edge) - 1) // 2] if len(edge) else 1.0) + STEP
     rows = order[: (d + 6) ** 2]
-    U, values = (
-        offsets[rows] @ whitening,
-        _SEARCH.knee * (depth[rows] / unit / _SEARCH.knee).log1p(),
-    )
+    U, values = U[rows] / size, _SEARCH.knee * np.log1p(depth[rows] / unit / _SEARCH.knee)
 
-    linear, radial, axial, quadratic, cubic = (size**2 for size in _SEARCH.amplitudes)
-    inner, squares = U @ U.mT, U.square()
+    linear, radial, axial, quadratic, cubic = np.square(_SEARCH.amplitudes)
+    inner, squares = U @ U.T, np.square(U)
     radius = squares.sum(-1)
-    covariance = linear * (1 + inner) + radial * radius.outer(radius) + axial * squares @ squares.mT
-    covariance += inner.square() * (quadratic + cubic * inner)
+    covariance = linear * (1 + inner) + radial * np.outer(radius, radius)
+    covariance += axial * squares @ squares.T + np.square(inner) * (quadratic + cubic * inner)
     misfit = _SEARCH.far**2 * radius**3 + _SEARCH.deep**2 * values**3 + noise[rows] / unit**2
-    factor = cholesky(covariance, noise=misfit + 1e-8)
-    dual = torch.cholesky_solve(values.unsqueeze(-1), factor)[:, 0]
+    factor = host_cholesky(covariance + np.diag(misfit + 1e-8))
+    dual = cho_solve((factor, True), values, check_finite=False)
     diagonal = radial * dual @ radius + axial * dual @ squares
-    hessian = 2 * (quadratic * U.mT * dual @ U + diagonal.diag())
-    return _Bowl(whitening, U, unit, linear * dual @ U, hessian)
+    hessian = 2 * (quadratic * U.T * dual @ U + np.diag(diagonal))
+    return _Bowl(whitening / size, U, unit, linear * dual @ U, hessian)

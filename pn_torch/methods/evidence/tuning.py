@@ -24,6 +24,7 @@ class Priors(NamedTuple):
     power: LogNormal = LogNormal(1.0, 0.8)
     smooth_length: LogNormal = LogNormal(1.6, 0.7)
     rough_length: LogNormal = LogNormal(1.3, 0.7)
+    trend: LogNormal = LogNormal(0.3, 2.0)
 
 
 class Search(NamedTuple):
@@ -32,32 +33,74 @@ class Search(NamedTuple):
     #: The first radius, in prior standard deviations.
     first_radius: float = 0.3
     #: The region holds about this many nodes for each input.
-    neighbours: float = 0.76
+    neighbours: float = 0.81
     #: Prior sizes of the fit's linear, radial, axis-aligned, quadratic and cubic terms.
-    amplitudes: tuple[float, ...] = (2.9, 0.93, 0.59, 0.63, 0.25)
+    amplitudes: tuple[float, ...] = (2.8, 0.65, 0.85, 0.28, 0.33)
     #: A node's misfit, per radius cubed and per depth to the power 3/2.
-    far: float = 0.01
-    deep: float = 0.022
+    far: float = 0.013
+    deep: float = 0.01
     #: Depths beyond this count by their logarithm.
     knee: float = 300.0
-    #: The region is stretched so often, by this power of a Hessian of at most this condition.
-    refits: int = 2
-    stretch: float = 0.13
-    condition: float = 28.0
+    #: Each of the last so many batches stretches the region by this power of a Hessian of at most
+    #: this condition. The first also does so along the axes. No axis is shorter than the last.
+    memory: int = 24
+    stretch: float = 0.34
+    condition: float = 15.0
+    first_stretch: float = 0.22
+    flattest: float = 1e-5
     #: The most length of the long step, and the short one's share of its length.
-    long: float = 1.4
-    short: float = 0.4
+    long: float = 2.2
+    short: float = 0.33
     #: Probes start at this share of the short step, and have this share of the long one's length.
-    probe_center: float = 0.53
-    probe: float = 0.26
+    probe_center: float = 0.83
+    probe: float = 0.2
     #: They are lengthened until they fall by this many nats for each input, but at most to this:
     #: without noise, and with it.
-    probe_depth: float = 0.57
-    longest_probe: tuple[float, float] = (0.5, 2.0)
+    probe_depth: float = 0.5
+    longest_probe: tuple[float, float] = (0.3, 2.0)
+    #: A climb goes on while its last 3d/2 nodes gained this share of the bulk's depth.
+    settled: float = 0.15
     #: No search is needed if a quadratic has at most this relative error.
     exact: float = 1e-3
     #: A lesser summit is climbed if its depth is at most so many times the drop to its neighbours.
     promise: float = 2.0
+
+
+class Survey(NamedTuple):
+    """The search for other modes. Shares are of the budget."""
+
+    #: The most share for mirror images, and for each ray; the usual number of rays.
+    mirrors: float = 1 / 10
+    ray: float = 1 / 32
+    rays: int = 3
+    #: The most share of what is left of the budget for either.
+    rest: float = 0.25
+    #: Where a ray's nodes lie, from the peak to a draw from the prior; and one more on the first.
+    places: tuple[float, ...] = (0.18, 0.38, 0.65, 1.0)
+    check: float = 0.82
+    #: A valley is at least so many nats deep, plus so many standard deviations of the noise.
+    valley: float = 0.5
+    noise: float = 4.0
+    #: A peak is low if a quarter of the rays end within so many bulk depths of it, or within so
+    #: many nats for each observation that a scale has.
+    low: float = 2.0
+    low_per_count: float = 4.0
+    #: The share of the rays that shows a rugged likelihood, for a low peak and for a high one.
+    rugged: tuple[float, float] = (0.33, 0.5)
+    #: A point lies on a peak within so many times its best nodes' spread. Two climbs have met if
+    #: one ends there, and within so many bulk depths.
+    within: float = 2.5
+    met: float = 0.3
+    #: A climb that nothing calls for starts before the first share and ends at the second. Any
+    #: other ends at the third.
+    shares: tuple[float, float, float] = (0.42, 0.66, 0.8)
+    #: The former is made only if the rays fall by so many bulk depths.
+    sharp: float = 6.0
+    #: The most starts, and the most high mirror images, that are each followed up.
+    starts: int = 8
+    images: int = 2
+    #: The nodes rule out a higher mode if at most this share of the supposed ones would not show.
+    open: float = 0.3
 
 
 class Tuning(NamedTuple):
@@ -77,21 +120,27 @@ class Tuning(NamedTuple):
     linear: float = 2.0
     radial: float = 1.0
     #: A second start, in prior widths: a smooth part so long that it is nearly a polynomial.
-    polynomial: tuple[float, ...] = (0, 3.5, 0, -1.5, 0, 0, 0, 3.0, 0)
+    polynomial: tuple[float, ...] = (0, 3.5, 0, -1.5, 0, 0, 0, 3.0, 0, -3.0)
+    #: And those for a trend that leaves little, or next to nothing.
+    trended: tuple[tuple[float, ...], ...] = (
+        (-1.5, -1.0, -0.7, -0.7, 0, 0, 0, 0, 0, 0.6),
+        (-3.0, -3.0, -2.5, -2.5, -1.0, 0, 0, 0, 0, 0.6),
+    )
     #: Below so many frame depths a value is mostly misfit, and below so many it is minus infinity.
     deep: float = 2.0
     bottomless: float = 1e3
     #: A prediction whose standard deviation is more nats than this is left out of the sum.
     vague: float = 3.0
     #: Trials of a fit that only chooses nodes, and of one that gives the result.
-    quick: int = 25
-    thorough: int = 80
+    quick: int = 16
+    thorough: int = 60
     #: A fit of more trials than this follows both starts, and any fit stops at this gain.
     one_start: int = 40
     gain: float = 0.003
 
     # The design.
     search: Search = Search()
+    survey: Survey = Survey()
     #: No coordinate passes the larger of this, and ``stride`` times (1 + that of the best node).
     prior_reach: float = 4.5
     stride: float = 1.75
@@ -102,6 +151,8 @@ class Tuning(NamedTuple):
     #: Standard deviations of optimism, and the most that it adds, in frame depths.
     optimism: float = 2.0
     ceiling: float = 0.3
+    #: A rise above the best value counts by its logarithm beyond so many nats.
+    rise: float = 2.0
     #: The peak's wider surroundings lie about so many bulk depths down.
     surroundings: float = 1.3
     #: The model is trusted no farther from the best nodes than so many times their spread.
@@ -122,8 +173,9 @@ class Tuning(NamedTuple):
     lately: float = 0.25
     further: float = 2.5
     lost: float = 0.5
-    #: The probability of a further mode, and its equally likely widths beside the known one's.
-    unseen_chance: float = 0.3
+    #: The probability of a further mode before any ray, and the number of rays that it is worth.
+    unseen_chance: tuple[float, float] = (0.3, 3.0)
+    #: The equally likely widths of such a mode, beside the known one's.
     unseen_widths: tuple[float, ...] = (1, 1 / 2, 1 / 4, 1 / 8, 1 / 16)
     #: A node shows a mode down to so many bulk depths below its top.
     shows: float = 2.0
@@ -131,6 +183,8 @@ class Tuning(NamedTuple):
     rival: float = 0.5
     #: Fitting the hyperparameters makes the residuals look this many times smaller than errors.
     flattery: float = 2.5
+    #: The factor on the errors of the fit that the posterior's batches differ by.
+    tilt: float = 1.2
     #: The degrees of freedom of the result.
     dof: float = 5.0
 

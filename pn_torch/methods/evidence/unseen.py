@@ -26,7 +26,8 @@ class Unseen:
         seed: Fixes the supposed modes' places.
 
     Attributes:
-        share: What the modes that are not ruled out are expected to add to the log evidence.
+        share: What such a mode is expected to add to the log evidence, if there is one.
+        open: The share of them that no node has ruled out.
     """
 
     def __init__(
@@ -43,7 +44,7 @@ class Unseen:
         self._open = ~self._noticed((scores(X) - center) @ whitening, depth).any(-1)
         prior = (scores.log_density(Z) - scores.log_density(center[None])).clamp_max(0).exp()
         added = self._widths.unsqueeze(-1) ** d * prior
-        self.share = TUNING.unseen_chance * (added * self._open).mean()
+        self.share, self.open = (added * self._open).mean(), self._open.double().mean()
 
     def _noticed(self, U: Tensor, depth: Tensor) -> Tensor:
         """For each width, place and node, whether that node would show that mode."""

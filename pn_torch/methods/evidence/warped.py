@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar, NamedTuple
@@ -15,13 +16,14 @@ from pn_torch.functionals import Block, Evaluation, Functional
 from pn_torch.gp.prior import check_functional
 from pn_torch.gp.process import Marginal, Process
 from pn_torch.measures import Empirical, Measure
+from pn_torch.measures.bijected import with_coordinates
 from pn_torch.methods.evidence.importance import Particles, concentrate
 from pn_torch.models.base import ProcessModel
 from pn_torch.models.functional_gp import FunctionalGP
 from pn_torch.tensors import ArrayLike, as_points, as_tensor, as_variances, join
 
 # A sum has the more points the fewer nodes there are: at most this many of both multiplied.
-_WORK, _LEAST, _MOST, _CHUNK = 2**24, 2**15, 2**17, 2048
+_WORK, _LEAST, _MOST, _CHUNK = 2**23, 2**15, 2**17, 2048
 
 
 class Tangent(NamedTuple):
@@ -84,6 +86,15 @@ class WarpedGP(ProcessModel):
         """The nodes around which f is large, if it is peaked."""
         return None
 
+    def log_possible(self, X: Tensor) -> Tensor | float:
+        """The log probability that f is not zero, at ``[batch] x n x d`` points."""
+        return 0.0
+
+    def _particles(
+        self, measure: Measure, log_f: Callable[[Tensor], Tensor], size: int, seed: int
+    ) -> Particles:
+        return concentrate(measure, log_f, size, seed, self.best_nodes())
+
     def unexplained(self, X: Tensor, log: Tensor) -> Tensor:
         """The standard deviation of what g says nothing about, at points where l is ``log``."""
         return torch.zeros_like(log)
@@ -106,7 +117,7 @@ class WarpedGP(ProcessModel):
             return torch.stack([instead, logs + slopes.abs().log()], dim=-1)
 
         size = min(max(_WORK >> (len(self.train_X) - 1).bit_length(), _LEAST), _MOST)
-        particles = concentrate(measure, sizes, size, seed, self.best_nodes())
+        particles = self._particles(with_coordinates(measure), sizes, size, seed)
         logs, slopes, instead = summands(particles.X)
         terms = logs + particles.log_weights
         value, shares = terms.logsumexp(0), terms.softmax(0)

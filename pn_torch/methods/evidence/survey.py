@@ -1,0 +1,325 @@
+"""Whether the peak that was found is the highest, and the nodes that would tell.
+
+Three things are tried once a peak is reached: its mirror images, rays from it to draws from the
+prior, and further climbs. Each has fixed points, which are looked up among the nodes. So nothing
+is kept between stages, and a stored run gives the same verdict.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import count
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pn_torch.methods.evidence.depth import FLOOR, Frame
+from pn_torch.methods.evidence.landscape import Landscape
+from pn_torch.methods.evidence.search import batch_size, is_reached, rival
+from pn_torch.methods.evidence.tuning import TUNING
+
+_SURVEY = TUNING.survey
+
+
+class Rays(NamedTuple):
+    """What ``count`` rays from the peak have shown.
+
+    Attributes:
+        valleys: How many fall and then rise again.
+        polynomial: Whether the first is a quartic, as for a linear model with random effects.
+        fall: How far the peak stands above the higher draws at their ends.
+    """
+
+    count: int = 0
+    valleys: int = 0
+    polynomial: bool = False
+    fall: float = 0.0
+
+
+class Climb(NamedTuple):
+    """A climb beside the first.
+
+    Attributes:
+        rows: Its nodes so far.
+        wanted: The coordinates of its next nodes, or ``None`` once it is at a summit.
+        led: Whether a start or a mirror image led to it, and not chance.
+    """
+
+    rows: Tensor
+    wanted: Tensor | None
+    led: bool
+
+
+class Survey:
+    """The search for other modes.
+
+    Args:
+        nodes: The run so far.
+        starts: The user's points. With any, the highest mode is taken to be near one of them.
+        seed: Fixes the rays, and the draws from which climbs start.
+    """
+
+    def __init__(self, nodes: Landscape, starts: Tensor | None, seed: int) -> None:
+        self.nodes, self.starts, self.seed = nodes, starts, seed
+        self.depth, self.none = nodes.search_depth, nodes.raw[:0]
+        self._valley = _SURVEY.valley + _SURVEY.noise * nodes.noise.median().sqrt().item()
+        # On a line the model's own nodes cover the prior.
+        self._has_room = nodes.plain.is_normal and nodes.dim > 1
+        self._explores = self._has_room and starts is None
+        # A rate of counts has the form of a precision.
+        self._counts = sum(own.count for own in nodes.scales if own.power < 0 or nodes.scale)
+        self._low = max(_SURVEY.low * nodes.bulk, _SURVEY.low_per_count * self._counts)
+
+    def under_way(self, total: int) -> Tensor:
+        """The next coordinates of a climb that has begun, if it is worth them."""
+        n, (_, optional, needed) = len(self.nodes.raw), _SURVEY.shares
+        for own in self.climbs:
+            if own.wanted is not None and len(own.rows):
+                leading = self.depth[own.rows].min() == 0
+                if leading or n < (needed if self.is_open else optional) * total:
+                    return own.wanted
+        return self.none
+
+    def next(self, total: int, quadratic: bool) -> Tensor:
+        """The coordinates that the survey needs at a peak, in a run of ``total`` nodes."""
+        n, (early, _, needed) = len(self.nodes.raw), _SURVEY.shares
+        # A peak that was reached late keeps most of what is left for its shape.
+        spare = _SURVEY.rest * (total - n)
+        most = min(_SURVEY.ray * total, max(spare / len(_SURVEY.places), 1))
+        usual = 0 if quadratic else min(_SURVEY.rays, int(most))
+        if len(Z := self._images(int(min(_SURVEY.mirrors * total, max(spare, 1))))):
+            return Z
+        doubtful = self.rays.valleys or self._is_poor
+        if len(Z := self._missing_rays(2 * usual if doubtful else usual)):
+            return Z
+        if len(Z := self._leads[1]):
+            return Z
+        begun = any(not own.led and len(own.rows) for own in self.climbs)
+        # The model itself sees much of the prior around a broad peak.
+        sharp = self.rays.fall > _SURVEY.sharp * self.nodes.bulk and not self.rays.polynomial
+        if (n < needed * total and self.is_open) or (n < early * total and sharp and not begun):
+            return next((own.wanted for own in self.climbs if own.wanted is not None), self.none)
+        return self.none
+
+    # Mirror images.
+
+    @cached_property
+    def _bulk(self) -> Tensor:
+        """The rows in the bulk, the best first."""
+        order = self.depth.argsort(stable=True)
+        return order[self.depth[order] < self.nodes.bulk][: 32 * self.nodes.dim]
+
+    @cached_property
+    def _mirrored(self) -> Tensor:
+        """For each row of the bulk and each mirror, the row of the image, or -1."""
+        nodes = self.nodes
+        X = nodes.taken
+        unit, images = X.std(0).clamp_min(1e-150), nodes.mirrors(nodes.X[self._bulk])
+        found = [torch.cdist(own / unit, X / unit, p=torch.inf).min(-1) for own in images]
+        return torch.stack([rows.where(gaps < 1e-9, -1) for gaps, rows in found])
+
+    def _images(self, most: int) -> Tensor:
+        """Those of the peak that lie apart from it, within the prior, and have not been tried."""
+        nodes, best = self.nodes, int(self._bulk[0])
+        untried = (self._mirrored < 0).all(0)
+        if not untried.any() or (most := most - int((~untried).sum())) <= 0:
+            return self.none
+        X = nodes.mirrors(nodes.X[best])[untried]
+        Z = nodes.plain(X)
+        inside = ((nodes.plain.points(Z) - X).abs() <= 1e-9 * (X.abs() + nodes.X.std(0))).all(-1)
+        inside &= Z.abs().amax(-1) < max(TUNING.prior_reach, nodes.Z[best].abs().max().item() + 1)
+        return Z[inside & ~self._within(nodes.scores(X), self._bulk)][:most]
+
+    def _within(self, Z: Tensor, rows: Tensor) -> Tensor:
+        """Flags for the points that lie on the peak that ``rows`` have climbed."""
+        heights = self.nodes.heights(rows)
+        depth = heights.max() - heights
+        frame = Frame.of(self.nodes.Z[rows], depth.where(depth < FLOOR, torch.inf))
+        return ((Z - frame.center) @ frame.whitening).norm(dim=-1) < _SURVEY.within
+
+    # Rays. They are straight in the user's coordinates, where many likelihoods are concave.
+
+    def _ray_points(self, rows: Tensor, places: tuple[float, ...], rays: int) -> Tensor:
+        """The raw coordinates of the first ``rays`` from each of ``rows``, with the scales held."""
+        nodes = self.nodes
+        ends = nodes.scores.fold(nodes.plain.measure.sample(rays, self.seed + 2, "sobol"))
+        origins = nodes.scores.fold(nodes.X[rows])[:, None, None]
+        steps = ends.unsqueeze(-2) - origins
+        steps[..., [scale.column for scale in nodes.scales]] = 0
+        X = origins + steps * steps.new_tensor(places).unsqueeze(-1)
+        return nodes.plain(X.flatten(end_dim=-2)).view(*X.shape[:-1], -1)
+
+    @cached_property
+    def _origin(self) -> Tensor:
+        """The highest node from which a ray has begun, if any has."""
+        order = self.depth.argsort(stable=True)
+        if not self._explores or len(self.nodes.scales) == self.nodes.dim:
+            return order[:0]
+        firsts = self._ray_points(order, _SURVEY.places[:1], 1)[:, 0, 0]
+        return order[self.nodes.find(firsts) >= 0][:1]
+
+    def _missing_rays(self, rays: int) -> Tensor:
+        if not (rays and self._explores) or len(self.nodes.scales) == self.nodes.dim:
+            return self.none
+        origin = self._origin[self.depth[self._origin] < self.nodes.bulk]
+        origin = origin if len(origin) else self._bulk[:1]
+        Z = self._ray_points(origin, _SURVEY.places, rays).flatten(end_dim=-2)
+        check = self._ray_points(origin, (_SURVEY.check,), 1)[0, 0]
+        return self.nodes.values_at(torch.cat([Z, check]))[1]
+
+    @cached_property
+    def rays(self) -> Rays:
+        if not len(self._origin):
+            return Rays()
+        nodes = self.nodes
+        points = self._ray_points(self._origin, _SURVEY.places, 2 * _SURVEY.rays)[0]
+        rows = nodes.find(points.flatten(end_dim=-2)).view(len(points), -1)
+        rows = rows[((rows >= 0) & (rows < len(nodes.X))).all(-1)]
+        if not len(rows):
+            return Rays()
+        rows = torch.cat([self._origin.expand(len(rows), 1), rows], -1)
+        own, prior = (t.view(rows.shape) for t in nodes.likelihoods(rows.flatten()))
+        falls = own[:, :1] - own.where(own > -FLOOR, torch.nan)
+        joint = falls + prior[:, :1] - prior
+        rises = (falls.cummax(-1).values - falls).minimum(joint.cummax(-1).values - joint)
+        end = joint[:, -1].nan_to_num(torch.inf).sort().values[(len(rows) - 1) // 3]
+        valleys = int((rises > self._valley).any(-1).sum())
+        return Rays(len(rows), valleys, self._is_polynomial(rows[0]), end.item())
+
+    def _is_polynomial(self, rows: Tensor) -> bool:
+        """Whether the quartic through a ray's five values foretells one more."""
+        nodes, places = self.nodes, (0, *_SURVEY.places, _SURVEY.check)
+        extra = nodes.values_at(self._ray_points(self._origin, places[-1:], 1)[0, 0])[0]
+        if extra is None or not len(extra):
+            return False
+        powers = self.depth.new_tensor(places).unsqueeze(-1) ** torch.arange(5).to(self.depth)
+        values = nodes.Y[torch.cat([rows, extra])] - nodes.Y[rows[0]]
+        guess = powers[-1] @ torch.linalg.solve(powers[:-1], values[:-1])
+        return bool((guess - values[-1]).abs() < 1e-7 * values.abs().max())
+
+    @property
+    def _is_low(self) -> bool:
+        return bool(self.rays.count) and self.rays.fall < self._low
+
+    @property
+    def _is_poor(self) -> bool:
+        """Whether a nonlinear model's noise takes up much of the data. That passes for a peak."""
+        return self._is_low and bool(self._counts) and not self.rays.polynomial
+
+    # Further climbs.
+
+    @cached_property
+    def _leads(self) -> tuple[list[int], Tensor]:
+        """The starts and the high images that a valley parts from the peak; and points to ask."""
+        nodes, n, pairs = self.nodes, len(self.nodes.X), []
+        if self.starts is not None:
+            rows = nodes.find(nodes.plain(self.starts))
+            rows = rows[(rows >= 0) & (rows < n)]
+            rows = rows[nodes.depth[rows].argsort(stable=True)]
+            rows = rows[nodes.depth[rows] < FLOOR].tolist()
+            pairs += [(rows[0], row) for row in rows[1 : _SURVEY.starts]]
+        images = []
+        for k, mirror in ((self._mirrored >= 0) & (self._mirrored < n)).nonzero().tolist():
+            first, second = sorted([int(self._bulk[k]), int(self._mirrored[k, mirror])])
+            if self.depth[[first, second]].max() < _SURVEY.low * nodes.bulk:
+                images.append((first, second))
+        apart = [
+            (i, j) for i, j in dict.fromkeys(images) if (nodes.Z[i] - nodes.Z[j]).norm() > 1e-6
+        ]
+        pairs += sorted(apart, key=lambda pair: -nodes.Y[pair[1]].item())[: _SURVEY.images]
+        leads, missing = [], [self.none]
+        for first, second in pairs * self._has_room:
+            middle, unasked = nodes.values_at((nodes.Z[first] + nodes.Z[second])[None] / 2)
+            missing.append(unasked)
+            if middle is not None and len(middle):
+                heights = nodes.heights(torch.cat([middle, middle.new_tensor([first, second])]))
+                leads += [second] * bool(heights[0] < heights[1:].min() - self._valley)
+        return leads, torch.cat(missing)
+
+    @cached_property
+    def climbs(self) -> list[Climb]:
+        """Those that have ended, and then the next."""
+        found = []
+        for own in self._climbs():
+            found.append(own)
+            if own.wanted is not None:
+                break
+        return found
+
+    def _climbs(self) -> Iterator[Climb]:
+        nodes = self.nodes
+        for row in self._leads[0]:
+            yield self._followed(row, True)
+        for k in count(3) if self._explores else ():
+            draws = nodes.plain.measure.sample(nodes.dim + 3, self.seed + k, "sobol")
+            rows, unasked = nodes.values_at(nodes.plain(draws))
+            if rows is None:
+                yield Climb(self._bulk[:0], unasked, False)
+            elif (nodes.depth[rows] < FLOOR).any():
+                yield self._followed(int(rows[nodes.heights(rows).argmax()]), False)
+
+    def _followed(self, row: int, led: bool) -> Climb:
+        """The climb from a node, which heeds only its own values."""
+        nodes = self.nodes
+        rows, wanted = self._bulk.new_tensor([row]), nodes.around(row)
+        while True:
+            new, unasked = nodes.values_at(wanted)
+            if new is None:
+                return Climb(rows, unasked, led)
+            new = new[~torch.isin(new, rows)]
+            rows = torch.cat([rows, new])
+            heights = nodes.heights(rows)
+            if not len(new) or is_reached(heights.max() - heights, nodes.dim):
+                return Climb(rows, None, led)
+            wanted = nodes.step(nodes.raw, rows, batch_size(nodes.dim), len(rows))
+
+    # The verdict.
+
+    @cached_property
+    def rival(self) -> int | None:
+        """A node that may lie on another mode's flank. Beside a start, it must be high itself."""
+        row = rival(self.nodes.Z, self.nodes.depth)
+        high = row is not None and self.nodes.depth[row] < _SURVEY.low * self.nodes.bulk
+        return row if high or self.starts is None else None
+
+    @cached_property
+    def _summits(self) -> tuple[int, int]:
+        """How many high summits chance has added to the first, and how often it met one again."""
+        nodes, ended = self.nodes, [own for own in self.climbs if own.wanted is None]
+        if not ended:
+            return 0, 0
+        first = min(int(own.rows[1:].min()) for own in ended if len(own.rows) > 1)
+        tops = [torch.arange(first).to(self._bulk), *(own.rows for own in ended)]
+        tops = [rows[nodes.heights(rows).argmax()] for rows in tops]
+        heights = torch.cat([nodes.heights(top[None]) for top in tops])
+        high = heights > heights.max() - self._low
+        known, added, again = [0] * bool(high[0]), 0, 0
+        for k, own in enumerate(ended, 1):
+            if not high[k]:
+                continue
+            same = [j for j in known if self._within(nodes.Z[tops[j]][None], own.rows)]
+            level = any((heights[j] - heights[k]).abs() < _SURVEY.met * nodes.bulk for j in same)
+            again += level and not own.led
+            added += bool(known) and not same and not own.led
+            known += [k] * (not level)
+        return added, again
+
+    @cached_property
+    def is_open(self) -> bool:
+        """Whether there is reason to expect a mode that no climb has reached, of any height."""
+        (added, again), (count, valleys, *_) = self._summits, self.rays
+        shares = [count * share for share in _SURVEY.rugged]
+        if any(own.led and own.wanted is not None for own in self.climbs):
+            return True
+        if self._is_low and valleys >= max(shares[0], 1):
+            return True
+        return again < added + 2 * self._is_poor + (valleys >= max(shares[1], 1))
+
+    @property
+    def chance(self) -> float:
+        """That of a further mode, by the rule of succession on the rays and the climbs."""
+        added, again = self._summits
+        (prior, weight), trials = TUNING.unseen_chance, self.rays.count + added + again
+        return (prior * weight + self.rays.valleys + added) / (weight + trials)
