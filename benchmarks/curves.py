@@ -147,7 +147,8 @@ def accuracy(args):
         )
     error, run, asked = stats.gmean(np.array(rows)[:, :3])
     print(
-        f"\nError over Sobol's {error:.2f}; 200 outputs over one {run:.2f}; quantiles over the run {asked:.2f}"
+        f"\nError over Sobol's {error:.2f}; 200 outputs over one {run:.2f}; "
+        f"quantiles over the run {asked:.2f}"
     )
     print("Coverage:", *(f"{name} {share:.0%}" for name, share in zip(names, np.mean(rows, 0)[3:])))
 

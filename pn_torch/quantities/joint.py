@@ -34,6 +34,9 @@ FEW = 8
 # The draws of the function, and those of a pass over many outputs.
 _PATHS, _OF_MANY = 256, 64
 
+# Up to so many outputs, the latter are repeated with other errors of the sums, to make the former.
+_REPEATED = 512
+
 # The share of one quantity's points at which its draws are exact, and the number in a pass.
 _EXACT, _ANCHORS = 0.6, 256
 
@@ -86,7 +89,7 @@ def joint(
     many, coupled = len(rows) > FEW and bool(plain), len(rows) * bool(plain) + len(views) > 1
     counts: dict[Any, int] = {}
     with Bar(
-        total=1,
+        total=2 + len(plain) * many,
         desc="Quantities",
         bar_format="{l_bar}{bar}| [{elapsed}<{remaining}]",
         delay=_BAR_DELAY,
@@ -106,7 +109,7 @@ def joint(
             )
             for place in own:
                 jobs.setdefault(place, []).append(i)
-        bar.total = bar.n + len(jobs)
+        bar.total = bar.n + len(jobs) + 1e-6  # the parts of the pass are rounded
         for source, indices in jobs.items():
             asked, place = [quantities[i] for i in indices], 0 if source in views else source
             if source in views:
@@ -121,8 +124,10 @@ def joint(
                 blocks[i] = _placed(blocks[i], own, place, 1 if source in views else len(rows))
             bar.update()
 
-    draws, bounds, valid = [], [], []
-    for quantity, (center, changes, error) in zip(quantities, blocks):
+    del shared  # with thousands of outputs, each of these takes hundreds of megabytes
+    draws, bounds, valid, sizes = [], [], [], [block.center.shape[-1] for block in blocks]
+    for quantity in quantities:
+        center, changes, error = blocks.pop(0)
         own = (
             most[rows]
             if quantity.transform is None
@@ -134,8 +139,8 @@ def joint(
         bounds.append(center.new_tensor(quantity.bounds).unsqueeze(-1).expand(2, len(known)))
         valid.append(known & draws[-1].isfinite().all(0))
     limits = torch.cat(bounds, -1)
-    found = Sampled.of(torch.cat(draws, -1).clamp(*limits), limits, torch.cat(valid))
-    return found, [block.center.shape[-1] for block in blocks], counts
+    draws = [torch.cat(draws, -1).clamp_(*limits)]
+    return Sampled.of(draws[0], limits, torch.cat(valid)), sizes, counts
 
 
 def _placed(block: Block | None, own: Block, place: int, count: int) -> Block:
@@ -192,7 +197,9 @@ class _Shared:
                     outputs, lambda: None, drawn, lambda y, w=drawn.weights: (y @ w)[..., None]
                 )  # type: ignore[arg-type, return-value, misc]
                 readings[~i] = sums, read
-        self.changes, self.bar = _changes_of(readings, _OF_MANY if many else _PATHS, bar), bar
+        found = _changes_of(readings, _OF_MANY if many else _PATHS, bar)
+        self.count, self.bar = _OF_MANY if many and len(rows) > _REPEATED else _PATHS, bar
+        self.changes = {key: own.repeat(self.count // len(own), 1, 1) for key, own in found.items()}
 
     def block(self, i: int, most: Tensor) -> tuple[Block | None, Sequence[int]]:
         """That of quantity ``i``, and the places of the outputs that need points of their own."""
@@ -201,10 +208,11 @@ class _Shared:
         center, error, need, stddev = (t if t is None else t[self.rows] for t in own.summed())
         changes = self.changes[i][:, self.rows]
         if stddev is not None:
-            changes = stddev * torch.special.ndtri((_ranks(changes) + 0.5).to(changes) / _PATHS)
-        self.bar.total += 1
+            changes = stddev * torch.special.ndtri((_ranks(changes) + 0.5).to(changes) / self.count)
         self.bar.update()
-        block = Block(center, changes, _sum_errors(center, error, np.random.default_rng(i)))
+        block = Block(
+            center, changes, _sum_errors(center, error, np.random.default_rng(i), self.count)
+        )
         if need is None:
             return block, ()
         need, places = (need * (self.quantities[i].moments <= most)).topk(min(_REFINED, len(need)))
@@ -212,7 +220,8 @@ class _Shared:
 
     def coupled(self, i: int, place: int, own: Block) -> Block:
         """One output's ``own`` block, in the order of the pass."""
-        row, changes = 0 if self.quantities[i].transform else self.rows[place], own.changes
+        row, step = 0 if self.quantities[i].transform else self.rows[place], _PATHS // self.count
+        changes, error = own.changes[step // 2 :: step], own.error[::step]
         if ~i in self.changes:
             changes = changes[_ranks(self.changes[~i][:, row, 0])]
         if i in self.changes and self.changes[i].shape[-1] == changes.shape[-1]:
@@ -220,7 +229,7 @@ class _Shared:
             # An event that the pass's points never reach is only coupled through the sums.
             varies = (guide != guide.median(0).values).double().mean(0) > 0.5
             changes = changes.sort(0).values.gather(0, _ranks(guide)).where(varies, changes)
-        return own._replace(changes=changes)
+        return Block(own.center, changes, error)
 
 
 def _ranks(draws: Tensor) -> Tensor:
@@ -230,8 +239,8 @@ def _ranks(draws: Tensor) -> Tensor:
 def _changes_of(
     readings: dict[Any, tuple[Pass, Callable[[Tensor], Tensor]]], count: int, bar: Any
 ) -> dict[Any, Tensor]:
-    """Each reading's ``S x m x k`` changes, from ``count`` draws that are repeated."""
-    found: dict[Any, list[Tensor]] = {key: [] for key in readings}
+    """Each reading's ``S x m x k`` changes, on ``count`` draws."""
+    found: dict[Any, Tensor] = {}
     for outputs in dict.fromkeys(own.outputs for own, _ in readings.values()):
         keys = [key for key, (own, _) in readings.items() if own.outputs is outputs]
         for steep in dict.fromkeys(readings[key][0].steep for key in keys):
@@ -242,13 +251,16 @@ def _changes_of(
             sizes = [len(sample.points) for sample in samples.values()]
             means = dict(zip(samples, outputs.posterior.mean(X).mT.split(sizes, -1)))
             centers = {k: own.of(read(means[id(own.drawn)])) for k, (own, read) in some.items()}
-            bar.total += 1
+            # Results that were kept one by one would fragment the heap between the large draws.
+            found |= {key: own.new_empty(count, *own.shape) for key, own in centers.items()}
+            start = 0
             for paths in paths_in_parts(outputs.posterior, X, count, 0, _ANCHORS, steep):
                 parts = dict(zip(samples, paths.mT.split(sizes, -1)))
+                rows = slice(start, start := start + len(paths))
                 for key, (own, read) in some.items():
-                    found[key].append(own.of(read(parts[id(own.drawn)])) - centers[key])
-                bar.update(len(paths) / count)
-    return {key: torch.cat(parts).repeat(_PATHS // count, 1, 1) for key, parts in found.items()}
+                    found[key][rows] = own.of(read(parts[id(own.drawn)])) - centers[key]
+                bar.update(len(paths) / count * len(some) / len(readings))
+    return found
 
 
 def _alone(quantities: Sequence[Quantity], output: Output, moments: int) -> list[Block]:
@@ -285,8 +297,10 @@ def _changes(plan: Plan, paths: list[Tensor]) -> Tensor:
     return plan.of(*paths) - plan.of(*means)
 
 
-def _sum_errors(center: Tensor, root: Tensor, random: np.random.Generator) -> Tensor:
+def _sum_errors(
+    center: Tensor, root: Tensor, random: np.random.Generator, count: int = _PATHS
+) -> Tensor:
     """``S x ...`` draws of the error of some sums, with a ``... x r`` root, and of rounding."""
     root = torch.cat([root, 16 * EPS * center.unsqueeze(-1)], -1)
-    normal = root.new_tensor(random.standard_normal((root.shape[-1], _PATHS)))
+    normal = root.new_tensor(random.standard_normal((root.shape[-1], count)))
     return (root @ normal).movedim(-1, 0)
