@@ -4,7 +4,7 @@ python benchmarks/curves.py accuracy [--seed 0]
 python benchmarks/curves.py memory
 python benchmarks/curves.py minimum [--seed 0]
 
-Times are CPU seconds. The references come from 4 scrambles of 8,192 Sobol points, and a number is
+Times are CPU seconds. The references come from 8 scrambles of 8,192 Sobol points, and a number is
 covered if its 95% interval comes within two of their standard errors.
 """
 
@@ -98,7 +98,7 @@ def curve_of(model, count):
 
 def covered(result, values, of):
     found = torch.stack([of(Y) for Y in values])
-    truth, doubt = found.mean(0), found.std(0) + 1e-9 * found.abs().mean(0)
+    truth, doubt = found.mean(0), 2 * found.std(0) / len(found) ** 0.5 + 1e-9 * found.abs().mean(0)
     lower, upper = result.interval()
     return ((lower - doubt <= truth) & (truth <= upper + doubt)).double().mean().item()
 
@@ -114,7 +114,7 @@ def accuracy(args):
     pn.integrate(curve_of(front, 2), PROBLEMS[front], 16, **options).estimate(Q.Quantile(0.5))
     for model, measure in PROBLEMS.items():
         f = curve_of(model, 200)
-        values = [f(measure.sample(8192, 100 + i, "sobol")) for i in range(4)]
+        values = [f(measure.sample(8192, 100 + i, "sobol")) for i in range(8)]
         pn.Study(measure, 64, seed=args.seed).ask(1)  # the measure's first use is no run's time
         alone = [
             timed(pn.integrate, lambda X, j=j, f=f: f(X)[:, j], measure, **options)[1]

@@ -8,6 +8,7 @@ own. Their draws then take the ranks of the pass's (Iman and Conover, 1982), and
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -20,8 +21,8 @@ from pn_torch.inference.result import Result
 from pn_torch.progress import Bar
 from pn_torch.quantities.draws import Sampled, around
 from pn_torch.quantities.inputs import Inputs
-from pn_torch.quantities.output import QUICK, Effort, Output
-from pn_torch.quantities.outputs import Outputs, Pass
+from pn_torch.quantities.output import QUICK, Effort, Output, Sample
+from pn_torch.quantities.outputs import Outputs
 from pn_torch.quantities.transformed import Transformed
 from pn_torch.tensors import EPS
 
@@ -104,10 +105,10 @@ def joint(
             if quantity.transform is not None:
                 jobs[quantity.transform].append(i)
                 continue
-            blocks[i], own = (
+            blocks[i], places = (
                 shared.block(i, most[rows]) if shared and many else (None, range(len(rows)))
             )
-            for place in own:
+            for place in places:
                 jobs.setdefault(place, []).append(i)
         bar.total = bar.n + len(jobs) + 1e-6  # the parts of the pass are rounded
         for source, indices in jobs.items():
@@ -116,8 +117,8 @@ def joint(
                 output = Output(views[source], integral.X, inputs, 0, effort)
                 counts[source] = moments = _moments_of(output, most, integral.constant)
             else:
-                own = QUICK if many else effort
-                output = Output(integral.posterior, integral.X, inputs, rows[place], own)
+                index, least = rows[place], QUICK if many else effort
+                output = Output(integral.posterior, integral.X, inputs, index, least)
                 moments = int(most[rows[place]])
             for i, own in zip(indices, _alone(asked, output, moments)):
                 own = shared.coupled(i, place, own) if shared else own
@@ -128,12 +129,12 @@ def joint(
     draws, bounds, valid, sizes = [], [], [], [block.center.shape[-1] for block in blocks]
     for quantity in quantities:
         center, changes, error = blocks.pop(0)
-        own = (
+        bounded = (
             most[rows]
             if quantity.transform is None
             else most.new_tensor(counts[quantity.transform])
         )
-        known = (quantity.moments <= own).expand(center.mT.shape).flatten()
+        known = (quantity.moments <= bounded).expand(center.mT.shape).flatten()
         deviations = (changes + error).mT.flatten(1).where(known, 0)
         draws.append(around(center.mT.flatten(), deviations, quantity.relative))
         bounds.append(center.new_tensor(quantity.bounds).unsqueeze(-1).expand(2, len(known)))
@@ -159,6 +160,19 @@ def _moments_of(output: Output, most: Tensor, constant: Tensor) -> int:
     return -1 if unknown else min([*inherited, output.tail_moments()])
 
 
+class _Reading(NamedTuple):
+    """What a pass reads from draws of all outputs, through a transform's ``view``."""
+
+    outputs: Outputs
+    drawn: Sample
+    of: Callable[[Tensor], Tensor]
+    steep: bool
+    view: Transformed | None
+
+    def __call__(self, values: Tensor) -> Tensor:
+        return self.of(self.view(values.mT).unsqueeze(-2) if self.view else values)
+
+
 class _Shared:
     """The pass over all outputs, for the ``rows`` that are wanted.
 
@@ -179,24 +193,17 @@ class _Shared:
     ) -> None:
         self.rows, self.quantities, outputs = rows, quantities, Outputs(integral.posterior, inputs)
         self.passes = [None if q.transform else q.together(outputs) for q in quantities]
-        # Each reading is a pass, and a map from all outputs' values to those that it is about.
-        readings: dict[Any, tuple[Pass, Callable[[Tensor], Tensor]]] = {}
+        readings: dict[int, _Reading] = {}
         for i, (quantity, own) in enumerate(zip(quantities, self.passes)):
-            if quantity.transform is not None:
-                view = views[quantity.transform]
-                own = quantity.together(Outputs(view, inputs))
-                read = lambda Y, view=view: view(Y.mT).unsqueeze(-2)  # noqa: E731
-                own = own and own._replace(outputs=outputs)
-            else:
-                read = lambda Y: Y  # noqa: E731
+            view = views.get(quantity.transform)
+            own = quantity.together(Outputs(view, inputs)) if view else own
             if own is not None:
-                readings[i] = own, read
+                belief = outputs if view else own.outputs
+                readings[i] = _Reading(belief, own.drawn, own.of, own.steep, view)
             if not many or own is None or own.steep:
                 drawn = outputs.drawn(wide=False)
-                sums = Pass(
-                    outputs, lambda: None, drawn, lambda y, w=drawn.weights: (y @ w)[..., None]
-                )  # type: ignore[arg-type, return-value, misc]
-                readings[~i] = sums, read
+                of = partial(torch.matmul, other=drawn.weights.unsqueeze(-1))
+                readings[~i] = _Reading(outputs, drawn, of, False, view)
         found = _changes_of(readings, _OF_MANY if many else _PATHS, bar)
         self.count, self.bar = _OF_MANY if many and len(rows) > _REPEATED else _PATHS, bar
         self.changes = {key: own.repeat(self.count // len(own), 1, 1) for key, own in found.items()}
@@ -236,30 +243,29 @@ def _ranks(draws: Tensor) -> Tensor:
     return draws.argsort(0).argsort(0)
 
 
-def _changes_of(
-    readings: dict[Any, tuple[Pass, Callable[[Tensor], Tensor]]], count: int, bar: Any
-) -> dict[Any, Tensor]:
+def _changes_of(readings: dict[int, _Reading], count: int, bar: Any) -> dict[int, Tensor]:
     """Each reading's ``S x m x k`` changes, on ``count`` draws."""
-    found: dict[Any, Tensor] = {}
-    for outputs in dict.fromkeys(own.outputs for own, _ in readings.values()):
-        keys = [key for key, (own, _) in readings.items() if own.outputs is outputs]
-        for steep in dict.fromkeys(readings[key][0].steep for key in keys):
-            some = {key: readings[key] for key in keys if readings[key][0].steep == steep}
-            # The same points and the same seed give the same draws, however steep.
-            samples = {id(readings[key][0].drawn): readings[key][0].drawn for key in keys}
-            X = outputs.inputs.points(torch.cat([sample.points for sample in samples.values()]))
-            sizes = [len(sample.points) for sample in samples.values()]
-            means = dict(zip(samples, outputs.posterior.mean(X).mT.split(sizes, -1)))
-            centers = {k: own.of(read(means[id(own.drawn)])) for k, (own, read) in some.items()}
-            # Results that were kept one by one would fragment the heap between the large draws.
-            found |= {key: own.new_empty(count, *own.shape) for key, own in centers.items()}
-            start = 0
-            for paths in paths_in_parts(outputs.posterior, X, count, 0, _ANCHORS, steep):
-                parts = dict(zip(samples, paths.mT.split(sizes, -1)))
-                rows = slice(start, start := start + len(paths))
-                for key, (own, read) in some.items():
-                    found[key][rows] = own.of(read(parts[id(own.drawn)])) - centers[key]
-                bar.update(len(paths) / count * len(some) / len(readings))
+    found: dict[int, Tensor] = {}
+    for outputs, steep in dict.fromkeys((own.outputs, own.steep) for own in readings.values()):
+        alike = {key: own for key, own in readings.items() if own.outputs is outputs}
+        some = {key: own for key, own in alike.items() if own.steep == steep}
+        # The same points and the same seed give the same draws, however steep.
+        samples = {id(own.drawn): own.drawn.points for own in alike.values()}
+        X, sizes = (
+            outputs.inputs.points(torch.cat([*samples.values()])),
+            [*map(len, samples.values())],
+        )
+        means = dict(zip(samples, outputs.posterior.mean(X).mT.split(sizes, -1)))
+        centers = {key: own(means[id(own.drawn)]) for key, own in some.items()}
+        # Results that were kept one by one would fragment the heap between the large draws.
+        found |= {key: own.new_empty(count, *own.shape) for key, own in centers.items()}
+        start = 0
+        for paths in paths_in_parts(outputs.posterior, X, count, 0, _ANCHORS, steep):
+            parts = dict(zip(samples, paths.mT.split(sizes, -1)))
+            rows = slice(start, start := start + len(paths))
+            for key, own in some.items():
+                found[key][rows] = own(parts[id(own.drawn)]) - centers[key]
+            bar.update(len(paths) / count * len(some) / len(readings))
     return found
 
 

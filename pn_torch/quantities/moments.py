@@ -17,7 +17,7 @@ from pn_torch.quantities.base import Plan, Quantity, Target, integral_behind
 from pn_torch.quantities.inputs import Inputs
 from pn_torch.quantities.levels import Probability
 from pn_torch.quantities.output import Output, Sample
-from pn_torch.quantities.outputs import Outputs, Pass, Summed
+from pn_torch.quantities.outputs import SCRAMBLES, Outputs, Pass, Summed
 from pn_torch.quantities.transformed import Transform
 from pn_torch.tensors import TINY
 
@@ -287,7 +287,7 @@ def _shares(values: Tensor, weights: Tensor, unit: Tensor | None = None) -> tupl
 def _batches(outputs: Outputs) -> tuple[Tensor, Tensor]:
     """:func:`_shares` of all outputs' means, with a first dimension for the batches."""
     size = 2 ** int(math.log2(max(_SWAPPED / (len(outputs.inputs.groups) + 2), 1024)))
-    points, weights = _swapped(outputs.inputs, size, 1)
+    points, weights = _swapped(outputs.inputs, size, SCRAMBLES)
     found, unit = [], None
     for own, masses in zip(points.tensor_split(BATCHES, 1), weights.tensor_split(BATCHES)):
         values = outputs.mean(own.flatten(0, 1)).unflatten(-1, own.shape[:2])

@@ -22,6 +22,9 @@ _SIZES, _DRAWN = (4096, 8192), (256, 384)
 # The share of the latter that come from a wide normal.
 _WIDE = 0.5
 
+#: The independent sets of points in a sum. The batches of a single set can share an error.
+SCRAMBLES = 4
+
 # The most values that are held, and the most that are handled at a time.
 _HELD, _AT_ONCE = 2**25, 2**21
 
@@ -85,18 +88,25 @@ class Outputs(Sums):
             own.copy_(self.posterior.mean(self.inputs.points(part)).mT)
         return values
 
-    def _rule(self, size: int, wide: bool) -> Rule:
-        if not wide or self.inputs.standard.has_draws:
-            return self.inputs.even(size)
-        rule = Proposal.centered(self.inputs).draw(self.inputs, size, _WIDE, 0)[1]
-        return rule._replace(weights=rule.weights / rule.weights.sum())
+    def _rule(self, size: int, wide: bool, scrambles: int = 1) -> Rule:
+        inputs, seeds = self.inputs, range(scrambles)
+        if not wide or inputs.standard.has_draws:
+            U = torch.cat(
+                [inputs.sobol(size // scrambles, inputs.standard.unit_dim, i) for i in seeds]
+            )
+            return Rule(inputs.from_unit(U), torch.full_like(U[:, 0], 1 / size), True)
+        rules = [
+            Proposal.centered(inputs).draw(inputs, size // scrambles, _WIDE, i)[1] for i in seeds
+        ]
+        weights = torch.cat([rule.weights for rule in rules])
+        return Rule(torch.cat([rule.points for rule in rules]), weights / weights.sum(), True)
 
     def sample(self, wide: bool) -> Sample:
         """Points for the posterior mean. ``wide`` ones reach into the tails, and have weights."""
         finite = self.inputs.finite
         if (key := (wide and finite is None)) not in self.shared:
             size = min(_SIZES[wide], 2 ** int(math.log2(max(_HELD / self.count, 1024))))
-            rule = self._rule(size, wide) if finite is None else finite
+            rule = self._rule(size, wide, SCRAMBLES) if finite is None else finite
             self.shared[key] = Sample(*rule, self.mean(rule.points))
         return self.shared[key]
 
