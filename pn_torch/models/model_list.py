@@ -47,7 +47,7 @@ class ModelListGP(models.ModelListGP):
         if pending := getattr(self, "pending", None):
             built = pending.build()
             name_model(built, pending.inputs, pending.outputs)
-            vars(self).update(vars(built))
+            self.__dict__.update(vars(built))
             object.__setattr__(self, "pending", None)
 
     def __getattr__(self, name: str) -> Any:

@@ -212,7 +212,8 @@ class _Shared:
         """That of quantity ``i``, and the places of the outputs that need points of their own."""
         if (own := self.passes[i]) is None:
             return None, range(len(self.rows))
-        center, error, need, stddev = (t if t is None else t[self.rows] for t in own.summed())
+        found: list[Any] = [t if t is None else t[self.rows] for t in own.summed()]
+        center, error, need, stddev = found
         changes = self.changes[i][:, self.rows]
         if stddev is not None:
             changes = stddev * torch.special.ndtri((_ranks(changes) + 0.5).to(changes) / self.count)

@@ -48,15 +48,14 @@ def integral_of(fit: TableFit) -> Result:
     kernels, smoothness = _kernels(fit)
     for span, part in zip(fit.spans, fit.spanned):
         if isinstance(part, Derived):  # each output is described as the nearest fitted one is
-            found, outputs = part.integral(fit.probability), span.outputs
+            found, outputs, rows = part.integral(fit.probability), span.outputs, fit.kept.nonzero()
             nearest, variance = span.fitted[part.nearest], belief.stddev()[:, 0].square()
-            weights[outputs[:, None], fit.kept.nonzero()[:, 0]] = mass * found.weights
-            own[outputs] = variance[outputs] * (own / variance)[nearest].nan_to_num(1).clamp_min(
-                EPS
+            weights[outputs[:, None], rows[:, 0]] = mass * found.weights
+            share = (own / variance)[nearest].nan_to_num(1).clamp_min(EPS)
+            own[outputs] = (share * variance[outputs]).where(
+                variance[outputs].isfinite(), own[nearest]
             )
-            residuals[fit.kept.nonzero(), outputs] = part.standardized(
-                residuals[fit.kept][:, span.fitted]
-            )
+            residuals[rows, outputs] = part.standardized(residuals[rows, span.fitted])
             allowance[outputs], smoothness[outputs] = allowance[nearest], smoothness[nearest]
             for j, like in zip(outputs.tolist(), [dict(kernels[i]) for i in nearest.tolist()]):
                 kernels[j] = like
@@ -114,11 +113,12 @@ def _model(fit: TableFit, belief: Belief) -> Any:
         models[j] = FunctionalGP(fit.X, fit.Y[:, [j]], Yvar, learn_noise=fit.options.learn_noise)
     places = {j: (g, i) for g in fit.groups for i, j in enumerate(g.outputs.tolist())}
     for span, part in zip(fit.spans, fit.spanned):
-        derived = isinstance(part, Derived)
         nearest = span.fitted[part.nearest] if isinstance(part, Derived) else span.outputs
         for column, (j, like) in enumerate(zip(span.outputs.tolist(), nearest.tolist())):
             models[j] = _plain_model(fit, *places[like], j)
-            models[j].calibrate(*(part.select([column]), 0) if derived else (part, column))
+            models[j].calibrate(
+                *(part.select([column]), 0) if isinstance(part, Derived) else (part, column)
+            )
     return join_outputs([models[j].eval() for j in sorted(models)], belief.correlation)
 
 

@@ -73,7 +73,7 @@ def spans(
         fit: Fits some outputs together.
         has_noise: Whether the errors are more than rounding, so that no relation is exact.
     """
-    n, own, totals = len(Y), Y[:, outputs], None
+    n, own, totals, related = len(Y), Y[:, outputs], None, False
     if n > _SPARE and len(outputs) > 1 and not has_noise:
         origin, unit = frame(own)
         rounding = (errors[:, outputs] + EPS * own.abs()).amax(0) / unit
@@ -86,15 +86,17 @@ def spans(
             # A skeleton of any size keeps every relation, but on a logarithm only the totals.
             signed = are_signed(own).all()
             most = (0 if signed else _USUAL) if totals is not None else n if signed else _USUAL
-            if 0 < len(basis) <= min(most, len(outputs) - 1, n - _SPARE):
+            exact = 0 < len(basis) <= min(len(outputs) - 1, n - _SPARE)
+            related = exact or totals is not None
+            if exact and len(basis) <= most:
                 kept = groups(Y, errors, outputs[basis].sort().values, separate=0)
                 return [Span(outputs, list(map(fit, kept)), partial(Related, Y=own))]
     if len(outputs) <= SEPARATE:
         return [Span(each, [fit(each)]) for each in groups(Y, errors, outputs)]
     found = []
-    for each in [outputs] if totals is not None else groups(Y, errors, outputs):
+    for each in [outputs] if related else groups(Y, errors, outputs):
         columns = skeleton(Y[:, each]) if len(each) > _USUAL and n > _SPARE else None
-        if columns is None or len(columns) == len(each) and totals is None:
+        if columns is None or len(columns) == len(each) and not related:
             found.append(Span(each, [fit(each)]))
         else:
             derive = partial(LowRank, Y=Y[:, each], totals=totals)
