@@ -107,6 +107,19 @@ def default_inference(t):
     return *everything(result), result.predict(X).stddev, result.model.posterior(X).variance
 
 
+def curves(t):
+    X, Q = square(t).sample(10, 0, "sobol"), pn.quantities
+    Y = (X[:, :1] * torch.arange(12).to(X)).sin() + X[:, 1:]
+    shares, related = (
+        pn.integrate_data(X, y, square(t))
+        for y in (Y.softmax(-1), Y[:, [1, 1, 2]] + Y[:, :3].mean(0))
+    )
+    found = shares.estimate(
+        [Q.Quantile(0.9), Q.SobolIndices(), Q.Mean(transform=lambda Y: Y.amax(-1))]
+    )
+    return shares.mean, related.mean, related.paths(X / 2, 2).shape[0] + found.mean
+
+
 def chain_draws(t):
     samples = pn.Gaussian(t([0, 0]), t(1)).sample(128, 0)
     draws = pn.Draws(samples, lambda X: -X.square().sum(-1) / 2)
@@ -194,7 +207,7 @@ def related(t):
 QUICK = distributions, model, moved_model, outputs, lattice_model, criteria
 SLOW = embeddings, stock_model, design, default_inference, lattice_path, other_measures
 SLOW += chain_draws, adaptive_nodes, levels, pde, evidence, expectation, quantities
-SLOW += related, observed_gradients
+SLOW += related, observed_gradients, curves
 
 
 @pytest.fixture(params=["cuda", "simulated"])

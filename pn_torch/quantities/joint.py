@@ -204,7 +204,8 @@ class _Shared:
                 drawn = outputs.drawn(wide=False)
                 of = partial(torch.matmul, other=drawn.weights.unsqueeze(-1))
                 readings[~i] = _Reading(outputs, drawn, of, False, view)
-        found = _changes_of(readings, _OF_MANY if many else _PATHS, bar)
+        count = _OF_MANY if many else _PATHS
+        found = _changes_of(readings, count, bool((most_moments(integral) >= 0).any()), bar)
         self.count, self.bar = _OF_MANY if many and len(rows) > _REPEATED else _PATHS, bar
         self.changes = {key: own.repeat(self.count // len(own), 1, 1) for key, own in found.items()}
 
@@ -244,8 +245,10 @@ def _ranks(draws: Tensor) -> Tensor:
     return draws.argsort(0).argsort(0)
 
 
-def _changes_of(readings: dict[int, _Reading], count: int, bar: Any) -> dict[int, Tensor]:
-    """Each reading's ``S x m x k`` changes, on ``count`` draws."""
+def _changes_of(
+    readings: dict[int, _Reading], count: int, known: bool, bar: Any
+) -> dict[int, Tensor]:
+    """Each reading's ``S x m x k`` changes, on ``count`` draws; 0 unless f is ``known``."""
     found: dict[int, Tensor] = {}
     for outputs, steep in dict.fromkeys((own.outputs, own.steep) for own in readings.values()):
         alike = {key: own for key, own in readings.items() if own.outputs is outputs}
@@ -259,9 +262,11 @@ def _changes_of(readings: dict[int, _Reading], count: int, bar: Any) -> dict[int
         means = dict(zip(samples, outputs.posterior.mean(X).mT.split(sizes, -1)))
         centers = {key: own(means[id(own.drawn)]) for key, own in some.items()}
         # Results that were kept one by one would fragment the heap between the large draws.
-        found |= {key: own.new_empty(count, *own.shape) for key, own in centers.items()}
+        found |= {key: own.new_zeros(count, *own.shape) for key, own in centers.items()}
         start = 0
-        for paths in paths_in_parts(outputs.posterior, X, count, 0, _ANCHORS, steep):
+        for paths in (
+            paths_in_parts(outputs.posterior, X, count, 0, _ANCHORS, steep) if known else ()
+        ):
             parts = dict(zip(samples, paths.mT.split(sizes, -1)))
             rows = slice(start, start := start + len(paths))
             for key, own in some.items():

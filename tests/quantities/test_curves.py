@@ -171,6 +171,16 @@ def test_the_pass_holds_the_doubt_about_the_function():
     assert found.covariance[150, 151] > 0.8 * found.stddev[150:152].prod()
 
 
+def test_a_table_that_holds_an_input_fixed_bounds_no_quantity():
+    X = SQUARE.sample(12, seed=0) * torch.tensor([1, 0])
+    result = pn.integrate_data(X, wave(X, T[::20]), SQUARE)
+    assert (
+        result.estimate([Q.Quantile(0.9), Q.StdDev(transform=lambda Y: Y[:, 0])])
+        .stddev.isinf()
+        .all()
+    )
+
+
 def test_an_event_too_rare_for_the_pass_gets_points_of_its_own():
     shifts = torch.tensor([7.0, *torch.linspace(0, 2, 11)]).double()
     found = from_table(lambda X: X[:, :1] - shifts, PLANE, 12).estimate(Q.Probability(above=0))
