@@ -240,11 +240,13 @@ class RelatedStudy(Study):
             options["resume"] = _relabelled(earlier, related.rows)
         try:
             return super().run(joint, executor, **options)
-        except IntegrandError as error:
-            error.add_note(
-                f"Here f is called as f(X, T): the first {joint.dim} of those columns are X, and T "
-                "has a row of features, or a label, for each point."
-            )
+        except ValueError as error:
+            # A vector times the column T makes a square, which passes for several outputs.
+            if isinstance(error, IntegrandError) or "output(s)" in str(error):
+                shape = "a list of n labels"
+                if related.rows.labels is None:
+                    shape = f"n x {related.rows.columns.shape[-1]}"
+                error.add_note(f"Here f is called as f(X, T): X is n x {joint.dim}, T {shape}.")
             raise
 
 

@@ -18,6 +18,7 @@ from pn_torch.families import Family
 from pn_torch.functionals import Evaluation, Integral
 from pn_torch.gp.conditioned import ConditionedMarginal
 from pn_torch.inference.candidate import Candidate
+from pn_torch.inference.data import spread_of
 from pn_torch.inference.errors import Error
 from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.jackknife import Jackknife, weights_of_sum
@@ -108,7 +109,7 @@ class RowIntegrals:
         self.nodes = fitted.data.X[:, : measure.dim]
         self.exact = [closed_form(member.candidate, measure, columns) for member in fitted.members]
         #: The ``k x 1`` units of the weights and of the variances.
-        self.unit = fitted.data.Y.std(0).nan_to_num(0).clamp_min(TINY).unsqueeze(-1)
+        self.unit = spread_of(fitted.data.Y).clamp_min(TINY).unsqueeze(-1)
 
     def belief(self, whole: WithDiscrepancy, unseen: bool = True) -> RowBelief:
         """With the widening of the ``whole`` fit, and if wanted with its ``unseen`` part."""
