@@ -73,7 +73,7 @@ def show(title, table):
 
 def gain(scene):
     """The default against the hand-built model, on the same values and on its own nodes."""
-    for count, seeds in ((64, 6), (2000, 2)):
+    for count, seeds in ((64, 5), (2000, 1)):
         cameras, covered = camera_path(count), []
         truth = scene.integrals(cameras)
 
@@ -140,7 +140,7 @@ def sun(scene):
 
 
 def scale(scene):
-    for count in (250, 500, 1000, 2000):
+    for count in (500, 1000, 2000):
         start = time.process_time()
         one_call(scene, camera_path(count), 0)
         report(count, start)
