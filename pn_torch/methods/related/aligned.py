@@ -47,7 +47,7 @@ _WIDTHS = (0.7, 0.25, 0.06)
 # Those of s, and of the log of a background's variance.
 _SIZE_WIDTH, _BACKGROUND_WIDTH = 1.0, 3.0
 
-# The most monomials, and the nodes that each needs.
+# The most monomials, and the distinct points x that each needs.
 _MOST, _NODES_EACH = 36, 3
 
 # The prior median of a lengthscale in z, over the usual one.
@@ -121,7 +121,9 @@ class Aligned(Family):
 
     @classmethod
     def variants(cls, setting: Setting) -> Iterator[Family]:
-        chart, most = setting.chart, min(_MOST, len(setting.X) / _NODES_EACH) * setting.may_sum
+        # Rows that share a few points would let the phase take any course between those.
+        points = setting.X[:, : split(setting.charts.measure)[0].dim].unique(dim=0)
+        chart, most = setting.chart, min(_MOST, len(points) / _NODES_EACH) * setting.may_sum
         degrees = [d for d in (2, 3) if 0 < len(cls(setting, chart, degree=d)._factors) <= most]
         logs = [log for log in setting.logarithms if not _has_plateau(setting.Y, log)]
         for degree, background in zip(degrees[:1] + degrees[-1:], (False, True)):

@@ -87,7 +87,11 @@ class RelatedResult(Result):
         outputs = self.outputs or [f"output {j}" for j in range(table.shape[1])]
         most = _PRINTED if len(outputs) == 1 else _PRINTED // 2
         shown = torch.linspace(0, count - 1, min(count, most)).round().long().tolist()
-        lines = [f"{count:,} related integral{'s' * (count > 1)}" + f", {most} of them shown" * (count > most) + ":"]
+        lines = [
+            f"{count:,} related integral{'s' * (count > 1)}"
+            + f", {most} of them shown" * (count > most)
+            + ":"
+        ]
         for row in shown:
             for name, numbers in list(zip(outputs, table[row].tolist()))[: _PRINTED // 2]:
                 mean, lower, upper = rounded(*numbers)
