@@ -10,9 +10,9 @@ from torch import Tensor
 
 from pn_torch.discrepancy.tail_index import DIVERGENT, TailIndex, spread_below, tail_index
 from pn_torch.inference.posterior import Fitted
+from pn_torch.inference.rules import around
 from pn_torch.measures import Measure, Uniform
 from pn_torch.measures.scores import normal_inputs, scored, tail_mass
-from pn_torch.tensors import EPS, TINY
 
 # The points around a peak, and the most inputs in which they find its level sets.
 _POINTS, _MOST_INPUTS = 4096, 6
@@ -67,15 +67,15 @@ def peaks(fitted: Fitted, measure: Measure, allowed: Tensor) -> Iterator[Peak]:
             if allowed[row] and high.sum() <= CROWD:
                 found.setdefault(row, []).append((column, cells == i, high, second, rows))
     for row in sorted(found, key=lambda row: -len(found[row]))[: 2 * _MOST_PEAKS]:
-        around, weights = _around(U, row)
+        near, weights = _around(U, row)
         scores = chart.standard().sample(_POINTS, 1, "sobol")
         # Beyond the nodes a fit may fall again, which the function need not.
-        scores[:, normal] = torch.special.ndtri(around).clamp(*Z[:, normal].aminmax(dim=0))
+        scores[:, normal] = torch.special.ndtri(near).clamp(*Z[:, normal].aminmax(dim=0))
         signs = (Y[row] - middle).sign()
         values = (fitted.mean(chart.unstandardize(scores)) - middle) * signs
         for column, cell, high, second, rows in found[row]:
             spread = spread_below(Y, signs)[column]
-            own = values[:, column].where(rows[torch.cdist(around, U[rows]).argmin(-1)] == row, 0)
+            own = values[:, column].where(rows[torch.cdist(near, U[rows]).argmin(-1)] == row, 0)
             level = sizes[row, column].minimum(own.max()) / 2
             # How wide a lone top is, the fit only guesses. The next value is the last known one.
             if high.sum() == 1 and weights @ (own > second).to(level) < _BULK[0] / _WIDER:
@@ -125,8 +125,7 @@ def _summits(U: Tensor, sizes: Tensor) -> Tensor:
 
 
 def _around(U: Tensor, row: int) -> tuple[Tensor, Tensor]:
-    """Points of the unit cube, as many at each scale of distance from a node, and their weights."""
+    """Weighted points of the unit cube that gather at a node, down to its neighbours' spacing."""
     distances = (U - U[row]).abs().amax(-1)
-    finest = (distances.where(distances > 0, 1).min() / 4).clamp_min(EPS**0.75)
-    T = Uniform(*(torch.stack([-U[row], 1 - U[row]]) / finest).asinh()).sample(_POINTS, 0, "sobol")
-    return (U[row] + finest * T.sinh()).clamp(TINY, 1 - EPS), T.cosh().log().sum(-1).softmax(0)
+    finest = distances.where(distances > 0, 1).min() / 4
+    return around(U[row], finest, Uniform(0 * U[row], 1).sample(_POINTS, 0, "sobol"))

@@ -123,7 +123,8 @@ class WithDiscrepancy(Wrapped):
         errors = [error.times(self.widening) for error in errors]
 
         # The computed mean has errors of its own, which are not the function's.
-        digits = _LINE_RULE if quadrature.method is Method.LINE_RULE else 2 * EPS
+        solved = 2 * EPS * (self.size - float(self.fitted.best.process.solver.dof))
+        digits = _LINE_RULE if quadrature.method is Method.LINE_RULE else solved
         terms = (quadrature.weights * self.fitted.data.Y.mT).norm(dim=-1).nan_to_num(posinf=0)
         numerical = {
             "inner sum": quadrature.inner_variance.sqrt() * unit * self.widening,

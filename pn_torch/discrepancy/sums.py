@@ -45,7 +45,8 @@ class ErrorSums:
         own = self.quadrature
         if own.visited.any():
             return own.rule
-        return inner_rule(own.measure, self.fitted.data.X, size, own.magnitude, seed)
+        X, focus = self.fitted.data.X, self.fitted.best.focus
+        return inner_rule(own.measure, X, size, own.magnitude, seed, focus=focus)
 
     def _concentration(self, rule: Rule) -> Tensor:
         """One over the number of points that count (Kish's)."""

@@ -14,13 +14,17 @@ from gpytorch.kernels import Kernel
 from linear_operator.utils.errors import NanError
 
 from pn_torch.families.additive import Additive
+from pn_torch.families.average import Average
 from pn_torch.families.base import Family
 from pn_torch.families.breaks import Broken
+from pn_torch.families.directions import Directions
 from pn_torch.families.from_kernel import FromKernel
 from pn_torch.families.gradients import WithGradients
 from pn_torch.families.growth import Growth
 from pn_torch.families.local import Local
 from pn_torch.families.nugget import Nugget
+from pn_torch.families.peak import Peak
+from pn_torch.families.polynomial import Polynomial
 from pn_torch.families.setting import Charts, Setting
 from pn_torch.families.sides import TwoSided
 from pn_torch.families.sphere import Sphere, SphereNugget
@@ -30,11 +34,15 @@ from pn_torch.measures import Uniform
 
 __all__ = [
     "Additive",
+    "Average",
     "Broken",
+    "Directions",
     "Family",
     "Growth",
     "Local",
     "Nugget",
+    "Peak",
+    "Polynomial",
     "Setting",
     "Sphere",
     "SphereNugget",
@@ -50,18 +58,8 @@ FamilyLike: TypeAlias = type[Family] | Kernel
 
 def default() -> list[FamilyLike]:
     """The families of a default call. Each search starts from the best of those before it."""
-    return [
-        Stationary,
-        Sphere,
-        Broken,
-        TwoSided,
-        Growth,
-        Additive,
-        Local,
-        Nugget,
-        SphereNugget,
-        WithGradients,
-    ]
+    kinds = Stationary, Sphere, Polynomial, Broken, TwoSided, Growth, Additive, Local, Nugget
+    return [*kinds, SphereNugget, Directions, Peak, WithGradients, Average]
 
 
 def as_families(given: Any) -> tuple[FamilyLike, ...]:

@@ -19,6 +19,7 @@ from pn_torch.families.gram import plus, product_form
 from pn_torch.families.setting import Chart, Setting
 from pn_torch.families.trend import TrendKernel
 from pn_torch.functionals import Atom, Evaluation, Functional, Integral, Term
+from pn_torch.gp.means import UnknownMean
 from pn_torch.gp.prior import Prior
 from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.gram import ClosedForm, ClosedGram, Gram, with_noise
@@ -201,13 +202,18 @@ class Family(ProcessFamily):
         kernel = self._whole(kernel, extra)
         return StandardizedKernel(kernel, self.chart.measure) if self.chart.label else kernel
 
+    @property
+    def mean(self) -> UnknownMean:
+        """The mean on the family's coordinates."""
+        return self.setting.mean
+
     def process(self, theta: Tensor) -> Prior:
         kernel, dim = self.kernel(theta), self.width
         if self.setting.control is not None:
             if kernel.active_dims is None:
                 kernel.active_dims = torch.arange(dim, device=theta.device)
             dim += 1
-        return Prior(kernel, self.setting.mean, dim, self.noise(theta))
+        return Prior(kernel, self.mean, dim, self.noise(theta))
 
     def gram(self, observed: Functional) -> Callable[[Array], Gram]:
         if not ("closed_form" in vars(type(self)) and observed.is_values):
@@ -220,7 +226,7 @@ class Family(ProcessFamily):
     def basis(self, observed: Functional) -> Tensor:
         if type(self).process is not Family.process:
             return super().basis(observed)
-        return observed.apply(lambda atom, i: self.setting.mean.basis(atom, i, 1), 1)
+        return observed.apply(lambda atom, i: self.mean.basis(atom, i, 1), 1)
 
     def covariance(self, theta: Tensor, observed: Functional) -> Tensor:
         if not observed.is_values:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,7 +16,8 @@ from pn_torch.discrepancy.tail_index import bulk_of
 from pn_torch.functionals import Atom
 from pn_torch.gp.means import PolynomialMean
 from pn_torch.inference.rules import is_pool
-from pn_torch.measures import Draws, Gaussian, Measure, Uniform, UniformSphere
+from pn_torch.measures import Draws, Gaussian, Measure, NoExactRule, Uniform, UniformSphere
+from pn_torch.measures.polynomials import Polynomials
 from pn_torch.measures.scores import factors_of, normal_inputs, scored
 
 # The most nodes for a family whose integral takes a sum over points.
@@ -23,6 +25,9 @@ _SUMMED = 2048
 
 # Values whose sizes differ by less than this factor gain nothing from a logarithm.
 _LEAST_RATIO = 1.3
+
+# The span behind a typical lengthscale, for a standard normal.
+_NORMAL_SPAN = 3.65
 
 
 def typical_lengthscale(measure: Measure) -> Tensor:
@@ -55,6 +60,24 @@ class Chart:
         self.lengthscale = typical_lengthscale(self.space)
         self.normal = normal_inputs(measure)
         self._last: tuple[Tensor, Tensor] | None = None
+
+    @cached_property
+    def draws(self) -> Tensor:
+        """Points that stand for the measure in these coordinates."""
+        return self.space.sample(512, seed=0, method="sobol").detach()
+
+    @cached_property
+    def polynomials(self) -> Polynomials | None:
+        """Its orthonormal polynomials, if its inputs are independent."""
+        with suppress(NoExactRule):
+            return Polynomials(self.space)
+        return None
+
+    @cached_property
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """The ``d`` medians in these coordinates, and spreads that are a normal's deviations."""
+        spread = self.lengthscale / (_NORMAL_SPAN * self.space.dim**0.5 / 2)
+        return self.draws.median(0).values, spread
 
     def __call__(self, X: Tensor) -> Tensor:
         if not self.label:

@@ -19,6 +19,7 @@ from pn_torch.inference.data import Data
 from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.jackknife import Jackknife
 from pn_torch.inference.likelihood import Likelihood, Model
+from pn_torch.inference.rules import Focus
 from pn_torch.tensors import TINY, Array, on_host
 
 # Noise below this share of the values' variance is lost in the solver's jitter.
@@ -26,6 +27,9 @@ _NEGLIGIBLE = 1e-18
 
 # The most that the log scale is in doubt, where it is a parameter.
 _SCALE_WIDTH = 8.0
+
+# A leverage that is closer to 1 is rounding.
+_LEAST_FREEDOM = 1e-12
 
 
 class Hypothesis:
@@ -88,7 +92,9 @@ class Hypothesis:
     def log_prior(self, theta: Tensor) -> Tensor:
         """Up to a constant. That of the log scale is flat."""
         own = theta[: len(self.family.root)]
-        return -0.5 * own @ self.precision @ own
+        pull = self.precision @ own
+        pull[self.family.flat] = 0
+        return -0.5 * own @ pull
 
     @cached_property
     def precision(self) -> Tensor:
@@ -101,6 +107,14 @@ class Hypothesis:
         return 0.0 if self.noise is None else self.noise / theta[-1].exp()
 
     @cached_property
+    def log_mean(self) -> Tensor | float:
+        """The ``k`` log densities, in the user's units, of what the family's own mean takes out."""
+        own = self.family.log_density_of_mean(self.observed, self.values)
+        return (
+            own - (self.model.basis.shape[-1] - 1) * self.log_slope if torch.is_tensor(own) else own
+        )
+
+    @cached_property
     def model(self) -> Model:
         """What the likelihood needs, on the host."""
         noise = None if self.noise is None else on_host(self.noise)
@@ -108,7 +122,8 @@ class Hypothesis:
         values, log_slope, precision = map(
             on_host, (self.values.mT, self.log_slope, self.precision)
         )
-        model = Model(self.family.gram(self.observed), basis, values, noise, log_slope, precision)
+        gram = self.family.gram(self.observed)
+        model = Model(gram, basis, values, noise, log_slope, precision, self.family.flat)
         return self.family.scored(model, self.observed)
 
 
@@ -117,12 +132,14 @@ class Curvature(NamedTuple):
 
     Attributes:
         root: A ``P x P`` root of its covariance.
-        log_occam: The log of its volume over the prior's.
-        parameters: The effective number of parameters that the data have fixed, from 0 to ``P``.
+        log_occam: The log of its volume over the prior's, without the next.
+        log_flat: The same for the entries with a flat prior, were the others known.
+        parameters: The effective number of other parameters that the data have fixed.
     """
 
     root: Tensor
     log_occam: Tensor
+    log_flat: Tensor
     parameters: float
 
 
@@ -166,7 +183,15 @@ class Candidate:
     @cached_property
     def left_out(self) -> Residuals:
         """``k x n`` leave-one-out residuals of the process, and ``n`` variances at unit scale."""
-        return self.jackknife.left_out
+        residuals, variances = found = self.jackknife.left_out
+        if not self.family.flat.stop:
+            return found
+        # Those parameters would move with the value. One that fixes them alone has no prediction.
+        with np.errstate(all="ignore"):
+            leverage = Likelihood(self.hypothesis.model, on_host(self.theta)).leverage()
+        free = (1 - variances.new_tensor(leverage).nan_to_num(1)).clamp(_LEAST_FREEDOM, 1)
+        unknown = (self.scale.unsqueeze(-1) * variances * (1 / free - 1)).sqrt()
+        return Residuals((residuals.abs() / free).maximum(unknown).copysign(residuals), variances)
 
     @cached_property
     def jackknife(self) -> Jackknife:
@@ -188,14 +213,26 @@ class Candidate:
         """From the average information."""
         hypothesis, root = self.hypothesis, self.hypothesis.root
         if not len(self.theta):
-            return Curvature(root, root.new_zeros(()), 0.0)
+            return Curvature(root, root.new_zeros(()), root.new_zeros(()), 0.0)
         with np.errstate(all="ignore"):
             found = Likelihood(hypothesis.model, on_host(self.theta)).information()
         information = root.mT @ root.new_tensor(found) @ root
-        values, vectors = torch.linalg.eigh(information.nan_to_num(0, 0, 0))
+        information, flat = information.nan_to_num(0, 0, 0), self.family.flat
+        values, vectors = torch.linalg.eigh(information)
         values = 1 + values.clamp_min(0)
-        root = root @ vectors * values.rsqrt()
-        return Curvature(root, -0.5 * values.log().sum(), (1 - 1 / values).sum().item())
+        own = 1 + torch.linalg.eigvalsh(information[flat, flat]).relu()
+        log_flat, count = -0.5 * own.log().sum(), (1 - 1 / values).sum() - (1 - 1 / own).sum()
+        root, log_occam = root @ vectors * values.rsqrt(), -0.5 * values.log().sum()
+        return Curvature(root, log_occam - log_flat, log_flat, count.item())
+
+    @property
+    def log_flat(self) -> Tensor | float:
+        """What a score lacks for all that has a flat prior: entries of theta, and the mean."""
+        return self.hypothesis.log_mean + (self.curvature.log_flat if self.family.flat.stop else 0)
+
+    @property
+    def focus(self) -> Focus:
+        return self.family.focus(self.theta)
 
 
 #: How well a candidate does for each of the ``k`` functions, as a logarithm. Larger is better.
@@ -211,7 +248,7 @@ def marginal_likelihood(candidate: Candidate) -> Tensor:
 
 def cross_validation(candidate: Candidate) -> Tensor:
     """The log of the leave-one-out predictive densities times the prior of theta."""
-    residuals, variances = candidate.left_out
+    residuals, variances = candidate.jackknife.left_out
     squares, scale = residuals.square() / variances, candidate.scale
     if candidate.hypothesis.noise is None:
         scale = squares.mean(-1) + TINY

@@ -15,6 +15,7 @@ from pn_torch.gp.process import Process
 from pn_torch.inference.errors import Error
 from pn_torch.inference.gram import AutogradGram, Gram, with_noise
 from pn_torch.inference.likelihood import Model
+from pn_torch.inference.rules import Focus
 from pn_torch.inference.warps import Warp
 from pn_torch.measures import Measure
 from pn_torch.tensors import Array
@@ -42,6 +43,11 @@ class ProcessFamily(ABC):
         is_linear: Whether its mean is a weighted sum of the latent values, and of nothing else.
         is_refuted: Whether the data rule it out, whatever its score.
         state: What it has fitted by itself, besides theta, which a record keeps.
+        is_exact: Whether it can do better than a kernel's solve, whose rounding is about 1e-8.
+        is_floor: Whether no other family may be used whose integral is more in doubt.
+        extends: The kind from whose best fit its search starts, unless that is far behind.
+        flat: The entries of theta that have a flat prior, of which the root gives only the range.
+            They may be very many, so the score that ranks the family has them integrated out.
         bounds: The least and the largest theta.
     """
 
@@ -61,6 +67,10 @@ class ProcessFamily(ABC):
     is_linear = True
     is_refuted = False
     state: Tensor | None = None
+    is_exact = False
+    is_floor = False
+    extends = ""
+    flat = slice(0)
     bounds: tuple[Tensor | float, Tensor | float] = (-25.0, 25.0)
 
     @abstractmethod
@@ -80,6 +90,13 @@ class ProcessFamily(ABC):
         """``n x p`` columns that span the unknown mean at pulled observations."""
         return self.process(self.root.new_zeros(len(self.root)))(observed).basis
 
+    def log_density_of_mean(self, observed: Functional, values: Tensor) -> Tensor | float:
+        """That of the part of ``k x n`` values that only this family's unknown mean spans.
+
+        The likelihood leaves that part out, and could not be compared with another's without it.
+        """
+        return 0.0
+
     def pull(self, functional: Functional) -> Functional:
         """A functional of the user's function, as one of the process: a change of coordinates."""
         return functional
@@ -91,6 +108,10 @@ class ProcessFamily(ABC):
     def errors(self, theta: Tensor, X: Tensor, mean: Tensor) -> list[Error]:
         """What no residual shows, at ``[batch] x 1 x t x d`` points with the latent ``mean``."""
         return []
+
+    def focus(self, theta: Tensor) -> Focus:
+        """Where a sum over the measure needs its points."""
+        return Focus()
 
     def warp(self, Y: Tensor) -> Warp:
         """The map between the ``n x k`` values and those of the process."""

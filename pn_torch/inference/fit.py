@@ -77,7 +77,8 @@ def fit(
     searched, ranked = subsets or (data, data)
     modes = _Search(searched, score, effort).over(families)
     candidates = [_on(ranked, mode.candidate) for mode in modes]
-    each = [mode.scores for mode in modes] if ranked is searched else list(map(score, candidates))
+    each = [mode.scores for mode in modes]
+    each = each if ranked is searched else [score(own) + own.log_flat for own in candidates]
     scores = torch.stack(each).nan_to_num(-math.inf)
     members = average(candidates, scores)
     # Members are averaged as Gaussian processes, so they must share the first one's warp.
@@ -126,31 +127,42 @@ class _Search:
     def _with(self, warp: type) -> list[_Mode]:
         return [mode for mode in self.modes if type(mode.candidate.hypothesis.warp) is warp]
 
+    def _extended(self, family: ProcessFamily) -> _Mode | None:
+        modes = (mode for mode in self.modes if mode.candidate.family.kind == family.extends)
+        return max(modes, key=lambda mode: mode.score, default=None) if family.extends else None
+
     def _could_win(self, family: ProcessFamily) -> bool:
         if self.best is None or self.base is None:
             return True
+        smaller = self._extended(family)
+        if family.extends and not (smaller and smaller.score > self.best.score - self.margin / 4):
+            return False
         best, warp = self.best.candidate, type(family.warp(self.data.Y))
         alike = [mode.score for mode in self._with(warp)]
         if family.refines and max(alike, default=math.inf) < self.base.score - self.margin / 2:
             return False
         # Once every value is predicted to rounding, scores compare nothing but the solver's jitter.
-        settled = family.optional and best.doubt.max() < self.effort.settled
+        settled = family.optional and not family.is_exact and best.doubt.max() < self.effort.settled
         return not settled or warp not in (Warp, type(best.hypothesis.warp))
 
     def _climb(self, ladder: list[ProcessFamily]) -> None:
         """Start at the smoothness of the best family so far, and go each way while that pays."""
         # A logarithm is rough at a zero, where f itself may be smooth.
         warp = type(ladder[0].warp(self.data.Y))
-        like = max(self._with(warp), key=lambda mode: mode.score, default=self.best)
-        nu = like.candidate.family.nu if like else self.effort.first_nu
+        smaller = self._extended(ladder[0])
+        like = smaller or max(self._with(warp), key=lambda mode: mode.score, default=self.best)
+        # What suits the inputs says nothing of the smoothness along coordinates that are learnt.
+        learns = bool(ladder[0].flat.stop)
+        nu = like.candidate.family.nu if smaller or (like and not learns) else self.effort.first_nu
         first = min(range(len(ladder)), key=lambda i: abs(1 / (1 + ladder[i].nu) - 1 / (1 + nu)))
-        start = top = self._mode(Hypothesis(ladder[first], self.data), self.base)
+        start = top = self._mode(Hypothesis(ladder[first], self.data), smaller or self.base)
         for rungs in (ladder[first + 1 :], ladder[:first][::-1]):
             last = start
             for family in rungs:
                 assert self.base is not None
                 # A first step may gain much, but never from a family that the other way beat.
-                hopeless = last.score < self.base.score - (3 if last is start else 1) * self.margin
+                leeway = 3 if last is start and not learns else 1
+                hopeless = last.score < self.base.score - leeway * self.margin
                 if hopeless or last.score < top.score - 1:
                     break
                 last = self._mode(last.candidate.hypothesis.of(family), last)
@@ -169,6 +181,7 @@ class _Search:
         search = self._likeliest if self.score is marginal_likelihood else self._best
         with np.errstate(all="ignore"):
             candidate, scores = search(hypothesis, family.starts(hint), list(bounds))
+        scores = scores + candidate.log_flat
         self.modes.append(_Mode(candidate, scores.mean().nan_to_num(-math.inf).item(), scores))
         return self.modes[-1]
 
@@ -190,8 +203,12 @@ class _Search:
         thetas = [hypothesis.start(own) for own in on_host(starts)]
         best = min(filter(None, map(at, thetas)), key=lambda found: found.loss, default=None)
         best = best or Likelihood(model, thetas[0])  # which says what is wrong with the kernel
-        if best.gram.is_closed:
-            known = -self.base.score if self.base else math.inf
+        if (bounds[0] == bounds[1]).all():
+            pass
+        elif best.gram.is_closed:
+            # A flat entry may be far from its optimum, however little the next step promises.
+            known = -self.base.score if self.base and not model.flat.stop else math.inf
+            known += float(torch.as_tensor(hypothesis.log_mean).mean())
             # The tolerance is for two steps.
             best = newton(at, best, evaluations, bounds, tolerance / 2, known)
         elif len(best.theta):

@@ -30,6 +30,7 @@ class Model:
         noise: ``n`` variances, or ``None``.
         log_slope: The ``k`` means of log |dy/dg|, which return a density to the user's units.
         precision: That of the prior of K's parameters.
+        flat: Those whose prior is flat. Their precision only damps a step.
     """
 
     gram: Callable[[Array], Gram]
@@ -38,6 +39,7 @@ class Model:
     noise: Array | None
     log_slope: Array
     precision: Array
+    flat: slice
 
 
 class Likelihood:
@@ -68,6 +70,7 @@ class Likelihood:
             self.scale = np.exp(theta[-1:])
             deviance = self.dof * theta[-1] + misfit.squares / self.scale
         self.pull = model.precision @ own
+        self.pull[model.flat] = 0
         shared = misfit.log_det + self.pull @ own
         self.scores = -0.5 * (deviance + shared) - self.dof * model.log_slope
         loss = -float(self.scores.sum()) / len(self.scores)
@@ -90,6 +93,17 @@ class Likelihood:
     def information(self) -> Array:
         """``P x P``, without the prior's."""
         return self._information(self.gram.changes(self._solved[1][:, :_INFORMATIVE]))
+
+    def leverage(self) -> Array:
+        """The ``n`` shares by which fitting the flat entries has shrunk each left-out residual.
+
+        To first order they are coefficients on the columns v_p, so they take
+        P V (V^T P V + precision)^-1 V^T P from P, whose diagonal divides those residuals.
+        """
+        (whitener, dual, _), flat = self._solved, self.model.flat
+        V = whitener @ self.gram.changes(dual[:, :1])[flat, :, 0].T
+        solved = np.linalg.solve(V.T @ V + self.model.precision[flat, flat], V.T @ whitener)
+        return (solved * (V.T @ whitener)).sum(0) / (np.square(whitener).sum(0) + TINY)
 
     def derivatives(self) -> tuple[Array, Array]:
         """The gradient, and the information with the prior's, which stands for the Hessian."""

@@ -147,12 +147,13 @@ class Quadrature:
     def _rule(self, size: int) -> Rule:
         X, sizes = self.fitted.data.X, self.scaled.abs()
         top = X[sizes.argmax(-1)[sizes.amax(-1) > _OUTLYING * sizes.median(-1).values]]
-        if self.fitted.best.family.is_local and len(top):
+        focus = self.fitted.best.focus
+        if self.fitted.best.family.is_local and len(top) and focus.peak is None:
             # Even points would hit a peak next to a face once or never.
             chart = scored(self.measure)
             if (chart.standardize(top).abs() > _NEAR_FACE).any():
                 return inner_rule(chart, X, size, self.magnitude, past=top)
-        return inner_rule(self.measure, X, size, self.magnitude)
+        return inner_rule(self.measure, X, size, self.magnitude, focus=focus)
 
     @property
     def magnitude(self) -> Callable[[Tensor], Tensor] | None:

@@ -18,6 +18,7 @@ from pn_torch.gp.process import Marginal
 from pn_torch.inference.distribution import Distribution
 from pn_torch.inference.model import ModelPosterior
 from pn_torch.inference.posterior import Fitted, Posterior
+from pn_torch.inference.subspace import Direction, directions
 from pn_torch.measures import Measure
 from pn_torch.measures.labels import read_table
 from pn_torch.models.names import name_model
@@ -227,6 +228,21 @@ class Result:
         if self.summarize is None:
             raise ValueError(f"This result ({self.method}) has no output's distribution behind it.")
         return self.summarize(self, quantities, level)
+
+    def directions(self, output: int = 0) -> list[Direction]:
+        """The linear combinations of the inputs along which an output's fit varies most.
+
+        Example:
+            >>> inputs = {name: pn.Gaussian(0, 1) for name in "abc"}
+            >>> pn.integrate(lambda X: (0.8 * X[:, 0] - 0.6 * X[:, 2]).tanh(), inputs).directions()
+            [100% along +0.80 a -0.60 c]
+        """
+        result = self.source or self
+        if result.posterior is None or result.measure is None:
+            raise ValueError(f"This result ({self.method}) has no fit under one measure behind it.")
+        if not 0 <= output < len(result.posterior.signed):
+            raise ValueError(f"Output {output} does not exist: f has {len(result.posterior.signed)}.")
+        return directions(result.posterior, result.measure, output)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a JSON file from which :func:`~pn_torch.load` makes this result again.

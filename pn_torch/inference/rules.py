@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from pn_torch.functionals import Atom
-from pn_torch.measures import BATCHES, Draws, Empirical, Measure, batch_error
-from pn_torch.measures.scores import LARGEST_SCORE, normal_inputs, scored
-from pn_torch.tensors import TINY
+from pn_torch.measures import BATCHES, Draws, Empirical, Measure, Uniform, batch_error
+from pn_torch.measures.scores import LARGEST_SCORE, normal_inputs, scored, tail_mass
+from pn_torch.tensors import EPS, TINY
 
 # Differs from any seed that a user would choose for the nodes.
 _SEED = 2**40
@@ -49,6 +49,18 @@ def is_pool(measure: Measure) -> bool:
     """Whether this is a table with many features, whose nodes are a balanced subset of its rows."""
     table = isinstance(measure, Empirical) and not isinstance(measure, Draws)
     return table and measure.dim > _FEW_FEATURES
+
+
+class Focus(NamedTuple):
+    """Where a function varies.
+
+    Attributes:
+        along: Maps ``t x d`` points to the few nearly linear coordinates on which it depends most.
+        peak: ``2 x d``: the centre of a peak, and the point that is one width from it in each input.
+    """
+
+    along: Callable[[Tensor], Tensor] | None = None
+    peak: Tensor | None = None
 
 
 class Rule(NamedTuple):
@@ -102,6 +114,7 @@ def inner_rule(
     seed: int = 0,
     scrambles: int = 1,
     past: Tensor | None = None,
+    focus: Focus = Focus(),  # noqa: B008  (it is immutable)
 ) -> Rule:
     """A rule of at most about ``size`` points for a function that was fitted at ``nodes``.
 
@@ -117,6 +130,8 @@ def inner_rule(
         seed: Scrambles the points.
         scrambles: The number of independent sets. Batches of one set can share an error.
         past: ``t x d`` points far out, beyond which the rule should still have some of its own.
+        focus: Normal scores are turned along its coordinates, which get the first and best of the
+            Sobol points' own. Or the points gather around its peak.
     """
 
     def sobol(own: Measure) -> Tensor:
@@ -127,20 +142,30 @@ def inner_rule(
         return Rule(measure.points, measure.weights, False)
     if measure.dim == 1 and normal_inputs(line := scored(measure)).all():
         return _line_rule(line, nodes, size)
+    if focus.peak is not None and normal_inputs(chart := scored(measure)).all():
+        top, beside = tail_mass(-chart.standardize(focus.peak))
+        U, weights = around(top, (beside - top).abs(), sobol(Uniform(0 * top, 1)))
+        return Rule(chart.unstandardize(torch.special.ndtri(U)), weights, True)
     normal = normal_inputs(measure)
     if not normal.any():
         points = sobol(measure)
         return Rule(points, torch.full_like(points[:, 0], 1 / size), True)
 
-    draws = sobol(measure.standard())
-    widening = torch.full_like(draws[0], 1 + _WIDENING / float(normal.sum()) ** 0.75)
+    draws, axes, free = sobol(measure.standard()), None, normal
+    if focus.along is not None:
+        axes, free = _axes(measure, draws[:_PILOT], normal, focus.along)
+    widening = torch.full_like(draws[0], 1 + _WIDENING / float(free.sum()) ** 0.75)
     if past is not None:
-        widening = widening.maximum(measure.standardize(past).abs().amax(0) / _PAST)
+        scores = measure.standardize(past)
+        widening = widening.maximum(
+            (scores if axes is None else scores @ axes).abs().amax(0) / _PAST
+        )
 
     def moved(Z: Tensor, mean: Tensor, stddev: Tensor) -> tuple[Tensor, Rule]:
-        there = torch.where(normal, mean + widening * stddev * Z, Z)
+        there = torch.where(free, mean + widening * stddev * Z, Z)
         weights = ((Z.square() - there.square()).sum(-1) / 2).softmax(0)
-        return there, Rule(measure.unstandardize(there), weights, True)
+        points = measure.unstandardize(there if axes is None else there @ axes.mT)
+        return there, Rule(points, weights, True)
 
     mean, stddev = torch.zeros_like(draws[0]), torch.ones_like(draws[0])
     for _ in range(_PASSES if magnitude else 0):
@@ -148,10 +173,31 @@ def inner_rule(
         Z, pilot = moved(draws[:_PILOT], mean, stddev)
         shares = pilot.weights * magnitude(pilot.points) + TINY
         shares = shares / shares.sum()
-        trust = 1 / (1 + len(mean) * shares.square().sum())  # few effective points say little
+        trust = 1 / (1 + free.sum() * shares.square().sum())  # few effective points say little
         mean = trust * (shares @ Z)
         stddev = (1 + trust * (shares @ (Z - mean).square() - 1)).clamp_min(1).sqrt()
     return moved(draws, mean, stddev)[1]
+
+
+def around(center: Tensor, width: Tensor, U: Tensor) -> tuple[Tensor, Tensor]:
+    """Points of the unit cube, as many at each scale of distance from its ``center``, and weights.
+
+    Each of the ``N x d`` uniform points ``U`` goes to center + width sinh(t), for a t linear in it.
+    """
+    width = width.clamp_min(EPS**0.75)
+    T = torch.lerp(*(torch.stack([-center, 1 - center]) / width).asinh(), U)
+    return (center + width * T.sinh()).clamp(TINY, 1 - EPS), T.cosh().log().sum(-1).softmax(0)
+
+
+def _axes(
+    measure: Measure, Z: Tensor, normal: Tensor, along: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
+    """A ``d x d`` rotation of the ``normal`` scores, and flags for its columns that lie ``along``."""
+    t, rows = along(measure.unstandardize(Z)), normal.nonzero()[:, 0]
+    slopes = (Z - Z.mean(0)).pinverse() @ t
+    axes = torch.eye(len(normal)).to(Z)
+    axes[rows.unsqueeze(-1), rows] = torch.linalg.qr(slopes[rows], mode="complete")[0]
+    return axes, normal & (normal.cumsum(0) <= t.shape[-1])
 
 
 def stencil(atom: Atom, nodes: Tensor, rule: Callable[[Measure], Rule]) -> tuple[Tensor, Tensor]:

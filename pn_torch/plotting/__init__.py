@@ -6,6 +6,7 @@ from pn_torch.plotting.pde import solution
 from pn_torch.plotting.quadrature import calibration, convergence, posterior
 from pn_torch.plotting.quantities import curve, distribution, sensitivities, sensitivity
 from pn_torch.plotting.rows import related
+from pn_torch.plotting.subspace import directions
 
 __all__ = [
     "calibration",
@@ -13,6 +14,7 @@ __all__ = [
     "corner",
     "criterion",
     "curve",
+    "directions",
     "distribution",
     "posterior",
     "related",

@@ -112,7 +112,8 @@ def _focused_rule(
         return pooled.clamp_max(_largest_error(fitted, column))
 
     surplus = _SURPLUS if fit.measure.dim <= _FOCUSED_DIM else 2
-    rule = inner_rule(family.chart.measure, taken, surplus * size, stddev, seed + 1)
+    focus = fitted.best.focus
+    rule = inner_rule(family.chart.measure, taken, surplus * size, stddev, seed + 1, focus=focus)
     rule = rule.thinned(stddev(rule.points), size)
     # Rounding may have moved a point off a finite support.
     continuous = normal_inputs(scored(fit.probability))

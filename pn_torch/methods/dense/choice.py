@@ -1,7 +1,8 @@
-"""Rank families by their evidence, unless that misleads about the integral.
+"""Rank families by their evidence, and judge them by the jackknife of their answer.
 
 The likelihood counts every node alike. It can prefer a family that predicts the negligible values
-far better, as in a tail or beside a peak, and those that make up the integral far worse.
+far better, as in a tail or beside a peak, and those that make up the integral far worse. Or it
+prefers a logarithm whose exponential is wild where no node lies.
 """
 
 from __future__ import annotations
@@ -20,11 +21,14 @@ from pn_torch.inference.rules import Rule, inner_rule
 from pn_torch.measures import Measure
 from pn_torch.tensors import TINY, root_sum_of_squares
 
-# A jackknife up to this many times the least is no argument against a family.
+# Among the families of one warp, a jackknife up to this many times the least is no argument.
 _TOLERATED = 3.0
 
 # Beyond that, each factor of e costs one nat for each node, up to this many.
 _MOST = 6.0
+
+# Each factor of e costs so many nats for each node, over the other warp or the plain average.
+_DECISIVE = 3.0
 
 # A candidate that trails by more nats has no weight.
 _CLOSE = 14.0
@@ -39,30 +43,48 @@ def checked(
     """``average``, after a penalty on the candidates whose integral is far more in doubt."""
     X = candidates[0].hypothesis.data.X
     # A family that is far behind may fit so little that it has no residual where it matters.
-    credible = scores >= scores.amax(0) - _MOST * len(X) / 2
+    behind = scores.amax(0) - scores
+    credible = behind <= _MOST * len(X) / 2
     rows = credible.any(-1).nonzero()[:, 0].tolist()
-    found: list[Any] = [candidates[i].family for i in rows]
-    # Only a family whose scale varies from place to place can neglect what matters.
-    contenders = (scores[rows] > scores.amax(0) - _CLOSE).any(-1).tolist()
-    worth = any(near and (f.is_local or f.logarithm) for near, f in zip(contenders, found))
-    if worth and len({family.kind for family in found}) > 1:
-        size = min(max(_POINTS[0], 4 * len(X)), _POINTS[1])
-        # A logarithm's exponential may run away just beyond the largest value.
-        largest = X[candidates[0].hypothesis.data.Y.abs().argmax(0)]
-        rule, logs = inner_rule(measure, X, size, past=largest), torch.full_like(scores, torch.inf)
+    found: list[Any] = [candidate.family for candidate in candidates]
 
-        def penalized(some: list[int]) -> Tensor:
-            for i in some:
-                logs[i] = _jackknife(candidates[i], rule).log()
-            least = logs.where(credible, torch.inf).amin(0)
-            return scores - len(X) * (logs - least - math.log(_TOLERATED)).clamp(0, _MOST)
+    def is_suspect(i: int) -> bool:
+        """Whether its weights may be far from even, or it is the average and not far behind."""
+        family, near = found[i], behind[i].min()
+        uneven = family.is_local or family.is_exact or family.logarithm
+        return bool(near < len(X) if family.is_floor or family.logarithm else uneven and near < _CLOSE)
 
-        # The best of each kind come first. The others matter only if they could then be members.
-        rows.sort(key=lambda i: scores[i].mean().item())
-        leaders = list({candidates[i].family.kind: i for i in rows}.values())
-        close = (scores > penalized(leaders).amax(0) - _CLOSE).any(-1).tolist()
-        scores = penalized([i for i in rows if close[i] and i not in leaders])
-    return average(candidates, scores)
+    if not any(map(is_suspect, rows)) or len({found[i].kind for i in rows}) < 2:
+        return average(candidates, scores)
+    size = min(max(_POINTS[0], 4 * len(X)), _POINTS[1])
+    # A logarithm's exponential may run away just beyond the largest value.
+    largest = X[candidates[0].hypothesis.data.Y.abs().argmax(0)]
+    rule, logs = inner_rule(measure, X, size, past=largest), torch.full_like(scores, torch.inf)
+    # The plain average, the linear families and the logarithmic ones compete as three sides.
+    sides = [0 if family.is_floor else 1 + family.logarithm for family in found]
+
+    def penalized(some: list[int]) -> Tensor:
+        for i in some:
+            focus = candidates[i].focus
+            own = rule if focus.peak is None else inner_rule(measure, X, size, focus=focus)
+            logs[i] = _jackknife(candidates[i], own).log()
+        own, bests = torch.empty_like(scores), torch.empty_like(scores)
+        for side in set(sides):
+            mine = [i for i in range(len(sides)) if sides[i] == side]
+            least = logs[mine].where(credible[mine], torch.inf).amin(0) + math.log(_TOLERATED)
+            excess = (logs[mine] - least).nan_to_num(_MOST).clamp(0, _MOST)
+            own[mine] = scores[mine] - len(X) * excess
+            bests[mine] = logs[mine].where(credible[mine], torch.inf).gather(0, own[mine].argmax(0, True))
+        excess = (bests - bests.amin(0)).nan_to_num(_MOST).clamp_max(_MOST)
+        return own - _DECISIVE * len(X) * excess
+
+    # The best of each kind come first. The others matter only if they could then be members.
+    rows.sort(key=lambda i: scores[i].mean().item())
+    leaders = list({found[i].kind: i for i in rows}.values())
+    first = penalized(leaders)
+    shifts = {found[i].kind: first[i] - scores[i] - first.amax(0) for i in leaders}
+    close = [i for i in rows if (scores[i] + shifts[found[i].kind] > -_CLOSE).any()]
+    return average(candidates, penalized([i for i in close if i not in leaders]))
 
 
 def _jackknife(candidate: Candidate, rule: Rule) -> Tensor:
@@ -70,5 +92,5 @@ def _jackknife(candidate: Candidate, rule: Rule) -> Tensor:
     family: Any = candidate.family
     marginal, warp = candidate.process(family.summands(rule.points)), candidate.hypothesis.warp
     loadings = rule.weights * warp.slope(warp.values(marginal.mean.mT)).mT
-    changes = candidate.jackknife.changes(weights_of_sum([marginal], loadings))
+    changes = weights_of_sum([marginal], loadings) * candidate.left_out.values
     return root_sum_of_squares(changes, -1).nan_to_num(torch.inf).clamp(TINY, 1 / TINY)

@@ -29,6 +29,7 @@ from pn_torch.inference.candidate import (
 from pn_torch.inference.combined import Constant
 from pn_torch.inference.data import Data, subset
 from pn_torch.inference.mixing import Joined
+from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.posterior import Fitted, Posterior
 from pn_torch.inference.record import Fitter, Records
 from pn_torch.inference.table import Table
@@ -328,14 +329,18 @@ class _Control:
 def _plain(fitted: Fitted, setting: Setting, fit: Fitter) -> Candidate:
     """The most probable candidate that is an ordinary GP."""
     for member in fitted.members:
-        if member.candidate.family.integral():
+        if _is_plain(member.candidate.family):
             return member.candidate
-    ranking = [pair for pair in fitted.ranking if pair[0].integral()]
+    ranking = [pair for pair in fitted.ranking if _is_plain(pair[0])]
     if not ranking:  # the user's families have none
         few = subset(fitted.data, _FITTED)
         simple = [family for family in variants(_SIMPLEST, setting) if family.integral()]
         ranking = fit(simple, few, average=best_only).ranking
     return Hypothesis(ranking[0][0], fitted.data).like(ranking[0][1])
+
+
+def _is_plain(family: ProcessFamily) -> bool:
+    return family.integral() is not None and not (family.is_exact or family.is_floor)
 
 
 def _exhausts(X: Tensor, measure: Measure) -> bool:

@@ -1,0 +1,115 @@
+"""A sparse polynomial as the unknown mean, with a stationary kernel for what it leaves.
+
+A kernel's solve loses half of the digits to rounding. The mean's coefficients come from a QR
+factorisation instead, so the kernel only has to resolve a remainder that is already small.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from pn_torch.families.base import Family
+from pn_torch.families.setting import Chart, Setting
+from pn_torch.families.terms import chosen_terms
+from pn_torch.functionals import Atom, Evaluation, Functional
+from pn_torch.gp.means import UnknownMean
+from pn_torch.gp.solvers.cholesky import solve_triangular
+from pn_torch.inference.data import Data, subset
+from pn_torch.inference.family import ProcessFamily
+from pn_torch.inference.warps import Warp
+from pn_torch.measures import Empirical
+from pn_torch.measures.polynomials import Polynomials, inputs_of
+from pn_torch.tensors import EPS, TINY, on_host
+
+# The most rows from which the terms are chosen.
+_ROWS = 512
+
+# The polynomial must leave less than this share of the variance. A kernel alone does that well.
+_LEFT = 1e-4
+
+
+class ExpansionMean(UnknownMean):
+    """The span of products of orthonormal polynomials, in a basis that is orthonormal on the nodes.
+
+    Args:
+        polynomials: Those of each input.
+        terms: ``p x d`` degrees.
+        nodes: ``n x d``.
+    """
+
+    def __init__(self, polynomials: Polynomials, terms: Tensor, nodes: Tensor) -> None:
+        super().__init__()
+        self.polynomials, self.terms, self.degree = polynomials, terms, int(terms.max())
+        self.used = terms.any(0).nonzero()[:, 0].tolist()
+        self.root = torch.linalg.qr(self._products(Atom(nodes, (0,) * nodes.shape[-1])), "r")[1].mT
+
+    def _products(self, atom: Atom) -> Tensor:
+        """``[batch] x n x p``."""
+        if isinstance(atom.measure, Empirical):
+            values = self._products(atom.at(atom.measure.points))
+            return atom.measure.weights @ values.unflatten(-2, (atom.X.shape[-2], -1))
+        tables = list(self.polynomials.table(atom.X, self.degree, atom.order).unbind(-2))
+        for i, line in zip(atom.dims, inputs_of(atom.measure) if atom.measure else ()):
+            tables[i] = self.polynomials.means(i, line, self.degree).expand_as(tables[i])
+        read = {*self.used, *(i for i, order in enumerate(atom.order) if order)}
+        return reduce(torch.mul, (tables[i][..., self.terms[:, i]] for i in read))
+
+    def basis(self, atom: Atom, outputs: Tensor, num_outputs: int) -> Tensor:
+        return solve_triangular(self.root, self._products(atom).mT).mT.unsqueeze(-2)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Polynomial(Family):
+    """Its terms are chosen from the values, so the score pays for them.
+
+    Attributes:
+        expansion: The mean.
+        price: Minus the log of the prior probability of its terms.
+    """
+
+    expansion: ExpansionMean
+    price: float
+
+    label = "beside a polynomial"
+    optional = is_exact = True
+    closed_form = Family.closed_form
+
+    @classmethod
+    def variants(cls, setting: Setting) -> Iterator[Family]:
+        if setting.may_sum and setting.only_values:
+            for chart in dict.fromkeys([setting.chart, setting.charts.own]):
+                yield from cls._in(setting, chart)
+
+    @classmethod
+    def _in(cls, setting: Setting, chart: Chart) -> Iterator[Family]:
+        if chart.polynomials is None:
+            return
+        data = subset(Data(Evaluation(chart(setting.X)), setting.Y), _ROWS)
+        warp, degrees = Warp(data.Y), chart.polynomials.degrees
+        table = on_host(chart.polynomials.table(data.X, min(degrees.max(), len(data.X))))
+        rounding = on_host(EPS * (data.Y / warp.unit).norm(dim=0))
+        found = chosen_terms(table, on_host(warp.latent(data.Y)), degrees, rounding)
+        if found.left < _LEFT:
+            mean = ExpansionMean(chart.polynomials, data.X.new_tensor(found.terms).long(), data.X)
+            fields = {"expansion": mean, "price": found.price}
+            yield from cls.ladder(setting, chart, False, (0.5, 2.5, torch.inf), **fields)
+
+    @property
+    def mean(self) -> UnknownMean:
+        return self.expansion
+
+    def starts(self, best: tuple[ProcessFamily, Tensor] | None) -> Tensor:
+        return super().starts(best if best and best[0].kind == self.kind else None)
+
+    def log_density_of_mean(self, observed: Functional, values: Tensor) -> Tensor:
+        """Each coordinate of the values along a term is normal, with about its own size."""
+        orthonormal = torch.linalg.qr(self.basis(observed))[0]
+        sizes = values @ orthonormal
+        rest = (values - sizes @ orthonormal.mT).square().mean(-1, keepdim=True) + TINY
+        costs = ((sizes[:, 1:].square() + rest).log() + 1).sum(-1) / 2
+        return -costs - self.price / len(values)

@@ -1,0 +1,249 @@
+"""What families share whose functions depend mostly on a few learnt coordinates t(z).
+
+    k(z, z') = F(t, t') (1 + a R(z, z')) + b R(z, z') + c E(z, z'),
+    F = prod_j (1 - w + w Matérn(t_j - t'_j)).
+
+F spans sums and products of functions of one coordinate. The remainder has an RBF kernel R and an
+exponential one E, both radial with a lengthscale for each input.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from gpytorch.kernels import Kernel
+from scipy.special import expit
+from torch import Tensor
+
+from pn_torch.families.base import LOG_NOISE, Family
+from pn_torch.families.gram import Profile
+from pn_torch.families.setting import Setting
+from pn_torch.functionals import Functional
+from pn_torch.inference.family import ProcessFamily
+from pn_torch.inference.gram import Gram
+from pn_torch.inference.rules import is_pool
+from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
+from pn_torch.tensors import TINY, Array, on_host
+
+#: The values of nu that are tried.
+SMOOTHNESS = (0.5, 1.5, 2.5, math.inf)
+
+# The prior medians of log a, log b, log c and the logit of w, and their standard deviations.
+_MEDIANS, _WIDTHS = (-4.0, -3.0, -5.0, 0.0), (6.0, 6.0, 6.0, 2.0)
+
+# The prior standard deviation of the log of the factor on each coordinate.
+_RATE_WIDTH = 1.0
+
+# The nodes that each parameter of the coordinates needs.
+_NODES_PER_PARAMETER = 1.4
+
+
+class ReducedKernel(Kernel):
+    """That kernel.
+
+    Args:
+        nu: The smoothness along the coordinates.
+        reduce: Maps ``... x d`` points to their ``... x r`` coordinates.
+        lengthscale: The remainder's ``d``.
+        sizes: a, b, c and w.
+    """
+
+    def __init__(
+        self, nu: float, reduce: Callable[[Tensor], Tensor], lengthscale: Tensor, sizes: Tensor
+    ) -> None:
+        super().__init__()
+        self.nu, self.reduce, self.units, self.sizes = nu, reduce, lengthscale, sizes
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        (a, b, c, w), left, right = self.sizes, x1 / self.units, x2 / self.units
+        t1, t2 = self.reduce(x1), self.reduce(x2)
+        if diag or x1.shape[-2] == x2.shape[-2] == 1:
+            squares = (left - right).square().sum(-1, keepdim=not diag)
+        else:
+            squares = (left.square().sum(-1, keepdim=True) - 2 * left @ right.mT).add_(
+                right.square().sum(-1).unsqueeze(-2)
+            )
+        squares = squares.clamp_min(TINY)
+        smooth = (squares * -0.5).exp_()
+        total = a * smooth + 1
+        for s, t in zip(t1.unbind(-1), t2.unbind(-1)):
+            gaps = s - t if diag else s.unsqueeze(-1) - t.unsqueeze(-2)
+            if math.isinf(self.nu):
+                factor = (gaps.square() * -0.5).exp_()
+            else:
+                r = gaps.abs() * math.sqrt(2 * self.nu)
+                factor = polynomial_decay(MATERN_POLYNOMIALS[self.nu], r)
+            total = total * (factor if t1.shape[-1] == 1 else (w * factor).add_(1 - w))
+        return total.addcmul(b, smooth).addcmul_(c, squares.sqrt().neg().exp_())
+
+
+class Reduced(Family):
+    """The extra parameters are a, b, c, w, a log factor on each coordinate, and its own ones.
+
+    Attributes:
+        rank: The number of coordinates.
+        size: The parameters of each.
+        span: The range of one such parameter, as a standard deviation.
+    """
+
+    optional = True
+    has_embeddings = False
+    rank = 1
+    span = math.e**0.5
+
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def reduce(self, own: Tensor, Z: Tensor) -> Tensor:
+        """``... x rank`` coordinates of standardised points, for ``rank x size`` parameters."""
+
+    @abstractmethod
+    def jacobian(self, own: Array, Z: Array) -> tuple[Array, Array]:
+        """One coordinate at ``n x d`` such points, and its ``n x size`` derivatives."""
+
+    @staticmethod
+    def may_reduce(setting: Setting, parameters: int) -> bool:
+        """Whether the table can fix so many parameters."""
+        enough = len(setting.X) >= _NODES_PER_PARAMETER * parameters + 8
+        measure = setting.charts.measure
+        applies = setting.may_sum and setting.only_values and measure.dim > 1
+        return enough and applies and not (setting.on_sphere or is_pool(measure))
+
+    def extra_root(self) -> Tensor:
+        widths = [*_WIDTHS, *[_RATE_WIDTH] * self.rank, *[self.span] * (self.rank * self.size)]
+        return self.lengthscale.new_tensor(widths).diag()
+
+    @cached_property
+    def flat(self) -> slice:  # type: ignore[override]
+        first = len(self.lengthscale) + len(_WIDTHS) + self.rank
+        return slice(first, first + self.rank * self.size)
+
+    def parts(self, theta: Any) -> tuple[Any, Any, Any, Any]:
+        """Of a tensor or an array: the log lengthscales, the four sizes, the factors, the rest."""
+        d, flat = len(self.lengthscale), self.flat
+        rates = theta[flat.start - self.rank : flat.start]
+        return theta[:d], theta[d : d + len(_WIDTHS)], rates, theta[flat].reshape(self.rank, -1)
+
+    def coordinates(self, X: Tensor) -> Tensor:
+        center, spread = self.chart.moments
+        return (self.chart(X) - center) / spread
+
+    def kernel(self, theta: Tensor) -> Kernel:
+        ratios, sizes, rates, own = self.parts(theta)
+        sizes = sizes + sizes.new_tensor(_MEDIANS)
+        sizes = torch.cat([sizes[:3].exp(), sizes[3:].sigmoid()])
+        reduce = partial(_scaled, self, own, rates.exp())
+        return ReducedKernel(self.nu, reduce, self.units * ratios.exp(), sizes)
+
+    @cached_property
+    def units(self) -> Tensor:
+        """The prior medians of the remainder's lengthscales, in standard deviations."""
+        return self.lengthscale / self.chart.moments[1]
+
+    def gram(self, observed: Functional) -> Callable[[Array], Gram]:
+        return partial(_Gram, self, on_host(observed.blocks[0][0].atom.X), on_host(self.units))
+
+    def assembled(self, near: tuple[ProcessFamily, Tensor] | None, guesses: Tensor) -> Tensor:
+        """A theta for each of ``S`` guesses of the factors and the rest, with ``near``'s noise."""
+        other, theta = near or (None, None)
+        first = guesses.new_zeros(len(self.lengthscale) + len(_WIDTHS))
+        noise = guesses.new_zeros(int(self.setting.learn_noise))
+        if isinstance(other, Family) and theta is not None:
+            noise = other.split(theta[: len(other.root)])[2]
+        return torch.stack([torch.cat([first, guess, noise]) for guess in guesses])
+
+    def starts(self, best: tuple[ProcessFamily, Tensor] | None) -> Tensor:
+        if best is None or best[0].kind != self.kind:
+            return self.assembled(best, self.guesses(best))
+        starts = best[1][: len(self.root)].repeat(3, 1)
+        steps = starts.new_tensor([[0.0], [-0.7], [0.7]])
+        starts[:, self.flat.start - self.rank : self.flat.start] += steps
+        return starts
+
+    @abstractmethod
+    def guesses(self, near: tuple[ProcessFamily, Tensor] | None) -> Tensor:
+        """``S`` rows of log factors and own parameters, given a family of another kind."""
+
+
+def _scaled(family: Reduced, own: Tensor, rates: Tensor, Z: Tensor) -> Tensor:
+    return family.reduce(own, Z) * rates
+
+
+class _Gram(Gram):
+    """No derivative is formed as a matrix, so all of them cost a few products of matrices.
+
+    For D = dK/dt and a coordinate's derivatives J, dK = D_ij (J_i - J_j). For G = dK/d(squared
+    distance), the log lengthscale of input l gives dK = -2 G_ij (z_il - z_jl)^2.
+    """
+
+    is_closed = True
+
+    def __init__(self, family: Reduced, Z: Array, units: Array, theta: Array) -> None:
+        ratios, sizes, rates, own = family.parts(theta)
+        sizes, self.nu = sizes + _MEDIANS, family.nu
+        self.a, self.b, self.c = np.exp(sizes[:3])
+        self.w = expit(sizes[3]) if family.rank > 1 else 1.0
+        self.Z = Z / (units * np.exp(ratios))
+        inner = self.Z @ self.Z.T
+        squares = np.maximum(inner.diagonal()[:, None] + inner.diagonal() - 2 * inner, TINY)
+        self.distances, self.smooth = np.sqrt(squares), np.exp(squares / -2)
+        self.rough = self.c * np.exp(-self.distances)
+        self.coordinates, self.along = [], 1.0
+        for rate, parameters in zip(np.exp(rates), own):
+            t, slopes = (rate * each for each in family.jacobian(parameters, Z))
+            gaps = t[:, None] - t
+            r = gaps * gaps / 2 if math.isinf(self.nu) else np.abs(gaps) * math.sqrt(2 * self.nu)
+            profile = Profile(self.nu, r)
+            weighted = self.w * profile.values()
+            factor = weighted + (1 - self.w)
+            self.coordinates.append((t, slopes, gaps, profile, weighted / (factor + TINY)))
+            self.along = self.along * factor
+        self.mixed = self.a * self.smooth * self.along
+        #: The part of K that changes with the coordinates.
+        self.main = self.along + self.mixed
+        self.matrix = self.main + self.b * self.smooth + self.rough
+        self.noise = np.exp(LOG_NOISE + theta[family.flat.stop :])
+        self.matrix.ravel()[:: len(Z) + 1] += self.noise.sum()
+
+    def gradient(self, weights: Array) -> Array:
+        return self.derivatives(weights, weights[:, :1])[0]
+
+    def changes(self, dual: Array) -> Array:
+        return self.derivatives(self.matrix, dual)[1]
+
+    def derivatives(self, weights: Array, dual: Array) -> tuple[Array, Array]:
+        def times(matrix: Array, columns: Array) -> Array:
+            """``p x n x k`` products of the matrix with each column times the dual."""
+            product = matrix @ (columns[:, :, None] * dual[:, None]).reshape(len(dual), -1)
+            return product.reshape(len(dual), -1, dual.shape[-1]).swapaxes(0, 1)
+
+        Z, squares, remainder = self.Z, self.Z**2, self.b * self.smooth
+        G = self.mixed + remainder + self.rough / (self.distances + (self.distances < 1e-6))
+        weighted = weights * G
+        gradients = [2 * (weighted.sum(0) @ squares - (Z * (weighted @ Z)).sum(0))]
+        changes = [
+            squares.T[..., None] * (G @ dual) - 2 * Z.T[..., None] * times(G, Z) + times(G, squares)
+        ]
+        shares = sum(share - self.w for *_, share in self.coordinates)
+        for block in (self.mixed, remainder, self.rough, self.main * shares):
+            gradients.append([weights.ravel() @ block.ravel()])
+            changes.append([block @ dual])
+        own: list[tuple[Array, Array]] = []
+        for t, slopes, gaps, profile, share in self.coordinates:
+            D = profile.log_slopes() * share * self.main / -(gaps + (gaps == 0))
+            J = np.concatenate([t[:, None], slopes], -1)
+            own.append((2 * (weights * D).sum(1) @ J, J.T[..., None] * (D @ dual) - times(D, J)))
+        for part in (slice(1), slice(1, None)):
+            gradients += [gradient[part] for gradient, _ in own]
+            changes += [change[part] for _, change in own]
+        gradients.append(self.noise * np.trace(weights))
+        changes.append(self.noise[:, None, None] * dual)
+        return np.concatenate(gradients), np.concatenate(changes)

@@ -1,0 +1,123 @@
+"""The orthonormal polynomials of a measure with independent inputs.
+
+Each input's follow b_{k+1} p_{k+1} = (x - a_k) p_k - b_k p_{k-1}, whose coefficients come from a
+fine rule by Stieltjes' procedure. Source: Gautschi (2004), *Orthogonal Polynomials*, Section 2.2.3.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+import torch
+from scipy import special
+from torch import Tensor
+
+from pn_torch.measures.base import Measure, NoExactRule, panel_rule
+from pn_torch.measures.box import Uniform
+from pn_torch.measures.continuous import Continuous
+from pn_torch.measures.empirical import Empirical
+from pn_torch.measures.gaussian import Gaussian
+from pn_torch.tensors import Array, on_host
+
+#: The largest degree in one input.
+MAX_DEGREE = 100
+
+# A density's rule ends at this normal score.
+_FARTHEST = 13
+
+# A degree counts while the rule's ends hold less than this share of its moment.
+_NEGLIGIBLE = 1e-13
+
+
+@cache
+def _gauss(normal: bool) -> tuple[Array, Array]:
+    return (special.roots_hermitenorm if normal else special.roots_legendre)(2 * MAX_DEGREE)
+
+
+def fine_rule(line: Measure) -> tuple[Array, Array]:
+    """Points and weights that integrate polynomials against a measure of one input."""
+    if isinstance(line, Uniform):
+        (lower, upper), (x, weights) = line.bounds[:, 0].tolist(), _gauss(False)
+        x = (lower + upper) / 2 + (upper - lower) / 2 * x
+    elif isinstance(line, Gaussian):
+        x, weights = _gauss(True)
+        x = line.mean.item() + line.covariance.item() ** 0.5 * x
+    elif isinstance(line, Empirical):
+        x, weights = on_host(line.points[:, 0]), on_host(line.weights)
+    elif isinstance(line, Continuous):
+        knots = line.standardize(line.knots().unsqueeze(-1))[:, 0].clamp(-_FARTHEST, _FARTHEST)
+        z, widths = panel_rule(
+            torch.cat([knots, torch.arange(-_FARTHEST, _FARTHEST + 1).to(knots)]).unique()
+        )
+        x, weights = (
+            on_host(line.unstandardize(z.unsqueeze(-1))[:, 0]),
+            on_host(widths * (-z * z / 2).exp()),
+        )
+    else:
+        raise NoExactRule(f"{type(line).__name__} has no rule for polynomials.")
+    return x, weights / weights.sum()
+
+
+class Polynomials:
+    """Those of each of the ``d`` inputs of a probability measure.
+
+    Attributes:
+        lines: The inputs' own measures.
+        degrees: The ``d`` largest degrees that have a finite mean, and are not 0 on the support.
+
+    Raises:
+        NoExactRule: If the inputs depend on each other, or one has no rule.
+    """
+
+    def __init__(self, measure: Measure) -> None:
+        self.lines = inputs_of(measure)
+        a, b, degrees = zip(*map(_recurrence, self.lines))
+        self._a, self._b = (measure.bounds.new_tensor(np.array(c)).mT for c in (a, b))
+        self.degrees = np.array(degrees)
+
+    def table(self, X: Tensor, degree: int, order: tuple[int, ...] = ()) -> Tensor:
+        """``... x d x (degree + 1)`` values at ``... x d`` points, or derivatives of this order."""
+        lower = zeros = [torch.zeros_like(X)] * (degree + 1)
+        for m in range(max(order, default=0) + 1):
+            own = [zeros[0], zeros[0] + (m == 0)]
+            for a, b, next_b, below in zip(self._a[:degree], self._b, self._b[1:], lower):
+                step = (X - a) * own[-1] - b * own[-2]
+                own.append((step + m * below if m else step) / next_b)
+            lower, whole = own[1:], torch.stack(own[1:], -1)
+            table = whole.where(X.new_tensor(order).unsqueeze(-1) == m, table) if m else whole  # noqa: F821
+        return table
+
+    def means(self, i: int, line: Measure, degree: int) -> Tensor:
+        """The ``degree + 1`` integrals of those of input ``i`` against a measure."""
+        if line.matches(self.lines[i]):
+            return torch.eye(1, degree + 1).to(self._a)[0]
+        x, weights = map(self._a.new_tensor, fine_rule(line))
+        return weights @ self.table(x.unsqueeze(-1).expand(-1, len(self.lines)), degree)[:, i]
+
+
+def inputs_of(measure: Measure) -> list[Measure]:
+    """The measure of each input, if they are independent."""
+    if len(measure.blocks()) < measure.dim:
+        raise NoExactRule("Inputs that depend on each other have no product of polynomials.")
+    return [measure.marginal([i]) for i in range(measure.dim)]
+
+
+def _recurrence(line: Measure) -> tuple[Array, Array, int]:
+    """The coefficients a and b, and the largest degree for which they hold."""
+    x, weights = fine_rule(line)
+    a, b = np.zeros(MAX_DEGREE + 1), np.ones(MAX_DEGREE + 1)
+    center, degree = weights @ x, min(MAX_DEGREE, len(np.unique(x[weights > 0])) - 1)
+    if isinstance(line, Continuous):
+        logs = np.log(np.abs(x - center) + 1e-300) * np.arange(1, degree + 1)[:, None] + np.log(
+            weights
+        )
+        shares = special.softmax(logs, 1)[:, [0, -1]].sum(1)
+        degree = int(np.cumprod(shares < _NEGLIGIBLE).sum())
+    before, p = 0 * x, weights**0.5
+    for k in range(degree):
+        a[k] = center + (p * p) @ (x - center)
+        before, p = p, (x - a[k]) * p - b[k] * before
+        b[k + 1] = np.sqrt(p @ p)
+        p = p / b[k + 1]
+    return a, b, degree
