@@ -28,6 +28,7 @@ class Wide:
 
     Attributes:
         exact: The integral, if it is known. Otherwise it is a sum over Sobol points.
+        doubt: The relative standard error of ``exact``.
         turn: Orthogonal rows, of which the first matter most. They make that sum more accurate.
     """
 
@@ -37,6 +38,7 @@ class Wide:
     normal: bool = True
     exact: float | None = None
     turn: np.ndarray | None = None
+    doubt: float = 0.0
 
     @cached_property
     def measure(self):
@@ -57,7 +59,7 @@ class Wide:
     def reference(self):
         """The integral, its standard error, and the output's standard deviation."""
         if self.exact is not None:
-            return self.exact, 0.0, self.sobol(4096, 0).std()
+            return self.exact, self.doubt * self.exact, self.sobol(4096, 0).std()
         turn = self.turn if self.normal and self.turn is not None else np.eye(self.dim)
         values = np.array([self.formula(self._points(2**16, seed) @ turn) for seed in range(4)])
         return values.mean(), values.mean(1).std(ddof=1) / 2, values.std()
@@ -253,7 +255,7 @@ def peaks(seed):
         T = lower + (upper - lower) * stats.qmc.Sobol(5, seed=0).random(2**18)
         jacobians = (radii * np.cosh(T) * (upper - lower) / 2).prod(1)
         return Wide(
-            name, formula, 5, False, (formula(center + radii * np.sinh(T)) * jacobians).mean()
+            name, formula, 5, False, (formula(center + radii * np.sinh(T)) * jacobians).mean(), doubt=1e-4
         )
 
     return [one(*entry) for entry in profiles.items()]

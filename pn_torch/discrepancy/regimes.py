@@ -83,15 +83,18 @@ def regime_changes(fitted: Fitted, measure: Measure, taken: Tensor) -> Iterator[
     misses = _FLATTERED * fitted.errors.residuals.mT.abs()
     missed = outer.unsqueeze(-1) & (misses > spread.maximum(_FORESEEN * sizes / slopes))
     for row in missed.any(-1).nonzero()[:, 0].tolist():
-        z = Z[row, i := int(Z[row].abs().argmax())]
-        inner = z.sign() * Z[:, i] <= z.abs()
-        inputs = torch.stack([X[inner, i] - X[:, i].median(), Z[inner, i]], -1) ** _STEEP
-        along = z.sign() * Z[inner, i, None]
-        powers = ends(along, torch.cat([inputs, Y[inner]], -1), measure.dim > 1).power[0]
-        if (unforeseen := missed[row] & (powers[2:] > powers[:2].max())).any():
-            along = z.sign() * others[:, i]
-            gap = torch.stack([z.sign() * along.where(along < z.abs() - 1e-6, 0).max(), z])
-            yield RegimeChange(i, gap, sizes[row].minimum(misses[row] * slopes[row]) * unforeseen)
+        # A probe may be far out in several inputs, any one of which may be the cause.
+        far = (Z[row].abs() > Z[row].abs().max() - NEAR_ENOUGH / 2).nonzero()[:, 0].tolist()
+        size = sizes[row].minimum(misses[row] * slopes[row]) * missed[row] / len(far)
+        for i, z in zip(far, Z[row, far]):
+            inner = z.sign() * Z[:, i] <= z.abs()
+            inputs = torch.stack([X[inner, i] - X[:, i].median(), Z[inner, i]], -1) ** _STEEP
+            along = z.sign() * Z[inner, i, None]
+            powers = ends(along, torch.cat([inputs, Y[inner]], -1), measure.dim > 1).power[0]
+            if (unforeseen := size * (powers[2:] > powers[:2].max())).any():
+                along = z.sign() * others[:, i]
+                gap = torch.stack([z.sign() * along.where(along < z.abs() - 1e-6, 0).max(), z])
+                yield RegimeChange(i, gap, unforeseen)
 
 
 def regime_error(found: list[RegimeChange], outer: Tensor, dim: int) -> Tensor:

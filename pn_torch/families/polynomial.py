@@ -104,7 +104,7 @@ class Polynomial(Family):
         return self.expansion
 
     def starts(self, best: tuple[ProcessFamily, Tensor] | None) -> Tensor:
-        return super().starts(best if best and best[0].kind == self.kind else None)
+        return torch.cat([super().starts(best), super().starts(None)[1:-1]])
 
     def log_density_of_mean(self, observed: Functional, values: Tensor) -> Tensor:
         """Each coordinate of the values along a term is normal, with about its own size."""

@@ -31,7 +31,7 @@ _DEPENDENT = 1e-10
 
 
 class Terms(NamedTuple):
-    """``p x d`` degrees, their price, and the largest share of a variance that they leave."""
+    """``p x d`` degrees, their price, and the largest share of a variance in left-out residuals."""
 
     terms: Array
     price: float
@@ -100,7 +100,8 @@ def chosen_terms(table: Array, Y: Array, degrees: Array, rounding: Array) -> Ter
     while True:
         free = n - len(terms)
         length = cost + free / 2 * np.log(squares / free).mean()
-        best = min(best, (length, len(terms), (squares / total).max() * n / free))
+        left_out = residuals / (1 - np.square(taken).sum(0)).clip(_DEPENDENT)[:, None]
+        best = min(best, (length, len(terms), (np.square(left_out).sum(0) / total).max()))
         full = len(terms) >= min(_MOST, _SHARE * n, n - 2 * math.log(len(pool.terms) + 1))
         if full or length > best[0] + _PATIENCE or (squares < 32 * rounding**2).all():
             break

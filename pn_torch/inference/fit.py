@@ -26,6 +26,9 @@ from pn_torch.tensors import TINY, Array, on_host
 # A user's parameters, such as a period, may be fixed to many digits, which takes many steps.
 _PATIENCE = 4
 
+# Of the families that were searched on a part of the rows, the best take so many steps on more.
+_REFINING_STEPS = 8
+
 
 class Effort(NamedTuple):
     """How hard a fit searches.
@@ -36,6 +39,7 @@ class Effort(NamedTuple):
         margin: A family that trails the best by more is not followed up.
         first_nu: The smoothness that is tried first.
         settled: No other kind is tried once the best candidate's ``doubt`` is below this.
+        refined: How many families go on with their search on the rows that rank them.
     """
 
     evaluations: int = 40
@@ -43,6 +47,7 @@ class Effort(NamedTuple):
     margin: float = 12.0
     first_nu: float = 2.5
     settled: float = 1e-5
+    refined: int = 0
 
 
 class _Mode(NamedTuple):
@@ -76,10 +81,10 @@ def fit(
     """
     searched, ranked = subsets or (data, data)
     modes = _Search(searched, score, effort).over(families)
-    candidates = [_on(ranked, mode.candidate) for mode in modes]
-    each = [mode.scores for mode in modes]
-    each = each if ranked is searched else [score(own) + own.log_flat for own in candidates]
-    scores = torch.stack(each).nan_to_num(-math.inf)
+    if ranked is not searched:
+        modes = _Search(ranked, score, effort).refined(modes)
+    candidates = [mode.candidate for mode in modes]
+    scores = torch.stack([mode.scores for mode in modes]).nan_to_num(-math.inf)
     members = average(candidates, scores)
     # Members are averaged as Gaussian processes, so they must share the first one's warp.
     best = members[0].candidate
@@ -123,6 +128,19 @@ class _Search:
             if self._could_win(rungs[0]) and not rungs[0].is_refuted:
                 self._climb(rungs)
         return [mode for mode in self.modes if mode.score > -math.inf] or self.modes[:1]
+
+    def refined(self, modes: list[_Mode]) -> list[_Mode]:
+        """Those of a search on fewer rows, scored on these. The best take some more steps."""
+        for mode in modes:
+            candidate = _on(self.data, mode.candidate)
+            self._add(candidate, self.score(candidate))
+        ranked = sorted(self.modes, key=lambda mode: mode.score)
+        kinds = {mode.candidate.family.kind: mode for mode in ranked}
+        self.effort = self.effort._replace(evaluations=_REFINING_STEPS, tolerance=self.margin / 32)
+        for mode in sorted(kinds.values(), key=lambda mode: -mode.score)[: self.effort.refined]:
+            self.modes = [other for other in self.modes if other is not mode]
+            self._mode(mode.candidate.hypothesis, None, mode.candidate.theta)
+        return self.modes
 
     def _with(self, warp: type) -> list[_Mode]:
         return [mode for mode in self.modes if type(mode.candidate.hypothesis.warp) is warp]
@@ -172,15 +190,18 @@ class _Search:
     def margin(self) -> float:
         return self.effort.margin * max(1.0, len(self.data.Y) / 64)
 
-    def _mode(self, hypothesis: Hypothesis, near: _Mode | None) -> _Mode:
-        """The best of the family's starts, then a local search."""
+    def _mode(self, hypothesis: Hypothesis, near: _Mode | None, start: Tensor | None = None) -> _Mode:
+        """The best of the family's starts, or ``start``, then a local search."""
         family, hint = hypothesis.family, near and (near.candidate.family, near.candidate.theta)
         bounds = np.full((2, len(hypothesis.root)), [[-math.inf], [math.inf]])
         for end, own in zip(bounds, family.bounds):
             end[: len(family.root)] = on_host(own) if isinstance(own, Tensor) else own
         search = self._likeliest if self.score is marginal_likelihood else self._best
         with np.errstate(all="ignore"):
-            candidate, scores = search(hypothesis, family.starts(hint), list(bounds))
+            starts = family.starts(hint) if start is None else start[None, : len(family.root)]
+            return self._add(*search(hypothesis, starts, list(bounds)))
+
+    def _add(self, candidate: Candidate, scores: Tensor) -> _Mode:
         scores = scores + candidate.log_flat
         self.modes.append(_Mode(candidate, scores.mean().nan_to_num(-math.inf).item(), scores))
         return self.modes[-1]

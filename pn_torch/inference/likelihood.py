@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -39,7 +39,7 @@ class Model:
     noise: Array | None
     log_slope: Array
     precision: Array
-    flat: slice
+    flat: slice = field(default_factory=lambda: slice(0))
 
 
 class Likelihood:

@@ -157,8 +157,11 @@ class Quadrature:
 
     @property
     def magnitude(self) -> Callable[[Tensor], Tensor] | None:
-        """For a logarithm, the map from points to the values' size, which a rule should follow."""
-        return None if self.linear else lambda X: (self.fitted.mean(X) / self.unit).abs().mean(-1)
+        """For a logarithm or a peak, the map from points to sizes that a rule should follow."""
+        if self.linear and self.fitted.best.focus.peak is None:
+            return None
+        origin = self.origin[:, 0] * self.linear
+        return lambda X: ((self.fitted.mean(X) - origin) / self.unit).abs().mean(-1)
 
     def _on_rule(self, candidate: Candidate) -> list[ConditionedMarginal]:
         """The candidate at the rule's points, in chunks."""

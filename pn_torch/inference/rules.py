@@ -143,9 +143,7 @@ def inner_rule(
     if measure.dim == 1 and normal_inputs(line := scored(measure)).all():
         return _line_rule(line, nodes, size)
     if focus.peak is not None and normal_inputs(chart := scored(measure)).all():
-        top, beside = tail_mass(-chart.standardize(focus.peak))
-        U, weights = around(top, (beside - top).abs(), sobol(Uniform(0 * top, 1)))
-        return Rule(chart.unstandardize(torch.special.ndtri(U)), weights, True)
+        return _peak_rule(chart, focus.peak, sobol(Uniform(0 * nodes[0], 1)), magnitude)
     normal = normal_inputs(measure)
     if not normal.any():
         points = sobol(measure)
@@ -187,6 +185,28 @@ def around(center: Tensor, width: Tensor, U: Tensor) -> tuple[Tensor, Tensor]:
     width = width.clamp_min(EPS**0.75)
     T = torch.lerp(*(torch.stack([-center, 1 - center]) / width).asinh(), U)
     return (center + width * T.sinh()).clamp(TINY, 1 - EPS), T.cosh().log().sum(-1).softmax(0)
+
+
+def _peak_rule(
+    chart: Measure, peak: Tensor, U: Tensor, magnitude: Callable[[Tensor], Tensor] | None
+) -> Rule:
+    """The rule :func:`around` a peak, at the multiple of its width with the least variance."""
+    top, beside = tail_mass(-chart.standardize(peak))
+
+    def rule(width: Tensor, U: Tensor) -> tuple[Tensor, Rule]:
+        there, weights = around(top, width, U)
+        return there, Rule(chart.unstandardize(torch.special.ndtri(there)), weights, True)
+
+    width = (beside - top).abs() + EPS
+    for _ in range(_PASSES if magnitude else 0):
+        assert magnitude is not None
+        there, pilot = rule(width, U[:_PILOT])
+        widths = width * 2 ** torch.arange(-2, 5).to(width)[:, None, None]
+        spans = (top / widths).asinh() + ((1 - top) / widths).asinh()
+        inverse_densities = (spans * widths.hypot(there - top)).prod(-1)
+        sizes = magnitude(pilot.points)
+        width = widths[(inverse_densities @ (pilot.weights * (sizes / sizes.max()) ** 2)).argmin(), 0]
+    return rule(width, U)[1]
 
 
 def _axes(

@@ -30,6 +30,7 @@ from pn_torch.inference.combined import Constant
 from pn_torch.inference.data import Data, subset
 from pn_torch.inference.mixing import Joined
 from pn_torch.inference.family import ProcessFamily
+from pn_torch.inference.fit import Effort
 from pn_torch.inference.posterior import Fitted, Posterior
 from pn_torch.inference.record import Fitter, Records
 from pn_torch.inference.table import Table
@@ -226,6 +227,7 @@ class TableFit:
                 average=best_only if len(self.X) > _AVERAGED else average[options.calibration],
             ),
             subsets=(subset(data, _FITTED), subset(data, _RANKED)),
+            effort=Effort(refined=2),
         )
         return Group(outputs, fitted, _plain(fitted, setting, self.fitter))
 

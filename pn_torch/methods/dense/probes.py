@@ -5,20 +5,26 @@ Nothing in the bulk foretells what lies there, so the Bayes risk never asks for 
 
 from __future__ import annotations
 
+import math
+from itertools import product
+
 import torch
+from numpy.random import default_rng
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from pn_torch.design.acquisition.space import nearest
 from pn_torch.discrepancy.peaks import CROWD
 from pn_torch.discrepancy.regimes import FAR, NEAR_ENOUGH, are_outer, regime_changes
 from pn_torch.discrepancy.tail_index import Ends, Lines
-from pn_torch.families.base import FEATURE_DIM
 from pn_torch.gp.repeats import is_new
 from pn_torch.inference.posterior import Fitted
 from pn_torch.measures import Measure
-from pn_torch.measures.scores import normal_inputs, scored, tail_mass
+from pn_torch.measures.scores import normal_inputs, scored
 from pn_torch.methods.dense.inference import TableFit
-from pn_torch.tensors import TINY
+from pn_torch.methods.evidence.search import climb
+from pn_torch.methods.evidence.space import Scores
+from pn_torch.tensors import EPS
 
 # A probe must pass the outermost node by this share of its input's usual range.
 _FURTHER = 0.1
@@ -29,18 +35,20 @@ _KEPT = 0.25
 # The scores of a probe's other inputs are this share of a draw's.
 _OTHERS = 0.5
 
-# What hides in a tail is taken to be so many times the input's effect, which is at least this share
-# of the values' spread.
-_HIDDEN, _LEAST_EFFECT = 4.0, 0.1
+# One probe is far out in at most this share of the unbounded inputs.
+_PACKED = 0.25
 
 # The gap behind a change of regime gets nodes at these shares of it.
-_INSIDE = (0.35, 0.7)
+_INSIDE = (0.7, 0.35)
 
 # A value stands out by this factor over the upper quartile, and is mispredicted by this share.
 _OUTLYING, _MISSED = 4.0, 0.03
 
-# A corner is approached from between these normal scores, in steps of this size.
-_CORNER, _TOWARDS = (0.8, 2.0), 0.6
+# A peak is climbed from within this normal score of the middle of each unbounded input.
+_CENTRAL = 2.5
+
+# Probes on a fitted peak come this much nearer to its centre than the one before, so many times.
+_NEARER, _RUNGS = 0.7, 10
 
 # From so many inputs on, a fit that misses no value by this share is probed at these ranked draws.
 _MANY, _LEARNT, _DRAWS, _RANKS = 3, 1e-3, 1024, [0, -1]
@@ -48,11 +56,6 @@ _MANY, _LEARNT, _DRAWS, _RANKS = 3, 1e-3, 1024, [0, -1]
 # An end is open while this share of a typical value lies beyond it, and then gets a node that is
 # at least so many normal scores further out.
 _OPEN, _PAST = 1e-6, 0.2
-
-
-def may_be_probes(measure: Measure, X: Tensor) -> Tensor:
-    """Flags for the ``n x d`` nodes that lie as far out as a probe of a tail or a corner does."""
-    return are_outer(measure, X) | are_outer(scored(measure), X, _CORNER[0] + _TOWARDS)
 
 
 def changes_regime(fit: TableFit) -> bool:
@@ -93,17 +96,18 @@ def guessed(fitted: Fitted, measure: Measure, column: int, X: Tensor, allowed: T
 
 @torch.no_grad()
 def tail_probes(fit: TableFit, taken: Tensor, count: int, seed: int) -> Tensor:
-    """At most ``count`` nodes: behind a change of regime, and then in the riskiest tails."""
+    """At most ``count`` nodes: behind a change of regime, up a peak, and then in the tails."""
     measure, X = fit.probability, taken
     for group in fit.groups:
-        found = regime_changes(group.fitted, measure, X)
-        for i, gap, _ in [change for change in found if change.is_open]:
-            # Nodes on one line would vouch for each other, and say nothing of what lies beside it.
-            Z = measure.standard().sample(len(_INSIDE), seed + len(X), "sobol")
-            Z[:, i] = gap[0].lerp(gap[1], gap.new_tensor(_INSIDE))
-            X = torch.cat([X, measure.unstandardize(Z)])
-    others = _in_corner(fit), _at_extremes(fit, seed), _in_tails(fit, X, seed)
-    X = nearest(measure, torch.cat([X[len(taken) :], *others]))
+        found = [each for each in regime_changes(group.fitted, measure, X) if each.is_open]
+        # Nodes on one line would vouch for each other, and say nothing of what lies beside it.
+        Z = measure.standard().sample(len(_INSIDE) * len(found), seed + len(X), "sobol")
+        for z, (share, (i, gap, _)) in zip(Z, product(_INSIDE, found)):
+            z[i] = gap[0].lerp(gap[1], share)
+        X = torch.cat([X, measure.unstandardize(Z)]) if found else X
+    X = torch.cat([X, _up_peaks(fit, count // 2, seed)])
+    X = torch.cat([X, _in_tails(fit, X, count + len(taken) - len(X), seed), _at_extremes(fit, seed)])
+    X = nearest(measure, X[len(taken) :])
     return X[is_new(X, taken)][:count]
 
 
@@ -122,52 +126,56 @@ def _at_extremes(fit: TableFit, seed: int) -> Tensor:
     return X[order[(values < lowest) | (values > highest)]]
 
 
-def _in_corner(fit: TableFit) -> Tensor:
-    """A probe nearer to the corner of a box, if an outlying value beside it was not foreseen."""
-    chart = scored(fit.probability)
-    for _, fitted, _ in fit.groups if 1 < chart.dim <= FEATURE_DIM and not fit.noisy else ():
-        Y = fitted.data.Y
+def _up_peaks(fit: TableFit, count: int, seed: int) -> Tensor:
+    """Probes that climb the highest peak, while few values reach half of it."""
+    measure, X = fit.probability, fit.X
+    for _, fitted, _ in fit.groups if measure.dim > 1 and count and not fit.noisy else ():
+        Y, focus = fitted.data.Y, fitted.best.focus
         sizes = (Y - Y.median(0).values).abs()
         tops, rows = sizes.max(0)
         misses = (fitted.errors.residuals.mT * fitted.warp.slope(Y)).abs().gather(0, rows[None])[0]
-        for row in rows[(tops > _OUTLYING * sizes.quantile(0.75, 0)) & (misses > _MISSED * tops)]:
-            Z = chart.standardize(fit.X[row])
-            near = normal_inputs(chart) & ~normal_inputs(fit.probability) & (Z.abs() > _CORNER[0])
-            if near.sum() > 1 and Z[near].abs().min() < _CORNER[1]:
-                return chart.unstandardize(Z + _TOWARDS * near * Z.sign()).unsqueeze(0)
-    return fit.X[:0]
+        unresolved = ((sizes > tops / 2).sum(0) <= CROWD) & ~are_outer(measure, X[rows], _CENTRAL)
+        unresolved &= tops > _OUTLYING * sizes.quantile(0.75, 0)
+        unresolved &= (misses > _MISSED * tops) | (focus.peak is not None)
+        for column in unresolved.nonzero()[: focus.along is None, 0].tolist():
+            Z, top = (scores := Scores(measure))(X), int(rows[column])
+            if focus.peak is None:
+                heights = (Y[:, column] - Y[:, column].median()) / (Y[top] - Y.median(0).values)[column]
+                depth = -(heights - heights.min() + EPS).log()
+                return scores.points(climb(Z, depth - depth[top], 0 * depth, top, count, seed))
+            # The centre itself is left out, as it may be a pole.
+            center, beside = scores(focus.peak)
+            widths = (beside - center).abs() + EPS
+            steps = normalize(Z.new_tensor(default_rng(seed).normal(size=(_RUNGS, len(center)))))
+            radii = ((Z[top] - center) / widths).norm() * _NEARER ** torch.arange(1, _RUNGS + 1).to(Z)
+            return scores.points(center + widths * radii.unsqueeze(-1) * steps)
+    return X[:0]
 
 
-def _in_tails(fit: TableFit, taken: Tensor, seed: int) -> Tensor:
-    """A probe for each tail that may hide more than the integral's error, the worst first."""
+def _in_tails(fit: TableFit, taken: Tensor, count: int, seed: int) -> Tensor:
+    """Probes for the tails that no node has reached. With more than ``count``, they share nodes."""
     measure, normal = fit.probability, normal_inputs(fit.probability)
-    if not len(inputs := normal.nonzero()[:, 0].repeat_interleave(2)):
+    inputs, random = normal.nonzero()[:, 0], default_rng(seed)
+    # The two tails of an input stand together, so that they are dealt to different probes.
+    flips = taken.new_tensor(random.choice([-1, 1], (len(inputs), 1)))
+    inputs = inputs[random.permutation(len(inputs)).tolist()].repeat_interleave(2)
+    sides, ends = (flips * flips.new_tensor([1, -1])).flatten(), torch.arange(len(inputs)).to(inputs)
+    if not len(inputs):
         return taken[:0]
-    ends = torch.arange(len(inputs), device=inputs.device)
-    sides = (2 * (ends % 2) - 1).to(taken)
+    lower, upper = taken.aminmax(dim=0)
+
+    def points(Z: Tensor) -> Tensor:
+        X = measure.unstandardize(Z).maximum((_KEPT * lower).where(lower > 0, -torch.inf))
+        return X.minimum((_KEPT * upper).where(upper < 0, torch.inf))
+
     outermost, rows = (sides * measure.standardize(taken)[:, inputs]).max(0)
     Z = measure.standard().sample(len(inputs), seed, "sobol")
     Z = Z.where(~normal, _OTHERS * Z)
-    inner = measure.unstandardize(Z.index_put((ends, inputs), 0 * sides))
-    X = measure.unstandardize(Z.index_put((ends, inputs), FAR * sides))
-    lower, upper = taken.aminmax(dim=0)
-    X = X.maximum((_KEPT * lower).where(lower > 0, -torch.inf))
-    X = X.minimum((_KEPT * upper).where(upper < 0, torch.inf))
-
-    steps = sides * (X[ends, inputs] - taken[rows, inputs])
+    farthest = points(Z.index_put((ends, inputs), FAR * sides))[ends, inputs]
     ranges = 2 * fit.charts.own.lengthscale[inputs] / measure.dim**0.5
-    is_open = (outermost < FAR - NEAR_ENOUGH) & (steps > _FURTHER * ranges)
-    risks, order = (_HIDDEN * tail_mass(outermost) * _effects(fit, X, inner) * is_open).sort()
-    return X[order[risks > 1].flip(0)]
-
-
-def _effects(fit: TableFit, X: Tensor, inner: Tensor) -> Tensor:
-    """The predicted change from ``inner`` to ``X`` over the integral's error: the largest."""
-    effects = torch.full_like(X[:, 0], 0.0 if fit.groups else 1 / TINY**0.5)
-    for _, fitted, _ in fit.groups:
-        Y = fitted.data.Y
-        residuals = fitted.errors.residuals.mT * fitted.warp.slope(Y)
-        error = residuals.abs().quantile(0.75, 0) / len(Y) ** 0.5 + TINY
-        changes = (fitted.mean(X) - fitted.mean(inner)).abs() + _LEAST_EFFECT * Y.std(0)
-        effects = effects.maximum((changes / error).nan_to_num(0).amax(-1))
-    return effects
+    is_open = sides * (farthest - taken[rows, inputs]) > _FURTHER * ranges
+    is_open &= outermost < FAR - NEAR_ENOUGH
+    tails, most = int(is_open.sum()), math.ceil(_PACKED * len(inputs) / 2)
+    probes = max(min(tails, max(count, 2)), math.ceil(tails / most))
+    dealt = ends[:tails] % max(probes, 1), inputs[is_open]
+    return points(Z[:probes].index_put(dealt, FAR * sides[is_open]))

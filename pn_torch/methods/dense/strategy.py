@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.design.acquisition import optimal_design, qBayesRisk, qBPN
-from pn_torch.gp.repeats import first_close
+from pn_torch.gp.repeats import first_close, is_new
 from pn_torch.gp.solvers.cholesky import check_size
 from pn_torch.inference.result import Result
 from pn_torch.inference.rules import is_pool
@@ -16,14 +16,18 @@ from pn_torch.inference.strategy import History, Nodes, Strategy
 from pn_torch.inference.table import Table
 from pn_torch.measures import Empirical, Measure
 from pn_torch.methods.dense.adaptive import candidates, is_even, risk_nodes
+from pn_torch.methods.dense.gauss import gauss_grid
 from pn_torch.methods.dense.inference import Inference, TableFit, check_inputs
 from pn_torch.methods.dense.nodes import default_nodes
-from pn_torch.methods.dense.probes import changes_regime, may_be_probes, tail_probes
+from pn_torch.methods.dense.probes import changes_regime, tail_probes
 from pn_torch.methods.dense.result import integral_of
 from pn_torch.tensors import TINY, map_tensors
 
 # The share of each later stage that ignores the values, so that no model chooses its own test.
 _BLIND = 0.25
+
+# Probes may take that share of a stage, or up to half of it if that is this share of the budget.
+_PROBED = 1 / 8
 
 # Beyond this many nodes, none depends on the values.
 _ADAPTED = 512
@@ -107,10 +111,14 @@ class Integration(Strategy):
         if not (self.adapts and n < _ADAPTED and 2 * len(history.Y) >= max(n, 2 * _FEWEST_CHOSEN)):
             return Nodes.of(self._together(taken, n + count, total)[n:])
         fit, blind = self._guide(history, total), int(_BLIND * count)
-        X = torch.cat([taken, tail_probes(fit, taken, blind, self.seed + n)])
+        planned = self._by_risk and not self.staged
+        if total and planned and (grid := gauss_grid(fit, n, total)) is not None:
+            return Nodes.of(grid[is_new(grid, taken)])
+        probes = min(count // 2, max(blind, int(_PROBED * (total or n))))
+        X = torch.cat([taken, tail_probes(fit, taken, probes, self.seed + n)])
         if self._by_risk and not changes_regime(fit) and is_even(fit):
             return Nodes.of(self._together(X, n + count, total)[n:])
-        adapted = self._adapted(history, X, count - blind)
+        adapted = self._adapted(history, X, count - max(blind, len(X) - n))
         X, missing = torch.cat([X, adapted]), n + count - len(X) - len(adapted)
         rest = default_nodes(self.measure, X, missing, self.seed, polish=not len(adapted))
         return Nodes.of(torch.cat([X[n:], rest]))
@@ -122,7 +130,7 @@ class Integration(Strategy):
     def _together(self, taken: Tensor, end: int, total: int | None) -> Tensor:
         """``taken``, and up to ``end`` nodes that are optimised together, for an even error.
 
-        They continue the plan for the ``total``, unless a stage has left it for more than a probe.
+        They continue the plan for the ``total``, unless a stage has left it for more than its probes.
         """
         n = len(taken)
         if total is not None and self._is_planned(total):
@@ -132,7 +140,7 @@ class Integration(Strategy):
             # A run may resume on another machine, so nodes are the same up to rounding.
             rounding = _SAME * plan.std(0).nan_to_num(0) + TINY**0.5
             rows = first_close(torch.cat([plan, taken]), rounding)[len(plan) :]
-            if len(plan) == total and ((rows < total) | may_be_probes(self.measure, taken)).all():
+            if len(plan) == total and (rows >= total).sum() <= _BLIND * n:
                 left = plan.new_ones(total, dtype=torch.bool).index_fill(
                     0, rows[rows < total], False
                 )
