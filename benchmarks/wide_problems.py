@@ -255,7 +255,12 @@ def peaks(seed):
         T = lower + (upper - lower) * stats.qmc.Sobol(5, seed=0).random(2**18)
         jacobians = (radii * np.cosh(T) * (upper - lower) / 2).prod(1)
         return Wide(
-            name, formula, 5, False, (formula(center + radii * np.sinh(T)) * jacobians).mean(), doubt=1e-4
+            name,
+            formula,
+            5,
+            False,
+            (formula(center + radii * np.sinh(T)) * jacobians).mean(),
+            doubt=1e-4,
         )
 
     return [one(*entry) for entry in profiles.items()]

@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from pn_torch.families.base import Family
@@ -31,12 +30,17 @@ _MOST_DIRECTIONS = 3
 # The rows from which directions are guessed, the rounds of that, and its ridge.
 _ROWS, _ROUNDS, _RIDGE = 256, 6, 0.01
 
+# The log factor on a direction at the start, and the variance of a slope across the known ones.
+_RATE, _TURNING = -0.5, 0.05
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Directions(Reduced):
     """t_j = u_j . z / ‖u_j‖, for ``rank`` vectors u_j."""
 
     rank: int = 1
+
+    restarts = 2
 
     @classmethod
     def variants(cls, setting: Setting) -> Iterator[Family]:
@@ -80,20 +84,37 @@ class Directions(Reduced):
     def guesses(self, near: tuple[ProcessFamily, Tensor] | None) -> Tensor:
         data = subset(Data(Evaluation(self.setting.X), self.setting.Y), _ROWS)
         Z, values = on_host(self.coordinates(data.X)), on_host(self.warp(data.Y).latent(data.Y))
-        rates, known = np.zeros(0), Z[:0]
+        rates, known, varied = np.zeros(0), Z[:0], []
         if self.rank > 1:
             assert near is not None and isinstance(near[0], Directions)
             family, theta = near[0], on_host(near[1][: len(near[0].root)])
             found = Likelihood(Hypothesis(family, data).model, theta)
             dual = found.misfit.whitener().T @ found.misfit.residual
+            known = family.parts(theta)[3]
+            known = known / np.linalg.norm(known, axis=-1, keepdims=True)
+            varied = turning_directions(Z, values, known)
             values = values - found.gram.along @ dual  # type: ignore[attr-defined]
-            *_, rates, known = family.parts(theta)
-        rows = [
-            np.concatenate([rates, [rate], known.ravel(), direction * len(direction) ** 0.5])
-            for direction in likely_directions(Z, values - values.mean(0))
-            for rate in (-1.0, 0.0)
+        guesses = [
+            np.vstack([known, u]) for u in [*varied, *likely_directions(Z, values - values.mean(0))]
         ]
+        rows = [np.append([_RATE] * self.rank, each * self.size**0.5) for each in guesses]
         return self.lengthscale.new_tensor(np.array(rows))
+
+
+def turning_directions(Z: Array, Y: Array, known: Array) -> list[Array]:
+    """Unit vectors in which the gradient changes along the ``r x d`` directions that are ``known``.
+
+    They come from a regression on z whose coefficients vary smoothly along those.
+    """
+    T, axes = Z @ known.T, np.linalg.qr(known.T)[0]
+    rest, along = Z - Z @ axes @ axes.T, np.exp(-np.square(T[:, None] - T).sum(-1) / 4)
+    matrix = (
+        along * (1 + _TURNING * rest @ rest.T / len(axes)) + _RIDGE * _TURNING * np.eye(len(Z)) + 1
+    )
+    slopes = np.concatenate(
+        [along @ (a[:, None] * rest) for a in np.linalg.solve(matrix, Y[:, :3]).T]
+    )
+    return list(np.linalg.svd(slopes, full_matrices=False)[2][:2])
 
 
 def likely_directions(Z: Array, Y: Array) -> list[Array]:

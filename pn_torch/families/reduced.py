@@ -40,6 +40,9 @@ _MEDIANS, _WIDTHS = (-4.0, -3.0, -5.0, 0.0), (6.0, 6.0, 6.0, 2.0)
 # The prior standard deviation of the log of the factor on each coordinate.
 _RATE_WIDTH = 1.0
 
+# That logarithm changes by about this much from one smoothness to the next.
+_RATE_STEP = 0.7
+
 # The nodes that each parameter of the coordinates needs.
 _NODES_PER_PARAMETER = 1.4
 
@@ -163,10 +166,9 @@ class Reduced(Family):
     def starts(self, best: tuple[ProcessFamily, Tensor] | None) -> Tensor:
         if best is None or best[0].kind != self.kind:
             return self.assembled(best, self.guesses(best))
-        starts = best[1][: len(self.root)].repeat(3, 1)
-        steps = starts.new_tensor([[0.0], [-0.7], [0.7]])
-        starts[:, self.flat.start - self.rank : self.flat.start] += steps
-        return starts
+        start, rates = best[1][: len(self.root)].clone(), self.flat.start - self.rank
+        start[rates : self.flat.start] += _RATE_STEP * (1 if self.nu > best[0].nu else -1)
+        return start.unsqueeze(0)
 
     @abstractmethod
     def guesses(self, near: tuple[ProcessFamily, Tensor] | None) -> Tensor:

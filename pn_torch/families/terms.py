@@ -100,8 +100,12 @@ def chosen_terms(table: Array, Y: Array, degrees: Array, rounding: Array) -> Ter
     while True:
         free = n - len(terms)
         length = cost + free / 2 * np.log(squares / free).mean()
-        left_out = residuals / (1 - np.square(taken).sum(0)).clip(_DEPENDENT)[:, None]
-        best = min(best, (length, len(terms), (np.square(left_out).sum(0) / total).max()))
+        freedom = 1 - np.square(taken).sum(0)[:, None]
+        if freedom.min() < _DEPENDENT:  # the terms have singled out one value
+            break
+        best = min(
+            best, (length, len(terms), (np.square(residuals / freedom).sum(0) / total).max())
+        )
         full = len(terms) >= min(_MOST, _SHARE * n, n - 2 * math.log(len(pool.terms) + 1))
         if full or length > best[0] + _PATIENCE or (squares < 32 * rounding**2).all():
             break

@@ -46,6 +46,7 @@ class ProcessFamily(ABC):
         is_exact: Whether it can do better than a kernel's solve, whose rounding is about 1e-8.
         is_floor: Whether no other family may be used whose integral is more in doubt.
         extends: The kind from whose best fit its search starts, unless that is far behind.
+        restarts: From how many of its best starts a search begins.
         flat: The entries of theta that have a flat prior, of which the root gives only the range.
             They may be very many, so the score that ranks the family has them integrated out.
         bounds: The least and the largest theta.
@@ -70,6 +71,7 @@ class ProcessFamily(ABC):
     is_exact = False
     is_floor = False
     extends = ""
+    restarts = 1
     flat = slice(0)
     bounds: tuple[Tensor | float, Tensor | float] = (-25.0, 25.0)
 

@@ -29,6 +29,9 @@ _PATIENCE = 4
 # Of the families that were searched on a part of the rows, the best take so many steps on more.
 _REFINING_STEPS = 8
 
+# The steps from each of several starts, before the best goes on alone.
+_FIRST_STEPS = 10
+
 
 class Effort(NamedTuple):
     """How hard a fit searches.
@@ -190,7 +193,9 @@ class _Search:
     def margin(self) -> float:
         return self.effort.margin * max(1.0, len(self.data.Y) / 64)
 
-    def _mode(self, hypothesis: Hypothesis, near: _Mode | None, start: Tensor | None = None) -> _Mode:
+    def _mode(
+        self, hypothesis: Hypothesis, near: _Mode | None, start: Tensor | None = None
+    ) -> _Mode:
         """The best of the family's starts, or ``start``, then a local search."""
         family, hint = hypothesis.family, near and (near.candidate.family, near.candidate.theta)
         bounds = np.full((2, len(hypothesis.root)), [[-math.inf], [math.inf]])
@@ -222,17 +227,18 @@ class _Search:
             return (found.loss, np.nan_to_num(found.gradient())) if found else (math.inf, 0 * theta)
 
         thetas = [hypothesis.start(own) for own in on_host(starts)]
-        best = min(filter(None, map(at, thetas)), key=lambda found: found.loss, default=None)
+        trials = sorted(filter(None, map(at, thetas)), key=lambda found: found.loss)
+        if (count := hypothesis.family.restarts) > 1:
+            trials = [newton(at, t, _FIRST_STEPS, bounds, tolerance) for t in trials[:count]]
+        best = min(trials, key=lambda found: found.loss, default=None)
         best = best or Likelihood(model, thetas[0])  # which says what is wrong with the kernel
-        if (bounds[0] == bounds[1]).all():
-            pass
-        elif best.gram.is_closed:
+        if best.gram.is_closed:
             # A flat entry may be far from its optimum, however little the next step promises.
             known = -self.base.score if self.base and not model.flat.stop else math.inf
             known += float(torch.as_tensor(hypothesis.log_mean).mean())
             # The tolerance is for two steps.
             best = newton(at, best, evaluations, bounds, tolerance / 2, known)
-        elif len(best.theta):
+        elif (bounds[0] < bounds[1]).any():
             patience = _PATIENCE if hypothesis.family.is_given else 1
             theta, _ = descend(
                 evaluate,

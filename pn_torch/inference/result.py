@@ -241,7 +241,9 @@ class Result:
         if result.posterior is None or result.measure is None:
             raise ValueError(f"This result ({self.method}) has no fit under one measure behind it.")
         if not 0 <= output < len(result.posterior.signed):
-            raise ValueError(f"Output {output} does not exist: f has {len(result.posterior.signed)}.")
+            raise ValueError(
+                f"Output {output} does not exist: f has {len(result.posterior.signed)}."
+            )
         return directions(result.posterior, result.measure, output)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -205,7 +205,9 @@ def _peak_rule(
         spans = (top / widths).asinh() + ((1 - top) / widths).asinh()
         inverse_densities = (spans * widths.hypot(there - top)).prod(-1)
         sizes = magnitude(pilot.points)
-        width = widths[(inverse_densities @ (pilot.weights * (sizes / sizes.max()) ** 2)).argmin(), 0]
+        width = widths[
+            (inverse_densities @ (pilot.weights * (sizes / sizes.max()) ** 2)).argmin(), 0
+        ]
     return rule(width, U)[1]
 
 

@@ -47,7 +47,9 @@ class Direction:
     def __repr__(self) -> str:
         largest = sorted(self.weights.items(), key=lambda item: -abs(item[1]))
         terms = [f"{weight:+.2f} {name}" for name, weight in largest if abs(weight) >= 0.005]
-        return f"{self.share:.0%} along {' '.join(terms[:_PRINTED])}" + " ..." * (len(terms) > _PRINTED)
+        return f"{self.share:.0%} along {' '.join(terms[:_PRINTED])}" + " ..." * (
+            len(terms) > _PRINTED
+        )
 
 
 @torch.no_grad()
@@ -63,7 +65,10 @@ def directions(posterior: Posterior, measure: Measure, output: int) -> list[Dire
     slopes = torch.stack([moved(step) - moved(-step) for step in (_STEP * spread).diag()], -1)
     _, sizes, vectors = torch.linalg.svd(slopes / (slopes.abs().max() + TINY), full_matrices=False)
     vectors = vectors * torch.where(vectors @ slopes.mean(0) < 0, -1, 1).unsqueeze(-1)
-    shares, names = sizes.square() / (sizes.square().sum() + TINY), map(measure.label, range(len(center)))
+    shares, names = (
+        sizes.square() / (sizes.square().sum() + TINY),
+        map(measure.label, range(len(center))),
+    )
     labels = list(names)
     return [
         Direction(dict(zip(labels, vector.tolist())), share, center, spread)

@@ -78,14 +78,15 @@ class Polynomials:
 
     def table(self, X: Tensor, degree: int, order: tuple[int, ...] = ()) -> Tensor:
         """``... x d x (degree + 1)`` values at ``... x d`` points, or derivatives of this order."""
-        lower = zeros = [torch.zeros_like(X)] * (degree + 1)
+        zeros = torch.zeros_like(X)
+        lower, table = [zeros] * (degree + 1), zeros
         for m in range(max(order, default=0) + 1):
-            own = [zeros[0], zeros[0] + (m == 0)]
+            own = [zeros, zeros + (m == 0)]
             for a, b, next_b, below in zip(self._a[:degree], self._b, self._b[1:], lower):
                 step = (X - a) * own[-1] - b * own[-2]
                 own.append((step + m * below if m else step) / next_b)
             lower, whole = own[1:], torch.stack(own[1:], -1)
-            table = whole.where(X.new_tensor(order).unsqueeze(-1) == m, table) if m else whole  # noqa: F821
+            table = whole.where(X.new_tensor(order).unsqueeze(-1) == m, table) if m else whole
         return table
 
     def means(self, i: int, line: Measure, degree: int) -> Tensor:

@@ -35,6 +35,9 @@ _DISTRUST = 0.05
 # The error is even if, at so many points, its mean is at least this share of its root mean square.
 _PROBES, _EVEN = 512, 0.6
 
+# The nodes for each parameter of a direction, from which the next ones may follow it.
+_PER_PARAMETER = 3
+
 # An error of over so many times the largest value is an exponential that has run away.
 _EXPLODED = 10.0
 
@@ -64,6 +67,12 @@ def is_even(fit: TableFit) -> bool:
     outputs = _in_doubt(fit)[:_TURNS]
     if outputs and (fit.measure.dim == 1 or any(f.best.family.is_local for f, _ in outputs)):
         return False
+    # Nodes that follow directions which are still in doubt would only leave the bulk emptier.
+    outputs = [
+        (f, j)
+        for f, j in outputs
+        if f.size >= _PER_PARAMETER * len(f.best.theta[f.best.family.flat])
+    ]
     points = fit.probability.sample(_PROBES, seed=1, method="sobol")
     stddevs = (_pooled(fitted, column, fitted.predict(points).scale) for fitted, column in outputs)
     return not any(s.mean() * _PROBES**0.5 < _EVEN * root_sum_of_squares(s, 0) for s in stddevs)

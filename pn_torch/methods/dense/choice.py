@@ -52,7 +52,9 @@ def checked(
         """Whether its weights may be far from even, or it is the average and not far behind."""
         family, near = found[i], behind[i].min()
         uneven = family.is_local or family.is_exact or family.logarithm
-        return bool(near < len(X) if family.is_floor or family.logarithm else uneven and near < _CLOSE)
+        return bool(
+            near < len(X) if family.is_floor or family.logarithm else uneven and near < _CLOSE
+        )
 
     if not any(map(is_suspect, rows)) or len({found[i].kind for i in rows}) < 2:
         return average(candidates, scores)
@@ -74,7 +76,9 @@ def checked(
             least = logs[mine].where(credible[mine], torch.inf).amin(0) + math.log(_TOLERATED)
             excess = (logs[mine] - least).nan_to_num(_MOST).clamp(0, _MOST)
             own[mine] = scores[mine] - len(X) * excess
-            bests[mine] = logs[mine].where(credible[mine], torch.inf).gather(0, own[mine].argmax(0, True))
+            bests[mine] = (
+                logs[mine].where(credible[mine], torch.inf).gather(0, own[mine].argmax(0, True))
+            )
         excess = (bests - bests.amin(0)).nan_to_num(_MOST).clamp_max(_MOST)
         return own - _DECISIVE * len(X) * excess
 

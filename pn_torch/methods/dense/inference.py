@@ -28,9 +28,9 @@ from pn_torch.inference.candidate import (
 )
 from pn_torch.inference.combined import Constant
 from pn_torch.inference.data import Data, subset
-from pn_torch.inference.mixing import Joined
 from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.fit import Effort
+from pn_torch.inference.mixing import Joined
 from pn_torch.inference.posterior import Fitted, Posterior
 from pn_torch.inference.record import Fitter, Records
 from pn_torch.inference.table import Table

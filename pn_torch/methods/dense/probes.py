@@ -106,7 +106,9 @@ def tail_probes(fit: TableFit, taken: Tensor, count: int, seed: int) -> Tensor:
             z[i] = gap[0].lerp(gap[1], share)
         X = torch.cat([X, measure.unstandardize(Z)]) if found else X
     X = torch.cat([X, _up_peaks(fit, count // 2, seed)])
-    X = torch.cat([X, _in_tails(fit, X, count + len(taken) - len(X), seed), _at_extremes(fit, seed)])
+    X = torch.cat(
+        [X, _in_tails(fit, X, count + len(taken) - len(X), seed), _at_extremes(fit, seed)]
+    )
     X = nearest(measure, X[len(taken) :])
     return X[is_new(X, taken)][:count]
 
@@ -140,14 +142,18 @@ def _up_peaks(fit: TableFit, count: int, seed: int) -> Tensor:
         for column in unresolved.nonzero()[: focus.along is None, 0].tolist():
             Z, top = (scores := Scores(measure))(X), int(rows[column])
             if focus.peak is None:
-                heights = (Y[:, column] - Y[:, column].median()) / (Y[top] - Y.median(0).values)[column]
+                heights = (Y[:, column] - Y[:, column].median()) / (Y[top] - Y.median(0).values)[
+                    column
+                ]
                 depth = -(heights - heights.min() + EPS).log()
                 return scores.points(climb(Z, depth - depth[top], 0 * depth, top, count, seed))
             # The centre itself is left out, as it may be a pole.
             center, beside = scores(focus.peak)
             widths = (beside - center).abs() + EPS
             steps = normalize(Z.new_tensor(default_rng(seed).normal(size=(_RUNGS, len(center)))))
-            radii = ((Z[top] - center) / widths).norm() * _NEARER ** torch.arange(1, _RUNGS + 1).to(Z)
+            radii = ((Z[top] - center) / widths).norm() * _NEARER ** torch.arange(1, _RUNGS + 1).to(
+                Z
+            )
             return scores.points(center + widths * radii.unsqueeze(-1) * steps)
     return X[:0]
 
@@ -159,7 +165,10 @@ def _in_tails(fit: TableFit, taken: Tensor, count: int, seed: int) -> Tensor:
     # The two tails of an input stand together, so that they are dealt to different probes.
     flips = taken.new_tensor(random.choice([-1, 1], (len(inputs), 1)))
     inputs = inputs[random.permutation(len(inputs)).tolist()].repeat_interleave(2)
-    sides, ends = (flips * flips.new_tensor([1, -1])).flatten(), torch.arange(len(inputs)).to(inputs)
+    sides, ends = (
+        (flips * flips.new_tensor([1, -1])).flatten(),
+        torch.arange(len(inputs)).to(inputs),
+    )
     if not len(inputs):
         return taken[:0]
     lower, upper = taken.aminmax(dim=0)
