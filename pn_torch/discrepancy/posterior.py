@@ -56,6 +56,9 @@ _REMEMBERED = 32
 # The relative error of the 1-D rule for a density.
 _LINE_RULE = 1e-10
 
+# The rounding that each further coefficient of the mean adds, in machine epsilons.
+_PER_COEFFICIENT = 16
+
 
 def result_dof(free: int, noisy: bool) -> float:
     """The degrees of freedom of a result from ``free`` more values than the mean takes."""
@@ -123,7 +126,8 @@ class WithDiscrepancy(Wrapped):
         errors = [error.times(self.widening) for error in errors]
 
         # The computed mean has errors of its own, which are not the function's.
-        solved = 2 * EPS * (self.size - float(self.fitted.best.process.solver.dof))
+        coefficients = self.size - float(self.fitted.best.process.solver.dof)
+        solved = EPS * (2 + _PER_COEFFICIENT * (coefficients - 1))
         digits = _LINE_RULE if quadrature.method is Method.LINE_RULE else solved
         terms = (quadrature.weights * self.fitted.data.Y.mT).norm(dim=-1).nan_to_num(posinf=0)
         numerical = {

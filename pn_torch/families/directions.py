@@ -2,7 +2,8 @@
 
 The directions are parameters of the kernel, uniform on the sphere. Their search starts from a
 regression's slope, and from the leading eigenvectors of a kernel regression's mean outer product of
-gradients. Source: Xia, Tong, Li and Zhu (2002), *An Adaptive Estimation of Dimension Reduction Space*.
+gradients. Source: Xia, Tong, Li and Zhu (2002), *An Adaptive Estimation of Dimension Reduction
+Space*.
 """
 
 from __future__ import annotations
@@ -84,7 +85,7 @@ class Directions(Reduced):
     def guesses(self, near: tuple[ProcessFamily, Tensor] | None) -> Tensor:
         data = subset(Data(Evaluation(self.setting.X), self.setting.Y), _ROWS)
         Z, values = on_host(self.coordinates(data.X)), on_host(self.warp(data.Y).latent(data.Y))
-        rates, known, varied = np.zeros(0), Z[:0], []
+        known, varied = Z[:0], []
         if self.rank > 1:
             assert near is not None and isinstance(near[0], Directions)
             family, theta = near[0], on_host(near[1][: len(near[0].root)])

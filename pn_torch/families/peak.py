@@ -1,4 +1,4 @@
-"""A peak of any profile in any number of inputs: a function of the distance from a learnt centre."""
+"""A peak of any profile, in many inputs too: a function of the distance from a learnt centre."""
 
 from __future__ import annotations
 

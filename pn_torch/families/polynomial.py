@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,6 +32,9 @@ _ROWS = 512
 
 # The polynomial must leave less than this share of the variance. A kernel alone does that well.
 _LEFT = 1e-4
+
+# Nodes within this share of a lengthscale are at one level.
+_SAME = 1e-6
 
 
 class ExpansionMean(UnknownMean):
@@ -90,8 +94,11 @@ class Polynomial(Family):
         if chart.polynomials is None:
             return
         data = subset(Data(Evaluation(chart(setting.X)), setting.Y), _ROWS)
-        warp, degrees = Warp(data.Y), chart.polynomials.degrees
-        table = on_host(chart.polynomials.table(data.X, min(degrees.max(), len(data.X))))
+        # On a grid, any function is a polynomial. So half of each input's levels are left to check.
+        ordered = (data.X / chart.lengthscale).sort(0).values
+        degrees = np.minimum(chart.polynomials.degrees, on_host((ordered.diff(dim=0) > _SAME).sum(0)) // 2)
+        warp, degrees = Warp(data.Y), degrees.astype(int)
+        table = on_host(chart.polynomials.table(data.X, degrees.max()))
         rounding = on_host(EPS * (data.Y / warp.unit).norm(dim=0))
         found = chosen_terms(table, on_host(warp.latent(data.Y)), degrees, rounding)
         if found.left < _LEFT:

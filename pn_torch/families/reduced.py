@@ -43,6 +43,9 @@ _RATE_WIDTH = 1.0
 # That logarithm changes by about this much from one smoothness to the next.
 _RATE_STEP = 0.7
 
+# A smaller squared distance is rounding, which a square root would magnify.
+_ROUNDING = 1e-12
+
 # The nodes that each parameter of the coordinates needs.
 _NODES_PER_PARAMETER = 1.4
 
@@ -72,7 +75,7 @@ class ReducedKernel(Kernel):
             squares = (left.square().sum(-1, keepdim=True) - 2 * left @ right.mT).add_(
                 right.square().sum(-1).unsqueeze(-2)
             )
-        squares = squares.clamp_min(TINY)
+        squares = (squares - _ROUNDING).clamp_min(TINY)
         smooth = (squares * -0.5).exp_()
         total = a * smooth + 1
         for s, t in zip(t1.unbind(-1), t2.unbind(-1)):
@@ -195,7 +198,7 @@ class _Gram(Gram):
         self.w = expit(sizes[3]) if family.rank > 1 else 1.0
         self.Z = Z / (units * np.exp(ratios))
         inner = self.Z @ self.Z.T
-        squares = np.maximum(inner.diagonal()[:, None] + inner.diagonal() - 2 * inner, TINY)
+        squares = np.maximum(inner.diagonal()[:, None] + inner.diagonal() - 2 * inner - _ROUNDING, TINY)
         self.distances, self.smooth = np.sqrt(squares), np.exp(squares / -2)
         self.rough = self.c * np.exp(-self.distances)
         self.coordinates, self.along = [], 1.0

@@ -184,14 +184,20 @@ class Candidate:
     def left_out(self) -> Residuals:
         """``k x n`` leave-one-out residuals of the process, and ``n`` variances at unit scale."""
         residuals, variances = found = self.jackknife.left_out
-        if not self.family.flat.stop:
+        if (free := self.freedom) is None:
             return found
         # Those parameters would move with the value. One that fixes them alone has no prediction.
-        with np.errstate(all="ignore"):
-            leverage = Likelihood(self.hypothesis.model, on_host(self.theta)).leverage()
-        free = (1 - variances.new_tensor(leverage).nan_to_num(1)).clamp(_LEAST_FREEDOM, 1)
         unknown = (self.scale.unsqueeze(-1) * variances * (1 / free - 1)).sqrt()
         return Residuals((residuals.abs() / free).maximum(unknown).copysign(residuals), variances)
+
+    @cached_property
+    def freedom(self) -> Tensor | None:
+        """1 less the ``n`` leverages of the values on the entries with a flat prior, if any."""
+        if not self.family.flat.stop:
+            return None
+        with np.errstate(all="ignore"):
+            leverage = Likelihood(self.hypothesis.model, on_host(self.theta)).leverage()
+        return (1 - self.theta.new_tensor(leverage).nan_to_num(1)).clamp(_LEAST_FREEDOM, 1)
 
     @cached_property
     def jackknife(self) -> Jackknife:

@@ -270,7 +270,9 @@ def _given(candidate: Candidate, values: Tensor) -> Candidate:
     """The same process, given ``k x n`` other latent values."""
     hypothesis = copy.copy(candidate.hypothesis)
     hypothesis.values = values
-    return hypothesis(candidate.theta)
+    new = hypothesis(candidate.theta)
+    vars(new)["freedom"] = candidate.freedom
+    return new
 
 
 def _regression(Y: Tensor, X: Tensor, ridge: float) -> Tensor:

@@ -56,7 +56,7 @@ class Focus(NamedTuple):
 
     Attributes:
         along: Maps ``t x d`` points to the few nearly linear coordinates on which it depends most.
-        peak: ``2 x d``: the centre of a peak, and the point that is one width from it in each input.
+        peak: ``2 x d``: the centre of a peak, and the point one width from it in each input.
     """
 
     along: Callable[[Tensor], Tensor] | None = None
@@ -214,7 +214,7 @@ def _peak_rule(
 def _axes(
     measure: Measure, Z: Tensor, normal: Tensor, along: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """A ``d x d`` rotation of the ``normal`` scores, and flags for its columns that lie ``along``."""
+    """A ``d x d`` rotation of the ``normal`` scores, and flags for its columns ``along``."""
     t, rows = along(measure.unstandardize(Z)), normal.nonzero()[:, 0]
     slopes = (Z - Z.mean(0)).pinverse() @ t
     axes = torch.eye(len(normal)).to(Z)

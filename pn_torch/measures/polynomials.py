@@ -1,7 +1,7 @@
 """The orthonormal polynomials of a measure with independent inputs.
 
-Each input's follow b_{k+1} p_{k+1} = (x - a_k) p_k - b_k p_{k-1}, whose coefficients come from a
-fine rule by Stieltjes' procedure. Source: Gautschi (2004), *Orthogonal Polynomials*, Section 2.2.3.
+Each input's follow b_{k+1} p_{k+1} = (x - a_k) p_k - b_k p_{k-1}, whose coefficients are known or
+come from Stieltjes' procedure. Source: Gautschi (2004), *Orthogonal Polynomials*, Section 2.2.3.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _NEGLIGIBLE = 1e-13
 
 @cache
 def _gauss(normal: bool) -> tuple[Array, Array]:
-    return (special.roots_hermitenorm if normal else special.roots_legendre)(2 * MAX_DEGREE)
+    return (special.roots_hermitenorm if normal else special.roots_legendre)(MAX_DEGREE)
 
 
 def fine_rule(line: Measure) -> tuple[Array, Array]:
@@ -106,6 +106,14 @@ def inputs_of(measure: Measure) -> list[Measure]:
 
 def _recurrence(line: Measure) -> tuple[Array, Array, int]:
     """The coefficients a and b, and the largest degree for which they hold."""
+    k = np.arange(MAX_DEGREE + 1.0)
+    if isinstance(line, Uniform):  # Legendre's
+        lower, upper = line.bounds[:, 0].tolist()
+        b = (upper - lower) / 2 * k / np.abs(4 * k * k - 1) ** 0.5
+        return 0 * k + (lower + upper) / 2, b + (b == 0), MAX_DEGREE * (upper > lower)
+    if isinstance(line, Gaussian):  # Hermite's
+        b = (k * line.covariance.item()) ** 0.5
+        return 0 * k + line.mean.item(), b + (b == 0), MAX_DEGREE * bool(b.any())
     x, weights = fine_rule(line)
     a, b = np.zeros(MAX_DEGREE + 1), np.ones(MAX_DEGREE + 1)
     center, degree = weights @ x, min(MAX_DEGREE, len(np.unique(x[weights > 0])) - 1)
@@ -116,9 +124,9 @@ def _recurrence(line: Measure) -> tuple[Array, Array, int]:
         shares = special.softmax(logs, 1)[:, [0, -1]].sum(1)
         degree = int(np.cumprod(shares < _NEGLIGIBLE).sum())
     before, p = 0 * x, weights**0.5
-    for k in range(degree):
-        a[k] = center + (p * p) @ (x - center)
-        before, p = p, (x - a[k]) * p - b[k] * before
-        b[k + 1] = np.sqrt(p @ p)
-        p = p / b[k + 1]
+    for j in range(degree):
+        a[j] = center + (p * p) @ (x - center)
+        before, p = p, (x - a[j]) * p - b[j] * before
+        b[j + 1] = np.sqrt(p @ p)
+        p = p / b[j + 1]
     return a, b, degree

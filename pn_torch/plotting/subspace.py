@@ -13,7 +13,7 @@ _BARS, _DRAWS = 10, 1024
 
 
 def directions(result: Result, output: int = 0, most: int = 3) -> Figure:
-    """For each of the first :meth:`~pn_torch.Result.directions`, the values along it and its inputs.
+    """The values along each of the first ``result.directions()``, above its inputs' weights.
 
     The grey points are the fit at draws of the inputs. They lie on a curve if no other direction
     matters.

@@ -16,7 +16,7 @@ from pn_torch.measures import Uniform
 from pn_torch.measures.scores import factors_of
 from pn_torch.methods.dense.inference import TableFit
 
-# A function looks analytic if RBF is its best plain kernel, and misses no left-out value by this share.
+# Values look analytic if their best plain kernel is RBF, and misses none by this share.
 _RESOLVED = 0.05
 
 # The share of the budget that is kept for whatever the grid finds.

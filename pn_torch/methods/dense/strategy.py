@@ -130,7 +130,7 @@ class Integration(Strategy):
     def _together(self, taken: Tensor, end: int, total: int | None) -> Tensor:
         """``taken``, and up to ``end`` nodes that are optimised together, for an even error.
 
-        They continue the plan for the ``total``, unless a stage has left it for more than its probes.
+        They continue the plan for the ``total``, unless a stage has left it for more than probes.
         """
         n = len(taken)
         if total is not None and self._is_planned(total):
