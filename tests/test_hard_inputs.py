@@ -52,7 +52,9 @@ def test_shifted_values_include_their_rounding():
 def test_other_domains(base, a, b):
     result = pn.integrate_data(a + (b - a) * U, Y, pn.Lebesgue(a, b))
     assert holds(result, (b - a) * TRUTH, (b - a) * 1e-6)
-    assert half_width(result) == pytest.approx((b - a) * half_width(base), rel=0.2)
+    # Far from 0 the nodes themselves are rounded, which the interval must admit.
+    rounding = 8 * math.ulp(b)
+    assert half_width(result) == pytest.approx((b - a) * half_width(base), rel=0.2, abs=rounding)
 
 
 @pytest.mark.parametrize("gap", [0, 1e-10])

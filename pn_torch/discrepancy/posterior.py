@@ -188,7 +188,7 @@ class WithDiscrepancy(Wrapped):
             return fitted.mean(X) - middle
 
         total = self.tails.stddev().hypot(truncation_error(relative, measure))
-        if not family.chart.label:
+        if not (family.chart.label or family.is_exact):
             total = total.hypot(continuation_error(relative, measure, X))
         if found := list(regime_changes(fitted, measure, X)):
             own = self.left_out.quadrature

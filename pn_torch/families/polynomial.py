@@ -96,7 +96,9 @@ class Polynomial(Family):
         data = subset(Data(Evaluation(chart(setting.X)), setting.Y), _ROWS)
         # On a grid, any function is a polynomial. So half of each input's levels are left to check.
         ordered = (data.X / chart.lengthscale).sort(0).values
-        degrees = np.minimum(chart.polynomials.degrees, on_host((ordered.diff(dim=0) > _SAME).sum(0)) // 2)
+        degrees = np.minimum(
+            chart.polynomials.degrees, on_host((ordered.diff(dim=0) > _SAME).sum(0)) // 2
+        )
         warp, degrees = Warp(data.Y), degrees.astype(int)
         table = on_host(chart.polynomials.table(data.X, degrees.max()))
         rounding = on_host(EPS * (data.Y / warp.unit).norm(dim=0))

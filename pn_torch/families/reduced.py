@@ -46,6 +46,9 @@ _RATE_STEP = 0.7
 # A smaller squared distance is rounding, which a square root would magnify.
 _ROUNDING = 1e-12
 
+# The least log c, and the most that a log lengthscale exceeds its median.
+_LEAST_ROUGH, _LONGEST = -23.0, 3.0
+
 # The nodes that each parameter of the coordinates needs.
 _NODES_PER_PARAMETER = 1.4
 
@@ -132,6 +135,14 @@ class Reduced(Family):
         first = len(self.lengthscale) + len(_WIDTHS) + self.rank
         return slice(first, first + self.rank * self.size)
 
+    @cached_property
+    def bounds(self) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        """E stays above the solver's jitter, which would else explain errors that no band has."""
+        lower, upper = (self.root.new_full((len(self.root),), end) for end in Family.bounds)
+        d = len(self.lengthscale)
+        lower[d + 2], upper[:d] = _LEAST_ROUGH - _MEDIANS[2], _LONGEST
+        return lower, upper
+
     def parts(self, theta: Any) -> tuple[Any, Any, Any, Any]:
         """Of a tensor or an array: the log lengthscales, the four sizes, the factors, the rest."""
         d, flat = len(self.lengthscale), self.flat
@@ -198,7 +209,9 @@ class _Gram(Gram):
         self.w = expit(sizes[3]) if family.rank > 1 else 1.0
         self.Z = Z / (units * np.exp(ratios))
         inner = self.Z @ self.Z.T
-        squares = np.maximum(inner.diagonal()[:, None] + inner.diagonal() - 2 * inner - _ROUNDING, TINY)
+        squares = np.maximum(
+            inner.diagonal()[:, None] + inner.diagonal() - 2 * inner - _ROUNDING, TINY
+        )
         self.distances, self.smooth = np.sqrt(squares), np.exp(squares / -2)
         self.rough = self.c * np.exp(-self.distances)
         self.coordinates, self.along = [], 1.0

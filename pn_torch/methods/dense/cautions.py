@@ -104,16 +104,16 @@ def _of_output(fit: TableFit, belief: WithDiscrepancy, column: int) -> Iterator[
         return
     errors, latent = fitted.errors, fitted.best.hypothesis.values[column]
     size, row = errors.standardized[column].abs().max(0)
-    share = left_out.kappa * left_out.changes[column, row].square() / left_out.variance[column]
-    if not fit.noisy and errors.residuals[column].square().mean() > _UNEXPLAINED * latent.var():
-        yield (
-            "The values hardly predict each other, so the estimate is little better than their "
-            "average. If they are noisy, pass learn_noise=True. Otherwise add nodes."
-        )
-    elif size > -ndtri(0.001 / len(latent)) and share > 0.5:
+    changes = (left_out.quadrature.slope * errors.residuals)[column].square()
+    if size > -ndtri(0.001 / len(latent)) and changes[row] > changes.sum() / 2:
         yield (
             f"The value in row {int(rows[row])} is far from what the others predict, and makes "
             "the interval wide. If it is a mistake, remove it. Otherwise add nodes near it."
+        )
+    elif not fit.noisy and errors.residuals[column].square().mean() > _UNEXPLAINED * latent.var():
+        yield (
+            "The values hardly predict each other, so the estimate is little better than their "
+            "average. If they are noisy, pass learn_noise=True. Otherwise add nodes."
         )
     if left_out.kappa > _EXTRAPOLATING:
         yield (

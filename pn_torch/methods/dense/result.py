@@ -94,8 +94,9 @@ def _kernels(fit: TableFit) -> tuple[list[dict[str, float]], Tensor]:
     """For each fitted output, the weight of each family and the smoothness of the best."""
     kernels: list[dict[str, float]] = [{} for _ in range(fit.Y.shape[-1])]
     smoothness = fit.Y.new_full((len(kernels),), math.nan)
-    for outputs, fitted, _ in fit.groups:
-        smoothness[outputs] = fitted.best.family.nu
+    for outputs, fitted, plain in fit.groups:
+        # What a polynomial leaves may be only rounding, which is rough.
+        smoothness[outputs] = (plain if fitted.best.family.is_exact else fitted.best).family.nu
         for candidate, shares in fitted.members:
             for output, share in zip(outputs.tolist(), shares.tolist()):
                 name = candidate.family.name

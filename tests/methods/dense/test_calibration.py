@@ -95,7 +95,7 @@ def test_a_power_is_only_a_guess_beyond_the_nodes():
 
 def test_rounding_is_in_the_interval():
     X = UNIT.sample(24, seed=0, method="sobol")
-    found = quadrature(X, X * (1 - X) - 0.2, UNIT)
+    found = quadrature(X, X * (1 - X) - 0.2, UNIT, families=pn.families.Stationary)
     assert found.parts["rounding"] > 0.05 * sum(found.parts.values())
 
 
@@ -154,7 +154,7 @@ def test_fitted_hyperparameters_widen_the_errors(few_nodes):
 def test_a_lucky_residual_proves_nothing(monkeypatch):
     monkeypatch.setattr("pn_torch.discrepancy.residuals._MUCH_USED", math.inf)  # no other floor
     X = SQUARE.sample(48, seed=0, method="sobol")
-    fitted = quadrature(X, (X - 0.4).norm(dim=-1) - 0.3, SQUARE).fitted
+    fitted = quadrature(X, (X - 0.4).norm(dim=-1) - 0.3, SQUARE, families=pn.families.Local).fitted
     scales, squares = fitted.errors.scales / fitted.best.scale, fitted.errors.standardized.square()
     assert scales.min() > max(0.5 * squares.median(), 20 * squares.min())
 

@@ -60,7 +60,8 @@ def test_kappa_for_even_and_random_nodes(even, kappa):
         if even
         else UNIT.sample(1000, seed=0)
     )
-    fit = TableFit(Inference(), Table(X, (3 * X).sin() - 0.5, None, 1e-16), UNIT)
+    options = Inference(families=pn.families.Stationary)
+    fit = TableFit(options, Table(X, (3 * X).sin() - 0.5, None, 1e-16), UNIT)
     assert fit.beliefs[0].left_out.kappa.item() == pytest.approx(kappa, rel=0.03 if even else 0.2)
 
 

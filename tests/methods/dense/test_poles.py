@@ -83,6 +83,8 @@ def test_a_node_goes_inside_a_ring_of_high_values():
     ring = 0.5 + 0.04 * torch.stack([angles.cos(), angles.sin()], -1)
     X = torch.cat([X[(X - 0.5).norm(dim=-1) > 0.12], ring])
     Y = 1 / (X - 0.5).norm(dim=-1, keepdim=True)
-    fit = TableFit(Inference(), Table(X, Y, None, 0.0), SQUARE)
+    # A family of peaks would know this one already.
+    options = Inference(families=[pn.families.Stationary, pn.families.Local])
+    fit = TableFit(options, Table(X, Y, None, 0.0), SQUARE)
     nodes = risk_nodes(fit, X[:0], 2, seed=0)
     assert (nodes[0] - 0.5).norm() < 0.04 * math.cos(math.pi / 5)
