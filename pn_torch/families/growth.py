@@ -48,8 +48,8 @@ _FAR_OUT, _LEEWAY = 3.0, 0.15
 # that is within this share of the nodes from an end.
 _OUTLYING, _OUTERMOST = 4.0, 0.03
 
-# The share of what the powers put beyond the nodes that may be wrong.
-_EXTRAPOLATED = 0.1
+#: The share of what a fit puts beyond the nodes that may be wrong.
+EXTRAPOLATED = 0.1
 
 # The variance of a multiple of the envelope itself, which makes a pure power the simplest case.
 _LEVEL = 100.0
@@ -218,4 +218,4 @@ class Growth(Family):
         Z, seen = self.chart(X), self.chart(self.setting.X)
         inside = Z.clamp(seen.amin(0), seen.amax(0))
         logs = (_log_envelopes(inside, powers) - _log_envelopes(Z, powers)).sum(-1)
-        return [Error(-_EXTRAPOLATED * logs.clamp_max(0).expm1() * mean, cause="growth")]
+        return [Error(-EXTRAPOLATED * logs.clamp_max(0).expm1() * mean, cause="growth")]

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from pn_torch.discrepancy.regimes import are_outer
 from pn_torch.families.base import Family
+from pn_torch.families.growth import EXTRAPOLATED
 from pn_torch.families.reduced import SMOOTHNESS, Reduced
 from pn_torch.families.setting import Setting
+from pn_torch.inference.errors import Error
 from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.rules import Focus
 from pn_torch.tensors import Array
@@ -98,6 +100,14 @@ class Peak(Reduced):
         top, logs = own[: 2 * len(center)].chunk(2)
         Z = center + spread * torch.stack([top, top + logs.exp().clamp_max(1) * -top.sign()])
         return Focus(peak=self.chart.measure.unstandardize(Z) if self.chart.label else Z)
+
+    def errors(self, theta: Tensor, X: Tensor, mean: Tensor) -> list[Error]:
+        """A share of the rise inside the innermost node, which no residual vouches for."""
+        own, (nodes, Y) = self.parts(theta)[3], (self.setting.X, self.setting.Y)
+        innermost, row = self.reduce(own, self.coordinates(nodes))[:, 0].min(0)
+        inside = self.reduce(own, self.coordinates(X))[..., 0] < innermost
+        rise = mean - self.warp(Y).latent(Y[row]).unsqueeze(-1)
+        return [Error(EXTRAPOLATED * inside * rise, cause="growth")]
 
     def guesses(self, near: tuple[ProcessFamily, Tensor] | None) -> Tensor:
         if self.tilted:

@@ -27,7 +27,9 @@ def ridge(X):
 @pytest.fixture(scope="module")
 def result():
     X = SQUARE.sample(48, seed=0, method="sobol")
-    return pn.integrate_data(X, ridge(X), SQUARE)
+    # Without the family that would find the ridge, the model is wrong along it.
+    families = [each for each in pn.families.default() if each is not pn.families.Directions]
+    return pn.integrate_data(X, ridge(X), SQUARE, families=families)
 
 
 def inside(band, values):

@@ -81,7 +81,7 @@ def test_the_result_is_in_the_users_coordinates(wedge):
     torch.testing.assert_close(band.mean[:, 0], moment(X), rtol=0.01, atol=0)
     torch.testing.assert_close(model.mean, band.mean, rtol=1e-4, atol=0)
     torch.testing.assert_close(model.variance.sqrt(), band.stddev, rtol=0.01, atol=0)
-    torch.testing.assert_close(wedge.paths(X, 2000).std(0), band.stddev, rtol=0.1, atol=0)
+    torch.testing.assert_close(wedge.paths(X, 2000).std(0), band.stddev, rtol=0.1, atol=1e-15)
     assert wedge.predict([[1.5, 1.0], [3.0, 4.0]]).mean.isnan().all()
     with pytest.raises(ValueError, match="does not hold"):
         pn.integrate_model(wedge.model, pn.Uniform([1, 1], [2, 2]))

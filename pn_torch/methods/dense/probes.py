@@ -19,6 +19,7 @@ from pn_torch.discrepancy.regimes import FAR, NEAR_ENOUGH, are_outer, regime_cha
 from pn_torch.discrepancy.tail_index import Ends, Lines
 from pn_torch.gp.repeats import is_new
 from pn_torch.inference.posterior import Fitted
+from pn_torch.inference.rules import Focus
 from pn_torch.measures import Measure
 from pn_torch.measures.scores import normal_inputs, scored
 from pn_torch.methods.dense.inference import TableFit
@@ -44,11 +45,14 @@ _INSIDE = (0.7, 0.35)
 # A value stands out by this factor over the upper quartile, and is mispredicted by this share.
 _OUTLYING, _MISSED = 4.0, 0.03
 
-# A peak is climbed from within this normal score of the middle of each unbounded input.
-_CENTRAL = 2.5
+# A peak is climbed while its top lies within this normal score in every input.
+_CENTRAL = 1.6
 
-# Probes on a fitted peak come this much nearer to its centre than the one before, so many times.
-_NEARER, _RUNGS = 0.7, 10
+# Probes on a fitted peak lie at these shares of the highest node's distance.
+_NEARER = (0.25, 0.7)
+
+# A corner is approached from between these normal scores. No step upwards is longer than the last.
+_CORNER, _TOWARDS = (0.8, 2.0), 0.6
 
 # From so many inputs on, a fit that misses no value by this share is probed at these ranked draws.
 _MANY, _LEARNT, _DRAWS, _RANKS = 3, 1e-3, 1024, [0, -1]
@@ -105,7 +109,7 @@ def tail_probes(fit: TableFit, taken: Tensor, count: int, seed: int) -> Tensor:
         for z, (share, (i, gap, _)) in zip(Z, product(_INSIDE, found)):
             z[i] = gap[0].lerp(gap[1], share)
         X = torch.cat([X, measure.unstandardize(Z)]) if found else X
-    X = torch.cat([X, _up_peaks(fit, count // 2, seed)])
+    X = torch.cat([X, _up_peak(fit, count // 2, seed)])
     X = torch.cat(
         [X, _in_tails(fit, X, count + len(taken) - len(X), seed), _at_extremes(fit, seed)]
     )
@@ -128,34 +132,44 @@ def _at_extremes(fit: TableFit, seed: int) -> Tensor:
     return X[order[(values < lowest) | (values > highest)]]
 
 
-def _up_peaks(fit: TableFit, count: int, seed: int) -> Tensor:
-    """Probes that climb the highest peak, while few values reach half of it."""
-    measure, X = fit.probability, fit.X
-    for _, fitted, _ in fit.groups if measure.dim > 1 and count and not fit.noisy else ():
+def _up_peak(fit: TableFit, count: int, seed: int) -> Tensor:
+    """Probes towards the top of the highest peak, while few values reach half of it."""
+    chart = scored(fit.probability)
+    for _, fitted, _ in fit.groups if chart.dim > 1 and count and not fit.noisy else ():
         Y, focus = fitted.data.Y, fitted.best.focus
         sizes = (Y - Y.median(0).values).abs()
         tops, rows = sizes.max(0)
         misses = (fitted.errors.residuals.mT * fitted.warp.slope(Y)).abs().gather(0, rows[None])[0]
-        unresolved = ((sizes > tops / 2).sum(0) <= CROWD) & ~are_outer(measure, X[rows], _CENTRAL)
-        unresolved &= tops > _OUTLYING * sizes.quantile(0.75, 0)
+        unresolved = (tops > _OUTLYING * sizes.quantile(0.75, 0)) & (focus.along is None)
+        unresolved &= (sizes > tops / 2).sum(0) <= CROWD
         unresolved &= (misses > _MISSED * tops) | (focus.peak is not None)
-        for column in unresolved.nonzero()[: focus.along is None, 0].tolist():
-            Z, top = (scores := Scores(measure))(X), int(rows[column])
-            if focus.peak is None:
-                heights = (Y[:, column] - Y[:, column].median()) / (Y[top] - Y.median(0).values)[
-                    column
-                ]
-                depth = -(heights - heights.min() + EPS).log()
-                return scores.points(climb(Z, depth - depth[top], 0 * depth, top, count, seed))
-            # The centre itself is left out, as it may be a pole.
-            center, beside = scores(focus.peak)
-            widths = (beside - center).abs() + EPS
-            steps = normalize(Z.new_tensor(default_rng(seed).normal(size=(_RUNGS, len(center)))))
-            radii = ((Z[top] - center) / widths).norm() * _NEARER ** torch.arange(1, _RUNGS + 1).to(
-                Z
-            )
-            return scores.points(center + widths * radii.unsqueeze(-1) * steps)
-    return X[:0]
+        for column, top in zip(unresolved.nonzero()[:, 0].tolist(), rows[unresolved].tolist()):
+            highest = fit.X[top] if focus.peak is None else focus.peak[0]
+            if not are_outer(chart, highest, _CENTRAL):
+                return _climbed(Scores(fit.probability), fit.X, Y[:, column], focus, count, seed)
+            # On a box, the top may be a corner. A step at a time keeps off a pole there.
+            Z = chart.standardize(fit.X[top])
+            near = normal_inputs(chart) & ~normal_inputs(fit.probability) & (Z.abs() > _CORNER[0])
+            if near.sum() > 1 and Z[near].abs().min() < _CORNER[1]:
+                return chart.unstandardize(Z + _TOWARDS * near * Z.sign()).unsqueeze(0)
+    return fit.X[:0]
+
+
+def _climbed(scores: Scores, X: Tensor, y: Tensor, focus: Focus, count: int, seed: int) -> Tensor:
+    """``count`` points: by the evidence's search, or ever nearer to a fitted peak's centre."""
+    Z, top = scores(X), int((y - y.median()).abs().argmax())
+    if focus.peak is None:
+        heights = (y - y.median()) / (y[top] - y.median())
+        depth = -(heights - heights.min() + EPS).log()
+        steps = climb(Z, depth - depth[top], 0 * depth, top, count, seed)
+        return scores.points(steps.clamp(Z[top] - _TOWARDS, Z[top] + _TOWARDS))
+    center, beside = scores(focus.peak)
+    widths = (beside - center).abs() + EPS
+    steps = normalize(
+        Z.new_tensor(default_rng(seed).normal(size=(min(count, CROWD + 1), len(center))))
+    )
+    radii = ((Z[top] - center) / widths).norm() * torch.linspace(*_NEARER, len(steps)).to(Z)
+    return scores.points(center + widths * radii.unsqueeze(-1) * steps)
 
 
 def _in_tails(fit: TableFit, taken: Tensor, count: int, seed: int) -> Tensor:
