@@ -1,6 +1,6 @@
 """When gradients pay: 48 calls with them, against 48 and 144 calls without.
 
-python benchmarks/gradients.py [--seeds 3] [--first 100] [--development]
+python benchmarks/gradients.py [--seeds 4] [--first 100] [--development]
 
 Errors are root mean squares over the seeds, in standard deviations of the output: that of the mean,
 and that of predictions at 512 random points. The reference is the mean over 2^20 Sobol points, in
@@ -71,7 +71,7 @@ def report(models, found):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=4)
     parser.add_argument("--first", type=int, default=100)
     parser.add_argument("--development", action="store_true")
     parser.add_argument("--wide", action="store_true")

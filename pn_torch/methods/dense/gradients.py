@@ -14,8 +14,9 @@ from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.posterior import Fitted
 from pn_torch.methods.dense.inference import TableFit
 
-# Noise is worth a word from this share of the gradients' variance.
-_NOISY = 0.05
+# Noise is worth a word from this share of the gradients' variance. Where they are few beside the
+# inputs, a smooth function shows some too, and the second share counts.
+_NOISY = 0.015, 0.05
 
 # A fit that misses no value by this share has no need of gradients.
 _SETTLED = 1e-4
@@ -47,7 +48,8 @@ def _caution(fit: TableFit, fitted: Fitted, families: Sequence[ProcessFamily]) -
     if tried[0].is_refuted:
         return _disagreement(fit, tried)
     used = [own.family for own, _ in fitted.members if isinstance(own.family, WithGradients)]
-    if (noise := min(family.agreement.noise for family in used or tried)) > _NOISY:
+    noise = min(family.agreement.noise for family in used or tried)
+    if noise > _NOISY[tried[0].sample.needs_folds]:
         return (
             f"The gradients are doubted: about {min(noise, 1):.0%} of their variance is taken for "
             "noise, as from kinks, an inexact adjoint or features between the nodes."

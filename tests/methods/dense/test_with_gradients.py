@@ -233,6 +233,15 @@ def test_a_saved_result_loads_without_a_search_and_resumes(informed, tmp_path, m
     torch.testing.assert_close(resumed.mean, informed.mean)
 
 
+def test_a_few_gradients_show_the_direction():
+    measure = pn.Gaussian(torch.zeros(12, dtype=torch.float64), 1.0)
+    nodes, slopes = measure.sample(8, 0), torch.linspace(-0.3, 0.6, 12, dtype=torch.float64)
+    values, gradients = observe(lambda X: (X @ slopes).tanh(), nodes)
+    found = pn.integrate_data(nodes, values, measure, gradients=gradients).directions()[0]
+    weights = slopes.new_tensor([*found.weights.values()])
+    torch.testing.assert_close(weights, slopes / slopes.norm(), rtol=0, atol=0.02)
+
+
 def test_gradients_count_in_the_choice_of_nodes():
     runs = [
         pn.integrate(lambda X: (4 * X).tanh() * X.cos(), pn.Uniform(-2, 3), 16, gradients=flag)
