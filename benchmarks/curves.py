@@ -4,7 +4,7 @@ python benchmarks/curves.py accuracy [--seed 0]
 python benchmarks/curves.py memory
 python benchmarks/curves.py minimum [--seed 0]
 
-Times are CPU seconds. The references come from 8 scrambles of 8,192 Sobol points, and a number is
+Times are CPU seconds. The references come from 8 scrambles of 32,768 Sobol points, and a number is
 covered if its 95% interval comes within two of their standard errors.
 """
 
@@ -114,15 +114,15 @@ def accuracy(args):
     pn.integrate(curve_of(front, 2), PROBLEMS[front], 16, **options).estimate(Q.Quantile(0.5))
     for model, measure in PROBLEMS.items():
         f = curve_of(model, 200)
-        values = [f(measure.sample(8192, 100 + i, "sobol")) for i in range(8)]
-        pn.Study(measure, 64, seed=args.seed).ask(1)  # the measure's first use is no run's time
+        values = [f(measure.sample(2**15, 100 + i, "sobol")) for i in range(8)]
+        pn.Study(measure, 64, seed=args.seed).ask(1)  # so that no timed run pays for the plan
         alone = [
             timed(pn.integrate, lambda X, j=j, f=f: f(X)[:, j], measure, **options)[1]
             for j in (65, 135)
         ]
         result, seconds = timed(pn.integrate, f, measure, **options)
         quantile, asked = timed(result.estimate, Q.Quantile(0.9), progress=False)
-        truth, level = torch.cat(values).mean(0), values[0][:, 100].quantile(0.9).item()
+        truth, level = sum(values).mean(0) / 8, values[0][:, 100].quantile(0.9).item()
         sobol = torch.stack([f(measure.sample(64, i, "sobol")).mean(0) - truth for i in range(8)])
         ratio = ((result.mean - truth) / sobol.square().mean(0).sqrt()).square().mean().sqrt()
         X = measure.sample(200, args.seed + 1)
@@ -154,7 +154,7 @@ def accuracy(args):
 
 
 def memory(args):
-    for model in resonance, plume:
+    for model in resonance, doses:
         result, seconds = timed(
             pn.integrate, curve_of(model, 5000), PROBLEMS[model], progress=False
         )

@@ -16,7 +16,7 @@ from pn_torch.quantities import joint
 plt.switch_backend("Agg")
 
 Q, PLANE, SQUARE = pn.quantities, pn.Gaussian([0, 0], 1), pn.Uniform([0, 0], 1)
-T = torch.linspace(0, 1, 200, dtype=torch.float64)
+T, KERNELS = torch.linspace(0, 1, 200, dtype=torch.float64), [pn.families.Stationary]
 
 
 def from_table(f, measure, n, **options):
@@ -51,7 +51,7 @@ def grown():
 
 
 def test_a_few_outputs_stand_for_a_curve():
-    result, X = from_table(wave, SQUARE, 24), SQUARE.sample(64, seed=2)
+    result, X = from_table(wave, SQUARE, 24, families=KERNELS), SQUARE.sample(64, seed=2)
     assert [fit.data.Y.shape[-1] <= 8 for fit in result.fits] == [True]
     assert covered(result, mean_of_wave()) > 0.9 and covered(result.predict(X), wave(X)) > 0.9
     assert (result.mean - mean_of_wave()).abs().max() < 3e-3 > result.stddev.median()
@@ -168,7 +168,7 @@ def test_the_pass_holds_the_doubt_about_the_function():
     assert (
         covered(found, torch.cat([Y.quantile(0.9, 0), Y.std(0), (Y > 0.6).double().mean(0)])) > 0.9
     )
-    assert found.covariance[150, 151] > 0.8 * found.stddev[150:152].prod()
+    assert found.covariance[350, 351] > 0.9 * found.stddev[350:352].prod()
 
 
 def test_a_table_that_holds_an_input_fixed_bounds_no_quantity():

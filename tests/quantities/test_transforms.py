@@ -11,9 +11,9 @@ import pn_torch as pn
 Q, PLANE = pn.quantities, pn.Gaussian([0, 0], 1)
 
 
-def from_table(f, measure, n):
+def from_table(f, measure, n, **options):
     X = measure.sample(n, seed=1, method="sobol")
-    return pn.integrate_data(X, f(X), measure)
+    return pn.integrate_data(X, f(X), measure, **options)
 
 
 def check(result, truth, rtol):
@@ -84,7 +84,7 @@ def test_outputs_with_fits_of_their_own_are_drawn_together():
         kink = (X[:, 0] - 0.3).abs() + X[:, 1] - 1
         return torch.stack([kink, kink + 1e-3 * X[:, 0] ** 2], -1)
 
-    result = from_table(f, PLANE, 16)
+    result = from_table(f, PLANE, 16, families=[pn.families.Stationary])
     gap = result.estimate(Q.Mean(transform=lambda Y: Y[:, 1] - Y[:, 0]))
     lower, upper = gap.interval()
     assert len(result.fits) == 2 and lower < 1e-3 < upper and gap.stddev < 0.3 * result.stddev[0]
