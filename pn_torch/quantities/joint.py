@@ -168,6 +168,7 @@ class _Reading(NamedTuple):
     of: Callable[[Tensor], Tensor]
     steep: bool
     view: Transformed | None
+    whole: bool = False  # whether the sums of its draws must err as much as the integrals do
 
     def __call__(self, values: Tensor) -> Tensor:
         return self.of(self.view(values.mT).unsqueeze(-2) if self.view else values)
@@ -199,7 +200,9 @@ class _Shared:
             own = quantity.together(Outputs(view, inputs)) if view else own
             if own is not None:
                 belief = outputs if view else own.outputs
-                readings[i] = _Reading(belief, own.drawn, own.of, own.steep, view)
+                whole = many and not view and quantity.moments > 0
+                whole = whole and own.drawn is outputs.drawn(wide=True)
+                readings[i] = _Reading(belief, own.drawn, own.of, own.steep, view, whole)
             if not many or own is None or own.steep:
                 drawn = outputs.drawn(wide=False)
                 of = partial(torch.matmul, other=drawn.weights.unsqueeze(-1))
@@ -263,7 +266,8 @@ def _changes_of(
         centers = {key: own(means[id(own.drawn)]) for key, own in some.items()}
         # Results that were kept one by one would fragment the heap between the large draws.
         found |= {key: own.new_zeros(count, *own.shape) for key, own in centers.items()}
-        start = 0
+        start, sizes_of_errors, squares = 0, dict[int, Any](), dict[int, Any]()
+        wholes = {id(own.drawn): own.drawn.weights for own in some.values() if own.whole}
         for paths in (
             paths_in_parts(outputs.posterior, X, count, 0, _ANCHORS, steep) if known else ()
         ):
@@ -271,7 +275,19 @@ def _changes_of(
             rows = slice(start, start := start + len(paths))
             for key, own in some.items():
                 found[key][rows] = own(parts[id(own.drawn)]) - centers[key]
+            for key, weights in wholes.items():
+                errors = (parts[key] - means[key]) / outputs.stddev
+                squares[key] = squares.get(key, 0) + (errors @ weights).square().sum(0) / count
+                sizes_of_errors[key] = sizes_of_errors.get(key, 0) + errors.abs_().sum(0)
             bar.update(len(paths) / count * len(some) / len(readings))
+        for key, own in some.items():
+            if own.whole and (place := id(own.drawn)) in squares:
+                # So few points may miss where the error lies, as far out in a tail.
+                shape = sizes_of_errors[place] / (sizes_of_errors[place] @ wholes[place])[:, None]
+                missing = (1 - squares[place]).relu().sqrt()[:, None] * outputs.stddev
+                moved = own(means[place] + (missing * shape).nan_to_num(0, 0, 0)) - centers[key]
+                normal = moved.new_tensor(np.random.default_rng(0).standard_normal((count, 1, 1)))
+                found[key] += normal / normal.square().mean().sqrt() * moved
     return found
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -79,6 +80,14 @@ class Outputs(Sums):
     def either_sign(self) -> Outputs:
         """The same, without the belief that any output keeps the sign of its values so far."""
         return Outputs(unwarped(self.posterior), self.inputs)
+
+    @cached_property
+    def stddev(self) -> Tensor:
+        """The ``m x 1`` errors of the means, but for those of a measure's draws; 0 if unknown."""
+        if (belief := self.posterior.integral(self.inputs.measure)) is None:
+            return self.drawn(True).values.new_zeros(self.count, 1)
+        errors = [error for error in belief.errors if not error.cause.endswith("draws")]
+        return replace(belief, errors=errors).stddev().nan_to_num(0, 0)
 
     def mean(self, Z: Tensor) -> Tensor:
         """The ``m x N`` best guesses at ``N x d`` coordinates."""

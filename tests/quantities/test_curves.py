@@ -171,6 +171,19 @@ def test_the_pass_holds_the_doubt_about_the_function():
     assert found.covariance[350, 351] > 0.9 * found.stddev[350:352].prod()
 
 
+def test_a_mean_of_ones_own_is_as_unsure_as_the_integral():
+    """The error lies in the tails, beyond the nodes and beyond most points of the pass."""
+
+    class OwnMean(Q.Quantity):
+        moments = 1
+
+        def of(self, values, weights):
+            return values @ weights
+
+    result = from_table(lambda X: (1.5 * X).sin() + T[::10] * X**2, pn.Gaussian(0, 1), 48)
+    assert (result.estimate(OwnMean()).stddev > 0.8 * result.stddev).all()
+
+
 def test_a_table_that_holds_an_input_fixed_bounds_no_quantity():
     X = SQUARE.sample(12, seed=0) * torch.tensor([1, 0])
     result = pn.integrate_data(X, wave(X, T[::20]), SQUARE)
