@@ -38,6 +38,7 @@ class Landscape:
         taken: The nodes, and then those that have no value.
         raw: Their coordinates before folding.
         depth: The nodes' ``n`` depths under the posterior.
+        blur: The most that noise may move a value.
         scales: The parameters that are scales of normal noise.
     """
 
@@ -46,6 +47,7 @@ class Landscape:
         self.taken, self._pending = history.taken.X, len(history.pending.X)
         self.raw = plain(self.taken)
         self.dim, self.bulk, self.mirrors = plain.dim, bulk_depth(plain.dim), plain.mirrors
+        self.blur = TUNING.survey.noise * noise.median().sqrt().item()
         exact, n = not noise.any(), len(self.X)
         slack = _EQUAL + _ROUNDINGS * history.precision
         found = exact and folds and Symmetry.of(plain.measure, self.mirrors, self.X, self.Y, slack)

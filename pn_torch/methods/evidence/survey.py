@@ -1,7 +1,7 @@
 """Whether the peak that was found is the highest, and the nodes that would tell.
 
-Three things are tried once a peak is reached: its mirror images, rays from it to draws from the
-prior, and further climbs. Each has fixed points, which are looked up among the nodes. So nothing
+Three things are tried once a peak is reached: its mirror images, rays from it across the prior,
+and further climbs. Each has fixed points, which are looked up among the nodes. So nothing
 is kept between stages, and a stored run gives the same verdict.
 """
 
@@ -17,25 +17,11 @@ from torch import Tensor
 
 from pn_torch.methods.evidence.depth import FLOOR, Frame
 from pn_torch.methods.evidence.landscape import Landscape
+from pn_torch.methods.evidence.rays import Rays
 from pn_torch.methods.evidence.search import batch_size, is_reached, rival
 from pn_torch.methods.evidence.tuning import TUNING
 
 _SURVEY = TUNING.survey
-
-
-class Rays(NamedTuple):
-    """What ``count`` rays from the peak have shown.
-
-    Attributes:
-        valleys: How many fall and then rise again.
-        polynomial: Whether the first is a quartic, as for a linear model with random effects.
-        fall: How far the peak stands above the higher draws at their ends.
-    """
-
-    count: int = 0
-    valleys: int = 0
-    polynomial: bool = False
-    fall: float = 0.0
 
 
 class Climb(NamedTuple):
@@ -64,44 +50,41 @@ class Survey:
     def __init__(self, nodes: Landscape, starts: Tensor | None, seed: int) -> None:
         self.nodes, self.starts, self.seed = nodes, starts, seed
         self.depth, self.none = nodes.search_depth, nodes.raw[:0]
-        self._valley = _SURVEY.valley + _SURVEY.noise * nodes.noise.median().sqrt().item()
         # On a line the model's own nodes cover the prior.
         self._has_room = nodes.plain.is_normal and nodes.dim > 1
         self._explores = self._has_room and starts is None
+        self.rays = Rays(nodes, seed, self._explores)
         # A rate of counts has the form of a precision.
         self._counts = sum(own.count for own in nodes.scales if own.power < 0 or nodes.scale)
         self._low = max(_SURVEY.low * nodes.bulk, _SURVEY.low_per_count * self._counts)
 
     def under_way(self, total: int) -> Tensor:
-        """The next coordinates of a climb that has begun, if it is worth them."""
-        n, (_, optional, needed) = len(self.nodes.raw), _SURVEY.shares
-        for own in self.climbs:
-            if own.wanted is not None and len(own.rows):
-                leading = self.depth[own.rows].min() == 0
-                if leading or n < (needed if self.is_open else optional) * total:
-                    return own.wanted
-        return self.none
+        """The next coordinates of a climb that has begun, if it leads or is still worth them."""
+        own = self.climbs[-1] if self.climbs else None
+        if own is None or own.wanted is None or not len(own.rows):
+            return self.none
+        needed = self.is_open and len(self.nodes.raw) < _SURVEY.last * total
+        return own.wanted if needed or self.depth[own.rows].min() == 0 else self.none
 
     def next(self, total: int, quadratic: bool) -> Tensor:
         """The coordinates that the survey needs at a peak, in a run of ``total`` nodes."""
-        n, (early, _, needed) = len(self.nodes.raw), _SURVEY.shares
         # A peak that was reached late keeps most of what is left for its shape.
+        n = len(self.nodes.raw)
         spare = _SURVEY.rest * (total - n)
         most = min(_SURVEY.ray * total, max(spare / len(_SURVEY.places), 1))
         usual = 0 if quadratic else min(_SURVEY.rays, int(most))
         if len(Z := self._images(int(min(_SURVEY.mirrors * total, max(spare, 1))))):
             return Z
-        doubtful = self.rays.valleys or self._is_poor
-        if len(Z := self._missing_rays(2 * usual if doubtful else usual)):
+        doubtful = (self.rays.seen.valleys and self._is_low) or self._is_poor
+        if len(Z := self.rays.missing(2 * usual if doubtful else usual)):
             return Z
         if len(Z := self._leads[1]):
             return Z
-        begun = any(not own.led and len(own.rows) for own in self.climbs)
-        # The model itself sees much of the prior around a broad peak.
-        sharp = self.rays.fall > _SURVEY.sharp * self.nodes.bulk and not self.rays.polynomial
-        if (n < needed * total and self.is_open) or (n < early * total and sharp and not begun):
-            return next((own.wanted for own in self.climbs if own.wanted is not None), self.none)
-        return self.none
+        if not self.is_open:
+            Z = self.rays.ripples[1]
+            return Z if n + len(Z) <= _SURVEY.last * total else self.none
+        wanted = self.climbs[-1].wanted if n < _SURVEY.last * total else None
+        return self.none if wanted is None else wanted
 
     # Mirror images.
 
@@ -139,75 +122,6 @@ class Survey:
         frame = Frame.of(self.nodes.Z[rows], depth.where(depth < FLOOR, torch.inf))
         return ((Z - frame.center) @ frame.whitening).norm(dim=-1) < _SURVEY.within
 
-    # Rays. They are straight in the user's coordinates, where many likelihoods are concave.
-
-    def _ray_points(self, rows: Tensor, places: tuple[float, ...], rays: int) -> Tensor:
-        """The raw coordinates of the first ``rays`` from each of ``rows``, with the scales held."""
-        nodes = self.nodes
-        ends = nodes.scores.fold(nodes.plain.measure.sample(rays, self.seed + 2, "sobol"))
-        origins = nodes.scores.fold(nodes.X[rows])[:, None, None]
-        steps = ends.unsqueeze(-2) - origins
-        steps[..., [scale.column for scale in nodes.scales]] = 0
-        X = origins + steps * steps.new_tensor(places).unsqueeze(-1)
-        return nodes.plain(X.flatten(end_dim=-2)).view(*X.shape[:-1], -1)
-
-    @cached_property
-    def _origin(self) -> Tensor:
-        """The highest node from which a ray has begun, if any has."""
-        order = self.depth.argsort(stable=True)
-        if not self._explores or len(self.nodes.scales) == self.nodes.dim:
-            return order[:0]
-        firsts = self._ray_points(order, _SURVEY.places[:1], 1)[:, 0, 0]
-        return order[self.nodes.find(firsts) >= 0][:1]
-
-    def _missing_rays(self, rays: int) -> Tensor:
-        if not (rays and self._explores) or len(self.nodes.scales) == self.nodes.dim:
-            return self.none
-        origin = self._origin[self.depth[self._origin] < self.nodes.bulk]
-        origin = origin if len(origin) else self._bulk[:1]
-        Z = self._ray_points(origin, _SURVEY.places, rays).flatten(end_dim=-2)
-        check = self._ray_points(origin, (_SURVEY.check,), 1)[0, 0]
-        return self.nodes.values_at(torch.cat([Z, check]))[1]
-
-    @cached_property
-    def rays(self) -> Rays:
-        if not len(self._origin):
-            return Rays()
-        nodes = self.nodes
-        points = self._ray_points(self._origin, _SURVEY.places, 2 * _SURVEY.rays)[0]
-        rows = nodes.find(points.flatten(end_dim=-2)).view(len(points), -1)
-        rows = rows[((rows >= 0) & (rows < len(nodes.X))).all(-1)]
-        if not len(rows):
-            return Rays()
-        rows = torch.cat([self._origin.expand(len(rows), 1), rows], -1)
-        own, prior = (t.view(rows.shape) for t in nodes.likelihoods(rows.flatten()))
-        falls = own[:, :1] - own.where(own > -FLOOR, torch.nan)
-        joint = falls + prior[:, :1] - prior
-        rises = (falls.cummax(-1).values - falls).minimum(joint.cummax(-1).values - joint)
-        end = joint[:, -1].nan_to_num(torch.inf).sort().values[(len(rows) - 1) // 3]
-        valleys = int((rises > self._valley).any(-1).sum())
-        return Rays(len(rows), valleys, self._is_polynomial(rows[0]), end.item())
-
-    def _is_polynomial(self, rows: Tensor) -> bool:
-        """Whether the quartic through a ray's five values foretells one more."""
-        nodes, places = self.nodes, (0, *_SURVEY.places, _SURVEY.check)
-        extra = nodes.values_at(self._ray_points(self._origin, places[-1:], 1)[0, 0])[0]
-        if extra is None or not len(extra):
-            return False
-        powers = self.depth.new_tensor(places).unsqueeze(-1) ** torch.arange(5).to(self.depth)
-        values = nodes.Y[torch.cat([rows, extra])] - nodes.Y[rows[0]]
-        guess = powers[-1] @ torch.linalg.solve(powers[:-1], values[:-1])
-        return bool((guess - values[-1]).abs() < 1e-7 * values.abs().max())
-
-    @property
-    def _is_low(self) -> bool:
-        return bool(self.rays.count) and self.rays.fall < self._low
-
-    @property
-    def _is_poor(self) -> bool:
-        """Whether a nonlinear model's noise takes up much of the data. That passes for a peak."""
-        return self._is_low and bool(self._counts) and not self.rays.polynomial
-
     # Further climbs.
 
     @cached_property
@@ -235,7 +149,9 @@ class Survey:
             missing.append(unasked)
             if middle is not None and len(middle):
                 heights = nodes.heights(torch.cat([middle, middle.new_tensor([first, second])]))
-                leads += [second] * bool(heights[0] < heights[1:].min() - self._valley)
+                leads += [second] * bool(
+                    heights[0] < heights[1:].min() - _SURVEY.valley - nodes.blur
+                )
         return leads, torch.cat(missing)
 
     @cached_property
@@ -252,7 +168,7 @@ class Survey:
         nodes = self.nodes
         for row in self._leads[0]:
             yield self._followed(row, True)
-        for k in count(3) if self._explores else ():
+        for k in count(4) if self._explores else ():
             draws = nodes.plain.measure.sample(nodes.dim + 3, self.seed + k, "sobol")
             rows, unasked = nodes.values_at(nodes.plain(draws))
             if rows is None:
@@ -277,12 +193,28 @@ class Survey:
 
     # The verdict.
 
+    @property
+    def _is_low(self) -> bool:
+        return bool(self.rays.seen.count) and self.rays.seen.fall < self._low
+
+    @property
+    def _is_poor(self) -> bool:
+        """Whether a nonlinear model's noise takes up much of the data. That passes for a peak."""
+        return self._is_low and bool(self._counts) and not self.rays.seen.polynomial
+
     @cached_property
     def rival(self) -> int | None:
         """A node that may lie on another mode's flank. Beside a start, it must be high itself."""
         row = rival(self.nodes.Z, self.nodes.depth)
         high = row is not None and self.nodes.depth[row] < _SURVEY.low * self.nodes.bulk
         return row if high or self.starts is None else None
+
+    @property
+    def has_near_rival(self) -> bool:
+        """Whether that node counts against the result. In many inputs deep ones are common."""
+        nodes = self.nodes
+        limit = _SURVEY.deepest * nodes.bulk if nodes.dim > 2 else FLOOR
+        return self.rival is not None and bool(nodes.depth[self.rival] < limit)
 
     @cached_property
     def _summits(self) -> tuple[int, int]:
@@ -309,17 +241,20 @@ class Survey:
     @cached_property
     def is_open(self) -> bool:
         """Whether there is reason to expect a mode that no climb has reached, of any height."""
-        (added, again), (count, valleys, *_) = self._summits, self.rays
-        shares = [count * share for share in _SURVEY.rugged]
+        (added, again), seen = self._summits, self.rays.seen
         if any(own.led and own.wanted is not None for own in self.climbs):
             return True
-        if self._is_low and valleys >= max(shares[0], 1):
+        # On a rough plateau every climb ends alike, however high a needle stands elsewhere.
+        if self._is_low and seen.valleys >= _SURVEY.rugged * seen.count:
             return True
-        return again < added + 2 * self._is_poor + (valleys >= max(shares[1], 1))
+        # Whatever called for a climb still holds once that climb has found a higher peak.
+        doubted = self._is_poor or any(len(own.rows) and not own.led for own in self.climbs)
+        poor, rippled = _SURVEY.repeats
+        return again < added + max(poor * doubted, rippled * self.rays.ripples[0])
 
     @property
     def chance(self) -> float:
         """That of a further mode, by the rule of succession on the rays and the climbs."""
         added, again = self._summits
-        (prior, weight), trials = TUNING.unseen_chance, self.rays.count + added + again
-        return (prior * weight + self.rays.valleys + added) / (weight + trials)
+        (prior, weight), trials = TUNING.unseen_chance, self.rays.seen.count + added + again
+        return (prior * weight + self.rays.seen.valleys + added) / (weight + trials)

@@ -72,7 +72,7 @@ class Survey(NamedTuple):
     #: The most share for mirror images, and for each ray; the usual number of rays.
     mirrors: float = 1 / 10
     ray: float = 1 / 32
-    rays: int = 3
+    rays: int = 2
     #: The most share of what is left of the budget for either.
     rest: float = 0.25
     #: Where a ray's nodes lie, from the peak to a draw from the prior; and one more on the first.
@@ -81,21 +81,28 @@ class Survey(NamedTuple):
     #: A valley is at least so many nats deep, plus so many standard deviations of the noise.
     valley: float = 0.5
     noise: float = 4.0
-    #: A peak is low if a quarter of the rays end within so many bulk depths of it, or within so
+    #: A peak is low if a third of the rays end within so many bulk depths of it, or within so
     #: many nats for each observation that a scale has.
     low: float = 2.0
     low_per_count: float = 4.0
-    #: The share of the rays that shows a rugged likelihood, for a low peak and for a high one.
-    rugged: tuple[float, float] = (0.33, 0.5)
+    #: The share of the rays with a valley that makes a low peak part of a rough plateau.
+    rugged: float = 0.33
+    #: A transect's length in normal scores, its nodes, the least second difference of the depth's
+    #: logarithm that counts, and the inflections that are ripples if two transects have them.
+    length: float = 5.5
+    nodes: int = 12
+    bend: float = 1 / 300
+    inflections: int = 3
+    #: So many climbs must meet a known summit: if the fit is poor, and if there are ripples.
+    repeats: tuple[int, int] = (2, 4)
     #: A point lies on a peak within so many times its best nodes' spread. Two climbs have met if
     #: one ends there, and within so many bulk depths.
     within: float = 2.5
     met: float = 0.3
-    #: A climb that nothing calls for starts before the first share and ends at the second. Any
-    #: other ends at the third.
-    shares: tuple[float, float, float] = (0.42, 0.66, 0.8)
-    #: The former is made only if the rays fall by so many bulk depths.
-    sharp: float = 6.0
+    #: The survey ends at this share.
+    last: float = 0.8
+    #: A node on another mode's flank is flagged down to so many bulk depths.
+    deepest: float = 10.0
     #: The most starts, and the most high mirror images, that are each followed up.
     starts: int = 8
     images: int = 2
