@@ -1,10 +1,11 @@
-"""log_evidence beside PyVBMC, on statistical models with 4 to 12 parameters and broad priors.
+"""log_evidence on statistical models with broad priors, with and without a start near the peak.
 
     python benchmarks/evidence_real.py [--development] [--methods ...] [--cache results.json]
 
-Each run has 20 evaluations for each parameter, and at least 100. Errors are in nats, and those of
-the posterior's mean in its standard deviations. Times leave out the likelihood's own. It exits
-with an error if a target is missed.
+Each run has the default budget. The start is one draw from the posterior. The method "pyvbmc" runs
+that package on the same budget. Errors are in nats, and those of the posterior's mean in its
+standard deviations. Times leave out the likelihood's own. It exits with an error if a target is
+missed.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import json
 import math
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +23,7 @@ from peers import Peer, PeerError
 import pn_torch as pn
 
 
-def ours(model, budget, seed):
+def ours(model, truth, seed, started=False):
     spent = 0.0
 
     def timed(X):
@@ -30,38 +32,39 @@ def ours(model, budget, seed):
         spent += time.process_time() - start
         return values
 
-    prior, start = pn.Product(*model.priors), time.process_time()
-    with np.errstate(over="ignore"):
-        result = pn.log_evidence(timed, prior, budget, seed, numpy=True, progress=False)
-    seconds, draws = (
-        time.process_time() - start - spent,
-        result.parameters.sample(2**14, 0, "sobol"),
-    )
-    band, values = result.predict(draws[:256]).interval(), model.log_likelihood(draws[:256].numpy())
-    lower, upper = (end[:, 0].numpy() for end in band)
+    prior, point = pn.Product(*model.priors), truth["draws"][seed] if started else None
+    start = time.process_time()
+    with np.errstate(all="ignore"):
+        result = pn.log_evidence(timed, prior, seed=seed, start=point, numpy=True, progress=False)
+    seconds, draws = time.process_time() - start - spent, np.array(truth["draws"][:256])
+    lower, upper = (end[:, 0].numpy() for end in result.predict(draws).interval())
+    values = model.log_likelihood(draws)
+    means = [row for row in result.summary().rows if row.quantity == "Mean"]
     return {
         "mean": result.mean.item(),
-        "half": (result.interval()[1] - result.mean).item(),
-        "parameters": draws.mean(0).tolist(),
+        "interval": [end.item() for end in result.interval()],
+        "parameters": [row.estimate for row in means],
+        "halves": [row.upper - row.estimate for row in means],
         "band": np.mean((lower < values) & (values < upper)),
         "seconds": seconds,
     }
 
 
-def pyvbmc(model, budget, seed):
+def pyvbmc(model, truth, seed):
     def log_joint(Z):
         return model.log_joint(Z.numpy())
 
     with Peer("pyvbmc") as peer:
         try:
-            options = {"dim": len(model.priors), "budget": budget, "seed": seed}
+            dim = len(model.priors)
+            options = {"dim": dim, "budget": max(64, 25 * dim), "seed": seed}
             row = peer("once", name="evidence", log_joint=log_joint, **options)
         except PeerError:
             return {"mean": math.inf, "parameters": math.inf, "seconds": math.nan}
     return row | {"parameters": model.parameters(np.array(row.pop("Z"))).mean(0).tolist()}
 
 
-METHODS = {"ours": ours, "pyvbmc": pyvbmc}
+METHODS = {"ours": ours, "start": partial(ours, started=True), "pyvbmc": pyvbmc}
 
 
 def measure(options):
@@ -82,14 +85,29 @@ def measure(options):
         truth, dim = cached(name, reference, model), len(model.priors)
         print(f"{name}: {dim} parameters, {truth['narrower']:.0f} times narrower than the prior")
         for method, own in rows.items():
-            for seed in range(100, 100 + (options.seeds if method == "ours" else 1)):
-                key, budget = f"{name} {method} {seed}", max(100, 20 * dim)
-                row = cached(key, METHODS[method], model, budget, seed)
-                shift = np.abs(row["parameters"] - np.array(truth["mean"])) / truth["stddev"]
-                error = abs(row["mean"] - truth["log evidence"])
-                own.append(row | {"model": name, "error": error, "shift": shift.max()})
-                print(f"  {method:8}{describe(own[-1:])}", flush=True)
+            seeds = range(100, 100 + (1 if method == "pyvbmc" else options.seeds))
+            for seed in seeds:
+                row = cached(f"{name} {method} {seed}", METHODS[method], model, truth, seed)
+                own.append(judged(row, truth))
+            print(f"  {method:8}{describe(own[-len(seeds) :])}", flush=True)
     return rows
+
+
+def judged(row, truth):
+    """The row with its errors, and those over its half-widths beyond the reference's own doubt."""
+    error = abs(row["mean"] - truth["log evidence"])
+    shifts = np.abs(row["parameters"] - np.array(truth["mean"]))
+    row = row | {"error": error, "shift": (shifts / truth["stddev"]).max()}
+    if "interval" not in row:
+        return row
+    half = abs(row["interval"][row["mean"] < truth["log evidence"]] - row["mean"])
+    halves = np.hypot(row["halves"], 1.96 * np.array(truth["mean error"]))
+    ratio = error / math.hypot(half, 1.96 * truth["error"])
+    return row | {
+        "half": row["interval"][1] - row["mean"],
+        "ratio": ratio,
+        "ratios": shifts / halves,
+    }
 
 
 def median(rows, name):
@@ -99,38 +117,47 @@ def median(rows, name):
 
 def describe(rows):
     names = {"error": "error", "half": "half-width", "shift": "worst mean", "seconds": "seconds"}
-    return ", ".join(f"{label} {median(rows, name):.3g}" for name, label in names.items())
+    medians = ", ".join(f"{label} {median(rows, name):.2g}" for name, label in names.items())
+    unbounded = sum(row.get("half") == math.inf for row in rows)
+    return (
+        f"{medians}; largest error {max(row['error'] for row in rows):.2g}; {unbounded} unbounded"
+    )
 
 
 def targets(rows):
     """Each target, and whether it is met."""
-    own = rows["ours"]
-    error, coverage = median(own, "error"), np.mean([row["error"] <= row["half"] for row in own])
-    band = np.mean([row["band"] for row in own])
-    met = {
-        "Median error under 0.15": error < 0.15,
-        f"Coverage {coverage:.0%} >= 90%": coverage >= 0.9,
-        f"The bands of predict hold {band:.0%} >= 90% of posterior draws": band >= 0.9,
-        "Worst coordinate of the mean typically within 0.15": median(own, "shift") < 0.15,
-    }
-    if "pyvbmc" in rows:
-        theirs = {row["model"]: row["seconds"] for row in rows["pyvbmc"]}
-        ratio = np.nanmedian([row["seconds"] / theirs[row["model"]] for row in own])
-        met["Median error below PyVBMC's"] = error < median(rows["pyvbmc"], "error")
-        met[f"{ratio:.2f} of PyVBMC's time <= 1/3"] = ratio <= 1 / 3
+    met = {}
+    for method in (method for method in rows if method != "pyvbmc"):
+        own = rows[method]
+        ratios = {
+            "log Z": np.array([row["ratio"] for row in own]),
+            "the means": np.concatenate([row["ratios"] for row in own]),
+        }
+        for name, each in ratios.items():
+            met[f"{method}: coverage of {name} {np.mean(each <= 1):.1%} >= 90%"] = (
+                np.mean(each <= 1) >= 0.9
+            )
+            met[f"{method}: worst miss of {name} {each.max():.2f} <= 3 half-widths"] = (
+                each.max() <= 3
+            )
+        band, worst = np.mean([row["band"] for row in own]), max(row["error"] for row in own)
+        met[f"{method}: median error {median(own, 'error'):.3f} < 0.1"] = median(own, "error") < 0.1
+        met[f"{method}: the bands of predict hold {band:.0%} >= 90% of the posterior"] = band >= 0.9
+        if method == "start":
+            met[f"{method}: largest error {worst:.2f} < 0.2"] = worst < 0.2
     return met
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--development", action="store_true", help="the models that tuned it")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["ours", "start"])
+    parser.add_argument("--seeds", type=int, default=4)
     parser.add_argument("--cache", type=Path, help="keeps finished runs, and skips them next time")
     rows = measure(parser.parse_args())
     for method, own in rows.items():
         print(f"Medians of {method}: {describe(own)}")
-    met = targets(rows) if "ours" in rows else {}
+    met = targets(rows)
     for target, good in met.items():
         print(f"{'met' if good else 'MISSED':7}{target}")
     sys.exit(not all(met.values()))

@@ -55,7 +55,7 @@ def error_budget(model: WarpedGP, tangent: Tangent, survey: Survey, seed: int) -
         ),
         "too few nodes": _freedom(depth, d) * (not is_quadratic(Z, depth)),
         "peak not reached": shortfall.relu() + _rise(depth, tangent.level, changes.norm(), d),
-        "other modes": unseen + TUNING.rival * survey.has_near_rival,
+        "other modes": unseen + TUNING.rival * (survey.rival is not None),
         "peak elsewhere": unseen.new_tensor(math.inf if elsewhere else 0.0),
         "summation": tangent.error.sqrt(),
     }

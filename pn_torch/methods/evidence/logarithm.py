@@ -163,10 +163,10 @@ class LogGP(WarpedGP):
         # The mean of a log-normal value would be ruled by regions without nodes. So its variance
         # counts up to 1, and a rise of more than a nat above the best value only if it is sure.
         expected = log + (slope * stddev).clamp_max(1).square() / 2
-        ceiling = (mean - 2 * stddev).relu() + 1
+        vague, sure = (slope * stddev / TUNING.vague).square(), (mean - 2 * stddev).relu()
+        ceiling = sure / (1 + sure * vague.clamp_max(1) / self.bulk) + 1
         log = self.where_possible(X, expected.minimum(ceiling))
         # No linearisation holds over many nats. Such regions move from the sum to its error.
-        vague = (slope * stddev / TUNING.vague).square()
         kept = log - vague.square() / (1 + vague)
         # Far from the best nodes, a rise would be another mode, of which the GP knows nothing.
         return kept, slope, kept.maximum(log - self.remoteness(X))

@@ -74,7 +74,7 @@ class Rays:
         if not (count and self.used):
             return self.none
         depth = self.nodes.search_depth
-        origin = self._origin[depth[self._origin] < self.nodes.bulk]
+        origin = self._origin[depth[self._origin] < _SURVEY.low * self.nodes.bulk]
         origin = origin if len(origin) else depth.argmin(0, keepdim=True)
         Z = self._points(origin, _SURVEY.places, count).flatten(end_dim=-2)
         check = self._points(origin, (_SURVEY.check,), 1)[0, 0]

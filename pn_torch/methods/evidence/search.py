@@ -33,7 +33,7 @@ def is_reached(depth: Tensor, dim: int) -> bool:
     # The first steps from a start may all lie in the bulk, and say nothing about the way up.
     if len(depth) < 4 * dim + 4 or int((depth < bulk_depth(dim)).sum()) < 2 * dim + 2:
         return False
-    return bool(depth[: -(3 * dim // 2 + 1)].min() < _SEARCH.settled * bulk_depth(dim))
+    return bool(depth[: -dim - 2].min() < _SEARCH.settled * bulk_depth(dim))
 
 
 def is_quadratic(Z: Tensor, depth: Tensor) -> bool:
@@ -51,7 +51,7 @@ def is_quadratic(Z: Tensor, depth: Tensor) -> bool:
     return bool(residuals.norm() < _SEARCH.exact * spare**0.5)
 
 
-def rival(Z: Tensor, depth: Tensor) -> int | None:
+def rival(Z: Tensor, depth: Tensor, deepest: float = FLOOR) -> int | None:
     """The best node that may lie on the flank of another peak, whose top has not been reached.
 
     It is higher than all its neighbours, and they fall away steeply enough for that top to matter.
@@ -68,7 +68,8 @@ def rival(Z: Tensor, depth: Tensor) -> int | None:
     drops = around - depth.unsqueeze(-1)
     drop = drops.where(around < FLOOR, torch.nan).nanmedian(-1).values
     steep = (drop > bulk_depth(d)) & (depth < _SEARCH.promise * drop)
-    hints = (drops > 0).all(-1) & (beside[:, :d].amin(-1) > depth) & steep & (depth > 0)
+    hints = (drops > 0).all(-1) & (beside[:, :d].amin(-1) > depth) & steep
+    hints &= (depth > 0) & (depth < deepest)
     return int(depth.where(hints, torch.inf).argmin()) if hints.any() else None
 
 

@@ -12,7 +12,9 @@ from functools import cached_property
 from itertools import count
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from scipy.spatial import KDTree
 from torch import Tensor
 
 from pn_torch.methods.evidence.depth import FLOOR, Frame
@@ -20,6 +22,7 @@ from pn_torch.methods.evidence.landscape import Landscape
 from pn_torch.methods.evidence.rays import Rays
 from pn_torch.methods.evidence.search import batch_size, is_reached, rival
 from pn_torch.methods.evidence.tuning import TUNING
+from pn_torch.tensors import on_host
 
 _SURVEY = TUNING.survey
 
@@ -63,17 +66,22 @@ class Survey:
         own = self.climbs[-1] if self.climbs else None
         if own is None or own.wanted is None or not len(own.rows):
             return self.none
-        needed = self.is_open and len(self.nodes.raw) < _SURVEY.last * total
+        needed = self.is_open and len(self.nodes.raw) < _SURVEY.shares[-1] * total
         return own.wanted if needed or self.depth[own.rows].min() == 0 else self.none
 
     def next(self, total: int, quadratic: bool) -> Tensor:
         """The coordinates that the survey needs at a peak, in a run of ``total`` nodes."""
+        n, (early, late, last) = len(self.nodes.raw), _SURVEY.shares
+        if n < early * total:
+            return self._leads[1]
         # A peak that was reached late keeps most of what is left for its shape.
-        n = len(self.nodes.raw)
         spare = _SURVEY.rest * (total - n)
         most = min(_SURVEY.ray * total, max(spare / len(_SURVEY.places), 1))
         usual = 0 if quadratic else min(_SURVEY.rays, int(most))
-        if len(Z := self._images(int(min(_SURVEY.mirrors * total, max(spare, 1))))):
+        images = int(min(_SURVEY.mirrors * total, max(spare, 1)))
+        if self._explores and not self.rays.seen.valleys and total < _SURVEY.ample * self.nodes.dim:
+            images = min(images, self.nodes.dim + 2)
+        if len(Z := self._images(images)):
             return Z
         doubtful = (self.rays.seen.valleys and self._is_low) or self._is_poor
         if len(Z := self.rays.missing(2 * usual if doubtful else usual)):
@@ -82,26 +90,28 @@ class Survey:
             return Z
         if not self.is_open:
             Z = self.rays.ripples[1]
-            return Z if n + len(Z) <= _SURVEY.last * total else self.none
-        wanted = self.climbs[-1].wanted if n < _SURVEY.last * total else None
+            return Z if n + len(Z) <= late * total else self.none
+        wanted = self.climbs[-1].wanted if n < last * total else None
         return self.none if wanted is None else wanted
 
     # Mirror images.
 
     @cached_property
     def _bulk(self) -> Tensor:
-        """The rows in the bulk, the best first."""
+        """The rows in and near the bulk, the best first."""
         order = self.depth.argsort(stable=True)
-        return order[self.depth[order] < self.nodes.bulk][: 32 * self.nodes.dim]
+        return order[self.depth[order] < _SURVEY.low * self.nodes.bulk]
 
     @cached_property
     def _mirrored(self) -> Tensor:
         """For each row of the bulk and each mirror, the row of the image, or -1."""
         nodes = self.nodes
-        X = nodes.taken
-        unit, images = X.std(0).clamp_min(1e-150), nodes.mirrors(nodes.X[self._bulk])
-        found = [torch.cdist(own / unit, X / unit, p=torch.inf).min(-1) for own in images]
-        return torch.stack([rows.where(gaps < 1e-9, -1) for gaps, rows in found])
+        if not len(nodes.mirrors.orders):
+            return self._bulk.new_zeros(len(self._bulk), 0)
+        unit, images = nodes.taken.std(0).clamp_min(1e-150), nodes.mirrors(nodes.X[self._bulk])
+        tree = KDTree(on_host(nodes.taken / unit))
+        gaps, rows = tree.query(on_host(images / unit), p=np.inf, distance_upper_bound=1e-9)
+        return self._bulk.new_tensor(np.where(gaps < 1e-9, rows, -1))
 
     def _images(self, most: int) -> Tensor:
         """Those of the peak that lie apart from it, within the prior, and have not been tried."""
@@ -204,17 +214,10 @@ class Survey:
 
     @cached_property
     def rival(self) -> int | None:
-        """A node that may lie on another mode's flank. Beside a start, it must be high itself."""
-        row = rival(self.nodes.Z, self.nodes.depth)
-        high = row is not None and self.nodes.depth[row] < _SURVEY.low * self.nodes.bulk
-        return row if high or self.starts is None else None
-
-    @property
-    def has_near_rival(self) -> bool:
-        """Whether that node counts against the result. In many inputs deep ones are common."""
+        """A node that may lie on another mode's flank. In many inputs deep ones are common."""
         nodes = self.nodes
-        limit = _SURVEY.deepest * nodes.bulk if nodes.dim > 2 else FLOOR
-        return self.rival is not None and bool(nodes.depth[self.rival] < limit)
+        deepest = _SURVEY.deepest[self.starts is not None] * nodes.bulk if nodes.dim > 2 else FLOOR
+        return rival(nodes.Z, nodes.depth, deepest)
 
     @cached_property
     def _summits(self) -> tuple[int, int]:

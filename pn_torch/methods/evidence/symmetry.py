@@ -17,7 +17,7 @@ from torch import Tensor
 from pn_torch.measures import Continuous, Gaussian, Lebesgue, Measure, Uniform
 from pn_torch.measures.bijected import Bijected
 from pn_torch.measures.scores import factors_of
-from pn_torch.methods.evidence.depth import FLOOR, depths
+from pn_torch.methods.evidence.depth import bulk_depth, depths
 from pn_torch.methods.evidence.importance import Particles
 from pn_torch.tensors import TINY
 
@@ -163,10 +163,9 @@ class Symmetry(NamedTuple):
     def of(cls, prior: Measure, maps: Maps, X: Tensor, Y: Tensor, slack: float) -> Symmetry | None:
         """That of the ``maps`` which take a high node to another with its value, to ``slack``."""
         depth = depths(Y)
-        rows = depth.argsort(stable=True)[: 8 * X.shape[-1]]
-        rows = rows[depth[rows] < FLOOR].sort().values
+        rows = (depth < 4 * bulk_depth(X.shape[-1])).nonzero()[:, 0]
         same = (Y[rows, None] - Y).abs() <= slack * (Y[rows, None].abs() + 1)
-        same &= (X[rows, None] != X).any(-1)
+        same &= (X[rows, None] != X).any(-1) & (same.sum(-1, keepdim=True) <= len(maps.orders) + 1)
         first, second = same.nonzero().mT
         unit = 1e-9 * (X.amax(0) - X.amin(0) + TINY)
         hits = ((maps(X[rows[first]]) - X[second, None]).abs() <= unit).all(-1)

@@ -58,8 +58,8 @@ class Search(NamedTuple):
     #: without noise, and with it.
     probe_depth: float = 0.5
     longest_probe: tuple[float, float] = (0.3, 2.0)
-    #: A climb goes on while its last 3d/2 nodes gained this share of the bulk's depth.
-    settled: float = 0.15
+    #: A climb goes on while its last d + 2 nodes gained this share of the bulk's depth.
+    settled: float = 0.3
     #: No search is needed if a quadratic has at most this relative error.
     exact: float = 1e-3
     #: A lesser summit is climbed if its depth is at most so many times the drop to its neighbours.
@@ -99,10 +99,12 @@ class Survey(NamedTuple):
     #: one ends there, and within so many bulk depths.
     within: float = 2.5
     met: float = 0.3
-    #: The survey ends at this share.
-    last: float = 0.8
-    #: A node on another mode's flank is flagged down to so many bulk depths.
-    deepest: float = 10.0
+    #: The survey begins at the first share. Transects end at the second, and climbs at the third.
+    shares: tuple[float, float, float] = (0.36, 0.72, 0.8)
+    #: With so many nodes for each input, unlikely mirrors are tried although nothing hints at one.
+    ample: float = 40.0
+    #: A node on another mode's flank counts down to so many bulk depths, and so many with a start.
+    deepest: tuple[float, float] = (4.0, 2.0)
     #: The most starts, and the most high mirror images, that are each followed up.
     starts: int = 8
     images: int = 2
