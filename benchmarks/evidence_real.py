@@ -22,6 +22,9 @@ from peers import Peer, PeerError
 
 import pn_torch as pn
 
+# Lower seeds served to develop the method.
+FIRST = 200
+
 
 def ours(model, truth, seed, started=False):
     spent = 0.0
@@ -85,7 +88,7 @@ def measure(options):
         truth, dim = cached(name, reference, model), len(model.priors)
         print(f"{name}: {dim} parameters, {truth['narrower']:.0f} times narrower than the prior")
         for method, own in rows.items():
-            seeds = range(100, 100 + (1 if method == "pyvbmc" else options.seeds))
+            seeds = range(FIRST, FIRST + (1 if method == "pyvbmc" else options.seeds))
             for seed in seeds:
                 row = cached(f"{name} {method} {seed}", METHODS[method], model, truth, seed)
                 own.append(judged(row, truth))
@@ -100,7 +103,7 @@ def judged(row, truth):
     row = row | {"error": error, "shift": (shifts / truth["stddev"]).max()}
     if "interval" not in row:
         return row
-    half = abs(row["interval"][row["mean"] < truth["log evidence"]] - row["mean"])
+    half = abs(row["interval"][int(row["mean"] < truth["log evidence"])] - row["mean"])
     halves = np.hypot(row["halves"], 1.96 * np.array(truth["mean error"]))
     ratio = error / math.hypot(half, 1.96 * truth["error"])
     return row | {

@@ -169,7 +169,9 @@ class LogGP(WarpedGP):
         # No linearisation holds over many nats. Such regions move from the sum to its error.
         kept = log - vague.square() / (1 + vague)
         # Far from the best nodes, a rise would be another mode, of which the GP knows nothing.
-        return kept, slope, kept.maximum(log - self.remoteness(X))
+        remoteness = self.remoteness(X).clamp_max(FLOOR)
+        kept = kept - remoteness * vague.clamp_max(1).square()
+        return kept, slope, kept.maximum(log - remoteness)
 
     def log_doubt(self, X: Tensor) -> Tensor:
         """The log of sd(1[f > 0]) / P(f > 0) at ``n x d`` points, per unit of the support's GP."""
