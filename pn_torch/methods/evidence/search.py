@@ -33,7 +33,7 @@ def is_reached(depth: Tensor, dim: int) -> bool:
     # The first steps from a start may all lie in the bulk, and say nothing about the way up.
     if len(depth) < 4 * dim + 4 or int((depth < bulk_depth(dim)).sum()) < 2 * dim + 2:
         return False
-    return bool(depth[: -dim - 2].min() < _SEARCH.settled * bulk_depth(dim))
+    return bool(depth[: -max(dim + 2, 3 * dim // 2 + 1)].min() < _SEARCH.settled)
 
 
 def is_quadratic(Z: Tensor, depth: Tensor) -> bool:

@@ -58,8 +58,8 @@ class Search(NamedTuple):
     #: without noise, and with it.
     probe_depth: float = 0.5
     longest_probe: tuple[float, float] = (0.3, 2.0)
-    #: A climb goes on while its last d + 2 nodes gained this share of the bulk's depth.
-    settled: float = 0.3
+    #: A climb goes on while its last 3d/2 nodes or so gained this many nats.
+    settled: float = 2.0
     #: No search is needed if a quadratic has at most this relative error.
     exact: float = 1e-3
     #: A lesser summit is climbed if its depth is at most so many times the drop to its neighbours.
