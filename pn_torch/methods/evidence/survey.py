@@ -89,8 +89,9 @@ class Survey:
         if len(Z := self._leads[1]):
             return Z
         if not self.is_open:
-            Z = self.rays.ripples[1]
-            return Z if n + len(Z) <= late * total else self.none
+            d, Z = self.nodes.dim, self.rays.ripples[1]
+            shape = TUNING.spare * (d + 1) * (d + 2) / 2
+            return Z if n + len(Z) <= min(late * total, total - shape) else self.none
         wanted = self.climbs[-1].wanted if n < last * total else None
         return self.none if wanted is None else wanted
 
