@@ -31,7 +31,7 @@ from pn_torch.tensors import EPS, TINY, on_host
 _ROWS = 512
 
 # The polynomial must leave less than this share of the variance. A kernel alone does that well.
-_LEFT = 1e-4
+_LEFT = 1e-8
 
 # Nodes within this share of a lengthscale are at one level.
 _SAME = 1e-6
@@ -81,6 +81,7 @@ class Polynomial(Family):
 
     label = "beside a polynomial"
     optional = is_exact = True
+    optimism = 300.0  # the terms were chosen with the left-out value
     closed_form = Family.closed_form
 
     @classmethod

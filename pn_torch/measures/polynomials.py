@@ -26,8 +26,8 @@ MAX_DEGREE = 100
 # A density's rule ends at this normal score.
 _FARTHEST = 13
 
-# A degree counts while the rule's ends hold less than this share of its moment.
-_NEGLIGIBLE = 1e-13
+# A degree counts while the rule holds less than so much of its moment past this share of its end.
+_NEGLIGIBLE, _OUTER = 1e-10, 0.95
 
 
 @cache
@@ -121,7 +121,11 @@ def _recurrence(line: Measure) -> tuple[Array, Array, int]:
         logs = np.log(np.abs(x - center) + 1e-300) * np.arange(1, degree + 1)[:, None] + np.log(
             weights
         )
-        shares = special.softmax(logs, 1)[:, [0, -1]].sum(1)
+        # Where the support goes on, the rule stops at the last score that can be computed.
+        ends = [x.min(), x.max()]
+        inner = line.unstandardize(line.standardize(line.bounds.new_tensor(ends)[:, None]) * _OUTER)
+        beyond = np.isinf(line.support)[:, None] & ((x - on_host(inner)) * [[-1], [1]] >= 0)
+        shares = special.softmax(logs, 1) @ beyond.any(0)
         degree = int(np.cumprod(shares < _NEGLIGIBLE).sum())
     before, p = 0 * x, weights**0.5
     for j in range(degree):

@@ -97,4 +97,5 @@ def _jackknife(candidate: Candidate, rule: Rule) -> Tensor:
     marginal, warp = candidate.process(family.summands(rule.points)), candidate.hypothesis.warp
     loadings = rule.weights * warp.slope(warp.values(marginal.mean.mT)).mT
     changes = weights_of_sum([marginal], loadings) * candidate.left_out.values
+    changes = changes * family.optimism**0.5
     return root_sum_of_squares(changes, -1).nan_to_num(torch.inf).clamp(TINY, 1 / TINY)
