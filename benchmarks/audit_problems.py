@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy import special, stats
+from scipy import signal, special, stats
 
 import pn_torch as pn
 
@@ -25,6 +25,7 @@ FACTORS = {
     + ["list", "model", "paths", "own mean", "band", "deviation", "quantile", "probability"],
     "families": ["default"] * 5 + ["with a kernel"],
     "gradients": ["none"] * 5 + ["right", "right", "wrong"],
+    "draws": ["none"] * 8 + ["chains", "with scores"],
 }
 
 #: Questions that are asked of one output at a time, and so only of a few.
@@ -43,6 +44,8 @@ def levels(seed, count):
     }
     rows = [dict(zip(columns, row)) for row in zip(*columns.values())]
     for row in rows:
+        if row["draws"] != "none":
+            row["measure"], row["inputs"] = "correlated", min(row["inputs"], 10)
         if row["question"] in BY_OUTPUT:
             row["outputs"] = min(row["outputs"], 3)
         if row["noise"] == "known" and row["entry"] in ("integrate", "propagate"):
@@ -76,6 +79,15 @@ def _inputs(rng, kind, dim):
 
     measure = pn.Product(*laws) if dim > 1 else pn.as_measure(laws[0])
     return measure, from_scores, *np.transpose([(law.mean(), law.std()) for law in laws])
+
+
+def _chains(rng, normal, with_scores):
+    """Four autoregressive chains of 1,000 draws from a normal measure."""
+    correlation, noise = rng.uniform(0.2, 0.9), rng.normal(size=(4, 1000, normal.dim))
+    noise[:, 1:] *= (1 - correlation**2) ** 0.5
+    scores = torch.tensor(signal.lfilter([1], [1, -correlation], noise, axis=1))
+    law = torch.distributions.MultivariateNormal(normal.mean, normal.covariance)
+    return pn.Draws(normal.unstandardize(scores), law.log_prob if with_scores else None)
 
 
 def _formula(rng, structure, dim, s):
@@ -164,4 +176,6 @@ def problem(row, seed):
         slopes = [(formula(T + step) - formula(T - step)) / 2e-5 for step in 1e-5 * np.eye(dim)]
         return torch.as_tensor(np.stack(slopes, -1) / stddev)
 
+    if row["draws"] != "none":
+        measure = _chains(rng, measure, row["draws"] == "with scores")
     return Problem(f, gradient, measure, np.array(values), np.array(weights))

@@ -1,0 +1,192 @@
+"""Learnt directions, peaks, and a default that does not lose to the plain average."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy import integrate, special, stats
+
+import pn_torch as pn
+from pn_torch.families import Average, Directions, Peak, Stationary
+from pn_torch.families.setting import Charts, Setting
+from pn_torch.inference.candidate import Hypothesis
+from pn_torch.inference.data import Data, subset
+from pn_torch.inference.fit import Effort, fit
+from pn_torch.inference.gram import AutogradGram
+
+softplus = torch.nn.functional.softplus
+
+
+def normal(dim):
+    return pn.Gaussian([0] * dim, 1)
+
+
+def covers(result, truth):
+    lower, upper = result.interval()
+    return bool(lower <= truth <= upper)
+
+
+def ramp(X):
+    return softplus(3 * X.sum(-1) / X.shape[-1] ** 0.5 - 2)
+
+
+RAMP = stats.norm.expect(lambda t: np.logaddexp(0, 3 * t - 2))
+
+
+@pytest.mark.parametrize("kind, index", [(Directions, 1), (Directions, 7), (Peak, 2), (Peak, 5)])
+def test_the_closed_derivatives_are_those_of_the_kernel(kind, index):
+    X, random = normal(4).sample(40, 0), np.random.default_rng(0)
+    Y = (1 + X.square().sum(-1, keepdim=True)) ** -3
+    family = list(kind.variants(Setting(X, Y, Charts(normal(4)), 0, True, noisy=True)))[index]
+    theta, observed = random.normal(size=len(family.root)) / 2, family.pull(pn.Evaluation(X))
+    own = family.gram(observed)(theta)
+    auto = AutogradGram(family.covariance, observed, family.root, theta)
+    left, right = random.normal(size=(2, 40, 1))
+    weights = (left @ right.T + right @ left.T) / 2
+    np.testing.assert_allclose(own.matrix, auto.matrix, atol=1e-10)
+    np.testing.assert_allclose(own.gradient(weights), auto.gradient(weights), atol=1e-8)
+    np.testing.assert_allclose(
+        own.changes(right)[..., 0] @ left[:, 0], auto.gradient(weights), atol=1e-8
+    )
+
+
+def test_left_out_residuals_allow_for_the_direction_that_was_fitted_to_them():
+    X, T = normal(16).sample(48, 0), normal(16).sample(500, 1)
+    noise = 0.03 * normal(1).sample(48, 2)
+    Y = X.sum(-1, keepdim=True).div(4).tanh() + noise
+    setting = Setting(X, Y, Charts(normal(16)), 0, True, noisy=True)
+    fitted = fit(list(Directions.variants(setting))[:4], Data(pn.Evaluation(X), Y))
+    errors = (fitted.mean(T)[:, 0] - T.sum(-1).div(4).tanh()).square().mean() + 0.03**2
+    raw, own = fitted.best.jackknife.left_out.values, fitted.best.left_out.values
+    unit = fitted.warp.unit**2
+    assert unit * raw.square().mean() < 0.6 * errors < unit * own.square().mean() < 3 * errors
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_link_of_one_direction_at_random_rows(seed):
+    X = normal(20).sample(64, seed)
+    result = pn.integrate_data(X, ramp(X), normal(20))
+    # The plain average's root mean square error is 0.145.
+    assert covers(result, RAMP) and abs(result.mean - RAMP) < 0.005
+
+
+@pytest.fixture(scope="module")
+def ridge():
+    return pn.integrate(ramp, {f"x{i}": pn.Gaussian(0, 1) for i in range(20)}, progress=False)
+
+
+def test_a_run_on_that_link(ridge):
+    # Sobol's is 0.063.
+    assert covers(ridge, RAMP) and abs(ridge.mean - RAMP) < 0.063 / 25
+
+
+def test_the_direction_is_reported_by_name_and_survives_saving(ridge, tmp_path):
+    (direction,) = ridge.directions()
+    assert direction.weights == pytest.approx({f"x{i}": 20**-0.5 for i in range(20)}, abs=0.005)
+    ridge.save(tmp_path / "ridge.json")
+    torch.testing.assert_close(pn.load(tmp_path / "ridge.json").interval(), ridge.interval())
+    with pytest.raises(ValueError, match="Output 1 does not exist"):
+        ridge.directions(1)
+
+
+def test_the_plot_has_the_values_along_the_direction(ridge):
+    top, bottom = pn.plotting.directions(ridge).axes
+    t, values = top.lines[1].get_data()
+    np.testing.assert_allclose(np.logaddexp(0, 3 * t - 2), values, atol=0.1, rtol=0.05)
+    assert bottom.get_yticklabels()[0].get_text().startswith("x")
+
+
+def test_two_directions_on_a_box():
+    a, b = normal(8).sample(2, 5) / 2
+    box = pn.Uniform([-1] * 8, 1)
+    truth = math.cos(1) * (a.sin() / a).prod() + (b.sinh() / b).prod()
+    result = pn.integrate(lambda X: (X @ a + 1).cos() + (X @ b).exp(), box, 96, progress=False)
+    assert covers(result, truth) and abs(result.mean - truth) < 2e-4
+    found = torch.tensor([[*each.weights.values()] for each in result.directions()]).double()
+    assert (found @ b).norm() > 0.999 * b.norm() and len(found) == 2
+
+
+def test_nodes_gather_at_a_kink_along_a_direction():
+    def hinge(X):
+        return (X.sum(-1) / 10**0.5 - 1).relu()
+
+    result = pn.integrate(hinge, normal(10), 96, progress=False)
+    truth = stats.norm.pdf(1) - stats.norm.sf(1)
+    assert covers(result, truth) and abs(result.mean - truth) < 2e-4
+
+
+def test_the_loss_of_a_trained_network_is_no_worse_than_its_average():
+    first, teacher = normal(16).sample(20, 0) / 20**0.5, normal(20).sample(1, 1)[0] / 20**0.5
+    first, train = first + teacher[:, None], normal(20).sample(512, 2)
+    last = (train @ first).tanh().pinverse() @ (3 * train @ teacher)
+
+    def loss(X):
+        return softplus(-(X @ first).tanh() @ last)
+
+    truth, errors = loss(normal(20).sample(2**16, 0, "sobol")).mean(), []
+    for seed in range(1, 5):
+        X = normal(20).sample(64, seed, "sobol")
+        result = pn.integrate_data(X, loss(X), normal(20))
+        errors.append(torch.stack([result.mean[0], loss(X).mean()]) - truth)
+    ours, average = torch.stack(errors).norm(dim=0)
+    assert ours < average
+
+
+def test_the_plain_average_takes_over_from_a_fit_that_does_not_help():
+    class Wild(pn.families.Family):
+        def trend(self, X, parameters):
+            return (8 * X).exp()
+
+    X = normal(3).sample(24, 3)
+    Y = (40 * X).sin().sum(-1) + 8.0 * (X[:, 0] == X[:, 0].max())
+    alone = pn.integrate_data(X, Y, normal(3), families=[Wild])
+    beside = pn.integrate_data(X, Y, normal(3), families=[Wild, Average])
+    assert abs(alone.mean) > 100
+    assert beside.mean.item() == pytest.approx(Y.mean().item(), abs=1e-4)
+
+
+def test_there_is_no_plain_average_of_nodes_that_do_not_follow_the_measure():
+    X = normal(3).sample(64, 0)
+    for shift, count in ((0.0, 1), (0.7, 0)):
+        assert len([*Average.variants(Setting(X + shift, X[:, :1], Charts(normal(3))))]) == count
+
+
+@pytest.mark.parametrize("dim, seed", [(8, 0), (8, 1), (24, 2)])
+def test_every_tail_is_probed(dim, seed):
+    def f(X):
+        return X.sum(-1) + 20 * (X[:, 7] - 2.8).relu()
+
+    result = pn.integrate(f, normal(dim), seed=seed, progress=False)
+    assert result.X.amax(0).min() > 3.9 and result.X.amin(0).max() < -3.9
+    assert covers(result, 20 * (stats.norm.pdf(2.8) - 2.8 * stats.norm.sf(2.8)))
+
+
+def test_a_narrow_peak_in_five_inputs_is_climbed():
+    center, width = torch.tensor([0.3, 0.55, 0.7, 0.4, 0.62]).double(), 0.08 / (2**0.25 - 1) ** 0.5
+
+    def weighted(s):
+        """(1 + r^2)^-4 is a mixture of Gaussians, whose integrals are products."""
+        root = s**0.5 / width
+        sides = special.erf(root * center.numpy()) + special.erf(root * (1 - center.numpy()))
+        return stats.gamma.pdf(s, 4) * (sides * math.pi**0.5 / 2 / root).prod()
+
+    def f(X):
+        return (1 + ((X - center) / width).square().sum(-1)) ** -4
+
+    result = pn.integrate(f, pn.Uniform([0] * 5, 1), 96, progress=False)
+    truth = integrate.quad(weighted, 0, np.inf)[0]
+    assert covers(result, truth) and abs(result.mean / truth - 1) < 5e-3 and result.Y.max() > 0.8
+
+
+def test_parameters_that_were_searched_on_some_rows_go_on_with_all():
+    square = pn.Uniform([0, 0], 1)
+    X = square.sample(200, 0)
+    data = Data(pn.Evaluation(X), (25 * X[:, :1]).sin() + X[:, 1:])
+    setting = Setting(X, data.Y, Charts(square))
+    families, subsets = [Stationary(setting, setting.chart, 2.5)], (subset(data, 10), data)
+    before, after = (
+        fit(families, data, subsets=subsets, effort=Effort(refined=count)).best.doubt
+        for count in (0, 1)
+    )
+    assert after < before / 3
