@@ -26,7 +26,7 @@ _SETS, _FLOOR = 32, 1e-10
 
 def sparse_grids(problem, budget):
     """The estimates of Tasmanian's largest grids within the budget, and of an adaptive one."""
-    import Tasmanian
+    import Tasmanian  # noqa: PLC0415  (only this peer needs it)
 
     unit = 2**0.5 if problem.normal else 1.0
 

@@ -29,6 +29,9 @@ _OUTER = 3.2
 # A rise is steep if it outruns this power of its input.
 _STEEP = 4
 
+# A probe of several inputs needs no steep rise if it is missed by so many times the usual.
+_LONE = 20.0
+
 # Hyperparameters bend to suit a lone steep rise, so its residual may be so many times too small.
 _FLATTERED = 20.0
 
@@ -80,18 +83,22 @@ def regime_changes(fitted: Fitted, measure: Measure, taken: Tensor) -> Iterator[
     bulk = latent[:, ~outer]
     spread = (bulk - bulk.median(-1, keepdim=True).values).abs().quantile(0.9, -1)
     slopes, sizes = fitted.warp.slope(Y).abs(), (Y - Y.median(0).values).abs()
-    misses = _FLATTERED * fitted.errors.residuals.mT.abs()
+    misses = _FLATTERED * (residuals := fitted.errors.residuals.mT.abs())
     missed = outer.unsqueeze(-1) & (misses > spread.maximum(_FORESEEN * sizes / slopes))
     for row in missed.any(-1).nonzero()[:, 0].tolist():
         # A probe may be far out in several inputs, any one of which may be the cause.
         far = (Z[row].abs() > Z[row].abs().max() - NEAR_ENOUGH / 2).nonzero()[:, 0].tolist()
         size = sizes[row].minimum(misses[row] * slopes[row]) * missed[row] / len(far)
+        # Among many inputs, the others' own effects hide how steep a rise is.
+        lone = (residuals[row] > spread.maximum(_LONE * residuals.median(0).values)) & (
+            len(far) > 1
+        )
         for i, z in zip(far, Z[row, far]):
             inner = z.sign() * Z[:, i] <= z.abs()
             inputs = torch.stack([X[inner, i] - X[:, i].median(), Z[inner, i]], -1) ** _STEEP
             along = z.sign() * Z[inner, i, None]
             powers = ends(along, torch.cat([inputs, Y[inner]], -1), measure.dim > 1).power[0]
-            if (unforeseen := size * (powers[2:] > powers[:2].max())).any():
+            if (unforeseen := size * (lone | (powers[2:] > powers[:2].max()))).any():
                 along = z.sign() * others[:, i]
                 gap = torch.stack([z.sign() * along.where(along < z.abs() - 1e-6, 0).max(), z])
                 yield RegimeChange(i, gap, unforeseen)

@@ -85,20 +85,21 @@ class Directions(Reduced):
     def guesses(self, near: tuple[ProcessFamily, Tensor] | None) -> Tensor:
         data = subset(Data(Evaluation(self.setting.X), self.setting.Y), _ROWS)
         Z, values = on_host(self.coordinates(data.X)), on_host(self.warp(data.Y).latent(data.Y))
-        known, varied = Z[:0], []
+        known, varied, rates = Z[:0], [], np.full(1, _RATE)
         if self.rank > 1:
             assert near is not None and isinstance(near[0], Directions)
             family, theta = near[0], on_host(near[1][: len(near[0].root)])
             found = Likelihood(Hypothesis(family, data).model, theta)
             dual = found.misfit.whitener().T @ found.misfit.residual
-            known = family.parts(theta)[3]
+            *_, rates, known = family.parts(theta)
+            rates = np.append(rates, rates.min() - 1)  # so the smaller fit is nearly a special case
             known = known / np.linalg.norm(known, axis=-1, keepdims=True)
             varied = turning_directions(Z, values, known)
             values = values - found.gram.along @ dual  # type: ignore[attr-defined]
         guesses = [
             np.vstack([known, u]) for u in [*varied, *likely_directions(Z, values - values.mean(0))]
         ]
-        rows = [np.append([_RATE] * self.rank, each * self.size**0.5) for each in guesses]
+        rows = [np.append(rates, each * self.size**0.5) for each in guesses]
         return self.lengthscale.new_tensor(np.array(rows))
 
 

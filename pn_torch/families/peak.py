@@ -46,11 +46,13 @@ class Peak(Reduced):
 
     @classmethod
     def variants(cls, setting: Setting) -> Iterator[Family]:
-        sizes, d = (setting.Y - setting.Y.median(0).values).abs(), setting.X.shape[-1]
+        # Later nodes may crowd on the peak, so the first half of them say what is usual.
+        Y, d, early = setting.Y, setting.X.shape[-1], slice(len(setting.X) // 2 + 1)
+        sizes = (Y - Y[early].median(0).values).abs()
         tops, rows = sizes.max(0)
         # Far out in a tail, a large value is growth or a change of regime.
         inner = ~are_outer(setting.charts.measure, setting.X[rows])
-        if not (inner & (tops > _OUTLYING * sizes.quantile(0.75, 0))).all():
+        if not (inner & (tops > _OUTLYING * sizes[early].quantile(0.75, 0))).all():
             return
         for tilted in (False, True)[: 1 + (d <= _TILTED)]:
             for log in setting.logarithms:

@@ -56,7 +56,7 @@ class ExpansionMean(UnknownMean):
         """``[batch] x n x p``."""
         if isinstance(atom.measure, Empirical):
             values = self._products(atom.at(atom.measure.points))
-            return atom.measure.weights @ values.unflatten(-2, (atom.X.shape[-2], -1))
+            return atom.measure.rule_weights @ values.unflatten(-2, (atom.X.shape[-2], -1))
         tables = list(self.polynomials.table(atom.X, self.degree, atom.order).unbind(-2))
         for i, line in zip(atom.dims, inputs_of(atom.measure) if atom.measure else ()):
             tables[i] = self.polynomials.means(i, line, self.degree).expand_as(tables[i])

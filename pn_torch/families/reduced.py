@@ -170,12 +170,16 @@ class Reduced(Family):
         return partial(_Gram, self, on_host(observed.blocks[0][0].atom.X), on_host(self.units))
 
     def assembled(self, near: tuple[ProcessFamily, Tensor] | None, guesses: Tensor) -> Tensor:
-        """A theta for each of ``S`` guesses of the factors and the rest, with ``near``'s noise."""
+        """A theta for each of ``S`` guesses of the factors and the rest, with the noise ``near``.
+
+        A family that extends another also starts from its remainder.
+        """
         other, theta = near or (None, None)
         first = guesses.new_zeros(len(self.lengthscale) + len(_WIDTHS))
         noise = guesses.new_zeros(int(self.setting.learn_noise))
         if isinstance(other, Family) and theta is not None:
             noise = other.split(theta[: len(other.root)])[2]
+            first = theta[: len(first)] if self.extends else first
         return torch.stack([torch.cat([first, guess, noise]) for guess in guesses])
 
     def starts(self, best: tuple[ProcessFamily, Tensor] | None) -> Tensor:

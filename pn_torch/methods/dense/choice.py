@@ -96,6 +96,8 @@ def _jackknife(candidate: Candidate, rule: Rule) -> Tensor:
     family: Any = candidate.family
     marginal, warp = candidate.process(family.summands(rule.points)), candidate.hypothesis.warp
     loadings = rule.weights * warp.slope(warp.values(marginal.mean.mT)).mT
-    changes = weights_of_sum([marginal], loadings) * candidate.left_out.values
-    changes = changes * family.optimism**0.5
+    residuals, variances = candidate.left_out
+    # On a plateau the residuals vanish, though the family's own scale stays in its errors.
+    expected = (family.own_scale * candidate.scale.unsqueeze(-1) * variances).sqrt()
+    changes = weights_of_sum([marginal], loadings) * residuals.hypot(expected)
     return root_sum_of_squares(changes, -1).nan_to_num(torch.inf).clamp(TINY, 1 / TINY)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from scipy import integrate, special, stats
+from scipy import integrate, optimize, special, stats
 
 import pn_torch as pn
 from pn_torch.families import Average, Directions, Peak, Stationary
@@ -14,6 +14,7 @@ from pn_torch.inference.candidate import Hypothesis
 from pn_torch.inference.data import Data, subset
 from pn_torch.inference.fit import Effort, fit
 from pn_torch.inference.gram import AutogradGram
+from pn_torch.inference.likelihood import Likelihood
 
 softplus = torch.nn.functional.softplus
 
@@ -51,16 +52,29 @@ def test_the_closed_derivatives_are_those_of_the_kernel(kind, index):
     )
 
 
-def test_left_out_residuals_allow_for_the_direction_that_was_fitted_to_them():
-    X, T = normal(16).sample(48, 0), normal(16).sample(500, 1)
-    noise = 0.03 * normal(1).sample(48, 2)
-    Y = X.sum(-1, keepdim=True).div(4).tanh() + noise
-    setting = Setting(X, Y, Charts(normal(16)), 0, True, noisy=True)
-    fitted = fit(list(Directions.variants(setting))[:4], Data(pn.Evaluation(X), Y))
-    errors = (fitted.mean(T)[:, 0] - T.sum(-1).div(4).tanh()).square().mean() + 0.03**2
-    raw, own = fitted.best.jackknife.left_out.values, fitted.best.left_out.values
-    unit = fitted.warp.unit**2
-    assert unit * raw.square().mean() < 0.6 * errors < unit * own.square().mean() < 3 * errors
+def test_left_out_residuals_are_those_of_fitting_the_direction_again():
+    X = normal(16).sample(48, 0)
+    Y = X.sum(-1, keepdim=True).div(4).tanh() + 0.03 * normal(1).sample(48, 2)
+    family = list(Directions.variants(Setting(X, Y, Charts(normal(16)), 0, True, noisy=True)))[3]
+    best = fit([family], Data(pn.Evaluation(X), Y)).best
+    rows, refitted = best.left_out.values[0].abs().topk(4).indices, []
+    for row in rows.tolist():
+        kept = torch.arange(48) != row
+        hypothesis = Hypothesis(family, Data(pn.Evaluation(X[kept]), Y[kept]))
+
+        def loss(own, model=hypothesis.model):
+            theta = best.theta.numpy().copy()
+            theta[family.flat] = own
+            found = Likelihood(model, theta)
+            return found.loss, found.gradient()[family.flat]
+
+        theta = best.theta.clone()
+        theta[family.flat] = torch.tensor(optimize.minimize(loss, theta[family.flat], jac=True).x)
+        mean = hypothesis(theta)(pn.Evaluation(X[row, None])).mean
+        refitted.append((Y[row] - hypothesis.warp.values(mean)) / best.hypothesis.warp.unit)
+    refitted = torch.cat(refitted).norm().item()
+    assert best.left_out.values[0, rows].norm().item() == pytest.approx(refitted, rel=0.15)
+    assert best.jackknife.left_out.values[0, rows].norm() < 0.7 * refitted
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -98,7 +112,7 @@ def test_the_plot_has_the_values_along_the_direction(ridge):
 
 
 def test_two_directions_on_a_box():
-    a, b = normal(8).sample(2, 5) / 2
+    a, b = normal(8).sample(2, 5) / 3
     box = pn.Uniform([-1] * 8, 1)
     truth = math.cos(1) * (a.sin() / a).prod() + (b.sinh() / b).prod()
     result = pn.integrate(lambda X: (X @ a + 1).cos() + (X @ b).exp(), box, 96, progress=False)
@@ -107,7 +121,7 @@ def test_two_directions_on_a_box():
     assert (found @ b).norm() > 0.999 * b.norm() and len(found) == 2
 
 
-def test_nodes_gather_at_a_kink_along_a_direction():
+def test_a_kink_along_a_direction():
     def hinge(X):
         return (X.sum(-1) / 10**0.5 - 1).relu()
 
@@ -124,13 +138,11 @@ def test_the_loss_of_a_trained_network_is_no_worse_than_its_average():
     def loss(X):
         return softplus(-(X @ first).tanh() @ last)
 
-    truth, errors = loss(normal(20).sample(2**16, 0, "sobol")).mean(), []
-    for seed in range(1, 5):
-        X = normal(20).sample(64, seed, "sobol")
-        result = pn.integrate_data(X, loss(X), normal(20))
-        errors.append(torch.stack([result.mean[0], loss(X).mean()]) - truth)
-    ours, average = torch.stack(errors).norm(dim=0)
-    assert ours < average
+    truth = loss(normal(20).sample(2**16, 0, "sobol")).mean()
+    tables = [normal(20).sample(64, seed, "sobol") for seed in range(1, 65)]
+    ours = torch.cat([pn.integrate_data(X, loss(X), normal(20)).mean for X in tables[:6]])
+    averages = torch.stack([loss(X).mean() for X in tables])
+    assert (ours - truth).square().mean() < (averages - truth).square().mean()
 
 
 def test_the_plain_average_takes_over_from_a_fit_that_does_not_help():

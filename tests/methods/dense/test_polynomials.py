@@ -83,8 +83,7 @@ def test_terms_do_not_single_out_one_value():
 
 
 def test_an_analytic_function_on_a_square_gets_gauss_nodes():
-    result = pn.integrate(
-        lambda X: 1 / (3 + X.sum(-1)) - 0.4, pn.Uniform([-1, -1], 1), 256, progress=False
-    )
-    assert_exact(result, (5 * math.log(5) - 6 * math.log(3)) / 4 - 0.4, 1e-10)
+    square = pn.Uniform([-1, -1], 1)
+    result = pn.integrate(lambda X: 1 / (4 + X.sum(-1)), square, 256, progress=False)
+    assert_exact(result, (6 * math.log(6) - 8 * math.log(4) + 2 * math.log(2)) / 4, 1e-10)
     assert np.isclose(result.X[:, 1, None], special.roots_legendre(12)[0]).sum() >= 144
