@@ -119,9 +119,9 @@ class _Covariance(td.Transform):
         logs = L.diagonal(dim1=-2, dim2=-1).log().diag_embed()
         return (L.tril(-1) + logs)[..., self.rows, self.columns]
 
-    def log_abs_det_jacobian(self, y: Tensor, x: Tensor) -> Tensor:
-        powers = self.size + 1 - torch.arange(self.size).to(y)
-        return y[..., self.diagonal] @ powers + self.size * math.log(2)
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        powers = self.size + 1 - torch.arange(self.size).to(x)
+        return x[..., self.diagonal] @ powers + self.size * math.log(2)
 
 
 def law_behind(measure: Measure) -> Any:

@@ -21,7 +21,7 @@ _SURVEY = TUNING.survey
 
 
 class Seen(NamedTuple):
-    """What ``count`` rays have shown.
+    """What a ``number`` of rays have shown.
 
     Attributes:
         valleys: How many fall and then rise again.
@@ -29,7 +29,7 @@ class Seen(NamedTuple):
         fall: How far the peak stands above the higher draws at their ends.
     """
 
-    count: int = 0
+    number: int = 0
     valleys: int = 0
     polynomial: bool = False
     fall: float = 0.0
@@ -133,7 +133,7 @@ class Rays:
         has one or two.
         """
         counts = []
-        for index in range(3 * bool(self.seen.count and not self.seen.polynomial)):
+        for index in range(3 * bool(self.seen.number and not self.seen.polynomial)):
             rows, unasked = self.nodes.values_at(self._transect(index))
             if rows is None:
                 return False, unasked

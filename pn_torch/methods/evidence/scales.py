@@ -34,7 +34,7 @@ class Scale(NamedTuple):
 
     Attributes:
         axis: Its place among the prior's coordinates.
-        count: The number of observations, n.
+        observations: Their number, n.
         level: c.
         row: The node at which they were found.
     """
@@ -43,7 +43,7 @@ class Scale(NamedTuple):
     column: int
     power: float
     log: bool
-    count: float
+    observations: float
     level: float
     row: int
 
@@ -53,7 +53,7 @@ class Scale(NamedTuple):
     def misfits(self, X: Tensor, Y: Tensor) -> Tensor:
         """The ``n`` values of q, if c is the same everywhere."""
         logs = self.log_precision(X)
-        return (self.level + self.count / 2 * logs - Y) * (-logs).exp()
+        return (self.level + self.observations / 2 * logs - Y) * (-logs).exp()
 
     def foretells(self, X: Tensor, Y: Tensor) -> bool:
         """Whether two values that differ only in the scale have the same q."""
@@ -126,7 +126,7 @@ class Profiles:
         self._logs = scale.log_precision(scores.points(line)).clamp(-300, 300)
 
     def __call__(self, rows: Tensor | slice) -> Profile:
-        misfits, prior, half = self._misfits[rows], self._prior[rows], self.scale.count / 2
+        misfits, prior, half = self._misfits[rows], self._prior[rows], self.scale.observations / 2
         best = misfits[(prior - half * misfits.log()).argmax()].clamp_max(FLOOR)
         heights = half * self._logs - best * self._logs.exp() - self._grid.square() / 2
         top = int(heights.argmax().clamp(1, _GRID - 2))

@@ -123,7 +123,8 @@ def climb(Z: Tensor, depth: Tensor, noise: Tensor, start: int, count: int, seed:
     """
     best, d, random = Z[start], Z.shape[-1], np.random.default_rng(seed)
     lower = depth >= depth[start]
-    nodes = [on_host(t[lower]) for t in (Z - best, (depth - depth[start]).clamp_max(FLOOR), noise)]
+    below = (depth - depth[start]).clamp_max(FLOOR)
+    nodes = on_host((Z - best)[lower]), on_host(below[lower]), on_host(noise[lower])
     bowl = _fit(*nodes, _whitening(*nodes))
     long = bowl.step(_SEARCH.long)
     short = bowl.step(_SEARCH.short * float(np.linalg.norm(long)) + 1e-12)

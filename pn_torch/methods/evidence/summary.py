@@ -80,9 +80,9 @@ def summarize(result: Result, others: Sequence[Quantity], level: float) -> Summa
             ends = (belief.quantile((1 + side * level) / 2) for side in (-1, 1))
             numbers = zip(center.tolist(), *(end.clamp(*quantity.bounds).tolist() for end in ends))
             rows += [Row(draws.label(i), quantity.name, "", *own) for own in numbers]
-    mean, *ends = rounded(result.mean.item(), lower.item(), upper.item())
+    mean, *limits = rounded(result.mean.item(), lower.item(), upper.item())
     assert result.X is not None
-    first = f"Log evidence {mean} [{', '.join(ends)}], from {len(result.X):,} evaluations."
+    first = f"Log evidence {mean} [{', '.join(limits)}], from {len(result.X):,} evaluations."
     notes = first, *_READING, *(f"Caution: {flag}" for flag in result.flags)
     return ParameterSummary(rows, level, notes)
 

@@ -58,7 +58,7 @@ class Survey:
         self._explores = self._has_room and starts is None
         self.rays = Rays(nodes, seed, self._explores)
         # A rate of counts has the form of a precision.
-        self._counts = sum(own.count for own in nodes.scales if own.power < 0 or nodes.scale)
+        self._counts = sum(own.observations for own in nodes.scales if own.power < 0 or nodes.scale)
         self._low = max(_SURVEY.low * nodes.bulk, _SURVEY.low_per_count * self._counts)
 
     def under_way(self, total: int) -> Tensor:
@@ -143,8 +143,8 @@ class Survey:
             rows = nodes.find(nodes.plain(self.starts))
             rows = rows[(rows >= 0) & (rows < n)]
             rows = rows[nodes.depth[rows].argsort(stable=True)]
-            rows = rows[nodes.depth[rows] < FLOOR].tolist()
-            pairs += [(rows[0], row) for row in rows[1 : _SURVEY.starts]]
+            known = rows[nodes.depth[rows] < FLOOR].tolist()
+            pairs += [(known[0], row) for row in known[1 : _SURVEY.starts]]
         images = []
         for k, mirror in ((self._mirrored >= 0) & (self._mirrored < n)).nonzero().tolist():
             first, second = sorted([int(self._bulk[k]), int(self._mirrored[k, mirror])])
@@ -206,7 +206,7 @@ class Survey:
 
     @property
     def _is_low(self) -> bool:
-        return bool(self.rays.seen.count) and self.rays.seen.fall < self._low
+        return bool(self.rays.seen.number) and self.rays.seen.fall < self._low
 
     @property
     def _is_poor(self) -> bool:
@@ -249,7 +249,7 @@ class Survey:
         if any(own.led and own.wanted is not None for own in self.climbs):
             return True
         # On a rough plateau every climb ends alike, however high a needle stands elsewhere.
-        if self._is_low and seen.valleys >= _SURVEY.rugged * seen.count:
+        if self._is_low and seen.valleys >= _SURVEY.rugged * seen.number:
             return True
         # Whatever called for a climb still holds once that climb has found a higher peak.
         doubted = self._is_poor or any(len(own.rows) and not own.led for own in self.climbs)
@@ -260,5 +260,5 @@ class Survey:
     def chance(self) -> float:
         """That of a further mode, by the rule of succession on the rays and the climbs."""
         added, again = self._summits
-        (prior, weight), trials = TUNING.unseen_chance, self.rays.seen.count + added + again
+        (prior, weight), trials = TUNING.unseen_chance, self.rays.seen.number + added + again
         return (prior * weight + self.rays.seen.valleys + added) / (weight + trials)

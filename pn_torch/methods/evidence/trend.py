@@ -160,8 +160,8 @@ def fit_trend(
     for start in _STARTS[: 1 + thorough]:
         near = start.centered & (center.abs() < 4 * spread)
         own = torch.stack([center.where(~near, 0.0), spread])
-        inputs = tuple(map(on_host, _inputs(Z, X, own, natural, positive)))
-        terms = _Terms(d, X.shape[-1], inputs[2].shape[-1])
+        Y, T, E = _inputs(Z, X, own, natural, positive)
+        inputs, terms = (on_host(Y), on_host(T), on_host(E)), _Terms(d, T.shape[-1], E.shape[-1])
         variances = _first_variances(terms, on_host(correlation.inverse()), start.width)
         found.append((*_fit(terms, inputs, on_host(depth), sizes, variances, start, steps), own))
     _, theta, variances, own = min(found, key=lambda each: each[0])
@@ -184,7 +184,7 @@ def _first_variances(terms: _Terms, precision: Array, width: float) -> Array:
 @np.errstate(all="ignore")
 def _fit(
     terms: _Terms,
-    inputs: tuple[Array, ...],
+    inputs: tuple[Array, Array, Array],
     depth: Array,
     sizes: Array,
     variances: Array,
