@@ -30,7 +30,8 @@ class Average(Family):
 
     @classmethod
     def variants(cls, setting: Setting) -> Iterator[Family]:
-        if setting.may_sum and setting.only_values and follows(setting):
+        # On a line the roughest kernel is the trapezoidal rule, which does no worse.
+        if setting.may_sum and setting.only_values and setting.X.shape[-1] > 1 and follows(setting):
             yield cls(setting, setting.chart, 0.5)
 
     @property

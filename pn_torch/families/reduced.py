@@ -139,7 +139,7 @@ class Reduced(Family):
     @cached_property
     def bounds(self) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         """E stays above the solver's jitter, which would else explain errors that no band has."""
-        lower, upper = (self.root.new_full((len(self.root),), end) for end in Family.bounds)
+        lower, upper = (torch.zeros_like(self.root[0]) + end for end in Family.bounds)
         d = len(self.lengthscale)
         lower[d + 2], upper[:d] = _LEAST_ROUGH - _MEDIANS[2], _LONGEST
         return lower, upper

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from functools import cache
 from itertools import combinations_with_replacement
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from scipy.linalg.blas import dger
@@ -29,6 +29,9 @@ _PATIENCE, _CANDIDATES = 25.0, 12_000
 # With less than this share of its length outside the others' span, a term is lost in rounding.
 _DEPENDENT = 1e-10
 
+#: The sorted inputs of a product, with one entry for each degree.
+Term: TypeAlias = tuple[int, ...]
+
 
 class Terms(NamedTuple):
     """``p x d`` degrees, their price, and the largest share of a variance in left-out residuals."""
@@ -39,8 +42,7 @@ class Terms(NamedTuple):
 
 
 @cache
-def _up_to(degree: int, d: int) -> list[tuple[int, ...]]:
-    """Each term as the sorted list of its inputs, with one entry for each degree."""
+def _up_to(degree: int, d: int) -> list[Term]:
     return [t for q in range(1, degree + 1) for t in combinations_with_replacement(range(d), q)]
 
 
@@ -49,7 +51,7 @@ class _Candidates:
 
     def __init__(self, table: Array, degrees: Array) -> None:
         self.table, self.degrees = np.ascontiguousarray(table.transpose(1, 2, 0)), degrees
-        self.terms: dict[tuple[int, ...], int] = {}
+        self.terms: dict[Term, int] = {}
         self._rows = np.empty((_CANDIDATES, len(table)))
         self.lengths = np.empty(0)
 
@@ -57,13 +59,13 @@ class _Candidates:
     def rows(self) -> Array:
         return self._rows[: len(self.terms)]
 
-    def counts(self, terms: list[tuple[int, ...]]) -> Array:
+    def counts(self, terms: list[Term]) -> Array:
         """``M x d`` degrees."""
         d = len(self.degrees)
         places = np.array([row * d + i for row, term in enumerate(terms) for i in term], int)
         return np.bincount(places, minlength=len(terms) * d).reshape(-1, d)
 
-    def add(self, terms: list[tuple[int, ...]], taken: Array) -> None:
+    def add(self, terms: list[Term], taken: Array) -> None:
         terms = [t for t in terms if t not in self.terms][: _CANDIDATES - len(self.terms)]
         counts = self.counts(terms)
         allowed = (counts <= np.minimum(self.degrees, self.table.shape[1] - 1)).all(1)
@@ -92,9 +94,11 @@ def chosen_terms(table: Array, Y: Array, degrees: Array, rounding: Array) -> Ter
     degree = max(
         q for q in range(1, _DEGREE + 1) if q == 1 or math.comb(d + q, q) <= _PER_VALUE * n
     )
-    taken, terms, pool = np.full((1, n), n**-0.5), {(): 0.0}, _Candidates(table, degrees)
+    taken, pool = np.full((1, n), n**-0.5), _Candidates(table, degrees)
+    terms: dict[Term, float] = {(): 0.0}
+    near: set[Term] = {(i,) for i in range(d)}
     pool.add(_up_to(degree, d), taken)
-    residuals, near = Y - Y.mean(0), {(i,) for i in range(d)}
+    residuals = Y - Y.mean(0)
     total = squares = np.square(residuals).sum(0) + rounding**2
     cost, best = 0.0, (math.inf, 1, 1.0)
     while True:
@@ -138,6 +142,6 @@ def chosen_terms(table: Array, Y: Array, degrees: Array, rounding: Array) -> Ter
     return Terms(pool.counts(kept), sum(terms[term] for term in kept), best[2])
 
 
-def _below(term: tuple[int, ...]) -> list[tuple[int, ...]]:
+def _below(term: Term) -> list[Term]:
     """Its neighbours of one degree less, but for the constant."""
     return [t for t in dict.fromkeys(term[:j] + term[j + 1 :] for j in range(len(term))) if t]

@@ -174,7 +174,7 @@ class _Search:
         like = smaller or max(self._with(warp), key=lambda mode: mode.score, default=self.best)
         # What suits the inputs says nothing of the smoothness along coordinates that are learnt.
         learns = bool(ladder[0].flat.stop)
-        nu = like.candidate.family.nu if smaller or (like and not learns) else self.effort.first_nu
+        nu = like.candidate.family.nu if like and (smaller or not learns) else self.effort.first_nu
         first = min(range(len(ladder)), key=lambda i: abs(1 / (1 + ladder[i].nu) - 1 / (1 + nu)))
         start = top = self._mode(Hypothesis(ladder[first], self.data), smaller or self.base)
         for rungs in (ladder[first + 1 :], ladder[:first][::-1]):

@@ -183,7 +183,7 @@ def around(center: Tensor, width: Tensor, U: Tensor) -> tuple[Tensor, Tensor]:
     Each of the ``N x d`` uniform points ``U`` goes to center + width sinh(t), for a t linear in it.
     """
     width = width.clamp_min(EPS**0.75)
-    T = torch.lerp(*(torch.stack([-center, 1 - center]) / width).asinh(), U)
+    T = (-center / width).asinh().lerp(((1 - center) / width).asinh(), U)
     return (center + width * T.sinh()).clamp(TINY, 1 - EPS), T.cosh().log().sum(-1).softmax(0)
 
 

@@ -6,6 +6,7 @@ come from Stieltjes' procedure. Source: Gautschi (2004), *Orthogonal Polynomials
 
 from __future__ import annotations
 
+import math
 from functools import cache
 
 import numpy as np
@@ -46,17 +47,25 @@ def fine_rule(line: Measure) -> tuple[Array, Array]:
     elif isinstance(line, Empirical):
         x, weights = on_host(line.points[:, 0]), on_host(line.weights)
     elif isinstance(line, Continuous):
-        knots = line.standardize(line.knots().unsqueeze(-1))[:, 0].clamp(-_FARTHEST, _FARTHEST)
-        z, widths = panel_rule(
-            torch.cat([knots, torch.arange(-_FARTHEST, _FARTHEST + 1).to(knots)]).unique()
-        )
-        x, weights = (
-            on_host(line.unstandardize(z.unsqueeze(-1))[:, 0]),
-            on_host(widths * (-z * z / 2).exp()),
-        )
+        x, weights = map(on_host, _with_tails(line))
     else:
         raise NoExactRule(f"{type(line).__name__} has no rule for polynomials.")
     return x, weights / weights.sum()
+
+
+def _with_tails(line: Continuous) -> tuple[Tensor, Tensor]:
+    """A density's own rule, whose end panels go on in normal scores wherever its support does."""
+    knots = line.knots()
+    panels = [part.view(len(knots) - 1, -1) for part in line.rule(knots[:0])]
+    pairs = list(zip(*panels))
+    for end, inner, side in ((0, knots[1], -1), (-1, knots[-2], 1)):
+        if math.isinf(line.support[end]):
+            first = side * line.standardize(inner.reshape(1, 1)).item()
+            z, widths = panel_rule(torch.linspace(first, _FARTHEST, 7, dtype=knots.dtype).to(knots))
+            density = (-z * z / 2).exp() / math.sqrt(2 * math.pi)
+            pairs[end] = line.unstandardize(side * z.unsqueeze(-1))[:, 0], widths * density
+    x, weights = map(torch.cat, zip(*pairs))
+    return x, weights
 
 
 class Polynomials:
@@ -119,7 +128,7 @@ def _recurrence(line: Measure) -> tuple[Array, Array, int]:
     center, degree = weights @ x, min(MAX_DEGREE, len(np.unique(x[weights > 0])) - 1)
     if isinstance(line, Continuous):
         logs = np.log(np.abs(x - center) + 1e-300) * np.arange(1, degree + 1)[:, None] + np.log(
-            weights
+            weights + 1e-300
         )
         # Where the support goes on, the rule stops at the last score that can be computed.
         ends = [x.min(), x.max()]

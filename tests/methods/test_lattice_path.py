@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import pn_torch as pn
 from pn_torch.measures.lattice import lattice_positions
-from pn_torch.methods.dense.strategy import Integration
+from pn_torch.methods.dense.strategy import Inference, Integration
 from pn_torch.methods.lattice import WithLattices
 from pn_torch.methods.lattice.sequences import Lattices, Net
 from pn_torch.test_functions import genz, keister
@@ -19,8 +19,8 @@ LINE, SQUARE = pn.Uniform(0, 1), pn.Uniform([0, 0], 1)
 SWITCH = 64
 
 
-def study(measure, budget, seed=0, path=None, **tolerance):
-    dense = Integration(pn.as_measure(measure), seed, staged=bool(tolerance))
+def study(measure, budget, seed=0, path=None, families=None, **tolerance):
+    dense = Integration(pn.as_measure(measure), seed, bool(tolerance), Inference(families=families))
     return pn.Study(WithLattices(dense, SWITCH), budget, path, **tolerance)
 
 
@@ -183,9 +183,11 @@ def test_several_outputs_have_their_own_errors_and_a_covariance():
 
 def test_a_run_stops_at_its_tolerance_and_resumes_from_its_journal(tmp_path):
     path, truth = tmp_path / "run.jsonl", (math.e - 1) ** 2
-    first = study(SQUARE, 400, path=path, rtol=1e-9).run(smooth, batch_size=512)
+    # A polynomial would meet the tolerance before any lattice.
+    options = {"path": path, "rtol": 1e-9, "families": pn.families.Stationary}
+    first = study(SQUARE, 400, **options).run(smooth, batch_size=512)
     assert not first.converged
-    result = study(SQUARE, 10**6, path=path, rtol=1e-9).run(smooth, batch_size=512)
+    result = study(SQUARE, 10**6, **options).run(smooth, batch_size=512)
     assert result.converged and result.X[:400].equal(first.X)
     sizes = result.diagnostics["lattice_sizes"]
     assert sizes == [sizes[0]] * 4 and len(result.X) < 10**5

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from pn_torch.design.acquisition.greedy import pivots
 from pn_torch.design.acquisition.space import nearest
+from pn_torch.discrepancy.regimes import are_outer
 from pn_torch.gp.process import ROUNDING_FLOOR
 from pn_torch.gp.repeats import is_new
 from pn_torch.gp.solvers.cholesky import MAX_TRIES, cholesky, solve_triangular
 from pn_torch.inference.data import spread_of
 from pn_torch.inference.posterior import Fitted
-from pn_torch.inference.rules import Rule, inner_rule
+from pn_torch.inference.rules import Focus, Rule, inner_rule
 from pn_torch.measures.scores import normal_inputs, scored
 from pn_torch.methods.dense.inference import TableFit
 from pn_torch.methods.dense.probes import guessed, open_ends
@@ -121,7 +122,10 @@ def _focused_rule(
         return pooled.clamp_max(_largest_error(fitted, column))
 
     surplus = _SURPLUS if fit.measure.dim <= _FOCUSED_DIM else 2
+    # Points that gather at a peak on a face would pile up at the edge of the nodes' reach.
     focus = fitted.best.focus
+    if focus.peak is not None and are_outer(scored(fit.probability), focus.peak[0]):
+        focus = Focus()
     rule = inner_rule(family.chart.measure, taken, surplus * size, stddev, seed + 1, focus=focus)
     rule = rule.thinned(stddev(rule.points), size)
     # Rounding may have moved a point off a finite support.

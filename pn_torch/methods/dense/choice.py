@@ -68,8 +68,8 @@ def checked(
     def penalized(some: list[int]) -> Tensor:
         for i in some:
             focus = candidates[i].focus
-            own = rule if focus.peak is None else inner_rule(measure, X, size, focus=focus)
-            logs[i] = _jackknife(candidates[i], own).log()
+            points = rule if focus.peak is None else inner_rule(measure, X, size, focus=focus)
+            logs[i] = _jackknife(candidates[i], points).log()
         own, bests = torch.empty_like(scores), torch.empty_like(scores)
         for side in set(sides):
             mine = [i for i in range(len(sides)) if sides[i] == side]

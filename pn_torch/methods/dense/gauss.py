@@ -40,4 +40,4 @@ def gauss_grid(fit: TableFit, taken: int, total: int) -> Tensor | None:
     for i in range(d):
         orders[i] += orders.prod() // orders[i] * (orders[i] + 1) <= room
     lines = (fit.X.new_tensor(np.polynomial.legendre.leggauss(m)[0]) for m in orders)
-    return torch.lerp(*measure.bounds, (1 + torch.cartesian_prod(*lines)) / 2)
+    return measure.bounds[0].lerp(measure.bounds[1], (1 + torch.cartesian_prod(*lines)) / 2)

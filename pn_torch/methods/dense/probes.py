@@ -144,12 +144,12 @@ def _up_peak(fit: TableFit, count: int, seed: int) -> Tensor:
         unresolved &= (sizes > tops / 2).sum(0) <= CROWD
         unresolved &= (misses > _MISSED * tops) | (focus.peak is not None)
         for column, top in zip(unresolved.nonzero()[:, 0].tolist(), rows[unresolved].tolist()):
-            highest = fit.X[top] if focus.peak is None else focus.peak[0]
-            if not are_outer(chart, highest, _CENTRAL):
-                return _climbed(Scores(fit.probability), fit.X, Y[:, column], focus, count, seed)
             # On a box, the top may be a corner. A step at a time keeps off a pole there.
             Z = chart.standardize(fit.X[top])
             near = normal_inputs(chart) & ~normal_inputs(fit.probability) & (Z.abs() > _CORNER[0])
+            highest = fit.X[top] if focus.peak is None else focus.peak[0]
+            if not (near.all() or are_outer(chart, highest, _CENTRAL)):
+                return _climbed(Scores(fit.probability), fit.X, Y[:, column], focus, count, seed)
             if near.sum() > 1 and Z[near].abs().min() < _CORNER[1]:
                 return chart.unstandardize(Z + _TOWARDS * near * Z.sign()).unsqueeze(0)
     return fit.X[:0]
