@@ -35,6 +35,9 @@ _SWAPPED, _SWAPPED_DRAWS = 2**15, 448
 
 _CHANCE = Probability(above=0.5)
 
+# A plain sum misses by up to so many of its standard errors.
+_REACH = 3.0
+
 
 @dataclass(frozen=True)
 class Mean(Quantity):
@@ -107,7 +110,8 @@ def _summed(output: Output, on: Callable[[slice, Sample], Tensor]) -> tuple[Tens
 
     The expansion was fitted to this sample, so the batches get values that it misses as it would
     new ones. And a rule that follows a heavy tail leaves the other side unwatched, where
-    polynomials grow too, so the expansion's correction may then be its error.
+    polynomials grow too, so the expansion's correction may then be its error. So may any part of
+    that correction which the plain sum's own error cannot explain.
     """
     sample, whole = output.sample._replace(weights=output.weights(output.sample)), slice(None)
     values = sample.values + output.frame[1] * output.expansion.optimism * sample.sampled
@@ -117,7 +121,9 @@ def _summed(output: Output, on: Callable[[slice, Sample], Tensor]) -> tuple[Tens
 
     center, scaled = on(whole, sample), output.scaled(sample.values)
     correction = _variance(output, sample, _fitted(output, sample.points), scaled) - 1
-    unseen = correction.abs() * output.heaviness * sample.sampled + _JITTER
+    plain = output.error(sample, lambda rows, weights: scaled[rows].square() @ weights).norm()
+    unseen = (correction.abs() * output.heaviness).maximum(correction.abs() - _REACH * plain)
+    unseen = unseen * sample.sampled + _JITTER
     others = torch.stack([(validated(whole, sample.weights) - center) / 2, unseen * center / 2], -1)
     return center, torch.cat(
         [(_SHARED if sample.sampled else 1) * output.error(sample, validated), others], -1

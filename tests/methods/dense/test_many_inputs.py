@@ -202,3 +202,10 @@ def test_parameters_that_were_searched_on_some_rows_go_on_with_all():
         for count in (0, 1)
     )
     assert after < before / 3
+
+
+def test_the_deviation_of_a_bounded_peak_is_not_that_of_its_expansions_tails():
+    result = pn.integrate(lambda X: (1 + (X - 0.4).square().sum(-1)) ** -2, normal(2), seed=1)
+    law = stats.ncx2(2, 0.32)
+    first, second = (law.expect(lambda s, p=p: (1 + s) ** -p) for p in (2, 4))
+    assert covers(result.estimate(pn.quantities.StdDev()), (second - first**2) ** 0.5)

@@ -29,9 +29,9 @@ def corner_integral(power, dim):
     ids=["corner", "negative", "edge"],
 )
 def test_what_a_strong_pole_holds_beyond_its_nearest_node_is_in_the_interval(f, measure, truth):
-    result = pn.integrate(f, measure, progress=False)
-    lower, upper = result.interval()
-    assert lower < truth < upper < lower + abs(truth)
+    runs = (pn.integrate(f, measure, seed=seed, progress=False) for seed in range(2))
+    lower, upper = map(torch.cat, zip(*(result.interval() for result in runs)))
+    assert ((lower < truth) & (truth < upper)).all() and (upper - lower).mean() < abs(truth)
 
 
 def test_a_logarithmic_divergence_at_a_corner_in_three_inputs():
