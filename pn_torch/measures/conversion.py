@@ -80,12 +80,18 @@ def check_against_cdf(measure: Measure, name: str, cdf: Callable[[Any], Any]) ->
 
 def check_against_draws(measure: Measure, name: str, draws: Tensor) -> None:
     """Refuse a measure that has other marginals than the ``n x d`` draws."""
-    with probing():
-        points = measure.sample(512, seed=0, method="lhs")
-    for own, given in zip(*(np.sort(t.cpu().numpy().T) for t in (points, draws)), strict=True):
-        gap = _gap(own, _share(own, own, "left"), _share(own, own), partial(_share, given))
-        if not gap <= _DRAW_TOLERANCE:
-            raise misread(name, f"its probabilities differ from those of its draws by {gap:.2g}")
+    theirs = np.sort(draws.cpu().numpy().T)
+    # A small hypercube is exact for independent inputs, but only as good as draws for others.
+    for size in (512, 2 * DRAWS):
+        with probing():
+            points = np.sort(measure.sample(size, seed=0, method="lhs").cpu().numpy().T)
+        gaps = [
+            _gap(own, _share(own, own, "left"), _share(own, own), partial(_share, given))
+            for own, given in zip(points, theirs, strict=True)
+        ]
+        if (gap := np.max(gaps)) <= _DRAW_TOLERANCE:
+            return
+    raise misread(name, f"its probabilities differ from those of its draws by {gap:.2g}")
 
 
 def _share(ordered: Any, x: Any, side: Any = "right") -> Any:
