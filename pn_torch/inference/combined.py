@@ -60,6 +60,9 @@ class Selected(Combined):
     def noise(self) -> Tensor:
         return self.whole.noise[self.kept]
 
+    def peak(self, output: int) -> Tensor | None:
+        return self.whole.peak(self.kept.start)
+
     def mean(self, X: Tensor) -> Tensor:
         return torch.cat([self.whole.mean(part)[:, self.kept] for part in self.chunks(X)])
 
@@ -81,6 +84,10 @@ class SideBySide(Combined):
         self.size = sum(part.size for part in self.parts)
         self.order = torch.cat([outputs for outputs, _ in groups]).argsort()
         self.signed = torch.cat([posterior.signed for _, posterior in groups])[self.order]
+
+    def peak(self, output: int) -> Tensor | None:
+        outputs, own = next(group for group in self.groups if output in group[0])
+        return own.peak(outputs.tolist().index(output))
 
     def mean(self, X: Tensor) -> Tensor:
         return torch.cat([posterior.mean(X) for _, posterior in self.groups], -1)[:, self.order]

@@ -61,6 +61,10 @@ class Posterior(ABC):
         """That about the integrals against a probability measure, if it has more than a sum."""
         return None
 
+    def peak(self, output: int) -> Tensor | None:
+        """Any peak of an output that even points would miss, as in :class:`~.rules.Focus`."""
+        return None
+
     def chunks(self, X: Tensor) -> tuple[Tensor, ...]:
         """``t x d`` points in parts that take little memory."""
         return X.split(max(16, CHUNK // max(self.size, len(self.signed))))
@@ -157,6 +161,9 @@ class Fitted(Posterior):
         slope = self.warp.slope(self.data.Y).abs().median(0).values
         return ((self.best.noise.median() * self.best.scale).sqrt() * slope).square()
 
+    def peak(self, output: int) -> Tensor | None:
+        return self.best.focus.peak
+
     def values(self, latent: Tensor) -> Tensor:
         """The function's values, for ``... x k`` means of the process."""
         return self.warp.values(latent.minimum(self._ceiling) if self.signed.any() else latent)
@@ -218,6 +225,9 @@ class Wrapped(Posterior):
     @property
     def noise(self) -> Tensor:
         return self.inner.noise
+
+    def peak(self, output: int) -> Tensor | None:
+        return self.inner.peak(output)
 
     def mean(self, X: Tensor) -> Tensor:
         return self.inner.mean(X)

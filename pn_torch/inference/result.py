@@ -229,8 +229,11 @@ class Result:
             raise ValueError(f"This result ({self.method}) has no output's distribution behind it.")
         return self.summarize(self, quantities, level)
 
-    def directions(self, output: int = 0) -> list[Direction]:
+    def directions(self, output: int | str = 0) -> list[Direction]:
         """The linear combinations of the inputs along which an output's fit varies most.
+
+        Args:
+            output: Its index or its name.
 
         Example:
             >>> inputs = {name: pn.Gaussian(0, 1) for name in "abc"}
@@ -240,11 +243,7 @@ class Result:
         result = self.source or self
         if result.posterior is None or result.measure is None:
             raise ValueError(f"This result ({self.method}) has no fit under one measure behind it.")
-        if not 0 <= output < len(result.posterior.signed):
-            raise ValueError(
-                f"Output {output} does not exist: f has {len(result.posterior.signed)}."
-            )
-        return directions(result.posterior, result.measure, output)
+        return directions(result.posterior, result.measure, index_of_output(result, output))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a JSON file from which :func:`~pn_torch.load` makes this result again.
@@ -338,3 +337,14 @@ def rounded(mean: float, lower: float, upper: float) -> list[str]:
     size, width = max(abs(lower), abs(upper)), upper - lower
     digits = math.ceil(math.log10(size / width)) + 2 if 0 < width < math.inf else 6
     return [f"{x:#.{min(max(digits, 3), 17)}g}".rstrip(".") for x in (mean, lower, upper)]
+
+
+def index_of_output(result: Result, output: int | str) -> int:
+    """The place of an output of a result's fit, from that or from its name."""
+    assert result.posterior is not None
+    names, count = list(result.outputs or ()), len(result.posterior.signed)
+    if output in names:
+        return names.index(output)
+    if isinstance(output, str) or not 0 <= output < count:
+        raise ValueError(f"Output {output!r} does not exist: f has {names or count}.")
+    return output

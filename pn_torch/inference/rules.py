@@ -51,6 +51,11 @@ def is_pool(measure: Measure) -> bool:
     return table and measure.dim > _FEW_FEATURES
 
 
+def gathers(measure: Measure) -> bool:
+    """Whether the points of its rules can gather around a peak."""
+    return bool(normal_inputs(scored(measure)).all())
+
+
 class Focus(NamedTuple):
     """Where a function varies.
 
@@ -142,8 +147,8 @@ def inner_rule(
         return Rule(measure.points, measure.weights, False)
     if measure.dim == 1 and normal_inputs(line := scored(measure)).all():
         return _line_rule(line, nodes, size)
-    if focus.peak is not None and normal_inputs(chart := scored(measure)).all():
-        return _peak_rule(chart, focus.peak, sobol(Uniform(0 * nodes[0], 1)), magnitude)
+    if focus.peak is not None and gathers(measure):
+        return _peak_rule(scored(measure), focus.peak, sobol(Uniform(0 * nodes[0], 1)), magnitude)
     normal = normal_inputs(measure)
     if not normal.any():
         points = sobol(measure)

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from pn_torch.inference.posterior import Posterior
+from pn_torch.inference.rules import Focus, inner_rule
 from pn_torch.measures import Measure
-from pn_torch.tensors import TINY
+from pn_torch.tensors import EPS, TINY
 
 # The points that stand for the measure, and the step of a central difference in spreads.
 _POINTS, _STEP = 256, 0.05
@@ -57,14 +58,29 @@ def directions(posterior: Posterior, measure: Measure, output: int) -> list[Dire
     """Those of one output, the most important first. The mean rises along each, on average."""
     draws = measure.normalized().sample(16 * _POINTS, 0, "sobol").detach()
     X, center, spread = draws[:_POINTS], draws.median(0).values, draws.std(0) + TINY**0.5
-    lower, upper = draws.aminmax(dim=0)
+    (lower, upper), steps, roots = draws.aminmax(dim=0), _STEP * spread, X.new_ones(1)
+    if (peak := posterior.peak(output)) is not None:  # one of those points would have all the say
+        middle = posterior.mean(X)[:, output].median()
+
+        def magnitude(X: Tensor) -> Tensor:
+            return (posterior.mean(X)[:, output] - middle).square()
+
+        X, weights, _ = inner_rule(
+            measure.normalized(), X, len(draws), magnitude, focus=Focus(peak=peak)
+        )
+        narrowest = ((peak[1] - peak[0]).abs() / spread).min().clamp(EPS**0.5, 1)
+        steps, roots = steps * narrowest, weights.sqrt()
+        lower, upper = torch.cat([draws, X]).aminmax(dim=0)
 
     def moved(step: Tensor) -> Tensor:
         return posterior.mean((X + step).clamp(lower, upper))[:, output]
 
-    slopes = torch.stack([moved(step) - moved(-step) for step in (_STEP * spread).diag()], -1)
+    slopes = torch.stack([moved(step) - moved(-step) for step in steps.diag()], -1)
+    slopes = slopes * roots.unsqueeze(-1)
     _, sizes, vectors = torch.linalg.svd(slopes / (slopes.abs().max() + TINY), full_matrices=False)
-    vectors = vectors * torch.where(vectors @ slopes.mean(0) < 0, -1, 1).unsqueeze(-1)
+    vectors = vectors * torch.where(
+        vectors @ (roots.unsqueeze(-1) * slopes).sum(0) < 0, -1, 1
+    ).unsqueeze(-1)
     shares, names = (
         sizes.square() / (sizes.square().sum() + TINY),
         map(measure.label, range(len(center))),

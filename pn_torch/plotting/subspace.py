@@ -6,13 +6,14 @@ import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 
 from pn_torch.inference import Result
+from pn_torch.inference.result import index_of_output
 from pn_torch.tensors import on_host
 
 # The most inputs whose weights are drawn, and the draws of the fit.
 _BARS, _DRAWS = 10, 1024
 
 
-def directions(result: Result, output: int = 0, most: int = 3) -> Figure:
+def directions(result: Result, output: int | str = 0, most: int = 3) -> Figure:
     """The values along each of the first ``result.directions()``, above its inputs' weights.
 
     The grey points are the fit at draws of the inputs. They lie on a curve if no other direction
@@ -20,12 +21,13 @@ def directions(result: Result, output: int = 0, most: int = 3) -> Figure:
 
     Args:
         result: A result of the default fit.
-        output: Which of several outputs to draw.
+        output: Which of several outputs to draw, by index or name.
         most: The most directions to draw.
     """
     found, result = result.directions(output)[:most], result.source or result
     if not found or result.X is None or result.Y is None or result.measure is None:
         raise ValueError("The fit is constant, so it has no direction to draw.")
+    output = index_of_output(result, output)
     draws = result.measure.normalized().sample(_DRAWS, 0, "sobol").detach()
     fit, size = on_host(result.predict(draws).mean[:, output]), (1 + 3.2 * len(found), 5.5)
     figure, axes = plt.subplots(2, len(found), figsize=size, squeeze=False, layout="constrained")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pn_torch.inference.rules import Rule, inner_rule
+from pn_torch.inference.rules import Focus, Rule, inner_rule
 from pn_torch.measures import BATCHES, Draws, Empirical, Measure
 from pn_torch.measures.base import unit_points
 from pn_torch.measures.composite import product
@@ -67,14 +67,22 @@ class Inputs:
         return torch.cat([self.standard.batch(i).from_unit(part) for i, part in batches])
 
     def rule(
-        self, size: int, nodes: Tensor, magnitude: Callable[[Tensor], Tensor] | None = None
+        self,
+        size: int,
+        nodes: Tensor,
+        magnitude: Callable[[Tensor], Tensor] | None = None,
+        peak: Tensor | None = None,
     ) -> Rule:
-        """About ``size`` coordinates for averages, as :func:`inner_rule` describes."""
+        """About ``size`` coordinates for averages, as :func:`inner_rule` describes.
+
+        A ``peak`` is given in the user's points.
+        """
         if self.finite is not None:
             return self.finite
         if self.standard.has_draws:
             return self.even(size)
-        return inner_rule(self.standard, nodes, size, magnitude, scrambles=BATCHES)
+        focus = Focus(peak=None if peak is None else self.coordinates(peak))
+        return inner_rule(self.standard, nodes, size, magnitude, scrambles=BATCHES, focus=focus)
 
     def even(self, size: int) -> Rule:
         """``size`` coordinates of equal weight."""

@@ -225,6 +225,8 @@ class SobolIndices(Quantity):
         center, error = _summed(output, on)
         if len(center) == 1:  # one input has all of the variance
             return Plan(output, 1 + 0 * center, error[:, :0], [drawn], lambda y: 0 * y[..., :1])
+        if output.at_peak:  # too few of the swaps hit the peak for their batches to show an error
+            error = torch.cat([error, torch.full_like(center, 0.5).unsqueeze(-1)], -1)
         return Plan(output, center, error, [drawn, swaps.drawn], of)
 
     def together(self, outputs: Outputs) -> Pass | None:

@@ -16,7 +16,7 @@ from pn_torch.discrepancy.tail_index import tail_index
 from pn_torch.inference.combined import Constant, Selected, SideBySide, Sum
 from pn_torch.inference.mixing import Derived, Related
 from pn_torch.inference.posterior import Posterior
-from pn_torch.inference.rules import Rule
+from pn_torch.inference.rules import Rule, gathers
 from pn_torch.measures import BATCHES, Draws, batch_error, widening_of
 from pn_torch.quantities.expansion import Expansion, Polynomials
 from pn_torch.quantities.inputs import Inputs, thinned
@@ -222,15 +222,25 @@ class Output(Sums):
         values, stddev = band.center[:, 0], band.scale[:, 0]
         return values, (stddev / values.abs() if self.sign else stddev).clamp_min(TINY)
 
-    @cached_property
-    def sample(self) -> Sample:
-        """A rule for moments, which reaches as far into the tails as the variance does."""
+    def _for_variance(self, peak: Tensor | None = None) -> Sample:
         middle = self._pilot.median()
         unit = (self._pilot - middle).abs().max().clamp_min(TINY)
         rule = self.inputs.rule(
-            self.effort.size, self.nodes, lambda Z: ((self.mean(Z) - middle) / unit).square()
+            self.effort.size, self.nodes, lambda Z: ((self.mean(Z) - middle) / unit).square(), peak
         )
         return Sample(*rule, self.mean(rule.points))
+
+    @cached_property
+    def at_peak(self) -> Sample | None:
+        """Points around a peak, if it is too narrow for even ones and for an expansion."""
+        if (peak := self.posterior.peak(0)) is None or not gathers(self.inputs.standard):
+            return None
+        return sample if _heaviness(sample := self._for_variance(peak)) == 1 else None
+
+    @cached_property
+    def sample(self) -> Sample:
+        """A rule for moments, which reaches as far into a tail or a peak as the variance does."""
+        return self.at_peak or self._for_variance()
 
     @cached_property
     def central(self) -> Sample:
@@ -252,8 +262,7 @@ class Output(Sums):
     @cached_property
     def heaviness(self) -> float:
         """From 0, for tails that a polynomial can follow, up to 1."""
-        squares = self.scaled(self.sample.values).square()
-        return min(float((self.sample.weights * squares @ squares).nan_to_num(_HEAVY)) / _HEAVY, 1)
+        return _heaviness(self.sample)
 
     def tail_moments(self) -> int:
         """How many of the mean's first two moments look finite, by its largest values."""
@@ -279,8 +288,9 @@ class Output(Sums):
 
     @cached_property
     def expansion(self) -> Expansion:
-        """A polynomial that follows the :meth:`scaled` mean."""
-        return Expansion(self.polynomials, self.sample.rule, self.scaled(self.sample.values))
+        """A polynomial that follows the :meth:`scaled` mean. Points at a peak can fix none."""
+        values = self.scaled(self.sample.values)
+        return Expansion(self.polynomials, self.sample.rule, values * (self.at_peak is None))
 
     @cached_property
     def drawn(self) -> Sample:
@@ -290,6 +300,12 @@ class Output(Sums):
         stddev = stddev / stddev.max().clamp_min(TINY) + TINY
         some = some.thinned(stddev * (1 + self.scaled(some.values).abs()), self.effort.drawn)
         return some._replace(weights=some.weights / some.weights.sum())
+
+
+def _heaviness(sample: Sample) -> float:
+    mean, stddev = frame_of(sample.values, sample.weights)
+    squares = ((sample.values - mean) / stddev).square()
+    return min(float((sample.weights * squares @ squares).nan_to_num(_HEAVY)) / _HEAVY, 1)
 
 
 def _effective(sample: Sample) -> float:

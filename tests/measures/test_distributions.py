@@ -199,6 +199,13 @@ def test_what_would_be_misread_is_refused(build, cause):
         pn.as_measure(build())
 
 
+@pytest.mark.parametrize("correlation", [0.5, 0.8, 0.9])
+def test_correlated_inputs_are_not_refused_by_chance(correlation):
+    covariance = correlation ** (torch.arange(50)[:, None] - torch.arange(50)).abs().double()
+    measure = pn.as_measure(td.MultivariateNormal(0 * covariance[0], covariance))
+    torch.testing.assert_close(measure.covariance, covariance)
+
+
 @pytest.mark.parametrize(
     "given",
     [stats.gamma(0.01), stats.beta(0.02, 0.02), stats.loguniform(1e-20, 1e20), td.Beta(0.05, 0.05)],

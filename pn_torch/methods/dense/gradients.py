@@ -72,13 +72,17 @@ def _disagreement(fit: TableFit, tried: Sequence[WithGradients]) -> str:
     family = max(own, key=lambda family: family.agreement.evidence.max().item())
     evidence, factor, mistaken, *_ = family.agreement
     start = "The gradients disagree with the values, so none is used."
+    end = "If they are right, f may have a kink or a jump."
     if mistaken and evidence[-1] >= evidence.max():
-        return f"{start} The values need about {factor:.3g} times them: check their sign and scale."
+        return (
+            f"{start} The values need about {factor:.3g} times them: check their sign and scale. "
+            f"{end}"
+        )
     if (culprit := family.culprit()) is not None:
         return (
             f"{start} The fault seems to lie with {fit.measure.label(culprit)}: check that "
             "derivative's sign and scale, and that nothing detaches the input. To use the other "
-            "derivatives, give NaN for it."
+            f"derivatives, give NaN for it. {end}"
         )
     return f"{start} A part of f may be detached from the graph, have a wrong adjoint, or jump."
 

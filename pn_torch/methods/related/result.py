@@ -314,6 +314,9 @@ class _Charted(Wrapped):
         super().__init__(inner)
         self.rows = rows
 
+    def peak(self, output: int) -> None:
+        """The chart has no inverse."""
+
     def mean(self, X: Tensor) -> Tensor:
         return self.inner.mean(self.rows.chart(X))
 

@@ -111,6 +111,33 @@ def test_the_plot_has_the_values_along_the_direction(ridge):
     assert bottom.get_yticklabels()[0].get_text().startswith("x")
 
 
+def test_an_output_is_chosen_by_its_name():
+    X = normal(3).sample(16, 0)
+    result = pn.integrate_data(X, {"loss": X[:, 0], "gain": X[:, 2]}, normal(3))
+    assert result.directions("gain")[0].weights["input 2"] == pytest.approx(1)
+    assert pn.plotting.directions(result, "gain").axes[0].get_ylabel() == "gain"
+    with pytest.raises(ValueError, match=r"'cost' does not exist.*'loss', 'gain'"):
+        result.directions("cost")
+
+
+def test_the_spread_and_the_directions_of_a_narrow_peak():
+    def moment(power):  # of one input's factor
+        rate = power / 0.3**2
+        return math.exp(-rate / (1 + rate) / 8) / (1 + rate) ** 0.5
+
+    def peak(X):
+        return (-((X - 0.5) / 0.3).square().sum(-1) / 2).exp()
+
+    result = pn.integrate(peak, normal(8), 96, progress=False)
+    spread, truth = result.estimate(pn.quantities.StdDev()), moment(2) ** 4
+    assert covers(spread, truth) and abs(spread.mean / truth - 1) < 0.15
+    lower, upper = result.estimate(pn.quantities.SobolIndices()).interval()
+    total = 1 - moment(1) ** 2 / moment(2)
+    assert (lower < total).all() and (total < upper).all()
+    # It is round, so each direction has an eighth.
+    assert [each.share for each in result.directions()] == pytest.approx([1 / 8] * 8, abs=0.06)
+
+
 def test_two_directions_on_a_box():
     a, b = normal(8).sample(2, 5) / 3
     box = pn.Uniform([-1] * 8, 1)
