@@ -226,7 +226,7 @@ class SobolIndices(Quantity):
         if len(center) == 1:  # one input has all of the variance
             return Plan(output, 1 + 0 * center, error[:, :0], [drawn], lambda y: 0 * y[..., :1])
         if output.at_peak:  # too few of the swaps hit the peak for their batches to show an error
-            error = torch.cat([error, torch.full_like(center, 0.5).unsqueeze(-1)], -1)
+            center, error = center.clamp(0, 1), torch.eye(len(center)).to(center)
         return Plan(output, center, error, [drawn, swaps.drawn], of)
 
     def together(self, outputs: Outputs) -> Pass | None:
