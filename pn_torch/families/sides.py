@@ -76,7 +76,8 @@ class Jump:
 
     Attributes:
         upper: ``n`` flags for the nodes of one side.
-        is_clear: Whether the sides are far apart, beside the scatter about their trends.
+        is_clear: Whether the sides are far apart, beside the scatter about their trends, and do
+            not meet between the nodes.
     """
 
     def __init__(self, chart: Chart, X: Tensor, y: Tensor) -> None:
@@ -91,9 +92,9 @@ class Jump:
         ]
         trends = [_monomials(linear, degree) for degree in (2, 3)]
         trends = trends[: 1 + (len(y) >= _NODES_PER_TERM * trends[1].shape[-1])]
-        found = [self._regress(y, upper, shared) for shared in trends for upper in starts]
-        scatter, self.upper, self._step = min(found, key=lambda entry: entry[0])
-        self.is_clear = scatter < 1 / _SEPARATION
+        found = [(*self._regress(y, upper, each), each) for each in trends for upper in starts]
+        scatter, self.upper, self._step, shared = min(found, key=lambda entry: entry[0])
+        self.is_clear = scatter < 1 / _SEPARATION and not self._sides_meet(y, shared)
         self.sizes = (self._linear(X) @ self._step).abs()
 
     def scaled(self, X: Tensor) -> Tensor:
@@ -126,6 +127,18 @@ class Jump:
         if not 2 <= upper.sum() <= len(y) - 2 or residuals.norm() > _LEFT * smooth.norm():
             return math.inf, upper, step
         return (residuals / sizes.abs().clamp_min(TINY)).max().item(), upper, step
+
+    def _sides_meet(self, y: Tensor, shared: Tensor) -> bool:
+        """Whether the step, with a free slope, passes 0 between the sides, as that of a kink does.
+
+        The classifier would not put the boundary there, and so would make a jump of its own.
+        """
+        linear = self._linear(self.X)
+        basis = torch.cat([shared, linear * self.upper.unsqueeze(-1)], -1)
+        steps = linear @ _ridge(basis, y, torch.full_like(basis[0], 1e-6))[shared.shape[-1] :]
+        margins = steps.where(self.upper, -steps)
+        height = steps[self.upper].abs().min().maximum(steps[~self.upper].abs().min())
+        return bool(margins.min().maximum(-margins.max()) > -height / _SEPARATION)
 
     def size(self, X: Tensor) -> Tensor:
         """The ``... x t`` heights of the jump, were it at these points."""
