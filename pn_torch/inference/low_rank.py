@@ -24,7 +24,7 @@ from pn_torch.inference.errors import Belief, Error
 from pn_torch.inference.jackknife import weights_of_sum
 from pn_torch.inference.mixing import POOLED, Derived, Mixing, frame, weights_for
 from pn_torch.inference.paths import tempered
-from pn_torch.inference.posterior import CHUNK, Fitted, Posterior, ceiling
+from pn_torch.inference.posterior import CHUNK, Fitted, Posterior, ceiling, headroom
 from pn_torch.inference.quadrature import points_in
 from pn_torch.inference.rules import Rule, inner_rule, is_same
 from pn_torch.measures import Measure
@@ -99,6 +99,8 @@ class LowRank(Derived):
             self.residuals = (own - shared[totals]) / self.spread[:, None]
         scale = self.fitted.best.left_out.variances.rsqrt()
         self.mixing = _mixing(A, self.depends, self.residuals * scale, self.skeleton * scale)
+        self._whole = self.mixing  # which a selection keeps
+        self.largest = latent.amax(0).index_fill(0, columns, torch.inf)
         self._integrals: deque[tuple[Measure, Belief]] = deque(maxlen=4)
 
     def on(self, inner: Posterior) -> LowRank:
@@ -128,19 +130,36 @@ class LowRank(Derived):
         """The ``[batch] x t x K`` means of the skeleton and the remainder, from each member's."""
         return sum_of(s[:, None] * own.mean for (_, s), own in zip(self.members, marginals)).mT
 
-    def _mean(self, basis: Tensor, rows: Any) -> Tensor:
-        """The ``[batch] x t x m`` values."""
+    def _believed(self, latent: Tensor, X: Tensor, rows: Any) -> Tensor:
+        """``[batch] x t x m`` logarithms, which pass the largest value by the less, the less sure.
+
+        An output outside the skeleton has its errors from outputs that may span far more decades,
+        so it can run away beyond the nodes however well its own largest values are predicted.
+        """
+        latent, largest = latent.minimum(self.ceiling[rows]), self.largest[rows]
+        beyond = (latent > largest + headroom(torch.full_like(largest, torch.inf))).any(-1)
+        if not beyond.any():
+            return latent
+        with torch.no_grad():
+            inner = self.inner.at(X[beyond])
+            source, unit = self.inner_spread[:, None] * inner.mean, self.spread[rows, None]
+            errors = self._whole.rows(rows)(inner.errors, source, unit)
+            doubt = Belief(latent[beyond].mT, errors).stddev().mT.nan_to_num(torch.inf)
+        return latent.index_put((beyond,), latent[beyond].minimum(largest + headroom(doubt)))
+
+    def _mean(self, basis: Tensor, X: Tensor, rows: Any) -> Tensor:
+        """The ``[batch] x t x m`` values at ``X``."""
         own = slice(None) if self.logarithm and self.totals is not None else rows
         latent = self.center[own] + basis @ (self.spread[own, None] * self.coefficients[own]).mT
         if not self.logarithm:
             return latent
-        latent = latent.minimum(self.ceiling[own]).clamp(-_LARGEST_LOG, _LARGEST_LOG)
+        latent = self._believed(latent, X, own).clamp(-_LARGEST_LOG, _LARGEST_LOG)
         values = self.sign[own] * latent.exp()
         return values if self.totals is None else self._normalized(values)[..., rows]
 
     def _guess(self, X: Tensor) -> Tensor:
         points = Evaluation(X.unsqueeze(-3))
-        return self._mean(self._basis([own(points) for own, _ in self.members]), self.kept)
+        return self._mean(self._basis([own(points) for own, _ in self.members]), X, self.kept)
 
     def mean(self, X: Tensor) -> Tensor:
         return torch.cat([self._guess(x) for x in X.split(max(CHUNK // 16 // self.size, 256))])
@@ -253,7 +272,8 @@ class LowRank(Derived):
         for rows in map(slice, range(0, size, step), range(step, size + step, step)):
             marginals = [own(Evaluation(rule.points[rows])) for own, _ in self.members]
             basis, weights = self._basis(marginals), rule.weights[rows]
-            values, latent = self._mean(basis, slice(None)), basis[:, : len(self.columns)]
+            values = self._mean(basis, rule.points[rows], slice(None))
+            latent = basis[:, : len(self.columns)]
             latent = (
                 self.center[self.columns] - self.fitted.warp.origin + self.inner_spread * latent
             )

@@ -104,8 +104,12 @@ def ceiling(logarithms: Tensor, residuals: Tensor) -> Tensor:
     value by the less, the worse the others had predicted that one.
     """
     largest, rows = logarithms.max(-1, keepdim=True)
-    misses = residuals.gather(-1, rows).abs()
-    return (largest + _HEADROOM * (1 + 1 / misses.clamp_min(TINY)))[:, 0]
+    return (largest + headroom(residuals.gather(-1, rows).abs()))[:, 0]
+
+
+def headroom(errors: Tensor) -> Tensor:
+    """How far logarithms with such errors may pass their largest value."""
+    return _HEADROOM * (1 + 1 / errors.clamp_min(TINY))
 
 
 class Errors(Protocol):

@@ -226,3 +226,17 @@ def test_a_put_keeps_its_width_at_nodes_in_the_tail_of_a_call():
     result = pn.integrate(payoffs, inputs, 32, progress=False)
     assert covered(result, payoffs(inputs.sample(2**13, 0, "sobol")).mean(0)) == 1
     assert result.stddev[1] < 5
+
+
+def test_a_plateau_does_not_run_away_with_the_logarithms_of_its_front():
+    def front(X):
+        speed, spread, height = X.unsqueeze(-1).unbind(-2)
+        return height / 2 * ((2 - speed * t) / (4 * spread * t).sqrt()).erfc()
+
+    t = torch.linspace(0.2, 6, 40, dtype=torch.float64)
+    inputs = pn.Product(stats.lognorm(0.3), stats.lognorm(0.5, scale=0.05), stats.uniform(0.8, 0.4))
+    result = pn.integrate(front, inputs, budget=48, progress=False)
+    truth = front(result.measure.sample(2**15, seed=1, method="sobol")).std(0)
+    found = result.estimate(Q.StdDev(), progress=False)
+    assert result.posterior.signed.all() and covered(found, truth) > 0.9
+    assert (found.mean / truth - 1)[8:].abs().max() < 0.1
