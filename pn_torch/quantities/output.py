@@ -225,9 +225,12 @@ class Output(Sums):
     def _for_variance(self, peak: Tensor | None = None) -> Sample:
         middle = self._pilot.median()
         unit = (self._pilot - middle).abs().max().clamp_min(TINY)
-        rule = self.inputs.rule(
-            self.effort.size, self.nodes, lambda Z: ((self.mean(Z) - middle) / unit).square(), peak
-        )
+
+        def magnitude(Z: Tensor) -> Tensor:
+            # A rare event's flag or excess is the same on all of the pilot, so it has no unit.
+            return ((self.mean(Z) - middle) / unit).square().clamp_max(TINY**-0.5)
+
+        rule = self.inputs.rule(self.effort.size, self.nodes, magnitude, peak)
         return Sample(*rule, self.mean(rule.points))
 
     @cached_property

@@ -126,3 +126,11 @@ def test_mistakes_are_named(margins):
     ]:
         with pytest.raises(kind, match=message):
             margins.estimate(Q.Mean(transform=transform))
+
+
+def test_an_event_so_rare_that_the_first_points_are_all_outside_it():
+    result, z = from_table(lambda X: 100 * X[:, 0], PLANE, 16), 3.5
+    flag = Q.Mean(transform=lambda Y: Y[:, 0] > 100 * z)
+    excess = Q.Mean(transform=lambda Y: (Y[:, 0] / 100 - z).relu())
+    truth = [stats.norm.sf(z), stats.norm.pdf(z) - z * stats.norm.sf(z)]
+    check(result.estimate([flag, excess]), truth, 0.05)
