@@ -271,3 +271,16 @@ def test_the_lowest_level_may_use_up_a_finite_support():
     atoms = pn.Empirical(torch.linspace(0, 1, 6, dtype=torch.float64).unsqueeze(-1))
     result = pn.integrate_multi_fidelity([torch.sin, torch.exp], atoms, [1, 4], 60, progress=False)
     assert result.mean.item() == pytest.approx(atoms.points.exp().mean().item())
+
+
+def test_the_levels_above_share_one_prediction_of_the_lowest(monkeypatch):
+    X = torch.linspace(0, 1, 17, dtype=torch.float64)
+    waves = [(5 * X).sin() + ((7 + i) * X).cos() / 2**i for i in range(4)]
+    levels = [(X, torch.stack([wave, (wave - 0.3).abs(), X], -1)) for wave in waves]
+    posterior, calls = pn.integrate_multi_fidelity_data(levels, LINE).posterior, []
+    points, mean = X[:5, None] + 0.01, posterior.parts[0].mean
+    expected = posterior.mean(points), posterior.mean(points / 2)
+    monkeypatch.setattr(posterior.parts[0], "mean", lambda X: calls.append(X) or mean(X))
+    with torch.no_grad():
+        assert posterior.mean(points).equal(expected[0]) and len(calls) == 1
+        assert posterior.mean(points / 2).equal(expected[1])

@@ -81,8 +81,9 @@ class Fidelity:
 
     def variation(self, X: Tensor, used: Tensor | float = 1.0) -> Tensor:
         """The fitted f less its average, ``[batch] x n x m``, times the ``m`` flags ``used``."""
-        # Each kernel of the level above asks for the same points.
-        if self._last is None or self._last[0] is not X:
+        # Each kernel of every level above asks for the same points, so without this memory the
+        # time would grow exponentially with the number of levels.
+        if self._last is None or not _interchangeable(self._last[0], X):
             values = self.posterior.mean(X.flatten(end_dim=-2)) - self.average
             self._last = X, values.reshape(*X.shape[:-1], len(self.average))
         return self._last[1] * used
@@ -104,6 +105,11 @@ class Fidelity:
             for j, scale in zip(outputs.tolist(), ratios):
                 kernels[j] = scaled(kernels[j].base_kernel, scale.maximum(kernels[j].outputscale))
         return kernels
+
+
+def _interchangeable(first: Tensor, second: Tensor) -> bool:
+    """Whether points are the same, or equal while no gradient could tell them apart."""
+    return first is second or (not torch.is_grad_enabled() and first.equal(second))
 
 
 def combination(fits: Sequence[Fidelity], weights: Tensor) -> Sum:
