@@ -103,7 +103,7 @@ class Reduced(Family):
 
     optional = True
     has_embeddings = False
-    optimism = 2.0  # a search over so many parameters also picks among their modes
+    optimism = 4.0  # a search over so many parameters also picks among their modes
     rank = 1
     span = math.e**0.5
 

@@ -100,16 +100,14 @@ def chosen_terms(table: Array, Y: Array, degrees: Array, rounding: Array) -> Ter
     pool.add(_up_to(degree, d), taken)
     residuals = Y - Y.mean(0)
     total = squares = np.square(residuals).sum(0) + rounding**2
-    cost, best = 0.0, (math.inf, 1, 1.0)
+    left_out, cost, best = residuals.copy(), 0.0, (math.inf, 1, 1.0)
     while True:
         free = n - len(terms)
         length = cost + free / 2 * np.log(squares / free).mean()
         freedom = 1 - np.square(taken).sum(0)[:, None]
-        if freedom.min() < _DEPENDENT:  # the terms have singled out one value
-            break
-        best = min(
-            best, (length, len(terms), (np.square(residuals / freedom).sum(0) / total).max())
-        )
+        # A value that the terms have singled out is only as well predicted as it last was.
+        left_out = np.divide(residuals, freedom, left_out, where=freedom > _DEPENDENT)
+        best = min(best, (length, len(terms), (np.square(left_out).sum(0) / total).max()))
         full = len(terms) >= min(_MOST, _SHARE * n, n - 2 * math.log(len(pool.terms) + 1))
         if full or length > best[0] + _PATIENCE or (squares < 32 * rounding**2).all():
             break
