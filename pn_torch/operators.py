@@ -65,7 +65,13 @@ def as_field(field: Field, name: str) -> Field:
 
 def field_at(field: Field, X: Tensor, name: str) -> Tensor:
     """The ``n`` finite values of ``field`` at ``n x d`` points, or one that holds at them all."""
-    values = as_tensor(field(X) if callable(field) else field, name).to(X.device)
+    values = field(X) if callable(field) else field
+    if isinstance(values, complex) or "complex" in str(getattr(values, "dtype", "")):
+        raise ValueError(
+            f"{name} is complex, but must be real. If the operators are real, solve for the real "
+            "and the imaginary part in turn."
+        )
+    values = as_tensor(values, name).to(X.device)
     if values.shape not in ((), (len(X),), (len(X), 1)):
         raise ValueError(
             f"{name} must give one number, or one for each of the {len(X)} points, but has shape "

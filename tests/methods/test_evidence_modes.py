@@ -84,6 +84,30 @@ def test_a_low_peak_of_a_rugged_likelihood_is_only_a_lower_bound():
     assert "may be elsewhere" in result.flags[-1] and mean_of(result, 0).upper == math.inf
 
 
+def frequency_fit(span):
+    """A sine's log-likelihood in its frequency, and the log evidence under U(0, 20)."""
+    random = np.random.default_rng(span)
+    times = np.sort(random.uniform(0, span, 40))
+    values = 1.2 * np.sin(7.3 * times) + 0.4 * random.standard_normal(40)
+
+    def log_f(w):
+        return -((values - 1.2 * np.sin(w.reshape(-1, 1) * times)) ** 2).sum(-1) / 0.32
+
+    return log_f, log_integral(log_f, 7, 7.6) - math.log(20)
+
+
+def test_a_rugged_line_with_gaps_is_only_a_lower_bound():
+    log_f, truth = frequency_fit(100)
+    result = log_evidence(log_f, pn.Uniform(0, 20), numpy=True)
+    assert covers(result, truth) and "may be elsewhere" in result.flags[-1]
+
+
+def test_a_rugged_line_is_settled_once_its_gaps_are_filled():
+    log_f, truth = frequency_fit(10)
+    result = log_evidence(log_f, pn.Uniform(0, 20), 200, numpy=True)
+    assert covers(result, truth, 0.2) and not result.flags
+
+
 def test_a_second_start_on_another_mode_is_climbed():
     centers = torch.tensor([[1.0, 0.4], [-0.3, -1.2]]).double()
 

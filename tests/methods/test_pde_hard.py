@@ -243,6 +243,12 @@ def test_what_looks_like_a_system_is_refused(attempt):
         attempt()
 
 
+@pytest.mark.parametrize("rhs", [lambda X: (1j * X).exp(), lambda X: 1j * X.numpy()])
+def test_a_complex_source_is_not_told_to_become_a_system(rhs):
+    with pytest.raises(ValueError, match="imaginary part in turn"):
+        solve(rhs=rhs)
+
+
 @pytest.mark.parametrize(
     "operator",
     [

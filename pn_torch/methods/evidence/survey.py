@@ -19,8 +19,9 @@ from torch import Tensor
 
 from pn_torch.methods.evidence.depth import FLOOR, Frame
 from pn_torch.methods.evidence.landscape import Landscape
+from pn_torch.methods.evidence.line import hiding_places, is_rugged
 from pn_torch.methods.evidence.rays import Rays
-from pn_torch.methods.evidence.search import batch_size, is_reached, rival
+from pn_torch.methods.evidence.search import batch_size, climb, is_reached, rival
 from pn_torch.methods.evidence.tuning import TUNING
 from pn_torch.tensors import on_host
 
@@ -53,7 +54,7 @@ class Survey:
     def __init__(self, nodes: Landscape, starts: Tensor | None, seed: int) -> None:
         self.nodes, self.starts, self.seed = nodes, starts, seed
         self.depth, self.none = nodes.search_depth, nodes.raw[:0]
-        # On a line the model's own nodes cover the prior.
+        # On a line the nodes themselves show the valleys, and draws fill the gaps between them.
         self._has_room = nodes.plain.is_normal and nodes.dim > 1
         self._explores = self._has_room and starts is None
         self.rays = Rays(nodes, seed, self._explores)
@@ -88,6 +89,8 @@ class Survey:
             return Z
         if len(Z := self._leads[1]):
             return Z
+        if self.nodes.dim == 1:
+            return self._on_line() if self._is_rugged_line and n < last * total else self.none
         if not self.is_open:
             d, Z = self.nodes.dim, self.rays.ripples[1]
             shape = TUNING.spare * (d + 1) * (d + 2) / 2
@@ -202,6 +205,28 @@ class Survey:
                 return Climb(rows, None, led)
             wanted = nodes.step(nodes.raw, rows, batch_size(nodes.dim), len(rows))
 
+    # One parameter.
+
+    @cached_property
+    def _is_rugged_line(self) -> bool:
+        return self.nodes.dim == 1 and self.starts is None and is_rugged(self.nodes)
+
+    @cached_property
+    def _gaps(self) -> Tensor:
+        """The places on a rugged line where a higher peak could hide, unless they are few."""
+        if not self._is_rugged_line:
+            return self.none
+        places, share = hiding_places(self.nodes, self.seed)
+        return places if share > _SURVEY.hidden else self.none
+
+    def _on_line(self) -> Tensor:
+        """Two steps up a flank that may lead higher, and points in the gaps."""
+        nodes, n = self.nodes, len(self.nodes.raw)
+        if self.rival is None:
+            return self._gaps[: max(batch_size(1), n // 7)]
+        steps = climb(nodes.Z, nodes.depth, nodes.noise, self.rival, 2, n)
+        return torch.cat([steps, self._gaps[:2]])
+
     # The verdict.
 
     @property
@@ -245,6 +270,8 @@ class Survey:
     @cached_property
     def is_open(self) -> bool:
         """Whether there is reason to expect a mode that no climb has reached, of any height."""
+        if self._is_rugged_line:
+            return bool(len(self._gaps)) or self.rival is not None
         (added, again), seen = self._summits, self.rays.seen
         if any(own.led and own.wanted is not None for own in self.climbs):
             return True

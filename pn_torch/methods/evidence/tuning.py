@@ -110,6 +110,9 @@ class Survey(NamedTuple):
     images: int = 2
     #: The nodes rule out a higher mode if at most this share of the supposed ones would not show.
     open: float = 0.3
+    #: A line is rugged with so many valleys, and stays open while a peak could hide in this share.
+    valleys: int = 3
+    hidden: float = 0.05
 
 
 class Tuning(NamedTuple):

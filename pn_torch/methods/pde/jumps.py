@@ -45,7 +45,8 @@ def refuse_jumps(equation: Part) -> None:
                 raise ValueError(
                     f"A {what} jumps at {place}, and the operator differentiates it there. One "
                     "smooth prior cannot keep the flux continuous across an interface. Solve each "
-                    "material by itself, or spread the change over a layer and give a tolerance."
+                    "material by itself, or spread the change over 1% of the domain's width or "
+                    "more, and give a tolerance."
                 )
 
 
