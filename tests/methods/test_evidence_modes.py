@@ -108,6 +108,18 @@ def test_a_rugged_line_is_settled_once_its_gaps_are_filled():
     assert covers(result, truth, 0.2) and not result.flags
 
 
+def test_a_flank_with_no_room_for_transects_is_only_a_lower_bound():
+    random = np.random.default_rng(77)
+    times = np.sort(random.uniform(0, 40, 40))
+    values = 1.2 * np.sin(7.3 * times) + 0.4 * random.standard_normal(40)
+
+    def log_f(X):
+        return -((values - X[:, 1:] * np.sin(X[:, :1] * times)) ** 2).sum(-1) / 0.32
+
+    # A grid gives the truth.
+    assert covers(log_evidence(log_f, pn.Uniform([0, 0], [20, 3]), numpy=True), -26.34)
+
+
 def test_a_second_start_on_another_mode_is_climbed():
     centers = torch.tensor([[1.0, 0.4], [-0.3, -1.2]]).double()
 

@@ -46,7 +46,8 @@ def error_budget(model: WarpedGP, tangent: Tangent, survey: Survey, seed: int) -
     shortfall = depth[depth.isfinite()].sort().values[: d + 1][-1] - bulk_depth(d)
     supposed = Unseen(nodes.scores, X, depth, tangent.particles.X, tangent.shares, seed)
     unseen = survey.chance * supposed.share
-    elsewhere = survey.is_open and (d == 1 or supposed.open > TUNING.survey.open)
+    gaps = d == 1 or supposed.open > TUNING.survey.open
+    elsewhere = gaps and (survey.is_open or survey.is_cut_short)
     return {
         "model": marginal.stddev[0],
         "leave-one-out": changes.norm(),

@@ -284,6 +284,11 @@ class Survey:
         return again < added + max(poor * doubted, rippled * self.rays.ripples[0])
 
     @property
+    def is_cut_short(self) -> bool:
+        """Whether another mode shows, and the transects that would tell of more were left out."""
+        return self.rival is not None and bool(len(self.rays.ripples[1]))
+
+    @property
     def chance(self) -> float:
         """That of a further mode, by the rule of succession on the rays and the climbs."""
         added, again = self._summits
