@@ -20,7 +20,7 @@ from pn_torch.inference.rules import Focus
 from pn_torch.tensors import Array
 
 # The largest value lies so many times further from the median than the upper quartile of them.
-_OUTLYING = 2.0
+_OUTLYING = 3.0
 
 # The log widths that are tried first, in standard deviations.
 _WIDTHS = (-1.5, -0.5, 0.5)

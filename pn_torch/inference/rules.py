@@ -27,6 +27,9 @@ _PAST = 2.2
 # The points of each pass that moves the scores towards a function's mass, and the passes.
 _PILOT, _PASSES = 512, 2
 
+# A peak's rule starts with the nearest node at most so many widths away.
+_RESOLVED = 4.0
+
 # The order of the Gauss rule on each panel of a line, at most.
 _ORDER = 8
 
@@ -148,7 +151,8 @@ def inner_rule(
     if measure.dim == 1 and normal_inputs(line := scored(measure)).all():
         return _line_rule(line, nodes, size)
     if focus.peak is not None and gathers(measure):
-        return _peak_rule(scored(measure), focus.peak, sobol(Uniform(0 * nodes[0], 1)), magnitude)
+        U = sobol(Uniform(0 * nodes[0], 1))
+        return _peak_rule(scored(measure), focus.peak, nodes, U, magnitude)
     normal = normal_inputs(measure)
     if not normal.any():
         points = sobol(measure)
@@ -193,7 +197,11 @@ def around(center: Tensor, width: Tensor, U: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _peak_rule(
-    chart: Measure, peak: Tensor, U: Tensor, magnitude: Callable[[Tensor], Tensor] | None
+    chart: Measure,
+    peak: Tensor,
+    nodes: Tensor,
+    U: Tensor,
+    magnitude: Callable[[Tensor], Tensor] | None,
 ) -> Rule:
     """The rule :func:`around` a peak, at the multiple of its width with the least variance."""
     top, beside = tail_mass(-chart.standardize(peak))
@@ -202,7 +210,10 @@ def _peak_rule(
         there, weights = around(top, width, U)
         return there, Rule(chart.unstandardize(torch.special.ndtri(there)), weights, True)
 
+    # A fitted width says nothing far below the nodes' own distance, and would starve the bulk.
     width = (beside - top).abs() + EPS
+    nearest = ((tail_mass(-chart.standardize(nodes)) - top).abs() / width).amax(-1).min()
+    width = (width * (nearest / _RESOLVED).clamp_min(1)).clamp_max(1)
     for _ in range(_PASSES if magnitude else 0):
         assert magnitude is not None
         there, pilot = rule(width, U[:_PILOT])

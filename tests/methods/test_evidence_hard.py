@@ -11,6 +11,7 @@ from scipy import special, stats
 from sklearn.datasets import load_breast_cancer
 
 import pn_torch as pn
+from pn_torch.methods.evidence.errors import _rise
 from pn_torch.methods.evidence.search import around, climb, is_reached
 
 log_evidence = partial(pn.log_evidence, progress=False)
@@ -134,6 +135,12 @@ def test_a_run_that_is_still_climbing_a_ridge_says_so():
     result = from_data(X, bump(along, 3, 0.7) + bump(X[:, 1], 0, 0.1) + rough, PLANE)
     assert "not reached" in result.flags[0]
     assert half_width(result) > 3
+
+
+def test_nothing_bounds_a_run_that_has_just_risen_far_and_predicts_badly():
+    depth, level = torch.linspace(500, 0, 40).double(), torch.tensor(0.0).double()
+    assert _rise(depth, level, level + 100, 2).isinf()
+    assert _rise(depth.flip(0), level, level + 100, 2) == 0
 
 
 def test_a_jump():

@@ -10,6 +10,7 @@ import torch.distributions as td
 from scipy import integrate, special, stats
 
 import pn_torch as pn
+from pn_torch.measures.bijected import _Covariance
 
 log_evidence = partial(pn.log_evidence, progress=False)
 Q, LINE = pn.quantities, pn.Gaussian(0, 1)
@@ -288,6 +289,13 @@ def test_an_lkj_prior():
     truth = log_integral(lambda r: log_f(r) + stats.beta.logpdf(r, 2.5, 2.5, -1, 2), 0, 0.99)
     result = log_evidence(lambda X: log_f(X[:, 3]), td.LKJCholesky(3, 2.0), 56)
     assert covers(result, truth, 0.1)
+
+
+def test_the_jacobian_of_a_covariances_coordinates():
+    transform, y = _Covariance(3), torch.linspace(-0.5, 0.9, 6).double()
+    rows, columns = torch.tril_indices(3, 3)
+    jacobian = torch.autograd.functional.jacobian(lambda y: transform(y)[rows, columns], y)
+    torch.testing.assert_close(transform.log_abs_det_jacobian(y, None), jacobian.logdet())
 
 
 def test_a_wishart_prior():

@@ -177,12 +177,15 @@ def test_evidence_is_tempered_and_disagreement_counts(few_nodes):
     assert few_nodes.parts["members"] > 0
 
 
-def test_eight_values_of_a_kink_at_any_angle_are_covered():
+@pytest.mark.parametrize("families", [None, pn.families.Stationary])
+def test_eight_values_of_a_kink_at_any_angle_are_covered(families):
     normal, held = pn.Gaussian([0] * 4, 1), 0
     for seed in range(20):
         slopes = torch.randn(4, generator=torch.Generator().manual_seed(seed)).double()
         X = normal.sample(8, seed, "sobol")
-        result = pn.integrate_data(X, (X @ slopes / slopes.norm() + 0.5).abs(), normal)
+        result = pn.integrate_data(
+            X, (X @ slopes / slopes.norm() + 0.5).abs(), normal, families=families
+        )
         lower, upper = result.interval()
         held += lower < stats.foldnorm(0.5).mean() < upper
     assert held >= 19

@@ -152,8 +152,10 @@ def test_errors_that_are_lost_in_rounding_do_not_stop_a_run():
     "law", [stats.betanbinom(3, 3, 4), stats.betanbinom(5, 4, 2), stats.betanbinom(5, 9.3, 1)]
 )
 def test_the_mean_of_a_heavy_tailed_count_on_few_nodes(law):
-    lower, upper = pn.integrate(lambda X: X, law, 16).interval()
-    assert lower <= law.mean() <= upper < 1.01 * lower
+    kernels = [each for each in pn.families.default() if each is not pn.families.Polynomial]
+    for families in (None, kernels):
+        lower, upper = pn.integrate(lambda X: X, law, 16, families=families).interval()
+        assert lower <= law.mean() <= upper < 1.01 * lower
 
 
 @pytest.mark.skipif(not hasattr(stats, "dpareto_lognorm"), reason="needs SciPy 1.15")

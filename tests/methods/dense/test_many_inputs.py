@@ -15,6 +15,7 @@ from pn_torch.inference.data import Data, subset
 from pn_torch.inference.fit import Effort, fit
 from pn_torch.inference.gram import AutogradGram
 from pn_torch.inference.likelihood import Likelihood
+from pn_torch.inference.rules import Focus, inner_rule
 
 softplus = torch.nn.functional.softplus
 
@@ -236,3 +237,10 @@ def test_the_deviation_of_a_bounded_peak_is_not_that_of_its_expansions_tails():
     law = stats.ncx2(2, 0.32)
     first, second = (law.expect(lambda s, p=p: (1 + s) ** -p) for p in (2, 4))
     assert covers(result.estimate(pn.quantities.StdDev()), (second - first**2) ** 0.5)
+
+
+def test_a_peak_that_is_fitted_outside_the_box_does_not_starve_the_sum():
+    box = pn.Uniform([0] * 8, 1)
+    focus = Focus(peak=torch.tensor([[1.5], [1.4]]).double().expand(2, 8))
+    rule = inner_rule(box, box.sample(64, 0), 4096, focus=focus)
+    assert (rule.weights @ rule.points - 0.5).abs().max() < 0.02
