@@ -177,15 +177,20 @@ def test_evidence_is_tempered_and_disagreement_counts(few_nodes):
     assert few_nodes.parts["members"] > 0
 
 
-@pytest.mark.parametrize("families", [None, pn.families.Stationary])
-def test_eight_values_of_a_kink_at_any_angle_are_covered(families):
+def test_four_residuals_count_as_one_degree_of_freedom():
+    X = SQUARE.sample(21, seed=0)
+    belief = TableFit(Inference(), Table(X, (9 * X[:, :1]).sin(), None, 1e-16), SQUARE).beliefs[0]
+    result = pn.integrate_data(X, (9 * X[:, :1]).sin(), SQUARE)
+    unwidened = belief.integral(SQUARE).stddev().item() / belief.widening
+    assert result.distribution.half_width.item() == pytest.approx(stats.t(5).ppf(0.975) * unwidened)
+
+
+def test_eight_values_of_a_kink_at_any_angle_are_covered():
     normal, held = pn.Gaussian([0] * 4, 1), 0
     for seed in range(20):
         slopes = torch.randn(4, generator=torch.Generator().manual_seed(seed)).double()
         X = normal.sample(8, seed, "sobol")
-        result = pn.integrate_data(
-            X, (X @ slopes / slopes.norm() + 0.5).abs(), normal, families=families
-        )
+        result = pn.integrate_data(X, (X @ slopes / slopes.norm() + 0.5).abs(), normal)
         lower, upper = result.interval()
         held += lower < stats.foldnorm(0.5).mean() < upper
     assert held >= 19
