@@ -36,6 +36,9 @@ _KEPT = 0.25
 # The scores of a probe's other inputs are this share of a draw's.
 _OTHERS = 0.5
 
+# Probes that serve several inputs wait for so many nodes for each input, or for a good fit.
+_PER_INPUT = 6
+
 # One probe is far out in at most this share of the unbounded inputs.
 _PACKED = 0.25
 
@@ -183,7 +186,10 @@ def _in_tails(fit: TableFit, taken: Tensor, count: int, seed: int) -> Tensor:
         (flips * flips.new_tensor([1, -1])).flatten(),
         torch.arange(len(inputs)).to(inputs),
     )
-    if not len(inputs):
+    # Until the bulk is learnt, its own error is the larger risk, and far values would delay that.
+    doubt = max((group.fitted.errors.doubt.max() for group in fit.groups), default=0)
+    early = len(taken) < _PER_INPUT * measure.dim and doubt > _MISSED
+    if not len(inputs) or (early and len(inputs) > 2 / _PACKED):
         return taken[:0]
     lower, upper = taken.aminmax(dim=0)
 
