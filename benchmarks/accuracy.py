@@ -2,7 +2,6 @@
 
 python benchmarks/accuracy.py genz [--peers]   the 95 problems
 python benchmarks/accuracy.py held-out         23 other integrands, at budgets from 16 to 256
-python benchmarks/accuracy.py data             the same, from random nodes, with and without noise
 python benchmarks/accuracy.py tolerance        runs that stop at rtol
 python benchmarks/accuracy.py few              random compositions, at budgets from 8 to 32
 """
@@ -12,7 +11,6 @@ import time
 from collections import defaultdict
 
 import numpy as np
-import torch
 from peers import Peer, PeerError
 from random_problems import composition
 
@@ -101,21 +99,6 @@ def run_held_out(table, seeds, _):
                 table.add(["All", f"Budget {budget}"], problem, budget, seed, *numbers(result))
 
 
-def run_data(table, seeds, _):
-    for seed in seeds:
-        for i, problem in enumerate(held_out_suite(seed)):
-            X = problem.measure.sample(64, 100 * seed + i)
-            Y, generator = problem(X), torch.Generator().manual_seed(100 * seed + i)
-            noisy = Y + 0.1 * Y.std() * torch.randn(64, generator=generator)
-            for label, values, options in [
-                ("No noise", Y, {}),
-                ("Known noise", noisy, {"Yvar": 0.01 * Y.var()}),
-                ("Learnt noise", noisy, {"learn_noise": True}),
-            ]:
-                result = pn.integrate_data(X, values, problem.measure, **options)
-                table.add([label], problem, 64, seed, *numbers(result))
-
-
 def run_tolerance(table, seeds, _):
     for rtol in (1e-1, 1e-2, 1e-3):
         met = []
@@ -140,7 +123,7 @@ def run_few(table, seeds, _):
 
 
 if __name__ == "__main__":
-    suites = {"genz": run_genz, "held-out": run_held_out, "data": run_data}
+    suites = {"genz": run_genz, "held-out": run_held_out}
     suites |= {"tolerance": run_tolerance, "few": run_few}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=suites)

@@ -22,6 +22,9 @@ from pn_torch.tensors import Array
 # The largest value lies so many times further from the median than the upper quartile of them.
 _OUTLYING = 3.0
 
+# Of more nodes than twice this, the first quarter show the usual values.
+_USUAL = 64
+
 # The log widths that are tried first, in standard deviations.
 _WIDTHS = (-1.5, -0.5, 0.5)
 
@@ -46,8 +49,9 @@ class Peak(Reduced):
 
     @classmethod
     def variants(cls, setting: Setting) -> Iterator[Family]:
-        # Later nodes may crowd on the peak, so the first half of them say what is usual.
-        Y, d, early = setting.Y, setting.X.shape[-1], slice(len(setting.X) // 2 + 1)
+        # Later nodes may crowd on the peak, so the first of them say what is usual.
+        Y, (n, d) = setting.Y, setting.X.shape
+        early = slice(min(n // 2 + 1, max(n // 4, _USUAL)))
         sizes = (Y - Y[early].median(0).values).abs()
         tops, rows = sizes.max(0)
         # Far out in a tail, a large value is growth or a change of regime.

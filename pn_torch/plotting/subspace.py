@@ -39,7 +39,7 @@ def directions(result: Result, output: int | str = 0, most: int = 3) -> Figure:
         names, weights = zip(*sorted(direction.weights.items(), key=lambda p: abs(p[1]))[-_BARS:])
         bottom.barh(range(len(names)), weights)
         bottom.set_yticks(range(len(names)), names, parse_math=False)
-        bottom.set(xlabel="weight", xlim=(-1, 1))
+        bottom.set(xlabel="weight", xlim=(-1, 1), xticks=[-1, -0.5, 0, 0.5, 1])
         bottom.axvline(0, color="k", linewidth=0.8)
     axes[0, 0].set_ylabel(result.outputs[output] if result.outputs else "f(x)", parse_math=False)
     axes[0, 0].legend(fontsize="small", frameon=False)
