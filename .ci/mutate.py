@@ -13,8 +13,8 @@ ROOT = Path(__file__).parent.parent
 
 def is_caught(mutation):
     with tempfile.TemporaryDirectory() as folder:
-        for name in ("pn_torch", "tests"):
-            shutil.copytree(ROOT / name, Path(folder, name))
+        for name in ("pn_torch", "tests", "benchmarks"):
+            shutil.copytree(ROOT / name, Path(folder, name), ignore=shutil.ignore_patterns(".*"))
         shutil.copy(ROOT / "pyproject.toml", folder)
         path = Path(folder, "pn_torch", mutation["file"])
         source, status = path.read_text(), "no match"

@@ -12,7 +12,7 @@ from collections import defaultdict
 
 import numpy as np
 from peers import Peer, PeerError
-from random_problems import composition
+from problems.compositions import composition
 
 import pn_torch as pn
 from pn_torch.test_functions import GENZ_FAMILIES, borehole, genz, held_out_suite

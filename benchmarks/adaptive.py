@@ -13,25 +13,24 @@ python benchmarks/adaptive.py bands                   predict and the model, fro
 import argparse
 import time
 
-import hard_problems
 import numpy as np
-import simulators
-from classic_rules import capped_quad, gauss_legendre
-from random_problems import point_poles
+from peers.classic_rules import capped_quad, gauss_legendre
+from problems import hard, simulators
+from problems.compositions import point_poles
 
 import pn_torch as pn
 
 #: For each suite: its problems for a seed, the usual budget, and the floor on errors.
 SUITES = {
-    "gonnet": (lambda seed: hard_problems.gonnet(), 64, 1e-9),
-    "poles": (lambda seed: hard_problems.poles(seed, held_out=True), 64, 1e-12),
-    "tails": (lambda seed: hard_problems.tails(seed, held_out=True), 64, 1e-12),
+    "gonnet": (lambda seed: hard.gonnet(), 64, 1e-9),
+    "poles": (lambda seed: hard.poles(seed, held_out=True), 64, 1e-12),
+    "tails": (lambda seed: hard.tails(seed, held_out=True), 64, 1e-12),
     "points": (point_poles, 64, 1e-12),
     "critical": (lambda seed: point_poles(seed, power=1.0), 64, 1e-12),
-    "rises": (hard_problems.rises, 64, 1e-12),
-    "divergent": (hard_problems.divergent, 64, 1e-12),
+    "rises": (hard.rises, 64, 1e-12),
+    "divergent": (hard.divergent, 64, 1e-12),
     "features": (
-        lambda seed: [p for d in (2, 3) for p in hard_problems.local_features(seed, d)],
+        lambda seed: [p for d in (2, 3) for p in hard.local_features(seed, d)],
         128,
         1e-12,
     ),

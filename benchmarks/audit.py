@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from audit_problems import FACTORS, levels, problem
 from gpytorch.kernels import RQKernel
+from problems.audit import FACTORS, levels, problem
 from scipy import stats
 
 import pn_torch as pn

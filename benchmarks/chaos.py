@@ -9,25 +9,13 @@ import json
 from pathlib import Path
 
 import numpy as np
-import simulators
 from peers import Peer
+from peers.chaos import chaos
+from problems import simulators
 from scipy import stats
 
 #: Smaller errors, in standard deviations of the output, all count as this one.
 FLOOR = 1e-5
-
-
-def describe(law):
-    """A frozen SciPy distribution as the peer takes it."""
-    names = [*(law.dist.shapes or "").replace(",", " ").split(), "loc", "scale"]
-    given = {"loc": 0, "scale": 1} | dict(zip(names, law.args)) | law.kwds
-    *shapes, loc, scale = (float(given[name]) for name in names)
-    return {"name": law.dist.name, "shapes": shapes, "loc": loc, "scale": scale}
-
-
-def chaos(peer, simulator, X):
-    """The answer of ``Peer("openturns")`` from the simulator's values at the nodes ``X``."""
-    return peer("chaos", X=X, y=simulator(X), inputs=[describe(law) for law in simulator.inputs])
 
 
 def main():

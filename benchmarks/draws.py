@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from draws_problems import problem, reference, sample
+from problems.posteriors import problem, reference, sample
 
 import pn_torch as pn
 

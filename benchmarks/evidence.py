@@ -19,8 +19,8 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
-from evidence_problems import FAMILIES, problem
 from peers import HERE, Peer
+from problems.likelihoods import FAMILIES, problem
 from scipy.special import logsumexp
 
 import pn_torch as pn

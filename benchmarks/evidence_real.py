@@ -17,8 +17,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from evidence_models import DEVELOPMENT, HELD_OUT, reference
 from peers import Peer, PeerError
+from problems.statistical_models import DEVELOPMENT, HELD_OUT, reference
 
 import pn_torch as pn
 

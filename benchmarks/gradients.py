@@ -17,7 +17,7 @@ import time
 
 import numpy as np
 import torch
-from gradient_problems import development, held_out, wide
+from problems.differentiable import development, held_out, wide
 from scipy import stats
 
 import pn_torch as pn

@@ -13,7 +13,8 @@ import argparse
 import time
 
 import numpy as np
-import wide_problems
+from peers.classic_rules import sparse_grids
+from problems import many_inputs
 from scipy import stats
 
 import pn_torch as pn
@@ -22,34 +23,6 @@ SUITES = ["directions", "models", "links", "analytic", "peaks", "race"]
 
 # The sets of points behind a peer's typical error, and the floor on the race's relative errors.
 _SETS, _FLOOR = 32, 1e-10
-
-
-def sparse_grids(problem, budget):
-    """The estimates of Tasmanian's largest grids within the budget, and of an adaptive one."""
-    import Tasmanian  # noqa: PLC0415  (only this peer needs it)
-
-    unit = 2**0.5 if problem.normal else 1.0
-
-    def estimate(grid):
-        weights = grid.getQuadratureWeights()
-        return weights @ problem.formula(unit * grid.getPoints()) / weights.sum()
-
-    rules = ["gauss-hermite"] if problem.normal else ["gauss-legendre", "gauss-patterson"]
-    for rule in rules:
-        for kind in ("qptotal", "qptensor")[: 1 + (problem.dim <= 4)]:
-            last = None
-            for depth in range(1, 64, 2):
-                grid = Tasmanian.makeGlobalGrid(problem.dim, 0, depth, kind, rule)
-                if grid.getNumPoints() > budget:
-                    break
-                last = grid
-            yield from [estimate(last)] if last else []
-    if not problem.normal and problem.dim > 1:
-        grid = Tasmanian.makeSequenceGrid(problem.dim, 1, 2 - (problem.dim > 8), "iptotal", "leja")
-        while 0 < grid.getNumNeeded() <= budget - grid.getNumLoaded():
-            grid.loadNeededValues(problem.formula(grid.getNeededPoints())[:, None])
-            grid.setAnisotropicRefinement("iptotal", 8, 0)
-        yield from [grid.integrate()[0] / 2**problem.dim] if grid.getNumLoaded() else []
 
 
 def run(problem, seed, arguments):
@@ -90,7 +63,7 @@ if __name__ == "__main__":
     parser.add_argument("--grids", action="store_true", help="the best sparse grid, in hindsight")
     arguments, rows = parser.parse_args(), []
     for seed in arguments.seeds:
-        for i, problem in enumerate(getattr(wide_problems, arguments.suite)(seed)):
+        for i, problem in enumerate(getattr(many_inputs, arguments.suite)(seed)):
             rows.append(run(problem, 100 * seed + i, arguments))
             numbers = ", ".join(f"{key} {value:.2g}" for key, value in rows[-1].items())
             print(f"{problem.name}, {problem.dim} inputs: {numbers}", flush=True)

@@ -13,8 +13,8 @@ import torch
 from gpytorch.kernels import RBFKernel, RBFKernelGrad
 
 import pn_torch as pn
-from benchmarks.pde_generator import KINDS, generate
-from benchmarks.pde_problems import HARD, LOCAL, PROBLEMS, SMOOTH
+from benchmarks.problems.pdes import HARD, LOCAL, PROBLEMS, SMOOTH
+from benchmarks.problems.random_pdes import KINDS, generate
 from pn_torch.embeddings import covariance
 
 SIZES = {1: (24, 2), 2: (100, 40), 3: (216, 150)}

@@ -14,11 +14,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-import reliability
-import simulators
 import torch
-from chaos import chaos
 from peers import Peer
+from peers.chaos import chaos
+from problems import reliability, simulators
 from scipy import stats
 
 import pn_torch as pn

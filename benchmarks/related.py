@@ -11,7 +11,7 @@ import argparse
 import time
 
 import numpy as np
-from related_problems import DEVELOPMENT, HELD_OUT
+from problems.related import DEVELOPMENT, HELD_OUT
 
 import pn_torch as pn
 

@@ -1,17 +1,16 @@
 """The same question has the same answer by every route."""
 
-import importlib.util
 import math
-from pathlib import Path
 
 import pytest
 import torch
 from gpytorch.kernels import RBFKernel
+from problems.compositions import composition
 from scipy import stats
 
 import pn_torch as pn
 
-Q, BENCHMARKS = pn.quantities, Path(__file__).parents[2] / "benchmarks"
+Q = pn.quantities
 UNIT, SQUARE, CUBE = (pn.Uniform([0] * dim, 1) for dim in (1, 2, 3))
 
 PROBLEMS = {
@@ -182,9 +181,7 @@ def test_a_pole_that_diverges_as_a_logarithm(center):
 
 def test_a_switch_at_the_lowest_values_is_found():
     # The larger of an exponential and a sine, of which the sine is so on under 1% of the mass.
-    spec = importlib.util.spec_from_file_location("problems", BENCHMARKS / "random_problems.py")
-    spec.loader.exec_module(problems := importlib.util.module_from_spec(spec))
-    problem, _ = problems.composition(9106)
+    problem, _ = composition(9106)
     for seed in (0, 9106):
         result = pn.integrate(problem, problem.measure, 48, seed=seed, progress=False)
         lower, upper = result.interval()

@@ -2,21 +2,20 @@
 
 import copy
 import math
-import runpy
-from pathlib import Path
 
 import gpytorch
 import numpy as np
 import pytest
 import torch
 import torch.distributions as td
+from distributions import outcome
 from gpytorch import priors
+from problems import distributions
 from scipy import special, stats
 
 import pn_torch as pn
 from pn_torch.measures.tabulated import Tabulated
 
-SWEEP = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "distributions.py"))
 TD, Affine, t = td.TransformedDistribution, td.AffineTransform, torch.tensor
 NEW = pytest.mark.skipif(not hasattr(stats, "Mixture"), reason="needs SciPy 1.15")
 DATA = np.random.default_rng(0).gamma(2, size=200)
@@ -303,12 +302,12 @@ def test_a_heavy_tail_keeps_its_share_of_the_mean(name, shapes):
 def test_the_sweep_lists_every_distribution_of_torch():
     kinds = {name: getattr(td, name) for name in td.__all__}
     listed = {n for n, k in kinds.items() if isinstance(k, type) and issubclass(k, td.Distribution)}
-    assert listed - set(SWEEP["TORCH"]) == {"Distribution", "ExponentialFamily"}
+    assert listed - set(distributions.TORCH) == {"Distribution", "ExponentialFamily"}
 
 
 def test_a_sample_of_the_sweep():
     slow = "levy_stable", "studentized_range", "ksone", "kstwo("  # seconds each, in SciPy itself
-    cases = {n: make for n, make in SWEEP["cases"]().items() if not any(s in n for s in slow)}
+    cases = {n: make for n, make in distributions.cases().items() if not any(s in n for s in slow)}
     for name in np.random.default_rng(0).choice(list(cases), 100, replace=False):
-        verdict, detail = SWEEP["outcome"](cases[name])
+        verdict, detail = outcome(cases[name])
         assert verdict in ("right", "no finite mean"), (name, detail)

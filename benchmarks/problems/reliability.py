@@ -2,7 +2,8 @@
 
 Tune on ``development()`` and report on ``held_out()``. The comments name the papers to which each
 is usually credited. The probabilities are computed here, by importance sampling of the formula
-itself, and stored in ``reliability.json``: run ``python benchmarks/reliability.py`` to do it again.
+itself, and stored in ``reliability.json``: to do it again, run
+``python -m benchmarks.problems.reliability``.
 """
 
 import json
@@ -14,9 +15,10 @@ import numpy as np
 import torch
 from numpy import cos, exp, pi, sin, sqrt
 from scipy import special, stats
-from simulators import gumbel, lognormal, normal, on_columns, uniform
 
 import pn_torch as pn
+
+from .simulators import gumbel, lognormal, normal, on_columns, uniform
 
 REFERENCES = Path(__file__).with_suffix(".json")
 

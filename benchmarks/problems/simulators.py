@@ -2,7 +2,8 @@
 
 Tune on ``development()`` and report on ``held_out()``, which is the second half of this file.
 The outputs' means and standard deviations are stored in ``simulators.json``. To compute them
-again, and check each against scrambled Sobol points, run ``python benchmarks/simulators.py``.
+again, and check each against scrambled Sobol points, run
+``python -m benchmarks.problems.simulators``.
 """
 
 import json

@@ -12,10 +12,11 @@ from functools import partial, reduce
 import numpy as np
 from numpy import cos, cosh, exp, log, pi, sin, sqrt, tanh
 from scipy import special, stats
-from simulators import on_columns
 
 import pn_torch as pn
 from pn_torch.test_functions import Problem
+
+from .simulators import on_columns
 
 
 def _problem(name, formula, measure, integral):

@@ -7,8 +7,9 @@ import torch
 from scipy.special import exp1
 
 import pn_torch as pn
-from benchmarks.pde_problems import Problem, applied
 from pn_torch.operators import Directional, Identity, Laplacian, Partial
+
+from .pdes import Problem, applied
 
 
 class Draw:
