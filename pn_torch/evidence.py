@@ -16,7 +16,7 @@ __all__ = ["Evidence", "log_evidence"]
 
 
 def log_evidence(
-    log_likelihood: Callable[[Any], Any],
+    log_likelihood: Callable[..., Any],
     prior: MeasureLike,
     budget: int | None = None,
     seed: int = 0,
@@ -57,7 +57,7 @@ def log_evidence(
         Yvar: The variance of its noise, if that is known.
         asynchronous: Whether free workers go on without waiting for a stage to end. The result
             then depends on their timing, so by default they wait.
-        **options: ``pointwise``, ``numpy``, ``batch_size``, ``workers``, ``catch``,
+        **options: ``keywords``, ``pointwise``, ``numpy``, ``batch_size``, ``workers``, ``catch``,
             ``progress``, ``version`` and ``recheck``, as in :func:`integrate`.
 
     Example:

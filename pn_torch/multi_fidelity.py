@@ -25,7 +25,7 @@ __all__ = ["integrate_multi_fidelity", "integrate_multi_fidelity_data", "integra
 
 
 def integrate_multi_fidelity(
-    simulators: Sequence[Callable[[Any], Any]],
+    simulators: Sequence[Callable[..., Any]],
     measure: MeasureLike,
     costs: Sequence[float],
     budget: float,
@@ -58,7 +58,7 @@ def integrate_multi_fidelity(
         budget: The total cost.
         step_sizes: The mesh width or time step of each, in any unit. The result is then that of
             their limit at step size 0. It takes three simulators to learn the order.
-        **options: For :meth:`Study.run`, such as ``pointwise``, ``recheck`` and ``version``, which
+        **options: For :meth:`Study.run`, such as ``keywords``, ``recheck`` and ``version``, which
             may be a list of one for each simulator.
 
     Example:

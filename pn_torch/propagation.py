@@ -20,7 +20,7 @@ _OF_FIDELITIES = ("costs", "step_sizes")
 
 
 def propagate(
-    f: Callable[[Any], Any] | Sequence[Callable[[Any], Any]],
+    f: Callable[..., Any] | Sequence[Callable[..., Any]],
     measure: MeasureLike,
     quantity: Quantity | Sequence[Quantity],
     budget: float = 64,
@@ -47,7 +47,7 @@ def propagate(
         seed: Fixes the nodes, and so the result.
         executor: A ``concurrent.futures.Executor`` that runs the evaluations in parallel.
         path: A journal that saves each value as it comes. It may be one of :func:`integrate`'s.
-        **options: Any other keyword of :func:`integrate`, such as ``resume`` or ``gradients``.
+        **options: Any other keyword of :func:`integrate`, such as ``resume`` or ``keywords``.
             ``acquisition=pn.qBPN`` minimises BPN in place of the Bayes risk. With ``costs``, and
             perhaps ``step_sizes``, ``f`` is a list of simulators and ``budget`` their total cost,
             as in :func:`integrate_multi_fidelity`.

@@ -31,7 +31,7 @@ __all__ = ["integrate", "integrate_data", "integrate_model"]
 
 
 def integrate(
-    f: Callable[[Any], Any],
+    f: Callable[..., Any],
     measure: MeasureLike,
     budget: int = 64,
     rtol: float | None = None,
@@ -44,6 +44,7 @@ def integrate(
     version: Version = None,
     recheck: int | None = None,
     gradients: bool = False,
+    keywords: bool = False,
     pointwise: bool = False,
     numpy: bool = False,
     batch_size: int | None = None,
@@ -82,6 +83,9 @@ def integrate(
         gradients: Whether to observe the gradient of ``f`` at each node too. It comes from
             autograd, unless ``f`` returns a tuple of its values and their ``n x d`` or
             ``n x m x d`` gradients.
+        keywords: Whether to call ``f(**point)``, at one point at a time, with the inputs' names.
+            It gets floats, an ``int`` for a count, labels as they are, and a NumPy array for a
+            vector. It returns a number, an array, or a dict of them that names the outputs.
         pointwise: Whether ``f`` takes one point of length ``d``.
         numpy: Whether ``f`` takes NumPy arrays rather than tensors.
         batch_size: The number of points in a call of ``f``; see :meth:`Study.run`.
@@ -121,6 +125,7 @@ def integrate(
         f,
         executor,
         gradients=gradients,
+        keywords=keywords,
         pointwise=pointwise,
         numpy=numpy,
         batch_size=batch_size,

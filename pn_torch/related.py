@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,6 +30,7 @@ from pn_torch.study import IntegrandError, Study, Trial
 from pn_torch.study.gradients import guarded
 from pn_torch.study.header import recorded_seed
 from pn_torch.study.identity import Version, origin
+from pn_torch.study.keywords import Argument, ByName, arguments_of
 from pn_torch.study.loop import Exceptions
 from pn_torch.tensors import ArrayLike, as_count, as_tensor
 
@@ -36,7 +38,7 @@ __all__ = ["RelatedResult", "RelatedStudy", "integrate_related", "integrate_rela
 
 
 def integrate_related(
-    f: Callable[[Any, Any], Any],
+    f: Callable[..., Any],
     measure: MeasureLike,
     at: Any,
     budget: int = 128,
@@ -49,6 +51,7 @@ def integrate_related(
     resume: Result | None = None,
     version: Version = None,
     recheck: int | None = None,
+    keywords: bool = False,
     pointwise: bool = False,
     numpy: bool = False,
     gradients: bool = False,
@@ -84,6 +87,9 @@ def integrate_related(
         resume: The result of an earlier call with the same ``f``. ``at`` may have other rows.
         version: As in :func:`integrate`.
         recheck: As in :func:`integrate`.
+        keywords: Whether to call ``f(**point)`` as :func:`integrate` does, with the columns of
+            ``at`` among the keywords. It must then be a table, such as ``{"rate": [1, 2, 3]}``.
+            Gradients that ``f`` returns go in a dict by the inputs' names.
         pointwise: Whether ``f`` takes one point of length ``d``, and its features or its label.
         numpy: Whether ``f`` takes NumPy arrays rather than tensors.
         gradients: Whether to observe the gradient of ``f`` too, for rows with features. It comes
@@ -108,6 +114,7 @@ def integrate_related(
     return RelatedStudy(measure, at, budget, path, seed, **inference).run(
         f,
         executor,
+        keywords=keywords,
         pointwise=pointwise,
         numpy=numpy,
         gradients=gradients,
@@ -238,6 +245,8 @@ class RelatedStudy(Study):
         joint.names, joint.gradients = related.integrated.names, options.get("gradients") is True
         if (earlier := options.get("resume")) is not None:
             options["resume"] = _relabelled(earlier, related.rows)
+        if options.get("keywords"):
+            return super().run(f, executor, **options)
         try:
             return super().run(joint, executor, **options)
         except ValueError as error:
@@ -248,6 +257,19 @@ class RelatedStudy(Study):
                     shape = f"n x {related.rows.columns.shape[-1]}"
                 error.add_note(f"Here f is called as f(X, T): X is n x {joint.dim}, T {shape}.")
             raise
+
+    def _by_name(self, f: Callable[..., Any], gradients: bool) -> Callable[[Any], Any]:
+        measure, rows = self._related.integrated, self._related.rows
+        if not rows.names:
+            raise ValueError(
+                "With keywords=True the columns of at need names. Give it as a table, such as "
+                "{'rate': [1.0, 2.0, 3.0]}."
+            )
+        arguments = arguments_of(measure, measure.names)
+        labels = rows.labels and dict(zip(rows.columns[:, 0].tolist(), rows.labels))
+        for i, name in enumerate(rows.names):
+            arguments[name] = Argument(np.array(measure.dim + i), rows.whole, labels or None)
+        return ByName.of(f, arguments, gradients)
 
 
 class _OnNodes(partial):

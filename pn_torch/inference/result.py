@@ -94,7 +94,7 @@ class Result:
 
     def __post_init__(self) -> None:
         if self.measure is not None:  # so the model is the library's own fit, not the user's
-            name_model(self.model, self.measure.names, self.outputs)
+            name_model(self.model, self.measure.columns, self.outputs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Result:
         twin = memo[id(self)] = object.__new__(type(self))

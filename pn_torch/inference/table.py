@@ -37,7 +37,7 @@ def as_table(
 ) -> Table:
     """The checked arrays, on the device of ``X``. In an error, ``where`` follows their names."""
     given = X, Y
-    X, Y, Yvar = aligned(measure.names, X, Y, Yvar, where, outputs)
+    X, Y, Yvar = aligned(measure.columns, X, Y, Yvar, where, outputs)
     node_precision, X = precision_of(X), measure.check_points(X, f"X{where}")
     values = as_values(Y, X.shape[-2], f"Y{where}").to(X.device)
     Yvar = None if Yvar is None else as_variances(Yvar, values, f"Yvar{where}")

@@ -10,6 +10,7 @@ from pn_torch.measures.base import (
     batch_error,
 )
 from pn_torch.measures.box import Lebesgue, Uniform
+from pn_torch.measures.categorical import Categorical
 from pn_torch.measures.composite import Mixture, Product
 from pn_torch.measures.continuous import Continuous
 from pn_torch.measures.copula import GaussianCopula
@@ -21,6 +22,7 @@ from pn_torch.measures.sphere import UniformSphere
 
 __all__ = [
     "BATCHES",
+    "Categorical",
     "Continuous",
     "Draws",
     "Empirical",

@@ -13,7 +13,7 @@ import torch
 from scipy.stats import qmc
 from torch import Tensor
 
-from pn_torch.measures.labels import read_table
+from pn_torch.measures.labels import Categories, Names, read_table, with_categories
 from pn_torch.measures.lattice import lattice_points
 from pn_torch.tensors import EPS, ArrayLike, TensorTree, as_count, as_points, join, tensors_in
 
@@ -68,6 +68,16 @@ class Measure(TensorTree, ABC):
         """The integral of 1."""
         return 1.0
 
+    @property
+    def categories(self) -> Categories:
+        """For each :class:`Categorical` input by its column, the label of each number there."""
+        return {}
+
+    @property
+    def columns(self) -> Names:
+        """:attr:`names`, as the reader of tables needs them to know labels."""
+        return with_categories(self.names, self.categories)
+
     def named(self, names: Sequence[str] | None) -> Self:
         """The same measure with these names for its inputs, or with none."""
         if names is None and self.names is None:
@@ -87,7 +97,9 @@ class Measure(TensorTree, ABC):
         return f"input {i}" if self.names is None else self.names[i]
 
     def by_name(self, point: Sequence[float]) -> Any:
-        """A point as a dict of the inputs' names, or as it is if they have none."""
+        """A point as a dict of the inputs' names, or as a list, with labels for their numbers."""
+        categories = self.categories
+        point = [categories[i].get(x, x) if i in categories else x for i, x in enumerate(point)]
         return point if self.names is None else dict(zip(self.names, point))
 
     def normalized(self) -> Measure:
@@ -111,7 +123,7 @@ class Measure(TensorTree, ABC):
         A table with labelled columns is matched to :attr:`names`. Without names, and for an
         array, the columns are the inputs in order.
         """
-        return as_points(read_table(X, name, self.names), name, self.dim)
+        return as_points(read_table(X, name, self.columns), name, self.dim)
 
     def matches(self, other: Measure) -> bool:
         """Whether ``other`` has the same class and the same parameters."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from numbers import Real
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ from torch import Tensor
 from pn_torch.measures.base import Measure, MeasureLike, NoExactRule, as_measure
 from pn_torch.measures.box import Lebesgue, Uniform
 from pn_torch.measures.empirical import Empirical, as_weights, choose
-from pn_torch.measures.labels import positions
+from pn_torch.measures.labels import Categories, positions
 from pn_torch.tensors import EPS, ArrayLike, as_tensor, check_finite
 
 
@@ -93,6 +93,12 @@ class Product(Measure):
     @property
     def mass(self) -> Tensor | float:
         return math.prod(factor.mass for factor in self.factors)
+
+    @property
+    def categories(self) -> Categories:
+        starts = accumulate((factor.dim for factor in self.factors), initial=0)
+        pairs = zip(starts, self.factors)
+        return {start + i: own for start, f in pairs for i, own in f.categories.items()}
 
     def normalized(self) -> Measure:
         return product([factor.normalized().named(factor.names) for factor in self.factors])
@@ -184,6 +190,11 @@ class Mixture(Measure):
         dims = {component.dim for component in self.components}
         if len(dims) != 1:
             raise ValueError(f"A Mixture's components need one dimension, but have {sorted(dims)}.")
+        if any(component.categories for component in self.components):
+            raise ValueError(
+                "A Mixture cannot hold a Categorical. Make that an input of its own, and let f "
+                "choose among the other inputs by its label."
+            )
         self.dim = dims.pop()
         self.names = next((part.names for part in self.components if part.names), None)
         for k, part in enumerate(self.components):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from pn_torch.measures.base import Measure
+from pn_torch.measures.labels import label_text
 from pn_torch.measures.substitution import has_region, landmarks
 from pn_torch.tensors import EPS
 
@@ -25,11 +26,19 @@ def fingerprint(measure: Measure) -> dict[str, Any]:
         "draws": X[:3],
         "mean": X.mean(0),
         "stddev": X.std(0),
+        **({"labels": labels} if (labels := label_texts(measure)) else {}),
     }
+
+
+def label_texts(measure: Measure) -> dict[str, list[str]]:
+    """The labels of each categorical input, by its column, as a file keeps them."""
+    return {str(i): list(map(label_text, own.values())) for i, own in measure.categories.items()}
 
 
 def same_measure(first: dict[str, Any], second: dict[str, Any]) -> bool:
     """Whether two fingerprints agree, up to the rounding of other machines and versions."""
+    if first.get("labels") != second.get("labels"):
+        return False
     a, b = (np.vstack([f["draws"], f["mean"], f["stddev"]]) for f in (first, second))
     tolerance = 1e-6 * b[-1] + 16 * EPS * np.abs(b[-2])
     same_mass = abs(first["mass"] - second["mass"]) <= 1e-6 * second["mass"]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,6 +28,33 @@ from pn_torch.measures.tables import (
 from pn_torch.tensors import ArrayLike, as_tensor, tensors_in
 
 Names: TypeAlias = tuple[str, ...] | None
+
+#: For each categorical input by its column, the label that each number there stands for.
+Categories: TypeAlias = dict[int, dict[float, Any]]
+
+
+class Columns(tuple[str, ...]):
+    """The names of some inputs, if they have any, which also know the inputs' ``categories``."""
+
+    categories: Categories
+
+
+def with_categories(names: Names, categories: Categories) -> Names:
+    """``names``, such that :func:`read_table` turns labels into their numbers."""
+    if not categories:
+        return names
+    columns = Columns(names or ())
+    columns.categories = categories
+    return columns
+
+
+def label_text(label: Any) -> str:
+    """A category's label as a file or a table of text has it."""
+    if isinstance(label, float) and label.is_integer():
+        return str(int(label))
+    if isinstance(label, bytes):
+        return label.decode(errors="replace")
+    return str(getattr(label, "__name__", label))
 
 
 def as_names(labels: Labels) -> Names:
@@ -104,7 +133,7 @@ def read_table(table: Any, name: str, wanted: Labels = None, finite: bool = True
     """
     if isinstance(table, Tensor):
         return table
-    table = upright(table, wanted)
+    table, categories = upright(table, wanted), getattr(wanted, "categories", {})
     if wanted and is_series(table):
         entries = entry_labels(table)
         if entries is not None and (len(wanted) > 1 or wanted[0] in entries):
@@ -114,18 +143,20 @@ def read_table(table: Any, name: str, wanted: Labels = None, finite: bool = True
             table = {series_name(table) or wanted[0]: table}
     labels = column_labels(table)
     if labels is None or not (labels or wanted):
-        return table
-    if wanted is None and len(set(labels)) < len(labels):
+        return _coded_array(table, name, categories) if categories else table
+    if not wanted and len(set(labels)) < len(labels):
         return table  # only their positions tell such columns apart
     places = positions(labels, wanted, name, "column") if wanted else range(len(labels))
     if is_xarray(table) and table.ndim > 2:  # a batch
         return as_tensor(table, name, dtype=None)[..., list(places)]
     rows, columns = None, []
-    for i, cells in zip(places, columns_at(table, labels, places)):
+    for column_index, (i, cells) in enumerate(zip(places, columns_at(table, labels, places))):
         where, own, source = f"Column {labels[i]!r} of {name}", None, table
         if isinstance(table, Mapping):  # whose columns may each have their own order
             own, source = entry_labels(cells), cells
             cells = list(cells.values()) if isinstance(cells, Mapping) else cells
+        if column_index in categories:
+            cells = _codes(cells, where, source, categories[column_index])
         rows, column = rows or own, _numbers(cells, where, source, finite)
         columns.append(in_order(column, own, rows, where, "the columns before it"))
         if len(columns[-1]) != len(columns[0]):
@@ -136,6 +167,52 @@ def read_table(table: Any, name: str, wanted: Labels = None, finite: bool = True
     return torch.stack(
         [c.to(columns[0].device, None if same else torch.float64) for c in columns], 1
     )
+
+
+def _coded_array(array: Any, name: str, categories: Categories) -> ArrayLike:
+    """An array without headings. A categorical column may hold its labels, or their numbers."""
+    if getattr(getattr(array, "dtype", None), "kind", "O") in "biuf" or tensors_in(array):
+        return array
+    cells = np.array(array, dtype=object)
+    cells = cells.reshape(-1, 1) if cells.ndim < 2 else cells
+    if cells.ndim > 2 or cells.shape[-1] <= max(categories):
+        return array  # whose shape is refused
+    columns = []
+    for i, column in enumerate(cells.T.tolist()):
+        where = f"Column {i} of {name}"
+        if i in categories and not all(isinstance(cell, Real) for cell in column):
+            column = _codes(column, where, array, categories[i])
+        columns.append(_numbers(column, where, array, True).double())
+    return torch.stack(columns, 1)
+
+
+def _codes(cells: Any, where: str, source: Any, labels: dict[float, Any]) -> np.ndarray:
+    """The numbers that stand for a column's labels, which may have passed through a text file."""
+    if not isinstance(cells, list):
+        cells = np.atleast_1d(np.asarray(cells, dtype=object)).tolist()
+    codes = {label: code for code, label in labels.items()}
+    texts = {label_text(label): code for code, label in labels.items()}
+
+    def code(i: int, cell: Any) -> float:
+        cell = cell.item() if isinstance(cell, np.generic | Tensor) else cell
+        text = label_text(cell)
+        empty = text in ("nan", "None", "<NA>") and not isinstance(cell, str | bytes)
+        if isinstance(cell, Hashable) and cell in codes:
+            return codes[cell]
+        for key in () if empty else (text, text.strip()):
+            if key in texts:
+                return texts[key]
+        if isinstance(cell, float):  # which may have been rounded to single precision
+            for label in codes:
+                if isinstance(label, float) and math.isclose(cell, label, rel_tol=2e-7):
+                    return codes[label]
+        hint = " pandas reads 'NA' and 'None' as empty unless keep_default_na=False." * empty
+        raise ValueError(
+            f"{where} {'is empty' if empty else f'has the unknown label {cell!r}'} in "
+            f"{_row(i, source)}. Its labels are {_listed(list(codes))}.{hint}"
+        )
+
+    return np.array([code(i, cell) for i, cell in enumerate(cells)], dtype=np.float64)
 
 
 def _numbers(cells: Any, where: str, source: Any, finite: bool) -> Tensor:

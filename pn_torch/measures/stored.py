@@ -7,6 +7,7 @@ transforms of SciPy and torch.
 from __future__ import annotations
 
 import inspect
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -20,6 +21,7 @@ from torch import Tensor
 from pn_torch.measures.base import Measure, as_measure
 from pn_torch.measures.bijected import law_behind
 from pn_torch.measures.box import Lebesgue, Uniform
+from pn_torch.measures.categorical import Categorical
 from pn_torch.measures.composite import Mixture, Product
 from pn_torch.measures.continuous import Continuous
 from pn_torch.measures.copula import GaussianCopula
@@ -64,6 +66,10 @@ def form_of(item: Any) -> tuple[str, dict[str, Any]]:
         return "Named", {"version": VERSION, "names": list(item.names), "measure": item.named(None)}
     if type(item) in _FIELDS:
         return type(item).__name__, {key: getattr(item, key) for key in _FIELDS[type(item)]}
+    if type(item) is Categorical:
+        if not all(type(label) in (str, int, float, bool, type(None)) for label in item.labels):
+            raise NoStoredForm(f"{item!r} has labels that are neither text nor numbers.")
+        return "Categorical", {"labels": json.dumps(item.labels), "weights": item.weights}
     if type(item) is Draws:
         return "Draws", item.fields()
     law: Any = item.law if type(item) is Continuous else None
@@ -132,6 +138,7 @@ def _named(version: int, **fields: Any) -> Measure:
 #: For each kind, what makes it from its fields.
 BUILDERS: dict[str, Callable[..., Any]] = {kind.__name__: kind for kind in _FIELDS} | {
     "Product": lambda factors: Product(*factors),
+    "Categorical": lambda labels, weights: Categorical(dict(zip(json.loads(labels), weights))),
     "Continuous": _from_law,
     "Draws": Draws.restored,
     "KernelDensity": _from_kde,

@@ -38,6 +38,9 @@ def difference(recorded: Record, own: Record) -> str | None:
     """How the run that was recorded differs from this one, if it does."""
     if recorded["kind"] != own["kind"]:
         return f"a different kind of run: {recorded['kind']!r}, not {own['kind']!r}"
+    theirs, ours = (list(r["measure"].get("labels", {}).values()) for r in (recorded, own))
+    if theirs != ours:
+        return f"a measure with the labels {theirs}, in that order, not {ours}"
     if not same_measure(recorded["measure"], own["measure"]):
         return f"a different measure: {recorded['measure']['name']}, not {own['measure']['name']}"
     for key in ("seed", "simulators"):

@@ -17,10 +17,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import Strategy
-from pn_torch.measures.labels import Names, permutation
+from pn_torch.measures import Measure
+from pn_torch.measures.labels import Names, label_text, permutation
 from pn_torch.methods.fidelities import MultiFidelity
 from pn_torch.study.journal import Record, as_lists
 from pn_torch.study.ledger import Values
@@ -128,6 +130,16 @@ def origin(record: Record, Yvar: Any, precision: float, gradients: Any = None) -
     return {**record, **noise, **({} if precision == EPS else {"precision": precision})}
 
 
+def _with_labels(X: Tensor, earlier: Measure | None, measure: Measure) -> Any:
+    """An earlier run's nodes with its labels, which ``measure`` may list in another order."""
+    if earlier is None or not (earlier.categories and measure.categories):
+        return X
+    cells = X.numpy().astype(object)
+    for i, labels in earlier.categories.items():
+        cells[:, i] = [label_text(labels[code]) for code in cells[:, i]]
+    return cells
+
+
 def stored_in(result: Result, strategy: Strategy, inputs: Names) -> list[Stored]:
     """An earlier result's values for each simulator. With costs, its nodes end in the fidelity."""
     if not isinstance(result, Result) or result.X is None or result.Y is None:
@@ -141,7 +153,8 @@ def stored_in(result: Result, strategy: Strategy, inputs: Names) -> list[Stored]
     order: Any = slice(None)
     if inputs and result.names:
         order = permutation(result.names, inputs, "The result to resume", "input")
-    nodes = strategy.measure.check_points(X[:, order], "resume.X").cpu().numpy()
+    points = _with_labels(X, (result.source or result).measure, strategy.measure)[:, order]
+    nodes = strategy.measure.check_points(points, "resume.X").cpu().numpy()
     outputs = None if labelled and Y.shape[1] == 1 else result.outputs
     records = {int(i): record for i, record in result.origin.items()}  # JSON's keys are strings
     stored = []

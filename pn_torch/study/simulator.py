@@ -15,6 +15,7 @@ from torch import Tensor
 
 from pn_torch.inference.gradient_tables import as_gradients
 from pn_torch.measures.labels import Names, aligned, as_row, output_names
+from pn_torch.study.keywords import ByName
 from pn_torch.study.ledger import Values
 from pn_torch.study.tracing import depends_on_more, jacobians
 from pn_torch.tensors import as_tensor, precision_of
@@ -247,6 +248,11 @@ class Simulator:
 
     def mismatch(self, X: np.ndarray, what: str) -> IntegrandError:
         """An error that says what the function did with ``X``, and what it should have done."""
+        if isinstance(self.function, ByName):
+            return IntegrandError(
+                f"Given the keywords {self.function.point(X[0])}, f {what}. With keywords=True it "
+                "must map them to a number, an array, or a dict of those."
+            )
         n, d = X.shape
         expected = "It must map one point to a number, or to m numbers."
         if not self.pointwise:

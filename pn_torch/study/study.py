@@ -15,30 +15,24 @@ import torch
 from torch import Tensor
 
 from pn_torch.autograd import any_grad_mode
-from pn_torch.families import check_families
-from pn_torch.inference.gradient_tables import as_gradients
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import Strategy
-from pn_torch.measures import MeasureLike, aligned, as_measure, draws_in
-from pn_torch.measures.labels import Names, as_row, input_names, output_names
-from pn_torch.measures.tables import is_series
+from pn_torch.measures import MeasureLike, as_measure
 from pn_torch.methods.dense import Inference
-from pn_torch.methods.dense.strategy import Integration
-from pn_torch.methods.fidelities import MultiFidelity
-from pn_torch.methods.lattice import SWITCH, WithLattices
-from pn_torch.methods.propagation import Propagation
-from pn_torch.methods.regions import on_region
-from pn_torch.quantities.base import Quantity, as_quantities
-from pn_torch.study.earlier import add
+from pn_torch.methods.lattice import SWITCH
+from pn_torch.quantities.base import Quantity
 from pn_torch.study.header import recorded_seed
 from pn_torch.study.identity import Identity, Version, checksum, stored_in, versions
+from pn_torch.study.intake import add_table, tell
 from pn_torch.study.journal import JournalError
-from pn_torch.study.ledger import DONE, FAILED, PENDING, Values
+from pn_torch.study.keywords import ByName, arguments_of
+from pn_torch.study.ledger import DONE, FAILED, PENDING
 from pn_torch.study.loop import Exceptions, Loop
 from pn_torch.study.pool import pool_of
 from pn_torch.study.schedule import Schedule, Tolerance
 from pn_torch.study.simulator import Simulator
-from pn_torch.tensors import ArrayLike, as_count, as_tensor, as_variances, precision_of
+from pn_torch.study.strategies import strategy_for
+from pn_torch.tensors import ArrayLike, as_count
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,13 +43,13 @@ class Trial:
         id: Names the trial in :meth:`Study.tell`, in any process. Ids count up from 0.
         x: The node, of length ``d``.
         fidelity: The index of the simulator to use.
-        inputs: The node by the inputs' names, if the measure has any.
+        inputs: The node by the inputs' names, if the measure has any, with labels as they are.
     """
 
     id: int
     x: Tensor
     fidelity: int = 0
-    inputs: dict[str, float] | None = None
+    inputs: dict[str, Any] | None = None
 
 
 class Study:
@@ -116,26 +110,18 @@ class Study:
         if not isinstance(measure, Strategy):
             if seed is None:
                 seed = 0 if path is None else recorded_seed(path)
-            measure, seed, fit = as_measure(measure), as_count(seed, "seed"), Inference(**inference)
-            check_families(fit.families, measure.dim)
-            strategy: Strategy
-            staging = measure, seed, bool(tolerance), fit, acquisition, adaptive
-            wanted = () if quantity is None else as_quantities(quantity)
-            if costs is not None:
-                levels: Any = measure, costs, seed, fit, acquisition, adaptive, step_sizes, wanted
-                strategy = MultiFidelity(*levels)
-            elif step_sizes is not None:
-                raise ValueError(
-                    "step_sizes are those of several simulators; give their costs too."
-                )
-            elif wanted:
-                strategy = Propagation(*staging, quantities=wanted)
-            else:
-                dense = Integration(*staging)
-                # A net over a chain's draws would lose their control variates.
-                few = (budget is not None and budget <= SWITCH) or draws_in(measure)
-                strategy = dense if few else WithLattices(dense)
-            strategy = on_region(strategy)
+            strategy = strategy_for(
+                as_measure(measure),
+                budget,
+                as_count(seed, "seed"),
+                Inference(**inference),
+                staged=bool(tolerance),
+                adaptive=adaptive,
+                acquisition=acquisition,
+                costs=costs,
+                step_sizes=step_sizes,
+                quantity=quantity,
+            )
         elif (
             seed
             or acquisition
@@ -182,40 +168,8 @@ class Study:
         Raises:
             ValueError: For an unknown id, NaN, or a second, different value. Nothing changes.
         """
-        with self._schedule.synced() as ledger:
-            names = ledger.output_names
-            value, Yvar = as_row(value, names), as_row(Yvar, names)
-            _, Y, Yvar = aligned(None, None, value, Yvar, outputs=names, finite=False)
-            Y = as_tensor(Y, "value", dtype=None)
-            if Y.squeeze().ndim > 1:
-                raise ValueError(
-                    f"value must be a number or m numbers, not shape {tuple(Y.shape)}."
-                )
-            values = self._values(Y.reshape(1, -1), Yvar, names or output_names(value))
-            values, id = self._with(values, gradient, None, value, "gradient"), self._known(id)
-            if not self._schedule.acceptable(values).all():
-                raise ValueError(
-                    f"The value of trial {id} must be finite, but is {Y.tolist()}. "
-                    f"If the evaluation failed, call fail({id})."
-                )
-            noise = 0.0 if values.Yvar is None else values.Yvar
-            if ledger.status[id] == DONE and (
-                (ledger.Y[id] != values.Y).any() or (ledger.Yvar[id] != noise).any()
-            ):
-                raise ValueError(
-                    f"Trial {id} already has a different value or noise: {ledger.Y[id].tolist()} "
-                    f"with variance {ledger.Yvar[id].tolist()}. To replace it, call retract({id})."
-                )
-            held = ledger.gradients.get(id)
-            if (
-                held is not None
-                and gradient is not None
-                and (abs(held - values.gradients) > 0).any()
-            ):
-                raise ValueError(
-                    f"Trial {id} already has another gradient. To replace it, call retract({id})."
-                )
-            self._schedule.save(np.array([id]), values)
+        with self._schedule.synced():
+            tell(self._schedule, self._known(id), value, Yvar, gradient)
 
     def fail(self, id: int, reason: str = "") -> None:
         """Give up on a trial. It stays charged to the budget, and its node is not offered again."""
@@ -269,27 +223,8 @@ class Study:
             gradients: Their ``n x d`` or ``n x m x d`` derivatives, as in
                 :func:`~pn_torch.integrate_data`. A row that the study holds takes any it lacks.
         """
-        schedule, strategy = self._schedule, self._schedule.strategy
-        with schedule.synced() as ledger:
-            inputs, outputs = schedule.input_names, ledger.output_names
-            labels, given = (input_names(X), outputs or output_names(Y, X)), (X, Y)
-            fidelity = aligned(inputs, X, fidelity)[1] if is_series(fidelity) else fidelity
-            X, Y, Yvar = aligned(inputs, X, Y, Yvar, "", outputs, finite=not strategy.log_values)
-            single = precision_of(X) == torch.finfo(torch.float32).eps
-            X = strategy.measure.check_points(X).detach().cpu()
-            Y = as_tensor(Y, "Y", dtype=None)
-            Y = Y.reshape(-1, 1) if Y.ndim < 2 else Y
-            if X.ndim != 2 or Y.ndim != 2 or len(X) != len(Y):
-                raise ValueError(
-                    f"X must be n x d and Y n x m, but their shapes are {tuple(X.shape)} and "
-                    f"{tuple(Y.shape)}: the lengths differ."
-                )
-            if len(X):
-                values = self._with(
-                    self._values(Y, Yvar, labels[1]), gradients, *given, "gradients"
-                )
-                add(schedule, (X.float() if single else X).numpy(), values, fidelity)
-                schedule.keep_names(values.names, labels[0])
+        with self._schedule.synced():
+            add_table(self._schedule, X, Y, Yvar, fidelity, gradients)
 
     @property
     def pending(self) -> list[Trial]:
@@ -328,10 +263,11 @@ class Study:
 
     def run(
         self,
-        f: Callable[[Any], Any] | Sequence[Callable[[Any], Any]],
+        f: Callable[..., Any] | Sequence[Callable[..., Any]],
         executor: Executor | None = None,
         *,
         gradients: bool = False,
+        keywords: bool = False,
         pointwise: bool = False,
         numpy: bool = False,
         batch_size: int | None = None,
@@ -353,6 +289,7 @@ class Study:
             executor: Runs the calls of ``f``. It is not shut down.
             gradients: Whether to record the gradients of ``f`` too. They come from autograd, unless
                 ``f`` returns a tuple of its values and their gradients.
+            keywords: Whether to call ``f(**point)``, as in :func:`~pn_torch.integrate`.
             pointwise: Whether ``f`` takes one point of length ``d``.
             numpy: Whether ``f`` takes NumPy arrays rather than tensors.
             batch_size: The number of points in a call. By default it is a small share of the run
@@ -390,6 +327,9 @@ class Study:
                 raise ValueError(
                     f"Gradients serve budgets of up to {SWITCH:,}. Lower the budget, or omit them."
                 )
+        if keywords:
+            functions = [self._by_name(g, gradients) for g in functions]
+            pointwise, numpy = True, numpy or not gradients
         kinds = catch if isinstance(catch, tuple) else (catch,)
         if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
             raise ValueError(f"catch must be a class of Exception or a tuple of them: {catch!r}.")
@@ -432,6 +372,11 @@ class Study:
                 )
             raise
 
+    def _by_name(self, f: Callable[..., Any], gradients: bool) -> Callable[[Any], Any]:
+        """A function with keywords as one of a node."""
+        arguments = arguments_of(self._schedule.strategy.measure, self._schedule.input_names)
+        return ByName.of(f, arguments, gradients)
+
     def _known(self, id: int) -> int:
         whole = isinstance(id, int | np.integer) and not isinstance(id, bool)
         if not whole or not 0 <= id < self._schedule.ledger.size:
@@ -450,26 +395,3 @@ class Study:
             )
             for i in ids.tolist()
         ]
-
-    def _with(self, values: Values, gradients: ArrayLike, X: Any, Y: Any, name: str) -> Values:
-        """``values`` with their gradients, whose order follows ``X`` and ``Y`` as given."""
-        if gradients is None:
-            return values
-        schedule, (n, m) = self._schedule, values.Y.shape
-        schedule.check_gradients()
-        shape, inputs = (
-            (n, m, schedule.strategy.measure.dim),
-            schedule.input_names or input_names(X),
-        )
-        found = as_gradients(gradients, shape, inputs, X, Y, values.names, name)
-        return values._replace(gradients=found.cpu().numpy())
-
-    def _values(self, Y: Tensor, Yvar: ArrayLike, names: Names) -> Values:
-        """``n x m`` values in the precision in which they came, and in the study's order."""
-        noise = None if Yvar is None else as_variances(Yvar, Y).detach().cpu().numpy()
-        if noise is not None and noise.ndim > 2:
-            raise ValueError(f"Yvar has shape {noise.shape}, but the values {tuple(Y.shape)}.")
-        values = Values(Y.detach().double().cpu().numpy(), noise, precision_of(Y), names=names)
-        live = Y.requires_grad and torch.is_grad_enabled()
-        values = values._replace(graph=Y.to("cpu", torch.float64, copy=True)) if live else values
-        return self._schedule.matched(values, "Y")
