@@ -99,8 +99,9 @@ class WithDiscrepancy(Wrapped):
 
     def at(self, X: Tensor) -> Belief:
         at = self.fitted.at(X)
-        extra = self._errors(self._shape.of(at) * self._shape.amplitudes.unsqueeze(-1))
-        return Belief(at.mean, [error.times(self.widening) for error in [*at.errors, *extra]])
+        if self._shape.amplitudes.any():
+            at = at.plus(self._errors(self._shape.of(at) * self._shape.amplitudes.unsqueeze(-1)))
+        return at.times(self.widening)
 
     def integral(self, measure: Measure) -> Belief:
         for known, belief in self._integrals:
@@ -210,8 +211,11 @@ class WithDiscrepancy(Wrapped):
         return list(map(self._error, scales.unbind(-3), ("bias", "unseen")))
 
     def _error(self, scale: Tensor, cause: str) -> Error:
-        signs = self.fitted.warp.slope(self.fitted.data.Y[:1]).sign().mT
-        return Error(signs * scale, None, cause, self.fitted.errors.loadings)
+        return Error(self._signs * scale, None, cause, self.fitted.errors.loadings)
+
+    @cached_property
+    def _signs(self) -> Tensor:
+        return self.fitted.warp.slope(self.fitted.data.Y[:1]).detach().sign().mT
 
 
 def _between(errors: list[Error], unit: Tensor) -> Tensor:

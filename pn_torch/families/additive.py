@@ -43,6 +43,8 @@ _CACHED = 2**16
 class WeightedKernel(Kernel):
     """k(x, x') = prod_i (1 - w_i + w_i k_i(x_i, x'_i)), for the factors k_i of ``base_kernel``."""
 
+    is_level = True
+
     def __init__(self, base_kernel: Kernel, weights: Tensor) -> None:
         super().__init__()
         self.base_kernel = base_kernel

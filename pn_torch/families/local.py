@@ -51,6 +51,8 @@ class LocalKernel(Kernel):
         loadings: ``d + 1`` factors, whose product with a point is log rho.
     """
 
+    is_level = True
+
     def __init__(self, nu: float, metric: Tensor, loadings: Tensor) -> None:
         super().__init__()
         self.nu, self.metric, self.loadings = nu, metric, loadings

@@ -23,6 +23,8 @@ from pn_torch.tensors import Array
 class NuggetKernel(Kernel):
     """k(x, x') = base(x, x') + nugget [x = x']. The nugget has no integral and no derivative."""
 
+    is_level = True
+
     def __init__(self, base_kernel: Kernel, nugget: Tensor) -> None:
         super().__init__()
         self.base_kernel = base_kernel

@@ -63,6 +63,8 @@ class ReducedKernel(Kernel):
         sizes: a, b, c and w.
     """
 
+    is_level = True
+
     def __init__(
         self, nu: float, reduce: Callable[[Tensor], Tensor], lengthscale: Tensor, sizes: Tensor
     ) -> None:

@@ -179,7 +179,10 @@ class ConditionedMarginal(Marginal):
     @cached_property
     def mean(self) -> Tensor:
         fit = self.process.fit
-        update = torch.einsum("...nt,...n->...t", self.observed_cross, fit.dual.squeeze(-1))
+        if fit.dual.shape[:-2].numel() == 1:  # quicker, but it would copy the matrix for a batch
+            update = (fit.dual.mT @ self.observed_cross).squeeze(-2)
+        else:
+            update = torch.einsum("...nt,...n->...t", self.observed_cross, fit.dual.squeeze(-1))
         return self.before.mean + (self.before.basis @ fit.coefficients).squeeze(-1) + update
 
     @property
@@ -194,9 +197,13 @@ class ConditionedMarginal(Marginal):
     def prior_variance(self) -> Tensor:
         return self.before.prior_variance
 
+    @cached_property
+    def _variances(self) -> Tensor:
+        return self.before.cross(None) - self.projection.reduction()
+
     def cross(self, other: Marginal | None) -> Tensor:
         if other is None:
-            return self.before.cross(None) - self.projection.reduction()
+            return self._variances
         if other is self and self.projection.explained.shape[-1] == 1:
             return self.cross(None).unsqueeze(-1)  # a batch of 1 x n x 1 products is slow
         assert isinstance(other, ConditionedMarginal)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from functools import cached_property
 
 import torch
-from gpytorch.kernels import Kernel
+from gpytorch.kernels import Kernel, RBFKernel
 from gpytorch.means import Mean
 from torch import Tensor
 
 from pn_torch import embeddings
+from pn_torch.embeddings.outputs import components
+from pn_torch.embeddings.pair import Pair, Rule, in_chunks
 from pn_torch.functionals import Functional
 from pn_torch.gp.means import UnknownMean, known_mean
 from pn_torch.gp.process import Marginal, Process
@@ -22,11 +24,27 @@ class Prior(Process):
     def __init__(self, kernel: Kernel, mean: Mean, dim: int, noise: Tensor) -> None:
         self.kernel, self.mean, self.dim, self.noise = kernel, mean, dim, noise
         self.num_outputs = noise.shape[-1]
+        #: k(x, x), once it is known to be the same everywhere.
+        self.level: Tensor | None = None
+
+    @cached_property
+    def scalar_rule(self) -> Rule | None:
+        """The kernel's rule, if there is one output, no batch, and no known mean."""
+        if self.num_outputs > 1 or self.kernel.batch_shape or not isinstance(self.mean, UnknownMean):
+            return None
+        first, *others = components(self.kernel)
+        return None if others else first.rule
+
+    def __getstate__(self) -> dict[str, object]:
+        """Without the rule, which may be a local function."""
+        return {name: value for name, value in vars(self).items() if name != "scalar_rule"}
 
     def __call__(self, functional: Functional) -> PriorMarginal:
         check_functional(functional, self.dim, self.num_outputs)
         if functional.device != self.noise.device:
             functional = functional.to(self.noise.device)
+        if functional.is_values and functional.blocks[0][0].output is None and self.scalar_rule:
+            return _Values(self, functional)
         try:
             return PriorMarginal(self, *embeddings.make_exact(self.kernel, functional))
         except NoExactRule:  # the mean has none
@@ -88,3 +106,46 @@ class PriorMarginal(Marginal):
         if other is self:
             vars(self).setdefault("prior_variance", covariance.diagonal(dim1=-2, dim2=-1).clone())
         return covariance
+
+
+class _Values(PriorMarginal):
+    """The values of one output. An optimiser asks for a few at a time, so each call counts."""
+
+    def __init__(self, prior: Prior, functional: Functional) -> None:
+        Marginal.__init__(self, prior, functional, embeddings.Method.CLOSED_FORM)
+        term = functional.blocks[0][0]
+        self.atom, shape = term.atom, term.atom.X.shape[:-1]
+        self._mean = self.atom.X.new_zeros(*shape, 1)
+        basis = prior.mean.basis(self.atom, term.outputs(1), 1)
+        self._basis = basis.expand(*shape, 1, -1).squeeze(-2)
+
+    def _covariance(self, other: Functional | None) -> Tensor:
+        prior = self.process
+        if other is None and prior.level is not None:
+            return prior.level.expand(self.atom.X.shape[:-1])
+        if other is None:
+            variances = super()._covariance(None)
+            if _is_level(prior.kernel) and variances.numel() and not _has_graph(prior.kernel):
+                with torch.inference_mode(False):
+                    prior.level = variances.detach().flatten()[0].clone()
+            return variances
+        term = other.blocks[0][0]
+        if not (other.is_values and term.output is None and other.dim == prior.dim):
+            return super()._covariance(other)
+        pair, rule = Pair(self.atom, term.atom), prior.scalar_rule
+        if not (rule and all(shape := pair.shape)):
+            return super()._covariance(other)
+        matrix = in_chunks(rule, pair)
+        return matrix if matrix.shape == shape else matrix.expand(shape)
+
+
+def _is_level(kernel: Kernel) -> bool:
+    """Whether k(x, x) is one number. A subclass does not inherit ``is_level``."""
+    kinds = (type(part) for part in kernel.modules() if isinstance(part, Kernel))
+    return all(kind is RBFKernel or vars(kind).get("is_level") for kind in kinds)
+
+
+def _has_graph(kernel: Kernel) -> bool:
+    held = [item for part in kernel.modules() for item in vars(part).values()]
+    tensors = [*held, *kernel.parameters(), *kernel.buffers()]
+    return any(isinstance(item, Tensor) and item.requires_grad for item in tensors)

@@ -107,10 +107,16 @@ class Marginal(ABC):
         return batch_error(torch.stack([mean_of(index) for index in range(BATCHES)], -1), -1)
 
     @cached_property
+    def floored(self) -> Tensor:
+        """The ``[batch] x t`` variances of :meth:`cross`, but none below rounding."""
+        return torch.maximum(self.cross(None), ROUNDING_FLOOR * self.prior_variance)
+
+    @cached_property
     def model_variance(self) -> Tensor:
         """``[batch] x t``, the process's own variance: infinite where an unknown mean is open."""
-        variance = torch.maximum(self.cross(None), ROUNDING_FLOOR * self.prior_variance)
-        return torch.where((self.basis != 0).any(-1), torch.inf, variance)
+        if not (basis := self.basis).shape[-1] and basis.shape[:-1] == self.floored.shape:
+            return self.floored
+        return torch.where((basis != 0).any(-1), torch.inf, self.floored)
 
     @cached_property
     def variance(self) -> Tensor:

@@ -22,7 +22,7 @@ from pn_torch.inference.errors import Belief
 from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.rules import Rule, inner_rule, stencil
 from pn_torch.measures import Empirical, Measure, NoExactRule
-from pn_torch.tensors import TINY, join, sum_of, tensors_in
+from pn_torch.tensors import TINY, join, tensors_in
 
 # The points for an integral over all inputs, how many they are chosen from, and for some inputs.
 _WHOLE, _POOL, _PARTIAL = 1024, 8192, 128
@@ -51,12 +51,13 @@ class Calibrated(Process):
         plain: Process | None = None,
         fineness: int = 1,
     ) -> None:
-        self.posterior, self.output, self.nodes = posterior, output, nodes
+        (self.posterior, self.output), self.nodes = posterior.holder(output), nodes
         self.plain, self.dim, self.noise, self.fineness = plain, posterior.dim, noise, fineness
 
     def __call__(self, functional: Functional) -> Marginal:
         check_functional(functional, self.dim, 1)
-        return _CalibratedMarginal(self, functional.to(self.nodes.device))
+        moved = functional.device != self.nodes.device
+        return _CalibratedMarginal(self, functional.to(self.nodes.device) if moved else functional)
 
     def rule(self, atom: Atom, measure: Measure) -> Rule:
         """The points that stand for an atom's measure, denser where the error is larger."""
@@ -122,8 +123,14 @@ class _Stencil:
     """
 
     def __init__(self, process: Calibrated, block: Block, wholes: dict[Atom, _Whole]) -> None:
-        self.process, shape = process, block_shape(block, 1)
-        points, weights = [], []
+        self.process = process
+        #: Whether each component is the value at one point.
+        self.is_plain = Functional([block]).is_values and block[0].output is None
+        if self.is_plain:
+            self.points = block[0].atom.X.unsqueeze(-2)
+            self.weights = self.points.new_ones(*self.points.shape[:-1], 1)
+            return
+        shape, points, weights = block_shape(block, 1), [], []
         for term in block:
             atom = term.atom
             rule = wholes[atom].shrunk if atom in wholes else lambda m, a=atom: process.rule(a, m)
@@ -140,6 +147,8 @@ class _Stencil:
 
     def sum(self, values: Tensor) -> Tensor:
         """From ``[batch] x n N x F`` values at the points to ``[batch] x n k x F`` components."""
+        if self.is_plain:
+            return values
         values = values.unflatten(-2, self.points.shape[-3:-1])
         single = self.weights.shape[-1] == 1
         return (self.weights * values if single else self.weights @ values).flatten(-3, -2)
@@ -148,21 +157,30 @@ class _Stencil:
         """``[batch] x n k``."""
         output = self.process.output
         if self.points.shape[-2] == 1:
-            stddev = self.flat.stddev()[..., output, :, None]
-            return self.sum(stddev)[..., 0].square()
-        rows = self.process.posterior.at(self.points)
-        return (self.weights @ rows.covariance(rows, output) * self.weights).sum(-1).flatten(-2)
+            return self.sum_each(self.flat.stddev().select(-2, output)).square()
+        if self.points.shape[-3] == 1:
+            matrix = self.flat.covariance(self.flat, output).unsqueeze(-3)
+        else:
+            rows = self.process.posterior.at(self.points)
+            matrix = rows.covariance(rows, output)
+        return (self.weights @ matrix * self.weights).sum(-1).flatten(-2)
 
+    def sum_each(self, values: Tensor) -> Tensor:
+        """:meth:`sum` of ``[batch] x n N`` values."""
+        return values if self.is_plain else self.sum(values.unsqueeze(-1)).squeeze(-1)
+
+    @torch.no_grad()
     def prior_variances(self) -> Tensor:
         """``[batch] x n k`` bounds on the variances before the data, for the scale of rounding."""
-        errors = [e for e in self.flat.errors if e.marginal is not None]
         output = self.process.output
-        squares = sum_of(
-            e.scale[..., output, :].square() * e.marginal.prior_variance[..., 0, :]  # type: ignore[union-attr]
-            for e in errors
-        )
-        roots = squares.detach().sqrt().unflatten(-1, self.points.shape[-3:-1]).unsqueeze(-1)
-        return (self.weights.detach().abs() @ roots).flatten(-3).square() + TINY
+        squares = torch.zeros_like(self.flat.mean.select(-2, output))
+        for scale, marginal, *_ in self.flat.errors:
+            if marginal is not None:
+                squares += scale.select(-2, output).square() * marginal.prior_variance.squeeze(-2)
+        if self.is_plain:
+            return squares + TINY
+        roots = squares.sqrt().unflatten(-1, self.points.shape[-3:-1]).unsqueeze(-1)
+        return (self.weights.abs() @ roots).flatten(-3).square() + TINY
 
 
 class _CalibratedMarginal(Marginal):
@@ -184,8 +202,7 @@ class _CalibratedMarginal(Marginal):
         return [_Stencil(self.process, block, self.wholes) for block in self.functional.blocks]
 
     def _sum(self, values: list[Tensor]) -> Tensor:
-        parts = [s.sum(value.unsqueeze(-1))[..., 0] for s, value in zip(self.stencils, values)]
-        return join(parts, -1, 1)
+        return join([s.sum_each(value) for s, value in zip(self.stencils, values)], -1, 1)
 
     @cached_property
     def _loadings(self) -> Tensor:
@@ -212,7 +229,7 @@ class _CalibratedMarginal(Marginal):
 
             rest = 0.0 if self.is_whole else process(self.functional.map(without)).mean
             return self._loadings @ self._stacked("mean") + rest
-        summed = self._sum([s.flat.mean[..., process.output, :] for s in self.stencils])
+        summed = self._sum([s.flat.mean.select(-2, process.output) for s in self.stencils])
         if self.is_exact or self._plain is None:
             return summed
         plain = [
@@ -233,7 +250,7 @@ class _CalibratedMarginal(Marginal):
 
     @property
     def basis(self) -> Tensor:
-        return self.mean.unsqueeze(-1)[..., :0]
+        return self.mean.new_zeros(*self.mean.shape, 0)
 
     @cached_property
     def prior_variance(self) -> Tensor:
@@ -251,7 +268,7 @@ class _CalibratedMarginal(Marginal):
     @cached_property
     def sampling_error(self) -> Tensor:
         if self.is_exact or self._plain is None:
-            return self.mean.unsqueeze(-1)[..., :0]
+            return self.basis
         return self._plain.sampling_error
 
     def _remainders(self, other: _CalibratedMarginal) -> tuple[Tensor, Tensor]:

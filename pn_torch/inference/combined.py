@@ -85,9 +85,13 @@ class SideBySide(Combined):
         self.order = torch.cat([outputs for outputs, _ in groups]).argsort()
         self.signed = torch.cat([posterior.signed for _, posterior in groups])[self.order]
 
-    def peak(self, output: int) -> Tensor | None:
+    def holder(self, output: int) -> tuple[Posterior, int]:
         outputs, own = next(group for group in self.groups if output in group[0])
-        return own.peak(outputs.tolist().index(output))
+        return own.holder(outputs.tolist().index(output))
+
+    def peak(self, output: int) -> Tensor | None:
+        own, place = self.holder(output)
+        return own.peak(place)
 
     def mean(self, X: Tensor) -> Tensor:
         return torch.cat([posterior.mean(X) for _, posterior in self.groups], -1)[:, self.order]

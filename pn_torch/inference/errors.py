@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pn_torch.embeddings import Method
-from pn_torch.gp.process import ROUNDING_FLOOR, Marginal
+from pn_torch.gp.process import Marginal
 from pn_torch.inference.distribution import Distribution, half_width_factor, t_factor
 from pn_torch.tensors import TINY, root_sum_of_squares
 
@@ -40,8 +40,7 @@ class Error(NamedTuple):
         """``[batch] x m x t``."""
         if self.marginal is None:
             return self.scale.abs()
-        least = ROUNDING_FLOOR * self.marginal.prior_variance
-        return self.scale.abs() * self.marginal.cross(None).maximum(least).sqrt()
+        return self.scale.abs() * self.marginal.floored.sqrt()
 
     def times(self, factor: Tensor | float) -> Error:
         return self._replace(scale=factor * self.scale)
@@ -61,9 +60,42 @@ class Belief:
     weights: Tensor | None = field(default=None, kw_only=True)
     method: Method = field(default=Method.CLOSED_FORM, kw_only=True)
 
+    @cached_property
+    def scales(self) -> Tensor:
+        """Those of all ``E`` errors, ``E x [batch] x m x t``, so that one call serves them all."""
+        return torch.stack(torch.broadcast_tensors(*(error.scale for error in self.errors)))
+
+    @cached_property
+    def _units(self) -> Tensor:
+        """The standard deviations of their processes, which broadcast to that shape."""
+        one = self.mean.new_ones([1] * (self.scales.ndim - 1))
+        variances = [e.marginal.floored if e.marginal else one for e in self.errors]
+        return torch.stack(torch.broadcast_tensors(one, *variances)[1:]).sqrt()
+
+    def plus(self, errors: Sequence[Error]) -> Belief:
+        """The belief with further errors."""
+        new = replace(self, errors=[*self.errors, *errors])
+        added = (error.scale.expand(1, *self.scales.shape[1:]) for error in errors)
+        vars(new)["scales"] = torch.cat([self.scales, *added])
+        return new
+
+    def times(self, factor: Tensor | float, mean: Tensor | None = None) -> Belief:
+        """The belief with each error times a ``factor``, and with any new ``mean``."""
+        scales = factor * self.scales
+        errors = [Error(scale, *error[1:]) for scale, error in zip(scales.unbind(), self.errors)]
+        new = replace(self, mean=self.mean if mean is None else mean, errors=errors)
+        vars(new)["scales"] = scales
+        return new
+
     def stddev(self) -> Tensor:
         """``[batch] x m x t``."""
-        each = torch.stack([error.stddev() for error in self.errors])
+        return self._stddev
+
+    @cached_property
+    def _stddev(self) -> Tensor:
+        each = self.scales * self._units
+        if each.detach().sum().isfinite():
+            return root_sum_of_squares(each, 0)
         unknown = ~each.isfinite()
         return root_sum_of_squares(each.masked_fill(unknown, 0), 0).masked_fill(
             unknown.any(0), torch.inf
@@ -71,18 +103,17 @@ class Belief:
 
     def covariance(self, other: Belief, output: int, unit: Tensor | float = 1.0) -> Tensor:
         """``[batch] x t x t'`` for one output. Each side is divided by one or ``t`` units."""
-        pairs = [
-            (a.scale[..., output, :] / unit, b.scale[..., output, :] / unit, a.marginal, b.marginal)
-            for a, b in zip(self.errors, other.errors)
-        ]
-        shared = [(a, b) for a, b, marginal, _ in pairs if marginal is None]
-        total: Any = 0.0
-        if shared:
-            left, right = (torch.stack(side, -1) for side in zip(*shared))
-            total = left @ right.mT
-        for a, b, mine, theirs in pairs:
-            if mine is not None:
-                total = total + a.unsqueeze(-1) * mine.cross(theirs)[..., 0, :, :] * b.unsqueeze(-2)
+        left, right = (side.scales.select(-2, output).movedim(0, -1) for side in (self, other))
+        if isinstance(unit, Tensor) or unit != 1:
+            unit = unit[..., None] if isinstance(unit, Tensor) else unit
+            left, right = left / unit, right / unit
+        shared = [error.marginal is None for error in self.errors]
+        shapes = left.new_tensor(shared, dtype=torch.bool)
+        total = left.where(shapes, 0.0) @ right.where(shapes, 0.0).mT
+        for i, (a, b) in enumerate(zip(self.errors, other.errors)):
+            if a.marginal is not None:
+                own = left.narrow(-1, i, 1) * a.marginal.cross(b.marginal).squeeze(-3)
+                total = total.addcmul(own, right.narrow(-1, i, 1).mT)
         return total
 
     def shares(self) -> dict[str, Tensor]:
@@ -95,6 +126,10 @@ class Belief:
 
     def correlation(self) -> Tensor:
         """For one integral, the ``m x m`` correlations of the outputs."""
+        return self._correlation.clone()
+
+    @cached_property
+    def _correlation(self) -> Tensor:
         stddev = self.stddev().clamp_min(TINY)
         roots = by_cause(self.errors, lambda error: (error.scale / stddev).nan_to_num(0))
         zeros = stddev.new_zeros(len(stddev), len(stddev))

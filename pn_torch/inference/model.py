@@ -28,6 +28,7 @@ class CalibratedGP(FunctionalGP):
     """
 
     _belief: Callable[[Tensor, Process], Process] | None = None
+    _supports_cache_root = True
 
     def calibrate(self, posterior: Posterior, output: int) -> None:
         """Stand for ``posterior`` while the hyperparameters keep their present values."""
@@ -39,7 +40,8 @@ class CalibratedGP(FunctionalGP):
         self._fitted = self._hyperparameters(), self.train_X.device
 
     def _hyperparameters(self) -> Tensor:
-        values = [p.detach().flatten().double().cpu() for p in self.parameters()]
+        own = (p for name, p in self.named_parameters() if not name.startswith("input_transform."))
+        values = [p.detach().flatten().double().cpu() for p in own]
         return torch.cat(values) if values else torch.zeros(0)
 
     def _condition(self, process: Process, observation: Observation) -> Process:

@@ -65,6 +65,10 @@ class Posterior(ABC):
         """Any peak of an output that even points would miss, as in :class:`~.rules.Focus`."""
         return None
 
+    def holder(self, output: int) -> tuple[Posterior, int]:
+        """The smallest part that has the whole belief about an output, and its place there."""
+        return self, output
+
     def chunks(self, X: Tensor) -> tuple[Tensor, ...]:
         """``t x d`` points in parts that take little memory."""
         return X.split(max(16, CHUNK // max(self.size, len(self.signed))))
@@ -191,12 +195,14 @@ class Fitted(Posterior):
     def at(self, X: Tensor) -> Belief:
         points = Evaluation(X.unsqueeze(-3))
         marginals = [member.candidate(points) for member in self.members]
-        latent = self.average([marginal.mean for marginal in marginals])
+        means = torch.stack([marginal.mean for marginal in marginals], -1)
+        shares = torch.stack([member.share for member in self.members], -1).unsqueeze(-2)
+        latent = (shares * means).sum(-1)
+        gaps = (shares.sqrt() * (means - latent.unsqueeze(-1))).unbind(-1)
         errors = self.errors.of(points, marginals[0])
         # A family's own errors count by its weight, and once for all of its smoothnesses.
         kinds = [member.candidate.family.kind for member in self.members]
-        for i, ((own, share), marginal) in enumerate(zip(self.members, marginals)):
-            gap = share.sqrt().unsqueeze(-1) * (marginal.mean - latent)
+        for i, ((own, _), gap) in enumerate(zip(self.members, gaps)):
             errors.append(Error(gap, None, f"{i} {own.family.name}: members"))
             if kinds.index(kinds[i]) == i:
                 share = sum_of(m.share for m, kind in zip(self.members, kinds) if kind == kinds[i])
@@ -207,17 +213,14 @@ class Fitted(Posterior):
                     e.times(share.sqrt().unsqueeze(-1))._replace(cause=f"{kinds[i]}: {e.cause}")
                     for e in found
                 ]
-        if self.signed.any():  # the mean of a log-normal exceeds the median, which is the estimate
-            variance = sum_of(error.stddev().square() for error in errors)
-            errors.append(Error(variance.minimum(variance.sqrt()) / 2, cause="logarithm"))
-        mean = self.values(latent.mT)
-        slope, loadings = self.warp.slope(mean).mT, self.errors.loadings
         # A shape in space is linear in the values, so all outputs share its variable.
-        errors = [
-            e.times(slope)._replace(loadings=loadings if e.marginal else loadings[:, :1] ** 0)
-            for e in errors
-        ]
-        return Belief(mean.mT, errors)
+        loadings, one = self.errors.loadings, torch.ones_like(self.errors.loadings[:, :1])
+        at = Belief(latent, [Error(*e[:3], loadings if e.marginal else one) for e in errors])
+        if self.signed.any():  # the mean of a log-normal exceeds the median, which is the estimate
+            stddev = at.stddev()
+            at = at.plus([Error(stddev * stddev.clamp_max(1) / 2, None, "logarithm", one)])
+        mean = self.values(latent.mT)
+        return at.times(self.warp.slope(mean).mT, mean.mT)
 
 
 class Wrapped(Posterior):

@@ -74,6 +74,8 @@ class ProductMaternKernel(_Matern):
         **kwargs: As for any GPyTorch kernel, such as ``ard_num_dims`` and ``lengthscale_prior``.
     """
 
+    is_level = True
+
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         unit = self.lengthscale.to(x1) / math.sqrt(2 * self.nu)
         # Centring first keeps the digits of a small domain that lies far from the origin.

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from botorch.acquisition.objective import PosteriorTransform
 from botorch.models.model import FantasizeMixin, Model
+from botorch.models.utils import fantasize
 from botorch.posteriors import Posterior
 from torch import Tensor
 
@@ -24,11 +25,13 @@ from pn_torch.measures import MeasureLike
 from pn_torch.measures.labels import Names, aligned, read_table
 from pn_torch.measures.tables import Labels, point_labels
 from pn_torch.models.access import box_around
+from pn_torch.models.inputs import TakesInputTransform, transform_of, transformed
 from pn_torch.models.normal import as_posterior, without_floors
+from pn_torch.models.rows import Block, Rows, shared_rows
 from pn_torch.tensors import ArrayLike, as_points, as_values, as_variances
 
 
-class ProcessModel(Model, FantasizeMixin):
+class ProcessModel(TakesInputTransform, Model, FantasizeMixin):
     """A BoTorch model of whatever :meth:`process` returns.
 
     A subclass gives that method. It gets posteriors, conditioning, fantasies, pathwise draws and
@@ -43,6 +46,9 @@ class ProcessModel(Model, FantasizeMixin):
     input_names: Names = None
     output_names: Names = None
     _supports_cache_root = False
+
+    # The last shared rows: their process, what else they were computed for, the points, the block.
+    _shared: tuple[Process, Any, Tensor, Block] | None = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -76,13 +82,19 @@ class ProcessModel(Model, FantasizeMixin):
         return read_table(X, "X", self.columns(point_labels(X)))
 
     def _read_data(self, X: ArrayLike, Y: ArrayLike, noise: ArrayLike) -> tuple[Any, Any, Any]:
-        return aligned(self.columns(point_labels(X)), X, Y, noise, outputs=self.output_names)
+        X, Y, noise = aligned(self.columns(point_labels(X)), X, Y, noise, outputs=self.output_names)
+        return self._observed_points(X), Y, noise
 
     def _frozen(self, process: Process, *parts: Any) -> FrozenModel:
         """A model of ``process`` that reads tables as this one does."""
         new = FrozenModel(process, *parts)
         new.input_names, new.output_names = self.input_names, self.output_names
+        if (transform := transform_of(self)) is not None:
+            new.input_transform = transform
         return new
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_shared": None}
 
     def region(self) -> Tensor:
         """The ``2 x d`` box around the data, within which draws of functions are most exact."""
@@ -95,7 +107,7 @@ class ProcessModel(Model, FantasizeMixin):
         """The process whose covariance paths follow, and how many values one of its own sums."""
         return self.process(), 1
 
-    def _tracked(self) -> Process:
+    def _tracked(self) -> Tracked:
         return Tracked(self.process(), self.live_process, self.parameters())
 
     def posterior_of(self, functional: Functional | MeasureLike) -> Marginal:
@@ -118,17 +130,39 @@ class ProcessModel(Model, FantasizeMixin):
 
         Means and variances take bounded memory for any q. The covariance is built on demand.
         """
+        transform, outputs = transform_of(self), output_indices
+        count = shared_rows(X) if isinstance(X, Tensor) else 0
         X, process, ensemble = as_points(self._read_points(X)), self._tracked(), self._is_ensemble
 
-        def marginal_at(X: Tensor) -> Marginal:
+        def marginal_at(X: Tensor, process: Process = process.frozen) -> Marginal:
             X = X.unsqueeze(-3) if ensemble else X
-            every = output_indices is None
-            return process(self.observe(X) if every else Evaluation(X, [output_indices]))
+            return process(self.observe(X) if outputs is None else Evaluation(X, [outputs]))
 
-        posterior = as_posterior(marginal_at, X, observation_noise, ensemble)
+        def attach(value: Tensor, name: str) -> Tensor:
+            def compute(live: Process) -> Tensor:
+                whole = getattr(marginal_at(transformed(transform, X), live), name)
+                return whole[..., -value.shape[-2] :, :] if name == "covariance" else whole
+
+            return process.attach(value, lambda live: compute(live).expand_as(value))
+
+        rows = Rows(marginal_at, transformed(transform, X[..., count:, :] if count else X))
+        if count:
+            first = transformed(transform, X.detach().flatten(end_dim=-3)[0, :count].clone())
+            key, last = (outputs, torch.is_grad_enabled(), first.is_inference()), self._shared
+            if not (last and last[:2] == (process.frozen, key) and last[2].equal(first)):
+                last = process.frozen, key, first, Block(marginal_at(first))
+                # A graph can be used for one backward pass only.
+                self._shared = None if last[3].marginal.mean.requires_grad else last
+            rows.shared = last[3]
+        posterior = as_posterior(rows, attach, observation_noise, ensemble)
         if posterior_transform is None:
             return posterior
         return without_floors(posterior_transform(posterior=posterior, X=X))
+
+    def _observed_points(self, X: ArrayLike) -> ArrayLike:
+        """Where new values lie. Only fantasies were drawn at the transformed points."""
+        transform = transform_of(self)
+        return X if transform is None or fantasize.off() else transformed(transform, as_points(X))
 
     def fantasize(self, X: Tensor, *args: Any, **kwargs: Any) -> ProcessModel:
         """BoTorch's models after draws of the values at ``X``."""

@@ -23,6 +23,8 @@ class Recipe(NamedTuple):
         matrix: Computes the whole matrix.
         rows: The indices of the rows that are wanted; ``None`` for all.
         columns: Those of the columns.
+        last: A number of last rows, and how to compute them without the others.
+        root: Computes the whole matrix's Cholesky factor, if there is a better way than from it.
     """
 
     like: Tensor
@@ -30,6 +32,8 @@ class Recipe(NamedTuple):
     matrix: Callable[[], Tensor]
     rows: Tensor | None = None
     columns: Tensor | None = None
+    last: tuple[int, Callable[[], Tensor]] | None = None
+    root: Callable[[], Tensor] | None = None
 
 
 class Covariance(DenseLinearOperator):
@@ -52,13 +56,13 @@ class Covariance(DenseLinearOperator):
             )
         every = torch.arange(source.like.shape[-1], device=source.like.device)
         self.recipe = source._replace(matrix=cache(source.matrix))
-        self.rows, self.columns = (every if i is None else i for i in source[-2:])
+        self.rows, self.columns = (every if i is None else i for i in (source.rows, source.columns))
         # The base class's constructor would ask for the matrix.
         self.__dict__.update(_differentiable_kwargs={}, _nondifferentiable_kwargs={})
 
     @property
     def tensor(self) -> Tensor:
-        matrix, (rows, columns) = self.recipe.matrix(), self.recipe[-2:]
+        matrix, (rows, columns) = self.recipe.matrix(), (self.recipe.rows, self.recipe.columns)
         return matrix if columns is None else matrix[..., rows, :][..., columns]
 
     @property
@@ -94,6 +98,8 @@ class Covariance(DenseLinearOperator):
                 like=change(recipe.like.unsqueeze(-1)).squeeze(-1),
                 variances=lambda: change(recipe.variances().unsqueeze(-1)).squeeze(-1),
                 matrix=lambda: change(recipe.matrix()),
+                last=None,
+                root=None,
             )
         )
         new._stacked = self._stacked
@@ -109,6 +115,14 @@ class Covariance(DenseLinearOperator):
 
     def _expand_batch(self, batch_shape: Any) -> LinearOperator:
         return self._mapped(lambda array: array.expand(*batch_shape, -1, -1))
+
+    def __getitem__(self, index: Any) -> Any:
+        # BoTorch extends a cached root by these rows.
+        count, rows = self.recipe.last or (0, None)
+        if rows and isinstance(index, tuple) and all(type(i) is not Tensor for i in index):
+            if index == (..., slice(-count, None), slice(None)):
+                return DenseLinearOperator(rows())
+        return super().__getitem__(index)
 
     def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
         recipe = self._mapped(lambda array: array[batch_indices]).recipe
@@ -126,14 +140,19 @@ class Covariance(DenseLinearOperator):
         return self._mapped(lambda array: array.to(*args, **kwargs))
 
     def _cholesky(self, upper: bool = False) -> TriangularLinearOperator:
-        matrix = self.tensor
-        variances = matrix.diagonal(dim1=-2, dim2=-1)
-        check_proper(variances)
-        # At an observed node all that is left is rounding, which can be far from definite.
-        factor = cholesky(
-            matrix, variances.amax(-1, keepdim=True).expand_as(variances), tries=MAX_TRIES
-        )
+        factor = self.recipe.root() if self.recipe.root else root_of(self.tensor)
         return TriangularLinearOperator(factor.mT if upper else factor, upper=upper)
+
+
+def root_of(matrix: Tensor) -> Tensor:
+    """The Cholesky factor of a ``[batch] x t x t`` covariance."""
+    variances = matrix.detach().diagonal(dim1=-2, dim2=-1)
+    check_proper(variances)
+    factor, failed = torch.linalg.cholesky_ex(matrix)
+    if not failed.any():
+        return factor
+    # At an observed node all that is left is rounding, which can be far from definite.
+    return cholesky(matrix, variances.amax(-1, keepdim=True).expand_as(variances), tries=MAX_TRIES)
 
 
 class _Unfloored(Tensor):

@@ -11,16 +11,14 @@ from botorch.acquisition.objective import PosteriorTransform
 from botorch.posteriors import Posterior
 from torch import Tensor
 
-from pn_torch.gp.combination import side_by_side
-from pn_torch.gp.joint import Joint
 from pn_torch.measures.labels import aligned
-from pn_torch.models.base import FrozenModel
+from pn_torch.models.inputs import TakesInputTransform
 from pn_torch.models.names import Pending, inputs_of, name_model, outputs_of, read_points
-from pn_torch.models.normal import without_floors
-from pn_torch.tensors import as_points, as_tensor
+from pn_torch.models.normal import correlated, without_floors
+from pn_torch.tensors import as_points, as_tensor, join
 
 
-class ModelListGP(models.ModelListGP):
+class ModelListGP(TakesInputTransform, models.ModelListGP):
     """BoTorch's class, which like its members reads tables and puts no floor on a variance.
 
     Attributes:
@@ -60,6 +58,13 @@ class ModelListGP(models.ModelListGP):
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._build()
+        if name == "input_transform":  # BoTorch looks for it on the members
+            for member in self.models:
+                member.input_transform = value
+            return
+        if name == "correlation" and value is not None:
+            for member in self.models:  # BoTorch's cached roots take outputs to be independent
+                member._supports_cache_root = False
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -74,12 +79,21 @@ class ModelListGP(models.ModelListGP):
         posterior_transform: PosteriorTransform | None = None,
     ) -> Posterior:
         X = as_points(read_points(self, X))
-        if self.correlation is not None:
-            apart = side_by_side([member._tracked() for member in self.models])
-            joint = FrozenModel(Joint(apart, self.correlation))
-            return joint.posterior(X, output_indices, observation_noise, posterior_transform)
-        posterior = super().posterior(X, output_indices, observation_noise, posterior_transform)
-        return posterior if posterior_transform is None else without_floors(posterior)
+        if self.correlation is None:
+            found = super().posterior(X, output_indices, observation_noise, posterior_transform)
+            return found if posterior_transform is None else without_floors(found)
+        outputs = list(range(len(self.models))) if output_indices is None else output_indices
+        members = [self.models[j] for j in outputs]
+        posteriors, noises = [member.posterior(X) for member in members], None
+        if observation_noise is True:
+            observation_noise = join([member._tracked().noise for member in members], -1, 1)
+            observation_noise = observation_noise.unsqueeze(-2)
+        if isinstance(observation_noise, Tensor):
+            noises = observation_noise + X.new_zeros(posteriors[0].mean.shape[-2], len(members))
+        found = correlated(posteriors, noises, _among(self.correlation, outputs))
+        if posterior_transform is None:
+            return found
+        return without_floors(posterior_transform(posterior=found, X=X))
 
     def fantasize(self, X: Tensor, *args: Any, **kwargs: Any) -> Any:
         return self._like(super().fantasize(as_points(read_points(self, X)), *args, **kwargs))

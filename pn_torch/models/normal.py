@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from botorch.posteriors import GPyTorchPosterior, Posterior
@@ -11,11 +12,9 @@ from botorch.posteriors.fully_bayesian import GaussianMixturePosterior
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from torch import Tensor
 
-from pn_torch.gp.process import Marginal
-from pn_torch.models.covariance import Covariance, Recipe
-
-# Means and variances are computed for this many points at a time.
-_CHUNK = 4096
+from pn_torch.gp.solvers.cholesky import check_size
+from pn_torch.models.covariance import Covariance, Recipe, root_of
+from pn_torch.models.rows import Rows
 
 
 class _Normal(MultivariateNormal):
@@ -29,38 +28,80 @@ class _MultitaskNormal(MultitaskMultivariateNormal, _Normal):
 
 
 def as_posterior(
-    marginal_at: Callable[[Tensor], Marginal],
-    X: Tensor,
+    rows: Rows,
+    attach: Callable[[Tensor, str], Tensor],
     observation_noise: bool | Tensor = False,
     ensemble: bool = False,
 ) -> Posterior:
-    """The posterior at ``[batch] x q x d`` points, whose marginal has its outputs fastest."""
-    whole = cache(lambda: marginal_at(X))
+    """The posterior of some ``rows``.
 
-    def read(name: str) -> Tensor:
-        if X.shape[-2] <= _CHUNK:
-            return getattr(whole(), name)
-        return torch.cat([getattr(marginal_at(part), name) for part in X.split(_CHUNK, -2)], -1)
+    Args:
+        rows: The values at the points.
+        attach: Gives a marginal's attribute of this name its gradient in the hyperparameters.
+        observation_noise: As in BoTorch.
+        ensemble: Whether the last batch dimension holds the members of a mixture.
+    """
+    mean, m = attach(rows.read("mean"), "mean"), rows.num_outputs
 
-    mean = read("mean")
-    num_outputs = mean.shape[-1] // max(X.shape[-2], 1) or whole().process.num_outputs
-    if isinstance(observation_noise, Tensor):
-        by_point = observation_noise + mean.new_zeros(mean.shape[-1] // num_outputs, num_outputs)
-        noise = by_point.flatten(-2)
-    else:
-        noise = read("noise") if observation_noise else mean.new_zeros(mean.shape[-1])
-    mean = torch.broadcast_tensors(mean, noise)[0]
     recipe = Recipe(
         mean,
-        cache(lambda: read("variance") + noise),
-        lambda: whole().covariance + torch.diag_embed(noise),
+        cache(lambda: attach(rows.read("variance"), "variance")),
+        lambda: attach(rows.covariance(), "covariance"),
     )
-    normal: _Normal
-    if num_outputs > 1:
-        normal = _MultitaskNormal(mean.unflatten(-1, (-1, num_outputs)), Covariance(recipe))
-    else:
-        normal = _Normal(mean, Covariance(recipe))
+    if rows.shared is not None:
+        count = mean.shape[-1] - rows.shared.marginal.mean.shape[-1]
+        recipe = recipe._replace(last=(count, lambda: attach(rows.last(), "covariance")))
+    if isinstance(observation_noise, Tensor):
+        recipe = _plus(recipe, (observation_noise + mean.new_zeros(mean.shape[-1] // m, m)).flatten(-2))
+    elif observation_noise:
+        recipe = _plus(recipe, attach(rows.read("noise"), "noise"))
+    normal = _normal(recipe, m)
     return GaussianMixturePosterior(normal) if ensemble else GPyTorchPosterior(normal)
+
+
+def correlated(members: Sequence[Any], noises: Tensor | None, correlation: Tensor) -> Posterior:
+    """The posterior of ``m`` outputs, from each one's own and their ``correlation`` R.
+
+    Outputs i and j have the covariance R_ij L_i L_j^T, for the Cholesky factors L of their own.
+    Any ``[batch] x q x m`` variances of ``noises`` are added.
+    """
+    recipes = [member.distribution.lazy_covariance_matrix.recipe for member in members]
+
+    def stacked(parts: Iterable[Tensor], dim: int) -> Tensor:
+        return torch.stack(torch.broadcast_tensors(*parts), dim)
+
+    @cache
+    def variances() -> Tensor:
+        return stacked((recipe.variances() for recipe in recipes), -1).flatten(-2)
+
+    def factor(own: Iterable[Tensor]) -> Tensor:
+        roots = stacked(map(root_of, own), -2).unsqueeze(-1)
+        return (roots * root_of(correlation.to(roots)).unsqueeze(-2)).flatten(-2).flatten(-3, -2)
+
+    def matrix() -> Tensor:
+        check_size(mean.shape[-1])
+        root = factor(recipe.matrix().nan_to_num(0, 0, 0) for recipe in recipes)
+        return (root @ root.mT).diagonal_scatter(variances().expand(root.shape[:-1]), 0, -2, -1)
+
+    mean = stacked((recipe.like for recipe in recipes), -1).flatten(-2)
+    recipe = Recipe(mean, variances, matrix, root=lambda: factor(r.matrix() for r in recipes))
+    recipe = recipe if noises is None else _plus(recipe, noises.flatten(-2))
+    return GPyTorchPosterior(_normal(recipe, len(members)))
+
+
+def _plus(recipe: Recipe, noise: Tensor) -> Recipe:
+    return Recipe(
+        torch.broadcast_tensors(recipe.like, noise)[0],
+        cache(lambda: recipe.variances() + noise),
+        lambda: recipe.matrix() + torch.diag_embed(noise),
+    )
+
+
+def _normal(recipe: Recipe, num_outputs: int) -> _Normal:
+    """The distribution whose mean is the recipe's ``like``, with the outputs fastest."""
+    if num_outputs == 1:
+        return _Normal(recipe.like, Covariance(recipe), validate_args=False)
+    return _MultitaskNormal(recipe.like.unflatten(-1, (-1, num_outputs)), Covariance(recipe))
 
 
 def without_floors(posterior: Posterior) -> Posterior:
