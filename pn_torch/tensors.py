@@ -161,6 +161,12 @@ def root_sum_of_squares(values: Tensor, dim: int) -> Tensor:
     return torch.linalg.vector_norm(values / largest, dim=dim) * largest.squeeze(dim)
 
 
+def smooth_step(x: Tensor) -> Tensor:
+    """0 below 0, 1 above 1, and 3 x^2 - 2 x^3 between them, so that it has no kink."""
+    x = x.clamp(0, 1)
+    return x.square() * (3 - 2 * x)
+
+
 def on_host(tensor: Tensor) -> Array:
     """The numbers of ``tensor``, from any device and without its graph. They may be shared."""
     return tensor.detach().cpu().numpy()

@@ -34,7 +34,7 @@ from pn_torch.inference.posterior import Fitted, Posterior, Wrapped
 from pn_torch.inference.quadrature import Quadrature
 from pn_torch.inference.rules import is_same
 from pn_torch.measures import Measure, draws_in
-from pn_torch.tensors import EPS, TINY, sum_of
+from pn_torch.tensors import EPS, TINY, smooth_step, sum_of
 
 # A variance that comes from residuals rests on few of them, and has about this many degrees of
 # freedom. They shape the tails; the 95% half-width does not depend on them.
@@ -46,6 +46,10 @@ _RESIDUALS_PER_DOF, _NOISY_PER_DOF, _FEWEST_DOF = 4.0, 3.0, 2.0
 
 # The unseen part lies where at least this share of the integrated standard deviation does.
 _TOP = 1 / 64
+
+# It counts from this share of the other errors. Without it, a shape's sum needs no better points
+# while so many of them count.
+_NOTICED, _EVEN = 0.3, 1 / 3
 
 # With more nodes the jackknife stands for the sum of the errors, which would cost another solve.
 _SUMMED_NODES = 2048
@@ -202,8 +206,10 @@ class WithDiscrepancy(Wrapped):
     @torch.no_grad()
     def _shape(self) -> _Shapes:
         quadrature, unit = self.left_out.quadrature, self.left_out.quadrature.unit
-        sums, variance = ErrorSums(quadrature, fine=True), self.left_out.variance
-        variance = variance.maximum(_between(self._own_errors, unit))
+        variance = self.left_out.variance.maximum(_between(self._own_errors, unit))
+        # The unseen part lies in few places, so if it counts the points always go there.
+        counts = (self.unseen / unit > _NOTICED * variance.sqrt()).any()
+        sums = ErrorSums(quadrature, evenness=math.inf if counts else _EVEN)
         sizes = torch.stack([_shortfall(variance, sums.errors, unit), self.unseen])
         return _Shapes(sums, sizes, self.tails.level())
 
@@ -249,8 +255,8 @@ class _Shapes:
 
     def of(self, at: Belief) -> Tensor:
         """``[batch] x 2 x k x t``."""
-        stddev, top = at.stddev(), (2 * self._size(at) / self.level - 1).clamp(0, 1)
-        return torch.stack([stddev, stddev * top], -3)
+        stddev, top = at.stddev(), 2 * self._size(at) / self.level - 1
+        return torch.stack([stddev, stddev * smooth_step(top)], -3)
 
     def integrated(self, sums: ErrorSums) -> Tensor:
         """``2 x k``."""

@@ -39,6 +39,9 @@ _MEDIAN_SQUARE = 0.455
 # The most variance that a node's excess gives to a point, as a multiple of its square.
 _SPREAD = 4.0
 
+# The size of a weight is rounded off below this share of the weights' norm.
+_ROUNDED = 0.02
+
 # A residual within this many standard deviations of the noise is no sign of a wrong model.
 _NOISE_REACH = 2.0
 
@@ -109,15 +112,22 @@ class LocalAllowance:
         rough = self.rough(functional)
         solver, prior = self.rough.process.solver, self.rough.process.observed.prior_variance
         # The kernel's own weights: those of the unknown mean would reach every node.
-        near = solver.whiten(rough.projection.explained[..., 0, :, :], transposed=True).abs()
-        near = near * prior.sqrt().unsqueeze(-1) + TINY**0.5
-        near = near / near.sum(-2, keepdim=True)
-        own = self.scales @ near
+        near = solver.whiten(rough.projection.explained.squeeze(-3), transposed=True)
+        near = near * prior.sqrt().unsqueeze(-1)
+        near = (
+            near / (near.detach().abs().amax(-2, keepdim=True) + TINY**0.25)
+        ).square() + TINY**0.25
         # An excess may be many decades above the others, and must not leak through a small weight.
-        near = near.square() / near.square().sum(-2, keepdim=True)
-        # Nor does one between two close nodes say that the whole gap beside them is as rough.
-        variances = self.rough.left_out.variances.unsqueeze(-1).maximum(rough.cross(None) / _SPREAD)
-        extra = self.excess.square() @ (near / variances)
+        squares = near / near.sum(-2, keepdim=True)
+        # Sizes and maxima are rounded off, since an optimiser would stall on their kinks.
+        sizes = squares * (squares + _ROUNDED**2).rsqrt()
+        own = self.scales @ sizes / sizes.sum(-2, keepdim=True)
+        # Nor does an excess between two close nodes say that the whole gap beside them is as rough.
+        ratios = (
+            rough.cross(None) / _SPREAD / self.rough.left_out.variances.unsqueeze(-1)
+        ).square()
+        capped = squares * (1 + ratios.square()).rsqrt().sqrt()
+        extra = (self.excess.square() / self.rough.left_out.variances) @ capped
         return [
             Error((own + TINY).sqrt(), best, "model"),
             Error((extra + TINY).sqrt(), rough, "allowance"),

@@ -17,7 +17,9 @@ _SURPLUS = 16
 
 
 class ErrorSums:
-    """Those for a ``quadrature``. If ``fine``, the points always go where the errors are large.
+    """Those for a ``quadrature``.
+
+    If less than the share ``evenness`` of the points count, others go where the errors are large.
 
     Attributes:
         sides: The weights of one exact rule, or of two independent ones, and the fit's belief at
@@ -25,14 +27,14 @@ class ErrorSums:
         errors: The integral of each of the fit's errors, with a ``k x 1`` scale.
     """
 
-    def __init__(self, quadrature: Quadrature, fine: bool = False) -> None:
+    def __init__(self, quadrature: Quadrature, evenness: float = 1 / _SURPLUS) -> None:
         self.quadrature, self.fitted = quadrature, quadrature.fitted
         fitted, size = self.fitted, min(max(_POINTS[0], 4 * self.fitted.size), _POINTS[1])
         # On a line, every gap between the nodes needs points of its own.
         rule = self._rule(max(size, 4 * fitted.size * (fitted.dim == 1)), 1)
         rule = self._thinned(rule, size) if len(rule.points) > 2 * size else rule
-        self.sides = [] if fine and rule.sampled else [(rule.weights, fitted.at(rule.points))]
-        if rule.sampled and (fine or _SURPLUS < size * self._concentration(rule)):
+        self.sides = [(rule.weights, fitted.at(rule.points))]
+        if rule.sampled and evenness * size * self._concentration(rule) > 1:
             pools = (self._rule(size * _SURPLUS // 2, seed) for seed in (1, 2))
             rules = (self._thinned(pool, size) for pool in pools)
             self.sides = [(own.weights, fitted.at(own.points)) for own in rules]

@@ -17,7 +17,7 @@ from pn_torch.families.setting import Setting
 from pn_torch.inference.errors import Error
 from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.rules import Focus
-from pn_torch.tensors import Array
+from pn_torch.tensors import TINY, Array, smooth_step
 
 # The largest value lies so many times further from the median than the upper quartile of them.
 _OUTLYING = 3.0
@@ -30,6 +30,9 @@ _WIDTHS = (-1.5, -0.5, 0.5)
 
 # The centre is first tried at the mean of so many of the highest nodes.
 _HIGHEST = (1, 3, 8)
+
+# The error inside the innermost node sets in over this much of the coordinate, and not as a jump.
+_EDGE = 0.25
 
 # The most inputs for axes at any angle.
 _TILTED = 6
@@ -111,7 +114,8 @@ class Peak(Reduced):
         """A share of the rise inside the innermost node, which no residual vouches for."""
         own, (nodes, Y) = self.parts(theta)[3], (self.setting.X, self.setting.Y)
         innermost, row = self.reduce(own, self.coordinates(nodes))[:, 0].min(0)
-        inside = self.reduce(own, self.coordinates(X))[..., 0] < innermost
+        depth = innermost - self.reduce(own, self.coordinates(X))[..., 0]
+        inside = smooth_step(depth / (_EDGE * innermost.clamp(TINY, 1)))
         rise = mean - self.warp(Y).latent(Y[row]).unsqueeze(-1)
         return [Error(EXTRAPOLATED * inside * rise, cause="growth")]
 

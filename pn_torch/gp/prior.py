@@ -30,7 +30,11 @@ class Prior(Process):
     @cached_property
     def scalar_rule(self) -> Rule | None:
         """The kernel's rule, if there is one output, no batch, and no known mean."""
-        if self.num_outputs > 1 or self.kernel.batch_shape or not isinstance(self.mean, UnknownMean):
+        if (
+            self.num_outputs > 1
+            or self.kernel.batch_shape
+            or not isinstance(self.mean, UnknownMean)
+        ):
             return None
         first, *others = components(self.kernel)
         return None if others else first.rule

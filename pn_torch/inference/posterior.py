@@ -218,7 +218,10 @@ class Fitted(Posterior):
         at = Belief(latent, [Error(*e[:3], loadings if e.marginal else one) for e in errors])
         if self.signed.any():  # the mean of a log-normal exceeds the median, which is the estimate
             stddev = at.stddev()
-            at = at.plus([Error(stddev * stddev.clamp_max(1) / 2, None, "logarithm", one)])
+            most = stddev.clamp_max(1e3)  # the lesser of the variance and its root, without a kink
+            at = at.plus(
+                [Error(stddev * most / (1 + most**8) ** 0.125 / 2, None, "logarithm", one)]
+            )
         mean = self.values(latent.mT)
         return at.times(self.warp.slope(mean).mT, mean.mT)
 

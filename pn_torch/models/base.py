@@ -27,7 +27,7 @@ from pn_torch.measures.tables import Labels, point_labels
 from pn_torch.models.access import box_around
 from pn_torch.models.inputs import TakesInputTransform, transform_of, transformed
 from pn_torch.models.normal import as_posterior, without_floors
-from pn_torch.models.rows import Block, Rows, shared_rows
+from pn_torch.models.rows import Memory, Rows, shared_rows
 from pn_torch.tensors import ArrayLike, as_points, as_values, as_variances
 
 
@@ -46,9 +46,7 @@ class ProcessModel(TakesInputTransform, Model, FantasizeMixin):
     input_names: Names = None
     output_names: Names = None
     _supports_cache_root = False
-
-    # The last shared rows: their process, what else they were computed for, the points, the block.
-    _shared: tuple[Process, Any, Tensor, Block] | None = None
+    _memory: Memory | None = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -94,7 +92,7 @@ class ProcessModel(TakesInputTransform, Model, FantasizeMixin):
         return new
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_shared": None}
+        return {**super().__getstate__(), "_memory": None}
 
     def region(self) -> Tensor:
         """The ``2 x d`` box around the data, within which draws of functions are most exact."""
@@ -146,14 +144,15 @@ class ProcessModel(TakesInputTransform, Model, FantasizeMixin):
             return process.attach(value, lambda live: compute(live).expand_as(value))
 
         rows = Rows(marginal_at, transformed(transform, X[..., count:, :] if count else X))
+        memory = self._memory
+        if not (memory and memory.process is process.frozen and memory.outputs == outputs):
+            memory = self._memory = Memory(
+                process.frozen, outputs, ensemble or bool(self.batch_shape)
+            )
         if count:
-            first = transformed(transform, X.detach().flatten(end_dim=-3)[0, :count].clone())
-            key, last = (outputs, torch.is_grad_enabled(), first.is_inference()), self._shared
-            if not (last and last[:2] == (process.frozen, key) and last[2].equal(first)):
-                last = process.frozen, key, first, Block(marginal_at(first))
-                # A graph can be used for one backward pass only.
-                self._shared = None if last[3].marginal.mean.requires_grad else last
-            rows.shared = last[3]
+            first = X.detach().flatten(end_dim=-3)[0, :count].clone()
+            memory.share(rows, transformed(transform, first), vars(self).get("train_X"))
+        memory.follow(rows, self.region)
         posterior = as_posterior(rows, attach, observation_noise, ensemble)
         if posterior_transform is None:
             return posterior

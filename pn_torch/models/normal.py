@@ -49,10 +49,12 @@ def as_posterior(
         lambda: attach(rows.covariance(), "covariance"),
     )
     if rows.shared is not None:
-        count = mean.shape[-1] - rows.shared.marginal.mean.shape[-1]
+        count = mean.shape[-1] - rows.shared.mean.shape[-1]
         recipe = recipe._replace(last=(count, lambda: attach(rows.last(), "covariance")))
     if isinstance(observation_noise, Tensor):
-        recipe = _plus(recipe, (observation_noise + mean.new_zeros(mean.shape[-1] // m, m)).flatten(-2))
+        recipe = _plus(
+            recipe, (observation_noise + mean.new_zeros(mean.shape[-1] // m, m)).flatten(-2)
+        )
     elif observation_noise:
         recipe = _plus(recipe, attach(rows.read("noise"), "noise"))
     normal = _normal(recipe, m)

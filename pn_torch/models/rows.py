@@ -12,8 +12,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from pn_torch.gp.process import Marginal
-from pn_torch.gp.solvers.cholesky import check_size
+from pn_torch.gp.process import Marginal, Process
+from pn_torch.models.rounding import Trail
 from pn_torch.tensors import EPS, TINY, join
 
 # Means and variances are computed for this many points at a time.
@@ -21,6 +21,9 @@ _CHUNK = 4096
 
 # The rounding of a covariance matrix's eigenvalues, as a share of the prior variance.
 _ROUNDING = 128 * EPS
+
+# The variance at an exact node is the solver's jitter, which is below this share of it.
+_AT_NODE = 1e-11
 
 
 def shared_rows(X: Tensor) -> int:
@@ -51,29 +54,39 @@ class Block:
     With a variance v that has the rounding r, each side of a covariance is multiplied by
     sqrt(v / (v + r)). That is a jitter which changes no variance. Unlike one that is added when a
     factorisation fails, it does not jump as the points move.
+
+    Attributes:
+        is_known: Whether these are exact observations, which have nothing to covary.
     """
+
+    is_known = False
 
     def __init__(self, marginal: Marginal) -> None:
         self.marginal = marginal
+
+    mean = cached_property(lambda self: self.marginal.mean)
+    variance = cached_property(lambda self: self.marginal.variance)
+    noise = cached_property(lambda self: self.marginal.noise)
 
     @cached_property
     @torch.no_grad()
     def factors(self) -> Tensor:
         """``[batch] x t x 1``."""
-        lost = self.marginal.prior_variance / self.marginal.variance.clamp_min(TINY)
+        lost = self.marginal.prior_variance / self.variance.clamp_min(TINY)
         return (1 + _ROUNDING * (1 + lost.nan_to_num(0))).rsqrt().unsqueeze(-1)
 
     @cached_property
     def covariance(self) -> Tensor:
         """``[batch] x t x t``."""
-        variance = self.marginal.variance
-        if variance.shape[-1] == 1:
-            return variance.unsqueeze(-1)
-        shrunk = (self.factors * self.factors.mT).diagonal_scatter(self.factors[..., 0] ** 0, 0, -2, -1)
-        return self.marginal.covariance * shrunk
+        if self.variance.shape[-1] == 1:
+            return self.variance.unsqueeze(-1)
+        shrunk = self.marginal.covariance * (self.factors * self.factors.mT)
+        return shrunk.diagonal_scatter(self.variance.expand(shrunk.shape[:-1]), 0, -2, -1)
 
     def cross(self, other: Block) -> Tensor:
         """``[batch] x t x t'``."""
+        if other.is_known:
+            return self.mean.new_zeros(*self.mean.shape, other.mean.shape[-1])
         matrix, error = self.marginal.cross(other.marginal), self.marginal.sampling_error
         if error.shape[-1]:
             matrix = matrix + error @ other.marginal.sampling_error.mT
@@ -104,13 +117,13 @@ class Rows:
         """The components for each point."""
         if (q := self.X.shape[-2]) > _CHUNK:
             return self.marginal_at(self.X[..., :1, :]).mean.shape[-1]
-        return self.own.marginal.mean.shape[-1] // q if q else self.own.marginal.process.num_outputs
+        return self.own.mean.shape[-1] // q if q else self.own.marginal.process.num_outputs
 
     def read(self, name: str) -> Tensor:
-        """A ``[batch] x t`` attribute of the marginal of all rows, in bounded memory."""
+        """The ``[batch] x t`` ``mean``, ``variance`` or ``noise`` of all rows, in bounded memory."""
         few = self.X.shape[-2] <= _CHUNK
-        parts = [self.own.marginal] if few else map(self.marginal_at, self.X.split(_CHUNK, -2))
-        first = [getattr(self.shared.marginal, name)] if self.shared else []
+        parts = [self.own] if few else map(self.marginal_at, self.X.split(_CHUNK, -2))
+        first = [getattr(self.shared, name)] if self.shared else []
         return join([*first, *(getattr(part, name) for part in parts)], -1, 1)
 
     @cached_property
@@ -125,6 +138,44 @@ class Rows:
     def covariance(self) -> Tensor:
         """``[batch] x t x t``."""
         if self.shared is None:
-            check_size(self.X.shape[-2])
             return self.own.covariance
         return join([join([self.shared.covariance, self._cross.mT], -1), self.last()], -2)
+
+
+class Memory:
+    """What a model keeps between an optimiser's calls, for one process and choice of outputs."""
+
+    def __init__(self, process: Process, outputs: list[int] | None, batched: bool) -> None:
+        self.process, self.outputs, self.batched = process, outputs and list(outputs), batched
+        self._is_new = True
+        self._shared: tuple[tuple[bool, bool], Tensor, Block] | None = None
+        self._trail: Trail | None = None
+
+    def share(self, rows: Rows, X: Tensor, nodes: Tensor | None) -> None:
+        """Put the values at ``r x d`` points before the ``rows``. Some may be observed ``nodes``."""
+        mode, last = (torch.is_grad_enabled(), torch.is_inference_mode_enabled()), self._shared
+        if not (last and last[0] == mode and last[1].equal(X)):
+            block = Block(rows.marginal_at(X))
+            if nodes is not None and nodes.ndim == 2 and nodes.shape[-1] == X.shape[-1]:
+                exact = block.variance <= _AT_NODE * block.marginal.prior_variance
+                block.is_known = bool(
+                    exact.all() and (X[..., None, :] == nodes).all(-1).any(-1).all()
+                )
+            last = mode, X, block
+            # A graph can be used for one backward pass only.
+            self._shared = None if block.mean.requires_grad else last
+        rows.shared = last[2]
+
+    def follow(self, rows: Rows, region: Callable[[], Tensor]) -> None:
+        """Even out the rounding of the ``rows``, if they may be an optimiser's next candidates.
+
+        Any call without a gradient ends the trail, so each ``optimize_acqf`` starts afresh.
+        """
+        # A process with a graph is made anew for each call, so a first call says nothing yet.
+        X, new, self._is_new = rows.X, self._is_new, False
+        if not (X.requires_grad and torch.is_grad_enabled()):
+            if self._trail:
+                self._trail.known = []
+        elif X.ndim > 2 and X.numel() and X.shape[-2] <= _CHUNK and not (new or self.batched):
+            self._trail = self._trail or Trail(rows.marginal_at, X, region())
+            rows.own.mean, rows.own.variance = self._trail(X, rows.own.marginal)
