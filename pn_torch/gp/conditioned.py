@@ -179,7 +179,7 @@ class ConditionedMarginal(Marginal):
     @cached_property
     def mean(self) -> Tensor:
         fit = self.process.fit
-        if fit.dual.shape[:-2].numel() == 1:  # quicker, but it would copy the matrix for a batch
+        if self.observed_cross.ndim > 3 and fit.dual.shape[:-2].numel() == 1:  # fewer calls
             update = (fit.dual.mT @ self.observed_cross).squeeze(-2)
         else:
             update = torch.einsum("...nt,...n->...t", self.observed_cross, fit.dual.squeeze(-1))

@@ -169,18 +169,17 @@ class _Stencil:
         """:meth:`sum` of ``[batch] x n N`` values."""
         return values if self.is_plain else self.sum(values.unsqueeze(-1)).squeeze(-1)
 
-    @torch.no_grad()
     def prior_variances(self) -> Tensor:
         """``[batch] x n k`` bounds on the variances before the data, for the scale of rounding."""
         output = self.process.output
         squares = torch.zeros_like(self.flat.mean.select(-2, output))
-        for scale, marginal, *_ in self.flat.errors:
-            if marginal is not None:
-                squares += scale.select(-2, output).square() * marginal.prior_variance.squeeze(-2)
+        for scale, error in zip(self.flat.scales.detach().select(-2, output), self.flat.errors):
+            if error.marginal is not None:
+                squares += scale.square() * error.marginal.prior_variance.detach().squeeze(-2)
         if self.is_plain:
             return squares + TINY
         roots = squares.sqrt().unflatten(-1, self.points.shape[-3:-1]).unsqueeze(-1)
-        return (self.weights.abs() @ roots).flatten(-3).square() + TINY
+        return (self.weights.detach().abs() @ roots).flatten(-3).square() + TINY
 
 
 class _CalibratedMarginal(Marginal):

@@ -119,9 +119,9 @@ class Covariance(DenseLinearOperator):
     def __getitem__(self, index: Any) -> Any:
         # BoTorch extends a cached root by these rows.
         count, rows = self.recipe.last or (0, None)
-        if rows and isinstance(index, tuple) and all(type(i) is not Tensor for i in index):
-            if index == (..., slice(-count, None), slice(None)):
-                return DenseLinearOperator(rows())
+        plain = isinstance(index, tuple) and all(i is ... or type(i) is slice for i in index)
+        if rows and plain and index == (..., slice(-count, None), slice(None)):
+            return DenseLinearOperator(rows())
         return super().__getitem__(index)
 
     def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:

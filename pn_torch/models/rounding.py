@@ -27,7 +27,7 @@ _REMEMBERED, _REACH = 512, 0.02
 # The step, in that box, over which a second difference is all rounding.
 _PROBE = 1e-9
 
-# Less rounding than these shares of the spread of the means, and of a standard deviation, is harmless.
+# Rounding is harmless below these shares of the means' spread, and of a standard deviation.
 _HARMLESS = 1e-11, 1e-7
 
 

@@ -69,10 +69,9 @@ class Block:
     noise = cached_property(lambda self: self.marginal.noise)
 
     @cached_property
-    @torch.no_grad()
     def factors(self) -> Tensor:
         """``[batch] x t x 1``."""
-        lost = self.marginal.prior_variance / self.variance.clamp_min(TINY)
+        lost = self.marginal.prior_variance.detach() / self.variance.detach().clamp_min(TINY)
         return (1 + _ROUNDING * (1 + lost.nan_to_num(0))).rsqrt().unsqueeze(-1)
 
     @cached_property
@@ -120,7 +119,7 @@ class Rows:
         return self.own.mean.shape[-1] // q if q else self.own.marginal.process.num_outputs
 
     def read(self, name: str) -> Tensor:
-        """The ``[batch] x t`` ``mean``, ``variance`` or ``noise`` of all rows, in bounded memory."""
+        """The ``[batch] x t`` ``mean``, ``variance`` or ``noise`` of all rows, in chunks."""
         few = self.X.shape[-2] <= _CHUNK
         parts = [self.own] if few else map(self.marginal_at, self.X.split(_CHUNK, -2))
         first = [getattr(self.shared, name)] if self.shared else []
@@ -152,7 +151,7 @@ class Memory:
         self._trail: Trail | None = None
 
     def share(self, rows: Rows, X: Tensor, nodes: Tensor | None) -> None:
-        """Put the values at ``r x d`` points before the ``rows``. Some may be observed ``nodes``."""
+        """Put the values at ``r x d`` points before the ``rows``. They may be ``nodes``."""
         mode, last = (torch.is_grad_enabled(), torch.is_inference_mode_enabled()), self._shared
         if not (last and last[0] == mode and last[1].equal(X)):
             block = Block(rows.marginal_at(X))
