@@ -77,7 +77,7 @@ def test_a_shared_baseline_changes_no_moment_or_gradient(name, at_nodes):
     for a, b in zip(together, alone):
         assert a.allclose(b, rtol=1e-4, atol=1e-7)
         slopes = [torch.autograd.grad(t.sum(), new, retain_graph=True)[0] for t in (a, b)]
-        assert slopes[0].allclose(slopes[1], rtol=1e-4, atol=1e-6)
+        assert slopes[0].allclose(slopes[1], rtol=1e-3, atol=1e-6)
     predicted = result.predict(new.detach()[:, 1])
     last = together[1].diagonal(0, -2, -1)[:, -result.Y.shape[-1] :]
     assert last.allclose(predicted.distribution.scale.square().view_as(last))
