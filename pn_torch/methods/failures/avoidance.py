@@ -1,0 +1,100 @@
+"""Any strategy's nodes, kept out of the region where runs fail."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pn_torch.design.acquisition.space import nearest
+from pn_torch.families.setting import typical_lengthscale
+from pn_torch.gp.repeats import first_equal, is_new
+from pn_torch.inference.failures import Failures
+from pn_torch.inference.strategy import History, Nodes, Strategy
+from pn_torch.measures import Measure
+from pn_torch.methods.failures.learning import REPEAT, distances, learnt
+from pn_torch.tensors import TINY, map_tensors
+
+# Beyond this many nodes, none depends on the values.
+_ADAPTED = 512
+
+# The steps on the way from a success to a node, and the draws among which others are chosen.
+_STEPS, _POOL = 16, 1024
+
+# A node is not worth a run within this share of the usual distance between neighbours.
+_CROWDED = 0.25
+
+
+def propose(strategy: Strategy, history: History, least: int, remaining: float | None) -> Nodes:
+    """The strategy's next stage, after any repeats of runs that may have failed by chance.
+
+    A node that is more likely to fail than the strategy tolerates moves towards the nearest success
+    until it is not. There it says most about the function in the region, and about its edge.
+    """
+    risk, taken = strategy.tolerated_risk, history.taken
+    if risk is None or not (strategy.adaptive and len(history.Y) and len(taken.X) < _ADAPTED):
+        return strategy.propose(history, least, remaining)
+    failures = learnt(strategy.measure, history.done, history.Y, history.failed)
+    X, fidelity = nodes = strategy.propose(replace(history, failures=failures), least, remaining)
+    if failures is None or not 0 < len(X) <= _ADAPTED:
+        return nodes
+    with torch.no_grad():
+        measure = map_tensors(strategy.measure, Tensor.detach).normalized()
+        # Simulators that share a node go on sharing it.
+        rows, copies = first_equal(X).unique(return_inverse=True)
+        X = _kept_out(failures, measure, X[rows], taken.X, risk)[copies]
+        repeats = _repeats(failures, measure, history)
+    levels = fidelity.new_full((len(repeats),), failures.fidelity)
+    return Nodes(torch.cat([repeats, X]), torch.cat([levels, fidelity]))
+
+
+def at_edge(failures: Failures, measure: Measure, taken: Tensor, count: int) -> Tensor:
+    """At most ``count`` nodes, apart from those ``taken``, where the side is most in doubt."""
+    pool = measure.sample(_POOL, len(taken), "sobol")
+    chance = failures.chance(pool)
+    return _spread(pool, chance * (1 - chance), taken, count, typical_lengthscale(measure))
+
+
+def _repeats(failures: Failures, measure: Measure, history: History) -> Tensor:
+    X, unit = failures.doubtful, typical_lengthscale(measure)
+    if X is None or (distances(history.failed.X, history.pending.X, unit) < 2 * REPEAT).any():
+        return history.failed.X[:0]
+    towards = failures.succeeded.mean(0) - X
+    X = nearest(measure, X + REPEAT * towards / ((towards / unit).norm(dim=-1)[:, None] + TINY))
+    return X[is_new(X, history.taken.X)]
+
+
+def _kept_out(
+    failures: Failures, measure: Measure, X: Tensor, taken: Tensor, risk: float
+) -> Tensor:
+    """``X``, with each node that is too likely to fail replaced, if there is another."""
+    if not (risky := failures.chance(X) > risk).any():
+        return X
+    unit, safe, X = typical_lengthscale(measure), failures.succeeded, X.clone()
+    starts = safe[distances(X[risky], safe, unit).argmin(-1)]
+    steps = torch.linspace(0, 1, _STEPS + 1).to(X)[:, None]
+    ways = starts[:, None] + steps * (X[risky] - starts)[:, None]
+    ways = nearest(measure, ways.flatten(0, 1)).view_as(ways)
+    ends = (failures.chance(ways[:, 1:]) <= risk).cumprod(-1).sum(-1)
+    spacing = distances(safe, safe, unit).fill_diagonal_(torch.inf).amin(-1).median()
+    pool, known = measure.sample(_POOL, len(taken), "sobol"), torch.cat([taken, X[~risky]])
+    allowed = (failures.chance(pool) <= risk).to(X)
+    for row, way, end in zip(risky.nonzero()[:, 0].tolist(), ways, ends.tolist()):
+        x = way[end, None]
+        if distances(x, known, unit).min() <= _CROWDED * spacing:
+            x = torch.cat([_spread(pool, allowed, known, 1, unit), X[row, None]])[:1]
+        X[row], known = x[0], torch.cat([known, x])
+    return X
+
+
+def _spread(pool: Tensor, worth: Tensor, taken: Tensor, count: int, unit: Tensor) -> Tensor:
+    """At most ``count`` points, each with the largest ``worth`` times distance from the others."""
+    gaps, chosen = distances(pool, taken, unit).amin(-1), [pool[:0]]
+    for _ in range(count):
+        value, best = (worth * gaps).max(0, keepdim=True)
+        if not value > 0:
+            break
+        chosen.append(pool[best])
+        gaps = gaps.minimum(distances(pool, pool[best], unit)[:, 0])
+    return torch.cat(chosen)

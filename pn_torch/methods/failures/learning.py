@@ -1,0 +1,88 @@
+"""From the runs that failed to a belief about where runs fail.
+
+A failure is stray if a run at practically the same node has succeeded. The others mark a region if
+they show a pattern, or fail again when they are repeated. Their flag then gets the default fit.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from scipy.special import bdtrc
+from torch import Tensor
+
+from pn_torch.families.setting import typical_lengthscale
+from pn_torch.inference.failures import Failures
+from pn_torch.inference.strategy import Nodes
+from pn_torch.inference.table import Table
+from pn_torch.measures import Measure
+from pn_torch.measures.scores import scored
+from pn_torch.methods.dense import Inference, TableFit, integral_of
+from pn_torch.methods.failures.pattern import p_value
+from pn_torch.tensors import EPS, TINY, map_tensors
+
+#: A run is repeated this many lengthscales from the first, since no node is handed out twice.
+REPEAT = 1e-4
+
+# Below this p-value, failures mark a region. Few can show no pattern, so k of them need only 2^-k
+# while no failure is known to be stray.
+_SIGNIFICANT = 0.01
+
+# The failures that are repeated in one stage, while their kind is in doubt.
+_REPEATED = 2
+
+# The most failures among which repeats are sought.
+_PAIRED = 512
+
+# A node counts as at most so many normal scores out.
+_FARTHEST = 5.0
+
+
+@torch.no_grad()
+def learnt(measure: Measure, done: Nodes, Y: Tensor, failed: Nodes) -> Failures | None:
+    """The belief, if any run has failed. Of several simulators, that with the largest region."""
+    measure, found = map_tensors(measure, Tensor.detach).normalized(), []
+    for level in failed.fidelity.unique().flip(0).tolist():
+        rows, lost = done.fidelity == level, failed.X[failed.fidelity == level]
+        found.append(_of_one(measure, done.X[rows].detach(), Y[rows].detach(), lost, level))
+    return max(found, key=lambda own: float(own.mass), default=None)
+
+
+def distances(A: Tensor, B: Tensor, unit: Tensor) -> Tensor:
+    """Between all pairs of points, in ``d`` units, with the digits of small ones."""
+    return torch.cdist(A / unit, B / unit, compute_mode="donot_use_mm_for_euclid_dist")
+
+
+def _of_one(measure: Measure, X: Tensor, Y: Tensor, failed: Tensor, level: int) -> Failures:
+    if not len(X):
+        return Failures(X, len(failed), fidelity=level)
+    unit, rate = typical_lengthscale(measure), len(failed) / (len(X) + len(failed))
+    stray, attempts = 0, failed.new_ones(len(failed))
+    if len(failed) <= _PAIRED:
+        near = [(distances(failed, part, unit) < 2 * REPEAT).any(-1) for part in X.split(4096)]
+        cleared = torch.stack(near).any(0)
+        stray, failed = int(cleared.sum()), failed[~cleared]
+        same = distances(failed, failed, unit) < 2 * REPEAT
+        first = ~same.tril(-1).any(-1)
+        failed, attempts = failed[first], same.sum(-1)[first]
+    if not len(failed):
+        return Failures(X, stray, fidelity=level)
+
+    scores = (scored(measure).standardize(own).clamp(-_FARTHEST, _FARTHEST) for own in (X, failed))
+    p, again = p_value(*scores, Y), int((attempts > 1).sum())  # type: ignore[call-arg]
+    if again:  # Fisher's combination with the chance that so many stray failures would recur
+        p = p * bdtrc(again - 1, again + stray, rate) + TINY
+        p = p * (1 - math.log(p))
+    doubtful = failed[:0]
+    if len(failed) <= _PAIRED:
+        # A stray failure is likely to lie far from the others.
+        gaps = distances(failed, failed, unit).fill_diagonal_(torch.inf).amin(-1)
+        count = _REPEATED if p >= _SIGNIFICANT else min(1 + 2 * stray - again, _REPEATED)
+        order = gaps.argsort(descending=True, stable=True)
+        doubtful = failed[order[attempts[order] == 1][: max(count, 0)]]
+    if p >= _SIGNIFICANT and (stray or not again and p >= 0.5 ** len(failed)):
+        return Failures(X, stray + int(attempts.sum()), doubtful=doubtful, fidelity=level)
+    flags = torch.cat([torch.zeros_like(X[:, :1]), torch.ones_like(failed[:, :1])])
+    fit = TableFit(Inference(), Table(torch.cat([X, failed]), flags, None, EPS), measure)
+    return Failures(X, stray, fit.posterior, integral_of(fit).distribution, doubtful, level)

@@ -1,0 +1,262 @@
+"""Quantities that need no values where runs fail.
+
+Given success, X follows the measure times the chance of success at each point. A quantity is
+estimated under that measure as under any other, and its changes over draws of the region are one
+more part of its error. A value for the failed runs joins that distribution with the region's mass.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pn_torch.inference.errors import Belief
+from pn_torch.inference.failures import DRAWS, Failures
+from pn_torch.inference.posterior import ANCHORS, Posterior, Wrapped
+from pn_torch.measures import BATCHES, Empirical
+from pn_torch.quantities.draws import Sampled
+from pn_torch.quantities.inputs import Inputs, thinned
+from pn_torch.quantities.joint import FEW
+from pn_torch.quantities.output import Effort, Output
+from pn_torch.quantities.outputs import Outputs
+from pn_torch.quantities.rare import Proposal
+from pn_torch.quantities.transformed import Transformed
+from pn_torch.tensors import TINY
+
+if TYPE_CHECKING:
+    from pn_torch.quantities.base import Plan, Quantity
+
+#: What :func:`~pn_torch.quantities.joint.joint` returns.
+Joint: TypeAlias = tuple[Sampled, list[int], dict[Any, int]]
+
+# The points that stand for the measure, the share from a wide normal, and those for the region.
+_POINTS, _WIDE, _FLAGGED = 2**14, 0.25, 1024
+
+# The draws of the region, for a few outputs and for many.
+_REGIONS = 256, 32
+
+# A number that stands for infinity, and the size from which a result is taken for it.
+_HUGE, _LARGE = 1e150, 1e100
+
+# A point whose chance of success is below this has none.
+_HOPELESS = 1e-6
+
+
+def with_failures(
+    joint: Callable[..., Joint],
+    integral: Any,
+    quantities: Sequence[Quantity],
+    inputs: Inputs,
+    effort: Effort,
+    outputs: Sequence[int],
+    progress: bool,
+) -> Joint:
+    """``joint`` of the other arguments, for quantities of which some may be about failures."""
+    failures = integral.failures or Failures(integral.X)
+    run = partial(joint, effort=effort, outputs=outputs, progress=progress)
+
+    def route(quantity: Quantity) -> str:
+        if quantity.of_runs:
+            return "runs"
+        if failures.region is None or not quantity.given_success and quantity.failed_as is None:
+            return "plain"
+        return "filled" if quantity.of_inputs else "weighted"
+
+    routes = list(map(route, quantities))
+    if set(routes) == {"plain"}:
+        return run(integral, quantities, inputs)
+    parts: dict[int, Sampled] = {}
+    sizes, moments = [1] * len(quantities), dict[Any, int]()
+    for kind in dict.fromkeys(routes):
+        places = [i for i, own in enumerate(routes) if own == kind]
+        for some in [places] if kind in ("plain", "weighted") else [[i] for i in places]:
+            asked = [quantities[i] for i in some]
+            if kind == "runs":
+                parts[some[0]] = _chance(failures)
+                continue
+            how = {"weighted": _Success(failures, inputs, outputs).joint, "filled": _filled}
+            found, counts, seen = how.get(kind, _plain)(run, integral, asked, inputs)
+            widths = [k * (1 if q.transform else len(outputs)) for q, k in zip(asked, counts)]
+            columns = torch.arange(sum(widths), device=found.center.device).split(widths)
+            for i, count, own in zip(some, counts, columns):
+                parts[i], sizes[i] = _columns(found, own), count
+            moments |= seen
+    return _joined([parts[i] for i in sorted(parts)]), sizes, moments
+
+
+def _plain(run: Callable[..., Joint], *arguments: Any) -> Joint:
+    return run(*arguments)
+
+
+def _chance(failures: Failures) -> Sampled:
+    center, draws = failures.overall()
+    known = torch.ones_like(draws[:1], dtype=torch.bool)
+    found = Sampled.of(_shuffled(draws).unsqueeze(-1), draws.new_tensor([[0], [1]]), known)
+    return replace(found, center=center.reshape(1))
+
+
+def _shuffled(rising: Tensor) -> Tensor:
+    """In one order for all quantities, so that they err together as the region's mass does."""
+    return rising[np.random.default_rng(0).permutation(DRAWS).tolist()]
+
+
+def _columns(whole: Sampled, own: Tensor) -> Sampled:
+    names = "center", "spread", "unit", "draws", "bounds"
+    return replace(whole, **{name: getattr(whole, name)[..., own] for name in names})
+
+
+def _joined(parts: Sequence[Sampled]) -> Sampled:
+    names = "center", "spread", "unit", "bounds"
+    fields = {name: torch.cat([getattr(part, name) for part in parts], -1) for name in names}
+    return Sampled(**fields, draws=torch.cat([_repeated(part.draws) for part in parts], -1))
+
+
+def _repeated(draws: Tensor) -> Tensor:
+    return draws[torch.arange(DRAWS, device=draws.device) % len(draws)]
+
+
+class _Success:
+    """The measure given success, as weighted points, and draws of the region at some of them."""
+
+    def __init__(self, failures: Failures, inputs: Inputs, outputs: Sequence[int]) -> None:
+        self.failures, self.inputs, self.outputs = failures, inputs, list(outputs)
+
+    @cached_property
+    def _rule(self) -> tuple[Tensor, Tensor, Tensor]:
+        """``N x d`` points, their weights under the measure, and their chances of success."""
+        inputs, proposal = self.inputs, Proposal.centered(self.inputs)
+        rules = (proposal.draw(inputs, _POINTS // BATCHES, _WIDE, i)[1] for i in range(BATCHES))
+        Z, weights = (inputs.finite or [*map(torch.cat, [*zip(*rules)][:2])])[:2]
+        chances = 1 - self.failures.chance(X := inputs.points(Z))
+        return X, weights / weights.sum(), chances.where(chances > _HOPELESS, TINY**0.5)
+
+    @cached_property
+    def _regions(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Fewer points, their weights given success, and those on draws of a growing region."""
+        (X, weights, chances), region = self._rule, self.failures.region
+        assert region is not None
+        importance = (chances * (1 - chances)).sqrt() + 0.05
+        rows, weights = thinned(weights, importance, _FLAGGED, False)
+        flags = region.paths(X[rows], _REGIONS[len(self.outputs) > FEW])[..., 0] > 0.5
+        drawn = weights * ~flags + TINY**0.5
+        return X[rows], weights * chances[rows], drawn[drawn.sum(-1).argsort(descending=True)]
+
+    @torch.no_grad()
+    def joint(
+        self, run: Callable[..., Joint], integral: Any, asked: list[Quantity], inputs: Inputs
+    ) -> Joint:
+        X, weights, chances = self._rule
+        sampled = inputs.finite is None or inputs.measure.has_draws
+        given = Inputs(Empirical(X, weights * chances, sampled))
+        integral = replace(integral, posterior=integral.posterior.inner)
+        mass = float(self.failures.mass)
+        wanted = [q if q.failed_as is None else _WithValue(q, mass) for q in asked]
+        found, counts, moments = run(integral, wanted, given)
+        center, drawn = map(partial(torch.cat, dim=-1), zip(*(self._on(integral, q) for q in asked)))
+        errors = _repeated(found.draws) - center
+        draws = (drawn + errors.where(errors.abs() < _LARGE, 0)).clamp(*found.bounds)
+        found, endless = Sampled.of(draws, found.bounds, found.spread.isfinite()), draws.abs() > _LARGE
+        draws = draws.where(~endless, draws * math.inf)
+        center = found.center.where(~endless.any(0), draws.median(0).values)
+        unit = found.unit.masked_fill(endless.any(0), math.inf)  # type: ignore[union-attr]
+        return replace(found, center=center, unit=unit, draws=draws), counts, moments
+
+    def _on(self, integral: Any, quantity: Quantity) -> tuple[Tensor, Tensor]:
+        """The quantity of the fit's mean on the few points: at the best guess, and on each draw."""
+        (X, weights, drawn), posterior, masses = self._regions, integral.posterior, self.failures.masses
+        if quantity.transform:
+            values = Transformed(posterior, quantity.transform, integral.Y).mean(X).mT
+        else:
+            values = posterior.mean(X).mT[self.outputs]
+
+        def of(weights: Tensor, mass: Tensor) -> Tensor:
+            own: Any = quantity if quantity.failed_as is None else _WithValue(quantity, float(mass))
+            return own._checked(values, weights).mT.flatten()
+
+        rows = torch.arange(DRAWS, device=X.device) * len(drawn) // DRAWS
+        middles = masses.view(len(drawn), -1).mean(-1)
+        found = torch.stack(list(map(of, drawn, middles)))[rows]
+        return of(weights, self.failures.mass), _shuffled(found)
+
+
+class _WithValue:
+    """A quantity of the outputs given success and of its ``failed_as``, which has this ``mass``."""
+
+    def __init__(self, quantity: Quantity, mass: float) -> None:
+        assert quantity.failed_as is not None
+        self.quantity, self.mass = quantity, mass
+        self.value = min(max(quantity.failed_as, -_HUGE), _HUGE)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.quantity, name)
+
+    def _checked(self, values: Tensor, weights: Tensor) -> Tensor:
+        pad = partial(torch.nn.functional.pad, pad=(0, 1))
+        weights = pad((1 - self.mass) * weights / weights.sum(), value=self.mass)
+        return self.quantity._checked(pad(values, value=self.value), weights)
+
+    def plan(self, output: Output) -> Plan:
+        plan = self.quantity.plan(output)
+        sample, drawn = plan.output.sample, plan.samples[0]
+        return replace(
+            plan,
+            center=self._checked(sample.values, sample.weights),
+            error=output.error(sample, lambda rows, w: self._checked(sample.values[rows], w)),
+            samples=[drawn],
+            of=partial(self._checked, weights=drawn.weights),
+        )
+
+    def together(self, outputs: Outputs) -> Any:
+        if (own := self.quantity.together(outputs)) is None:
+            return None
+
+        def of(values: Tensor) -> Tensor:
+            found = self._checked(values.flatten(0, -2), own.drawn.weights)
+            return found.unflatten(0, values.shape[:-1])
+
+        return own._replace(summed=partial(own.outputs.summed, self._checked, True), of=of)
+
+
+def _filled(run: Callable[..., Joint], integral: Any, asked: list[Quantity], inputs: Inputs) -> Joint:
+    """That of one quantity that needs the function at every point, with a value in the region."""
+    quantity, posterior, options = copy.copy(asked[0]), integral.posterior.inner, {}
+    if transform := quantity.transform:
+        posterior, options = Transformed(posterior, transform, integral.Y), {"outputs": [0]}
+        vars(quantity).update(transform=None)
+    assert quantity.failed_as is not None
+    filled = replace(integral, posterior=_Filled(posterior, integral.failures, quantity.failed_as))
+    found, counts, _ = run(filled, [quantity], inputs, **options)
+    return found, counts, {transform: 2} if transform else {}
+
+
+class _Filled(Wrapped):
+    """The function that is a given ``value`` in the region where runs fail."""
+
+    def __init__(self, inner: Posterior, failures: Failures, value: float) -> None:
+        super().__init__(inner)
+        self.failures, self.value, self.signed = failures, value, torch.zeros_like(inner.signed)
+        self.region: Any = failures.region
+
+    def mean(self, X: Tensor) -> Tensor:
+        return self.inner.mean(X).masked_fill(self.failures.chance(X)[:, None] > 0.5, self.value)
+
+    def at(self, X: Tensor) -> Belief:
+        at, chance = self.inner.at(X), self.failures.chance(X).unsqueeze(-2)
+        errors = [error.times(1 - chance) for error in at.errors]
+        jump = self.value - at.mean
+        errors += [e.times(jump)._replace(loadings=None) for e in self.region.at(X).errors]
+        return Belief(at.mean.masked_fill(chance > 0.5, self.value), errors)
+
+    def paths(
+        self, X: Tensor, count: int, seed: int = 0, exact: int = ANCHORS, steep: bool = False
+    ) -> Tensor:
+        flags = self.region.paths(X, count, seed + 1, exact) > 0.5
+        return self.inner.paths(X, count, seed, exact, steep).masked_fill(flags, self.value)
