@@ -10,12 +10,12 @@ from typing import Any
 
 from pn_torch.autograd import any_grad_mode
 from pn_torch.inference.result import Result
-from pn_torch.inference.table import Table, as_table, named_by
+from pn_torch.inference.table import Table, as_table, named_by, outcomes
 from pn_torch.measures import Measure, MeasureLike, as_measure
 from pn_torch.measures.labels import Names, output_names
 from pn_torch.methods.dense import Inference
 from pn_torch.methods.fidelities import as_steps
-from pn_torch.saving import Recipe, made
+from pn_torch.saving import Recipe, of_tables
 from pn_torch.study import Study
 from pn_torch.study.gradients import guarded
 from pn_torch.study.identity import origin
@@ -111,9 +111,11 @@ def integrate_multi_fidelity_data(
         >>> round(pn.integrate_multi_fidelity_data(levels, pn.Uniform(0, 1)).mean.item(), 2)
         0.92
     """
-    checked, measure, outputs = _checked(levels, as_measure(measure))
+    failing = options.pop("nan_is_failure", False)
+    checked, measure, outputs = _checked(levels, as_measure(measure), failing)
     settings = {"step_sizes": (steps := as_steps(step_sizes, len(checked)))}
-    result = made(Recipe("fidelities", measure, checked, Inference(**options), settings))
+    result = of_tables(Recipe("fidelities", measure, checked, Inference(**options), settings))
+    checked = [outcomes(level)[0] for level in checked]
     origins = {i: origin({}, level.Yvar, level.precision) for i, level in enumerate(checked)}
     result = replace(result, outputs=outputs, origin=origins)
     # The lower levels enter as controls, through which no gradient passes. Nor does it the order.
@@ -144,12 +146,15 @@ def integrate_multilevel(
         >>> round(pn.integrate_multilevel(levels, pn.Uniform(0, 1)).mean.item(), 3)
         1.1
     """
-    checked, measure, outputs = _checked(levels, as_measure(measure))
-    result = guarded(made(Recipe("levels", measure, checked, Inference(**options))), measure)
+    failing = options.pop("nan_is_failure", False)
+    checked, measure, outputs = _checked(levels, as_measure(measure), failing)
+    result = guarded(of_tables(Recipe("levels", measure, checked, Inference(**options))), measure)
     return replace(result, outputs=outputs)
 
 
-def _checked(levels: Sequence[Any], measure: Measure) -> tuple[list[Table], Measure, Names]:
+def _checked(
+    levels: Sequence[Any], measure: Measure, failing: bool
+) -> tuple[list[Table], Measure, Names]:
     """The levels as tensors, the measure on their device, and the outputs' names.
 
     The best level that has labels gives the order of the columns.
@@ -167,7 +172,9 @@ def _checked(levels: Sequence[Any], measure: Measure) -> tuple[list[Table], Meas
     checked: list[Table] = []
     for i, level in enumerate(levels):
         X, Y, Yvar = (*level, None)[:3]
-        checked.append(as_table(measure, X, Y, Yvar, f" of level {i}", shared))
+        checked.append(
+            as_table(measure, X, Y, Yvar, f" of level {i}", shared, nan_is_failure=failing)
+        )
         first, own = checked[0].Y.shape[-1], checked[i].Y.shape[-1]
         if own != first:
             raise ValueError(f"Level {i} must have n x {first} values, but has {own} columns.")

@@ -14,13 +14,13 @@ from botorch.utils.transforms import is_ensemble
 from pn_torch.autograd import any_grad_mode
 from pn_torch.functionals import Functional, Term, as_functional
 from pn_torch.inference.result import Result
-from pn_torch.inference.table import as_table, named_by
+from pn_torch.inference.table import as_table, named_by, outcomes
 from pn_torch.measures import Gaussian, MeasureLike, as_measure, cautions_of, draws_in
 from pn_torch.measures.labels import output_names
 from pn_torch.methods.dense import Inference
 from pn_torch.models.names import inputs_of, outputs_of
 from pn_torch.models.view import known_noise, posterior_of, training_data
-from pn_torch.saving import Recipe, made
+from pn_torch.saving import Recipe, made, of_tables
 from pn_torch.study import Study
 from pn_torch.study.gradients import guarded
 from pn_torch.study.identity import Version, origin
@@ -92,7 +92,8 @@ def integrate(
         workers: The most calls to give the executor at once.
         asynchronous: Whether free workers go on without waiting for a stage to end. The result
             can then depend on their timing. By default they do only if the nodes ignore the values.
-        catch: Exceptions from ``f`` that skip a node, as NaN then does, rather than end the run.
+        catch: Exceptions from ``f`` that fail a node, as NaN then does, rather than end the run.
+            Later nodes keep out of any region where they fail, and the interval allows for it.
         progress: Whether a run that lasts shows a bar.
         adaptive: Whether later nodes follow the values, in about five stages. ``False`` plans all
             nodes at once, so that they can all run in parallel.
@@ -147,6 +148,7 @@ def integrate_data(
     Yvar: ArrayLike = None,
     *,
     gradients: ArrayLike = None,
+    nan_is_failure: bool = False,
     learn_noise: bool = False,
     calibration: str = "average",
     degree: int = 0,
@@ -162,6 +164,8 @@ def integrate_data(
         Yvar: The variances of the values' noise: one in all, one per row or one per value.
         gradients: The ``n x d`` or ``n x m x d`` derivatives of the values in the inputs, with NaN
             for any that is not known. A table's columns are matched to the inputs by name.
+        nan_is_failure: Whether a row with a value that is not finite is a run that failed. The
+            result then learns where runs fail, as with ``catch`` in :func:`integrate`.
         learn_noise: Whether to fit a noise variance, on top of ``Yvar``.
         calibration: How the hyperparameters are inferred.
         degree: The degree of the polynomial mean, which is integrated exactly.
@@ -175,6 +179,8 @@ def integrate_data(
     """
     inference = Inference(learn_noise, calibration, degree, families)
     if isinstance(measure, Functional | list | tuple):
+        if nan_is_failure:
+            raise ValueError("nan_is_failure needs one measure, not a functional or a list.")
         functional = as_functional(measure)
         # A measure that names all the inputs picks the columns, as it does by itself.
         names = functional.map(_without_labels).names
@@ -189,10 +195,11 @@ def integrate_data(
         )
         return guarded(result, inputs, tensors_in([functional, table.X, table.Y, gradients]))
     measure = named_by(as_measure(measure), X)
-    table = as_table(measure, X, Y, Yvar, gradients=gradients)
+    table = as_table(measure, X, Y, Yvar, gradients=gradients, nan_is_failure=nan_is_failure)
     measure = measure if measure.device == table.X.device else measure.to(table.X.device)
     missed = [] if gradients is None else tensors_in([table.Y, gradients])
-    result = guarded(made(Recipe("integral", measure, [table], inference)), measure, missed)
+    result = guarded(of_tables(Recipe("integral", measure, [table], inference)), measure, missed)
+    table = outcomes(table)[0]
     origins = {0: origin({}, table.Yvar, table.precision, table.gradients)}
     return replace(result, outputs=output_names(Y, X), origin=origins)
 

@@ -19,11 +19,12 @@ from pn_torch.families import check_families
 from pn_torch.inference.gradient_tables import as_gradients
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import History, Nodes
-from pn_torch.inference.table import as_table, named_by
+from pn_torch.inference.table import as_table, named_by, outcomes
 from pn_torch.measures import MeasureLike, as_measure
 from pn_torch.measures.labels import Names, aligned, as_row, in_order, output_names
 from pn_torch.measures.tables import row_labels
 from pn_torch.methods.dense import Inference
+from pn_torch.methods.failures import reported
 from pn_torch.methods.related import Related, RelatedResult, Rows
 from pn_torch.saving import estimated
 from pn_torch.study import IntegrandError, Study, Trial
@@ -139,6 +140,7 @@ def integrate_related_data(
     Yvar: ArrayLike = None,
     *,
     gradients: ArrayLike = None,
+    nan_is_failure: bool = False,
     **inference: Any,
 ) -> RelatedResult:
     """The integrals of f(x, t) over x for all rows t of ``at``, from values in hand.
@@ -151,6 +153,7 @@ def integrate_related_data(
         at: The rows, as in :func:`integrate_related`.
         Yvar: The variances of the values' noise: one in all, one per row or one per value.
         gradients: The values' ``n x d`` or ``n x m x d`` derivatives in x, for rows with features.
+        nan_is_failure: Whether a row with a value that is not finite is a run that failed.
         **inference: ``learn_noise``, ``calibration``, ``degree`` and ``families``, as in
             :func:`integrate_data`. A family sees each point followed by its features, or by the
             index of its label.
@@ -162,7 +165,7 @@ def integrate_related_data(
         [0.54, 0.86]
     """
     measure = named_by(as_measure(measure), X)
-    table = as_table(measure, X, Y, Yvar, gradients=gradients)
+    table = as_table(measure, X, Y, Yvar, gradients=gradients, nan_is_failure=nan_is_failure)
     if not len(table.X):
         raise ValueError("X has no rows, but the integrals need values.")
     measure = measure if measure.device == table.X.device else measure.to(table.X.device)
@@ -177,10 +180,12 @@ def integrate_related_data(
     if gradients is not None and not strategy.takes_gradients:
         raise ValueError("Gradients are not used with plain labels, or on the sphere. Omit them.")
     nodes = torch.cat([table.X, columns], -1)
-    done, none = Nodes.of(nodes), Nodes.of(nodes[:0].detach())
+    table, lost = outcomes(table._replace(X=nodes))
+    done, none, failed = map(Nodes.of, (table.X, lost[:0], lost))
     slopes = None if table.gradients is None else _padded(table.gradients, rows)
-    history = History(done, table.Y, table.Yvar, none, none, table.precision, gradients=slopes)
-    result: Any = guarded(estimated(strategy, history), measure, [nodes, table.Y])
+    history = History(done, table.Y, table.Yvar, none, failed, table.precision, gradients=slopes)
+    result: Any = reported(estimated(strategy, history), failed, len(nodes))
+    result = guarded(result, measure, [nodes, table.Y])
     origins = {0: origin({}, table.Yvar, table.precision, slopes)}
     return replace(result, outputs=output_names(Y, X), origin=origins)
 
@@ -308,6 +313,12 @@ def _relabelled(earlier: Any, rows: Rows) -> Result:
         raise ValueError("Of resume and at, one has plain labels and the other features.")
     if rows.labels is None:
         return earlier
-    X = earlier.X.detach().cpu()
-    columns = rows.read(earlier.rows.argument(X[:, -1:]), "resume").cpu()
-    return replace(earlier, X=torch.cat([X[:, :-1], columns], -1))
+
+    def moved(X: Tensor) -> Tensor:
+        X = X.detach().cpu()
+        return torch.cat(
+            [X[:, :-1], rows.read(earlier.rows.argument(X[:, -1:]), "resume").cpu()], -1
+        )
+
+    diagnostics = {k: moved(v) if k == "failed" else v for k, v in earlier.diagnostics.items()}
+    return replace(earlier, X=moved(earlier.X), diagnostics=diagnostics)

@@ -79,8 +79,8 @@ def as_rows(X: ArrayLike, name: str = "X", dim: int | None = None) -> Tensor:
     return points
 
 
-def as_values(Y: ArrayLike, n: int, name: str = "Y") -> Tensor:
-    """Finite values at ``n`` points as ``[batch] x n x m``. A vector is one output."""
+def as_values(Y: ArrayLike, n: int, name: str = "Y", finite: bool = True) -> Tensor:
+    """Values at ``n`` points as ``[batch] x n x m``. A vector is one output."""
     values = as_tensor(Y, name)
     if values.ndim < 2:
         values = values.reshape(-1, 1)
@@ -88,7 +88,7 @@ def as_values(Y: ArrayLike, n: int, name: str = "Y") -> Tensor:
         raise ValueError(
             f"{name} has {values.shape[-2]} rows, but there are {n} points: the lengths differ."
         )
-    return check_finite(values, name)
+    return check_finite(values, name) if finite else values
 
 
 def as_variances(Yvar: ArrayLike, Y: Tensor, name: str = "Yvar") -> Tensor:

@@ -16,6 +16,7 @@ from pn_torch.autograd import detached_copy
 from pn_torch.embeddings import Method
 from pn_torch.gp.process import Marginal
 from pn_torch.inference.distribution import Distribution
+from pn_torch.inference.failures import Failures
 from pn_torch.inference.model import ModelPosterior
 from pn_torch.inference.posterior import Fitted, Posterior
 from pn_torch.inference.subspace import Direction, directions
@@ -64,6 +65,7 @@ class Result:
         quantities: What was estimated, if not the integral.
         fits: Every fit behind it, in the order in which they were made.
         saver: Writes it to a path, with the data and the options that it was made from.
+        failures: The belief about where runs fail, if any has.
     """
 
     distribution: Distribution
@@ -91,6 +93,7 @@ class Result:
     quantities: tuple[Any, ...] = ()
     fits: tuple[Fitted, ...] = ()
     saver: Callable[..., None] | None = None
+    failures: Failures | None = None
 
     def __post_init__(self) -> None:
         if self.measure is not None:  # so the model is the library's own fit, not the user's

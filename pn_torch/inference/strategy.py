@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from pn_torch.inference.failures import Failures
 from pn_torch.inference.result import Result
 from pn_torch.measures import Measure
+
+#: The usual ``tolerated_risk``. Nodes that are bolder find the edge sooner, and lose more runs.
+RISK = 0.25
 
 
 class Nodes(NamedTuple):
@@ -23,6 +28,12 @@ class Nodes(NamedTuple):
     def of(cls, X: Tensor) -> Nodes:
         """Points for a run with one simulator."""
         return cls(X, X.new_zeros(len(X), dtype=torch.long))
+
+    @classmethod
+    def by_level(cls, levels: Sequence[Tensor]) -> Nodes:
+        """The points of each simulator in turn."""
+        labels = [cls.of(X).fidelity + level for level, X in enumerate(levels)]
+        return cls(torch.cat(list(levels)), torch.cat(labels))
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +49,7 @@ class History:
         precision: The relative rounding of the values as they arrived.
         outputs: The outputs' names, if the values came with any.
         gradients: The ``n x m x d`` derivatives of the values, with NaN for those not known.
+        failures: Where runs fail, if any has and the strategy has a ``tolerated_risk``.
     """
 
     done: Nodes
@@ -48,6 +60,7 @@ class History:
     precision: float
     outputs: tuple[str, ...] | None = None
     gradients: Tensor | None = None
+    failures: Failures | None = None
 
     @property
     def taken(self) -> Nodes:
@@ -95,6 +108,15 @@ class Strategy(ABC):
     def takes_gradients(self) -> bool:
         """Whether it reads the history's ``gradients``. If not, a study refuses them."""
         return False
+
+    @property
+    def tolerated_risk(self) -> float | None:
+        """The largest chance of failing that a new node may have, such as :data:`RISK`.
+
+        With one, a study learns where runs fail, moves the nodes of an adaptive strategy out of
+        there, and adds what is not known there to the error of an integral.
+        """
+        return None
 
     def margin(self, count: int) -> float:
         """How many times within its tolerance a run must be, to stop at ``count`` values."""

@@ -322,7 +322,7 @@ def aligned(
     if shared and column_labels(Yvar) is None:  # a series with one variance for each output
         Yvar = [Yvar]
     other = "X" if rows else "Y"
-    noise = read_values(Yvar, rows or row_labels(Y), f"Yvar{where}", other, shared)
+    noise = read_values(Yvar, rows or row_labels(Y), f"Yvar{where}", other, shared, finite)
     if outputs is None or labels is None or labels == outputs:
         return nodes, values, noise
     order = permutation(labels, outputs, f"Y{where}", "column")

@@ -23,6 +23,7 @@ from pn_torch.inference.strategy import History, Nodes, Strategy
 from pn_torch.inference.table import Table
 from pn_torch.measures import Measure
 from pn_torch.measures.substitution import CORNER, Substitution, has_region
+from pn_torch.methods.failures import admitted, estimate, learnt, propose
 from pn_torch.methods.fidelities.levels import labelled
 from pn_torch.methods.lattice import SWITCH, WithLattices
 from pn_torch.models.base import FrozenModel
@@ -57,15 +58,28 @@ def on_region(strategy: Strategy) -> Strategy:
 
 
 def from_tables(
-    method: Callable[[list[Table], Measure], Result], tables: list[Table], measure: Measure
+    method: Callable[[list[Table], Measure], Result],
+    tables: list[Table],
+    measure: Measure,
+    failed: Sequence[Tensor] = (),
 ) -> Result:
-    """``method(tables, measure)``, behind a change of variables if need be."""
+    """``method(tables, measure)``, behind a change of variables if need be.
+
+    ``failed`` has the nodes of each table's runs that gave no value.
+    """
     if not has_region(measure):
-        return method(tables, measure)
+        result = method(tables, measure)
+        if not failed:
+            return result
+        done, Y = Nodes.by_level([t.X for t in tables]), torch.cat([t.Y for t in tables])
+        return admitted(result, learnt(measure, done, Y, Nodes.by_level(failed)))
     X, Y = torch.cat([table.X for table in tables]), torch.cat([table.Y for table in tables])
     change = Substitution(measure).fitted(X, Y)
     plain, jacobians = zip(*(_plain_table(table, change) for table in tables))
-    return _restored(method(list(plain), change.plain), tables, jacobians, change)
+    lost = [Z[jacobian.isfinite()] for Z, jacobian in map(change.inverse, failed)]
+    return _restored(
+        from_tables(method, list(plain), change.plain, lost), tables, jacobians, change
+    )
 
 
 def _plain_table(table: Table, change: Substitution) -> tuple[Table, Tensor]:
@@ -162,7 +176,7 @@ class Substituted(Strategy):
         change = self._suited(history, len(taken))
         plain = _plain_history(history, change)[0]
         while True:
-            Z, fidelity = self.inner.propose(plain, least, remaining)
+            Z, fidelity = propose(self.inner, plain, least, remaining)
             # Lattices cannot move, and nodes that ignore the values must allow for any tail.
             held = self.adaptive and len(taken) < self._switch
             X = change.points(_within_reach(Z, plain, change) if held else Z)
@@ -177,7 +191,7 @@ class Substituted(Strategy):
     def estimate(self, history: History) -> Result:
         change = self._suited(history, len(history.Y))
         plain, jacobian = _plain_history(history, change)
-        (X, fidelity), result = history.done, self.inner.estimate(plain)
+        (X, fidelity), result = history.done, estimate(self.inner, plain)
         levels = [fidelity == level for level in range(len(self.costs))]
         tables = [Table(X[rows], history.Y[rows], None, history.precision) for rows in levels]
         return _restored(result, tables, [jacobian[rows] for rows in levels], change)
@@ -221,6 +235,7 @@ def _restored(
         posterior=posterior,
         measure=change.measure,
         fits=result.fits,
+        failures=result.failures,
         summarize=result.summarize,  # which refuses the measure, with the cause
     )
 

@@ -158,6 +158,8 @@ class qQuantityRisk(AcquisitionFunction):
         with torch.no_grad():
             outputs = Sources(integral.posterior, integral.X, integral.Y, inputs)
             for i, own in enumerate(quantities):
+                if own.of_runs:
+                    raise ValueError("qQuantityRisk cannot aim at Failure(), but propagate can.")
                 for j in range(1 if own.transform else len(integral.posterior.signed)):
                     if (output := outputs[own.transform, j]).varies:
                         risk = TargetRisk(own.target(output), criterion == "bpn")

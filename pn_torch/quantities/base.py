@@ -22,6 +22,7 @@ from pn_torch.quantities.inputs import Inputs
 from pn_torch.quantities.joint import joint, most_moments
 from pn_torch.quantities.output import FULL, Effort, Output, Sample
 from pn_torch.quantities.outputs import Outputs, Pass
+from pn_torch.quantities.success import check_options, condition, with_failures
 from pn_torch.quantities.transformed import Transform, name_of
 
 # Up to this heaviness, points of equal weight reach far enough into a tail.
@@ -92,6 +93,9 @@ class Quantity:
     Args:
         transform: Maps ``n x m`` outputs to ``n`` numbers or flags, such as ``Y.amax(-1)`` for the
             peak of a curve. The quantity is then that of this one number, not of each output.
+        given_success: Whether it is that of the runs that succeed, if some fail.
+        failed_as: Or a value, of the output or of the transform, that a run counts as in a region
+            where runs fail. ``math.inf`` passes any upper limit, and ``-math.inf`` any lower one.
 
     Attributes:
         bounds: The least and the largest value that it can have.
@@ -99,6 +103,8 @@ class Quantity:
         radius: How far from the centre it may be decided, in normal scores. A design for it
             starts that wide.
         moments: How many moments the output must have for it to exist, up to 2.
+        of_inputs: Whether it also turns on which inputs give which values.
+        of_runs: Whether it is the chance of failure, which is about no output.
 
     Example:
         >>> class MeanAbsolute(pn.quantities.Quantity):
@@ -113,11 +119,22 @@ class Quantity:
     relative: bool = False
     radius: float = 0.0
     moments: int = 2
+    of_inputs = of_runs = False
     transform: Transform | None = None
+    given_success: bool = False
+    failed_as: float | None = None
 
-    def __init__(self, *, transform: Transform | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        transform: Transform | None = None,
+        given_success: bool = False,
+        failed_as: float | None = None,
+    ) -> None:
         if transform is not None:
             self.transform = transform
+        if given_success or failed_as is not None:
+            self.given_success, self.failed_as = given_success, failed_as
 
     @property
     def name(self) -> str:
@@ -206,6 +223,8 @@ def as_quantities(given: Any) -> tuple[Quantity, ...]:
                 "transform must be a function of the outputs, such as lambda Y: Y.amax(-1), but "
                 f"is {transform!r}."
             )
+    for quantity in found:
+        check_options(quantity)
     return found
 
 
@@ -251,13 +270,17 @@ def estimate(
     integral = integral_behind(result)
     inputs = checked_inputs(integral.measure, quantities)
     outputs = list(range(len(integral.mean)) if outputs is None else outputs)
-    distribution, counts, moments = joint(integral, quantities, inputs, effort, outputs, progress)
+    distribution, counts, moments = with_failures(
+        joint, integral, quantities, inputs, effort, outputs, progress
+    )
     center = refusing(distribution.center, [integral.mean], _NO_GRADIENT)
     names, entries, labels = [output_label(integral, j) for j in outputs], [], []
     for i, (quantity, count) in enumerate(zip(quantities, counts)):
         own = names if quantity.transform is None else [name_of(quantity.transform)]
         shown = len(own) > 1 or integral.outputs or quantity.transform is not None
+        own, shown = (["a run"], False) if quantity.of_runs else (own, shown)
         for component, label in enumerate(quantity.labels(inputs, count)):
+            label += condition(quantity)
             entries += [Entry(i, component, label, name) for name in own]
             labels += [f"{label} ({name})" if shown else label for name in own]
     return replace(

@@ -137,6 +137,8 @@ class Probability(Level):
     below: float | None = None
     above: float | None = None
     transform: Transform | None = field(default=None, repr=False)
+    given_success: bool = field(default=False, repr=False)
+    failed_as: float | None = field(default=None, repr=False)
     bounds = (0.0, 1.0)
     relative = True
     radius = 4.0
@@ -241,6 +243,8 @@ class _Tail(Level):
 
     level: float
     transform: Transform | None = field(default=None, kw_only=True, repr=False)
+    given_success: bool = field(default=False, kw_only=True, repr=False)
+    failed_as: float | None = field(default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         if not 0 < (level := _number(self.level, "level")) < 1:

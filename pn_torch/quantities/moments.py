@@ -44,6 +44,8 @@ class Mean(Quantity):
     """E f(X). It is the result's own integral over the measure's mass, with its closed forms."""
 
     transform: Transform | None = field(default=None, kw_only=True, repr=False)
+    given_success: bool = field(default=False, kw_only=True, repr=False)
+    failed_as: float | None = field(default=None, kw_only=True, repr=False)
     name = "Mean"
     moments = 1
 
@@ -78,7 +80,7 @@ class Mean(Quantity):
         return Target(output, output.drawn.points, output.drawn.weights.unsqueeze(0))
 
     def estimate(self, result: Result, *others: Quantity, progress: bool = True) -> Result:
-        if others or self.transform is not None:
+        if others or self != type(self)():
             return super().estimate(result, *others, progress=progress)
         integral = integral_behind(result)
         own, mass = integral.distribution, float(integral.measure.mass)
@@ -139,6 +141,8 @@ class StdDev(Quantity):
     """The standard deviation of f(X): the output's own spread, which no further run shrinks."""
 
     transform: Transform | None = field(default=None, kw_only=True, repr=False)
+    given_success: bool = field(default=False, kw_only=True, repr=False)
+    failed_as: float | None = field(default=None, kw_only=True, repr=False)
     name = "Standard deviation"
     bounds = (0.0, math.inf)
     relative = True
@@ -175,7 +179,10 @@ class SobolIndices(Quantity):
 
     kind: str = "total"
     transform: Transform | None = field(default=None, kw_only=True, repr=False)
+    given_success: bool = field(default=False, kw_only=True, repr=False)
+    failed_as: float | None = field(default=None, kw_only=True, repr=False)
     bounds = (0.0, 1.0)
+    of_inputs = True
 
     def __post_init__(self) -> None:
         if self.kind not in ("first", "total"):

@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -48,6 +49,35 @@ _HUGE, _LARGE = 1e150, 1e100
 
 # A point whose chance of success is below this has none.
 _HOPELESS = 1e-6
+
+
+def check_options(quantity: Quantity) -> None:
+    """Refuse a ``given_success`` or a ``failed_as`` that has no meaning for the quantity."""
+    value, name = quantity.failed_as, type(quantity).__name__
+    if value is not None and (
+        isinstance(value, bool) or not isinstance(value, Real) or math.isnan(value)
+    ):
+        raise TypeError(f"failed_as must be a number, such as 0 or math.inf, but is {value!r}.")
+    if value is not None and quantity.given_success:
+        raise ValueError(
+            "given_success leaves the failed runs out, and failed_as counts them. Give one."
+        )
+    if value is not None and math.isinf(value) and quantity.moments > 0:
+        raise ValueError(
+            f"{name} needs a finite failed_as. An infinite one suits a Probability or a Quantile."
+        )
+    if quantity.given_success and quantity.of_inputs:
+        raise ValueError(
+            f"{name} needs independent inputs, and with given_success they depend on each other. "
+            "Give failed_as a value, or neither."
+        )
+
+
+def condition(quantity: Quantity) -> str:
+    """What its label must add."""
+    if quantity.failed_as is not None:
+        return f" with failed runs as {quantity.failed_as:g}"
+    return " given success" if quantity.given_success else ""
 
 
 def with_failures(
@@ -160,10 +190,15 @@ class _Success:
         mass = float(self.failures.mass)
         wanted = [q if q.failed_as is None else _WithValue(q, mass) for q in asked]
         found, counts, moments = run(integral, wanted, given)
-        center, drawn = map(partial(torch.cat, dim=-1), zip(*(self._on(integral, q) for q in asked)))
+        center, drawn = map(
+            partial(torch.cat, dim=-1), zip(*(self._on(integral, q) for q in asked))
+        )
         errors = _repeated(found.draws) - center
         draws = (drawn + errors.where(errors.abs() < _LARGE, 0)).clamp(*found.bounds)
-        found, endless = Sampled.of(draws, found.bounds, found.spread.isfinite()), draws.abs() > _LARGE
+        found, endless = (
+            Sampled.of(draws, found.bounds, found.spread.isfinite()),
+            draws.abs() > _LARGE,
+        )
         draws = draws.where(~endless, draws * math.inf)
         center = found.center.where(~endless.any(0), draws.median(0).values)
         unit = found.unit.masked_fill(endless.any(0), math.inf)  # type: ignore[union-attr]
@@ -171,7 +206,11 @@ class _Success:
 
     def _on(self, integral: Any, quantity: Quantity) -> tuple[Tensor, Tensor]:
         """The quantity of the fit's mean on the few points: at the best guess, and on each draw."""
-        (X, weights, drawn), posterior, masses = self._regions, integral.posterior, self.failures.masses
+        (X, weights, drawn), posterior, masses = (
+            self._regions,
+            integral.posterior,
+            self.failures.masses,
+        )
         if quantity.transform:
             values = Transformed(posterior, quantity.transform, integral.Y).mean(X).mT
         else:
@@ -225,7 +264,9 @@ class _WithValue:
         return own._replace(summed=partial(own.outputs.summed, self._checked, True), of=of)
 
 
-def _filled(run: Callable[..., Joint], integral: Any, asked: list[Quantity], inputs: Inputs) -> Joint:
+def _filled(
+    run: Callable[..., Joint], integral: Any, asked: list[Quantity], inputs: Inputs
+) -> Joint:
     """That of one quantity that needs the function at every point, with a value in the region."""
     quantity, posterior, options = copy.copy(asked[0]), integral.posterior.inner, {}
     if transform := quantity.transform:

@@ -5,6 +5,6 @@ A ``file`` holds a result's ``recipe``, the ``parts`` that it names, and the rec
 """
 
 from pn_torch.saving.recipe import Recipe
-from pn_torch.saving.results import estimated, load, made
+from pn_torch.saving.results import estimated, load, made, of_tables
 
-__all__ = ["Recipe", "estimated", "load", "made"]
+__all__ = ["Recipe", "estimated", "load", "made", "of_tables"]

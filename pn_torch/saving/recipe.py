@@ -13,6 +13,7 @@ from pn_torch.inference.table import Table
 from pn_torch.measures import Measure
 from pn_torch.methods.dense import Inference, Integration, TableFit, integral_of
 from pn_torch.methods.evidence.strategy import Evidence
+from pn_torch.methods.failures import estimate
 from pn_torch.methods.fidelities import MultiFidelity, fit_levels, multilevel
 from pn_torch.methods.functionals import functionals_of
 from pn_torch.methods.lattice import WithLattices
@@ -98,7 +99,9 @@ class Recipe:
         if self.method == "related":
             return Related.from_form(self.target, self.inference, self.settings).estimate(self.data)
         if self.method in _OF_TABLES:
-            method = partial(_OF_TABLES[self.method], inference=self.inference, **self.settings)
-            return from_tables(method, self.data, self.target)
+            settings = dict(self.settings)
+            failed = settings.pop("failed", ())
+            method = partial(_OF_TABLES[self.method], inference=self.inference, **settings)
+            return from_tables(method, self.data, self.target, failed)
         strategy = _OF_RUNS[self.method](self.target, inference=self.inference, **self.settings)
-        return on_region(strategy).estimate(self.data)
+        return estimate(on_region(strategy), self.data)

@@ -18,9 +18,10 @@ from pn_torch.functionals import Functional
 from pn_torch.inference.record import Records, record_of
 from pn_torch.inference.result import Result, rounded
 from pn_torch.inference.strategy import History, Nodes, Strategy
-from pn_torch.inference.table import Table
+from pn_torch.inference.table import Table, outcomes
 from pn_torch.measures import MeasureLike
 from pn_torch.methods.dense import Inference
+from pn_torch.methods.failures import estimate, reported
 from pn_torch.quantities import Quantity
 from pn_torch.saving import parts
 from pn_torch.saving.file import read, write
@@ -28,7 +29,7 @@ from pn_torch.saving.parts import Form, Passed
 from pn_torch.saving.recipe import Recipe
 
 # What a study adds to the diagnostics of its strategy's estimate.
-_FAILURES = ("failed", "failure_reasons")
+_FAILURES = ("failed", "failed_fidelities", "failure_reasons")
 
 # Two answers are the same within this share of the half-width, plus this share of their size.
 _OF_WIDTH, _OF_SIZE = 0.1, 1e-8
@@ -39,9 +40,18 @@ def made(recipe: Recipe) -> Result:
     return _savable(recipe.result(), recipe)
 
 
+def of_tables(recipe: Recipe) -> Result:
+    """The same for tables in which a row that is not finite is a run that failed."""
+    tables, failed = map(list, zip(*map(outcomes, recipe.data)))
+    if not len((lost := Nodes.by_level(failed)).X):
+        return made(recipe)
+    result = made(replace(recipe, data=tables, settings={**recipe.settings, "failed": failed}))
+    return reported(result, lost, sum(len(table.X) for table in recipe.data))
+
+
 def estimated(strategy: Strategy, history: History) -> Result:
     """The strategy's estimate, which can be saved if the strategy is one of ours."""
-    return _savable(strategy.estimate(history), Recipe.of_run(strategy, history))
+    return _savable(estimate(strategy, history), Recipe.of_run(strategy, history))
 
 
 def _savable(result: Result, recipe: Recipe | None) -> Result:
@@ -157,12 +167,12 @@ def _loaded(content: Form, passed: Passed) -> Result:
     result = _as_saved(made(_recipe(content, passed)), first, release)
     if not quantities:
         return result
-    estimate = result.estimate(quantities)
+    found = result.estimate(quantities)
     # Within one release, only the user's code can give other numbers from the same fit.
     own = release == __version__ and parts.own_names(content["quantities"])
-    if own and not _changed(result, first).any() and _changed(estimate, rest[0]).any():
+    if own and not _changed(result, first).any() and _changed(found, rest[0]).any():
         raise passed.differs("quantity", ", ".join(own), "one that gives other numbers")
-    return _as_saved(estimate, rest[0], release)
+    return _as_saved(found, rest[0], release)
 
 
 def _recipe(content: Form, passed: Passed) -> Recipe:

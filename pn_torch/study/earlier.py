@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from scipy.spatial import KDTree
@@ -9,6 +11,7 @@ from scipy.spatial import KDTree
 from pn_torch.gp.repeats import first_rows
 from pn_torch.measures.base import unit_points
 from pn_torch.measures.substitution import landmarks
+from pn_torch.methods.failures import NOT_FINITE
 from pn_torch.study.digits import rounding
 from pn_torch.study.ledger import DONE, Ledger, Values
 from pn_torch.study.schedule import Schedule
@@ -20,16 +23,28 @@ _DIGITS, _FEWEST_DIGITS = 6, 3
 _SLOPE = 4.0
 
 
-def add(schedule: Schedule, X: np.ndarray, values: Values, fidelity: ArrayLike) -> None:
+def add(
+    schedule: Schedule,
+    X: np.ndarray,
+    values: Values,
+    fidelity: ArrayLike,
+    nan_is_failure: bool = False,
+) -> None:
     """Check every row, then record those that are new. A trial that waits for one takes it."""
     if not len(X):
         return
     ledger = schedule.ledger
     fidelity = _fidelities(fidelity, len(X), len(schedule.costs))
     good = schedule.acceptable(values)
+    if not good.all() and nan_is_failure:
+        add(schedule, X[good], values.rows(good), fidelity[good])
+        return add_failed(schedule, [(x, NOT_FINITE) for x in X[~good]], fidelity[~good])
     if not good.all():
         row = good.argmin()
-        raise ValueError(f"Y must be finite, but has {values.Y[row].tolist()} in row {row}.")
+        raise ValueError(
+            f"Y must be finite, but has {values.Y[row].tolist()} in row {row}. If such a row is a "
+            "run that failed, pass nan_is_failure=True."
+        )
     X, values, fidelity = _recognised(schedule, X, values, fidelity)
     if not len(X):
         return
@@ -62,6 +77,29 @@ def add(schedule: Schedule, X: np.ndarray, values: Values, fidelity: ArrayLike) 
         record = {"event": "add", "first": ledger.size, **schedule.nodes(X[rows], fidelity[rows])}
         schedule.commit(record | values.rows(rows).record())
         schedule.graphs.take(np.arange(ledger.size - len(rows), ledger.size), values.rows(rows))
+
+
+def add_failed(
+    schedule: Schedule, failed: Sequence[tuple[np.ndarray, str]], fidelity: ArrayLike
+) -> None:
+    """Record nodes that gave no value, and why. Those that the study holds keep any outcome."""
+    if not failed:
+        return
+    ledger, (X, reasons) = schedule.ledger, map(np.array, zip(*failed))
+    fidelity = _fidelities(fidelity, len(X), len(schedule.costs))
+    ids = (
+        _within(ledger, X, fidelity, rounding(X, _DIGITS) + np.spacing(np.abs(X)))
+        if ledger.size
+        else np.full(len(X), -1)
+    )
+    if (new := ids < 0).any():
+        ids[new], nodes = ledger.size + np.arange(new.sum()), X[new].astype(np.float64)
+        schedule.commit(
+            {"event": "plan", "first": ledger.size, **schedule.nodes(nodes, fidelity[new])}
+        )
+        schedule.commit({"event": "ask", "until": ledger.planned})
+    for id, reason in zip(ids.tolist(), reasons.tolist()):
+        schedule.fail(id, reason)
 
 
 def _recognised(

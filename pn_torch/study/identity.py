@@ -157,7 +157,7 @@ def stored_in(result: Result, strategy: Strategy, inputs: Names) -> list[Stored]
     nodes = strategy.measure.check_points(points, "resume.X").cpu().numpy()
     outputs = None if labelled and Y.shape[1] == 1 else result.outputs
     records = {int(i): record for i, record in result.origin.items()}  # JSON's keys are strings
-    stored = []
+    stored, failures = [], _failures(result, order)
     for i in range(len(strategy.costs)):
         record, rows = records.get(i, {}), fidelity == i
         Yvar = np.reshape(record["Yvar"], Y[rows].shape) if "Yvar" in record else None
@@ -167,5 +167,16 @@ def stored_in(result: Result, strategy: Strategy, inputs: Names) -> list[Stored]
                 *values.Y.shape, X.shape[-1]
             )
             values = values._replace(gradients=gradients[..., order])
-        stored.append(Stored(nodes[rows], values, record, "the result to resume"))
+        failed = [(x, reason) for x, level, reason in failures if level == i]
+        stored.append(Stored(nodes[rows], values, record, "the result to resume", failed))
     return stored
+
+
+def _failures(result: Result, order: Any) -> list[tuple[np.ndarray, int, str]]:
+    """The node, the simulator and the reason of each run that failed."""
+    if (X := result.diagnostics.get("failed")) is None:
+        return []
+    # Earlier releases did not save the simulator, so it is taken to be the best.
+    best = torch.full((len(X),), max(len(result.origin) - 1, 0))
+    levels = result.diagnostics.get("failed_fidelities", best).tolist()
+    return list(zip(on_host(X[:, order]), levels, result.diagnostics["failure_reasons"]))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.inference.gradient_tables import as_gradients
+from pn_torch.inference.table import of_successes
 from pn_torch.measures import aligned
 from pn_torch.measures.labels import Names, as_row, input_names, output_names, with_categories
 from pn_torch.measures.tables import is_series
@@ -57,13 +58,16 @@ def add_table(
     Yvar: ArrayLike,
     fidelity: ArrayLike,
     gradients: ArrayLike,
+    nan_is_failure: bool,
 ) -> None:
     """Record earlier values, as :meth:`Study.add` describes."""
     strategy, outputs = schedule.strategy, schedule.ledger.output_names
     inputs = with_categories(schedule.input_names, strategy.measure.categories)
     labels, given = (input_names(X), outputs or output_names(Y, X)), (X, Y)
     fidelity = aligned(inputs, X, fidelity)[1] if is_series(fidelity) else fidelity
-    X, Y, Yvar = aligned(inputs, X, Y, Yvar, "", outputs, finite=not strategy.log_values)
+    X, Y, Yvar = aligned(
+        inputs, X, Y, Yvar, "", outputs, finite=not (strategy.log_values or nan_is_failure)
+    )
     single = precision_of(X) == torch.finfo(torch.float32).eps
     X = strategy.measure.check_points(X).detach().cpu()
     Y = as_tensor(Y, "Y", dtype=None)
@@ -74,9 +78,10 @@ def add_table(
             f"{tuple(Y.shape)}: the lengths differ."
         )
     if len(X):
+        Yvar = of_successes(Yvar, Y) if nan_is_failure and Yvar is not None else Yvar
         values = _values(schedule, Y, Yvar, labels[1])
         values = _with_gradients(schedule, values, gradients, *given, "gradients")
-        add(schedule, (X.float() if single else X).numpy(), values, fidelity)
+        add(schedule, (X.float() if single else X).numpy(), values, fidelity, nan_is_failure)
         schedule.keep_names(values.names, labels[0])
 
 

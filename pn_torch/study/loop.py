@@ -15,8 +15,9 @@ import numpy as np
 from filelock import Timeout
 
 from pn_torch.inference.result import Result
+from pn_torch.methods.failures import NOT_FINITE
 from pn_torch.progress import Bar
-from pn_torch.study.earlier import add
+from pn_torch.study.earlier import add, add_failed
 from pn_torch.study.identity import Identity
 from pn_torch.study.ledger import DONE, PENDING, Values
 from pn_torch.study.pool import Pool
@@ -161,6 +162,10 @@ class Loop:
                 values = schedule.matched(stored.values, "The result to resume")
                 add(schedule, stored.X, values, fidelity)
                 schedule.keep_names(values.names)
+            # Without ``catch``, f may have been mended, and new nodes will show whether it was.
+            if self.catch or not schedule.can_spend(schedule.spent()):
+                for fidelity, stored in enumerate(self.resumed):
+                    add_failed(schedule, stored.failed, fidelity)
             # What an earlier run left pending comes first, as far as the budget now goes.
             ids = ledger.ids(PENDING)
             self._queue(ids[: schedule.affordable(ledger.fidelity[ids], schedule.spent())])
@@ -285,7 +290,7 @@ class Loop:
         schedule.unsaved.append((ids, values) if good.all() else (ids[good], values.rows(good)))
         self._save()
         if self.catch:
-            self._fail(ids[~good], "The value was not finite.")
+            self._fail(ids[~good], NOT_FINITE)
         elif not good.all():
             row = good.argmin()
             x = schedule.strategy.measure.by_name(schedule.ledger.X[ids[row]].tolist())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple, NoReturn, Protocol
 
 import numpy as np
@@ -37,12 +38,13 @@ _WAYS_ON = (
 
 
 class Stored(NamedTuple):
-    """One function's values at ``n x d`` nodes, its record, and where they are."""
+    """One function's values at ``n x d`` nodes, its record, where they are, and any failed runs."""
 
     X: np.ndarray
     values: Values
     record: Record
     where: str
+    failed: Sequence[tuple[np.ndarray, str]] = ()
 
 
 class Evaluate(Protocol):

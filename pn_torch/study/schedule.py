@@ -19,6 +19,7 @@ from pn_torch.autograd import any_grad_mode
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import History, Strategy
 from pn_torch.measures.labels import Names
+from pn_torch.methods.failures import propose, reported
 from pn_torch.saving import estimated
 from pn_torch.study.gradients import Graphs, guarded
 from pn_torch.study.header import describe, difference
@@ -178,7 +179,7 @@ class Schedule:
         budget = np.inf if self.ledger.budget is None else self.ledger.budget
         return int(np.searchsorted(spent + self.costs[fidelity].cumsum(), budget * _SLACK, "right"))
 
-    def _can_spend(self, spent: float) -> bool:
+    def can_spend(self, spent: float) -> bool:
         return bool(self.affordable(self.costs.argmin(0, keepdims=True), spent))
 
     @any_grad_mode
@@ -186,12 +187,12 @@ class Schedule:
         """Queue the next stage, if there is one."""
         ledger, strategy = self.ledger, self.strategy
         spent = self.cost(slice(ledger.planned))
-        if not self._can_spend(spent):
+        if not self.can_spend(spent):
             return False
         history = ledger.history(ledger.planned, strategy.measure.device, not strategy.adaptive)
         remaining = None if ledger.budget is None else ledger.budget - spent
         X, fidelity = (
-            t.detach().cpu().numpy() for t in strategy.propose(history, least, remaining)
+            t.detach().cpu().numpy() for t in propose(strategy, history, least, remaining)
         )
         count = self.affordable(fidelity, spent)
         self.exhausted = not count
@@ -292,7 +293,7 @@ class Schedule:
         if not self.tolerance:
             return False
         end = self._checkpoint()
-        can_go_on = self._can_spend(self.spent()) and not self.exhausted
+        can_go_on = self.can_spend(self.spent()) and not self.exhausted
         if (count := len(self.ledger.ids(DONE, end))) < (_FEWEST_VALUES if can_go_on else 1):
             return False
         margin = self.strategy.margin(count) if can_go_on else 1.0
@@ -345,18 +346,14 @@ class Schedule:
         measure = measure.named(inputs) if measure and not measure.names else measure
         outputs = ledger.output_names or result.outputs
         result = replace(result, measure=measure, inputs=inputs, outputs=outputs)
-        failed = ledger.ids(FAILED)
-        if not len(failed):
+        reasons = [ledger.reasons[i] for i in ledger.ids(FAILED).tolist()]
+        if not reasons:
             return result
-        X = torch.as_tensor(ledger.X[failed], device=self.strategy.measure.device)
-        reasons = [ledger.reasons[i] for i in failed.tolist()]
-        diagnostics = {**result.diagnostics, "failed": X, "failure_reasons": reasons}
-        flag = _failure_flag(ledger.X[failed], ledger.size, inputs)
-        return replace(result, flags=(*result.flags, flag), diagnostics=diagnostics)
+        return reported(result, self.history(ledger.size).failed, ledger.size, reasons)
 
     def _standing(self) -> str:
         """Where a run stands that has not met a tolerance."""
-        if not self._can_spend(self.spent()):
+        if not self.can_spend(self.spent()):
             stop = "spent the budget"
         elif len(pending := self.ledger.ids(PENDING)):
             return f"{len(pending):,} pending"
@@ -365,15 +362,3 @@ class Schedule:
         else:
             return "still running"
         return f"{stop} without meeting {self.tolerance}" if self.tolerance else stop
-
-
-def _failure_flag(X: np.ndarray, total: int, names: tuple[str, ...] | None) -> str:
-    ends = [(f"{a:.6g}", f"{b:.6g}") for a, b in zip(X.min(0), X.max(0))]
-    if names:
-        sides = [f"= {a}" if a == b else f"in [{a}, {b}]" for a, b in ends]
-        where = "with " + ", ".join(f"{name} {side}" for name, side in zip(names, sides))
-    elif len(X) == 1:
-        where = f"at ({', '.join(a for a, _ in ends)})"
-    else:
-        where = "within " + " x ".join(f"[{a}, {b}]" for a, b in ends)
-    return f"{len(X):,} of {total:,} evaluations failed, {where}; the estimate extrapolates there."

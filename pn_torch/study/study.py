@@ -172,7 +172,7 @@ class Study:
             tell(self._schedule, self._known(id), value, Yvar, gradient)
 
     def fail(self, id: int, reason: str = "") -> None:
-        """Give up on a trial. It stays charged to the budget, and its node is not offered again."""
+        """Give up on a trial. It stays charged to the budget, and counts as a run that failed."""
         with self._schedule.synced() as ledger:
             id = self._known(id)
             if ledger.status[id] == DONE:
@@ -208,6 +208,7 @@ class Study:
         fidelity: ArrayLike = None,
         *,
         gradients: ArrayLike = None,
+        nan_is_failure: bool = False,
     ) -> None:
         """Take in values that were computed earlier. They count towards the budget.
 
@@ -222,9 +223,10 @@ class Study:
             fidelity: With several simulators, the index of one, or one index per row.
             gradients: Their ``n x d`` or ``n x m x d`` derivatives, as in
                 :func:`~pn_torch.integrate_data`. A row that the study holds takes any it lacks.
+            nan_is_failure: Whether a row with a value that is not finite is a trial that failed.
         """
         with self._schedule.synced():
-            add_table(self._schedule, X, Y, Yvar, fidelity, gradients)
+            add_table(self._schedule, X, Y, Yvar, fidelity, gradients, nan_is_failure)
 
     @property
     def pending(self) -> list[Trial]:

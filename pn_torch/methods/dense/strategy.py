@@ -12,7 +12,7 @@ from pn_torch.gp.repeats import first_close, is_new
 from pn_torch.gp.solvers.cholesky import check_size
 from pn_torch.inference.result import Result
 from pn_torch.inference.rules import is_pool
-from pn_torch.inference.strategy import History, Nodes, Strategy
+from pn_torch.inference.strategy import RISK, History, Nodes, Strategy
 from pn_torch.inference.table import Table
 from pn_torch.measures import Empirical, Measure
 from pn_torch.methods.dense.adaptive import candidates, is_even, risk_nodes
@@ -87,6 +87,10 @@ class Integration(Strategy):
     @property
     def noisy(self) -> bool:
         return self.inference.learn_noise
+
+    @property
+    def tolerated_risk(self) -> float:
+        return RISK
 
     @property
     def takes_gradients(self) -> bool:

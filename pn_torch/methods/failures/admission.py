@@ -17,12 +17,16 @@ from pn_torch.inference.failures import Admitting, Failures
 from pn_torch.inference.model import CalibratedGP
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import History, Nodes, Strategy
+from pn_torch.measures.substitution import has_region
 from pn_torch.methods.dense.data import SEPARATE
 from pn_torch.methods.failures.learning import learnt
 from pn_torch.models.base import FrozenModel
 from pn_torch.models.model_list import ModelListGP
 from pn_torch.models.view import join_outputs, split_outputs
 from pn_torch.tensors import TINY, map_tensors
+
+#: Why a run failed that raised nothing.
+NOT_FINITE = "The value was not finite."
 
 
 def estimate(strategy: Strategy, history: History) -> Result:
@@ -102,7 +106,7 @@ def _model(model: Any, posterior: Admitting) -> Any:
     return join_outputs(models, getattr(model, "correlation", None))
 
 
-def reported(result: Result, failed: Nodes, reasons: Sequence[str], total: int) -> Result:
+def reported(result: Result, failed: Nodes, total: int, reasons: Sequence[str] = ()) -> Result:
     """``result`` with the nodes that failed, of a ``total`` of runs, and a caution about them."""
     if not len(X := failed.X.detach()):
         return result
@@ -115,6 +119,7 @@ def reported(result: Result, failed: Nodes, reasons: Sequence[str], total: int) 
     else:
         where = "within " + " x ".join(f"[{a}, {b}]" for a, b in ends)
     flag = f"{len(X):,} of {total:,} evaluations failed, {where}{_verdict(result)}"
+    reasons = reasons or [NOT_FINITE] * len(X)
     found = {"failed": X, "failed_fidelities": failed.fidelity, "failure_reasons": list(reasons)}
     diagnostics = {**result.diagnostics, **found}
     return replace(result, flags=(*result.flags, flag), diagnostics=diagnostics)
@@ -126,10 +131,12 @@ def _verdict(result: Result) -> str:
     center, draws = failures.overall()
     lower, upper = draws.quantile(draws.new_tensor([0.025, 0.975])).tolist()
     chance = f". A run fails with a chance of {center:.2g}, 95% interval [{lower:.2g}, {upper:.2g}]"
+    if result.measure is not None and has_region(result.measure):
+        chance = ""  # such a measure has no draws
     if failures.region is None:
         return f"{chance}. That does not seem to depend on the place, so it widens no interval."
     advice = " A quantity with given_success=True or failed_as= needs no values there."
     return (
         f"{chance}. The failures mark a region where the function is not known, and the interval "
-        f"allows for that.{advice * (result.measure is not None and result.summarize is not None)}"
+        f"allows for that.{advice * bool(chance and result.summarize)}"
     )

@@ -17,12 +17,13 @@ from pn_torch.gp.repeats import is_new
 from pn_torch.inference.combined import Sum
 from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.result import Result
-from pn_torch.inference.strategy import History, Nodes, Strategy
+from pn_torch.inference.strategy import RISK, History, Nodes, Strategy
 from pn_torch.inference.table import Table
 from pn_torch.measures import Measure
 from pn_torch.measures.scores import normal_inputs
 from pn_torch.methods.dense import Inference, Integration
 from pn_torch.methods.dense.probes import changes_regime, tail_probes
+from pn_torch.methods.failures import admitted
 from pn_torch.methods.fidelities.allocation import FEWEST, grown, pilot
 from pn_torch.methods.fidelities.autoregression import Best
 from pn_torch.methods.fidelities.limit import Limit, as_steps
@@ -105,8 +106,12 @@ class MultiFidelity(Strategy):
         return self.inference.learn_noise
 
     @property
+    def tolerated_risk(self) -> float:
+        return RISK
+
+    @property
     def _aims(self) -> bool:
-        return any(quantity != Mean() for quantity in self.quantities)
+        return any(not (q == Mean() or q.of_runs) for q in self.quantities)
 
     @property
     def _tails(self) -> int:
@@ -120,7 +125,7 @@ class MultiFidelity(Strategy):
         return fit_levels(tables, self.measure, self.inference, self.step_sizes)
 
     def estimate(self, history: History) -> Result:
-        result = self._fit(history).result()
+        result = admitted(self._fit(history).result(), history.failures)
         cost = float(np.dot(result.diagnostics["evaluations"], self.costs))
         result = replace(result, diagnostics={**result.diagnostics, "cost": cost})
         if not self.quantities:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pn_torch.inference.distribution import Distribution
 from pn_torch.inference.result import Result
-from pn_torch.inference.strategy import History, Nodes, Strategy
+from pn_torch.inference.strategy import RISK, History, Nodes, Strategy
 from pn_torch.inference.table import Table
 from pn_torch.measures import BATCHES, Empirical, Measure, Mixture, batch_error
 from pn_torch.measures.scores import factors_of
@@ -60,6 +60,10 @@ class WithLattices(Strategy):
     @property
     def noisy(self) -> bool:
         return self.dense.noisy
+
+    @property
+    def tolerated_risk(self) -> float:
+        return RISK
 
     @property
     def takes_gradients(self) -> bool:

@@ -15,11 +15,12 @@ from pn_torch.families import Directions, default
 from pn_torch.gp.repeats import is_new
 from pn_torch.gp.solvers.cholesky import check_size
 from pn_torch.inference.result import Result
-from pn_torch.inference.strategy import History, Nodes
+from pn_torch.inference.strategy import RISK, History, Nodes
 from pn_torch.measures.scores import normal_inputs
 from pn_torch.methods.dense import Integration, TableFit
 from pn_torch.methods.dense.nodes import default_nodes
 from pn_torch.methods.dense.reach import within_reach
+from pn_torch.methods.failures import admitted, at_edge
 from pn_torch.methods.propagation.far import far_scores
 from pn_torch.quantities import Mean, Quantity
 from pn_torch.quantities.acquisition import Sources, TargetRisk
@@ -68,8 +69,13 @@ class Propagation(Integration):
     def _radius(self) -> float:
         return max(quantity.radius for quantity in self.quantities)
 
+    @property
+    def tolerated_risk(self) -> float:
+        """The chance of failure is learnt from nodes on both sides of the edge."""
+        return 1 - RISK if any(quantity.of_runs for quantity in self.quantities) else RISK
+
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
-        if all(quantity == Mean() for quantity in self.quantities):
+        if all(quantity in (Mean(), Mean(given_success=True)) for quantity in self.quantities):
             return super().propose(history, least, remaining)
         taken = history.taken.X
         n, most = len(taken), None if remaining is None else int(remaining)
@@ -122,11 +128,19 @@ class Propagation(Integration):
     @torch.no_grad()
     def _aimed(self, history: History, count: int) -> Tensor:
         """At most ``count`` nodes, each the best for one quantity of one output."""
-        fit, taken = self._fit(history), history.taken.X
-        inputs, X = checked_inputs(self.measure, self.quantities), taken[:0]
+        inputs, taken = checked_inputs(self.measure, self.quantities), history.taken.X
+        X, asked = taken[:0], [quantity for quantity in self.quantities if not quantity.of_runs]
+        if history.failures and history.failures.region:
+            # A quantity that counts the failed runs turns on the region as much as on the values.
+            share = sum(q.of_runs + (q.failed_as is not None) / 2 for q in self.quantities)
+            share = int(count * share / len(self.quantities))
+            X = at_edge(history.failures, inputs.measure, taken, share)
+        if not asked:
+            return X
+        fit = self._fit(history)
         varying = [j for span in fit.spans for j in span.outputs.tolist()]
-        turns = [(j, q) for j in varying for q in self.quantities if q.transform is None]
-        turns += [(0, q) for q in self.quantities if q.transform is not None and varying]
+        turns = [(j, q) for j in varying for q in asked if q.transform is None]
+        turns += [(0, q) for q in asked if q.transform is not None and varying]
         # With more turns than nodes, each stage goes on through the list, by even steps.
         step = max(len(turns) / count, 1)
         turns = [turns[int(len(taken) + i * step) % len(turns)] for i in range(len(turns))][:count]
@@ -154,5 +168,5 @@ class Propagation(Integration):
         return torch.cat(kept)
 
     def estimate(self, history: History) -> Result:
-        integral = replace(super().estimate(history), outputs=history.outputs)
-        return integral.estimate(self.quantities, progress=False)
+        integral = admitted(super().estimate(history), history.failures)
+        return replace(integral, outputs=history.outputs).estimate(self.quantities, progress=False)

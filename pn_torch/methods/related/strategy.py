@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,14 +14,16 @@ from pn_torch.design.acquisition import optimal_design, qBayesRisk, qBPN
 from pn_torch.families import Stationary, default
 from pn_torch.functionals import Integral
 from pn_torch.inference.calibrated import Calibrated
+from pn_torch.inference.failures import Admitting
 from pn_torch.inference.posterior import Fitted
 from pn_torch.inference.result import Result
-from pn_torch.inference.strategy import History, Nodes, Strategy
+from pn_torch.inference.strategy import RISK, History, Nodes, Strategy
 from pn_torch.inference.table import Table
 from pn_torch.measures import Empirical, Measure
 from pn_torch.methods.dense import Inference, TableFit
 from pn_torch.methods.dense.inference import check_inputs
 from pn_torch.methods.dense.probes import tail_probes
+from pn_torch.methods.failures import admitted, estimate, propose
 from pn_torch.methods.regions import on_region
 from pn_torch.methods.related.aligned import Aligned
 from pn_torch.methods.related.choice import RowsFit
@@ -33,7 +36,7 @@ from pn_torch.methods.related.nodes import (
     risk_nodes,
 )
 from pn_torch.methods.related.result import for_user, integrals_of
-from pn_torch.methods.related.rows import Rows, anchors, nearest_row, split
+from pn_torch.methods.related.rows import Rows, anchors, crossed, nearest_row, split
 from pn_torch.methods.related.windows import DENSE, pilot
 from pn_torch.models.base import FrozenModel
 from pn_torch.tensors import EPS, map_tensors
@@ -64,6 +67,9 @@ _TURNS = 4
 
 # The rows and the candidates for a user's criterion, which takes no closed form.
 _ROWS, _POOL = 12, 256
+
+# The points of all rows at which the error is summed where runs fail.
+_UNKNOWN = 2**15
 
 
 class Related(Strategy):
@@ -124,12 +130,12 @@ class Related(Strategy):
         return replace(history, done=done, pending=pending, failed=failed, gradients=gradients)
 
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
-        Z, d = self.inner.propose(self._in_chart(history), least, remaining).X, self.integrated.dim
+        Z, d = propose(self.inner, self._in_chart(history), least, remaining).X, self.integrated.dim
         rows = nearest_row(Z[:, d:], self._charted.columns)
         return Nodes.of(torch.cat([Z[:, :d], self.rows.columns[rows]], -1))
 
     def estimate(self, history: History) -> Result:
-        result = self.inner.estimate(self._in_chart(history))
+        result = estimate(self.inner, self._in_chart(history))
         return for_user(result, history.done.X, self.integrated, self.rows)
 
 
@@ -162,6 +168,10 @@ class _OnRows(Strategy):
     @property
     def adaptive(self) -> bool:
         return self.adapts
+
+    @property
+    def tolerated_risk(self) -> float:
+        return RISK
 
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
         taken, joint = history.taken.X, map_tensors(self.measure, Tensor.detach).normalized()
@@ -264,7 +274,17 @@ class _OnRows(Strategy):
 
     def estimate(self, history: History) -> Result:
         table, fit = self._fit(history)
-        return integrals_of(fit, table, self.labels)
+        result = integrals_of(fit, table, self.labels)
+        return admitted(result, history.failures, partial(_unknown_by_row, fit))
+
+
+def _unknown_by_row(fit: TableFit, posterior: Admitting) -> Tensor:
+    """The ``D x m`` integrals of the error where runs fail."""
+    measure, columns = split(fit.probability)
+    X = measure.sample(max(_UNKNOWN // len(columns), 64), 0, "sobol")
+    points = (crossed(X, some) for some in columns.split(64))
+    sizes = [posterior.unknown(Z.flatten(0, 1)).unflatten(0, Z.shape[:2]).mean(1) for Z in points]
+    return fit.measure.mass * torch.cat(sizes)
 
 
 def _same(first: Table, second: Table) -> bool:
