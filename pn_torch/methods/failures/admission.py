@@ -66,9 +66,8 @@ def admitted(
     spread = own.spread.where(~known, 1.0)
     matrix = partial(_matrix, own, scale, unit, posterior.loadings)
     share, diagnostics = (scale / unit).square() * known, dict(result.diagnostics)
-    if "errors" in diagnostics:
-        others = {cause: part * (1 - share) for cause, part in diagnostics["errors"].items()}
-        diagnostics["errors"] = others | {"failures": share}
+    others = {cause: part * (1 - share) for cause, part in diagnostics.get("errors", {}).items()}
+    diagnostics["errors"] = others | {"failures": share}
     build = partial(_model, result.model, posterior)
     return replace(
         result,
