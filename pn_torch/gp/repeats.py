@@ -35,6 +35,17 @@ def is_new(X: Tensor, taken: Tensor) -> Tensor:
     return (first == torch.arange(len(first), device=X.device))[len(taken) :]
 
 
+def conflicts(X: Tensor, Y: Tensor, exact: Tensor, precision: float) -> tuple[Tensor, Tensor]:
+    """For each ``exact`` row the first such at its node, and ``n x m`` flags for other values."""
+    rows = torch.arange(len(X), device=X.device)
+    if _differ_at_once(X):
+        return rows, torch.zeros_like(Y, dtype=torch.bool)
+    # A label of its own keeps each noisy row apart.
+    first = first_equal(torch.cat([X, ((rows + 1) * ~exact).unsqueeze(-1)], -1))
+    tolerance = 1e-8 * (Y.amax(0) - Y.amin(0)) + 4 * precision * Y.abs()
+    return first, (Y - Y[first]).abs() > tolerance
+
+
 def first_rows(X: Tensor, Y: Tensor, exact: Tensor, precision: float, name: str = "X") -> Tensor:
     """A mask of the rows to keep: all but the repeats of a row that has no noise.
 
@@ -50,21 +61,15 @@ def first_rows(X: Tensor, Y: Tensor, exact: Tensor, precision: float, name: str 
     Raises:
         ValueError: If such rows have the same node and different values.
     """
-    X, Y, rows = X.detach(), Y.detach(), torch.arange(len(X), device=X.device)
-    if _differ_at_once(X):
-        return torch.ones_like(exact)
-    # A label of its own keeps each noisy row apart.
-    first = first_equal(torch.cat([X, ((rows + 1) * ~exact).unsqueeze(-1)], -1))
-    tolerance = 1e-8 * (Y.amax(0) - Y.amin(0)) + 4 * precision * Y.abs()
-    conflicts = ((Y - Y[first]).abs() > tolerance).any(-1).nonzero()
-    if len(conflicts):
-        j = int(conflicts[0])
+    first, apart = conflicts(X.detach(), Y.detach(), exact, precision)
+    if apart.any():
+        j = int(apart.any(-1).nonzero()[0])
         raise ValueError(
             f"Rows {int(first[j])} and {j} of {name} are the same node but have different values, "
             f"{Y[first[j]].tolist()} and {Y[j].tolist()}. If the values are noisy, give their "
             "noise variance (Yvar, or a model's train_Yvar) or pass learn_noise=True."
         )
-    return first == rows
+    return first == torch.arange(len(X), device=X.device)
 
 
 def check_agreement(observations: Sequence[Observation], noise: Tensor, precision: float) -> None:

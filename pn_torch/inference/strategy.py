@@ -122,6 +122,10 @@ class Strategy(ABC):
         """How many times within its tolerance a run must be, to stop at ``count`` values."""
         return 1.0
 
+    def repeats(self, history: History, remaining: float | None) -> Tensor:
+        """The rows of ``history.done`` to evaluate again, as a stage before the next proposal."""
+        return history.done.fidelity[:0]
+
     @abstractmethod
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
         """The next stage: nodes that are worth evaluating before the next look at the result.

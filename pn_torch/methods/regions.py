@@ -171,6 +171,10 @@ class Substituted(Strategy):
             self.change.fitted(history.done.X, history.Y) if count < self._switch else self.change
         )
 
+    def repeats(self, history: History, remaining: float | None) -> Tensor:
+        plain, jacobian = _plain_history(history, self._suited(history, len(history.taken.X)))
+        return jacobian.isfinite().nonzero()[self.inner.repeats(plain, remaining), 0]
+
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
         taken = torch.column_stack(history.taken)
         change = self._suited(history, len(taken))

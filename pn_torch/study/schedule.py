@@ -191,9 +191,11 @@ class Schedule:
             return False
         history = ledger.history(ledger.planned, strategy.measure.device, not strategy.adaptive)
         remaining = None if ledger.budget is None else ledger.budget - spent
-        X, fidelity = (
-            t.detach().cpu().numpy() for t in propose(strategy, history, least, remaining)
-        )
+        again = strategy.repeats(history, remaining)
+        X, fidelity = (t[again].cpu().numpy() for t in history.done)
+        if not self.affordable(fidelity, spent):
+            nodes = propose(strategy, history, least, remaining)
+            X, fidelity = (t.detach().cpu().numpy() for t in nodes)
         count = self.affordable(fidelity, spent)
         self.exhausted = not count
         if count:

@@ -20,6 +20,7 @@ from pn_torch.methods.dense.gauss import gauss_grid
 from pn_torch.methods.dense.inference import Inference, TableFit, check_inputs
 from pn_torch.methods.dense.nodes import default_nodes
 from pn_torch.methods.dense.probes import changes_regime, tail_probes
+from pn_torch.methods.dense.repeats import may_repeat, repeats, with_repeats
 from pn_torch.methods.dense.result import integral_of
 from pn_torch.tensors import TINY, map_tensors
 
@@ -74,6 +75,7 @@ class Integration(Strategy):
     costs: tuple[float, ...] = (1.0,)
     _plans: dict[int, Tensor] = field(default_factory=dict, init=False, repr=False)
     _fits: list[TableFit] = field(default_factory=list, init=False, repr=False)
+    _guides: list[tuple[History, TableFit]] = field(default_factory=list, init=False, repr=False)
 
     def __post_init__(self) -> None:
         check_inputs(self.measure)
@@ -104,6 +106,22 @@ class Integration(Strategy):
     def margin(self, count: int) -> float:
         return _EARLY_MARGIN if count < _EARLY else 1.0
 
+    def _is_guided(self, history: History) -> bool:
+        """Whether the values decide on the next stage. While most are pending, they are no guide."""
+        n = len(history.taken.X)
+        return self.adapts and n < _ADAPTED and 2 * len(history.Y) >= max(n, 2 * _FEWEST_CHOSEN)
+
+    def repeats(self, history: History, remaining: float | None) -> Tensor:
+        if self.noisy or not (self._is_guided(history) and may_repeat(history)):
+            return super().repeats(history, remaining)
+        n = len(history.taken.X)
+        total = None if remaining is None else n + int(remaining)
+        last = self.staged or self._stage_end(n, total) >= min(total or 0, _ADAPTED)
+        fit = self._guide(history, total)
+        # A fit of the first rows does not know of the repeats since.
+        spent = torch.cat([history.done.X[len(fit.table.X) :], history.failed.X])
+        return repeats(fit, spent, last)
+
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
         taken = history.taken.X
         n, most = len(taken), None if remaining is None else int(remaining)
@@ -111,8 +129,7 @@ class Integration(Strategy):
         count = max(least, self._stage_end(n, None if most is None else n + most) - n)
         count = count if most is None else min(count, most)
         total = None if most is None else n + most
-        # While most values are pending, the few that have come are no guide.
-        if not (self.adapts and n < _ADAPTED and 2 * len(history.Y) >= max(n, 2 * _FEWEST_CHOSEN)):
+        if not self._is_guided(history):
             return Nodes.of(self._together(taken, n + count, total)[n:])
         fit, blind = self._guide(history, total), int(_BLIND * count)
         planned = self._by_risk and not self.staged
@@ -189,21 +206,25 @@ class Integration(Strategy):
         In many inputs, more values seldom change the verdict that the error is even. So the first
         stage's fit serves again for as long as it foresees them.
         """
-        first = self._stage_end(0, total)
+        if self._guides and self._guides[0][0] is history:
+            return self._guides[0][1]
+        first, fit = self._stage_end(0, total), None
         planned = self.measure.dim > _REFITTED and self._by_risk and not self.staged
         if planned and first < len(history.Y) <= _REUSED * first:
             early, later = self._fit(history, first), (history.done.X[first:], history.Y[first:])
-            if early.foresees(*later) and is_even(early):
-                return early
-        return self._fit(history)
+            fit = early if early.foresees(*later) and is_even(early) else None
+        self._guides[:] = [(history, fit or self._fit(history))]
+        return self._guides[0][1]
 
     def _fit(self, history: History, rows: int | None = None) -> TableFit:
         """That of the first ``rows`` values. A look at the tolerance and a stage share it."""
         table = Table(history.done.X, history.Y, history.Yvar, history.precision)
+        options, (table,) = with_repeats(self.inference, table)
         table = Table(*map_tensors((*table[:-1], history.gradients), lambda t: t[:rows]))
-        if not (fit := next((fit for fit in self._fits if _same(fit.table, table)), None)):
+        alike = (fit for fit in self._fits if fit.options.learn_noise == options.learn_noise)
+        if not (fit := next((fit for fit in alike if _same(fit.table, table)), None)):
             charts = self._fits[-1].charts if self._fits else None
-            fit = TableFit(self.inference, table, self.measure, None, charts)
+            fit = TableFit(options, table, self.measure, None, charts)
             self._fits[:] = [*self._fits[-1:], fit]
         return fit
 

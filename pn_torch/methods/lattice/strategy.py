@@ -16,6 +16,7 @@ from pn_torch.inference.table import Table
 from pn_torch.measures import BATCHES, Empirical, Measure, Mixture, batch_error
 from pn_torch.measures.scores import factors_of
 from pn_torch.methods.dense import Integration, TableFit, integral_of
+from pn_torch.methods.dense.repeats import with_repeats
 from pn_torch.methods.lattice.combined import CombinedEstimate
 from pn_torch.methods.lattice.matching import find_rows, new_rows
 from pn_torch.methods.lattice.sequences import SHIFTS, SMALLEST, Lattices, Net, Sequence, Weighted
@@ -71,6 +72,12 @@ class WithLattices(Strategy):
 
     def margin(self, count: int) -> float:
         return self.dense.margin(count)
+
+    def repeats(self, history: History, remaining: float | None) -> Tensor:
+        n = len(history.taken.X)
+        if (designed := self._designed(None if remaining is None else n + remaining) - n) <= 0:
+            return super().repeats(history, remaining)
+        return self.dense.repeats(history, remaining and min(remaining, designed))
 
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
         known = history.taken.X
@@ -176,7 +183,8 @@ class WithLattices(Strategy):
         key = torch.cat([X, Y] if Yvar is None else [X, Y, Yvar], dim=-1)
         if self._last_fit is None or not self._last_fit[0].equal(key):
             options = replace(self.dense.inference, for_control=self.measure.dim > 1)
-            fit = TableFit(options, Table(X, Y, Yvar, history.precision), self.measure)
+            options, (table,) = with_repeats(options, Table(X, Y, Yvar, history.precision))
+            fit = TableFit(options, table, self.measure)
             self._last_fit = key, fit, integral_of(fit)
         return self._last_fit[1:]
 

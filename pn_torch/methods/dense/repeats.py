@@ -1,0 +1,92 @@
+"""Noise or roughness? No fit can tell them apart, but a second value at one node does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pn_torch.families import Nugget
+from pn_torch.gp.repeats import conflicts, first_equal
+from pn_torch.inference.data import spread_of
+from pn_torch.inference.strategy import History
+from pn_torch.inference.table import Table
+from pn_torch.methods.dense.inference import Group, Inference, TableFit
+
+# n values look rough if their residuals exceed this over n^2 of their spread, while families with
+# at most one derivative have this share of the fit.
+_RESOLVED, _ROUGH = 16.0, 0.3
+
+# Counts agree by chance, so they get two repeats, and one more for each doubling of so many values.
+_CHANCE_ROWS = 32
+
+# Repeats within these shares of their own size and of the values' spread differ by rounding.
+_JITTER = 1e-4, 1e-2
+
+
+def with_repeats(options: Inference, *tables: Table) -> tuple[Inference, list[Table]]:
+    """What to fit in a run, where repeats that disagree show noise and not a mistake.
+
+    A sum on a GPU or on threads may change its last digits. That only lowers a table's precision.
+    """
+    found = []
+    for table in tables:
+        X, Y = table.X.detach(), table.Y.detach()
+        exact = (torch.zeros_like(Y) if table.Yvar is None else table.Yvar).sum(-1) == 0
+        first, apart = conflicts(X, Y, exact, table.precision)
+        if apart.any():
+            gaps = (Y - Y[first]).abs()
+            relative = (gaps / Y.abs())[apart].max().item()
+            if relative < _JITTER[0] and (gaps < _JITTER[1] * spread_of(Y))[apart].all():
+                table = table._replace(precision=relative)
+            else:
+                options = replace(options, learn_noise=True)
+        found.append(table)
+    return options, found
+
+
+def may_repeat(history: History) -> bool:
+    """Whether no noise is given, and no repeat is still being evaluated."""
+    done, first = len(history.Y), first_equal(torch.cat([history.done.X, history.pending.X]))
+    return history.Yvar is None and bool((first[done:] >= done).all())
+
+
+@torch.no_grad()
+def repeats(fit: TableFit, others: Tensor, last: bool = True) -> Tensor:
+    """The rows of the fit's table to evaluate again; none unless an output looks rough.
+
+    They are those that an ordinary GP foresees worst, where noise is the least likely to recur.
+
+    Args:
+        fit: That of the first rows of a run.
+        others: The run's other nodes, among which there may be repeats.
+        last: Whether no later stage can wait to see if more nodes resolve the function.
+    """
+    X, rows = fit.table.X, fit.kept.nonzero()[:, 0]
+    for group, column in () if fit.noisy else _rough(fit, last):
+        y = group.fitted.data.Y[:, column]
+        again = first_equal(torch.cat([X, others])).bincount()[rows] > 1
+        _, labels, counts = y.unique(return_inverse=True, return_counts=True)
+        tied = (counts[labels] > 1) | (y == y.round()).all()
+        most = 2 + max((len(y) // _CHANCE_ROWS).bit_length() - 1, 0)
+        if (again & ~tied).any() or (left := most - int(again.sum())) <= 0:
+            continue
+        order = (group.plain.left_out.values[column].abs() * ~again).argsort(descending=True)
+        return rows[order[: left if tied[order[0]] else 1]]
+    return rows[:0]
+
+
+def _rough(fit: TableFit, last: bool) -> Iterator[tuple[Group, int]]:
+    """The fitted outputs whose values could be noisy."""
+    for group in fit.groups:
+        fitted, Y = group.fitted, group.fitted.data.Y
+        families = [(member.candidate.family, member.share) for member in fitted.members]
+        share = sum(own * (f.nu <= 1.5 or isinstance(f, Nugget)) for f, own in families)
+        misses = (fitted.errors.residuals.mT * fitted.warp.slope(Y)).square().mean(0).sqrt()
+        rough = (share > _ROUGH) & (misses > _RESOLVED / len(Y) ** 2 * spread_of(Y))
+        # The next stage would chase noise that passes for a peak or a jump.
+        best = fitted.best.family
+        rough &= last or best.is_local or best.is_floor or isinstance(best, Nugget)
+        yield from ((group, j) for j in (rough | (fitted.errors.breaks > 0)).nonzero()[:, 0].tolist())
