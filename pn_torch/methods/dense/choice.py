@@ -2,7 +2,8 @@
 
 The likelihood counts every node alike. It can prefer a family that predicts the negligible values
 far better, as in a tail or beside a peak, and those that make up the integral far worse. Or it
-prefers a logarithm whose exponential is wild where no node lies.
+prefers a logarithm whose exponential is wild where no node lies. Or it takes noise that is larger
+in some places for a peak or a pole there.
 """
 
 from __future__ import annotations
@@ -24,6 +25,10 @@ from pn_torch.tensors import TINY, root_sum_of_squares
 # Among the families of one warp, a jackknife up to this many times the least is no argument.
 _TOLERATED = 3.0
 
+# With learnt noise that factor is the first. A family that learns where f varies could be following
+# the noise, so its jackknife counts by the second.
+_TOLERATED_NOISY, _FOLLOWING = 1.2, 2.0
+
 # Beyond that, each factor of e costs one nat for each node, up to this many.
 _MOST = 6.0
 
@@ -44,9 +49,10 @@ def checked(
     X = candidates[0].hypothesis.data.X
     # A family that is far behind may fit so little that it has no residual where it matters.
     behind = scores.amax(0) - scores
+    found: list[Any] = [candidate.family for candidate in candidates]
+    noisy = found[0].setting.learn_noise
     credible = behind <= _MOST * len(X) / 2
     rows = credible.any(-1).nonzero()[:, 0].tolist()
-    found: list[Any] = [candidate.family for candidate in candidates]
 
     def is_suspect(i: int) -> bool:
         """Whether its weights may be far from even, or it is the average and not far behind."""
@@ -56,24 +62,27 @@ def checked(
             near < len(X) if family.is_floor or family.logarithm else uneven and near < _CLOSE
         )
 
-    if not any(map(is_suspect, rows)) or len({found[i].kind for i in rows}) < 2:
+    if not (noisy or any(map(is_suspect, rows))) or len({found[i].kind for i in rows}) < 2:
         return average(candidates, scores)
     size = min(max(_POINTS[0], 4 * len(X)), _POINTS[1])
     # A logarithm's exponential may run away just beyond the largest value.
     largest = X[candidates[0].hypothesis.data.Y.abs().argmax(0)]
     rule, logs = inner_rule(measure, X, size, past=largest), torch.full_like(scores, torch.inf)
-    # The plain average, the linear families and the logarithmic ones compete as three sides.
-    sides = [0 if family.is_floor else 1 + family.logarithm for family in found]
+    # The plain average, the linear families and the logarithmic ones compete as three sides. With
+    # noise there are no logarithms, and the families that could follow it take their place.
+    follow = [noisy and bool(f.is_local or f.is_exact or f.flat.stop) for f in found]
+    sides = [0 if f.is_floor else 1 + (f.logarithm or own) for f, own in zip(found, follow)]
+    tolerated = math.log(_TOLERATED_NOISY if noisy else _TOLERATED)
 
     def penalized(some: list[int]) -> Tensor:
         for i in some:
             focus = candidates[i].focus
             points = rule if focus.peak is None else inner_rule(measure, X, size, focus=focus)
-            logs[i] = _jackknife(candidates[i], points).log()
+            logs[i] = (_FOLLOWING ** follow[i] * _jackknife(candidates[i], points)).log()
         own, bests = torch.empty_like(scores), torch.empty_like(scores)
         for side in set(sides):
             mine = [i for i in range(len(sides)) if sides[i] == side]
-            least = logs[mine].where(credible[mine], torch.inf).amin(0) + math.log(_TOLERATED)
+            least = logs[mine].where(credible[mine], torch.inf).amin(0) + tolerated
             excess = (logs[mine] - least).nan_to_num(_MOST).clamp(0, _MOST)
             own[mine] = scores[mine] - len(X) * excess
             bests[mine] = (
@@ -99,5 +108,10 @@ def _jackknife(candidate: Candidate, rule: Rule) -> Tensor:
     residuals, variances = candidate.left_out
     # On a plateau the residuals vanish, though the family's own scale stays in its errors.
     expected = (family.own_scale * candidate.scale.unsqueeze(-1) * variances).sqrt()
-    changes = weights_of_sum([marginal], loadings) * residuals.hypot(expected)
+    weights = weights_of_sum([marginal], loadings)
+    changes = weights * residuals.hypot(expected)
+    if family.logarithm:
+        # What the nodes do not resolve, noise included, has a mean above exp of its mean logarithm.
+        lost = residuals.square().minimum(residuals.abs()) / 2
+        changes = torch.cat([changes, (weights * lost).sum(-1, keepdim=True)], -1)
     return root_sum_of_squares(changes, -1).nan_to_num(torch.inf).clamp(TINY, 1 / TINY)

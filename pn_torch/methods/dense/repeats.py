@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
 import torch
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from pn_torch.families import Nugget
-from pn_torch.gp.repeats import conflicts, first_equal
+from pn_torch.gp.repeats import conflicts, first_equal, is_new
 from pn_torch.inference.data import spread_of
+from pn_torch.inference.posterior import Fitted
 from pn_torch.inference.strategy import History
 from pn_torch.inference.table import Table
+from pn_torch.measures import Measure
+from pn_torch.measures.scores import scored
 from pn_torch.methods.dense.inference import Group, Inference, TableFit
 
 # n values look rough if their residuals exceed this over n^2 of their spread, while families with
@@ -24,6 +29,9 @@ _CHANCE_ROWS = 32
 
 # Repeats within these shares of their own size and of the values' spread differ by rounding.
 _JITTER = 1e-4, 1e-2
+
+# Noisy values whose residuals exceed this share of their spread are best at representative nodes.
+_SCATTERED = 0.1
 
 
 def with_repeats(options: Inference, *tables: Table) -> tuple[Inference, list[Table]]:
@@ -74,6 +82,9 @@ def repeats(fit: TableFit, others: Tensor, last: bool = True) -> Tensor:
         if (again & ~tied).any() or (left := most - int(again.sum())) <= 0:
             continue
         order = (group.plain.left_out.values[column].abs() * ~again).argsort(descending=True)
+        # A few 0/1 values are easily split in two, so it takes more to single out an unlucky one.
+        if len(counts) == 2 and not last:
+            return rows[order[: int(not again.any())]]
         return rows[order[: left if tied[order[0]] else 1]]
     return rows[:0]
 
@@ -81,12 +92,35 @@ def repeats(fit: TableFit, others: Tensor, last: bool = True) -> Tensor:
 def _rough(fit: TableFit, last: bool) -> Iterator[tuple[Group, int]]:
     """The fitted outputs whose values could be noisy."""
     for group in fit.groups:
-        fitted, Y = group.fitted, group.fitted.data.Y
+        fitted = group.fitted
         families = [(member.candidate.family, member.share) for member in fitted.members]
         share = sum(own * (f.nu <= 1.5 or isinstance(f, Nugget)) for f, own in families)
-        misses = (fitted.errors.residuals.mT * fitted.warp.slope(Y)).square().mean(0).sqrt()
-        rough = (share > _ROUGH) & (misses > _RESOLVED / len(Y) ** 2 * spread_of(Y))
+        rough = (share > _ROUGH) & (_misses(fitted) > _RESOLVED / fitted.size**2)
         # The next stage would chase noise that passes for a peak or a jump.
         best = fitted.best.family
         rough &= last or best.is_local or best.is_floor or isinstance(best, Nugget)
         yield from ((group, j) for j in (rough | (fitted.errors.breaks > 0)).nonzero()[:, 0].tolist())
+
+
+def is_scattered(fit: TableFit) -> bool:
+    """Whether learnt noise outweighs whatever a choice of nodes could resolve, in every output."""
+    return fit.options.learn_noise and all(
+        not fitted.best.family.is_local and (_misses(fitted) > _SCATTERED).all()
+        for _, fitted, _ in fit.groups
+    )
+
+
+def representative(measure: Measure, taken: Tensor, total: int, seed: int) -> Tensor:
+    """``total`` Sobol points, less the nearest to each ``taken`` node. Noise wants even weights."""
+    X = measure.sample(total, seed, "sobol")
+    Z, known = map(scored(measure).standardize, (X, taken))
+    distances = torch.cdist(*(torch.special.ndtr(t.nan_to_num(0)) for t in (known, Z)))
+    X = X[np.setdiff1d(range(total), linear_sum_assignment(distances.cpu().square())[1]).tolist()]
+    return X[is_new(X, taken)]
+
+
+def _misses(fitted: Fitted) -> Tensor:
+    """The root mean squares of the leave-one-out residuals, over the values' spreads."""
+    Y = fitted.data.Y
+    residuals = fitted.errors.residuals.mT * fitted.warp.slope(Y) / spread_of(Y)
+    return residuals.square().mean(0).sqrt()

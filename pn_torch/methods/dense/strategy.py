@@ -20,7 +20,13 @@ from pn_torch.methods.dense.gauss import gauss_grid
 from pn_torch.methods.dense.inference import Inference, TableFit, check_inputs
 from pn_torch.methods.dense.nodes import default_nodes
 from pn_torch.methods.dense.probes import changes_regime, tail_probes
-from pn_torch.methods.dense.repeats import may_repeat, repeats, with_repeats
+from pn_torch.methods.dense.repeats import (
+    is_scattered,
+    may_repeat,
+    repeats,
+    representative,
+    with_repeats,
+)
 from pn_torch.methods.dense.result import integral_of
 from pn_torch.tensors import TINY, map_tensors
 
@@ -133,6 +139,11 @@ class Integration(Strategy):
             return Nodes.of(self._together(taken, n + count, total)[n:])
         fit, blind = self._guide(history, total), int(_BLIND * count)
         planned = self._by_risk and not self.staged
+        if self._by_risk and is_scattered(fit):
+            # Nodes that went after large noisy values would give those less weight.
+            end = total if total and planned else n + count
+            X = torch.cat([taken, representative(fit.probability, taken, end, self.seed)[:count]])
+            return Nodes.of(self._together(X, n + count, None)[n:])
         if total and planned and (grid := gauss_grid(fit, n, total)) is not None:
             return Nodes.of(grid[is_new(grid, taken)])
         probes = min(count // 2, max(blind, int(_PROBED * (total or n))))
