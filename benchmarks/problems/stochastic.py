@@ -1,4 +1,4 @@
-"""Simulators that draw random numbers. Each maps ``n x d`` inputs and a generator to ``n`` values."""
+"""Simulators that draw random numbers. Each maps ``n x d`` inputs and a generator to values."""
 
 import numpy as np
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from scipy.spatial import KDTree
 
-from pn_torch.gp.repeats import first_rows
+from pn_torch.gp.repeats import conflicts, first_rows
 from pn_torch.measures.base import unit_points
 from pn_torch.measures.substitution import landmarks
 from pn_torch.methods.failures import NOT_FINITE
@@ -29,8 +29,12 @@ def add(
     values: Values,
     fidelity: ArrayLike,
     nan_is_failure: bool = False,
+    run: bool = False,
 ) -> None:
-    """Check every row, then record those that are new. A trial that waits for one takes it."""
+    """Check every row, then record those that are new. A trial that waits for one takes it.
+
+    Rows at one node may only differ if noise is expected or has shown, or if they are a ``run``'s.
+    """
     if not len(X):
         return
     ledger = schedule.ledger
@@ -53,21 +57,20 @@ def add(
     done, waiting = near[ledger.status[near] == DONE], near[ledger.status[near] != DONE]
     nodes, held = np.column_stack([X, fidelity]), _nodes(ledger, done)
     held_Y = ledger.Y[done].reshape(-1, values.Y.shape[1])
-    if not schedule.strategy.noisy:
-        noise = np.zeros(len(X)) if values.Yvar is None else values.Yvar.sum(1)
-        first_rows(
-            torch.as_tensor(np.vstack([nodes, held])),
-            # Any finite number may stand for minus infinity when values are only compared.
-            torch.as_tensor(np.vstack([values.Y, held_Y])).nan_to_num(neginf=0.0),
-            torch.as_tensor(np.concatenate([noise, ledger.Yvar[done].sum(1)]) == 0),
-            values.precision,
-            "X, followed by the nodes that the study shares with it,",
-        )
-
-    twins = _find(np.hstack([nodes, values.Y]), np.hstack([held, held_Y]))
-    schedule.complete(done[twins[twins >= 0]], values.rows(twins >= 0).gradients)
+    whole = np.hstack([nodes, values.Y])
+    twins = _find(whole, np.hstack([held, held_Y]))
+    # A trial that repeats a node may give the same value. Its row is new if the table is only a
+    # batch of answers, or has that row twice.
+    awaited = _find(nodes, _nodes(ledger, waiting)) >= 0
+    second = _find(whole, whole) != np.arange(len(X))
+    twins[awaited & (second | awaited[twins >= 0].all())] = -1
     rows = np.flatnonzero(twins < 0)
     answers = _find(_nodes(ledger, waiting), nodes[rows])
+    if not (run or schedule.strategy.noisy):
+        asked = rows[answers[answers >= 0]]
+        _check(nodes, values, np.isin(np.arange(len(X)), asked), held, ledger.values(done))
+
+    schedule.complete(done[twins[twins >= 0]], values.rows(twins >= 0).gradients)
     if (found := answers >= 0).any():
         # Each row answers one trial at most.
         answers, first = np.unique(answers[found], return_index=True)
@@ -100,6 +103,20 @@ def add_failed(
         schedule.commit({"event": "ask", "until": ledger.planned})
     for id, reason in zip(ids.tolist(), reasons.tolist()):
         schedule.fail(id, reason)
+
+def _check(X: np.ndarray, new: Values, asked: np.ndarray, nodes: np.ndarray, held: Values) -> None:
+    """Refuse rows that contradict each other or the ``held`` values, unless they were ``asked``."""
+
+    def exact(values: Values) -> np.ndarray:
+        return (np.zeros_like(values.Y) if values.Yvar is None else values.Yvar).sum(1) == 0
+
+    # Any finite number may stand for minus infinity when values are only compared.
+    Y = np.nan_to_num(np.vstack([new.Y, held.Y.reshape(-1, new.Y.shape[1])]), neginf=0.0)
+    repeats = asked & (_find(X, nodes) >= 0)
+    table = np.vstack([X, nodes]), Y, np.concatenate([exact(new) & ~repeats, exact(held)])
+    whole = list(map(torch.as_tensor, table))
+    if not conflicts(*(t[len(X) :] for t in whole), held.precision)[1].any():
+        first_rows(*whole, new.precision, "X, followed by the nodes that the study shares with it,")
 
 
 def _recognised(

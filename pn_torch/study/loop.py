@@ -160,7 +160,7 @@ class Loop:
                     )
             for fidelity, stored in enumerate(self.resumed):
                 values = schedule.matched(stored.values, "The result to resume")
-                add(schedule, stored.X, values, fidelity)
+                add(schedule, stored.X, values, fidelity, run=True)
                 schedule.keep_names(values.names)
             # Without ``catch``, f may have been mended, and new nodes will show whether it was.
             if self.catch or not schedule.can_spend(schedule.spent()):

@@ -77,6 +77,9 @@ class Recheck:
             noisy: Whether it is known to have noise, even if its repeats show none.
         """
         self._evaluate = evaluate
+        noisy |= len(np.unique(np.hstack([self.X, self.Y]), axis=0)) > len(
+            np.unique(self.X, axis=0)
+        )
         # The largest difference between two new values at one node, for each output.
         self._noise = np.zeros(self.Y.shape[1])
         rows, first = self._again(self.rows)

@@ -99,7 +99,9 @@ def _rough(fit: TableFit, last: bool) -> Iterator[tuple[Group, int]]:
         # The next stage would chase noise that passes for a peak or a jump.
         best = fitted.best.family
         rough &= last or best.is_local or best.is_floor or isinstance(best, Nugget)
-        yield from ((group, j) for j in (rough | (fitted.errors.breaks > 0)).nonzero()[:, 0].tolist())
+        yield from (
+            (group, j) for j in (rough | (fitted.errors.breaks > 0)).nonzero()[:, 0].tolist()
+        )
 
 
 def is_scattered(fit: TableFit) -> bool:

@@ -113,7 +113,7 @@ class Integration(Strategy):
         return _EARLY_MARGIN if count < _EARLY else 1.0
 
     def _is_guided(self, history: History) -> bool:
-        """Whether the values decide on the next stage. While most are pending, they are no guide."""
+        """Whether the values decide on the next stage. They do not while most are pending."""
         n = len(history.taken.X)
         return self.adapts and n < _ADAPTED and 2 * len(history.Y) >= max(n, 2 * _FEWEST_CHOSEN)
 

@@ -24,6 +24,7 @@ from pn_torch.measures.scores import normal_inputs
 from pn_torch.methods.dense import Inference, Integration
 from pn_torch.methods.dense.probes import changes_regime, tail_probes
 from pn_torch.methods.failures import admitted
+from pn_torch.methods.dense.repeats import may_repeat, repeats, with_repeats
 from pn_torch.methods.fidelities.allocation import FEWEST, grown, pilot
 from pn_torch.methods.fidelities.autoregression import Best
 from pn_torch.methods.fidelities.limit import Limit, as_steps
@@ -78,6 +79,7 @@ class MultiFidelity(Strategy):
     adapts: bool = True
     step_sizes: tuple[float, ...] | None = None
     quantities: tuple[Quantity, ...] = ()
+    _fits: list[tuple[History, Best | Limit]] = field(default_factory=list, init=False, repr=False)
     kind: ClassVar[str] = "multi-fidelity integral"
 
     def __post_init__(self) -> None:
@@ -120,9 +122,24 @@ class MultiFidelity(Strategy):
         return 2 * int(normal_inputs(self.measure).sum()) * probed
 
     def _fit(self, history: History) -> Best | Limit:
-        levels = [_of_level(history, level) for level in range(len(self.costs))]
-        tables = [Table(own.done.X, own.Y, own.Yvar, own.precision) for own in levels]
-        return fit_levels(tables, self.measure, self.inference, self.step_sizes)
+        if not (self._fits and self._fits[0][0] is history):
+            levels = [_of_level(history, level) for level in range(len(self.costs))]
+            tables = [Table(own.done.X, own.Y, own.Yvar, own.precision) for own in levels]
+            options, tables = with_repeats(self.inference, *tables)
+            self._fits[:] = [(history, fit_levels(tables, self.measure, options, self.step_sizes))]
+        return self._fits[0][1]
+
+    @torch.no_grad()
+    def repeats(self, history: History, remaining: float | None) -> Tensor:
+        """Those of the cheapest level that looks rough. Noise in one is looked for in all."""
+        levels = history.done.fidelity
+        for level in range(len(self.costs)) if not self.noisy and levels.any() else ():
+            own, rows = _of_level(history, level), (levels == level).nonzero()[:, 0]
+            if len(rows) < _GUIDING or not may_repeat(own):
+                continue
+            if len(found := repeats(self._fit(history).fits[level].fit, own.failed.X)):
+                return rows[found]
+        return super().repeats(history, remaining)
 
     def estimate(self, history: History) -> Result:
         result = admitted(self._fit(history).result(), history.failures)

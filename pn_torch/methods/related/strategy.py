@@ -24,6 +24,7 @@ from pn_torch.methods.dense import Inference, TableFit
 from pn_torch.methods.dense.inference import check_inputs
 from pn_torch.methods.dense.probes import tail_probes
 from pn_torch.methods.failures import admitted, estimate, propose
+from pn_torch.methods.dense.repeats import may_repeat, repeats, with_repeats
 from pn_torch.methods.regions import on_region
 from pn_torch.methods.related.aligned import Aligned
 from pn_torch.methods.related.choice import RowsFit
@@ -129,6 +130,9 @@ class Related(Strategy):
             gradients = gradients * self.rows.slopes(history.done.X).unsqueeze(-2)
         return replace(history, done=done, pending=pending, failed=failed, gradients=gradients)
 
+    def repeats(self, history: History, remaining: float | None) -> Tensor:
+        return self.inner.repeats(self._in_chart(history), remaining)
+
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
         Z, d = propose(self.inner, self._in_chart(history), least, remaining).X, self.integrated.dim
         rows = nearest_row(Z[:, d:], self._charted.columns)
@@ -172,6 +176,15 @@ class _OnRows(Strategy):
     @property
     def tolerated_risk(self) -> float:
         return RISK
+
+    def repeats(self, history: History, remaining: float | None) -> Tensor:
+        n = len(history.taken.X)
+        total = None if remaining is None else n + int(remaining)
+        end = self._stage_end(n, total)
+        guided = self.adapts and 2 * len(history.Y) >= max(n, _FEWEST)
+        if not (guided and self._is_designed(end, total) and may_repeat(history)):
+            return super().repeats(history, remaining)
+        return repeats(self._fit(history)[1], history.failed.X, any(self.tolerance) or end == total)
 
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
         taken, joint = history.taken.X, map_tensors(self.measure, Tensor.detach).normalized()
@@ -264,10 +277,11 @@ class _OnRows(Strategy):
         """The table and its fit. A look at the tolerance and a stage share them."""
         X, Y, Yvar = map_tensors((history.done.X, history.Y, history.Yvar), Tensor.detach)
         table = Table(X, Y, Yvar, history.precision, self.node_precision, history.gradients)
+        options, (table,) = with_repeats(self.inference, table)
         if not (self._fits and _same(self._fits[0][0], table)):
             long, charts = len(table.X) > DENSE, self._fits[0][1].charts if self._fits else None
             families = self._families(len(table.X))
-            options = replace(self.inference, families=families, for_control=long)
+            options = replace(options, families=families, for_control=long)
             fit = RowsFit(options, pilot(table) if long else table, self.measure, None, charts)
             self._fits[:] = [(table, fit)]
         return self._fits[0]
