@@ -104,13 +104,16 @@ def test_a_table_whose_repeats_disagree_needs_the_flag(noisy):
         pn.Study(SQUARE).add(noisy.X, noisy.Y)
 
 
-def test_regions_fidelities_and_related_integrals_find_noise_too():
-    f, triangle = gamma(3), pn.Lebesgue([0, 0], [1, lambda x: x[:, 0]])
-    on_region = pn.integrate(f, triangle, 24)
-    levels = pn.integrate_multi_fidelity([f, f], SQUARE, [1, 4], 64)
-    related = pn.integrate_related(
-        lambda X, T: f(torch.cat([X, T], -1)), pn.Uniform(0, 1), [0.0, 0.5, 1.0], 32
-    )
-    assert repeated(on_region) == repeated(levels) == repeated(related) == 1
-    assert covers(levels, GAMMA_MEAN)
-    assert covers(related, math.expm1(2) / 2 * related.mean.new_tensor([0, 0.5, 1]).exp())
+def test_a_region_finds_noise_too():
+    assert repeated(pn.integrate(gamma(3), pn.Lebesgue([0, 0], [1, lambda x: x]), 24)) == 1
+
+
+def test_fidelities_find_noise_too():
+    result = pn.integrate_multi_fidelity([gamma(3), gamma(4)], SQUARE, [1, 4], 64)
+    assert repeated(result) == 1 and covers(result, GAMMA_MEAN)
+
+
+def test_related_integrals_find_noise_too():
+    f, at = gamma(3), torch.tensor([0.0, 0.5, 1.0], dtype=torch.float64)
+    result = pn.integrate_related(lambda X, T: f(torch.cat([X, T], -1)), pn.Uniform(0, 1), at, 24)
+    assert result.fits[0].noise > 1 and covers(result, math.expm1(2) / 2 * at.exp())
