@@ -104,6 +104,7 @@ def add_failed(
     for id, reason in zip(ids.tolist(), reasons.tolist()):
         schedule.fail(id, reason)
 
+
 def _check(X: np.ndarray, new: Values, asked: np.ndarray, nodes: np.ndarray, held: Values) -> None:
     """Refuse rows that contradict each other or the ``held`` values, unless they were ``asked``."""
 

@@ -81,7 +81,7 @@ class Integration(Strategy):
     costs: tuple[float, ...] = (1.0,)
     _plans: dict[int, Tensor] = field(default_factory=dict, init=False, repr=False)
     _fits: list[TableFit] = field(default_factory=list, init=False, repr=False)
-    _guides: list[tuple[History, TableFit]] = field(default_factory=list, init=False, repr=False)
+    _guides: list[tuple[Tensor, TableFit]] = field(default_factory=list, init=False, repr=False)
 
     def __post_init__(self) -> None:
         check_inputs(self.measure)
@@ -217,14 +217,14 @@ class Integration(Strategy):
         In many inputs, more values seldom change the verdict that the error is even. So the first
         stage's fit serves again for as long as it foresees them.
         """
-        if self._guides and self._guides[0][0] is history:
+        if self._guides and self._guides[0][0] is history.Y:
             return self._guides[0][1]
         first, fit = self._stage_end(0, total), None
         planned = self.measure.dim > _REFITTED and self._by_risk and not self.staged
         if planned and first < len(history.Y) <= _REUSED * first:
             early, later = self._fit(history, first), (history.done.X[first:], history.Y[first:])
             fit = early if early.foresees(*later) and is_even(early) else None
-        self._guides[:] = [(history, fit or self._fit(history))]
+        self._guides[:] = [(history.Y, fit or self._fit(history))]
         return self._guides[0][1]
 
     def _fit(self, history: History, rows: int | None = None) -> TableFit:

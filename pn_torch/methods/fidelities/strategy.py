@@ -23,8 +23,8 @@ from pn_torch.measures import Measure
 from pn_torch.measures.scores import normal_inputs
 from pn_torch.methods.dense import Inference, Integration
 from pn_torch.methods.dense.probes import changes_regime, tail_probes
-from pn_torch.methods.failures import admitted
 from pn_torch.methods.dense.repeats import may_repeat, repeats, with_repeats
+from pn_torch.methods.failures import admitted
 from pn_torch.methods.fidelities.allocation import FEWEST, grown, pilot
 from pn_torch.methods.fidelities.autoregression import Best
 from pn_torch.methods.fidelities.limit import Limit, as_steps
@@ -79,7 +79,7 @@ class MultiFidelity(Strategy):
     adapts: bool = True
     step_sizes: tuple[float, ...] | None = None
     quantities: tuple[Quantity, ...] = ()
-    _fits: list[tuple[History, Best | Limit]] = field(default_factory=list, init=False, repr=False)
+    _fits: list[tuple[Tensor, Best | Limit]] = field(default_factory=list, init=False, repr=False)
     kind: ClassVar[str] = "multi-fidelity integral"
 
     def __post_init__(self) -> None:
@@ -122,11 +122,13 @@ class MultiFidelity(Strategy):
         return 2 * int(normal_inputs(self.measure).sum()) * probed
 
     def _fit(self, history: History) -> Best | Limit:
-        if not (self._fits and self._fits[0][0] is history):
+        if not (self._fits and self._fits[0][0] is history.Y):
             levels = [_of_level(history, level) for level in range(len(self.costs))]
             tables = [Table(own.done.X, own.Y, own.Yvar, own.precision) for own in levels]
             options, tables = with_repeats(self.inference, *tables)
-            self._fits[:] = [(history, fit_levels(tables, self.measure, options, self.step_sizes))]
+            self._fits[:] = [
+                (history.Y, fit_levels(tables, self.measure, options, self.step_sizes))
+            ]
         return self._fits[0][1]
 
     @torch.no_grad()

@@ -23,8 +23,8 @@ from pn_torch.measures import Empirical, Measure
 from pn_torch.methods.dense import Inference, TableFit
 from pn_torch.methods.dense.inference import check_inputs
 from pn_torch.methods.dense.probes import tail_probes
-from pn_torch.methods.failures import admitted, estimate, propose
 from pn_torch.methods.dense.repeats import may_repeat, repeats, with_repeats
+from pn_torch.methods.failures import admitted, estimate, propose
 from pn_torch.methods.regions import on_region
 from pn_torch.methods.related.aligned import Aligned
 from pn_torch.methods.related.choice import RowsFit
