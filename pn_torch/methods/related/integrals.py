@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,19 +22,20 @@ from pn_torch.inference.data import spread_of
 from pn_torch.inference.errors import Error
 from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.jackknife import Jackknife, weights_of_sum
+from pn_torch.inference.over_draws import Average
 from pn_torch.inference.posterior import CHUNK, Fitted
 from pn_torch.inference.quadrature import points_in
 from pn_torch.inference.rules import Rule
-from pn_torch.measures import BATCHES, Measure, NoExactRule, batch_error
+from pn_torch.measures import Empirical, Measure, NoExactRule
 from pn_torch.methods.related.rows import crossed
-from pn_torch.methods.related.rule import row_rule
+from pn_torch.methods.related.rule import focus_in_x, row_average, row_rule
 from pn_torch.methods.related.tails import tail_errors
 from pn_torch.tensors import EPS, TINY, root_sum_of_squares, sum_of
 
 # The points in each row for a double sum, and the most for a mean.
 _DOUBLE, _FINEST = 128, 2048
 
-# The mean takes a finer sum while that has no more kernel entries than this.
+# The mean takes its finer sum, or all of a chain, if that has no more kernel entries than this.
 _AFFORDABLE = 2**28
 
 # The rough process's ratio at even nodes on a line, as in the jackknife of a whole integral.
@@ -107,6 +108,7 @@ class RowIntegrals:
     ) -> None:
         self.fitted, self.measure, self.columns, self.grids = fitted, measure, columns, grids
         self.nodes = fitted.data.X[:, : measure.dim]
+        self.focus = focus_in_x(fitted.best.focus, columns)
         self.exact = [closed_form(member.candidate, measure, columns) for member in fitted.members]
         #: The ``k x 1`` units of the weights and of the variances.
         self.unit = spread_of(fitted.data.Y).clamp_min(TINY).unsqueeze(-1)
@@ -133,7 +135,7 @@ class RowIntegrals:
         if unseen:
             shapes += self._unseen(whole, best.weights)
         others = root_sum_of_squares(torch.stack([e.scale for e in errors + shapes]), 0)
-        mean, inner = self._mean(others)
+        mean, inner, draws = self._mean(others)
         errors, shapes = (
             [error.times(whole.widening) for error in own]
             for own in ([*errors, Error(inner, cause="inner sum")], shapes)
@@ -142,7 +144,7 @@ class RowIntegrals:
         terms = root_sum_of_squares(weights * fitted.data.Y.mT, -1).mT.nan_to_num(posinf=0)
         rounding = max(whole.precision, 2 * EPS) * mean.abs().maximum(terms)
         errors.append(Error(rounding, cause="rounding"))
-        shapes += self._draws()
+        shapes += [Error(root, cause="draws") for root in draws.unbind(-1)]
         sizes = fitted.errors.scales * fitted.best.left_out.variances + fitted.errors.excess**2
         method = max(Method.DISCRETIZED if own is None else own.method for own in self.exact)
         own = (best.variance * fitted.best.scale).mT * unit.square()
@@ -167,12 +169,10 @@ class RowIntegrals:
         )
         return [], shapes, best, other
 
-    def _rule(self, size: int) -> Rule:
-        return row_rule(self.measure, self.nodes, size)
-
     @cached_property
     def _coarse(self) -> Rule:
-        return self._rule(_DOUBLE * (2 if self.fitted.size > 4 * _DOUBLE else 1))
+        size = _DOUBLE * (2 if self.fitted.size > 4 * _DOUBLE else 1)
+        return row_rule(self.measure, self.nodes, size, peak=self.focus.peak)
 
     def _grids(self, rule: Rule) -> Any:
         """The rule's points in a few rows at a time."""
@@ -243,17 +243,29 @@ class RowIntegrals:
             Error((0 * shares).masked_fill(diverges[:, None], math.inf), None, "unseen"),
         ]
 
-    def _sum(self, rule: Rule, function: Callable[[Tensor], Tensor]) -> Tensor:
-        """The ``k x D`` sums of a map from ``t`` nodes to ``t x k`` values."""
-        step = max(CHUNK // (len(rule.points) * len(self.unit)), 1)
-        grids = (crossed(rule.points, columns) for columns in self.columns.split(step))
-        sums = (rule.weights @ function(Z.flatten(0, 1)).view(*Z.shape[:2], -1) for Z in grids)
-        return torch.cat(list(sums)).mT
+    def _average(self, size: int, function: Callable[[Tensor], Tensor]) -> Average:
+        """The ``k x D`` means over ``size`` points of a map from nodes to ``t x k`` values."""
+        average, k = row_average(self.measure, self.nodes, size, self.focus), len(self.unit)
 
-    def _mean(self, others: Tensor) -> tuple[Tensor, Tensor]:
-        """The ``k x D`` means, and the error of any sum. That is refined while it matters."""
+        def in_rows(columns: Tensor, X: Tensor) -> Tensor:
+            values = function(crossed(X, columns).flatten(0, 1))
+            return values.view(len(columns), len(X), k).mT.flatten(0, 1)
+
+        parts = self.columns.split(max(CHUNK // (size * k), 1))
+        found = zip(*(average(partial(in_rows, columns)) for columns in parts))
+        return Average(*(torch.cat(own).unflatten(0, (-1, k)).transpose(0, 1) for own in found))
+
+    def _mean(self, others: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The ``k x D`` means, the error of any sum, and a ``k x D x r`` root of that of draws."""
         fitted, warp, exact = self.fitted, self.fitted.warp, self.exact
         summed = [member for member, own in zip(fitted.members, exact) if own is None]
+        most = _AFFORDABLE // (len(self.columns) * fitted.size * max(len(summed), 1))
+        if self.measure.has_draws:  # control variates count only in the sum over all draws
+            count = points_in(self.measure)
+            size = count if isinstance(self.measure, Empirical) and count <= most else _FINEST
+            mean, root = self._average(size, fitted.mean)
+            return mean, 0 * others, root
+
         function: Callable[[Tensor], Tensor]
         if fitted.signed.any():
             known, function = 0 * others, fitted.mean
@@ -266,26 +278,10 @@ class RowIntegrals:
                 means = (sum_of(s[:, None] * own(part).mean for own, s in summed) for part in parts)
                 return torch.cat(list(means), -1).mT * warp.unit
 
-        if not summed:
-            return known, 0 * others
-        rule, size = self._coarse, _DOUBLE
-        mean, change = self._sum(rule, function), 0 * others
-        each = len(self.columns) * fitted.size * len(summed)
-        while size < _FINEST and (size == _DOUBLE or 4 * size * each <= _AFFORDABLE):
-            coarser, rule = rule, self._rule(size := 4 * size)
-            if len(rule.points) == len(coarser.points):  # a finite measure is its own rule
+        mean = inner = torch.zeros_like(others)
+        for size in (_FINEST // 4, _FINEST)[: 1 + (most >= _FINEST)] if summed else ():
+            mean, root = self._average(size, function)
+            inner = root_sum_of_squares(root, -1)
+            if (inner.norm(dim=-1) <= others.nan_to_num(0, 0).norm(dim=-1)).all():
                 break
-            change = (finer := self._sum(rule, function)) - mean
-            mean = finer
-            # Four times the points at least halve the error.
-            if (change.norm(dim=-1) < others.nan_to_num(0, 0).norm(dim=-1)).all():
-                break
-        return known + mean, change.abs() / 2
-
-    def _draws(self) -> list[Error]:
-        """The error of draws that stand for the measure, by the means of their batches."""
-        if not self.measure.has_draws:
-            return []
-        rules = (row_rule(self.measure.batch(i), self.nodes, _DOUBLE) for i in range(BATCHES))
-        means = torch.stack([self._sum(rule, self.fitted.mean) for rule in rules])
-        return [Error(root, cause="draws") for root in batch_error(means, 0)]
+        return known + mean, inner, others.new_zeros(*others.shape, 0)

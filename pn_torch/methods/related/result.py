@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from pn_torch.inference.errors import Belief
 from pn_torch.inference.posterior import Posterior, Wrapped
 from pn_torch.inference.result import Result, rounded
 from pn_torch.inference.table import Table
-from pn_torch.measures import Measure
+from pn_torch.measures import Measure, cautions_of, draws_in
 from pn_torch.methods.dense import TableFit
 from pn_torch.methods.related.integrals import RowBelief, RowIntegrals
 from pn_torch.methods.related.rows import Rows, crossed, nearest_row, split
@@ -28,6 +29,7 @@ from pn_torch.methods.related.windows import WINDOW, windows
 from pn_torch.models.base import FrozenModel
 from pn_torch.models.names import name_model
 from pn_torch.models.view import join_outputs
+from pn_torch.quantities.summary import Row, Summary
 from pn_torch.tensors import EPS, TINY, ArrayLike, root_sum_of_squares
 
 # The most rows in print, and the points at which a row is compared with the table's gaps.
@@ -81,6 +83,26 @@ class RelatedResult(Result):
             )
         return torch.cat([X, T.to(X).expand(len(X), -1)], -1)
 
+    def summary(self, *quantities: Any, level: float = 0.95) -> Summary:
+        """Every row's integral with its interval, as a table. It takes no ``quantities``."""
+        if quantities:
+            self.estimate(quantities)
+        table = torch.stack([self.mean, *self.interval(level)], -1).view(len(self.rows), -1, 3)
+        outputs = self.outputs or [f"output {j}" for j in range(table.shape[1])]
+        rows = [
+            Row(output, self.rows.describe(i), "", *numbers)
+            for output, own in zip(outputs, table.detach().transpose(0, 1).tolist())
+            for i, numbers in enumerate(own)
+        ]
+        return _Integrals(rows, level, tuple(f"Caution: {flag}" for flag in self.flags))
+
+    def estimate(self, quantity: Any, *, progress: bool = True) -> Result:
+        """Refused: related integrals have no quantities."""
+        raise ValueError(
+            "Related integrals have no quantities. For those of one row, call pn.propagate with "
+            "that row held fixed. For a function of the integrals, use result.rsample."
+        )
+
     def __repr__(self) -> str:
         count = len(self.rows)
         table = torch.stack([self.mean, *self.interval(0.95)], -1).detach().view(count, -1, 3)
@@ -106,6 +128,18 @@ class RelatedResult(Result):
         details = f"{len(self.X):,} evaluations", self.method, self.reason
         lines.append("; ".join(filter(None, details)))
         return "\n".join([*lines, *(f"Caution: {flag}" for flag in self.flags)])
+
+
+class _Integrals(Summary):
+    """A table for each output, whose ``rows`` have a row of ``at`` as their ``quantity``."""
+
+    def _tables(self) -> Iterator[list[list[str]]]:
+        for output, rows in groupby(self.rows, lambda row: row.output):
+            table = [[f"Integral of {output}", "Estimate", f"Its {100 * self.level:g}% interval"]]
+            for row in rows:
+                mean, lower, upper = rounded(row.estimate, row.lower, row.upper)
+                table.append([row.quantity, mean, f"[{lower}, {upper}]"])
+            yield table
 
 
 class _ByRow(Distribution):
@@ -258,7 +292,8 @@ def _scale_matrix(roots: list[_Root], between: Tensor, spread: Tensor) -> Tensor
 def _unknown(fit: TableFit, table: Table, labels: bool) -> tuple[Tensor, list[str]]:
     """``D x m`` flags for the integrals that the table cannot tell, and the cautions."""
     (measure, columns), m = split(fit.probability), table.Y.shape[-1]
-    unknown, flags = columns.new_zeros(len(columns), m, dtype=torch.bool), []
+    stuck, flags = not all(own.converged for own in draws_in(measure)), [*cautions_of(measure)]
+    unknown = columns.new_full((len(columns), m), stuck, dtype=torch.bool)
     if fit.dof < 1:
         flags.append("There are too few values to learn the integrand's scale. Add more.")
     elif len(fit.constant) and not fit.exhausted:

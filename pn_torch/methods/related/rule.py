@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,9 +15,11 @@ from pn_torch.functionals import Evaluation, Integral
 from pn_torch.gp.conditioned import Conditioned, Observation
 from pn_torch.gp.means import PolynomialMean
 from pn_torch.gp.prior import Prior
+from pn_torch.inference.inner_sum import Function
+from pn_torch.inference.over_draws import Average, over_points, over_rules
 from pn_torch.inference.quadrature import points_in
-from pn_torch.inference.rules import Rule, inner_rule
-from pn_torch.measures import Measure
+from pn_torch.inference.rules import Focus, Rule, inner_rule
+from pn_torch.measures import BATCHES, Empirical, Measure
 from pn_torch.models.hyperparameters import stationary_kernel
 from pn_torch.tensors import EPS
 
@@ -21,24 +27,96 @@ from pn_torch.tensors import EPS
 _PER_PANEL, _TAILS = 8, 64
 
 
+def focus_in_x(focus: Focus, columns: Tensor) -> Focus:
+    """That of a fit over (x, t), for its sums over x in the ``D x p`` rows."""
+    p, (along, peak) = columns.shape[-1], focus
+
+    def in_the_middle_row(X: Tensor) -> Tensor:
+        assert along is not None
+        return along(torch.cat([X, columns.median(0).values.expand(len(X), p)], -1))
+
+    return Focus(along and in_the_middle_row, None if peak is None else peak[:, :-p])
+
+
+def _points(measure: Measure, nodes: Tensor, size: int, focus: Focus, seed: int = 0) -> Rule:
+    """Gauss rules on a line, and otherwise Sobol points with their importance weights."""
+    if measure.dim > 1:
+        return inner_rule(measure, nodes, size, seed=seed, focus=focus)
+    ranks = torch.linspace(0, len(nodes) - 1, size // _PER_PANEL, device=nodes.device)
+    edges = nodes.sort(0).values[ranks.round().long()] if len(nodes) else nodes
+    edges = edges if focus.peak is None else torch.cat([edges, focus.peak])
+    rule = inner_rule(measure, edges, size + _TAILS, seed=seed)
+    kept = rule.weights.abs() > EPS**1.5
+    return Rule(rule.points[kept], rule.weights[kept], rule.sampled)
+
+
+def _kernel_weights(measure: Measure, points: Tensor) -> Tensor | None:
+    """Those of Bayesian quadrature under a Matérn-5/2 kernel, if it has a closed form."""
+    space = measure.standard()
+    if measure.dim == 1 or points_in(space) > 1:
+        return None
+    kernel = stationary_kernel(2.5, typical_lengthscale(space))
+    prior = Prior(kernel, PolynomialMean(), measure.dim, points.new_zeros(1))
+    if (integral := prior(Integral(space))).method >= Method.DISCRETIZED:
+        return None
+    seen = Observation(Evaluation(measure.standardize(points)), noise=1e-10)
+    return Conditioned(prior, seen).update(integral).weights[0]
+
+
 @torch.no_grad()
-def row_rule(measure: Measure, nodes: Tensor, size: int, seed: int = 0) -> Rule:
+def row_rule(
+    measure: Measure, nodes: Tensor, size: int, seed: int = 0, peak: Tensor | None = None
+) -> Rule:
     """About ``size`` points of a probability measure, for a function fitted at ``n x d`` nodes.
 
-    A line gets Gauss rules. Sobol points get the weights of Bayesian quadrature under a Matérn-5/2
-    kernel, which on a fit's smooth mean are worth many times more points.
+    They gather around any ``peak``. Otherwise Sobol points get a kernel's weights.
     """
-    if measure.dim == 1:
-        ranks = torch.linspace(0, len(nodes) - 1, size // _PER_PANEL, device=nodes.device)
-        edges = nodes.sort(0).values[ranks.round().long()] if len(nodes) else nodes
-        rule = inner_rule(measure, edges, size + _TAILS, seed=seed)
-        kept = rule.weights.abs() > EPS**1.5
-        return Rule(rule.points[kept], rule.weights[kept], rule.sampled)
-    rule, space = inner_rule(measure, nodes, size, seed=seed), measure.standard()
-    if rule.sampled and points_in(space) == 1:
-        kernel = stationary_kernel(2.5, typical_lengthscale(space))
-        prior = Prior(kernel, PolynomialMean(), measure.dim, nodes.new_zeros(1))
-        if (integral := prior(Integral(space))).method < Method.DISCRETIZED:
-            seen = Observation(Evaluation(measure.standardize(rule.points)), noise=1e-10)
-            return rule._replace(weights=Conditioned(prior, seen).update(integral).weights[0])
-    return rule
+    rule = _points(measure, nodes, size, Focus(peak=peak), seed)
+    weights = _kernel_weights(measure, rule.points) if rule.sampled and peak is None else None
+    return rule if weights is None else rule._replace(weights=weights)
+
+
+@torch.no_grad()
+def row_average(
+    measure: Measure, nodes: Tensor, size: int, focus: Focus
+) -> Callable[[Function], Average]:
+    """Maps a function to its means over about ``size`` points, and a root of their errors.
+
+    Each quarter of a Sobol sequence is a rule too, and the error is the root mean square distance
+    of their means from that of the whole. The points' own weights compete with a kernel's, which
+    on a smooth function are worth many times more points. Draws have the error of their batches.
+    """
+    if measure.has_draws:
+        if isinstance(measure, Empirical) and len(measure.points) <= size:
+            return partial(over_points, measure=measure)
+
+        def of_batch(batch: Measure, index: int) -> Rule:
+            return _points(batch, nodes, size // BATCHES, focus, index)
+
+        return partial(over_rules, measure=measure, rule=of_batch, control=None)
+
+    X, weights, sampled = rule = _points(measure, nodes, size, focus)
+    if not sampled:
+        finite = isinstance(measure, Empirical)
+        return partial(_refined, rule, rule if finite else _points(measure, nodes, size // 4, focus))
+    own = [weights, *(part / part.sum() for part in weights.tensor_split(4))]
+    kernel: list[Any] = [_kernel_weights(measure, part) for part in (X, *X.tensor_split(4))]
+
+    def average(function: Function) -> Average:
+        found = _by_quarters(values := function(X), *own)
+        return found if kernel[0] is None else found.or_better(_by_quarters(values, *kernel))
+
+    return average
+
+
+def _refined(fine: Rule, coarse: Rule, function: Function) -> Average:
+    """Four times the points of a Gauss rule at least halve its error."""
+    mean = function(fine.points) @ fine.weights
+    change = 0 * mean if coarse is fine else function(coarse.points) @ coarse.weights - mean
+    return Average(mean, change.unsqueeze(-1) / 2)
+
+
+def _by_quarters(values: Tensor, whole: Tensor, *quarters: Tensor) -> Average:
+    mean = values @ whole
+    parts = [part @ weights for part, weights in zip(values.tensor_split(4, -1), quarters)]
+    return Average(mean, (torch.stack(parts, -1) - mean.unsqueeze(-1)) / 2)
