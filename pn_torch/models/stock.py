@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -162,12 +163,23 @@ class StockModel:
 
     def training_values(self) -> Tensor:
         """``[batch] x n x m`` values in the user's units."""
-        prior, targets = self._prior(self.copy), self._targets()
-        observed = self._observed(self.copy.train_inputs[0])
+        return self._as_table(lambda offset, unit: offset + unit * self._targets())
+
+    def training_noise(self) -> Tensor | None:
+        """The variances that came with those values, if any did."""
+        fixed = [m for m in self.copy.likelihood.modules() if isinstance(m, FixedGaussianNoise)]
+        if not fixed:
+            return None
+        given = fixed[0].noise.detach().double().expand_as(self._targets())
+        return self._as_table(lambda _, unit: unit**2 * given)
+
+    def _as_table(self, untransform: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """``untransform(offset, unit)``, from the targets' layout to ``[batch] x n x m``."""
+        prior, observed = self._prior(self.copy), self._observed(self.copy.train_inputs[0])
         offset, unit = (
             self._per_value(t, observed, prior.num_outputs) for t in (self.offset, self.unit)
         )
-        values = offset + unit * targets
+        values = untransform(offset, unit)
         if is_ensemble(self.copy) and values.ndim > 1 + self.batched:
             values = values.select(-2 - self.batched, 0)
         return values.mT if self.batched else values.unflatten(-1, (self.X.shape[-2], -1))

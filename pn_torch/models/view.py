@@ -154,9 +154,14 @@ def training_data(model: Any) -> tuple[Tensor | None, Tensor | None]:
 
 
 def known_noise(model: Any) -> Tensor | None:
-    """The variances that one of our models was given with :func:`training_data`'s values."""
-    if not isinstance(model, ModelList):
+    """The variances that a model was given with :func:`training_data`'s values."""
+    if hasattr(model, "process"):
         return getattr(model, "train_Yvar", None)
+    if not isinstance(model, ModelList):
+        try:
+            return StockModel(model).training_noise()
+        except (ValueError, RuntimeError):
+            return None
     given = list(map(known_noise, model.models))
     if all(own is None for own in given):
         return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
+import warnings
 from collections.abc import Collection, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ from pn_torch.study.simulator import Answer, Failure, IntegrandError, Simulator
 _ASSUMED_WORKERS = 8
 # Seconds between looks. Not every job says when it ends, and on Windows Ctrl-C ends no wait.
 _POLL = 0.25
+# Seconds that a Dask cluster may have no worker before the user is told.
+_PATIENCE = 10.0
 
 _NOT_THE_FUNCTION = (
     "The executor failed here, and no trial was charged for it. Workers must be able to import "
@@ -100,6 +103,7 @@ class Pool:
             with _machinery():
                 if finished := [call for call in calls if self._done(call)]:
                     return finished
+                self._waiting()
             self._arrival.wait(_POLL)
             if not wait:
                 return []
@@ -129,6 +133,9 @@ class Pool:
             call.cancel()
         self._calls.clear()
 
+    def _waiting(self) -> None:
+        """Called at each look that finds nothing finished."""
+
     def _unfinished(self) -> list[Future[Answer]]:
         return [call for call in self._calls if not self._done(call)]
 
@@ -153,11 +160,23 @@ class _Dask(Pool):
     def __init__(self, executor: Any, workers: int | None) -> None:
         super().__init__(executor, workers)
         self._client, self._stopped = executor._client, False
+        self._next_look = time.monotonic() + _PATIENCE
 
     @property
     def workers(self) -> int:
         with _machinery():
             return self._size or max(sum(self._client.nthreads().values()), 1)
+
+    def _waiting(self) -> None:
+        if time.monotonic() < self._next_look or self._client.status != "running":
+            return
+        self._next_look = time.monotonic() + _PATIENCE
+        if not self._client.nthreads():  # they may be in a queue, so this is no error
+            warnings.warn(
+                "The Dask cluster has no workers, and the run is waiting for one. If none is on "
+                "its way, call cluster.scale(n) or cluster.adapt().",
+                stacklevel=1,
+            )
 
     def _submit(self, simulator: Simulator, X: np.ndarray) -> Future[Answer]:
         # Dask would take equal arguments for one task, and repeat its outcome without a call.

@@ -63,6 +63,9 @@ def test_sites_keep_their_shapes_with_chains_or_without():
         ((torch.full((40, 2), math.nan),), "finite"),
         ((chain(0, 0, (1, 64, 2)), lambda X: X[..., 0].log()), "not the density of these draws"),
         ((chain(0, 0, (1, 64, 2)), lambda X: X), "return 1 number"),
+        ((chain(0, 0, (1, 64, 2)), lambda x: -x.square().sum() / 2), "pointwise=True"),
+        ((chain(0, 0, (1, 64, 2)), lambda X: standard(X - X.mean(0))), "depends on the others"),
+        (({"a": chain(0, 0, (64, 1, 1))[:, 0, 0]}, lambda p: p["b"]), "KeyError: 'b'"),
         ((chain(0, 0, (1, 64, 2)), None, torch.zeros(64, 3)), "3 columns"),
         ((chain(0, 0, (1, 64, 2)), None, torch.zeros(60, 2)), "shape"),
         ((chain(0, 0, (1, 64, 2)), standard, lambda X: X), "not the gradient"),
@@ -83,14 +86,14 @@ def test_every_form_of_the_density_gives_the_same_weights():
         (X, {"score": -X}),
         (X, {"score": -X.flatten(0, 1).numpy()}),
         (X, {"score": torch.neg}),
-        (X, {"log_prob": lambda x: -x @ x / 2}),
-        (X, {"log_prob": lambda x: -x.square().sum() / 2}),
+        (X, {"log_prob": lambda x: -x @ x / 2, "pointwise": True}),
+        (X, {"log_prob": lambda X: -np.sum(X**2, axis=1) / 2, "numpy": True}),
         (X, {"log_prob": stats.multivariate_normal(np.zeros(3)).logpdf}),
         (X, {"log_prob": lambda X: -(X * X.detach()).sum(-1) / 2}),  # autograd gives half
         (X, {"log_prob": lambda X: standard(X @ single)}),
         (sites, {"log_prob": standard}),
         (sites, {"log_prob": lambda p: standard(p["b"]) - p["s"] ** 2 / 2}),
-        (sites, {"log_prob": lambda p: -(p["b"] @ p["b"] + p["s"] ** 2) / 2}),
+        (sites, {"log_prob": lambda p: -(p["b"] @ p["b"] + p["s"] ** 2) / 2, "pointwise": True}),
         (sites, {"score": lambda p: {"s": -p["s"], "b": -p["b"]}}),
         (sites, {"score": {"s": -sites["s"], "b": -sites["b"]}}),
     ]:
@@ -173,6 +176,15 @@ def test_bounded_and_heavy_parameters_are_covered(law, log_density):
     errors, half_widths = np.abs(np.array(found) - [2 * law.mean(), 0]).T
     alone = 1.96 * (3 * (4 * law.var() + 1) / 4000) ** 0.5
     assert (errors < half_widths + 1e-8).sum() >= 5 and np.median(half_widths) < alone / 3
+
+
+def test_a_bug_beside_the_draws_is_no_end_of_the_support():
+    X = chain(0, 0, (2, 200, 1))
+    table = -torch.ones(int(2 * X.abs().max()) + 1, dtype=torch.float64)
+    with pytest.raises(IndexError, match="asked beside the draws"):
+        pn.Draws(X, lambda X: table[(2 * X[:, 0].abs()).long()] * X[:, 0] ** 2 / 2)
+    half = pn.Draws(X.abs(), lambda X: td.HalfNormal(1.0, validate_args=True).log_prob(X))
+    assert average(half, first)[0] == pytest.approx((2 / math.pi) ** 0.5, abs=1e-3)
 
 
 def test_an_end_that_may_be_a_missed_tail_widens_the_interval():

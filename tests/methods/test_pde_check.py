@@ -169,6 +169,24 @@ def test_an_undetermined_solution_is_refused(operator, domain, conditions, messa
         pn.solve_pde(operator, never, domain, conditions)
 
 
+@pytest.mark.parametrize(
+    ("operator", "conditions", "message"),
+    [
+        (dx + ONE, pn.Dirichlet(2), "order 1 in input 0, but has 2"),
+        (dx @ dx, [pn.Neumann(0), pn.Dirichlet(0, on=[0.5])], "room for 0 at points"),
+    ],
+)
+def test_conditions_that_contradict_each_other_are_named(operator, conditions, message):
+    with pytest.warns(UserWarning, match=message):
+        model = pn.solve_pde(operator, 1, LINE, conditions, 12, nodes="grid")
+    assert not model.converged and "contradict" in model.reason
+
+
+def test_a_further_condition_that_agrees_is_accepted():
+    ends = pn.Dirichlet(lambda X: X[:, 0].exp())
+    assert pn.solve_pde(dx - ONE, 0, LINE, ends, 12, nodes="grid").reason == "the check passed"
+
+
 def test_a_degenerate_end_needs_no_condition():
     bessel = (lambda x: x) * (dx @ dx + ONE) + dx
     model = pn.solve_pde(bessel, 0, LINE, pn.Dirichlet(1, on=(0, "upper")), 16, nodes="grid")

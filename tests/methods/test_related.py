@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from chains import chain, standard
 from matplotlib.figure import Figure
 
 import pn_torch as pn
@@ -115,6 +116,35 @@ def test_the_rule_of_a_row_beats_its_points_average():
     square = pn.Uniform([0, 0], 1)
     points, weights, _ = row_rule(square, square.bounds, 128)
     assert weights @ points.sum(-1).exp() == pytest.approx((math.e - 1) ** 2, rel=1e-5)
+
+
+def test_the_sum_follows_a_learnt_direction():
+    normal, along = pn.Gaussian([0] * 12, 1), torch.linspace(0.3, 1, 12, dtype=torch.float64)
+    X, T = normal.sample(96, 0, "sobol"), table(96)[1][:, 0]
+    result = pn.integrate_related_data(
+        X, T, (2 * X @ along / along.norm() + T).cos(), normal, RATES
+    )
+    check(result, RATES.cos() * math.exp(-2), 1e-3)
+
+
+def test_rows_under_draws_have_their_scores_and_their_cautions():
+    chains, T = chain(1, 0.9, (4, 500, 1)), table(24)[1][:, 0]
+
+    def under(draws):
+        X = draws.sample(24, 0, "sobol")
+        return pn.integrate_related_data(X, T, X[:, 0] + T, draws, RATES, **SMOOTH)
+
+    check(under(pn.Draws(chains, standard)), RATES, 2e-3)
+    stuck = under(pn.Draws(chains + torch.tensor([0, 0, 0, 8])[:, None, None]))
+    assert stuck.stddev.isinf().all() and "not converged" in stuck.flags[0]
+
+
+def test_the_summary_lists_every_row(sines):
+    summary = sines.summary(level=0.9)
+    assert [row.upper for row in summary.rows] == sines.interval(0.9)[1].tolist()
+    assert "t = 3 " in repr(summary) and "90% interval" in repr(summary)
+    with pytest.raises(ValueError, match="Related integrals have no quantities"):
+        sines.summary(pn.quantities.StdDev())
 
 
 def test_labels_learn_their_covariance(grains):

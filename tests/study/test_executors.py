@@ -7,6 +7,7 @@ import signal
 import subprocess
 import threading
 import time
+import warnings
 from concurrent.futures import (
     BrokenExecutor,
     CancelledError,
@@ -330,6 +331,14 @@ def test_a_stop_on_dask_keeps_the_calls_that_run_wherever_they_were_in_line(
         pn.Study(Averaging(), 60).run(f, threaded_client)
     started = {file.name for file in folder.iterdir()} - {"failed"}
     assert set(map(str, caught.value.study.X.flatten().tolist())) == started and len(started) < 40
+
+
+def test_a_dask_cluster_without_workers_is_reported(monkeypatch, tmp_path):
+    monkeypatch.setattr("pn_torch.study.pool._PATIENCE", 0.0)
+    with dask_client(tmp_path, n_workers=0, processes=False) as client, warnings.catch_warnings():
+        warnings.filterwarnings("error", "The Dask cluster has no workers")
+        with pytest.raises(UserWarning, match="cluster.scale"):
+            pn.Study(Averaging(), 1).run(torch.clone, client)
 
 
 def test_dask_retries_a_call_and_a_closed_client_ends_the_run(threaded_client, tmp_path):

@@ -18,6 +18,7 @@ import pytest
 import scipy.integrate
 import torch
 from averaging import Averaging, Counted, answer, wave
+from botorch.models import SingleTaskGP
 from stored import RUNS
 
 import pn_torch as pn
@@ -395,7 +396,8 @@ def test_resume_keeps_the_noise_of_a_list_and_of_a_model(outputs):
 
     X = line.sample(12, seed=0)
     told = pn.integrate_data(X, f(X), line, Yvar=0.09)
-    models = pn.FunctionalGP(X, told.Y, 0.09), told.model
+    stock = SingleTaskGP(X, told.Y, torch.full_like(told.Y, 0.09))
+    models = pn.FunctionalGP(X, told.Y, 0.09), told.model, stock
     listed = pn.integrate_data(X, told.Y, [line], Yvar=0.09)
     for first in listed, *(pn.integrate_model(model, line) for model in models):
         again = pn.integrate(f, line, 12, resume=first)

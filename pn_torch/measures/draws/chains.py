@@ -31,7 +31,7 @@ _FLAT = 1e-9
 
 
 class Mixing(NamedTuple):
-    """The verdict on some chains.
+    """The diagnostics of some chains.
 
     Attributes:
         widening: The factor on the error that the batches show.
@@ -104,7 +104,7 @@ def mixing(X: Array, label: Callable[[int], str]) -> Mixing:
         return Mixing(factor * (BATCHES - 1) ** 0.5, size, False, text)
     for chances, finding in (
         (_drift(values), "The chains begin away from where they settle in {}. Drop the warm-up."),
-        (_discord(values), "The chains disagree about {} by more than chance. " + advice),
+        (_disagreement(values), "The chains disagree about {} by more than chance. " + advice),
     ):
         if chances.min() * len(owners) < _FALSE_ALARM:
             # One contrast between the batches is then the error, and not one of seven like it.
@@ -155,7 +155,7 @@ def _drift(values: Array) -> Array:
     return 2 * stdtr(dof, -np.abs(first.mean((0, 1)) - later.mean((0, 1))) / error)
 
 
-def _discord(values: Array) -> Array:
+def _disagreement(values: Array) -> Array:
     """The chances that the chains' means would differ so much, given their autocorrelations."""
     chains, n, k = values.shape
     if chains == 1:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,89 +25,98 @@ _STEP, _CHECKED = 1e-4, 1e-2
 _TOLERANCE = 1e-3
 
 
-class _Call(NamedTuple):
-    """One way to call a user's function."""
-
-    pointwise: bool
-    numpy: bool
-    as_sites: bool
-    dtype: torch.dtype
+# How torch's distributions, SciPy, math.log and a factorisation refuse a point.
+_OUTSIDE = ValueError, ArithmeticError, torch.linalg.LinAlgError
 
 
 class Function:
-    """A user's function of the parameters, called in the first way that works on a few draws.
+    """A user's log density or score, which maps ``t x d`` points to ``t x width`` values.
 
-    It may take a batch or one point, tensors or arrays, and the dict of sites or its columns.
+    It gets the dict of sites if the draws have one and it takes that, and otherwise their columns.
+    They are float64, or float32 if it refuses that. A few draws show which.
 
     Args:
-        function: The log density, or the score.
+        function: The function.
         name: What to call it.
         layout: That of the draws.
         X: Their ``N x d`` values.
         width: How many numbers it gives for each point.
+        pointwise: Whether it takes one point at a time.
+        numpy: Whether it takes arrays rather than tensors.
     """
 
     def __init__(
-        self, function: Callable[[Any], Any], name: str, layout: Layout, X: Tensor, width: int
+        self,
+        function: Callable[[Any], Any],
+        name: str,
+        layout: Layout,
+        X: Tensor,
+        width: int,
+        pointwise: bool,
+        numpy: bool,
     ) -> None:
         if not callable(function):
             raise TypeError(f"{name} must be a function of the draws, but is {type(function)}.")
         self.function, self.name, self.layout, self.width = function, name, layout, width
-        self.device, self.precision, errors = X.device, EPS, []
-        # More rows than columns, so that a function of one point cannot take them for that.
-        few = X[:: max(len(X) // (X.shape[1] + 2), 1)]
-        for call in self._calls():
-            self.call = call
+        self.pointwise, self.numpy, self.device, self.precision = pointwise, numpy, X.device, EPS
+        forms = {"one point" if pointwise else f"n x {X.shape[1]} points": False}
+        forms = {"a dict of sites": True} | forms if layout.sites else forms
+        errors: dict[str, Exception] = {}
+        for form, self.dtype in product(forms, (torch.float64, torch.float32)):
+            self.as_sites = forms[form]
             try:
-                with warnings.catch_warnings(action="ignore"), torch.enable_grad():
-                    some, fewer = self(few).detach(), self(few[1:]).detach()
+                # More rows than columns, so that a function of one point cannot take them for that.
+                return self._check(X[:: max(len(X) // (X.shape[1] + 2), 1)])
             except Exception as error:
-                errors.append(error)
-                continue
-            # A sum over the wrong dimension can have the right shape.
-            slack = self.precision**0.5 * some.nan_to_num(0, 0, 0).abs().max()
-            if not ((some[1:] - fewer).abs() > slack).any():
-                return
-            errors.append(ValueError("its value at one point depends on the others"))
-        takes = "a dict of sites, or " * bool(layout.sites) + f"n x {X.shape[1]} points"
+                errors.setdefault(form, error)
+        found = " ".join(f"Given {form}: {type(e).__name__}: {e}." for form, e in errors.items())
         raise ValueError(
-            f"{name} must take {takes} and return {width} number{'s' * (width > 1)} for each, or "
-            f"do so for one point, but {type(errors[0]).__name__}: {errors[0]}"
-        ) from errors[0]
+            f"{name} must return {width} number{'s' * (width > 1)} for each point. {found} If it "
+            "takes one point at a time, pass pointwise=True, and if it takes arrays, numpy=True."
+        ) from next(iter(errors.values()))
 
-    def _calls(self) -> Iterator[_Call]:
-        forms = (True, False) if self.layout.sites else (False,)
-        dtypes = torch.float64, torch.float32
-        return (_Call(*own) for own in product((False, True), (False, True), forms, dtypes))
+    @torch.enable_grad()  # a score may itself differentiate
+    def _check(self, X: Tensor) -> None:
+        """A sum over the wrong dimension can have the right shape, so one row is tried alone."""
+        with warnings.catch_warnings(action="ignore"):  # the form may be the wrong one
+            together, alone = self(X).detach(), self(X[-1:]).detach()
+        slack = self.precision**0.5 * together.nan_to_num(0, 0, 0).abs().max()
+        if ((together[-1:] - alone).abs() > slack).any():
+            raise ValueError("its value at one point depends on the others")
 
     def __call__(self, X: Tensor) -> Tensor:
-        """``t x width`` values at ``t x d`` points."""
-        return torch.cat([self._once(x) for x in (X if self.call.pointwise else X.split(_CHUNK))])
+        return torch.cat([self._once(x) for x in (X if self.pointwise else X.split(_CHUNK))])
 
     def _once(self, X: Tensor) -> Tensor:
-        given: Any = X.to(self.call.dtype).clone()
-        given = on_host(given) if self.call.numpy else given
+        given: Any = X.to(self.dtype).clone()
+        given = on_host(given) if self.numpy else given
         with np.errstate(all="ignore"):
-            found = self.function(split(given, self.layout.sites) if self.call.as_sites else given)
+            found = self.function(split(given, self.layout.sites) if self.as_sites else given)
         if isinstance(found, Mapping):
             self.precision = max(map(precision_of, found.values()))
             found = self.layout.flat(found, self.name, tuple(X.shape[:-1]))
         else:
-            self.precision = max(precision_of(found), torch.finfo(self.call.dtype).eps)
+            self.precision = max(precision_of(found), torch.finfo(self.dtype).eps)
             found = as_tensor(found, f"The value of {self.name}")
         count = X.shape[:-1].numel()
         if found.numel() != count * self.width or (count > 1 and len(found) != count):
-            raise ValueError(f"for {count} points it returned shape {tuple(found.shape)}")
+            raise TypeError(f"for {count} points {self.name} returned shape {tuple(found.shape)}")
         return found.reshape(count, self.width).to(self.device)
 
     @torch.no_grad()
     def is_finite(self, X: np.ndarray) -> bool:
-        """Whether it is at all these points. Torch's distributions raise outside their support."""
+        """Whether all these points lie in the support. Any other kind of error is the user's."""
         try:
             with warnings.catch_warnings(action="ignore"):
                 return bool(self(torch.as_tensor(X, device=self.device)).isfinite().all())
-        except Exception:
+        except _OUTSIDE:
             return False
+        except Exception as error:
+            error.add_note(
+                f"{self.name} was asked beside the draws, to find where their support ends. "
+                "Outside it, return -inf or raise a ValueError."
+            )
+            raise
 
 
 def gradients(log_prob: Function, X: Tensor, moves: Tensor) -> Tensor:

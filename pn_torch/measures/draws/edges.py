@@ -1,7 +1,7 @@
 """Where the support of some draws ends. Stein's identity fails at an end that has any density.
 
 A log density shows its ends by being infinite or undefined past them. Otherwise an end shows in
-the draws: the score foretells a tail, and they stop short of it.
+the draws: the score predicts a tail, and they stop short of it.
 """
 
 from __future__ import annotations
@@ -25,11 +25,11 @@ _BLOCKS = 16, 64
 _FALSE_ALARM = 0.02
 
 # Above this chance the chains may just have missed a tail, and the error grows by this factor.
-_CERTAIN, _IN_DOUBT = 1e-5, 3.0
+_CERTAIN, _UNCERTAIN = 1e-5, 3.0
 
-# Ends that parameters commonly have. For a positive one it is enough that the score foretells so
+# Ends that parameters commonly have. For a positive one it is enough that the score predicts so
 # many draws past them.
-_USUAL, _FORETOLD = (0.0, 1.0, -1.0), 1.5
+_USUAL, _EXPECTED = (0.0, 1.0, -1.0), 1.5
 
 # The halvings that find an end, and the step to either side that confirms it, in deviations.
 _HALVINGS, _STEP = 44, 1e-3
@@ -41,7 +41,7 @@ _OUTERMOST, _STRETCH = 256, 1.2
 def edges(
     X: Array, scores: Array, moves: Array, effective_size: float, inside: Inside | None
 ) -> tuple[Array, float]:
-    """``2 x d`` limits of the parameters that move, and a factor on the error for any in doubt.
+    """``2 x d`` limits of the parameters that move, and a factor on the error for uncertain ones.
 
     Each limit is infinite, or at most as far out as the support's end.
     """
@@ -69,7 +69,7 @@ def edges(
         if np.isinf(limit):
             found[end, j] = limit
         elif chance > _CERTAIN:
-            factor = _IN_DOUBT
+            factor = _UNCERTAIN
     return found, factor
 
 
@@ -119,8 +119,8 @@ def _seen(
     stops = chance < level
     for usual in side * np.array(_USUAL):
         if 0 <= (gap := usual - top[-1]) < (top[-1] - top[0]) / 2:
-            foretold = count * np.exp(-fall - max(rates[-1], 0) * gap) / -np.expm1(-fall)
-            if stops or (foretold > _FORETOLD and (side * x >= 0).all() and usual >= 0):
+            expected = count * np.exp(-fall - max(rates[-1], 0) * gap) / -np.expm1(-fall)
+            if stops or (expected > _EXPECTED and (side * x >= 0).all() and usual >= 0):
                 return usual, chance
     # An end that is not known exactly is put inside the draws. Those past it then show its error.
     return top[count // 2] if stops else np.inf, chance

@@ -49,12 +49,15 @@ class Draws(Empirical):
         samples: ``n x d`` or ``chains x n x d`` draws in their order, without the warm-up. Or a
             table, or a dict of sites that are each ``[chains] x n x ...``, as Pyro and NumPyro
             return. A function to integrate gets the sites' entries as the columns of ``n x d``.
-        log_prob: The log density of those same parameters, up to a constant. It takes ``n x d``
-            points, or the dict of sites, or one point. It is differentiated by autograd, or
-            else by differences.
+        log_prob: The log density of those same parameters, up to a constant. It maps ``n x d``
+            points, or the dict of sites, to ``n`` values. Outside the support it returns minus
+            infinity or NaN, or raises a ``ValueError``. It is differentiated by autograd, or else
+            by differences.
         score: Its gradient: such a function, or its values, laid out as ``samples``.
         group_by_chain: Whether the first dimension counts chains. By default it does in an array of
             three dimensions, and in a dict whose sites all begin with ``chains x n``, chains < n.
+        pointwise: Whether those functions take one point at a time.
+        numpy: Whether they take NumPy arrays rather than tensors.
 
     Attributes:
         points: The ``N x d`` draws, chain after chain.
@@ -79,6 +82,8 @@ class Draws(Empirical):
         score: Any = None,
         *,
         group_by_chain: bool | None = None,
+        pointwise: bool = False,
+        numpy: bool = False,
     ) -> None:
         layout = layout_of(samples, group_by_chain)
         if (count := int(np.prod(layout.leading))) < _SHORTEST * BATCHES // 2:
@@ -93,7 +98,8 @@ class Draws(Empirical):
         X = on_host(self.points).reshape(self.chains, -1, self.dim)
         self.widening, self.effective_size, self.converged, caution = mixing(X, self.label)
         self.cautions: tuple[str, ...] = (caution,) * bool(caution)
-        found = self._controls(layout, log_prob, score) or (Weights.equal(self._labels),) * 2
+        found = self._controls(layout, log_prob, score, pointwise, numpy)
+        found = found or (Weights.equal(self._labels),) * 2
         self.degree, self.shortfall = found[0].degree, found[0].shortfall
         # For smooth statistics and for steps: the weights of all draws, then without each batch.
         self._rules = self.weights.new_tensor(np.stack([np.vstack(own[:2]) for own in found]))
@@ -127,7 +133,9 @@ class Draws(Empirical):
     def _labels(self) -> Array:
         return batch_labels(self.chains, len(self.points) // self.chains)
 
-    def _controls(self, layout: Layout, log_prob: Any, score: Any) -> tuple[Weights, ...] | None:
+    def _controls(
+        self, layout: Layout, log_prob: Any, score: Any, *form: bool
+    ) -> tuple[Weights, ...] | None:
         """The control variates' weights, if there is a score and the draws bear it out."""
         if log_prob is None and score is None:
             return None
@@ -135,12 +143,16 @@ class Draws(Empirical):
         # Whole numbers are discrete parameters, in which a density has no gradient.
         moves = (X != X.round()).any(0) & (np.ptp(X, 0) > 0)
         distinct, places = self.points.detach().unique_consecutive(return_inverse=True, dim=0)
-        density = None if log_prob is None else Function(log_prob, "log_prob", layout, distinct, 1)
+        density = None
+        if log_prob is not None:
+            density = Function(log_prob, "log_prob", layout, distinct, 1, *form)
+        if callable(score):
+            score = Function(score, "score", layout, distinct, self.dim, *form)
         scores = _scores(density, score, layout, distinct, places, moves)
         if not (moves.any() and self.converged):
             return None
         inside = density.is_finite if density else None
-        limits, doubt = edges(X, scores, moves, self.effective_size, inside)
+        limits, factor = edges(X, scores, moves, self.effective_size, inside)
         if inside and not is_box(X, limits, moves, inside):
             self.cautions += (
                 "log_prob ends beside the draws, at a boundary that involves several parameters. "
@@ -157,7 +169,7 @@ class Draws(Empirical):
             )
             return None
         smooth, rough = stein.weights(self._labels, len(distinct))
-        return smooth._replace(shortfall=smooth.shortfall * doubt ** bool(smooth.degree)), rough
+        return smooth._replace(shortfall=smooth.shortfall * factor ** bool(smooth.degree)), rough
 
     @property
     def rule_weights(self) -> Tensor:
@@ -257,7 +269,7 @@ def _scores(
         found = gradients(density, distinct, flags)[places]
     elif callable(score):
         with torch.enable_grad():  # it may itself differentiate
-            found = Function(score, "score", layout, distinct, len(moves))(distinct)[places]
+            found = score(distinct)[places]
     else:
         found = layout.flat(score, "score").to(distinct)
     if found.shape[1] != len(moves):

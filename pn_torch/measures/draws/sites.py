@@ -22,13 +22,11 @@ class Layout(NamedTuple):
         leading: The shape that counts them: ``(n,)`` or ``(chains, n)``.
         sites: Each site's name and shape, if they came in a dict.
         names: The names of their columns.
-        dtype: The precision that they had.
     """
 
     leading: tuple[int, ...]
     sites: tuple[tuple[str, tuple[int, ...]], ...]
     names: Names
-    dtype: torch.dtype
 
     def flat(self, given: Any, name: str, leading: tuple[int, ...] | None = None) -> Tensor:
         """The rows of something that is laid out as the draws are, or is a matrix already."""
@@ -71,7 +69,7 @@ def layout_of(samples: Any, grouped: bool | None) -> Layout:
                 f"samples must be n x d or chains x n x d, but has shape {tuple(found.shape)}."
             )
         names = input_names(samples) or ((name,) if (name := series_name(samples)) else None)
-        return Layout(tuple(found.shape[: 1 + grouped]), (), names, _precision([found]))
+        return Layout(tuple(found.shape[: 1 + grouped]), (), names)
     if not samples or not all(isinstance(key, str) for key in samples):
         raise ValueError(f"samples must map the names of sites to draws, but has {list(samples)}.")
     parts = {key: _array(value, f"Site {key!r}") for key, value in samples.items()}
@@ -93,7 +91,7 @@ def layout_of(samples: Any, grouped: bool | None) -> Layout:
         for key, shape in sites
         for index in np.ndindex(shape)
     )
-    return Layout(leading, sites, names, _precision(list(parts.values())))
+    return Layout(leading, sites, names)
 
 
 def _array(value: Any, name: str) -> Tensor:
@@ -102,7 +100,3 @@ def _array(value: Any, name: str) -> Tensor:
     if isinstance(value, list | tuple) and len({getattr(v, "shape", ()) for v in value}) > 1:
         raise ValueError(f"{name} has parts of different shapes. Cut the chains to one length.")
     return as_tensor(value, name, dtype=None)
-
-
-def _precision(parts: list[Tensor]) -> torch.dtype:
-    return torch.float32 if any(part.dtype == torch.float32 for part in parts) else torch.float64

@@ -125,7 +125,7 @@ class Stein:
         """Those of the degrees whose jackknife errors are least on some waves, and on some steps.
 
         A high degree gives large weights of both signs, so it must at least do no harm on steps.
-        The integrand has no say: the average stays linear, and no choice flatters its error.
+        The integrand has no say: the average stays linear, and no choice biases its error.
         """
         random, (count, k) = np.random.default_rng(0), self.Z.shape
         turns = random.standard_normal((k, _WAVES))

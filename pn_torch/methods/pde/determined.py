@@ -48,6 +48,23 @@ def shortfall(parts: Sequence[Part], equation: Functional) -> int:
     return total
 
 
+def surplus(parts: Sequence[Part]) -> str:
+    """What a user should know if a box has more conditions than the equation can take."""
+    *conditions, equation = parts
+    if equation.box is None:
+        return ""
+    orders = [max(own) for own in zip(*(term.atom.order for term in equation.functional.terms()))]
+    counts = [sum(s.input == i for p in conditions for s in p.sides) for i in range(len(orders))]
+    for i, (order, count) in enumerate(zip(orders, counts)):
+        if count > order:
+            return f"the equation is of order {order} in input {i}, but has {count} on its sides"
+    points = sum(len(part.X) for part in conditions if not part.sides)
+    missing = sum(orders) - sum(counts)
+    if points > missing and (len(orders) == 1 or not missing):
+        return f"the equation has room for {missing} at points, but has {points}"
+    return ""
+
+
 def _order_in(equation: Functional, i: int) -> int:
     """The highest derivative in input ``i`` alone; 0 if its coefficient vanishes somewhere."""
     pure = [term for term in equation.terms() if term.atom.order[i] == sum(term.atom.order)]

@@ -16,6 +16,7 @@ from pn_torch.inference.posterior import Fitted
 from pn_torch.methods.pde.adaptive import added_nodes
 from pn_torch.methods.pde.check import Check
 from pn_torch.methods.pde.collocation import Collocation
+from pn_torch.methods.pde.determined import surplus
 from pn_torch.methods.pde.inference import solved
 from pn_torch.methods.pde.problem import Part
 from pn_torch.methods.pde.solution import PDESolution
@@ -119,6 +120,10 @@ def in_stages(
             "band is a guess. If the problem has narrow features, use more nodes.",
             stacklevel=4,
         )
+    elif not solution.converged and (cause := surplus(parts)):
+        # More conditions than the order are fine if they agree, so they are not refused.
+        solution.reason += f", and the conditions may contradict each other: {cause}"
+        warnings.warn(f"The solution has not converged: {solution.reason}.", stacklevel=4)
     return solution, parts
 
 

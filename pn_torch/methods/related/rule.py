@@ -98,7 +98,9 @@ def row_average(
     X, weights, sampled = rule = _points(measure, nodes, size, focus)
     if not sampled:
         finite = isinstance(measure, Empirical)
-        return partial(_refined, rule, rule if finite else _points(measure, nodes, size // 4, focus))
+        return partial(
+            _refined, rule, rule if finite else _points(measure, nodes, size // 4, focus)
+        )
     own = [weights, *(part / part.sum() for part in weights.tensor_split(4))]
     kernel: list[Any] = [_kernel_weights(measure, part) for part in (X, *X.tensor_split(4))]
 
