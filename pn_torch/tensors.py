@@ -213,3 +213,17 @@ def tensors_in(tree: Any) -> list[Tensor]:
     if type(tree) in (list, tuple):
         return [tensor for item in tree for tensor in tensors_in(item)]
     return [tree] if isinstance(tree, Tensor) else []
+
+
+def distances(A: Tensor, B: Tensor) -> Tensor:
+    """Those between the rows of two matrices, from differences: equal rows have exactly 0."""
+    return torch.cdist(A, B, compute_mode="donot_use_mm_for_euclid_dist")
+
+
+def farthest_first(X: Tensor, taken: Tensor, count: int) -> list[int]:
+    """Up to ``count`` rows of ``X``, each the farthest from ``taken`` and from those before it."""
+    gaps, rows = distances(X, taken).amin(-1), list[int]()
+    while len(rows) < count and gaps.any():
+        rows.append(int(gaps.argmax()))
+        gaps = gaps.minimum((X - X[rows[-1]]).norm(dim=-1))
+    return rows

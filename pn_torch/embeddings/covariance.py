@@ -61,18 +61,14 @@ def _block(parts: list[Component], batch: tuple[int, ...], a: Block, b: Block, m
             B = task(i.flatten(-2).unsqueeze(-1), j.flatten(-2).unsqueeze(-2)) if m > 1 else None
             if B is not None:
                 value = value * B.unflatten(-1, j.shape[-2:]).unflatten(-3, i.shape[-2:])
-            if not _is_one(t.coefficient):
+            if t.is_scaled:
                 value = value * _grid(t.coefficient)[..., None, None, :, :]
             row = value if row is None else row + value
-        if not _is_one(s.coefficient):
+        if s.is_scaled:
             row = row * _grid(s.coefficient)[..., None, None]
         total = row if total is None else total + row
     total = total.expand(np.broadcast_shapes(total.shape, (*batch, n, k, n2, k2)))
     return total.flatten(-2).flatten(-3, -2)
-
-
-def _is_one(coefficient: Tensor | float) -> bool:
-    return not isinstance(coefficient, Tensor) and coefficient == 1
 
 
 def _grid(coefficient: Any) -> Tensor:

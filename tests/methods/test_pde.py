@@ -156,7 +156,7 @@ def test_the_band_is_widened_where_the_likelihood_is_too_sure():
     assert score(model, kink)[1] < 0.9
 
 
-def test_rivals_reveal_the_corners_that_a_grid_misses():
+def test_other_kernels_reveal_the_corners_that_a_grid_misses():
     def exact(X):
         k = pi * torch.arange(1, 200, 2).double()
         x, y = X[:, :1], X[:, 1:]

@@ -59,15 +59,15 @@ def test_the_residual_between_the_nodes_tells_the_error(fits):
     assert (told - error).norm() < 0.05 * error.norm()
 
 
-def test_the_band_follows_the_jackknife_and_the_rivals(fits):
+def test_the_band_follows_the_jackknife_and_other_kernels(fits):
     corner = pn.Dirichlet(lambda X: torch.atan2(X[:, 1], X[:, 0]))
     pn.solve_pde(-Laplacian(), 1, SQUARE, corner, 36, 24, nodes="grid", check_values=False)
     fitted, points = fits[-1], pn.Evaluation(PROBES.unsqueeze(0))
     best, doubt = fitted.best(points), fitted.errors
     parts = [part.stddev().flatten() for part in doubt.of(points, best)]
     assert (parts[0] ** 2 >= doubt.jackknife.variance(best).flatten()).all()
-    say, rival = doubt.rivals[-1]
-    gap = say.sqrt() * (rival(points).mean - best.mean).abs().flatten()
+    weight, other = doubt.alternatives[-1]
+    gap = weight.sqrt() * (other(points).mean - best.mean).abs().flatten()
     assert gap.max() > 0 and torch.allclose(parts[-1], gap, atol=0)
 
 

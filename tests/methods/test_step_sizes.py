@@ -41,7 +41,7 @@ def extrapolated(errors, steps):
     """The error that is left of a sequence, and its half-width, over the last one's error."""
     differences = np.diff(errors)[None]
     found = remainder(steps, differences, 0 * differences)
-    width = np.linalg.norm(found.doubt @ differences[0]) if found.converges else np.inf
+    width = np.linalg.norm(found.root @ differences[0]) if found.converges else np.inf
     return np.abs([errors[-1] + found.weights @ differences[0], width]) / abs(errors[-1])
 
 

@@ -45,7 +45,7 @@ def integral_of(fit: TableFit) -> Result:
         own[outputs] = own[outputs].minimum((left_out.model_variance.sqrt() * unit).square())
         ratio = dense.widening * unit / dense.integral(fit.probability).stddev()[:, 0]
         allowance[outputs] = (left_out.parts["allowance"] * ratio.square()).nan_to_num(0)
-    kernels, smoothness = _kernels(fit)
+    kernels, smoothness = kernels_of(fit)
     for span, part in zip(fit.spans, fit.spanned):
         if isinstance(part, Derived):  # each output is described as the nearest fitted one is
             found, outputs, rows = part.integral(fit.probability), span.outputs, fit.kept.nonzero()
@@ -90,7 +90,7 @@ def integral_of(fit: TableFit) -> Result:
     )
 
 
-def _kernels(fit: TableFit) -> tuple[list[dict[str, float]], Tensor]:
+def kernels_of(fit: TableFit) -> tuple[list[dict[str, float]], Tensor]:
     """For each fitted output, the weight of each family and the smoothness of the best."""
     kernels: list[dict[str, float]] = [{} for _ in range(fit.Y.shape[-1])]
     smoothness = fit.Y.new_full((len(kernels),), math.nan)

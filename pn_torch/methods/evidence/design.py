@@ -45,14 +45,14 @@ class Aims(NamedTuple):
 
     Attributes:
         posterior: The aim whose weights are most like the posterior's.
-        doubt: The nats to which the best nodes predict each other, if nothing else is in doubt.
+        left_out: The best nodes' leave-one-out standard deviation, unless f has a boundary.
     """
 
     each: Sequence[Aim]
     log_weights: Callable[[Tensor], Tensor]
     turns: Sequence[int]
     posterior: int = 0
-    doubt: float = math.inf
+    left_out: float = math.inf
 
 
 @torch.no_grad()
@@ -65,7 +65,7 @@ def peak_design(
     pending: Tensor,
     seed: int,
 ) -> Tensor:
-    """At most ``n`` new nodes: scouts for other modes, and others that take turns among the aims.
+    """At most ``n`` new nodes: some look for other modes, and the rest take turns among the aims.
 
     The linearised variance alone would never leave the first peak that it finds. Fewer nodes
     come if a finite support has no more where the weights are.
@@ -95,9 +95,9 @@ def peak_design(
     depth = torch.nn.functional.pad(depth, (0, len(pending)), value=torch.inf)
     unseen = Unseen(scores, taken, depth, particles.X, shares[:, aims.posterior], seed)
     share = chance * unseen.share
-    rate = (share / (share + TUNING.doubt * aims.doubt)).clamp(*TUNING.scouts).item()
-    scouts = unseen.scouts(int((first + n) * rate) - int(first * rate))
-    X, n = torch.cat([pending, scouts]), n - len(scouts)
+    rate = (share / (share + TUNING.exploitation * aims.left_out)).clamp(*TUNING.exploration).item()
+    exploring = unseen.explore(int((first + n) * rate) - int(first * rate))
+    X, n = torch.cat([pending, exploring]), n - len(exploring)
     for k, count in Counter(aims.turns[(first + i) % len(aims.turns)] for i in range(n)).items():
         rows, weights = thin(shares[:, k], max(_TARGET, 4 * count))
         target, (latent, noise) = weighted(particles.X[rows], weights), aims.each[k]
@@ -126,8 +126,8 @@ def _log_aims(model: LogGP) -> Aims:
     process = model.base.process()
     assert isinstance(process, Conditioned) and model.base.train_Yvar is not None
     best = model.base.train_Y[:, 0].argsort(descending=True)[: 2 * process.dim + 2]
-    doubt = process.leave_one_out().variances[best].median().sqrt().item()
-    cooling = max(bulk_depth(process.dim) / model.bulk, min(1 / doubt, 1.0))
+    left_out = process.leave_one_out().variances[best].median().sqrt().item()
+    cooling = max(bulk_depth(process.dim) / model.bulk, min(1 / left_out, 1.0))
 
     heat = process.dim / (2 * TUNING.surroundings * bulk_depth(process.dim))
 
@@ -147,14 +147,14 @@ def _log_aims(model: LogGP) -> Aims:
             cooling * heat * middle.minimum(low.clamp_min(0)),
         ]
         if model.support is not None:
-            columns.append(cooling * middle.minimum(low.clamp_min(0)) + model.log_doubt(X))
+            columns.append(cooling * middle.minimum(low.clamp_min(0)) + model.log_edge_error(X))
         return (torch.stack(columns) + possible - model.remoteness(X)).mT
 
     noise = model.base.train_Yvar[best].median().item()
     each = [Aim(model.base, noise)] * 3
-    turns = (1, 0, 1, 2) if doubt > TUNING.known else (0, 1, 0, 2)
+    turns = (1, 0, 1, 2) if left_out > TUNING.known else (0, 1, 0, 2)
     if model.support is None:
-        return Aims(each, log_weights, turns, 1, doubt)
+        return Aims(each, log_weights, turns, 1, left_out)
     boundary = Aim(model.support, partial(_sign_noise, model.support))
     return Aims([*each, boundary], log_weights, [k for turn in turns for k in (turn, 3)], 1)
 

@@ -11,8 +11,8 @@ from pn_torch.functionals import Integral
 from pn_torch.gp.conditioned import Conditioned
 from pn_torch.inference.jackknife import Jackknife
 from pn_torch.methods.evidence.depth import FLOOR, bulk_depth
+from pn_torch.methods.evidence.modes import ModeSearch
 from pn_torch.methods.evidence.search import is_quadratic
-from pn_torch.methods.evidence.survey import Survey
 from pn_torch.methods.evidence.tuning import TUNING
 from pn_torch.methods.evidence.unseen import Unseen
 from pn_torch.methods.evidence.warped import Tangent, WarpedGP, latent_at
@@ -28,7 +28,9 @@ _CAUTIONS = {
 }
 
 
-def error_budget(model: WarpedGP, tangent: Tangent, survey: Survey, seed: int) -> dict[str, Tensor]:
+def error_budget(
+    model: WarpedGP, tangent: Tangent, modes: ModeSearch, seed: int
+) -> dict[str, Tensor]:
     """The standard deviations of independent errors.
 
     Only the first trusts the GP. The second is the change in the estimate when each node is left
@@ -36,7 +38,7 @@ def error_budget(model: WarpedGP, tangent: Tangent, survey: Survey, seed: int) -
     jump leaves.
     """
     process, rule, X = model.base.process(), tangent.rule, model.train_X
-    nodes = survey.nodes
+    nodes = modes.nodes
     Z, depth, d = nodes.Z, nodes.depth, nodes.dim
     assert isinstance(process, Conditioned)
     marginal = process(Integral(rule))
@@ -45,9 +47,9 @@ def error_budget(model: WarpedGP, tangent: Tangent, survey: Survey, seed: int) -
     # A peak is found once d + 1 nodes lie in its bulk, and little of it above the best of them.
     shortfall = depth[depth.isfinite()].sort().values[: d + 1][-1] - bulk_depth(d)
     supposed = Unseen(nodes.scores, X, depth, tangent.particles.X, tangent.shares, seed)
-    unseen = survey.chance * supposed.share
-    gaps = d == 1 or supposed.open > TUNING.survey.open
-    elsewhere = gaps and (survey.is_open or survey.is_cut_short)
+    unseen = modes.chance * supposed.share
+    gaps = d == 1 or supposed.open > TUNING.modes.open
+    elsewhere = gaps and (modes.is_open or modes.is_cut_short)
     return {
         "model": marginal.stddev[0],
         "leave-one-out": changes.norm(),
@@ -56,19 +58,19 @@ def error_budget(model: WarpedGP, tangent: Tangent, survey: Survey, seed: int) -
         ),
         "too few nodes": _freedom(depth, d) * (not is_quadratic(Z, depth)),
         "peak not reached": shortfall.relu() + _rise(depth, tangent.level, changes.norm(), d),
-        "other modes": unseen + TUNING.rival * (survey.rival is not None),
+        "other modes": unseen + TUNING.other_mode * (modes.other_mode is not None),
         "peak elsewhere": unseen.new_tensor(math.inf if elsewhere else 0.0),
         "summation": tangent.error.sqrt(),
     }
 
 
-def _rise(depth: Tensor, level: Tensor, doubt: Tensor, d: int) -> Tensor:
+def _rise(depth: Tensor, level: Tensor, jackknife: Tensor, d: int) -> Tensor:
     """The higher ground that the model expects, and more if the run was still climbing.
 
     If that exceeds the bulk's depth, and the model predicts badly, nothing bounds it.
     """
     earlier = depth[: math.ceil(len(depth) * (1 - TUNING.lately))].min().clamp_max(FLOOR)
-    lost = (doubt / TUNING.lost).clamp_max(1) ** 4
+    lost = (jackknife / TUNING.lost).clamp_max(1) ** 4
     rise = level.relu() + TUNING.further * earlier * lost
     return rise.where((rise * lost < bulk_depth(d)) | (earlier == 0), torch.inf)
 
@@ -82,7 +84,7 @@ def _freedom(depth: Tensor, d: int) -> Tensor:
 
 def cautions(parts: dict[str, Tensor]) -> tuple[str, ...]:
     """What a user should know about the large parts."""
-    flags = [text for name, text in _CAUTIONS.items() if parts[name] >= TUNING.rival]
+    flags = [text for name, text in _CAUTIONS.items() if parts[name] >= TUNING.other_mode]
     if torch.isinf(parts["summation"]):
         flags.append("The likelihood's peak is too thin, or too far in the prior's tail.")
     return tuple(flags)

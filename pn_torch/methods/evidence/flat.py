@@ -15,7 +15,7 @@ _INPUTS, _LEVEL = 4, 0.5
 def is_flat(Y: Tensor, dim: int) -> bool:
     """Whether a quarter of the values are level with the best: tied, or beside impossible ones."""
     depth = depths(Y)
-    top, impossible = depth < _LEVEL, depth > TUNING.bottomless
+    top, impossible = depth < _LEVEL, depth > TUNING.cutoff
     edged = impossible.any() and (top | impossible).all()
     return dim >= _INPUTS and bool(4 * top.sum() >= len(Y) and ((depth == 0).sum() > 2 or edged))
 

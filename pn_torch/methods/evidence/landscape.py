@@ -16,6 +16,7 @@ from pn_torch.methods.evidence.search import around, climb
 from pn_torch.methods.evidence.space import Scores
 from pn_torch.methods.evidence.symmetry import Symmetry
 from pn_torch.methods.evidence.tuning import TUNING
+from pn_torch.tensors import distances
 
 # Two nodes are the same within this distance in the prior's coordinates.
 _SAME = 1e-7
@@ -47,7 +48,7 @@ class Landscape:
         self.taken, self._pending = history.taken.X, len(history.pending.X)
         self.raw = plain(self.taken)
         self.dim, self.bulk, self.mirrors = plain.dim, bulk_depth(plain.dim), plain.mirrors
-        self.blur = TUNING.survey.noise * noise.median().sqrt().item()
+        self.blur = TUNING.modes.noise * noise.median().sqrt().item()
         exact, n = not noise.any(), len(self.X)
         slack = _EQUAL + _ROUNDINGS * history.precision
         found = exact and folds and Symmetry.of(plain.measure, self.mirrors, self.X, self.Y, slack)
@@ -58,8 +59,7 @@ class Landscape:
 
     def find(self, Z: Tensor) -> Tensor:
         """For each point's raw coordinates, its row, or -1. Rows from ``n`` on have no value."""
-        distances = torch.cdist(Z, self.raw, compute_mode="donot_use_mm_for_euclid_dist")
-        least, rows = distances.min(-1)
+        least, rows = distances(Z, self.raw).min(-1)
         return rows.where(least < _SAME, -1)
 
     def values_at(self, Z: Tensor) -> tuple[Tensor | None, Tensor]:
@@ -81,11 +81,7 @@ class Landscape:
     def scale(self) -> Scale | None:
         """That scale, if it does."""
         rows = self.values_at(self.scale_check)[0]
-        if (
-            rows is None
-            or len(rows) < 2
-            or not self.scales[0].foretells(self.X[rows], self.Y[rows])
-        ):
+        if rows is None or len(rows) < 2 or not self.scales[0].predicts(self.X[rows], self.Y[rows]):
             return None
         misfits = self.scales[0].misfits(self.X, self.Y)
         return self.scales[0] if (misfits[self.Y > -FLOOR] > 0).all() else None

@@ -13,8 +13,9 @@ from torch import Tensor
 from pn_torch.methods.evidence.depth import FLOOR, depths
 from pn_torch.methods.evidence.landscape import Landscape
 from pn_torch.methods.evidence.tuning import TUNING
+from pn_torch.tensors import distances
 
-_SURVEY, _PLACES = TUNING.survey, 2048
+_MODES, _PLACES = TUNING.modes, 2048
 
 
 def is_rugged(nodes: Landscape) -> bool:
@@ -22,16 +23,16 @@ def is_rugged(nodes: Landscape) -> bool:
     order = nodes.Z[:, 0].argsort(stable=True)
     depth, blur = depths(nodes.Y)[order], _blur(nodes)[order]
     turns, sign, turn = 0, 1, math.inf
-    for value, doubt in torch.stack([depth, blur], -1)[depth < FLOOR].tolist():
-        if sign * value - doubt > turn + _SURVEY.valley:
+    for value, slack in torch.stack([depth, blur], -1)[depth < FLOOR].tolist():
+        if sign * value - slack > turn + _MODES.valley:
             turns, sign, turn = turns + 1, -sign, math.inf
-        turn = min(turn, sign * value + doubt)
-    return turns >= 2 * _SURVEY.valleys
+        turn = min(turn, sign * value + slack)
+    return turns >= 2 * _MODES.valleys
 
 
 def _blur(nodes: Landscape) -> Tensor:
     """The most that each value's own noise may move it."""
-    return _SURVEY.noise * nodes.noise.sqrt()
+    return _MODES.noise * nodes.noise.sqrt()
 
 
 def hiding_places(nodes: Landscape, seed: int) -> tuple[Tensor, float]:
@@ -42,10 +43,10 @@ def hiding_places(nodes: Landscape, seed: int) -> tuple[Tensor, float]:
     """
     X, depth = nodes.scores.fold(nodes.X), depths(nodes.Y)
     places = nodes.scores.fold(nodes.plain.measure.sample(_PLACES, seed + 1, "sobol"))
-    distances = (X - X[depth.argmin()]).norm(dim=-1)
-    below = (depth > _SURVEY.valley + _blur(nodes)) & (depth < FLOOR) & (distances > 0)
-    curvature = (depth / distances.square()).where(below, 0.0).max()
-    gaps = torch.cdist(places, X, compute_mode="donot_use_mm_for_euclid_dist")
+    radii = (X - X[depth.argmin()]).norm(dim=-1)
+    below = (depth > _MODES.valley + _blur(nodes)) & (depth < FLOOR) & (radii > 0)
+    curvature = (depth / radii.square()).where(below, 0.0).max()
+    gaps = distances(places, X)
     # A deep valley beside a peak says no more about it than the usual level does.
     level = depth.where(depth < FLOOR, torch.nan)[gaps.argmin(-1)].nanmedian()
     hidden = (4 * curvature * gaps.square() >= depth.fmin(level) + 1).all(-1)

@@ -173,7 +173,7 @@ class LogGP(WarpedGP):
         kept = kept - remoteness * vague.clamp_max(1).square()
         return kept, slope, kept.maximum(log - remoteness)
 
-    def log_doubt(self, X: Tensor) -> Tensor:
+    def log_edge_error(self, X: Tensor) -> Tensor:
         """The log of sd(1[f > 0]) / P(f > 0) at ``n x d`` points, per unit of the support's GP."""
         assert self.support is not None
         mean, stddev = latent_at(self.support, X)
@@ -185,8 +185,8 @@ class LogGP(WarpedGP):
         if self.support is None:
             return tangent
         # Whether f is zero at two points is at most as correlated as the support's GP there.
-        doubt = torch.cat([self.log_doubt(X) for X in tangent.particles.X.split(2048)])
-        rule = tangent.particles.coarse((tangent.shares.log() + doubt).exp())
+        logs = torch.cat([self.log_edge_error(X) for X in tangent.particles.X.split(2048)])
+        rule = tangent.particles.coarse((tangent.shares.log() + logs).exp())
         return tangent._replace(
             error=tangent.error + self.support.process()(Integral(rule)).variance[0]
         )
@@ -239,7 +239,7 @@ def _surface(values: _Values, learn_noise: bool, steps: int, fit: Fitter) -> _Su
         expected = -warp.inverse(latent_at(base, values.X)[0])[0]
         return _Surface(base, warp, misfit, frame, kept, expected)
 
-    first = fitted(depth < TUNING.bottomless * frame.depth)
+    first = fitted(depth < TUNING.cutoff * frame.depth)
     # A deep value that the fit overrules lies at the foot of a cliff.
     least = (first.expected / 2).clamp_min(frame.depth - Z.shape[-1])
     cliff = first.kept & (depth - first.expected > least)

@@ -33,7 +33,7 @@ class LogLikelihood(Posterior):
         self.signed = best.new_zeros(1, dtype=torch.bool)
         residuals, variances = process.leave_one_out()
         self.inflation = (
-            TUNING.flattery * (residuals.square() / variances).mean().clamp_min(1).sqrt()
+            TUNING.inflation * (residuals.square() / variances).mean().clamp_min(1).sqrt()
         )
 
     def at(self, X: Tensor) -> Belief:

@@ -17,7 +17,7 @@ from pn_torch.methods.evidence.depth import FLOOR
 from pn_torch.methods.evidence.landscape import Landscape
 from pn_torch.methods.evidence.tuning import TUNING
 
-_SURVEY = TUNING.survey
+_MODES = TUNING.modes
 
 
 class Seen(NamedTuple):
@@ -66,7 +66,7 @@ class Rays:
         order = self.nodes.search_depth.argsort(stable=True)
         if not self.used:
             return order[:0]
-        firsts = self._points(order, _SURVEY.places[:1], 1)[:, 0, 0]
+        firsts = self._points(order, _MODES.places[:1], 1)[:, 0, 0]
         return order[self.nodes.find(firsts) >= 0][:1]
 
     def missing(self, count: int) -> Tensor:
@@ -74,10 +74,10 @@ class Rays:
         if not (count and self.used):
             return self.none
         depth = self.nodes.search_depth
-        origin = self._origin[depth[self._origin] < _SURVEY.low * self.nodes.bulk]
+        origin = self._origin[depth[self._origin] < _MODES.low * self.nodes.bulk]
         origin = origin if len(origin) else depth.argmin(0, keepdim=True)
-        Z = self._points(origin, _SURVEY.places, count).flatten(end_dim=-2)
-        check = self._points(origin, (_SURVEY.check,), 1)[0, 0]
+        Z = self._points(origin, _MODES.places, count).flatten(end_dim=-2)
+        check = self._points(origin, (_MODES.check,), 1)[0, 0]
         return self.nodes.values_at(torch.cat([Z, check]))[1]
 
     def _falls(self, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -91,7 +91,7 @@ class Rays:
     def seen(self) -> Seen:
         if not len(self._origin):
             return Seen()
-        nodes, points = self.nodes, self._points(self._origin, _SURVEY.places, 2 * _SURVEY.rays)[0]
+        nodes, points = self.nodes, self._points(self._origin, _MODES.places, 2 * _MODES.rays)[0]
         rows = nodes.find(points.flatten(end_dim=-2)).view(len(points), -1)
         rows = rows[((rows >= 0) & (rows < len(nodes.X))).all(-1)]
         if not len(rows):
@@ -99,12 +99,12 @@ class Rays:
         falls, joint = self._falls(rows)
         rises = (falls.cummax(-1).values - falls).minimum(joint.cummax(-1).values - joint)
         end = joint[:, -1].nan_to_num(torch.inf).sort().values[(len(rows) - 1) // 3]
-        valleys = int((rises > _SURVEY.valley + nodes.blur).any(-1).sum())
+        valleys = int((rises > _MODES.valley + nodes.blur).any(-1).sum())
         return Seen(len(rows), valleys, self._is_polynomial(rows[0]), end.item())
 
     def _is_polynomial(self, rows: Tensor) -> bool:
-        """Whether the quartic through the origin and a ray's values foretells one more."""
-        nodes, places = self.nodes, (0, *_SURVEY.places, _SURVEY.check)
+        """Whether the quartic through the origin and a ray's values predicts one more."""
+        nodes, places = self.nodes, (0, *_MODES.places, _MODES.check)
         extra = nodes.values_at(self._points(self._origin, places[-1:], 1)[0, 0])[0]
         if extra is None or not len(extra):
             return False
@@ -120,8 +120,8 @@ class Rays:
         way[:, [scale.axis for scale in nodes.scales]] = 0
         way /= way.norm()
         room = (origin.abs().clamp_min(TUNING.prior_reach - 0.5) - origin * way.sign()) / way.abs()
-        length = room.nan_to_num(torch.inf).min().clamp(0.5, _SURVEY.length)
-        Z = origin + length * way * torch.linspace(0, 1, _SURVEY.nodes + 1).to(way)[1:, None]
+        length = room.nan_to_num(torch.inf).min().clamp(0.5, _MODES.length)
+        Z = origin + length * way * torch.linspace(0, 1, _MODES.nodes + 1).to(way)[1:, None]
         X = nodes.plain.points(Z)
         return Z[(nodes.scores.fold(X) == X).all(-1).cumprod(0).bool()]
 
@@ -141,12 +141,12 @@ class Rays:
             falls = falls[falls.isfinite()]
             sizes = falls - falls.min() + falls.abs().median() / 10 + 1
             bends, blur = sizes.log().diff(n=2), self.nodes.blur * 6**0.5
-            signs = bends[bends.abs() > _SURVEY.bend + blur / sizes[1:-1]].sign()
+            signs = bends[bends.abs() > _MODES.bend + blur / sizes[1:-1]].sign()
             counts.append(int((signs.diff() != 0).sum()))
-            doubtful = counts.count(_SURVEY.inflections)
-            if counts[-1] > _SURVEY.inflections or doubtful + bool(self.seen.valleys) > 1:
+            doubtful = counts.count(_MODES.inflections)
+            if counts[-1] > _MODES.inflections or doubtful + bool(self.seen.valleys) > 1:
                 return True, self.none
-            concave = (falls.diff(n=2) > -_SURVEY.valley - blur).all()
+            concave = (falls.diff(n=2) > -_MODES.valley - blur).all()
             if not doubtful and (index or (concave and not self.seen.valleys)):
                 break
         return False, self.none

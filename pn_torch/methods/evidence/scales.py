@@ -20,6 +20,7 @@ from torch import Tensor
 from pn_torch.methods.evidence.depth import FLOOR, STEP
 from pn_torch.methods.evidence.space import Scores
 from pn_torch.methods.evidence.tuning import TUNING
+from pn_torch.tensors import distances
 
 # A count is whole to this much, plus this share of the values, and at most to this. Two values
 # of q are the same to the last share.
@@ -55,7 +56,7 @@ class Scale(NamedTuple):
         logs = self.log_precision(X)
         return (self.level + self.observations / 2 * logs - Y) * (-logs).exp()
 
-    def foretells(self, X: Tensor, Y: Tensor) -> bool:
+    def predicts(self, X: Tensor, Y: Tensor) -> bool:
         """Whether two values that differ only in the scale have the same q."""
         first, second = self.misfits(X, Y)
         return bool((first - second).abs() < _EXACT * first)
@@ -65,13 +66,13 @@ def find_scales(X: Tensor, Z: Tensor, Y: Tensor) -> list[Scale]:
     """Those that the first node with a step each way along every axis shows."""
     d, radius = Z.shape[-1], TUNING.search.first_radius
     Z = Z[: 8 * d + 64]
-    distances = torch.cdist(Z, Z, compute_mode="donot_use_mm_for_euclid_dist")
-    centers = (((distances - radius).abs() < 1e-7).sum(-1) >= 2 * d).nonzero()[:, 0]
+    gaps = distances(Z, Z)
+    centers = (((gaps - radius).abs() < 1e-7).sum(-1) >= 2 * d).nonzero()[:, 0]
     found = []
     for row in centers[:1].tolist():
         steps = Z - Z[row]
         for axis in range(d):
-            along = (steps[:, axis].abs() > radius - 1e-7) & (distances[row] < radius + 1e-7)
+            along = (steps[:, axis].abs() > radius - 1e-7) & (gaps[row] < radius + 1e-7)
             rows = [row, *along.nonzero()[:2, 0].tolist()]
             moved = (X[rows] - X[row]).abs().amax(0) > 1e-9 * X.std(0)
             if len(rows) == 3 and moved.sum() == 1 and (Y[rows] > -FLOOR).all():

@@ -51,7 +51,7 @@ def is_quadratic(Z: Tensor, depth: Tensor) -> bool:
     return bool(residuals.norm() < _SEARCH.exact * spare**0.5)
 
 
-def rival(Z: Tensor, depth: Tensor, deepest: float = FLOOR) -> int | None:
+def local_maximum(Z: Tensor, depth: Tensor, deepest: float = FLOOR) -> int | None:
     """The best node that may lie on the flank of another peak, whose top has not been reached.
 
     It is higher than all its neighbours, and they fall away steeply enough for that top to matter.
@@ -79,7 +79,7 @@ def around(best: Tensor) -> Tensor:
     return (best + torch.cat([axes, -axes])).clamp(-limits(best), limits(best))
 
 
-class _Bowl(NamedTuple):
+class _Quadratic(NamedTuple):
     """depth = unit (gradient.u + u.hessian.u / 2), for u = (z - best) whitening.
 
     Attributes:
@@ -101,7 +101,7 @@ class _Bowl(NamedTuple):
         return vectors @ path[(np.linalg.norm(path[:-1], axis=-1) > radius).sum()]
 
     def rounder(self) -> Array:
-        """A whitening that goes part of the way to making the bowl round."""
+        """A whitening that goes part of the way to making the model round."""
         values, vectors = np.linalg.eigh(self.hessian)
         sizes = np.abs(values) + np.abs(values).max() / _SEARCH.condition + 1e-12
         return self.whitening @ (vectors * sizes**_SEARCH.stretch @ vectors.T)
@@ -125,23 +125,23 @@ def climb(Z: Tensor, depth: Tensor, noise: Tensor, start: int, count: int, seed:
     lower = depth >= depth[start]
     below = (depth - depth[start]).clamp_max(FLOOR)
     nodes = on_host((Z - best)[lower]), on_host(below[lower]), on_host(noise[lower])
-    bowl = _fit(*nodes, _whitening(*nodes))
-    long = bowl.step(_SEARCH.long)
-    short = bowl.step(_SEARCH.short * float(np.linalg.norm(long)) + 1e-12)
+    model = _fit(*nodes, _whitening(*nodes))
+    long = model.step(_SEARCH.long)
+    short = model.step(_SEARCH.short * float(np.linalg.norm(long)) + 1e-12)
 
-    nearness = 1 / (1 + np.square(bowl.U).sum(-1) ** 2)
-    unexplored = np.linalg.eigh(bowl.U.T * nearness @ bowl.U)[1].T
+    nearness = 1 / (1 + np.square(model.U).sum(-1) ** 2)
+    unexplored = np.linalg.eigh(model.U.T * nearness @ model.U)[1].T
     # The sign of an eigenvector differs between machines.
     unexplored *= np.where(unexplored @ random.standard_normal(d) < 0, -1, 1)[:, None]
     others = random.standard_normal((count, d))
     directions = np.vstack([unexplored, others / np.linalg.norm(others, axis=-1, keepdims=True)])
-    values, vectors = np.linalg.eigh(bowl.hessian)
-    curvature = bowl.unit * np.square(directions @ vectors) @ np.abs(values) + TINY**0.5
+    values, vectors = np.linalg.eigh(model.hessian)
+    curvature = model.unit * np.square(directions @ vectors) @ np.abs(values) + TINY**0.5
     width = np.sqrt(2 * _SEARCH.probe_depth * d / curvature)
     width = np.minimum(width, _SEARCH.longest_probe[bool(noise.any())])
     length = np.maximum(width, _SEARCH.probe * np.linalg.norm(long))[:, None]
     U = np.vstack([long, short, _SEARCH.probe_center * short + length * directions])
-    steps = best.new_tensor(U[:count] @ np.linalg.inv(bowl.whitening))
+    steps = best.new_tensor(U[:count] @ np.linalg.inv(model.whitening))
     return (best + steps).clamp(-limits(best), limits(best))
 
 
@@ -162,7 +162,7 @@ def _whitening(Z: Array, depth: Array, noise: Array) -> Array:
     return whitening
 
 
-def _fit(offsets: Array, depth: Array, noise: Array, whitening: Array) -> _Bowl:
+def _fit(offsets: Array, depth: Array, noise: Array, whitening: Array) -> _Quadratic:
     """A ridge regression on cubics, in which far and deep nodes count less."""
     d, U = len(whitening), offsets @ whitening
     radii = np.linalg.norm(U, axis=-1)
@@ -184,4 +184,4 @@ def _fit(offsets: Array, depth: Array, noise: Array, whitening: Array) -> _Bowl:
     dual = cho_solve((factor, True), values, check_finite=False)
     diagonal = radial * dual @ radius + axial * dual @ squares
     hessian = 2 * (quadratic * U.T * dual @ U + np.diag(diagonal))
-    return _Bowl(whitening / size, U, unit, linear * dual @ U, hessian)
+    return _Quadratic(whitening / size, U, unit, linear * dual @ U, hessian)

@@ -27,6 +27,7 @@ from pn_torch.methods.evidence.errors import cautions, error_budget
 from pn_torch.methods.evidence.flat import average, is_flat
 from pn_torch.methods.evidence.landscape import Landscape
 from pn_torch.methods.evidence.logarithm import MAX_NODES
+from pn_torch.methods.evidence.modes import ModeSearch
 from pn_torch.methods.evidence.parameters import parameters
 from pn_torch.methods.evidence.posterior import LogLikelihood
 from pn_torch.methods.evidence.search import (
@@ -38,7 +39,6 @@ from pn_torch.methods.evidence.search import (
 )
 from pn_torch.methods.evidence.space import Scores
 from pn_torch.methods.evidence.summary import summarize
-from pn_torch.methods.evidence.survey import Survey
 from pn_torch.methods.evidence.symmetry import log_density
 from pn_torch.methods.evidence.tuning import TUNING
 from pn_torch.tensors import ArrayLike, as_count, as_tensor
@@ -145,33 +145,33 @@ class Evidence(Strategy):
             draws = self._draws(history, first - 1)[1]
             return torch.cat([scores.points(scores(draws[:1]) / 32), draws])
         begins = n == first and len(Y) == n and bool((Y > -FLOOR).any())
-        blind = len(Y) < first or not _varies(Y) or is_flat(Y, scores.dim)
-        if blind and not (begins and self.start is not None):
+        uninformed = len(Y) < first or not _varies(Y) or is_flat(Y, scores.dim)
+        if uninformed and not (begins and self.start is not None):
             return self._draws(history, first - n if n < first else max(4, n // 8))[1]
-        survey = self._survey(history)
-        best = int(survey.nodes.depth.argmin())
+        modes = self._modes(history)
+        best = int(modes.nodes.depth.argmin())
         given = self.start is not None and not is_new(history.done.X[[best]], self.start)
-        fresh = begins or (given and not is_reached(survey.depth, scores.dim))
-        if fresh and len(Z := survey.nodes.values_at(around(survey.nodes.raw[best]))[1]):
+        fresh = begins or (given and not is_reached(modes.depth, scores.dim))
+        if fresh and len(Z := modes.nodes.values_at(around(modes.nodes.raw[best]))[1]):
             return scores.points(Z)
-        return self._adapted(history, survey, least, total)
+        return self._adapted(history, modes, least, total)
 
-    def _adapted(self, history: History, survey: Survey, least: int, total: int) -> Tensor:
+    def _adapted(self, history: History, modes: ModeSearch, least: int, total: int) -> Tensor:
         """Climb to the best peak, look for others, and refine the model."""
-        nodes, taken, d = survey.nodes, history.taken.X, survey.nodes.dim
+        nodes, taken, d = modes.nodes, history.taken.X, modes.nodes.dim
         n, scores = len(taken), nodes.plain
-        seed, reached = self.seed * MAX_NODES + n, is_reached(survey.depth, d)
+        seed, reached = self.seed * MAX_NODES + n, is_reached(modes.depth, d)
         exact = is_quadratic(
             scores.measure.standardize(nodes.scores.fold(nodes.X)), depths(nodes.Y)
         )
         Z = nodes.values_at(nodes.scale_check)[1]
-        Z = Z if len(Z) else survey.under_way(total)
+        Z = Z if len(Z) else modes.under_way(total)
         if not len(Z) and not (reached or exact):
             rows = torch.arange(len(nodes.Z), device=Z.device)
             return scores.points(nodes.step(nodes.Z, rows, max(least, batch_size(d)), seed))
-        Z = Z if len(Z) or not reached else survey.next(total, exact)
+        Z = Z if len(Z) or not reached else modes.next(total, exact)
         count = max(least, len(Z)) if len(Z) else max(least, min(max(4, n // 7), total - n))
-        if not len(Z) and (start := survey.rival) is not None:
+        if not len(Z) and (start := modes.other_mode) is not None:
             size = min(count, max(3, count // 2))
             Z = climb(nodes.Z, nodes.depth, nodes.noise, start, size, seed)
         X = scores.points(Z) if len(Z) else taken[:0]
@@ -179,14 +179,14 @@ class Evidence(Strategy):
             return X
         model = self._model(history, nodes, TUNING.quick)
         waiting, left = torch.cat([taken[len(nodes.Z) :], X]), count - len(X)
-        more = peak_design(model, nodes.scores, nodes.depth, survey.chance, left, waiting, seed)
+        more = peak_design(model, nodes.scores, nodes.depth, modes.chance, left, waiting, seed)
         return torch.cat([X, more])
 
-    def _survey(self, history: History) -> Survey:
+    def _modes(self, history: History) -> ModeSearch:
         known = self._noise(history)
         noise = torch.full_like(history.Y, self.learn_noise) + (0.0 if known is None else known)
         nodes = Landscape(self._scores, history, noise[:, 0], self.warp == "log")
-        return Survey(nodes, self.start, self.seed)
+        return ModeSearch(nodes, self.start, self.seed)
 
     @torch.no_grad()
     def estimate(self, history: History) -> Result:
@@ -199,19 +199,19 @@ class Evidence(Strategy):
             flag = "The values are too few or all equal, so the likelihood's scale is unknown."
             unknown = _Unknown(mean, infinite)
             return result(unknown, None, model_variance=infinite, method=method, flags=(flag,))
-        fitter, survey = Fitter(self.records), self._survey(history)
-        model = self._model(history, survey.nodes, TUNING.thorough, fitter)
+        fitter, modes = Fitter(self.records), self._modes(history)
+        model = self._model(history, modes.nodes, TUNING.thorough, fitter)
         tangent = model.tangent(self.measure, self.seed)
-        mean, parts = Y.amax(0) + tangent.value, error_budget(model, tangent, survey, self.seed)
+        mean, parts = Y.amax(0) + tangent.value, error_budget(model, tangent, modes, self.seed)
         own, rows = parts["model"].square().reshape(1), self._draws(history, 0)[0]
         # An average counts where nearly all the nodes are draws, and no other value stands out.
-        plain = not (self.noisy or self._scores.log_ratio(survey.nodes.Z).any())
+        plain = not (self.noisy or self._scores.log_ratio(modes.nodes.Z).any())
         if plain and 2 * len(rows) > len(X) and is_flat(Y[:, 0], self._scores.dim):
             value, error = average(Y[rows, 0])
             if error < torch.stack(list(parts.values())).norm():
                 mean, method = Y[rows].amax(0) + value + log_mass, "average over the prior"
                 own, parts = 0 * own, {name: 0 * error for name in parts} | {"sampling": error}
-        # The prior may itself be a doubtful posterior, or chains that have not mixed.
+        # The prior may itself be a posterior with a caution, or chains that have not mixed.
         if not all(part.converged for part in draws_in(self.measure)):
             parts["prior"] = mean.new_tensor(math.inf)
         flags = (*cautions_of(self.measure), *cautions(parts))

@@ -67,7 +67,7 @@ def _shown(x: float, width: float) -> str:
 
 @torch.no_grad()
 def summarize(result: Result, others: Sequence[Quantity], level: float) -> Summary:
-    """The usual quantities of each parameter and the ``others``, with the doubt about each."""
+    """The usual quantities of each parameter and the ``others``, each with its interval."""
     (lower,), (upper,) = result.interval(level)
     draws: Any = result.parameters
     rows, quantities = [], [*_USUAL, *(as_quantities(list(others)) if others else ())]

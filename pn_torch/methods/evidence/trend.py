@@ -11,7 +11,7 @@ and the Relevance Vector Machine*. A cubic and a quartic in each slope of the qu
 for skewed groups, as of counts.
 
 The GP takes the derivatives in the coefficients that are left as features. So it fits them again,
-and their doubt is in its variance and in its leave-one-out residuals.
+and their uncertainty is in its variance and in its leave-one-out residuals.
 """
 
 from __future__ import annotations

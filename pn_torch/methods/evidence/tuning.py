@@ -62,11 +62,11 @@ class Search(NamedTuple):
     settled: float = 2.0
     #: No search is needed if a quadratic has at most this relative error.
     exact: float = 1e-3
-    #: A lesser summit is climbed if its depth is at most so many times the drop to its neighbours.
+    #: A local maximum is climbed if its depth is at most so many times the drop to its neighbours.
     promise: float = 2.0
 
 
-class Survey(NamedTuple):
+class Modes(NamedTuple):
     """The search for other modes. Shares are of the budget."""
 
     #: The most share for mirror images, and for each ray; the usual number of rays.
@@ -93,13 +93,13 @@ class Survey(NamedTuple):
     nodes: int = 12
     bend: float = 1 / 300
     inflections: int = 3
-    #: So many climbs must meet a known summit: if the fit is poor, and if there are ripples.
+    #: So many climbs must meet a known mode: if the fit is poor, and if there are ripples.
     repeats: tuple[int, int] = (2, 4)
     #: A point lies on a peak within so many times its best nodes' spread. Two climbs have met if
     #: one ends there, and within so many bulk depths.
     within: float = 2.5
     met: float = 0.3
-    #: The survey begins at the first share. Transects end at the second, and climbs at the third.
+    #: This search begins at the first share. Transects end at the second, and climbs at the third.
     shares: tuple[float, float, float] = (0.36, 0.72, 0.8)
     #: With so many nodes for each input, unlikely mirrors are tried although nothing hints at one.
     ample: float = 40.0
@@ -140,7 +140,7 @@ class Tuning(NamedTuple):
     )
     #: Below so many frame depths a value is mostly misfit, and below so many it is minus infinity.
     deep: float = 2.0
-    bottomless: float = 1e3
+    cutoff: float = 1e3
     #: A prediction whose standard deviation is more nats than this is left out of the sum.
     vague: float = 3.0
     #: Trials of a fit that only chooses nodes, and of one that gives the result.
@@ -152,14 +152,14 @@ class Tuning(NamedTuple):
 
     # The design.
     search: Search = Search()
-    survey: Survey = Survey()
+    modes: Modes = Modes()
     #: No coordinate passes the larger of this, and ``stride`` times (1 + that of the best node).
     prior_reach: float = 4.5
     stride: float = 1.75
-    #: Scouts and other nodes are as the unseen modes' share to this many times the model's doubt.
-    doubt: float = 3.0
-    #: The least and the largest share of the scouts.
-    scouts: tuple[float, float] = (0.1, 0.85)
+    #: A share u / (u + c s) of a stage explores, for the unseen modes' share u and the model's
+    #: leave-one-out standard deviation s. This is c, and then come the limits of that share.
+    exploitation: float = 3.0
+    exploration: tuple[float, float] = (0.1, 0.85)
     #: Standard deviations of optimism, and the most that it adds, in frame depths.
     optimism: float = 2.0
     ceiling: float = 0.3
@@ -191,10 +191,10 @@ class Tuning(NamedTuple):
     unseen_widths: tuple[float, ...] = (1, 1 / 2, 1 / 4, 1 / 8, 1 / 16)
     #: A node shows a mode down to so many bulk depths below its top.
     shows: float = 2.0
-    #: The error, in nats, while a lesser summit has not been climbed. So large a part is flagged.
-    rival: float = 0.5
+    #: The error, in nats, while a local maximum has not been climbed. So large a part is flagged.
+    other_mode: float = 0.5
     #: Fitting the hyperparameters makes the residuals look this many times smaller than errors.
-    flattery: float = 2.5
+    inflation: float = 2.5
     #: The factor on the errors of the fit that the posterior's batches differ by.
     tilt: float = 1.2
     #: The degrees of freedom of the result.

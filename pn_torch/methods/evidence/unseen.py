@@ -51,7 +51,7 @@ class Unseen:
         falls = torch.cdist(self._U, U).square() / (2 * self._widths[:, None, None] ** 2)
         return falls < (depth + 1).clamp_max(self._shows)
 
-    def scouts(self, count: int) -> Tensor:
+    def explore(self, count: int) -> Tensor:
         """At most ``count`` points, each of which rules out the most that the others leave."""
         # At a place, the known peak is taken to be Gaussian.
         noticed = self._noticed(self._U, self._U.square().sum(-1) / 2).flatten(0, 1).to(self._U)

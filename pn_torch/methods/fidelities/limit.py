@@ -82,7 +82,7 @@ class Limit:
         remainders: For each output, what the differences say of the rest.
         finest: The belief about the finest level.
         fitted: That about the limit, with the errors of the fits alone.
-        posterior: The same, with the doubt about w.
+        posterior: The same, with the uncertainty of w.
     """
 
     @torch.no_grad()
@@ -108,13 +108,13 @@ class Limit:
         rows, self.finest = self.used[1:][-MOST:], self._sum()
         self.remainders = self._remainders(rows, [steps[i] for i in self.used[-MOST - 1 :]])
         weights, like = self._ones(), levels[0].Y
-        doubts = like.new_zeros(max(len(rows), 1), *weights.shape)
+        roots = like.new_zeros(max(len(rows), 1), *weights.shape)
         for j, own in enumerate(self.remainders if rows else ()):
             weights[rows, j] += like.new_tensor(own.weights)
-            doubts[:, rows, j] = like.new_tensor(own.doubt) / half_width_factor(3)
+            roots[:, rows, j] = like.new_tensor(own.root) / half_width_factor(3)
         self.fitted = combination(self.fits, weights)
         unknown = like.new_tensor([not own.converges for own in self.remainders]).bool()
-        shapes = [combination(self.fits, doubt) for doubt in doubts]
+        shapes = [combination(self.fits, root) for root in roots]
         self.posterior = Extrapolated(self.fitted, shapes, unknown)
 
     def _ones(self) -> Tensor:
@@ -176,7 +176,7 @@ class Limit:
 
 
 class Extrapolated(Combined):
-    """A sum of fits whose factors are in doubt.
+    """A sum of fits whose factors are uncertain.
 
     Args:
         fitted: The sum.
@@ -187,7 +187,7 @@ class Extrapolated(Combined):
     def __init__(self, fitted: Sum, shapes: Sequence[Sum], unknown: Tensor) -> None:
         self.parts, self.shapes, self.unknown = fitted.parts, shapes, unknown.unsqueeze(-1)
         self.dim, self.size, self.signed = fitted.dim, fitted.size, fitted.signed
-        # The fits' errors are in the shapes too, so the doubt multiplies them.
+        # The fits' errors are in the shapes too, so that uncertainty multiplies them.
         errors = sum_of(each.errors.square() for each in [fitted, *shapes]).sqrt()
         self.fitted = Sum(self.parts, fitted.means, errors.copysign(fitted.errors), fitted.offset)
 

@@ -43,13 +43,13 @@ class Remainder(NamedTuple):
 
     Attributes:
         weights: ``L`` numbers w. The estimate is w . D.
-        doubt: An ``L x L`` matrix V. The 95% half-width is the norm of V D.
-        converges: Whether there is a limit. If not, the weights and the doubt are 0.
+        root: An ``L x L`` matrix V. The 95% half-width is the norm of V D.
+        converges: Whether there is a limit. If not, the weights and the root are 0.
         order: The median of p, and the ends of its 95% interval; NaN with no limit.
     """
 
     weights: np.ndarray
-    doubt: np.ndarray
+    root: np.ndarray
     converges: bool
     order: np.ndarray
 

@@ -33,7 +33,7 @@ _CONTROLLED = 2**19
 #: f - g must promise this share of the variance of f. Its scatter misses the nodes that g has seen.
 _CLEAR_GAIN = 0.15
 #: A residual of more standard deviations than this shows something that the dense fit has missed.
-_SURPRISE = 6.0
+_OUTLIER = 6.0
 
 
 def _instead(better: Belief, _: Belief) -> Belief:
@@ -107,7 +107,7 @@ class CombinedEstimate:
         spread = self.error.square().sum(0) + rest
         expected = likely[0].where(self.control, likely[1]) + rest
         gap = self._scaled(dense.mean / self.mass) - mean
-        # The dense fit loses its say where the new values contradict it.
+        # The dense fit loses its weight where the new values contradict it.
         dense_spread = dense_spread.maximum(self._unforeseen(Y)).maximum(gap**2 - 4 * spread)
         #: The weight of the dense estimate.
         self.share = expected / (expected + dense_spread).clamp_min(TINY)
@@ -151,8 +151,8 @@ class CombinedEstimate:
         worst = (weighted.abs() / weighted.norm(dim=0).clamp_min(TINY)).amax(-1).topk(32).indices
         band = self.dense.predict(self.nodes.X[worst])
         residual = Y[worst] - self._scaled(band.mean)
-        surprising = residual**2 > _SURPRISE**2 * ((band.stddev / self.unit) ** 2 + self.g.noise)
-        squares = (jacobian[worst] * residual * surprising).square().sum(0)
+        outlying = residual**2 > _OUTLIER**2 * ((band.stddev / self.unit) ** 2 + self.g.noise)
+        squares = (jacobian[worst] * residual * outlying).square().sum(0)
         return squares / (len(weighted) * self.dense_rows.sum())
 
     def _floor(self, Y: Tensor) -> Tensor:

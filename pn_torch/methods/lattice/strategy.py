@@ -94,7 +94,7 @@ class WithLattices(Strategy):
         self._check_size(len(known) + count)
         X = self._rest_of_support(known)
         if X is None or len(X) > count:
-            X = self._survey(sequence, known, count)[1][:count]
+            X = self._extended(sequence, known, count)[1][:count]
         return Nodes.of(X)
 
     def _first_nodes(
@@ -156,7 +156,7 @@ class WithLattices(Strategy):
         if (rest := self._rest_of_support(done)) is not None and not len(rest):
             return _exact_sum(self._fit(history, dense)[1], measure, history)
         sequence = self._begun(done) or Net(measure, self.seed)
-        nodes = self._survey(sequence, taken, 0)[0]
+        nodes = self._extended(sequence, taken, 0)[0]
         rows = find_rows(nodes.X, done, measure)
         # The blocks reach as far as nine in ten of their nodes have come back.
         back = (rows >= 0) | (find_rows(nodes.X, history.failed.X, measure) >= 0)
@@ -188,7 +188,7 @@ class WithLattices(Strategy):
             self._last_fit = key, fit, integral_of(fit)
         return self._last_fit[1:]
 
-    def _survey(self, sequence: Sequence, known: Tensor, count: int) -> tuple[Weighted, Tensor]:
+    def _extended(self, sequence: Sequence, known: Tensor, count: int) -> tuple[Weighted, Tensor]:
         """The sequence, far enough to hold ``count`` new nodes, and those nodes."""
         size = len(known) + count
         while True:

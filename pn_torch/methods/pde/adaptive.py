@@ -21,7 +21,7 @@ from pn_torch.methods.pde.problem import Part, neighbours
 from pn_torch.methods.pde.stretch import Stretch
 from pn_torch.methods.pde.tuning import STAGES
 from pn_torch.models.base import FrozenModel
-from pn_torch.tensors import EPS, TINY, sum_of
+from pn_torch.tensors import EPS, TINY, farthest_first, sum_of
 
 
 @torch.no_grad()
@@ -49,7 +49,7 @@ def added_nodes(
     pairs = zip(parts, risks.split(sizes))
     shares = torch.stack([(own.sum().sqrt() * len(own)).sqrt() * p.can_grow for p, own in pairs])
     counts = (count * shares.cumsum(0) / shares.sum()).round().diff(prepend=0 * shares[:1])
-    # The reference is blind to amplification, by which any gap spoils the whole solution.
+    # The reference does not see amplification, by which any gap spoils the whole solution.
     even = STAGES.even * bool(check.amplified.numel())
     scales = squares.new_zeros(len(data.kept)).masked_scatter(data.kept, squares).split(sizes)
     added = [part.X[:0] for part in parts]
@@ -110,8 +110,4 @@ def _in_gaps(part: Part, pool: Tensor, chosen: Tensor, count: int) -> Tensor:
         ((X - lower) / (upper - lower)).clamp(0, 1).sqrt().asin()
         for X in (pool, torch.cat([part.X, chosen]))
     )
-    gaps, rows = torch.cdist(angles, taken).amin(-1), []
-    for _ in range(count):
-        rows.append(int(gaps.argmax()))
-        gaps = gaps.minimum((angles - angles[rows[-1]]).norm(dim=-1))
-    return pool[rows]
+    return pool[farthest_first(angles, taken, count)]

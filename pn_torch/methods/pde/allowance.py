@@ -51,7 +51,7 @@ class Leveraged:
     def variance(self, marginal: ConditionedMarginal) -> Tensor:
         """The ``[batch] x t`` sums of the squared changes, one for each row.
 
-        On a grid, the nodes of a line vouch for each other and share their errors, so then whole
+        On a grid, the nodes of a line predict each other and share their errors, so then whole
         lines are left out too, in each direction. That doubles a gap, so half the sum counts.
         """
         weights, most = marginal.weights, TUNING.leverage * marginal.model_variance
@@ -62,43 +62,48 @@ class Leveraged:
         return largest
 
 
-class Doubt:
+class Allowance:
     """The errors of a fit to collocation data, in the units of its process.
 
     Args:
         fitted: The fit.
-        says: How much each other member's family counts, from 0 to 1.
+        weights: How much each other member's family counts, from 0 to 1.
         residual: Gives the errors that a candidate's residual between the nodes causes.
     """
 
     def __init__(
-        self, fitted: Fitted, says: Mapping[ProcessFamily, Tensor], residual: Residual
+        self, fitted: Fitted, weights: Mapping[ProcessFamily, Tensor], residual: Residual
     ) -> None:
         data: Any = fitted.data
         self.checked, self.loadings = residual(fitted.best), data.Y.new_ones(1, 1)
         self.jackknife, probes = Leveraged(fitted.best), Evaluation(data.probes)
-        self.rivals = [(says[rival.family], rival) for rival, _ in fitted.members[1:]]
+        self.alternatives = [(weights[other.family], other) for other, _ in fitted.members[1:]]
         own = fitted.best(probes)
-        self.factor, local = data.caution**2, self.jackknife.variance(own)
+        self.factor, local = data.inflation**2, self.jackknife.variance(own)
         squared = self.checked.size.square()
-        doubt = TUNING.typical * squared + _rounding(own).square()
+        variance = TUNING.typical * squared + _rounding(own).square()
         if residual.is_complete:
             self.factor = (squared / (local.mean() + TINY)).clamp_max(self.factor)
         else:
             # A small residual may be luck, so what is typical of any good kernel counts everywhere.
-            doubts = [say * Leveraged(rival).variance(rival(probes)) for say, rival in self.rivals]
+            variances = [
+                weight * Leveraged(other).variance(other(probes))
+                for weight, other in self.alternatives
+            ]
             share = TUNING.typical_on_grid if self.jackknife.lines.groupings else TUNING.typical
-            doubt = doubt + share * self.factor * torch.stack([local, *doubts]).amax(0)
-        self.scale = fitted.best.scale * (not data.adapted) + (doubt / own.model_variance).median()
+            variance = variance + share * self.factor * torch.stack([local, *variances]).amax(0)
+        self.scale = (
+            fitted.best.scale * (not data.adapted) + (variance / own.model_variance).median()
+        )
 
     def of(self, functional: Functional, best: ConditionedMarginal) -> list[Error]:
         local = self.factor * self.jackknife.variance(best) / best.model_variance.clamp_min(TINY)
         errors = [Error((self.scale + local).sqrt(), best, "model")]
         errors += [Error(e, cause="residual") for e in self.checked.shapes(functional).unbind(-1)]
-        # A bias that all rows share hides from a jackknife, but not from a rival.
-        for say, rival in self.rivals:
-            gap = (rival(functional).mean - best.mean).reshape(local.shape)
-            errors.append(Error(say.sqrt() * gap, cause="members"))
+        # A bias that all rows share hides from a jackknife, but not from another kernel.
+        for weight, other in self.alternatives:
+            gap = (other(functional).mean - best.mean).reshape(local.shape)
+            errors.append(Error(weight.sqrt() * gap, cause="members"))
         return errors
 
 

@@ -26,6 +26,7 @@ from pn_torch.methods.pde.determined import shortfall
 from pn_torch.methods.pde.problem import Part
 from pn_torch.methods.pde.symbol import short_wave_gain
 from pn_torch.methods.pde.tuning import CHECK
+from pn_torch.models.hyperparameters import input_spans
 from pn_torch.tensors import EPS, map_tensors, on_host
 
 # The symbol is computed at about this many of the equation's points.
@@ -80,7 +81,7 @@ class Check:
     ) -> None:
         self.parts, self.cells, self.terms = parts, cells, terms
         self.bounds, self.dim = bounds, bounds.shape[-1]
-        self.widths = bounds.diff(dim=0)[0].where(bounds[1] > bounds[0], 1.0)
+        self.widths = input_spans(bounds)
         self.degree = _degree(self.dim, terms)
         self.chosen = [own.chosen(self._count(part)) for part, own in zip(parts, cells)]
         self.points = [own.X[chosen] for own, chosen in zip(cells, self.chosen)]

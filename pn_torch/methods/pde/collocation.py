@@ -16,6 +16,7 @@ from pn_torch.gp.repeats import first_equal
 from pn_torch.inference.data import Data
 from pn_torch.methods.pde.problem import Part
 from pn_torch.methods.pde.tuning import TUNING
+from pn_torch.models.hyperparameters import input_spans
 from pn_torch.tensors import EPS, map_tensors
 
 
@@ -60,15 +61,14 @@ class Collocation(Data):
         return [len(block[0].atom.X) for block in self.functional.blocks]
 
     @property
-    def caution(self) -> float:
+    def inflation(self) -> float:
         """The factor on what residuals suggest, which is itself uncertain if they are few."""
         return 1 + TUNING.few / self.sizes[-1]
 
     @property
     def widths(self) -> Tensor:
         """The box's ``d`` sides; 1 where it is flat."""
-        widths = self.bounds[1] - self.bounds[0]
-        return torch.where(widths > 0, widths, 1.0)
+        return input_spans(self.bounds)
 
     @property
     def is_constant(self) -> bool:
@@ -122,7 +122,7 @@ class Collocation(Data):
         return self.select(torch.as_tensor(keep, device=self.values.device))
 
     def without_repeats(self) -> Collocation:
-        """Each row once, as where two sides share a corner. A repeat would flatter any kernel."""
+        """Each row once, as where two sides share a corner. A repeat would predict itself."""
         X = torch.cat([block[0].atom.X for block in self.functional.blocks])
         orders = {term.atom.order for term in self.functional.terms()}
         keys = torch.column_stack([X, *(coefficients(self.functional, order) for order in orders)])

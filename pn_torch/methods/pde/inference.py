@@ -14,13 +14,13 @@ from gpytorch.means import Mean
 from pn_torch.functionals import Evaluation, Functional
 from pn_torch.inference.fit import fit
 from pn_torch.inference.posterior import Fitted
-from pn_torch.methods.pde.allowance import Doubt
+from pn_torch.methods.pde.allowance import Allowance
 from pn_torch.methods.pde.check import Check
 from pn_torch.methods.pde.collocation import Collocation
 from pn_torch.methods.pde.families import Radial, families
 from pn_torch.methods.pde.problem import Part
 from pn_torch.methods.pde.residual import Residual
-from pn_torch.methods.pde.score import Judge
+from pn_torch.methods.pde.score import Criterion
 from pn_torch.methods.pde.solution import PDESolution, Widened
 from pn_torch.methods.pde.stretch import Stretch
 from pn_torch.methods.pde.tuning import TUNING
@@ -56,13 +56,13 @@ def _fitted(
         data = given.detached()
         subsets = data.thinned(TUNING.searched), data
         priors = families(data, residual.check, stretch)
-        judge = Judge(priors[0], subsets, residual)
+        criterion = Criterion(priors[0], subsets, residual)
         fitted = fit(
             priors,
             data,
-            lambda fitted: Doubt(fitted, judge.says, residual),
-            score=judge,
-            average=judge.choose,
+            lambda fitted: Allowance(fitted, criterion.weights, residual),
+            score=criterion,
+            average=criterion.choose,
             subsets=subsets,
             effort=TUNING.effort,
         )

@@ -12,8 +12,9 @@ from torch import Tensor
 from pn_torch.functionals import Functional
 from pn_torch.measures import Uniform
 from pn_torch.methods.pde.conditions import Condition, Side
+from pn_torch.models.hyperparameters import input_spans
 from pn_torch.operators import SCALAR, field_at
-from pn_torch.tensors import as_tensor
+from pn_torch.tensors import as_tensor, on_host
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,8 +108,7 @@ def on_side(box: Uniform, side: Side, unit: Tensor) -> Tensor:
 
 def nearest(X: Tensor, count: int) -> Tensor:
     """For each point, its own index and those of up to ``count`` nearest ones."""
-    spans = X.amax(0) - X.amin(0)
-    Z = (X / spans.where(spans > 0, 1.0)).cpu().numpy()
+    Z = on_host(X / input_spans(X))
     return torch.as_tensor(KDTree(Z).query(Z, min(count + 1, len(X)))[1], device=X.device)
 
 

@@ -59,23 +59,23 @@ class Residual:
     def __init__(self, check: Check, parts: Sequence[Part]) -> None:
         self.check, self.sizes, widths = check, list(map(len, check.points)), check.widths
         loads = (check.weights[:, None] * check.Q @ check.amplified).split(self.sizes)
-        self.is_complete, self.values, doubts, drives = True, list[Tensor](), [], []
+        self.is_complete, self.values, margins, drives = True, list[Tensor](), [], []
         for i, (part, cells, X) in enumerate(zip(parts, check.cells, check.points)):
             if cells.values is None:
-                values, doubt = _interpolated(part, X, widths)
+                values, margin = _interpolated(part, X, widths)
             else:
-                values, doubt = cells.values[check.chosen[i]], torch.zeros_like(X[:, 0])
+                values, margin = cells.values[check.chosen[i]], torch.zeros_like(X[:, 0])
             is_end = len(widths) == 1 and part is not parts[-1]  # which stands for no more
             own = loads[i].new_zeros(len(part.X), loads[i].shape[-1])
             if not (is_end or (part.can_grow and cells.values is not None)):
                 self.is_complete = False
                 own.index_add_(0, torch.cdist(X / widths, part.X / widths).argmin(-1), loads[i])
             self.values.append(values)
-            doubts.append(doubt)
+            margins.append(margin)
             drives.append(own)
         #: How much a residual of 1 around each node drives each amplified function.
         self.drives = torch.cat(drives)
-        self.doubts, self._found = torch.cat(doubts), dict[Candidate, Checked]()
+        self.margins, self._found = torch.cat(margins), dict[Candidate, Checked]()
 
     def __call__(self, candidate: Candidate) -> Checked:
         if candidate not in self._found:
@@ -87,7 +87,7 @@ class Residual:
         data: Any = candidate.hypothesis.data
         found = torch.cat([candidate(rows).mean[0] for rows in check.rows])
         residual = torch.cat(self.values) / unit - found
-        residual = residual - residual.clamp(-self.doubts / unit, self.doubts / unit)
+        residual = residual - residual.clamp(-self.margins / unit, self.margins / unit)
         seen = check.Q.mT @ (check.weights * residual)
         # What the last third of the degrees adds stands for what higher ones would.
         last = seen * (torch.arange(len(seen), device=seen.device) >= check.size_without(2))
@@ -95,7 +95,7 @@ class Residual:
         # The fit has made the residuals that matter small, so the expected ones count too.
         values, variances = candidate.left_out
         squares = values[0].square() + candidate.scale * variances * (not data.adapted)
-        unseen = (squares @ self.drives[data.kept].square()).sqrt() * data.caution
+        unseen = (squares @ self.drives[data.kept].square()).sqrt() * data.inflation
         loads = [seen, last, check.typical * missed, check.amplified * unseen]
         stacked = torch.column_stack(loads)
         shapes = Polynomials(check.inverse @ stacked, check.bounds, check.degree)
@@ -137,4 +137,4 @@ def _interpolated(part: Part, X: Tensor, widths: Tensor) -> tuple[Tensor, Tensor
     process = Conditioned(prior, Observation(Evaluation(part.X), values / unit))
     (residuals, variances), between = process.leave_one_out(), process(Evaluation(X))
     scale = (residuals.square() / variances).max() + TINY
-    return unit * between.mean, unit * CHECK.doubt * (scale * between.model_variance).sqrt()
+    return unit * between.mean, unit * CHECK.margin * (scale * between.model_variance).sqrt()

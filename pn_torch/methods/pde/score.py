@@ -1,7 +1,7 @@
 """How a prior is judged on collocation data.
 
 The marginal likelihood alone is a poor guide here. It counts all rows alike, whatever they do to
-the solution, and it is easily flattered by a right-hand side or boundary values that are constant.
+the solution, and it is easily misled by a right-hand side or boundary values that are constant.
 So a kernel is also judged by its leave-one-out residuals, weighted by their effect on the solution.
 """
 
@@ -25,19 +25,19 @@ from pn_torch.methods.pde.tuning import TUNING
 from pn_torch.tensors import EPS, TINY
 
 
-class Judge:
-    """Scores candidates on any of the ``subsets``, by one yardstick for all: the ``reference``.
+class Criterion:
+    """Scores candidates on any of the ``subsets``, with the rows weighted by the ``reference``.
 
     Attributes:
-        says: How much the family of each rival counts, from 0 to 1, once :meth:`choose` has run.
+        weights: How much each other family counts, from 0 to 1, once :meth:`choose` has run.
     """
 
     def __init__(
         self, reference: ProcessFamily, subsets: Sequence[Collocation], residual: Residual
     ) -> None:
         self.residual = residual
-        self.yardsticks = {data: _yardstick(reference, data) for data in set(subsets)}
-        self.says: dict[ProcessFamily, Tensor] = {}
+        self.influences = {data: _influence(reference, data) for data in set(subsets)}
+        self.weights: dict[ProcessFamily, Tensor] = {}
 
     def __call__(self, candidate: Candidate) -> Tensor:
         """The log posterior per row, less :meth:`error`."""
@@ -55,7 +55,7 @@ class Judge:
     def error(self, candidate: Candidate) -> Tensor:
         """The log of the solution's error as the residuals suggest it, plus two steep penalties."""
         data: Any = candidate.hypothesis.data
-        (importance, variance), process = self.yardsticks[data], candidate.process
+        (importance, variance), process = self.influences[data], candidate.process
         # A kernel that is far too smooth can pass the data off as its own rounding errors.
         jitter = EPS * len(importance) * process.observed.prior_variance
         ignored = importance @ (jitter * process.fit.dual[0, :, 0]).square() / variance
@@ -68,7 +68,7 @@ class Judge:
         return (importance @ candidate.left_out.values[0].square() + TINY).log() / 2 + penalty
 
     def choose(self, candidates: Sequence[Candidate], scores: Tensor) -> list[Member]:
-        """The best candidate, then any rivals that do nearly as well. They have no share.
+        """The best candidate, then any alternatives that do nearly as well. They have no share.
 
         Where the check knows the whole residual, it decides alone.
         """
@@ -79,11 +79,11 @@ class Judge:
         errors = torch.stack([self.error(candidate) for candidate in candidates])
         data: Any = candidates[0].hypothesis.data
         if data.adapted:
-            errors = torch.stack([self._doubt(candidate, own=True) for candidate in candidates])
+            errors = torch.stack([self._checked_error(each, own=True) for each in candidates])
             scores = -errors.unsqueeze(-1)
         elif self.residual.check.amplified.numel():
-            # The yardstick is blind to amplification, so the independent check has a say.
-            seen = torch.stack([self._doubt(candidate, own=False) for candidate in candidates])
+            # The reference does not see amplification, so the independent check counts too.
+            seen = torch.stack([self._checked_error(each, own=False) for each in candidates])
             worse = (seen - errors).clamp_min(0)
             errors, scores = errors + worse, scores - worse.unsqueeze(-1)
         families: list[Any] = [candidate.family for candidate in candidates]
@@ -95,12 +95,12 @@ class Judge:
             if not plain[i] and _is_determined(candidate) and errors[i] < errors[best]:
                 best = i
         gaps = (errors - errors[best]).maximum(scores.max() - scores - TUNING.decisive)
-        says = (-gaps.clamp_min(0).square()).exp()
-        rivals = [i for i in range(len(says)) if i != best and says[i] > 1e-3]
-        self.says = {families[i]: says[i] for i in rivals}
-        return [Member(candidates[i], scores.new_full((1,), i == best)) for i in (best, *rivals)]
+        weights = (-gaps.clamp_min(0).square()).exp()
+        others = [i for i in range(len(weights)) if i != best and weights[i] > 1e-3]
+        self.weights = {families[i]: weights[i] for i in others}
+        return [Member(candidates[i], scores.new_full((1,), i == best)) for i in (best, *others)]
 
-    def _doubt(self, candidate: Candidate, own: bool) -> Tensor:
+    def _checked_error(self, candidate: Candidate, own: bool) -> Tensor:
         """The log of the error that the check finds, and the candidate's ``own`` jackknife."""
         data: Any = candidate.hypothesis.data
         probes = Evaluation(data.probes)
@@ -116,7 +116,7 @@ def _is_determined(candidate: Candidate) -> bool:
     return bool(solver.dof == len(solver.basis) - solver.basis.shape[-1])
 
 
-def _yardstick(family: ProcessFamily, data: Collocation) -> tuple[Tensor, Tensor]:
+def _influence(family: ProcessFamily, data: Collocation) -> tuple[Tensor, Tensor]:
     """How much each row matters to the solution, and how much the solution varies."""
     reference = Hypothesis(family, data)(data.Y.new_zeros(0))
     solution = reference(Evaluation(data.probes))

@@ -24,13 +24,13 @@ class Tuning(NamedTuple):
         consistency: It may miss a known smooth solution by this share of that one's.
         anisotropy: On a grid, the lengthscales may differ by about this factor.
         leverage: Without a node that the problem cannot do without, such as an end of an interval,
-            the variance explodes. That says nothing about the full solution, so one node may add
+            the variance explodes. That weights nothing about the full solution, so one node may add
             this multiple at most.
         few: Residuals at n nodes are themselves uncertain, and count 1 + few / n times.
         typical: The share of the check's error, and of the median jackknife, that is everywhere.
         typical_on_grid: The same on a grid, whose nodes all miss a feature in the same way.
         rounding: The solution's own rounding error, in units of its largest value's last digit.
-        decisive: A rival loses its say in the band once its score is this far below the best.
+        decisive: Another kernel drops out of the band once its score is this far below the best.
     """
 
     searched: int = 600
@@ -83,7 +83,7 @@ class CheckTuning(NamedTuple):
         unsettled: Such a gain, or that of short waves, raises the degree from here on.
         unbounded: It is refused from here on, even if it rose only in the last sixth.
         singular: Any gain is refused from here on, where rounding decides.
-        doubt: An interpolated value may be wrong by this many of its standard deviations.
+        margin: An interpolated value may be wrong by this many of its standard deviations.
     """
 
     terms: tuple[int, int, int] = (64, 370, 900)
@@ -108,7 +108,7 @@ class CheckTuning(NamedTuple):
     unsettled: float = 3.0
     unbounded: float = 1e3
     singular: float = 1e11
-    doubt: float = 3.0
+    margin: float = 3.0
 
 
 class StageTuning(NamedTuple):

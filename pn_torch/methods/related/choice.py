@@ -41,18 +41,18 @@ class RowsFit(TableFit):
     derives = False
 
     def _fit(self, outputs: Tensor, data: Data) -> Group:
-        return _judged(super()._fit(outputs, data), self.probability)
+        return _by_jackknife(super()._fit(outputs, data), self.probability)
 
 
-def _judged(group: Group, joint: Measure) -> Group:
-    """``group``, or with a separable fit under which its integrals are less in doubt."""
+def _by_jackknife(group: Group, joint: Measure) -> Group:
+    """``group``, or with a separable fit under which its integrals vary less."""
     fitted, (measure, columns) = group.fitted, split(joint)
     best, data = fitted.best, subset(fitted.data, _VALUES, at_random=True)
     if not isinstance(best.family, Separable) or best.family.logarithm or best.family.nu > 2.5:
         return group
     rows = columns[:: math.ceil(len(columns) / _ROWS)]
 
-    def doubt(family: Separable, theta: Tensor) -> tuple[float, Candidate]:
+    def jackknife(family: Separable, theta: Tensor) -> tuple[float, Candidate]:
         candidate = Hypothesis(family, data).like(theta)
         if (marginal := closed_form(candidate, measure, rows)) is None:
             return math.inf, candidate
@@ -62,12 +62,12 @@ def _judged(group: Group, joint: Measure) -> Group:
     alike = [pair for pair in fitted.ranking if pair[0].kind == best.family.kind]
     roughest = min(alike, key=lambda pair: pair[0].nu)
     tried = {family: theta for family, theta in (roughest, (best.family, best.theta))}
-    least, chosen = min((doubt(*pair) for pair in tried.items()), key=lambda found: found[0])  # type: ignore[arg-type]
+    least, chosen = min((jackknife(*pair) for pair in tried.items()), key=lambda found: found[0])  # type: ignore[arg-type]
     family, step = cast(Separable, chosen.family), torch.zeros_like(tried[chosen.family])
     family.split(step[: len(family.root)])[1].fill_(math.log(2))
     theta = tried[family]
     for _ in range(_DOUBLINGS):
-        if not (longer := doubt(family, theta + step)[0]) < least + math.log(_GAIN):
+        if not (longer := jackknife(family, theta + step)[0]) < least + math.log(_GAIN):
             break
         least, theta = longer, theta + step
     if theta is best.theta or math.isinf(least):

@@ -100,7 +100,7 @@ class RowIntegrals:
         fitted: The fit.
         measure: The probability measure on x.
         columns: The ``D x p`` rows.
-        grids: Lists of the nodes that share a level of some input, and vouch for each other.
+        grids: Lists of the nodes that share a level of some input, and are left out together.
     """
 
     def __init__(

@@ -39,13 +39,13 @@ ANCHORS = 40
 _POINTS, _CANDIDATES = 64, 1024
 
 # A new value is taken to leave this share of the variance at its node, as the model may be wrong.
-_DISTRUST = 1e-3
+_NUGGET = 1e-3
 
 # The prior variance that stands for the unknown constant in a first design.
 _LEVEL = 10.0
 
 # An error of over so many times the largest value is an exponential that has run away.
-_EXPLODED = 10.0
+_LARGEST = 10.0
 
 # A candidate lies within this normal score, unless the values so far call for more.
 _FARTHEST = 4.0
@@ -138,14 +138,14 @@ def risk_nodes(
         return pool
     rule = row_rule(measure, X[:, : measure.dim], _POINTS * (1 + (measure.dim > 2)), seed)
     rows, counts = anchors(columns, ANCHORS, seed)
-    largest = _EXPLODED * y.abs().max() if fitted.signed[output] else math.inf
-    at = _believed(fitted.at(torch.cat([pool, pending])), output)
+    largest = _LARGEST * y.abs().max() if fitted.signed[output] else math.inf
+    at = _without_allowance(fitted.at(torch.cat([pool, pending])), output)
     # Values are measured in their own standard deviations, which may span decades.
     unit = at.stddev()[0].clamp_min(TINY)
     at = Belief(at.mean, [error.times(1 / unit) for error in at.errors])
     parts = []
     for some in rows.split(8):
-        own = _believed(fitted.at(crossed(rule.points, some).flatten(0, 1)), output)
+        own = _without_allowance(fitted.at(crossed(rule.points, some).flatten(0, 1)), output)
         capped = (own.stddev()[0] / largest).clamp_min(1).view(len(some), -1)
         means = own.mean.view(len(some), -1) @ rule.weights
         parts.append((_cross(own, rule.weights / capped, at), means))
@@ -156,12 +156,12 @@ def risk_nodes(
     cross = (cross * counts.sqrt().unsqueeze(-1)).nan_to_num(0, 0, 0)
     cross = cross / cross.abs().max().clamp_min(TINY)
     correlation = at.covariance(at, 0).fill_diagonal_(1.0).nan_to_num_(0).clamp_(-1, 1)
-    noise = _DISTRUST + (fitted.noise[output].sqrt() / unit).clamp_max(1e6).square()
+    noise = _NUGGET + (fitted.noise[output].sqrt() / unit).clamp_max(1e6).square()
     return pool[_best_subset(correlation, cross, noise, len(pool), count)]
 
 
-def _believed(belief: Belief, output: int) -> Belief:
-    """One output, without the allowance for a rougher function. Blind nodes see to that."""
+def _without_allowance(belief: Belief, output: int) -> Belief:
+    """One output, without the allowance for a rougher function. Planned nodes see to that."""
     own = slice(output, output + 1)
     errors = [e._replace(scale=e.scale[own]) for e in belief.errors if e.cause != "allowance"]
     return Belief(belief.mean[own], errors)

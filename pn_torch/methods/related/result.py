@@ -23,6 +23,7 @@ from pn_torch.inference.result import Result, rounded
 from pn_torch.inference.table import Table
 from pn_torch.measures import Measure, cautions_of, draws_in
 from pn_torch.methods.dense import TableFit
+from pn_torch.methods.dense.result import kernels_of
 from pn_torch.methods.related.integrals import RowBelief, RowIntegrals
 from pn_torch.methods.related.rows import Rows, crossed, nearest_row, split
 from pn_torch.methods.related.windows import WINDOW, windows
@@ -242,7 +243,7 @@ def integrals_of(fit: TableFit, table: Table, labels: bool) -> Result:
         flags=tuple(flags),
         diagnostics={
             "errors": {cause: share.reshape(shape) for cause, share in shares.items()},
-            "kernels": _kernels(fit),
+            "kernels": kernels_of(fit)[0],
             "evaluations": nearest_row(table.X[:, measure.dim :], columns).bincount(
                 None, len(columns)
             ),
@@ -329,17 +330,6 @@ def _unknown(fit: TableFit, table: Table, labels: bool) -> tuple[Tensor, list[st
             f"rows, and any prediction on {len(fit.X):,} of all. The intervals allow for that."
         )
     return unknown, flags
-
-
-def _kernels(fit: TableFit) -> list[dict[str, float]]:
-    """For each output, the weight of each family."""
-    kernels: list[dict[str, float]] = [{} for _ in range(fit.Y.shape[-1])]
-    for group in fit.groups:
-        for candidate, shares in group.fitted.members:
-            for output, share in zip(group.outputs.tolist(), shares.tolist()):
-                name = candidate.family.name
-                kernels[output][name] = kernels[output].get(name, 0.0) + share
-    return kernels
 
 
 class _Charted(Wrapped):

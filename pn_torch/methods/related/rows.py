@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,7 +17,7 @@ from pn_torch.measures.composite import product
 from pn_torch.measures.labels import Names, as_names, positions, read_table
 from pn_torch.measures.scores import factors_of
 from pn_torch.measures.tables import column_labels, columns_at, series_name
-from pn_torch.tensors import EPS, TINY, as_points, on_host
+from pn_torch.tensors import EPS, TINY, as_points, distances, farthest_first, on_host
 
 # A feature is read on a log scale if it spans this ratio, and is so much more evenly spread there.
 _DECADE, _MORE_EVEN = 10.0, 2.0
@@ -200,12 +199,6 @@ def halves(columns: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
 def anchors(columns: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor]:
     """Up to ``count`` rows, each the farthest from the others, and how many each stands for."""
     places = scaled(columns, columns)
-    gaps, owners = torch.full_like(places[:, 0], math.inf), torch.zeros_like(places[:, 0]).long()
     rows = [int(np.random.default_rng(seed).integers(len(columns)))]
-    for step in range(count):
-        distances = (places - places[rows[-1]]).square().sum(-1)
-        owners, gaps = owners.masked_fill(distances < gaps, step), gaps.minimum(distances)
-        if step + 1 == count or not gaps.any():
-            break
-        rows.append(int(gaps.argmax()))
-    return columns[rows], owners.bincount().to(columns)
+    rows += farthest_first(places, places[rows], count - 1)
+    return columns[rows], distances(places, places[rows]).argmin(-1).bincount().to(columns)

@@ -52,7 +52,7 @@ _FIRST_SHARE, _FIRST_PER_COLUMN = 0.25, 8
 _FEWEST = 16
 
 # The share of each later stage that ignores the values, so that no model chooses its own test.
-_BLIND = 0.2
+_PLANNED = 0.2
 
 # A stage that would add less than this share of the nodes joins its neighbour.
 _SMALL = 0.15
@@ -224,15 +224,15 @@ class _OnRows(Strategy):
     def _adapted(self, fit: TableFit, taken: Tensor, done: int, count: int, seed: int) -> Tensor:
         """``taken`` and at most ``count`` more nodes. The worst predicted outputs take turns."""
         end, joint = len(taken) + count, fit.probability
-        blind = int(_BLIND * count)
-        X = torch.cat([taken, tail_probes(fit, taken, blind, seed)])
-        X = torch.cat([X, planned_nodes(joint, X, len(taken) + blind - len(X), seed, self.labels)])
-        doubts = [
-            (doubt, group.fitted, column)
+        fixed = int(_PLANNED * count)
+        X = torch.cat([taken, tail_probes(fit, taken, fixed, seed)])
+        X = torch.cat([X, planned_nodes(joint, X, len(taken) + fixed - len(X), seed, self.labels)])
+        errors = [
+            (error, group.fitted, column)
             for group in fit.groups
-            for column, doubt in enumerate(group.fitted.errors.doubt.tolist())
+            for column, error in enumerate(group.fitted.errors.doubt.tolist())
         ]
-        outputs = sorted(doubts, key=lambda entry: -entry[0])[:_TURNS]
+        outputs = sorted(errors, key=lambda entry: -entry[0])[:_TURNS]
         rtol, atol = self.tolerance[0], self.tolerance[1] / float(fit.measure.mass)
         for turn, (_, fitted, column) in enumerate(outputs):
             if not (share := (end - len(X)) // (len(outputs) - turn)):

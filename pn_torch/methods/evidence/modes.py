@@ -2,7 +2,7 @@
 
 Three things are tried once a peak is reached: its mirror images, rays from it across the prior,
 and further climbs. Each has fixed points, which are looked up among the nodes. So nothing
-is kept between stages, and a stored run gives the same verdict.
+is kept between stages, and a stored run gives the same answer.
 """
 
 from __future__ import annotations
@@ -21,11 +21,11 @@ from pn_torch.methods.evidence.depth import FLOOR, Frame
 from pn_torch.methods.evidence.landscape import Landscape
 from pn_torch.methods.evidence.line import hiding_places, is_rugged
 from pn_torch.methods.evidence.rays import Rays
-from pn_torch.methods.evidence.search import batch_size, climb, is_reached, rival
+from pn_torch.methods.evidence.search import batch_size, climb, is_reached, local_maximum
 from pn_torch.methods.evidence.tuning import TUNING
 from pn_torch.tensors import on_host
 
-_SURVEY = TUNING.survey
+_MODES = TUNING.modes
 
 
 class Climb(NamedTuple):
@@ -33,7 +33,7 @@ class Climb(NamedTuple):
 
     Attributes:
         rows: Its nodes so far.
-        wanted: The coordinates of its next nodes, or ``None`` once it is at a summit.
+        wanted: The coordinates of its next nodes, or ``None`` once it is at a mode.
         led: Whether a start or a mirror image led to it, and not chance.
     """
 
@@ -42,7 +42,7 @@ class Climb(NamedTuple):
     led: bool
 
 
-class Survey:
+class ModeSearch:
     """The search for other modes.
 
     Args:
@@ -60,32 +60,32 @@ class Survey:
         self.rays = Rays(nodes, seed, self._explores)
         # A rate of counts has the form of a precision.
         self._counts = sum(own.observations for own in nodes.scales if own.power < 0 or nodes.scale)
-        self._low = max(_SURVEY.low * nodes.bulk, _SURVEY.low_per_count * self._counts)
+        self._low = max(_MODES.low * nodes.bulk, _MODES.low_per_count * self._counts)
 
     def under_way(self, total: int) -> Tensor:
         """The next coordinates of a climb that has begun, if it leads or is still worth them."""
         own = self.climbs[-1] if self.climbs else None
         if own is None or own.wanted is None or not len(own.rows):
             return self.none
-        needed = self.is_open and len(self.nodes.raw) < _SURVEY.shares[-1] * total
+        needed = self.is_open and len(self.nodes.raw) < _MODES.shares[-1] * total
         return own.wanted if needed or self.depth[own.rows].min() == 0 else self.none
 
     def next(self, total: int, quadratic: bool) -> Tensor:
-        """The coordinates that the survey needs at a peak, in a run of ``total`` nodes."""
-        n, (early, late, last) = len(self.nodes.raw), _SURVEY.shares
+        """The coordinates that the search needs at a peak, in a run of ``total`` nodes."""
+        n, (early, late, last) = len(self.nodes.raw), _MODES.shares
         if n < early * total:
             return self._leads[1]
         # A peak that was reached late keeps most of what is left for its shape.
-        spare = _SURVEY.rest * (total - n)
-        most = min(_SURVEY.ray * total, max(spare / len(_SURVEY.places), 1))
-        usual = 0 if quadratic else min(_SURVEY.rays, int(most))
-        images = int(min(_SURVEY.mirrors * total, max(spare, 1)))
-        if self._explores and not self.rays.seen.valleys and total < _SURVEY.ample * self.nodes.dim:
+        spare = _MODES.rest * (total - n)
+        most = min(_MODES.ray * total, max(spare / len(_MODES.places), 1))
+        usual = 0 if quadratic else min(_MODES.rays, int(most))
+        images = int(min(_MODES.mirrors * total, max(spare, 1)))
+        if self._explores and not self.rays.seen.valleys and total < _MODES.ample * self.nodes.dim:
             images = min(images, self.nodes.dim + 2)
         if len(Z := self._images(images)):
             return Z
-        doubtful = (self.rays.seen.valleys and self._is_low) or self._is_poor
-        if len(Z := self.rays.missing(2 * usual if doubtful else usual)):
+        suspect = (self.rays.seen.valleys and self._is_low) or self._is_poor
+        if len(Z := self.rays.missing(2 * usual if suspect else usual)):
             return Z
         if len(Z := self._leads[1]):
             return Z
@@ -104,7 +104,7 @@ class Survey:
     def _bulk(self) -> Tensor:
         """The rows in and near the bulk, the best first."""
         order = self.depth.argsort(stable=True)
-        return order[self.depth[order] < _SURVEY.low * self.nodes.bulk]
+        return order[self.depth[order] < _MODES.low * self.nodes.bulk]
 
     @cached_property
     def _mirrored(self) -> Tensor:
@@ -134,7 +134,7 @@ class Survey:
         heights = self.nodes.heights(rows)
         depth = heights.max() - heights
         frame = Frame.of(self.nodes.Z[rows], depth.where(depth < FLOOR, torch.inf))
-        return ((Z - frame.center) @ frame.whitening).norm(dim=-1) < _SURVEY.within
+        return ((Z - frame.center) @ frame.whitening).norm(dim=-1) < _MODES.within
 
     # Further climbs.
 
@@ -147,16 +147,16 @@ class Survey:
             rows = rows[(rows >= 0) & (rows < n)]
             rows = rows[nodes.depth[rows].argsort(stable=True)]
             known = rows[nodes.depth[rows] < FLOOR].tolist()
-            pairs += [(known[0], row) for row in known[1 : _SURVEY.starts]]
+            pairs += [(known[0], row) for row in known[1 : _MODES.starts]]
         images = []
         for k, mirror in ((self._mirrored >= 0) & (self._mirrored < n)).nonzero().tolist():
             first, second = sorted([int(self._bulk[k]), int(self._mirrored[k, mirror])])
-            if self.depth[[first, second]].max() < _SURVEY.low * nodes.bulk:
+            if self.depth[[first, second]].max() < _MODES.low * nodes.bulk:
                 images.append((first, second))
         apart = [
             (i, j) for i, j in dict.fromkeys(images) if (nodes.Z[i] - nodes.Z[j]).norm() > 1e-6
         ]
-        pairs += sorted(apart, key=lambda pair: -nodes.Y[pair[1]].item())[: _SURVEY.images]
+        pairs += sorted(apart, key=lambda pair: -nodes.Y[pair[1]].item())[: _MODES.images]
         leads, missing = [], [self.none]
         for first, second in pairs * self._has_room:
             middle, unasked = nodes.values_at((nodes.Z[first] + nodes.Z[second])[None] / 2)
@@ -164,7 +164,7 @@ class Survey:
             if middle is not None and len(middle):
                 heights = nodes.heights(torch.cat([middle, middle.new_tensor([first, second])]))
                 leads += [second] * bool(
-                    heights[0] < heights[1:].min() - _SURVEY.valley - nodes.blur
+                    heights[0] < heights[1:].min() - _MODES.valley - nodes.blur
                 )
         return leads, torch.cat(missing)
 
@@ -217,17 +217,17 @@ class Survey:
         if not self._is_rugged_line:
             return self.none
         places, share = hiding_places(self.nodes, self.seed)
-        return places if share > _SURVEY.hidden else self.none
+        return places if share > _MODES.hidden else self.none
 
     def _on_line(self) -> Tensor:
         """Two steps up a flank that may lead higher, and points in the gaps."""
         nodes, n = self.nodes, len(self.nodes.raw)
-        if self.rival is None:
+        if self.other_mode is None:
             return self._gaps[: max(batch_size(1), n // 7)]
-        steps = climb(nodes.Z, nodes.depth, nodes.noise, self.rival, 2, n)
+        steps = climb(nodes.Z, nodes.depth, nodes.noise, self.other_mode, 2, n)
         return torch.cat([steps, self._gaps[:2]])
 
-    # The verdict.
+    # The conclusion.
 
     @property
     def _is_low(self) -> bool:
@@ -239,15 +239,15 @@ class Survey:
         return self._is_low and bool(self._counts) and not self.rays.seen.polynomial
 
     @cached_property
-    def rival(self) -> int | None:
+    def other_mode(self) -> int | None:
         """A node that may lie on another mode's flank. In many inputs deep ones are common."""
         nodes = self.nodes
-        deepest = _SURVEY.deepest[self.starts is not None] * nodes.bulk if nodes.dim > 2 else FLOOR
-        return rival(nodes.Z, nodes.depth, deepest)
+        deepest = _MODES.deepest[self.starts is not None] * nodes.bulk if nodes.dim > 2 else FLOOR
+        return local_maximum(nodes.Z, nodes.depth, deepest)
 
     @cached_property
-    def _summits(self) -> tuple[int, int]:
-        """How many high summits chance has added to the first, and how often it met one again."""
+    def _counted(self) -> tuple[int, int]:
+        """How many high modes chance has added to the first, and how often it met one again."""
         nodes, ended = self.nodes, [own for own in self.climbs if own.wanted is None]
         if not ended:
             return 0, 0
@@ -261,7 +261,7 @@ class Survey:
             if not high[k]:
                 continue
             same = [j for j in known if self._within(nodes.Z[tops[j]][None], own.rows)]
-            level = any((heights[j] - heights[k]).abs() < _SURVEY.met * nodes.bulk for j in same)
+            level = any((heights[j] - heights[k]).abs() < _MODES.met * nodes.bulk for j in same)
             again += level and not own.led
             added += bool(known) and not same and not own.led
             known += [k] * (not level)
@@ -271,26 +271,26 @@ class Survey:
     def is_open(self) -> bool:
         """Whether there is reason to expect a mode that no climb has reached, of any height."""
         if self._is_rugged_line:
-            return bool(len(self._gaps)) or self.rival is not None
-        (added, again), seen = self._summits, self.rays.seen
+            return bool(len(self._gaps)) or self.other_mode is not None
+        (added, again), seen = self._counted, self.rays.seen
         if any(own.led and own.wanted is not None for own in self.climbs):
             return True
         # On a rough plateau every climb ends alike, however high a needle stands elsewhere.
-        if self._is_low and seen.valleys >= _SURVEY.rugged * seen.number:
+        if self._is_low and seen.valleys >= _MODES.rugged * seen.number:
             return True
         # Whatever called for a climb still holds once that climb has found a higher peak.
-        doubted = self._is_poor or any(len(own.rows) and not own.led for own in self.climbs)
-        poor, rippled = _SURVEY.repeats
-        return again < added + max(poor * doubted, rippled * self.rays.ripples[0])
+        required = self._is_poor or any(len(own.rows) and not own.led for own in self.climbs)
+        poor, rippled = _MODES.repeats
+        return again < added + max(poor * required, rippled * self.rays.ripples[0])
 
     @property
     def is_cut_short(self) -> bool:
         """Whether another mode shows, and the transects that would tell of more were left out."""
-        return self.rival is not None and bool(len(self.rays.ripples[1]))
+        return self.other_mode is not None and bool(len(self.rays.ripples[1]))
 
     @property
     def chance(self) -> float:
         """That of a further mode, by the rule of succession on the rays and the climbs."""
-        added, again = self._summits
+        added, again = self._counted
         (prior, weight), trials = TUNING.unseen_chance, self.rays.seen.number + added + again
         return (prior * weight + self.rays.seen.valleys + added) / (weight + trials)

@@ -1,0 +1,10 @@
+"""Separable families, k(x, x') B(t, t'), for a table whose last columns are those of its rows.
+
+Source: Xi, Briol and Girolami (2018), *Bayesian Quadrature for Multiple Related Integrals*.
+"""
+
+from pn_torch.methods.related.families.base import is_sphere
+from pn_torch.methods.related.families.labels import Coregionalized, Exchangeable
+from pn_torch.methods.related.families.separable import Separable
+
+__all__ = ["Coregionalized", "Exchangeable", "Separable", "is_sphere"]
