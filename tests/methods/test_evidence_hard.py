@@ -71,6 +71,19 @@ def test_the_search_reaches_a_narrow_tilted_peak():
     assert depth.min() < 2
 
 
+def test_the_search_slides_along_a_wall_of_minus_infinity():
+    def depths(Z):
+        """The peak of the bowl lies 8 standard deviations behind the wall."""
+        depth = (20 * (Z - 0.4)).square().sum(-1) / 2 - 32
+        return depth.where(Z[:, 0] < 0, math.inf)
+
+    for start in pn.Uniform([-2] * 4, [0, 2, 2, 2]).sample(4, seed=0):
+        Z = torch.cat([start[None], around(start)])
+        while not is_reached(depth := depths(Z) - depths(Z).min(), 4) and len(Z) < 70:
+            Z = torch.cat([Z, climb(Z, depth, torch.zeros_like(depth), int(depth.argmin()), 4, 0)])
+        assert depths(Z).min() < 3
+
+
 @pytest.mark.parametrize("seed", [0, 1])
 def test_nodes_stay_within_the_prior_of_a_gps_hyperparameters(seed):
     inputs = pn.Uniform([-2] * 3, 2).sample(40, seed=0)

@@ -231,7 +231,7 @@ def test_a_flat_likelihood_with_a_hole_is_no_worse_than_an_average():
 
 def test_the_posterior_stops_at_the_boundary():
     result = log_evidence(lambda X: (-8 * X.log()).where(X > 4.2, -math.inf), pn.Uniform(0, 100))
-    assert covers(result, math.log(4.2**-7 / 700), 0.5)
+    assert covers(result, math.log(4.2**-7 / 700), 0.06)
     assert (result.parameters.points <= 4.2).double().mean() < 0.02
     assert covers(pn.integrate(lambda X: X, result.parameters, 8, progress=False), 4.9, 0.1)
 

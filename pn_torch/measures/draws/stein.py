@@ -26,7 +26,8 @@ from pn_torch.tensors import TINY, Array
 # The highest degree, the most terms, the distinct draws that each needs, and the most entries.
 _DEGREE, _TERMS, _DRAWS_PER_TERM, _ENTRIES = 8, 1001, 3, 2**25
 
-# Beyond this gain, what is left of the error lies past the draws. At its square it is doubled.
+# After a large gain G, what is left lies past the draws: the error grows by log G / log this,
+# clipped to [1, 2].
 _TRUSTED = 50.0
 
 # A higher degree must lower the typical error to this share.

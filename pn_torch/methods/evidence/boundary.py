@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.gp.classifier import Sites, propagate
+from pn_torch.gp.solvers.cholesky import cholesky
 from pn_torch.methods.evidence.depth import Frame
 from pn_torch.methods.evidence.kernel import PeakKernel
 
@@ -22,4 +23,18 @@ def classify(Z: Tensor, possible: Tensor, frame: Frame) -> tuple[PeakKernel, Sit
     ]
     signs = 2 * possible.to(Z) - 1
     fits = [(kernel, propagate(kernel.forward(Z, Z), signs)) for kernel in kernels]
-    return max(fits, key=lambda pair: pair[1].score)
+    kernel, sites = max(fits, key=lambda pair: pair[1].score)
+    return kernel, _with_fixed_scale(kernel.forward(Z, Z), sites)
+
+
+def _with_fixed_scale(covariance: Tensor, sites: Sites) -> Sites:
+    """``sites``, with the GP held at its mean at the node whose sign is surest.
+
+    Signs say nothing of a factor on g, and no sign depends on it. Under a Gaussian approximation
+    that factor can be negative, which would leave every sign uncertain, however far from the edge.
+    """
+    gain = torch.cholesky_solve(covariance, cholesky(covariance, noise=sites.noise)).mT
+    mean, variance = gain @ sites.values, gain.diagonal() * sites.noise
+    surest = torch.arange(len(mean), device=mean.device) == (mean.square() / variance).argmax()
+    noise = sites.noise * ~surest
+    return sites._replace(values=sites.values.where(~surest, mean), noise=noise)

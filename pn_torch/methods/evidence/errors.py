@@ -65,9 +65,10 @@ def error_budget(
 
 
 def _rise(depth: Tensor, level: Tensor, jackknife: Tensor, d: int) -> Tensor:
-    """The higher ground that the model expects, and more if the run was still climbing.
+    """max(level, 0) + further r L: the higher ground that the model expects, and more of a climb.
 
-    If that exceeds the bulk's depth, and the model predicts badly, nothing bounds it.
+    r is the rise in the last nodes, and L = min(1, jackknife / lost)^4 is near 1 if the model
+    predicts badly. If L times the sum exceeds the bulk's depth, nothing bounds it.
     """
     earlier = depth[: math.ceil(len(depth) * (1 - TUNING.lately))].min().clamp_max(FLOOR)
     lost = (jackknife / TUNING.lost).clamp_max(1) ** 4

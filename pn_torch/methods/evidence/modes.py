@@ -290,7 +290,7 @@ class ModeSearch:
 
     @property
     def chance(self) -> float:
-        """That of a further mode, by the rule of succession on the rays and the climbs."""
+        """That of a further mode: (p w + k) / (w + m), if k of m rays and climbs showed one."""
         added, again = self._counted
         (prior, weight), trials = TUNING.unseen_chance, self.rays.seen.number + added + again
         return (prior * weight + self.rays.seen.valleys + added) / (weight + trials)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.linalg import cho_solve
+from scipy.linalg import cho_solve, null_space
+from scipy.optimize import nnls
 from torch import Tensor
 
 from pn_torch.gp.solvers.cholesky import host_cholesky
@@ -100,6 +101,20 @@ class _Quadratic(NamedTuple):
         path = -slope / (values + max(-values[0], 0) + damping)
         return vectors @ path[(np.linalg.norm(path[:-1], axis=-1) > radius).sum()]
 
+    def step_within(self, radius: float, normal: Array, limit: float) -> Array:
+        """The same among the points with ``normal @ u <= limit``."""
+        if normal @ (free := self.step(radius)) <= limit:
+            return free
+        foot, plane = normal * limit / (normal @ normal), null_space(normal[None])
+        if not plane.size:
+            return foot
+        gradient, hessian = (
+            (self.gradient + self.hessian @ foot) @ plane,
+            plane.T @ self.hessian @ plane,
+        )
+        along = self._replace(gradient=gradient, hessian=hessian)
+        return foot + plane @ along.step(max(radius**2 - foot @ foot, 1e-24) ** 0.5)
+
     def rounder(self) -> Array:
         """A whitening that goes part of the way to making the model round."""
         values, vectors = np.linalg.eigh(self.hessian)
@@ -111,7 +126,9 @@ def climb(Z: Tensor, depth: Tensor, noise: Tensor, start: int, count: int, seed:
     """``count`` points that lead up from node ``start``.
 
     Two are a long and a short step. The others go from the short one in the directions that the
-    nodes nearby have least explored, and far enough to feel the peak's width.
+    nodes nearby have least explored, and far enough to feel the peak's width. If a plane parts
+    the impossible nodes from the others, the long step goes halfway to them at most, which bisects
+    the gap, and the rest keep to the known side.
 
     Args:
         Z: ``n x d`` nodes, in the order in which they were made.
@@ -125,9 +142,15 @@ def climb(Z: Tensor, depth: Tensor, noise: Tensor, start: int, count: int, seed:
     lower = depth >= depth[start]
     below = (depth - depth[start]).clamp_max(FLOOR)
     nodes = on_host((Z - best)[lower]), on_host(below[lower]), on_host(noise[lower])
+    wall = _wall(on_host(Z - best), on_host(depth) < FLOOR)
+    if wall is not None and (possible := nodes[1] < FLOOR).sum() > d:
+        # The wall explains the impossible nodes, so they do not shrink the region.
+        nodes = nodes[0][possible], nodes[1][possible], nodes[2][possible]
     model = _fit(*nodes, _whitening(*nodes))
-    long = model.step(_SEARCH.long)
-    short = model.step(_SEARCH.short * float(np.linalg.norm(long)) + 1e-12)
+    back = np.linalg.inv(model.whitening)
+    normal, near, far = (back @ wall[0], *wall[1:]) if wall else (0 * back[0], 1.0, 1.0)
+    long = model.step_within(_SEARCH.long, normal, (near + far) / 2)
+    short = model.step_within(_SEARCH.short * float(np.linalg.norm(long)) + 1e-12, normal, near)
 
     nearness = 1 / (1 + np.square(model.U).sum(-1) ** 2)
     unexplored = np.linalg.eigh(model.U.T * nearness @ model.U)[1].T
@@ -141,8 +164,29 @@ def climb(Z: Tensor, depth: Tensor, noise: Tensor, start: int, count: int, seed:
     width = np.minimum(width, _SEARCH.longest_probe[bool(noise.any())])
     length = np.maximum(width, _SEARCH.probe * np.linalg.norm(long))[:, None]
     U = np.vstack([long, short, _SEARCH.probe_center * short + length * directions])
-    steps = best.new_tensor(U[:count] @ np.linalg.inv(model.whitening))
-    return (best + steps).clamp(-limits(best), limits(best))
+    # A probe that would cross the wall is reflected in it.
+    U[2:] -= np.outer(2 * (U[2:] @ normal - near).clip(0), normal) / (normal @ normal + TINY)
+    return (best + best.new_tensor(U[:count] @ back)).clamp(-limits(best), limits(best))
+
+
+def _wall(Z: Array, possible: Array) -> tuple[Array, float, float] | None:
+    """n, a and b > a, with n.z <= a at the possible nodes and n.z >= b at the others, if any do.
+
+    n is an axis, as for a bound on one parameter, if that parts them and d impossible nodes show
+    it. Otherwise it has the widest margin: it joins the nearest points of the two convex hulls.
+    """
+    if possible.all():
+        return None
+    d, signed = Z.shape[-1], Z.T * np.where(possible, -1, 1) / np.abs(Z).max()
+    # The heavy rows make each hull's shares sum to 1.
+    system = np.vstack([signed, 1e3 * np.stack([possible, ~possible])])
+    shares = nnls(system, np.r_[np.zeros(d), 1e3, 1e3], maxiter=100 * len(Z))[0]
+    axes = np.vstack([np.eye(d), -np.eye(d)]) * ((~possible).sum() >= d)
+    for normals in (axes, (signed @ shares)[None]):
+        near, far = (Z[possible] @ normals.T).max(0), (Z[~possible] @ normals.T).min(0)
+        if far[i := (far - near).argmax()] > near[i]:
+            return normals[i], near[i], far[i]
+    return None
 
 
 def _whitening(Z: Array, depth: Array, noise: Array) -> Array:

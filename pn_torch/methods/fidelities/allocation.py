@@ -47,6 +47,9 @@ def grown(
 ) -> np.ndarray:
     """``added``, grown one node at a time where the squared error falls most for the cost.
 
+    A node of level L gains sum_(l <= L) errors_l (n_l^-rate - (n_l + 1)^-rate) and costs
+    sum_(l <= L) costs_l.
+
     Args:
         added: The runs that each level already gets in this stage.
         counts: Those that it had before.

@@ -1,8 +1,11 @@
 """One result from a dense fit and from values on a net or on lattices.
 
-The dense fit g gives one estimate. The sequence gives two more: from f - g, with the integral of g
-added back, and from f alone. The better of those two is averaged with the first by their
-variances, so further evaluations do not make the result worse.
+The dense fit g gives an estimate I_d. The sequence gives I_s, which is the better of mean(f) and
+mean(f - g) + integral(g). With their variances v_d and v_s, the result is
+
+    I_s + (I_d - I_s) v_s / (v_s + v_d),
+
+so further evaluations do not make it worse.
 """
 
 from __future__ import annotations
