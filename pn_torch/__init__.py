@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from pn_torch.functionals import Evaluation, Functional, Integral
     from pn_torch.inference import Result
     from pn_torch.measures import (
+        Categorical,
         Draws,
         Empirical,
         Gaussian,
@@ -89,6 +90,7 @@ __version__ = "0.2.0"
 __all__ = [
     "Condition",
     "Dirichlet",
+    "Categorical",
     "Draws",
     "Empirical",
     "Evaluation",

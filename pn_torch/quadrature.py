@@ -182,6 +182,11 @@ def integrate_data(
         if nan_is_failure:
             raise ValueError("nan_is_failure needs one measure, not a functional or a list.")
         functional = as_functional(measure)
+        if any(term.atom.measure and term.atom.measure.categories for term in functional.terms()):
+            raise ValueError(
+                "A Categorical input cannot be part of a functional or a list of measures here. "
+                "Pass one measure, and then the others to integrate_model(result.model, ...)."
+            )
         # A measure that names all the inputs picks the columns, as it does by itself.
         names = functional.map(_without_labels).names
         inputs = named_by(Gaussian([0.0] * functional.dim, 1.0).named(names), X)

@@ -22,7 +22,7 @@ _TRUNCATED = 1e-14
 
 def truncation_error(predict: Callable[[Tensor], Tensor], measure: Measure) -> Tensor:
     """What a count's atoms past its last may add, were their terms to fall slowly."""
-    if not isinstance(measure, Empirical) or measure.dim > 1:
+    if not isinstance(measure, Empirical) or measure.dim > 1 or measure.categories:
         return measure.bounds.new_zeros(())
     ends = measure.points[:, 0].argsort()[[0, -1]]
     masses = measure.weights[ends] * (measure.weights[ends] < _TRUNCATED)
@@ -47,7 +47,9 @@ def continuation_error(predict: Callable[[Tensor], Tensor], measure: Measure, X:
         x, column = X[:, column], column + factor.dim
         for edge in (
             (x.argmin(), x.argmax())
-            if factor.dim == 1 and isinstance(factor, Continuous | Empirical)
+            if factor.dim == 1
+            and isinstance(factor, Continuous | Empirical)
+            and not factor.categories
             else ()
         ):
             step = (x[edge] - x.mean()) / _STEPS

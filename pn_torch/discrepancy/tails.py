@@ -135,7 +135,8 @@ class Tails:
                 )
         family: Any = self.fitted.best.family
         missed = self.misses > self.sizes / 2
-        for column, y in enumerate(() if family.setting.noisy or X.shape[-1] > 1 else Y.mT):
+        on_line = family.chart.space.dim == 1 and not family.setting.noisy
+        for column, y in enumerate(Y.mT if on_line else ()):
             top = spike(self.measure.standardize(X)[:, 0], y) if found[column][0] else None
             if top is not None and missed[top, column] and not are_outer(self.measure, X)[top]:
                 found[column] = 0, top

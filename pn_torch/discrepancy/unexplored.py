@@ -14,7 +14,9 @@ from torch import Tensor
 
 from pn_torch.inference.errors import Belief, Error
 from pn_torch.inference.posterior import Posterior, Wrapped
-from pn_torch.measures import Measure
+from pn_torch.measures import Categorical, Measure
+from pn_torch.measures.categorical import Corners, evened
+from pn_torch.measures.scores import factors_of
 
 # A polynomial is unexplored if its variance over the nodes is below this share of that under the
 # measure. Few nodes can come near that by chance, so they must do so exactly.
@@ -36,7 +38,7 @@ _PAIRED, _DRAWS = 100, 1024
 
 @dataclass(frozen=True, eq=False)
 class Gap:
-    """Some columns, and the cause in words."""
+    """Some columns of the measure's ``Corners``, and the cause in words."""
 
     columns: tuple[int, ...]
     cause: str
@@ -51,10 +53,12 @@ class Coverage:
     """
 
     def __init__(self, measure: Measure, X: Tensor) -> None:
-        self.measure, self.X = measure, X
-        self.draws = measure.sample(_DRAWS, seed=0, method="sobol")
+        self.measure, self.corners = measure, Corners(measure)
+        self.X, self.dim = self.corners(X), self.corners.space.dim
+        self.draws = self.corners(measure.sample(_DRAWS, seed=0, method="sobol"))
         self.grids: list[list[Tensor]] = []
-        self.gaps = [gap for i in range(measure.dim) if (gap := self._column(i))]
+        ordered = (i for i, flag in enumerate(self.corners.flags) if not flag)
+        self.gaps = [*filter(None, map(self._column, ordered)), *self._labels(X)]
         if not self.gaps and len(X) > 2:
             self.gaps = [*self._pairs()] or [*self._collinear()]
 
@@ -81,9 +85,19 @@ class Coverage:
             (i,), "is held fixed" if len(levels) == 1 else f"takes only {len(levels)} values"
         )
 
+    def _labels(self, X: Tensor) -> Iterator[Gap]:
+        """Labels that no node has. Those of the others set no bound on their values."""
+        factors = (f for f in factors_of(self.measure) if isinstance(f, Categorical))
+        for i, factor in zip(self.measure.categories if len(X) else (), factors):
+            unseen = (factor.weights > 0).index_fill(0, factor.index(X[:, [i]]), False)
+            if names := [repr(factor.labels[j]) for j in unseen.nonzero()[:, 0].tolist()]:
+                columns = tuple(j for j, own in enumerate(self.corners.inputs) if own == i)
+                listed = ", ".join(names[:8]) + ", ..." * (len(names) > 8)
+                yield Gap(columns, f"never has the label{'s' * (len(names) > 1)} {listed}")
+
     def _pairs(self) -> Iterator[Gap]:
         """Pairs that lie on a conic, such as a line or the cross of a one-at-a-time sweep."""
-        d = self.measure.dim
+        d = self.dim
         if not 2 <= d <= _PAIRED or len(self.X) < 7:
             return
         first, second = torch.triu_indices(d, d, 1, device=self.X.device)
@@ -101,9 +115,9 @@ class Coverage:
             yield Gap(tuple(columns), "do not vary independently, as when one is swept at a time")
 
     def _collinear(self) -> Iterator[Gap]:
-        if 2 < self.measure.dim <= min(len(self.X) / 2, _PAIRED):
+        if 2 < self.dim <= min(len(self.X) / 2, _PAIRED):
             ratio, direction, share = _least_ratio(self._scaled(self.X), self._scaled(self.draws))
-            if ratio < _UNEXPLORED and self._unlikely(share, self.measure.dim):
+            if ratio < _UNEXPLORED and self._unlikely(share, self.dim):
                 columns = (direction.abs() > 0.05 * direction.abs().max()).nonzero()[:, 0]
                 yield Gap(tuple(columns.tolist()), "are tied by a linear relation")
 
@@ -117,8 +131,13 @@ class Coverage:
 
     def messages(self) -> list[str]:
         """One for each gap."""
+
+        def inputs(gap: Gap) -> str:
+            own = dict.fromkeys(self.corners.inputs[i] for i in gap.columns)
+            return " and ".join(map(self.measure.label, own))
+
         return [
-            f"In the table, {' and '.join(map(self.measure.label, gap.columns))} {gap.cause}, so "
+            f"In the table, {inputs(gap)} {gap.cause}, so "
             "it cannot tell the integral. Add rows that vary all inputs together, such as "
             "measure.sample(n, method='sobol'), or integrate under a measure that the table covers."
             for gap in self.gaps
@@ -126,7 +145,7 @@ class Coverage:
 
     def hides(self, X: Tensor) -> Tensor:
         """``... x t`` flags for the points that differ from every node in some gap's columns."""
-        hidden = torch.zeros_like(X[..., 0], dtype=torch.bool)
+        X, hidden = self.corners(X), torch.zeros_like(X[..., 0], dtype=torch.bool)
         for gap in self.gaps:
             columns = list(gap.columns)
             seen, wanted = (self._scaled(x.detach())[..., columns] for x in (self.X, X))
@@ -165,7 +184,7 @@ class Unexplored(Wrapped):
 
     def integral(self, measure: Measure) -> Belief | None:
         found, own = self.inner.integral(measure), self.coverage.measure.matches(measure)
-        hidden = self.coverage.hides(measure.sample(_DRAWS, seed=0, method="sobol")).any() | own
+        hidden = self.coverage.hides(evened(measure).sample(_DRAWS, 0, "sobol")).any() | own
         return found and _unknown(found, hidden)
 
 

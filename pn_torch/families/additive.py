@@ -107,7 +107,7 @@ class Additive(Family):
             yield from cls.ladder(setting, setting.chart, log)
 
     def extra_root(self) -> Tensor:
-        return shared_and_own(self.lengthscale, _SHARED, _OWN)
+        return shared_and_own(self.lengthscale, _SHARED, _OWN, self.chart.corners.inputs)
 
     def shaped(self, kernel: Kernel, extra: Tensor) -> Kernel:
         return WeightedKernel(kernel, (_LOGIT + extra).sigmoid())
@@ -118,7 +118,7 @@ class Additive(Family):
     @cached_property
     def lengthscale(self) -> Tensor:
         """Those of a function of one input, as the weights take the place of long ones."""
-        return _LONGER * self.chart.lengthscale / len(self.chart.lengthscale) ** 0.5
+        return _LONGER * self.chart.lengthscale / self.chart.measure.dim**0.5
 
     def starts(self, best: tuple[ProcessFamily, Tensor] | None) -> Tensor:
         other, theta = best or (None, None)

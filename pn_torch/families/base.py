@@ -26,6 +26,7 @@ from pn_torch.inference.gram import ClosedForm, ClosedGram, Gram, with_noise
 from pn_torch.inference.rules import inner_rule, is_pool, stencil
 from pn_torch.inference.warps import Logarithm, Warp
 from pn_torch.kernels import ProductMaternKernel, StandardizedKernel
+from pn_torch.kernels.standardized import CornersKernel
 from pn_torch.measures import Empirical, Measure
 from pn_torch.models.hyperparameters import log_normal, log_scale
 from pn_torch.tensors import Array, on_host
@@ -48,6 +49,9 @@ _LOG_TREND, _TREND_WIDTH = 3.0, 6.0
 # Prior standard deviations of the log lengthscales: one factor that they share, and each its own.
 # A pool's many features would otherwise let a few values be explained by chance.
 _SHARED, _OWN, _OWN_IN_POOL = 1.0, 1.0, 0.4
+
+# The correlation of the own parts of two labels of one input.
+_KIN = 0.7
 
 #: The median and the standard deviation of the log of a noise variance, over the kernel's scale.
 LOG_NOISE, NOISE_WIDTH = -5.0, 4.0
@@ -165,7 +169,7 @@ class Family(ProcessFamily):
     def root(self) -> Tensor:  # type: ignore[override]
         noise = self.lengthscale.new_tensor([NOISE_WIDTH] * self.setting.learn_noise).diag()
         width = _OWN_IN_POOL if is_pool(self.chart.measure) else _OWN
-        own = shared_and_own(self.lengthscale, _SHARED, width)
+        own = shared_and_own(self.lengthscale, _SHARED, width, self.chart.corners.inputs)
         return torch.block_diag(own, self.extra_root(), noise)
 
     def split(self, theta: Tensor) -> tuple[Tensor, ...]:
@@ -200,6 +204,7 @@ class Family(ProcessFamily):
         kernel = self.stationary(ard_num_dims=len(ratios), **prior).to(theta)
         kernel.lengthscale = self.lengthscale * ratios.exp()
         kernel = self._whole(kernel, extra)
+        kernel = CornersKernel(kernel, self.chart.corners) if self.chart.corners else kernel
         return StandardizedKernel(kernel, self.chart.measure) if self.chart.label else kernel
 
     @property
@@ -244,7 +249,7 @@ class Family(ProcessFamily):
 
     @cached_property
     def width(self) -> int:
-        return self.setting.X.shape[-1]
+        return self.chart.space.dim
 
     def coordinates(self, X: Tensor) -> Tensor:
         """The user's points as the kernel sees them."""
@@ -259,7 +264,7 @@ class Family(ProcessFamily):
     def _is_direct(self) -> bool:
         """Whether the kernel sees the user's points as they are."""
         same = type(self).coordinates is Family.coordinates and not self.chart.label
-        return same and self.setting.control is None
+        return same and self.setting.control is None and not self.chart.corners
 
     def _pulled(self, term: Term) -> tuple[Term, ...]:
         """Values on the family's coordinates, whose weighted sum is the term."""
@@ -337,9 +342,16 @@ _LOG_SCALE = log_scale()
 
 
 def _trend_of(family: Family, parameters: Tensor, X: Tensor) -> Tensor | None:
-    return family.trend(X, parameters)
+    return family.trend(family.chart.corners.back(X), parameters)
 
 
-def shared_and_own(like: Tensor, shared: float, own: float) -> Tensor:
-    """The root of the covariance of ``len(like)`` numbers with a common part and their own."""
-    return torch.linalg.cholesky(shared**2 + own**2 * torch.eye(len(like)).to(like))
+def shared_and_own(like: Tensor, shared: float, own: float, inputs: Sequence[int] = ()) -> Tensor:
+    """The root of the covariance of ``len(like)`` numbers with a common part and their own.
+
+    Those that belong to one of the ``inputs``, as the flags of its labels do, share most of that.
+    """
+    same = torch.eye(len(like)).to(like)
+    if len(set(inputs)) < len(inputs):
+        owners = like.new_tensor(inputs[: len(like)])
+        same = same.lerp((owners == owners.unsqueeze(-1)).to(like), _KIN)
+    return torch.linalg.cholesky(shared**2 + own**2 * same)

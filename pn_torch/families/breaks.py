@@ -107,7 +107,7 @@ class Broken(InPieces):
     @classmethod
     def variants(cls, setting: Setting) -> Iterator[Family]:
         X, Y = setting.X, setting.Y
-        if X.shape[-1] == 1 and cls.may_break(setting):
+        if setting.chart.space.dim == 1 and cls.may_break(setting):
             breaks = find_breaks(X[:, 0], Warp(Y).latent(setting.unexplained))
             if len(breaks.lower):
                 yield from cls.ladder(setting, setting.chart, nus=SMOOTHNESS[1:], breaks=breaks)

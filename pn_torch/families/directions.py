@@ -45,7 +45,7 @@ class Directions(Reduced):
 
     @classmethod
     def variants(cls, setting: Setting) -> Iterator[Family]:
-        d = setting.X.shape[-1]
+        d = setting.chart.space.dim
         for rank in range(1, min(d - 1, _MOST_DIRECTIONS) + 1):
             for log in setting.logarithms if cls.may_reduce(setting, rank * d) else ():
                 for chart in dict.fromkeys([setting.chart, setting.charts.own]):

@@ -88,7 +88,7 @@ class FromKernel(Family):
         """The family of ``kernel``, under a name that is not ``taken``."""
         name = type(kernel).__name__
         titles = (f"{name} {i}" if i > 1 else name for i in count(1))
-        given, chart = copy.deepcopy(kernel).to(setting.X), setting.charts.own
+        given, chart = copy.deepcopy(kernel).to(setting.X), setting.charts.given
         _start_lengthscales(given, chart.lengthscale)
         return cls(setting, chart, given=given, title=next(t for t in titles if t not in taken))
 

@@ -158,7 +158,8 @@ class Growth(Family):
         if setting.control and is_mostly_exact(setting.control(X), Y):  # no power is 0 in the bulk
             return
         charts, limits = setting.charts, None
-        chart = setting.usable(charts.scores if d == 1 or _has_pole(X, Y) else charts.tails)
+        ordered = X[:, [i for i in range(d) if i not in charts.measure.categories] or [0]]
+        chart = setting.usable(charts.scores if d == 1 or _has_pole(ordered, Y) else charts.tails)
         if not (chart.label and chart.normal.any()):
             return
         if d == 1:  # values that have levelled off far out rule out a pole, whatever suits the rest

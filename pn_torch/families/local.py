@@ -84,7 +84,7 @@ class Local(Family):
     @classmethod
     def variants(cls, setting: Setting) -> Iterator[Family]:
         # On the sphere it is likelier for any rough field, yet integrates it worse.
-        applies = setting.may_sum and setting.X.shape[-1] <= LOCAL_DIM and not setting.on_sphere
+        applies = setting.may_sum and setting.chart.space.dim <= LOCAL_DIM and not setting.on_sphere
         for log in setting.logarithms if applies else ():
             yield from cls.ladder(setting, setting.chart, log)
 

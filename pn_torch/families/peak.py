@@ -53,7 +53,7 @@ class Peak(Reduced):
     @classmethod
     def variants(cls, setting: Setting) -> Iterator[Family]:
         # Later nodes may crowd on the peak, so the first of them say what is usual.
-        Y, (n, d) = setting.Y, setting.X.shape
+        Y, n, d = setting.Y, len(setting.X), setting.chart.space.dim
         early = slice(min(n // 2 + 1, max(n // 4, _USUAL)))
         sizes = (Y - Y[early].median(0).values).abs()
         tops, rows = sizes.max(0)
@@ -108,7 +108,7 @@ class Peak(Reduced):
         own, (center, spread) = self.parts(theta)[3][0], self.chart.moments
         top, logs = own[: 2 * len(center)].chunk(2)
         Z = center + spread * torch.stack([top, top + logs.exp().clamp_max(1) * -top.sign()])
-        return Focus(peak=self.chart.measure.unstandardize(Z) if self.chart.label else Z)
+        return Focus(peak=self.chart.back(Z))
 
     def errors(self, theta: Tensor, X: Tensor, mean: Tensor) -> list[Error]:
         """A share of the rise inside the innermost node, which no residual vouches for."""

@@ -17,6 +17,7 @@ from pn_torch.functionals import Atom
 from pn_torch.gp.means import PolynomialMean
 from pn_torch.inference.rules import is_pool
 from pn_torch.measures import Draws, Gaussian, Measure, NoExactRule, Uniform, UniformSphere
+from pn_torch.measures.categorical import Corners
 from pn_torch.measures.polynomials import Polynomials
 from pn_torch.measures.scores import factors_of, normal_inputs, scored
 
@@ -28,6 +29,10 @@ _LEAST_RATIO = 1.3
 
 # The span behind a typical lengthscale, for a standard normal.
 _NORMAL_SPAN = 3.65
+
+# The span behind that of a label's flag. Two labels are then about as alike as two points that
+# lie half of a box apart.
+_LABEL_SPAN = 2.5
 
 
 def typical_lengthscale(measure: Measure) -> Tensor:
@@ -47,18 +52,24 @@ class Chart:
         measure: The measure.
         label: What the diagnostics call its standard coordinates. Without one, the coordinates
             are the user's own.
+        corners: Whether labels go to the corners of a simplex. No family then sees an order
+            among them, and there are ``D`` coordinates for ``d`` inputs.
 
     Attributes:
+        corners: That last step.
         space: The measure in these coordinates.
-        lengthscale: The ``d`` prior medians of the lengthscales.
-        normal: ``d`` flags for the inputs whose standard coordinates are normal scores.
+        lengthscale: The ``D`` prior medians of the lengthscales.
+        normal: ``D`` flags for the inputs whose standard coordinates are normal scores.
     """
 
-    def __init__(self, measure: Measure, label: str = "") -> None:
+    def __init__(self, measure: Measure, label: str = "", corners: bool = True) -> None:
         self.measure, self.label = measure, label
-        self.space = measure.standard() if label else measure
-        self.lengthscale = typical_lengthscale(self.space)
-        self.normal = normal_inputs(measure)
+        space = measure.standard() if label else measure
+        self.corners = Corners(space, corners)
+        self.space, inputs = self.corners.space, self.corners.inputs
+        self.lengthscale = typical_lengthscale(space)[inputs]
+        self.lengthscale[self.corners.flags] = _LABEL_SPAN * math.sqrt(measure.dim) / 2
+        self.normal = normal_inputs(measure)[inputs]
         self._last: tuple[Tensor, Tensor] | None = None
 
     @cached_property
@@ -76,10 +87,19 @@ class Chart:
     @cached_property
     def moments(self) -> tuple[Tensor, Tensor]:
         """The ``d`` medians in these coordinates, and spreads that are a normal's deviations."""
-        spread = self.lengthscale / (_NORMAL_SPAN * self.space.dim**0.5 / 2)
-        return self.draws.median(0).values, spread
+        spread = self.lengthscale / (_NORMAL_SPAN * self.measure.dim**0.5 / 2)
+        flags = self.normal.new_tensor(self.corners.flags)
+        return self.draws.median(0).values.where(~flags, self.draws.mean(0)), spread
 
     def __call__(self, X: Tensor) -> Tensor:
+        return self.corners(self._standardized(X))
+
+    def back(self, Z: Tensor) -> Tensor:
+        """The user's points at ``... x D`` coordinates."""
+        Z = self.corners.back(Z)
+        return self.measure.unstandardize(Z) if self.label else Z
+
+    def _standardized(self, X: Tensor) -> Tensor:
         if not self.label:
             return X
         if X.requires_grad:
@@ -95,11 +115,13 @@ class Charts:
     """The coordinates in which families may see a probability measure.
 
     Attributes:
-        own: The user's.
+        own: The user's, but for labels.
+        given: The user's, with one column for each input.
     """
 
     def __init__(self, measure: Measure) -> None:
         self.measure, self.own = measure, Chart(measure)
+        self.given = Chart(measure, corners=False) if self.own.corners else self.own
 
     @cached_property
     def tails(self) -> Chart:
@@ -197,13 +219,18 @@ class Setting:
         own, X = self.charts.own, self.X
         if self.degree or not chart.label:
             return own
-        Z, back = chart(X), chart.measure.unstandardize
-        close = (back(Z) - X).abs() <= 1e-3 * (own.lengthscale + (X - X.median(0).values).abs())
+        Z, back, lengthscale = chart(X), chart.back, self.charts.given.lengthscale
+        close = (back(Z) - X).abs() <= 1e-3 * (lengthscale + (X - X.median(0).values).abs())
         at_end = (chart(back(Z + Z.sign())) - Z).abs() < 1e-3
         return chart if close.all() and not (at_end & (Z != 0))[:, chart.normal].any() else own
 
     def gradients_in(self, chart: Chart) -> Tensor:
-        """The ``n x k x d`` gradients in a chart's coordinates, NaN where any term is not known."""
+        """The ``n x k x D`` gradients in a chart's coordinates, NaN where any term is not known."""
+        corners = chart.corners
+        found = self._standard_gradients(chart)[..., corners.inputs]
+        return found.masked_fill(chart.normal.new_tensor(corners.flags), math.nan)
+
+    def _standard_gradients(self, chart: Chart) -> Tensor:
         assert self.gradients is not None
         known = self.gradients.isfinite()
         # A count or a label is read through an index, which autograd takes for a constant.
@@ -212,7 +239,7 @@ class Setting:
         if not chart.label:
             return self.gradients.where(known, math.nan)
         with torch.enable_grad():
-            Z = chart(self.X).clone().requires_grad_()
+            Z = chart.measure.standardize(self.X).clone().requires_grad_()
             X = chart.measure.unstandardize(Z)
 
         def pulled(vectors: Tensor) -> Tensor:
@@ -225,18 +252,43 @@ class Setting:
 
     def polynomial(self) -> PolynomialMean:
         """A new module for the mean, without the control."""
-        return PolynomialMean(self.degree, torch.stack([self.X.amin(0), self.X.amax(0)]))
+        labels = self.charts.measure.categories
+        return self._polynomial([i in labels for i in range(self.X.shape[-1])], self.X)
+
+    def _polynomial(self, labels: list[bool], Z: Tensor) -> PolynomialMean:
+        """That in the columns of the nodes ``Z`` that hold no labels."""
+        columns = [i for i, flag in enumerate(labels) if not flag]
+        bounds = torch.stack([Z.amin(0), Z.amax(0)])
+        if not (self.degree and any(labels) and columns):
+            return PolynomialMean(self.degree * bool(columns), bounds)
+        return _InColumns(self.degree, bounds, columns)
 
     @cached_property
     def mean(self) -> PolynomialMean:
         """The mean on a family's coordinates."""
-        plain = self.polynomial()
-        return plain if self.control is None else _WithControl(self.degree, plain.bounds)
+        own = self.charts.own
+        plain = self._polynomial(own.corners.flags, own(self.X))
+        return plain if self.control is None else _WithControl(plain)
+
+
+class _InColumns(PolynomialMean):
+    """A polynomial in some ``columns``."""
+
+    def __init__(self, degree: int, bounds: Tensor, columns: list[int]) -> None:
+        super().__init__(degree, bounds[:, columns])
+        self.columns = columns
+
+    def basis(self, atom: Atom, outputs: Tensor, num_outputs: int) -> Tensor:
+        return super().basis(atom.select(self.columns), outputs, num_outputs)
 
 
 class _WithControl(PolynomialMean):
     """A polynomial in all coordinates but the last, plus a multiple of the last."""
 
+    def __init__(self, plain: PolynomialMean) -> None:
+        super().__init__(plain.degree)
+        self.plain = plain
+
     def basis(self, atom: Atom, outputs: Tensor, num_outputs: int) -> Tensor:
-        monomials = super().basis(atom.select(range(atom.dim - 1)), outputs, num_outputs)
+        monomials = self.plain.basis(atom.select(range(atom.dim - 1)), outputs, num_outputs)
         return torch.cat([monomials, atom.X[..., None, -1:]], -1)

@@ -175,7 +175,7 @@ class TwoSided(InPieces):
 
     @classmethod
     def variants(cls, setting: Setting) -> Iterator[Family]:
-        (n, d), Y = setting.X.shape, setting.Y
+        n, d, Y = len(setting.X), setting.chart.space.dim, setting.Y
         if 1 < d <= FEATURE_DIM and n <= _CLASSIFIED and cls.may_break(setting):
             # Outputs that are one function in other units have one jump.
             latent = Warp(Y).latent(setting.unexplained)
@@ -209,7 +209,7 @@ class TwoSided(InPieces):
         density = (-z * z / 2).exp() / math.sqrt(2 * math.pi)
         rest = (tail_mass(z) * tail_mass(-z) - density.square()).clamp_min(TINY).sqrt()
         field = Prior(
-            _BoundaryKernel(None, 1.0, _COHERENCE), ZeroMean(), X.shape[-1], X.new_zeros(1)
+            _BoundaryKernel(None, 1.0, _COHERENCE), ZeroMean(), self.width - 1, X.new_zeros(1)
         )
         return [
             Error(_MISPLACED * size * density / marginal.stddev, marginal, "boundary"),

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pn_torch.functionals import Atom
 from pn_torch.measures import BATCHES, Draws, Empirical, Measure, Uniform, batch_error
+from pn_torch.measures.categorical import evened, label_weights
 from pn_torch.measures.scores import LARGEST_SCORE, normal_inputs, scored, tail_mass
 from pn_torch.tensors import EPS, TINY
 
@@ -148,6 +149,10 @@ def inner_rule(
 
     if isinstance(measure, Empirical) and len(measure.points) <= size:
         return Rule(measure.points, measure.weights, False)
+    if (even := evened(measure)) is not measure:  # a rare label may hold much of an integral
+        points, weights, _ = inner_rule(even, nodes, size, magnitude, seed, scrambles, past, focus)
+        weights = weights * label_weights(measure, points) / label_weights(even, points)
+        return Rule(points, weights / weights.sum(), True)
     if measure.dim == 1 and normal_inputs(line := scored(measure)).all():
         return _line_rule(line, nodes, size)
     if focus.peak is not None and gathers(measure):

@@ -9,6 +9,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from pn_torch.measures import MeasureLike, as_measure
+from pn_torch.measures.categorical import Corners
 from pn_torch.tensors import map_tensors
 
 
@@ -35,3 +36,14 @@ class StandardizedKernel(Kernel):
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         z1, z2 = (self.measure.standardize(x.double()).to(x) for x in (x1, x2))
         return self.base_kernel(z1, z2, diag=diag, **params)
+
+
+class CornersKernel(Kernel):
+    """k(x, x') = base(C x, C x'), where C moves labels to the ``corners`` of a simplex."""
+
+    def __init__(self, base_kernel: Kernel, corners: Corners) -> None:
+        super().__init__()
+        self.base_kernel, self.corners = base_kernel, corners
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        return self.base_kernel(self.corners(x1), self.corners(x2), diag=diag, **params)

@@ -134,6 +134,7 @@ class Corners:
 
     Args:
         measure: Any measure. Without labels, nothing changes.
+        wanted: If not, nothing changes either.
 
     Attributes:
         space: The measure in these coordinates.
@@ -141,8 +142,8 @@ class Corners:
         flags: ``D`` marks for the columns of labels.
     """
 
-    def __init__(self, measure: Measure) -> None:
-        self.factors, categories = factors_of(measure), measure.categories
+    def __init__(self, measure: Measure, wanted: bool = True) -> None:
+        self.factors, categories = factors_of(measure), measure.categories if wanted else {}
         self.space, self.inputs = measure, list(range(measure.dim))
         if categories:
             self.space = product([_at_corners(factor).named(None) for factor in self.factors])
@@ -188,13 +189,13 @@ def _at_corners(factor: Measure) -> Measure:
     return factor.moved(_corners(factor)) if isinstance(factor, Categorical) else factor
 
 
-def evened(measure: Measure) -> Measure:
-    """``measure`` with more weight on its rare labels, so that its draws have them all."""
+def evened(measure: Measure, share: float = _LEAST_SHARE) -> Measure:
+    """``measure`` with rare labels raised to about a ``share`` of even weights, or itself."""
 
     def even(factor: Measure) -> Measure:
         if not isinstance(factor, Categorical):
             return factor
-        weights, least = factor.weights.detach(), _LEAST_SHARE / len(factor.labels)
+        weights, least = factor.weights.detach(), share / len(factor.labels)
         if not ((weights > 0) & (weights < least / 2)).any():
             return factor
         return factor.weighted(weights.clamp_min(least) * (weights > 0))

@@ -71,7 +71,9 @@ class WithGradients(Family):
     @cached_property
     def _frame(self) -> tuple[Tensor, Tensor]:
         """The centre of the nodes in the chart, and about a standard deviation."""
-        return self.chart(self.setting.X).mean(0), self.lengthscale / (SPAN * self.width**0.5)
+        return self.chart(self.setting.X).mean(0), self.lengthscale / (
+            SPAN * self.chart.measure.dim**0.5
+        )
 
     def coordinates(self, X: Tensor) -> Tensor:
         return (self.chart(X) - self._frame[0]) / self._frame[1]
@@ -192,7 +194,8 @@ class WithGradients(Family):
         """The input without whose derivatives the others agree with the values, if there is one."""
         gradients, found = self.setting.gradients, {}
         assert gradients is not None
-        for i in self.agreement.evidence[:-1].argsort(descending=True)[:_SUSPECTS]:
+        suspects = self.agreement.evidence[:-1].argsort(descending=True)[:_SUSPECTS]
+        for i in suspects.new_tensor(self.chart.corners.inputs)[suspects]:
             setting = replace(self.setting, gradients=gradients.index_fill(-1, i, torch.nan))
             other = replace(self, setting=setting)
             if other.sample.seen and other.agreement.is_sound:

@@ -35,6 +35,7 @@ from pn_torch.inference.posterior import Fitted, Posterior
 from pn_torch.inference.record import Fitter, Records
 from pn_torch.inference.table import Table
 from pn_torch.measures import Empirical, Measure, draws_in
+from pn_torch.measures.categorical import Corners
 from pn_torch.measures.scores import factors_of
 from pn_torch.methods.dense.choice import checked
 from pn_torch.methods.dense.data import (
@@ -152,7 +153,7 @@ class TableFit:
         self.fitter = Fitter(options.records)
         table = Table(*map_tensors(tuple(table), Tensor.detach))
         self.distinct = self.kept = (
-            distinct_rows(table, self.charts.own.lengthscale)
+            distinct_rows(table, self.charts.given.lengthscale)
             if not options.learn_noise
             else torch.ones(len(table.X), dtype=torch.bool, device=table.X.device)
         )
@@ -165,11 +166,13 @@ class TableFit:
             self.kept = self.distinct.masked_scatter(self.distinct, spread_rows(X, _CENTRES))
         self.X, self.Y = table.X[self.kept], table.Y[self.kept]
         self.Yvar = table.Yvar[self.kept] if has_noise and table.Yvar is not None else None
-        coefficients = math.comb(measure.dim + options.degree, options.degree)
+        coefficients = math.comb(
+            measure.dim - len(measure.categories) + options.degree, options.degree
+        )
         self.dof = len(self.X) - coefficients - (control is not None)
 
         rows = table._replace(X=self.X, Y=self.Y, Yvar=self.Yvar)
-        errors = known_errors(rows, self.charts.own.lengthscale)
+        errors = known_errors(rows, self.charts.given.lengthscale)
         outputs = (varying(self.Y, self.Yvar) & (self.dof > 0)).nonzero()[:, 0]
         self.families: list[list[Family]] = []
 
@@ -268,7 +271,10 @@ class TableFit:
         if not self.thinned or self.control is not None:
             return list(self.beliefs)
         table = Table(*map_tensors(tuple(self.table), lambda t: t.detach()[self.distinct]))
-        errors, centres = known_errors(table, self.charts.own.lengthscale), self.kept[self.distinct]
+        errors, centres = (
+            known_errors(table, self.charts.given.lengthscale),
+            self.kept[self.distinct],
+        )
         rules = (
             AllRows(p, table.X, table.Y[:, j], errors[:, j], centres) for j, _, p in self.groups
         )
@@ -308,9 +314,10 @@ def by_gradients(gradients: Tensor | None, outputs: Tensor) -> list[Tensor]:
 
 def check_inputs(measure: Measure) -> None:
     """Refuse a measure with so many inputs that a fit would take very long and gain nothing."""
-    if measure.dim > MAX_INPUTS:
+    if (count := len(Corners(measure).inputs)) > MAX_INPUTS:
         raise ValueError(
-            f"There are too many inputs: {measure.dim:,}, and the limit is {MAX_INPUTS}. Keep "
+            f"There are too many inputs: {count:,}{' with their labels' * (count > measure.dim)}, "
+            f"and the limit is {MAX_INPUTS}. Keep "
             "those that matter, or the leading principal components of a table's features. Or "
             "average f over measure.sample(n, method='sobol')."
         )

@@ -21,6 +21,7 @@ from pn_torch.kernels import SphereSobolevKernel
 from pn_torch.measures import Draws, Empirical, Gaussian, Measure, Uniform, UniformSphere
 from pn_torch.measures.scores import map_parts
 from pn_torch.methods.dense.chain_nodes import chain_nodes
+from pn_torch.methods.dense.label_nodes import label_nodes
 from pn_torch.methods.dense.plan import Plan, is_separable
 from pn_torch.methods.dense.pool import balanced_subset
 from pn_torch.models import FunctionalGP
@@ -59,6 +60,8 @@ def default_nodes(
     coordinates replaces the constant, and the nodes are then left at its optimum.
     """
     measure = map_tensors(measure, Tensor.detach)
+    if measure.categories:
+        return label_nodes(measure, taken, count, seed, partial(default_nodes, polish=polish))
     if isinstance(measure, Empirical) and is_pool(measure):
         return balanced_subset(measure, taken, count, seed)
     if isinstance(measure, Draws) and mean is None:

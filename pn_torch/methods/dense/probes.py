@@ -201,7 +201,7 @@ def _in_tails(fit: TableFit, taken: Tensor, count: int, seed: int) -> Tensor:
     Z = measure.standard().sample(len(inputs), seed, "sobol")
     Z = Z.where(~normal, _OTHERS * Z)
     farthest = points(Z.index_put((ends, inputs), FAR * sides))[ends, inputs]
-    ranges = 2 * fit.charts.own.lengthscale[inputs] / measure.dim**0.5
+    ranges = 2 * fit.charts.given.lengthscale[inputs] / measure.dim**0.5
     is_open = sides * (farthest - taken[rows, inputs]) > _FURTHER * ranges
     is_open &= outermost < FAR - NEAR_ENOUGH
     tails, most = int(is_open.sum()), math.ceil(_PACKED * len(inputs) / 2)

@@ -95,6 +95,11 @@ class Evidence(Strategy):
                 "and add take one for each value."
             )
         measure, seed = as_measure(self.measure), as_count(self.seed, "seed")
+        if measure.categories:
+            raise ValueError(
+                "log_evidence takes no Categorical prior. Call it once for each label, and add up "
+                "the evidences times the labels' weights."
+            )
         vars(self).update(measure=measure, seed=seed, Yvar=Yvar.item())
         if self.start is not None:
             vars(self).update(start=_checked_start(self.start, self._scores))

@@ -14,6 +14,7 @@ from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import RISK, History, Nodes, Strategy
 from pn_torch.inference.table import Table
 from pn_torch.measures import BATCHES, Empirical, Measure, Mixture, batch_error
+from pn_torch.measures.categorical import evened
 from pn_torch.measures.scores import factors_of
 from pn_torch.methods.dense import Integration, TableFit, integral_of
 from pn_torch.methods.dense.repeats import with_repeats
@@ -120,6 +121,8 @@ class WithLattices(Strategy):
             return self.switch // 8 if many else self.switch
         if total < 2 * self.switch and not many:
             return self.switch
+        if evened(measure) is not measure:  # the net might never meet a rare label
+            return self.switch // 8
         return min(_ADAPTED_ON_A_LINE, self.switch // 2) * (self.adaptive and measure.dim == 1)
 
     def _begun(self, known: Tensor) -> Sequence | None:

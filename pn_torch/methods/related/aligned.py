@@ -121,6 +121,8 @@ class Aligned(Family):
 
     @classmethod
     def variants(cls, setting: Setting) -> Iterator[Family]:
+        if setting.chart.corners:  # a phase is a polynomial in ordered inputs
+            return
         # Rows that share a few points would let the phase take any course between those.
         points = setting.X[:, : split(setting.charts.measure)[0].dim].unique(dim=0)
         chart, most = setting.chart, min(_MOST, len(points) / _NODES_EACH) * setting.may_sum

@@ -81,7 +81,8 @@ def closed_form(candidate: Candidate, measure: Measure, rows: Tensor) -> Conditi
     # A long sum over a finite measure would be squared for each row.
     if not (charted and family.integral()) or points_in(measure) > _DOUBLE // 4:
         return None
-    d, node = measure.dim, candidate.hypothesis.data.X[:1, : measure.dim]
+    d = family.chart.space.dim - rows.shape[-1]
+    node = candidate.hypothesis.data.X[:1, : measure.dim]
     held = family.chart(crossed(node, rows)[:, 0])[:, d:]
     with suppress(NoExactRule):
         space = family.chart.space.marginal(range(d))

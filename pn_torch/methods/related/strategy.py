@@ -20,6 +20,7 @@ from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import RISK, History, Nodes, Strategy
 from pn_torch.inference.table import Table
 from pn_torch.measures import Empirical, Measure
+from pn_torch.measures.categorical import evened
 from pn_torch.methods.dense import Inference, TableFit
 from pn_torch.methods.dense.inference import check_inputs
 from pn_torch.methods.dense.probes import tail_probes
@@ -187,7 +188,8 @@ class _OnRows(Strategy):
         return repeats(self._fit(history)[1], history.failed.X, any(self.tolerance) or end == total)
 
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
-        taken, joint = history.taken.X, map_tensors(self.measure, Tensor.detach).normalized()
+        taken = history.taken.X
+        joint = evened(map_tensors(self.measure, Tensor.detach).normalized(), 1.0)
         n, total = len(taken), None if remaining is None else len(taken) + int(remaining)
         count = max(least, self._stage_end(n, total) - n)
         count, seed = count if total is None else min(count, total - n), self.seed + n

@@ -48,7 +48,7 @@ def windows(
     fit: TableFit, table: Table, columns: Tensor
 ) -> Iterator[tuple[Tensor, Tensor, Fitted]]:
     """The rows, the nodes and the fit of each window, for all outputs that vary in the ``fit``."""
-    outputs, lengthscale = torch.cat([g.outputs for g in fit.groups]), fit.charts.own.lengthscale
+    outputs, lengthscale = torch.cat([g.outputs for g in fit.groups]), fit.charts.given.lengthscale
     errors = known_errors(table, lengthscale)
 
     def data(X: Tensor, Y: Tensor, errors: Tensor) -> Data:

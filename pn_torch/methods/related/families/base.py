@@ -38,7 +38,7 @@ class ByRow(Family):
 
     @cached_property
     def dim(self) -> int:
-        return split(self.chart.measure)[0].dim
+        return split(self.chart.space)[0].dim
 
     @cached_property
     def on_sphere(self) -> bool:

@@ -151,7 +151,7 @@ class Coregionalized(Exchangeable):
         own, (other, theta) = super().starts(best), best or (None, None)
         if not isinstance(other, Family) or theta is None:
             return own
-        functions = _predicted(other, theta[: len(other.root)], self._marks, self.dim)
+        functions = _predicted(other, theta[: len(other.root)], self._marks)
         functions = (functions - functions.mean(-1, keepdim=True)) / self._spreads.unsqueeze(-1)
         vectors, sizes, _ = torch.linalg.svd(functions.nan_to_num(0, 0, 0), full_matrices=False)
         W = (vectors * sizes / sizes.norm().clamp_min(TINY)).mT[: self.rank] * len(vectors) ** 0.5
@@ -189,9 +189,9 @@ class Coregionalized(Exchangeable):
         return times
 
 
-def _predicted(family: Family, theta: Tensor, marks: Tensor, dim: int) -> Tensor:
+def _predicted(family: Family, theta: Tensor, marks: Tensor) -> Tensor:
     """``L x N`` means of the first output in each row, at some of the nodes' x."""
-    nodes, Y = family.setting.X, family.setting.Y
+    nodes, Y, dim = family.setting.X, family.setting.Y, split(family.chart.measure)[0].dim
     labels = nodes[marks.argmax(0), dim:]
     points = Evaluation(crossed(nodes[:64, :dim], labels).flatten(0, 1))
     data = subset(Data(Evaluation(nodes), Y), 256)
