@@ -71,6 +71,8 @@ def peaks(fitted: Fitted, measure: Measure, allowed: Tensor) -> Iterator[Peak]:
         scores = chart.standard().sample(_POINTS, 1, "sobol")
         # Beyond the nodes a fit may fall again, which the function need not.
         scores[:, normal] = torch.special.ndtri(near).clamp(*Z[:, normal].aminmax(dim=0))
+        labels = list(measure.categories)  # a rare label's large values are no pole
+        scores[:, labels] = Z[row, labels]
         signs = (Y[row] - middle).sign()
         values = (fitted.mean(chart.unstandardize(scores)) - middle) * signs
         for column, cell, high, second, rows in found[row]:

@@ -8,6 +8,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import torch
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from scipy import stats
 from torch import Tensor
@@ -15,6 +16,7 @@ from torch import Tensor
 from pn_torch.inference import Result
 from pn_torch.measures import Measure, MeasureLike, UniformSphere, as_measure
 from pn_torch.measures.base import unit_points
+from pn_torch.measures.labels import label_text
 from pn_torch.measures.substitution import Substitution, has_region, landmarks
 from pn_torch.tensors import ArrayLike, as_tensor
 
@@ -37,7 +39,8 @@ def posterior(
     """The integrand's posterior beside the integral's.
 
     The left panel shows the mean and a 95% band in 1-D, and a map of the mean in 2-D or on the
-    sphere. With more inputs it shows the first, with the others held at their medians.
+    sphere. With more inputs it shows the first, with the others held at their medians
+    or their likeliest labels.
 
     Args:
         result: The result of one model, not of a batch.
@@ -81,23 +84,51 @@ def _window(result: Result, measure: Measure) -> Tensor:
     return torch.stack([points.amin(0), points.amax(0)])
 
 
+def _ticks(
+    axis: Axis, measure: Measure, i: int, lower: float, upper: float, count: int
+) -> tuple[Tensor, np.ndarray]:
+    """Values of input ``i`` and their places on its axis, which shows any labels."""
+    if not (labels := measure.categories.get(i)):
+        values = torch.linspace(lower, upper, count, dtype=torch.float64)
+        return values, _numpy(values)
+    axis.set_ticks(range(len(labels)), list(map(label_text, labels.values())), parse_math=False)
+    return torch.tensor(list(labels), dtype=torch.float64), np.arange(len(labels))
+
+
+def _places(measure: Measure, X: Tensor) -> np.ndarray:
+    """The ``d x n`` places of points on such axes."""
+    places = _numpy(X).T.copy()
+    for i, labels in measure.categories.items():
+        places[i] = [list(labels).index(code) for code in places[i]]
+    return places
+
+
 def _band(ax: Axes, result: Result, measure: Measure, output: int, f: Callable | None) -> None:
     U = unit_points(255, measure.unit_dim, 0, "sobol").to(measure.device)
     points = landmarks(measure, U) if has_region(measure) else measure.sample(255, 0, "sobol")
-    X = points.detach().median(0).values.repeat(400, 1)
+    X = points.detach().median(0, keepdim=True).values
+    for i in measure.categories:
+        X[:, i] = points[:, i].mode().values
     lower, upper = _window(result, measure)[:, 0].tolist()
-    X[:, 0] = torch.linspace(lower, upper, len(X), dtype=X.dtype)
-    x, (mean, low, high) = _numpy(X[:, 0]), _predict(result, X, output)
-    ax.plot(x, mean, color="C0", label="mean")
-    ax.fill_between(x, low, high, color="C0", alpha=0.2, linewidth=0, label="95% band")
+    ticks, x = _ticks(ax.xaxis, measure, 0, lower, upper, 400)
+    X = torch.cat([ticks.to(X).unsqueeze(-1), X[:, 1:].expand(len(x), -1)], -1)
+    (mean, low, high), labelled = _predict(result, X, output), 0 in measure.categories
+    ax.plot(x, mean, "s" if labelled else "-", color="C0", label="mean")
+    if labelled:
+        ax.vlines(x, low, high, color="C0", alpha=0.3, linewidth=8, label="95% band")
+    else:
+        ax.fill_between(x, low, high, color="C0", alpha=0.2, linewidth=0, label="95% band")
     if f is not None:
-        ax.plot(x, _numpy(f(X)).reshape(len(X), -1)[:, output], "k--", lw=1, label="true")
+        y = _numpy(f(X)).reshape(len(X), -1)[:, output]
+        ax.plot(x, y, "kx" if labelled else "k--", lw=1, label="true")
     if result.X is not None and result.Y is not None and result.X.shape[-1] == 1:
-        ax.plot(_numpy(result.X), _numpy(result.Y[:, output]), "ko", ms=4, label="evaluations")
+        x = _places(measure, result.X)[0]
+        ax.plot(x, _numpy(result.Y[:, output]), "ko", ms=4, label="evaluations")
     if has_region(measure):
         ax.set_xlim(lower, upper)
     first = measure.names[0] if measure.names else "x" if measure.dim == 1 else "x₀"
     where = first + ", with the other inputs at their medians" * (measure.dim > 1)
+    where += " or modes" * any(measure.categories)
     _label(ax, where, result.outputs[output] if result.outputs else "f(x)", "Integrand")
     ax.legend(fontsize="small", frameon=False)
 
@@ -105,14 +136,17 @@ def _band(ax: Axes, result: Result, measure: Measure, output: int, f: Callable |
 def _map(ax: Axes, result: Result, measure: Measure, output: int) -> None:
     flat, window = measure.dim == 2, _window(result, measure)
     limits = window.mT.tolist() if flat else [(-np.pi, np.pi), (-1, 1)]
-    ticks = [torch.linspace(lower, upper, 80).to(window) for lower, upper in limits]
-    a, b = torch.meshgrid(*ticks, indexing="xy")
+    axes = enumerate(zip((ax.xaxis, ax.yaxis), limits))
+    ticks, places = zip(*(_ticks(axis, measure, i, *ends, 80) for i, (axis, ends) in axes))
+    a, b = torch.meshgrid(*(own.to(window) for own in ticks), indexing="xy")
     radius = (1 - b**2).sqrt()
     X = torch.stack([a, b] if flat else [radius * a.cos(), radius * a.sin(), b], -1)
     mean = _predict(result, X.flatten(0, 1), output)[0].reshape(a.shape)
-    plt.colorbar(ax.contourf(_numpy(a), _numpy(b), mean, 20), ax=ax)
+    # Nothing lies between two labels.
+    drawn = ax.pcolormesh(*places, mean) if measure.categories else ax.contourf(*places, mean, 20)
+    plt.colorbar(drawn, ax=ax)
     if result.X is not None:
-        x, y, *z = _numpy(result.X).T
+        x, y, *z = _places(measure, result.X)
         ax.scatter(*((x, y) if flat else (np.arctan2(y, x), z[0])), 12, "white", edgecolors="k")
     if has_region(measure):
         ax.set(xlim=limits[0], ylim=limits[1])

@@ -1,6 +1,6 @@
 """Labels for a design: each label's nodes are spread as evenly as all of them are.
 
-Under a product kernel k with mean 0 in each input, sum_a (1 / n_a) sum_{i, j with label a} k_ij
+Under a kernel k that is centred on the nodes, sum_a (1 / n_a) sum_{i, j with label a} k_ij
 is the discrepancy of the labels' slices. Nodes swap labels while that falls. Source: Ba, Myers
 and Brenneman (2015), *Optimal Sliced Latin Hypercube Designs*.
 """
@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from scipy.spatial.distance import cdist
 from scipy.stats import rankdata
 from torch import Tensor
 
@@ -51,7 +52,7 @@ def label_nodes(
         [_dealt(f, taken[:, [i]], count, random) for i, f in labelled.items()], dtype=int
     )
     if count and len(X) <= _SWAPPED:
-        _swap(labels, _kernel(on_host(X[:, others])), n)
+        _swap(labels, _kernel(on_host(X[:, others]), len(X) / (labels.max() + 1)), n)
     first = np.zeros(len(X), dtype=int)
     for (i, factor), own in zip(labelled.items(), labels):
         X[n:, i] = factor.points[own[n:].tolist(), 0]
@@ -76,12 +77,10 @@ def _dealt(factor: Categorical, taken: Tensor, count: int, random: np.random.Gen
     return np.array([*held, *random.permutation(new)])
 
 
-def _kernel(X: Array) -> Array:
-    """``n x n``: the product of the Sobolev kernels 1 + 3 k on the ranks of ``n x d`` points."""
-    matrix = np.ones((len(X), len(X)))
-    for u in (rankdata(X, axis=0).T - 0.5) / len(X) if X.size else ():
-        matrix *= 2 + 1.5 * (u**2 + u[:, None] ** 2) - 3 * np.maximum(u, u[:, None])
-    return matrix
+def _kernel(X: Array, size: float) -> Array:
+    """``n x n``, on the ranks of ``n x d`` points. It falls over the gaps among ``size`` nodes."""
+    ranks = rankdata(X, axis=0) / len(X)
+    return np.exp(-(size ** (1 / max(X.shape[-1], 1))) * cdist(ranks, ranks, "cityblock"))
 
 
 def _swap(labels: Array, kernel: Array, fixed: int) -> None:
