@@ -62,13 +62,17 @@ class Labelled:
             return 0.3 * p[:, 0] + (t + 0.3 * p[:, 1]).cos() + rare
         return (x[:, 0] - p[:, 2].sigmoid()).relu() * (2 + t.sin()) * (0.3 * p[:, 0]).exp()
 
-    def integral(self) -> float:
-        """A sum over all labels of Gauss rules, which are split at the kink."""
+    def rules(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Gauss nodes and weights for each continuous input."""
         order = _ORDERS[self.d]
         u, masses = map(torch.tensor, np.polynomial.legendre.leggauss(order))
         z, heights = map(torch.tensor, np.polynomial.hermite_e.hermegauss(order))
         box, bell = ((u + 1) / 2, masses / 2), (0.5 + 0.3 * z, heights / heights.sum())
-        rules = [bell if flag else box for flag in self.normal]
+        return [bell if flag else box for flag in self.normal]
+
+    def integral(self) -> float:
+        """A sum over all labels of those rules, which are split at the kink."""
+        rules = self.rules()
         x, weights = (torch.cartesian_prod(*own).view(-1, self.d) for own in zip(*rules))
         weights, total = weights.prod(-1), 0.0
         for labels in itertools.product(*map(range, self.sizes)):

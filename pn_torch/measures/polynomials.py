@@ -7,6 +7,7 @@ come from Stieltjes' procedure. Source: Gautschi (2004), *Orthogonal Polynomials
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -29,6 +30,9 @@ _FARTHEST = 13
 
 # A degree counts while the rule holds less than so much of its moment past this share of its end.
 _NEGLIGIBLE, _OUTER = 1e-10, 0.95
+
+# Once b is less than this share of a finite support's width, rounding rules the next polynomial.
+_RESOLVED = 1e-3
 
 
 @cache
@@ -71,6 +75,8 @@ def _with_tails(line: Continuous) -> tuple[Tensor, Tensor]:
 class Polynomials:
     """Those of each of the ``d`` inputs of a probability measure.
 
+    Stieltjes' procedure stops at the degree ``most``.
+
     Attributes:
         lines: The inputs' own measures.
         degrees: The ``d`` largest degrees that have a finite mean, and are not 0 on the support.
@@ -79,23 +85,34 @@ class Polynomials:
         NoExactRule: If the inputs depend on each other, or one has no rule.
     """
 
-    def __init__(self, measure: Measure) -> None:
+    def __init__(self, measure: Measure, most: int = MAX_DEGREE) -> None:
         self.lines = inputs_of(measure)
-        a, b, degrees = zip(*map(_recurrence, self.lines))
+        a, b, degrees = zip(*(_recurrence(line, most) for line in self.lines))
         self._a, self._b = (measure.bounds.new_tensor(np.array(c)).mT for c in (a, b))
         self.degrees = np.array(degrees)
 
+    def stable_degrees(self) -> Array:
+        """The ``d`` degrees up to which rounding leaves them orthogonal on a finite support."""
+        widths = [np.ptp(on_host(line.bounds)) * isinstance(line, Empirical) for line in self.lines]
+        stable = np.cumprod(on_host(self._b[1:]) >= _RESOLVED * np.array(widths), 0).sum(0)
+        return np.minimum(stable, self.degrees)
+
+    def upwards(
+        self, X: Tensor, degree: int, m: int = 0, lower: Sequence[Tensor] = ()
+    ) -> list[Tensor]:
+        """Their ``m``-th derivatives at ``... x d`` points by degree, given the ``lower`` ones."""
+        own = [zeros := torch.zeros_like(X), zeros + (m == 0)]
+        for k, (a, b, next_b) in enumerate(zip(self._a[:degree], self._b, self._b[1:])):
+            step = ((X - a) * own[-1]).addcmul_(b, own[-2], value=-1)
+            own.append((step.add_(lower[k], alpha=m) if m else step).div_(next_b))
+        return own[1:]
+
     def table(self, X: Tensor, degree: int, order: tuple[int, ...] = ()) -> Tensor:
         """``... x d x (degree + 1)`` values at ``... x d`` points, or derivatives of this order."""
-        zeros = torch.zeros_like(X)
-        lower, table = [zeros] * (degree + 1), zeros
-        for m in range(max(order, default=0) + 1):
-            own = [zeros, zeros + (m == 0)]
-            for a, b, next_b, below in zip(self._a[:degree], self._b, self._b[1:], lower):
-                step = (X - a) * own[-1] - b * own[-2]
-                own.append((step + m * below if m else step) / next_b)
-            lower, whole = own[1:], torch.stack(own[1:], -1)
-            table = whole.where(X.new_tensor(order).unsqueeze(-1) == m, table) if m else whole
+        table = torch.stack(own := self.upwards(X, degree), -1)
+        for m in range(1, max(order, default=0) + 1):
+            whole = torch.stack(own := self.upwards(X, degree, m, own), -1)
+            table = whole.where(X.new_tensor(order).unsqueeze(-1) == m, table)
         return table
 
     def means(self, i: int, line: Measure, degree: int) -> Tensor:
@@ -113,7 +130,7 @@ def inputs_of(measure: Measure) -> list[Measure]:
     return [measure.marginal([i]) for i in range(measure.dim)]
 
 
-def _recurrence(line: Measure) -> tuple[Array, Array, int]:
+def _recurrence(line: Measure, most: int) -> tuple[Array, Array, int]:
     """The coefficients a and b, and the largest degree for which they hold."""
     k = np.arange(MAX_DEGREE + 1.0)
     if isinstance(line, Uniform):  # Legendre's
@@ -125,7 +142,7 @@ def _recurrence(line: Measure) -> tuple[Array, Array, int]:
         return 0 * k + line.mean.item(), b + (b == 0), MAX_DEGREE * bool(b.any())
     x, weights = fine_rule(line)
     a, b = np.zeros(MAX_DEGREE + 1), np.ones(MAX_DEGREE + 1)
-    center, degree = weights @ x, min(MAX_DEGREE, len(np.unique(x[weights > 0])) - 1)
+    center, degree = weights @ x, min(most, len(np.unique(x[weights > 0])) - 1)
     if isinstance(line, Continuous):
         logs = np.log(np.abs(x - center) + 1e-300) * np.arange(1, degree + 1)[:, None] + np.log(
             weights + 1e-300

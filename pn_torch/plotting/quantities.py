@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -15,7 +16,7 @@ from pn_torch.inference import Result
 from pn_torch.quantities import Mean, Quantile, Quantity, SobolIndices
 from pn_torch.quantities.base import checked_inputs, estimate, integral_behind, output_label
 from pn_torch.quantities.output import FULL, Output
-from pn_torch.tensors import ArrayLike, as_tensor
+from pn_torch.tensors import ArrayLike, as_count, as_tensor
 
 # The mass that the picture of a distribution leaves out on each side.
 _OUTSIDE = 0.002
@@ -98,23 +99,41 @@ def distribution(
 
 
 def sensitivity(
-    result: Result, output: int | str = 0, level: float = 0.95, ax: Axes | None = None
+    result: Result,
+    output: int | str = 0,
+    level: float = 0.95,
+    ax: Axes | None = None,
+    *,
+    groups: Any = None,
+    pairs: int = 0,
 ) -> Axes:
     """Each input's first-order and total Sobol index with its interval, the largest at the top.
 
-    The arguments are those of :func:`distribution`.
+    ``groups`` take the place of the inputs, as in :class:`~pn_torch.quantities.SobolIndices`. The
+    second-order indices of so many ``pairs``, the largest, follow below. The other arguments are
+    those of :func:`distribution`.
     """
     integral, j = integral_behind(result), output_index(result, output)
-    found = estimate(result, [SobolIndices("first"), SobolIndices("total")], outputs=[j])
-    center, lower, upper = (column.reshape(2, -1) for column in _columns(found, level))
-    labels, order = checked_inputs(integral.measure, ()).labels, center[1].argsort()
+    kinds = ("first", "total", "second")[: 2 + bool(as_count(pairs, "pairs"))]
+    quantities = [SobolIndices(kind, groups) for kind in kinds]
+    inputs = checked_inputs(integral.measure, quantities)
+    names = [name for quantity in quantities for name in quantity.subjects(inputs)]
+    center, lower, upper = _columns(estimate(result, quantities, outputs=[j]), level)
+    count = len(quantities[0].subjects(inputs))
+    order = center[count : 2 * count].argsort()
+    largest = 2 * count + np.argsort(-center[2 * count :])[:pairs][::-1]
+    labels, places = [names[i] for i in (*largest, *order)], len(largest) + np.arange(count)
 
     ax = ax or plt.subplots(figsize=(5, 1.2 + 0.36 * len(labels)), layout="constrained")[1]
-    for i, (name, shift) in enumerate((("alone (first-order)", 0.2), ("in total", -0.2))):
-        places = np.arange(len(labels)) + shift
-        ax.barh(places, center[i, order], 0.38, color=f"C{i}", label=name)
-        ax.hlines(places, lower[i, order], upper[i, order], color="k", linewidth=1)
-    ax.set_yticks(range(len(labels)), [labels[i] for i in order], parse_math=False)
+    bars = [
+        ("alone (first-order)", order, places + 0.2),
+        ("in total", count + order, places - 0.2),
+        ("a pair's interaction", largest, np.arange(len(largest))),
+    ]
+    for i, (name, rows, heights) in enumerate(bars[: len(kinds)]):
+        ax.barh(heights, center[rows], 0.38, color=f"C{i}", label=name)
+        ax.hlines(heights, lower[rows], upper[rows], color="k", linewidth=1)
+    ax.set_yticks(range(len(labels)), labels, parse_math=False)
     shown = f"share of the variance of {output_label(integral, j)}, with {100 * level:g}% intervals"
     ax.set_xlabel(shown, parse_math=False)
     ax.set_xlim(left=0)
@@ -197,13 +216,16 @@ def sensitivities(
     kind: str = "total",
     level: float = 0.95,
     ax: Axes | None = None,
+    *,
+    groups: Any = None,
 ) -> Axes:
     """Each input's Sobol index along a curve, with its band, for the eight that matter most.
 
-    ``kind`` is ``"total"`` or ``"first"``. The other arguments are those of :func:`curve`.
+    ``kind`` and ``groups`` are those of :class:`~pn_torch.quantities.SobolIndices`. The other
+    arguments are those of :func:`curve`.
     """
-    quantity = SobolIndices(kind)
-    labels = checked_inputs(integral_behind(result).measure, [quantity]).labels
+    quantity = SobolIndices(kind, groups)
+    labels = quantity.subjects(checked_inputs(integral_behind(result).measure, [quantity]))
     rows, places, ax = _along(result, x, outputs, ax)
     found = estimate(result, [quantity], outputs=rows)
     # An output that never varied has no shares.

@@ -6,8 +6,9 @@ chooses the nodes for the answer.
 
 from pn_torch.quantities.base import Quantity
 from pn_torch.quantities.failure import Failure
+from pn_torch.quantities.indices import SobolIndices
 from pn_torch.quantities.levels import ExpectedShortfall, Probability, Quantile
-from pn_torch.quantities.moments import Mean, SobolIndices, StdDev
+from pn_torch.quantities.moments import Mean, StdDev
 from pn_torch.quantities.summary import Summary
 
 __all__ = [

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from pn_torch.inference.rules import Rule
 from pn_torch.measures import Empirical, Gaussian, Measure, Uniform
+from pn_torch.measures.composite import product
+from pn_torch.measures.polynomials import Polynomials
 from pn_torch.measures.scores import factors_of
 from pn_torch.tensors import TINY
 
@@ -35,55 +37,39 @@ _ENOUGH = 1e-9
 _CHUNK = 2048
 
 
-class Polynomials:
-    """The orthonormal polynomials in each input of a product measure that has them.
+class Basis:
+    """The orthonormal polynomials in each input of a standard measure that has them.
 
     Attributes:
         inputs: For each polynomial, its input. The first is the constant, whose input is -1.
     """
 
     def __init__(self, measure: Measure) -> None:
-        rules = [_gauss_rule(f, i) for f in factors_of(measure) for i in range(f.dim)]
-        self.degree = _DEGREES[measure.dim > 2]
-        recurrences = np.stack([_recurrence(*rule, self.degree) for rule in rules], -1)
-        self._shifts, self._norms = torch.as_tensor(recurrences[..., None], device=measure.device)
+        lines = [_line(factor, i) for factor in factors_of(measure) for i in range(factor.dim)]
+        # A function of labels needs all of their polynomials, and each label has few of the points.
+        many = measure.dim > 2 or bool(measure.categories)
+        most = [_DEGREES[many and not line.categories] for line in lines]
+        self._own = Polynomials(product(lines), max(most))
+        degrees = np.minimum(most, self._own.stable_degrees())
+        self.degree = max(int(degrees.max()), 1)
+        exists = np.arange(self.degree)[:, None] < degrees
+        self._missing = torch.as_tensor(1 + np.flatnonzero(~exists), device=measure.device)
         own = torch.arange(measure.dim, device=measure.device).repeat(self.degree)
         self.inputs = torch.cat([own.new_tensor([-1]), own])
 
     def __call__(self, Z: Tensor) -> Tensor:
         """``(1 + degree d) x N`` values, lowest degrees first. Those that do not exist are 0."""
-        Z, values = Z.mT.contiguous(), Z.new_ones(2 + self.degree, *Z.mT.shape)
-        last = values.new_zeros(())
-        for k, (shift, norm) in enumerate(zip(self._shifts, self._norms), 2):
-            torch.sub(Z, shift, out=values[k]).mul_(values[k - 1]).addcmul_(-last, values[k - 2])
-            values[k].mul_(torch.where(norm > 0, 1 / norm, 0.0))
-            last = norm
-        return values.flatten(0, 1)[2 * len(Z) - 1 :]
+        first, *others = (p.mT for p in self._own.upwards(Z.mT.contiguous().mT, self.degree))
+        return torch.cat([first[:1], *others]).index_fill_(0, self._missing, 0)
 
 
-def _gauss_rule(factor: Measure, i: int) -> tuple[np.ndarray, np.ndarray]:
-    """An exact rule for input ``i`` of a standard factor; else a point, with no polynomials."""
-    if isinstance(factor, Uniform):
-        nodes, weights = np.polynomial.legendre.leggauss(32)
-        return (nodes + 1) / 2, weights
-    if isinstance(factor, Gaussian) and factor.covariance[i, i] == 1:
-        return np.polynomial.hermite_e.hermegauss(32)
-    if isinstance(factor, Empirical) and factor.dim == 1 and not factor.has_draws:
-        return factor.points[:, 0].cpu().numpy(), factor.weights.cpu().numpy()
-    return np.zeros(1), np.ones(1)
-
-
-def _recurrence(x: np.ndarray, weights: np.ndarray, degree: int) -> np.ndarray:
-    """Stieltjes' a and b, with b_k p_(k+1) = (x - a_k) p_k - b_(k-1) p_(k-1), as ``2 x degree``."""
-    found, weights = np.zeros((2, degree)), weights / weights.sum()
-    before, now, norm = 0 * x, 1 + 0 * x, 0.0
-    for k in range(min(degree, len(np.unique(x[weights > 0])) - 1)):
-        shift = weights @ (x * now**2)
-        following = (x - shift) * now - norm * before
-        if (norm := (weights @ following**2) ** 0.5) < 1e-3:  # rounding would rule the next
-            break
-        found[:, k], before, now = (shift, norm), now, following / norm
-    return found
+def _line(factor: Measure, i: int) -> Measure:
+    """Input ``i`` of a standard factor if it has exact polynomials, and else a point with none."""
+    normal = isinstance(factor, Gaussian) and factor.covariance[i, i] == 1
+    finite = isinstance(factor, Empirical) and factor.dim == 1 and not factor.has_draws
+    if normal or finite or isinstance(factor, Uniform):
+        return factor.marginal([i]).named(None)
+    return Empirical(factor.bounds[0, :1])
 
 
 class Expansion:
@@ -104,7 +90,7 @@ class Expansion:
         optimism: By how much more g would miss each value, had it been left out.
     """
 
-    def __init__(self, polynomials: Polynomials, rule: Rule, values: Tensor) -> None:
+    def __init__(self, polynomials: Basis, rule: Rule, values: Tensor) -> None:
         self.polynomials, self.terms = polynomials, polynomials.inputs.new_zeros(1, 1)
         root, table = rule.weights.sqrt(), polynomials(rule.points)
         squares, target, features = table.square(), root * values, root.unsqueeze(0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -45,6 +45,28 @@ class Inputs:
             self.finite = Rule(own.points, own.weights, own.sampling_error)
         if isinstance(own, Draws):
             self.finite = Rule(own.points, own.weights, False)
+
+    def groups_of(self, members: Sequence[str | int]) -> tuple[int, ...]:
+        """The groups that hold some inputs, by their names or positions. A vector has one name."""
+        names, columns = self.measure.names or (), set[int]()
+        for member in members:
+            found = [i for i, name in enumerate(names) if member in (name, name.partition("[")[0])]
+            if type(member) is int and -self.dim <= member < self.dim:
+                found = [member % self.dim]
+            if not found:
+                raise ValueError(
+                    f"A group has {member!r}, which is no input. They are "
+                    f"{f'{list(names)}, or ' * bool(names)}0 to {self.dim - 1}."
+                )
+            columns.update(found)
+        groups = tuple(i for i, block in enumerate(self._blocks) if columns & set(block))
+        for i in groups:
+            if not columns >= set(self._blocks[i]):
+                raise ValueError(
+                    f"{self.labels[i]} depend on each other, so a group must have all of them or "
+                    f"none, unlike {list(members)}."
+                )
+        return groups
 
     def coordinates(self, X: Tensor) -> Tensor:
         """From the user's ``n x d`` points."""

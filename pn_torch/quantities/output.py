@@ -18,7 +18,7 @@ from pn_torch.inference.mixing import Derived, Related
 from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.rules import Rule, gathers
 from pn_torch.measures import BATCHES, Draws, batch_error, widening_of
-from pn_torch.quantities.expansion import Expansion, Polynomials
+from pn_torch.quantities.expansion import Basis, Expansion
 from pn_torch.quantities.inputs import Inputs, thinned
 from pn_torch.quantities.transformed import Transformed
 from pn_torch.tensors import EPS, TINY, root_sum_of_squares
@@ -286,8 +286,8 @@ class Output(Sums):
         return int(index._replace(power=upper, inner=upper, outer=upper).moments())
 
     @cached_property
-    def polynomials(self) -> Polynomials:
-        return Polynomials(self.inputs.standard)
+    def polynomials(self) -> Basis:
+        return Basis(self.inputs.standard)
 
     @cached_property
     def expansion(self) -> Expansion:

@@ -17,9 +17,10 @@ from pn_torch.quantities.base import (
     integral_behind,
     output_label,
 )
+from pn_torch.quantities.indices import SobolIndices
 from pn_torch.quantities.joint import FEW
 from pn_torch.quantities.levels import Quantile
-from pn_torch.quantities.moments import Mean, SobolIndices, StdDev
+from pn_torch.quantities.moments import Mean, StdDev
 from pn_torch.quantities.output import FULL, QUICK
 
 _USUAL = Mean(), StdDev(), Quantile(0.05), Quantile(0.5), Quantile(0.95)

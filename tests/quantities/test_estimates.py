@@ -13,7 +13,7 @@ import pn_torch as pn
 from pn_torch.inference.errors import Belief, Error
 from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.rules import Rule
-from pn_torch.quantities.expansion import Expansion, Polynomials
+from pn_torch.quantities.expansion import Basis, Expansion
 from pn_torch.quantities.inputs import Inputs, thinned
 from pn_torch.quantities.output import Output
 
@@ -225,7 +225,7 @@ def test_mistakes_are_named(plane):
         (lambda: Q.Probability(), "Give a limit"),
         (lambda: Q.Probability(below=math.nan), "one finite number"),
         (lambda: Q.Probability(below=0, above=1), "Nothing is both"),
-        (lambda: Q.SobolIndices("second"), "'first' or 'total'"),
+        (lambda: Q.SobolIndices("third"), "'total' or 'second'"),
         (lambda: plane.predict([[0, 0]]).estimate(Q.StdDev()), "no function of random inputs"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -239,7 +239,7 @@ def test_the_expansion_finds_a_sparse_polynomial():
     inputs = Inputs(pn.Product(pn.Gaussian([0, 0], 1), pn.Uniform(0, 1)))
     rule = inputs.rule(2048, None)
     a, b, u = rule.points.mT
-    found = Expansion(Polynomials(inputs.standard), rule, a + a * b**2 * (2 * u - 1))
+    found = Expansion(Basis(inputs.standard), rule, a + a * b**2 * (2 * u - 1))
     assert found.residual.abs().max() < 1e-8
     assert found.coefficients.square().sum() == pytest.approx(1 + 3 / 3)
 
