@@ -94,6 +94,7 @@ class Inputs:
         nodes: Tensor,
         magnitude: Callable[[Tensor], Tensor] | None = None,
         peak: Tensor | None = None,
+        seed: int = 0,
     ) -> Rule:
         """About ``size`` coordinates for averages, as :func:`inner_rule` describes.
 
@@ -104,7 +105,7 @@ class Inputs:
         if self.standard.has_draws:
             return self.even(size)
         focus = Focus(peak=None if peak is None else self.coordinates(peak))
-        return inner_rule(self.standard, nodes, size, magnitude, scrambles=BATCHES, focus=focus)
+        return inner_rule(self.standard, nodes, size, magnitude, seed, BATCHES, focus=focus)
 
     def even(self, size: int) -> Rule:
         """``size`` coordinates of equal weight."""

@@ -98,17 +98,18 @@ def variance_with(output: Output, sample: Sample, fitted: Tensor, values: Tensor
 
 
 def summed_variances(
-    output: Output, on: Callable[[slice, Sample], Tensor]
+    output: Output, sample: Sample, on: Callable[[slice, Sample], Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """``k`` ratios or roots of variances, from ``on`` some rows of the sample, and their error.
+    """``k`` ratios or roots of variances, from ``on`` some rows of a sample, and their error.
 
-    The expansion was fitted to this sample, so the batches get values that it misses as it would
+    If the expansion was fitted to this sample, the batches get values that it misses as it would
     new ones. And a rule that follows a heavy tail leaves the other side unwatched, where
     polynomials grow too, so the expansion's correction may then be its error. So may any part of
     that correction which the plain sum's own error cannot explain.
     """
-    sample, whole = output.sample._replace(weights=output.weights(output.sample)), slice(None)
-    values = sample.values + output.frame[1] * output.expansion.optimism * sample.sampled
+    flattered = sample.sampled and sample is output.sample
+    sample, whole = sample._replace(weights=output.weights(sample)), slice(None)
+    values = sample.values + (output.frame[1] * output.expansion.optimism if flattered else 0)
 
     def validated(rows: slice, weights: Tensor) -> Tensor:
         return on(rows, sample._replace(weights=weights, values=values[rows]))
@@ -151,3 +152,8 @@ class StdDev(Quantity):
         def stddev(part: Sample, fitted: Tensor, values: Tensor) -> Tensor:
             variance = variance_with(output, part, fitted, output.scaled(values))
             return output.frame[1] * variance.clamp_min(0).sqrt().unsqueeze(-1)
+
+        center, error = summed_variances(
+            output, sample, lambda rows, own: stddev(own, fitted[rows], own.values)
+        )
+        return Plan(output, center, error, [drawn], lambda y: stddev(drawn, at_drawn, y))

@@ -222,7 +222,7 @@ class Output(Sums):
         values, stddev = band.center[:, 0], band.scale[:, 0]
         return values, (stddev / values.abs() if self.sign else stddev).clamp_min(TINY)
 
-    def _for_variance(self, peak: Tensor | None = None) -> Sample:
+    def _for_variance(self, peak: Tensor | None = None, seed: int = 0) -> Sample:
         middle = self._pilot.median()
         unit = (self._pilot - middle).abs().max().clamp_min(TINY)
 
@@ -230,7 +230,7 @@ class Output(Sums):
             # A rare event's flag or excess is the same on all of the pilot, so it has no unit.
             return ((self.mean(Z) - middle) / unit).square().clamp_max(TINY**-0.5)
 
-        rule = self.inputs.rule(self.effort.size, self.nodes, magnitude, peak)
+        rule = self.inputs.rule(self.effort.size, self.nodes, magnitude, peak, seed)
         return Sample(*rule, self.mean(rule.points))
 
     @cached_property
@@ -244,6 +244,12 @@ class Output(Sums):
     def sample(self) -> Sample:
         """A rule for moments, which reaches as far into a tail or a peak as the variance does."""
         return self.at_peak or self._for_variance()
+
+    @cached_property
+    def fresh(self) -> Sample:
+        """Another such rule. On the first, the terms that the expansion chose look too large."""
+        fixed = not self.sample.sampled or self.inputs.standard.has_draws or self.at_peak
+        return self.sample if fixed else self._for_variance(seed=2)
 
     @cached_property
     def central(self) -> Sample:

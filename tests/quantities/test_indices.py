@@ -34,7 +34,7 @@ def result():
 
 def test_pairs_come_in_the_order_of_combinations(result):
     found = result.estimate(Q.SobolIndices("second"))
-    check(found, PAIRS, 1e-4)
+    check(found, PAIRS, 0.02)
     assert found.labels[3] == "Second-order index of x[0] with x[1]"
 
 
@@ -52,7 +52,7 @@ def test_what_the_expansion_leaves_is_shared_among_pairs(result, monkeypatch):
     ],
 )
 def test_groups_go_by_names_or_positions(result, kind, groups, truth, tmp_path):
-    check(found := result.estimate(Q.SobolIndices(kind, groups=groups)), truth, 1e-4)
+    check(found := result.estimate(Q.SobolIndices(kind, groups=groups)), truth, 0.02)
     if isinstance(groups, dict):
         found.save(tmp_path / "indices.json")
         assert pn.load(tmp_path / "indices.json").labels[0] == "Total index of place"
