@@ -17,7 +17,7 @@ from pn_torch.measures import BATCHES, Product, batch_error
 from pn_torch.quantities.base import Plan, Quantity
 from pn_torch.quantities.inputs import Inputs
 from pn_torch.quantities.moments import summed_variances, variance_with
-from pn_torch.quantities.output import Output, Sample
+from pn_torch.quantities.output import Output, Sample, frame_of, heaviness_of
 from pn_torch.quantities.outputs import SCRAMBLES, Outputs, Pass, Summed
 from pn_torch.quantities.transformed import Transform
 from pn_torch.tensors import TINY
@@ -146,6 +146,11 @@ class SobolIndices(Quantity):
         if len(output.inputs.groups) == 1:  # one input has all of the variance
             nothing = 0 * center
             return Plan(output, 1 + nothing, error[:, :0], [drawn], lambda y: nothing * y[..., :1])
+        # Where few points hold what the expansion leaves, their batches understate its error.
+        left = sample._replace(values=output.scaled(sample.values) - parts[-1])
+        share = frame_of(left.values, left.weights)[1] ** 2 * heaviness_of(left) * sample.sampled
+        unseen = share * swaps.shares(self.kind, slice(None), swaps.values) / 2
+        error = torch.cat([error, unseen.unsqueeze(-1)], -1)
         if output.at_peak:  # too few of the swaps hit the peak for their batches to show an error
             center, error = center.clamp(0, 1), torch.eye(len(center)).to(center)
         return Plan(output, center, error, [drawn, swaps.drawn], of)

@@ -238,7 +238,7 @@ class Output(Sums):
         """Points around a peak, if it is too narrow for even ones and for an expansion."""
         if (peak := self.posterior.peak(0)) is None or not gathers(self.inputs.standard):
             return None
-        return sample if _heaviness(sample := self._for_variance(peak)) == 1 else None
+        return sample if heaviness_of(sample := self._for_variance(peak)) == 1 else None
 
     @cached_property
     def sample(self) -> Sample:
@@ -271,7 +271,7 @@ class Output(Sums):
     @cached_property
     def heaviness(self) -> float:
         """From 0, for tails that a polynomial can follow, up to 1."""
-        return _heaviness(self.sample)
+        return heaviness_of(self.sample)
 
     def tail_moments(self) -> int:
         """How many of the mean's first two moments look finite, by its largest values."""
@@ -311,7 +311,8 @@ class Output(Sums):
         return some._replace(weights=some.weights / some.weights.sum())
 
 
-def _heaviness(sample: Sample) -> float:
+def heaviness_of(sample: Sample) -> float:
+    """From 0 up to 1, by the kurtosis of its values."""
     mean, stddev = frame_of(sample.values, sample.weights)
     squares = ((sample.values - mean) / stddev).square()
     return min(float((sample.weights * squares @ squares).nan_to_num(_HEAVY)) / _HEAVY, 1)

@@ -67,7 +67,7 @@ def test_many_outputs_have_pairs_and_groups(result):
 def test_the_plot_shows_the_largest_pairs(result):
     ax = pn.plotting.sensitivity(result, pairs=2)
     ticks = [tick.get_text() for tick in ax.get_yticklabels()]
-    assert ticks[:2] == ["x[0] with x[1]", "a with x[0]"] and ticks[-1] == "a"
+    assert ticks[:2] == ["x[0] with x[1]", "a with x[0]"] and ticks[2] == "x[1]"
     plt.close(ax.figure)
 
 

@@ -112,6 +112,8 @@ def reported(result: Result, failed: Nodes, total: int, reasons: Sequence[str] =
     ends = [(f"{a:.6g}", f"{b:.6g}") for a, b in torch.stack(X.aminmax(dim=0), -1).tolist()]
     if result.names:
         sides = [f"= {a}" if a == b else f"in [{a}, {b}]" for a, b in ends]
+        for i, labels in (result.measure.categories if result.measure else {}).items():
+            sides[i] = "= " + " or ".join(repr(labels[x]) for x in X[:, i].unique().tolist())
         where = "with " + ", ".join(f"{name} {side}" for name, side in zip(result.names, sides))
     elif len(X) == 1:
         where = f"at ({', '.join(a for a, _ in ends)})"

@@ -12,7 +12,7 @@ import torch
 from scipy.special import bdtrc
 from torch import Tensor
 
-from pn_torch.families.setting import typical_lengthscale
+from pn_torch.families.setting import Chart, typical_lengthscale
 from pn_torch.inference.failures import Failures
 from pn_torch.inference.strategy import Nodes
 from pn_torch.inference.table import Table
@@ -69,7 +69,8 @@ def _of_one(measure: Measure, X: Tensor, Y: Tensor, failed: Tensor, level: int) 
     if not len(failed):
         return Failures(X, stray, fidelity=level)
 
-    scores = (scored(measure).standardize(own).clamp(-_FARTHEST, _FARTHEST) for own in (X, failed))
+    chart = Chart(scored(measure), "normal scores")
+    scores = (chart(own).clamp(-_FARTHEST, _FARTHEST) for own in (X, failed))
     p, again = p_value(*scores, Y), int((attempts > 1).sum())  # type: ignore[call-arg]
     if again:  # Fisher's combination with the chance that so many stray failures would recur
         p = p * bdtrc(again - 1, again + stray, rate) + TINY
