@@ -17,6 +17,7 @@ from functools import cached_property
 
 import torch
 
+from pn_torch.discrepancy.labels import lone_errors, lone_labels
 from pn_torch.functionals import Functional
 from pn_torch.gp.conditioned import ConditionedMarginal
 from pn_torch.inference.candidate import Candidate, Hypothesis
@@ -65,6 +66,7 @@ class LocalAllowance:
 
     def __init__(self, fitted: Fitted) -> None:
         self.best = best = fitted.best
+        self._lone = lone_labels(best)
         self.residuals = fitted.average([m.candidate.left_out.values for m in fitted.members])
         jumps = (m.candidate.family.largest_break + 0 * best.doubt for m in fitted.members)
         self.breaks = torch.stack(list(jumps)).amax(0)
@@ -128,7 +130,11 @@ class LocalAllowance:
         ).square()
         capped = squares * (1 + ratios.square()).rsqrt().sqrt()
         extra = (self.excess.square() / self.rough.left_out.variances) @ capped
-        return [
+        errors = [
             Error((own + TINY).sqrt(), best, "model"),
             Error((extra + TINY).sqrt(), rough, "allowance"),
         ]
+        if self._lone:
+            X = next(functional.terms()).atom.X
+            errors += lone_errors(self.best, self.residuals, self._lone, X)
+        return errors

@@ -73,6 +73,15 @@ def test_a_label_that_no_row_has_leaves_the_interval_infinite(table):
     assert band.stddev.isinf().flatten().tolist() == [False, True]
 
 
+def test_one_row_does_not_vouch_for_the_shape_of_its_label():
+    x = np.random.default_rng(0).random(25)
+    X = {"wood": ["oak", "pine", "teak"] * 8 + ["ash"], "x": [*x[:-1], 0.1]}
+    Y = [3 + 4 * x if wood == "ash" else x + len(wood) / 4 for wood, x in zip(*X.values())]
+    result = pn.integrate_data(X, Y, inputs())
+    assert covers(result, 0.15 * 5 + 0.5 * 1.25 + 0.35 * 1.5)
+    assert result.diagnostics["errors"]["labels"] > 0.5
+
+
 def test_a_rare_label_is_seen_at_once_and_counts_in_every_sum():
     measure = {"k": pn.Categorical({"a": 0.6, "b": 0.4 - 1e-6, "c": 1e-6}), "x": pn.Uniform(0, 1)}
     assert {trial.inputs["k"] for trial in pn.Study(measure, 32).ask(3)} == {"a", "b", "c"}
@@ -193,6 +202,25 @@ def test_gradients_fidelities_and_related_integrals_take_labels():
         lambda wood, x, scale: scale * growth(wood, x), inputs(), at, 32, keywords=True
     )
     assert covers(result, MEAN * torch.tensor(at["scale"]))
+
+
+def test_noise_and_failures_are_found_beside_labels():
+    random = np.random.default_rng(0)
+
+    def f(wood, x):
+        return math.nan if wood == "ash" and x > 0.5 else growth(wood, x) + random.normal(0, 0.3)
+
+    result = pn.integrate(f, inputs(), 48, keywords=True, catch=ValueError)
+    assert covers(result, MEAN) and "with wood = 'ash', x " in result.flags[-1]
+
+
+def test_a_family_of_your_own_sees_one_column_for_the_labels(table):
+    class Known(pn.families.Family):
+        def trend(self, X, parameters):
+            return (X.new_tensor([*RATES.values()])[X[..., 0].long()] * X[..., 1]).exp()
+
+    result = pn.integrate_data(*table, inputs(), families=[Known])
+    assert covers(result, MEAN) and result.stddev < 1e-3
 
 
 def test_what_would_order_the_labels_is_refused(table):
