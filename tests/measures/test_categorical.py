@@ -204,13 +204,13 @@ def test_gradients_fidelities_and_related_integrals_take_labels():
     assert covers(result, MEAN * torch.tensor(at["scale"]))
 
 
-def test_noise_and_failures_are_found_beside_labels():
-    random = np.random.default_rng(0)
+def test_a_label_is_not_given_up_after_one_failure():
+    first = next(t.inputs["x"] for t in pn.Study(inputs(), 32).ask(4) if t.inputs["wood"] == "ash")
 
     def f(wood, x):
-        return math.nan if wood == "ash" and x > 0.5 else growth(wood, x) + random.normal(0, 0.3)
+        return math.nan if wood == "ash" and abs(x - first) < 0.15 else growth(wood, x)
 
-    result = pn.integrate(f, inputs(), 48, keywords=True, catch=ValueError)
+    result = pn.integrate(f, inputs(), 32, keywords=True, catch=ValueError)
     assert covers(result, MEAN) and "with wood = 'ash', x " in result.flags[-1]
 
 

@@ -25,6 +25,9 @@ _STEPS, _POOL = 16, 1024
 # A node is not worth a run within this share of the usual distance between neighbours.
 _CROWDED = 0.25
 
+# A label is given up only after so many runs, with their repeats, have all failed.
+_TRIES = 6
+
 
 def propose(strategy: Strategy, history: History, least: int, remaining: float | None) -> Nodes:
     """The strategy's next stage, after any repeats of runs that may have failed by chance.
@@ -69,7 +72,11 @@ def _kept_out(
     failures: Failures, measure: Measure, X: Tensor, taken: Tensor, risk: float
 ) -> Tensor:
     """``X``, with each node that is too likely to fail replaced, if there is another."""
-    if not (risky := failures.chance(X) > risk).any():
+    risky = failures.chance(X) > risk
+    for i in measure.categories:  # a label without a success leaves the integral unknown
+        tries = (X[:, i, None] == taken[:, i]).sum(-1)
+        risky &= torch.isin(X[:, i], failures.succeeded[:, i]) | (tries >= _TRIES)
+    if not risky.any():
         return X
     unit, safe, X = typical_lengthscale(measure), failures.succeeded, X.clone()
     starts = safe[distances(X[risky], safe, unit).argmin(-1)]
