@@ -204,10 +204,16 @@ def related(t):
     return [part for r in results for part in (r.mean, r.covariance, *r.interval())]
 
 
+def labels(t):
+    inputs = {"k": pn.Categorical({"a": 0.6, "b": 0.39, "c": 0.01}), "x": pn.Uniform(t(0), t(1))}
+    result = pn.integrate(wave, inputs, 5, adaptive=False)
+    return *everything(result), result.estimate(pn.quantities.SobolIndices("second")).mean
+
+
 QUICK = distributions, model, moved_model, outputs, lattice_model, criteria
 SLOW = embeddings, stock_model, design, default_inference, lattice_path, other_measures
 SLOW += chain_draws, adaptive_nodes, levels, pde, evidence, expectation, quantities
-SLOW += related, observed_gradients, curves
+SLOW += related, observed_gradients, curves, labels
 
 
 @pytest.fixture(params=["cuda", "simulated"])
