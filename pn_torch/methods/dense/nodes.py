@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 from gpytorch.means import Mean
+from scipy.special import chdtri
 from torch import Tensor
 
 from pn_torch.design.acquisition import optimal_design, qBayesRisk
@@ -19,14 +20,14 @@ from pn_torch.inference.quadrature import points_in
 from pn_torch.inference.rules import inner_rule, is_pool
 from pn_torch.kernels import SphereSobolevKernel
 from pn_torch.measures import Draws, Empirical, Gaussian, Measure, Uniform, UniformSphere
-from pn_torch.measures.scores import map_parts
+from pn_torch.measures.scores import map_parts, normal_inputs, scored
 from pn_torch.methods.dense.chain_nodes import chain_nodes
 from pn_torch.methods.dense.label_nodes import label_nodes
 from pn_torch.methods.dense.plan import Plan, is_separable
 from pn_torch.methods.dense.pool import balanced_subset
 from pn_torch.models import FunctionalGP
 from pn_torch.models.hyperparameters import stationary_kernel
-from pn_torch.tensors import map_tensors
+from pn_torch.tensors import TINY, map_tensors, on_host
 
 # The steps in which up to so many nodes are moved together.
 _STEPS = (128, 100), (256, 50), (512, 25)
@@ -75,7 +76,8 @@ def default_nodes(
         return pool[:count]
     # Integrands tend to grow in a Gaussian's tails, which a stationary prior does not expect.
     # Too few nodes to fit a quadratic act as a plain average, and must stay representative.
-    wider = partial(_widened, factor=1 + 0.3 * min(1, total / measure.dim**2) / measure.dim**0.5)
+    enough = min(1, total / measure.dim**2)
+    wider = partial(_widened, factor=1 + 0.3 * enough / measure.dim**0.5)
     space, earlier = map_parts(standard, wider), measure.standardize(taken)
     lengthscale = typical_lengthscale(space)
     steps = next((steps for most, steps in _STEPS if polish and total <= most), 0)
@@ -87,7 +89,8 @@ def default_nodes(
     else:
         risk = _risk(space, lengthscale, mean, earlier, total)
         Z = optimal_design(risk, inside, count, seed=seed, maxiter=steps)
-    Z = nearest(inside, _shaken(Z, earlier, seed)) if mean is None else Z
+    if mean is None:
+        Z = nearest(inside, _representative(_shaken(Z, earlier, seed), space, 1 - enough))
     if isinstance(space, Uniform) and space.dim > _STRATIFIED and mean is None and not len(taken):
         Z = _stratified(Z, seed)
     X = nearest(measure, measure.unstandardize(Z))
@@ -118,6 +121,29 @@ def _inside(part: Measure, margin: float) -> Measure:
     if isinstance(part, Uniform):
         return Uniform(*part.bounds.lerp(part.bounds.flip(0), margin))
     return part
+
+
+def _representative(Z: Tensor, space: Measure, share: float) -> Tensor:
+    """``Z``, moved this ``share`` of the way to the radii and the tails that draws would have.
+
+    In many inputs the best nodes all have one radius, and shun each input's tails. No residual
+    would then show how f depends on either, as a loss around its minimum does.
+    """
+    chart = scored(space)
+    if not share or not (normal := normal_inputs(chart)).any():
+        return Z
+    scores = chart.standardize(Z)[:, normal]
+
+    def masses(values: Tensor) -> Tensor:
+        return (values.argsort(0).argsort(0).to(values) + 0.5) / len(values)
+
+    # Moving the bulk of each input too would spoil the balance between the inputs.
+    outer = torch.special.ndtri(masses(scores))
+    scores = scores.lerp(outer, share * (outer.abs() - 1).clamp(0, 1))
+    radii = scores.norm(dim=-1, keepdim=True).clamp_min(TINY)
+    wanted = Z.new_tensor(chdtri(scores.shape[-1], on_host(1 - masses(radii)))).sqrt()
+    scores = scores * radii.lerp(wanted, share) / radii
+    return chart.unstandardize(chart.standardize(Z).masked_scatter(normal, scores))
 
 
 def _stratified(Z: Tensor, seed: int) -> Tensor:
