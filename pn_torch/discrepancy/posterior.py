@@ -21,6 +21,7 @@ from torch.nn.functional import normalize
 
 from pn_torch.discrepancy.continuation import continuation_error, truncation_error
 from pn_torch.discrepancy.leave_one_out import LeftOut
+from pn_torch.discrepancy.peaks import foothill
 from pn_torch.discrepancy.regimes import are_outer, regime_changes, regime_error
 from pn_torch.discrepancy.residuals import LocalAllowance
 from pn_torch.discrepancy.sums import ErrorSums
@@ -34,6 +35,7 @@ from pn_torch.inference.posterior import Fitted, Posterior, Wrapped
 from pn_torch.inference.quadrature import Quadrature
 from pn_torch.inference.rules import is_same
 from pn_torch.measures import Measure, draws_in
+from pn_torch.measures.scores import scored
 from pn_torch.tensors import EPS, TINY, smooth_step, sum_of
 
 # A variance that comes from residuals rests on few of them, and has about this many degrees of
@@ -50,6 +52,9 @@ _TOP = 1 / 64
 # It counts from this share of the other errors. Without it, a shape's sum needs no better points
 # while so many of them count.
 _NOTICED, _EVEN = 0.3, 1 / 3
+
+# A peak this many times the mean has most of the variance on few even points.
+_TOWERING = 300.0
 
 # With more nodes the jackknife stands for the sum of the errors, which would cost another solve.
 _SUMMED_NODES = 2048
@@ -106,6 +111,18 @@ class WithDiscrepancy(Wrapped):
         if self._shape.amplitudes.any():
             at = at.plus(self._errors(self._shape.of(at) * self._shape.amplitudes.unsqueeze(-1)))
         return at.times(self.widening)
+
+    def peak(self, output: int) -> Tensor | None:
+        """The family's own, or else that of a logarithm whose top towers over its integral."""
+        X, sizes = self.fitted.data.X, self.fitted.data.Y[:, output].abs()
+        if (found := self.inner.peak(output)) is not None or not self.signed[output]:
+            return found
+        top, mean = sizes.argmax(), self.left_out.quadrature.mean[output].abs()
+        if sizes[top] < _TOWERING * mean or are_outer(self.measure, X[top]):
+            return None
+        Z = (chart := scored(self.measure)).standardize(X)
+        width = (Z - Z[top]).norm(dim=-1).where(sizes < sizes[top] / 2, 1).min().clamp_max(1)
+        return torch.stack([X[top], chart.unstandardize(Z[top] - width * Z[top].sign())])
 
     def integral(self, measure: Measure) -> Belief:
         for known, belief in self._integrals:
@@ -200,6 +217,9 @@ class WithDiscrepancy(Wrapped):
             masses = own.rule.weights * are_outer(measure, own.rule.points)
             outer = (own.values - middle.unsqueeze(-1)).abs() @ masses
             total = total.hypot(regime_error(found, outer, X.shape[-1]))
+        # A second peak is taken to be of the size of what is known.
+        hidden = [foothill(fitted, measure, j) is not None for j in range(len(total))]
+        total = total.hypot(total.new_tensor(hidden) * self.left_out.quadrature.mean / 2)
         return total.where(self.left_out.quadrature.visited.sum() < 1 - 4 * self.size * EPS, 0)
 
     @cached_property

@@ -34,6 +34,9 @@ _HIGHEST = (1, 3, 8)
 # The error inside the innermost node sets in over this much of the coordinate, and not as a jump.
 _EDGE = 0.25
 
+# A peak is taken to be at least this share of its unit wide.
+_LEAST_SHARE = 0.01
+
 # The most inputs for axes at any angle.
 _TILTED = 6
 
@@ -107,7 +110,12 @@ class Peak(Reduced):
     def focus(self, theta: Tensor) -> Focus:
         own, (center, spread) = self.parts(theta)[3][0], self.chart.moments
         top, logs = own[: 2 * len(center)].chunk(2)
-        Z = center + spread * torch.stack([top, top + logs.exp().clamp_max(1) * -top.sign()])
+        # The profile may fall long before its own unit, as a Gaussian's does.
+        sizes = (self.setting.Y - self.setting.Y.median(0).values).abs()
+        low = (sizes < sizes.amax(0) / 2).all(-1)
+        radii = (2 * self.reduce(own[None], self.coordinates(self.setting.X))[:, 0]).expm1().sqrt()
+        widths = (logs.exp() * radii.where(low, 1).min().clamp(_LEAST_SHARE, 1)).clamp_max(1)
+        Z = center + spread * torch.stack([top, top - widths * top.sign()])
         return Focus(peak=self.chart.back(Z))
 
     def errors(self, theta: Tensor, X: Tensor, mean: Tensor) -> list[Error]:

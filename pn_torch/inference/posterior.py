@@ -105,10 +105,12 @@ def ceiling(logarithms: Tensor, residuals: Tensor) -> Tensor:
     """The ``k`` largest logarithms that are believed, given ``k x n`` and their residuals.
 
     An exponential magnifies any overshoot beyond the nodes. So the fit may pass the largest
-    value by the less, the worse the others had predicted that one.
+    value by the less, the worse the others had predicted that one, or all of them on average:
+    nodes that crowd at the top say nothing of an overshoot elsewhere.
     """
     largest, rows = logarithms.max(-1, keepdim=True)
-    return (largest + headroom(residuals.gather(-1, rows).abs()))[:, 0]
+    errors = residuals.abs()
+    return (largest + headroom(errors.gather(-1, rows).maximum(errors.mean(-1, True))))[:, 0]
 
 
 def headroom(errors: Tensor) -> Tensor:

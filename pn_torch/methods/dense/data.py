@@ -30,6 +30,10 @@ _NEGLIGIBLE = 1e-9
 # Errors below 2 to this power are taken for rounding.
 _ROUNDED = -14.0
 
+# Zeros are underflow beside a value below this share of the largest. Their logarithms are taken to
+# be within about so many nats of its.
+_UNDERFLOW, _LOST_NATS = 1e-30, 1e4
+
 # The least share of many outputs that gets a fit of its own for the sake of a logarithm.
 _FEW = 0.1
 
@@ -59,6 +63,19 @@ def known_errors(table: Table, lengthscale: Tensor) -> Tensor:
     moved = moved * (moved > _NEGLIGIBLE) * spread_of(Y)
     rounding = torch.hypot(precision * Y, moved) / 3**0.5
     return rounding if Yvar is None else torch.hypot(rounding, Yvar.sqrt())
+
+
+def without_underflow(Y: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
+    """The values and their errors, where a 0 beside a steep fall is a tiny value of unknown size.
+
+    Such an output keeps its logarithm, as a narrow Gaussian needs.
+    """
+    sizes = Y.abs()
+    zero = sizes < TINY**0.5 * sizes.amax(0)
+    least = sizes.masked_fill(zero, torch.inf).amin(0)
+    signs = (Y.sign() * ~zero).sum(0)
+    lost = zero & (signs.abs() == (~zero).sum(0)) & (least < _UNDERFLOW * sizes.amax(0))
+    return Y.where(~lost, signs.sign() * least), errors.where(~lost, _LOST_NATS * least)
 
 
 def varying(Y: Tensor, Yvar: Tensor | None) -> Tensor:

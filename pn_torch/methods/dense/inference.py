@@ -46,6 +46,7 @@ from pn_torch.methods.dense.data import (
     known_errors,
     spread_rows,
     varying,
+    without_underflow,
 )
 from pn_torch.methods.dense.regression import AllRows
 from pn_torch.methods.dense.skeleton import Span, spans
@@ -173,6 +174,8 @@ class TableFit:
 
         rows = table._replace(X=self.X, Y=self.Y, Yvar=self.Yvar)
         errors = known_errors(rows, self.charts.given.lengthscale)
+        if len(self.Y):
+            self.Y, errors = without_underflow(self.Y, errors)
         outputs = (varying(self.Y, self.Yvar) & (self.dof > 0)).nonzero()[:, 0]
         self.families: list[list[Family]] = []
 

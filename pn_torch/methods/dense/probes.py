@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from pn_torch.design.acquisition.space import nearest
-from pn_torch.discrepancy.peaks import CROWD
+from pn_torch.discrepancy.peaks import CROWD, crowd, foothill
 from pn_torch.discrepancy.regimes import FAR, NEAR_ENOUGH, are_outer, regime_changes
 from pn_torch.discrepancy.tail_index import Ends, Lines
 from pn_torch.gp.repeats import is_new
@@ -47,6 +47,9 @@ _INSIDE = (0.7, 0.35)
 
 # A value stands out by this factor over the upper quartile, and is mispredicted by this share.
 _OUTLYING, _MISSED = 4.0, 0.03
+
+# A fitted peak guides the probes if it misses the largest value by less than this share.
+_FORETOLD = 0.2
 
 # A peak is climbed while its top lies within this normal score in every input.
 _CENTRAL = 1.6
@@ -93,7 +96,9 @@ def guessed(fitted: Fitted, measure: Measure, column: int, X: Tensor, allowed: T
         farthest, row = Z.where(allowed, -torch.inf).max(0)
         rows += [int(row)] * bool(farthest > seen.max() + _PAST)
     sizes = (y - y.median()).abs()
-    if not fitted.best.family.follows_tails and (sizes > sizes.max() / 2).sum() <= CROWD:
+    if not fitted.best.family.follows_tails and (sizes > sizes.max() / 2).sum() <= crowd(
+        measure.dim
+    ):
         inner = ((nodes.amin(0) < X) & (X < nodes.amax(0))).all(-1) & ~are_outer(measure, X)
         heights = (fitted.mean(X)[:, column] - y.median()).abs()
         height, row = heights.where(allowed & inner, 0).max(0)
@@ -142,9 +147,13 @@ def _up_peak(fit: TableFit, count: int, seed: int) -> Tensor:
         Y, focus = fitted.data.Y, fitted.best.focus
         sizes = (Y - Y.median(0).values).abs()
         tops, rows = sizes.max(0)
+        if (row := foothill(fitted, fit.probability, 0)) is not None:
+            Z, depth = Scores(fit.probability)(fit.X), -fitted.best.hypothesis.values[0]
+            steps = climb(Z, depth - depth[row], 0 * depth, row, count, seed)
+            return Scores(fit.probability).points(steps)
         misses = (fitted.errors.residuals.mT * fitted.warp.slope(Y)).abs().gather(0, rows[None])[0]
         unresolved = (tops > _OUTLYING * sizes.quantile(0.75, 0)) & (focus.along is None)
-        unresolved &= (sizes > tops / 2).sum(0) <= CROWD
+        unresolved &= (sizes > tops / 2).sum(0) <= crowd(chart.dim)
         unresolved &= (misses > _MISSED * tops) | (focus.peak is not None)
         for column, top in zip(unresolved.nonzero()[:, 0].tolist(), rows[unresolved].tolist()):
             # On a box, the top may be a corner. A step at a time keeps off a pole there.
@@ -152,7 +161,9 @@ def _up_peak(fit: TableFit, count: int, seed: int) -> Tensor:
             near = normal_inputs(chart) & ~normal_inputs(fit.probability) & (Z.abs() > _CORNER[0])
             highest = fit.X[top] if focus.peak is None else focus.peak[0]
             if not (near.all() or are_outer(chart, highest, _CENTRAL)):
-                return _climbed(Scores(fit.probability), fit.X, Y[:, column], focus, count, seed)
+                # A peak that is fitted to a lone value sits on that value, wherever the top is.
+                own = focus if misses[column] < _FORETOLD * tops[column] else Focus()
+                return _climbed(Scores(fit.probability), fit.X, Y[:, column], own, count, seed)
             if near.sum() > 1 and Z[near].abs().min() < _CORNER[1]:
                 return chart.unstandardize(Z + _TOWARDS * near * Z.sign()).unsqueeze(0)
     return fit.X[:0]

@@ -244,3 +244,42 @@ def test_a_peak_that_is_fitted_outside_the_box_does_not_starve_the_sum():
     focus = Focus(peak=torch.tensor([[1.5], [1.4]]).double().expand(2, 8))
     rule = inner_rule(box, box.sample(64, 0), 4096, focus=focus)
     assert (rule.weights @ rule.points - 0.5).abs().max() < 0.02
+
+
+def bell(X, center, width):
+    return (-(X - center).square().sum(-1) / (2 * width**2)).exp()
+
+
+def test_bands_hold_for_a_function_of_the_radius():
+    X, held = normal(30).sample(500, 5), []
+    for seed in range(3):
+        result = pn.integrate(lambda X: X.norm(dim=-1), normal(30), 32, seed=seed)
+        lower, upper = result.predict(X).interval()
+        held.append((lower[:, 0] < X.norm(dim=-1)) & (X.norm(dim=-1) < upper[:, 0]))
+    assert torch.cat(held).double().mean() > 0.88
+
+
+def test_the_flank_of_a_second_peak_is_in_the_interval():
+    def mass(center, width):
+        law = stats.norm(center, width)
+        return (width * math.sqrt(2 * math.pi) * (law.cdf(1) - law.cdf(0))) ** 6
+
+    box = pn.Uniform([0] * 6, 1)
+    result = pn.integrate(lambda X: bell(X, 0.3, 0.12) + 5 * bell(X, 0.7, 0.08), box, 128)
+    assert covers(result, mass(0.3, 0.12) + 5 * mass(0.7, 0.08))
+
+
+def test_a_peak_that_underflows_keeps_its_logarithm_and_its_spread():
+    covariance = 0.5 * np.eye(4) + 0.5
+
+    def mean(width):
+        density = stats.multivariate_normal(cov=covariance + width**2 * np.eye(4)).pdf([0.6] * 4)
+        return (2 * math.pi * width**2) ** 2 * density
+
+    result = pn.integrate(
+        lambda X: bell(X, 0.6, 0.12), pn.Gaussian([0] * 4, covariance), 80, seed=1
+    )
+    assert (result.Y == 0).any()
+    assert result.mean.item() == pytest.approx(mean(0.12), rel=0.02)
+    spread = result.estimate(pn.quantities.StdDev())
+    assert covers(spread, math.sqrt(mean(0.12 / 2**0.5) - mean(0.12) ** 2))
