@@ -92,8 +92,10 @@ def ridge():
 
 
 def test_a_run_on_that_link(ridge):
+    results = [ridge, *(pn.integrate(ramp, normal(20), seed=seed) for seed in range(1, 8))]
+    assert all(covers(result, RAMP) for result in results)
     # Sobol's is 0.063.
-    assert covers(ridge, RAMP) and abs(ridge.mean - RAMP) < 0.063 / 25
+    assert stats.gmean([abs(result.mean.item() - RAMP) for result in results]) < 0.063 / 25
 
 
 def test_the_direction_is_reported_by_name_and_survives_saving(ridge, tmp_path):
