@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -27,6 +27,10 @@ from pn_torch.tensors import TINY, join, tensors_in
 # The points for an integral over all inputs, how many they are chosen from, and for some inputs.
 _WHOLE, _POOL, _PARTIAL = 1024, 8192, 128
 
+# A variance needs fewer digits than a mean, and costs the square of its points. So along one of
+# several inputs, so many neighbours count as one in it.
+_MERGED = 3
+
 
 class Calibrated(Process):
     """The Gaussian process with the mean and the covariance of ``posterior``'s ``output``.
@@ -41,6 +45,7 @@ class Calibrated(Process):
     """
 
     num_outputs = 1
+    _last_rule: tuple[Measure, tuple[int, ...], Rule] | None = None
 
     def __init__(
         self,
@@ -59,20 +64,39 @@ class Calibrated(Process):
         moved = functional.device != self.nodes.device
         return _CalibratedMarginal(self, functional.to(self.nodes.device) if moved else functional)
 
-    def rule(self, atom: Atom, measure: Measure) -> Rule:
+    def rule(self, atom: Atom, measure: Measure, for_mean: bool = False) -> Rule:
         """The points that stand for an atom's measure, denser where the error is larger."""
         if atom.dims != tuple(range(self.dim)):
-            return inner_rule(measure, self.nodes[:, list(atom.dims)], self.fineness * _PARTIAL)
+            rule = self._partial_rule(measure, atom.dims)
+            on_line = measure.dim == 1 and not (rule.sampled or isinstance(measure, Empirical))
+            return _merged(rule) if on_line and not for_mean else rule
         whole, pool = self.fineness * _WHOLE, self.fineness * _POOL
         if isinstance(measure, Empirical) and len(measure.points) <= 2 * whole:
             return Rule(measure.points, measure.weights, False)
         rule = inner_rule(measure, self.nodes, pool if self.dim > 1 else whole, self._stddev)
         return rule.thinned(self._stddev(rule.points), 2 * whole // (1 + rule.sampled))
 
+    def _partial_rule(self, measure: Measure, dims: tuple[int, ...]) -> Rule:
+        if (last := self._last_rule) and last[0] is measure and last[1] == dims:
+            return last[2]
+        rule = inner_rule(measure, self.nodes[:, list(dims)], self.fineness * _PARTIAL)
+        held = (*tensors_in(measure), rule.points)
+        if not any(tensor.requires_grad or tensor.is_inference() for tensor in held):
+            self._last_rule = measure, dims, rule
+        return rule
+
     @torch.no_grad()
     def _stddev(self, X: Tensor) -> Tensor:
         stddev = self.posterior.predict(X).scale[:, self.output]
         return stddev if stddev.isfinite().all() else torch.ones_like(stddev)
+
+
+def _merged(rule: Rule) -> Rule:
+    """A rule on a line, with each few neighbours at their centre of mass."""
+    pairs = torch.stack([rule.weights, rule.weights * rule.points[:, 0]])
+    pairs = torch.nn.functional.pad(pairs, (0, -len(rule.weights) % _MERGED))
+    weights, moments = pairs.unflatten(-1, (-1, _MERGED)).sum(-1)
+    return Rule((moments / weights).unsqueeze(-1), weights, False)
 
 
 class _Whole:
@@ -122,7 +146,9 @@ class _Stencil:
         weights: ``[batch] x n x k x N``.
     """
 
-    def __init__(self, process: Calibrated, block: Block, wholes: dict[Atom, _Whole]) -> None:
+    def __init__(
+        self, process: Calibrated, block: Block, wholes: dict[Atom, _Whole], for_mean: bool = False
+    ) -> None:
         self.process = process
         #: Whether each component is the value at one point.
         self.is_plain = Functional([block]).is_values and block[0].output is None
@@ -133,7 +159,7 @@ class _Stencil:
         shape, points, weights = block_shape(block, 1), [], []
         for term in block:
             atom = term.atom
-            rule = wholes[atom].shrunk if atom in wholes else lambda m, a=atom: process.rule(a, m)
+            rule = wholes[atom].shrunk if atom in wholes else partial(process.rule, atom, for_mean=for_mean)
             own, factors = stencil(atom, process.nodes, rule)
             coefficient = torch.as_tensor(term.coefficient, dtype=own.dtype).to(own.device)
             points.append(own.expand(*shape[:-1], -1, -1))
@@ -144,6 +170,13 @@ class _Stencil:
     def flat(self) -> Belief:
         """The posterior at all ``n N`` points together."""
         return self.process.posterior.at(self.points.flatten(-3, -2))
+
+    def mean(self, alone: bool) -> Tensor:
+        """``[batch] x n k``. It costs less ``alone``, if nothing else will be asked."""
+        if not alone:
+            return self.sum_each(self.flat.mean.select(-2, self.process.output))
+        values = self.process.posterior.mean(self.points.flatten(end_dim=-2))
+        return self.sum_each(values[:, self.process.output].view(self.points.shape[:-1]).flatten(-2))
 
     def sum(self, values: Tensor) -> Tensor:
         """From ``[batch] x n N x F`` values at the points to ``[batch] x n k x F`` components."""
@@ -200,9 +233,6 @@ class _CalibratedMarginal(Marginal):
     def stencils(self) -> list[_Stencil]:
         return [_Stencil(self.process, block, self.wholes) for block in self.functional.blocks]
 
-    def _sum(self, values: list[Tensor]) -> Tensor:
-        return join([s.sum_each(value) for s, value in zip(self.stencils, values)], -1, 1)
-
     @cached_property
     def _loadings(self) -> Tensor:
         """The ``[batch] x t x W`` coefficients of the components on the whole integrals."""
@@ -228,13 +258,14 @@ class _CalibratedMarginal(Marginal):
 
             rest = 0.0 if self.is_whole else process(self.functional.map(without)).mean
             return self._loadings @ self._stacked("mean") + rest
-        summed = self._sum([s.flat.mean.select(-2, process.output) for s in self.stencils])
-        if self.is_exact or self._plain is None:
+        if self.is_exact:
+            return join([s.mean(alone=False) for s in self.stencils], -1, 1)
+        stencils = [_Stencil(process, block, {}, for_mean=True) for block in self.functional.blocks]
+        summed = join([s.mean(alone=True) for s in stencils], -1, 1)
+        if (plain := self._plain) is None:
             return summed
-        plain = [
-            self._plain.process(Evaluation(s.points.flatten(-3, -2))).mean for s in self.stencils
-        ]
-        return summed + self._plain.mean - self._sum(plain)
+        own = [s.sum_each(plain.process(Evaluation(s.points.flatten(-3, -2))).mean) for s in stencils]
+        return summed + plain.mean - join(own, -1, 1)
 
     @cached_property
     def _plain(self) -> Marginal | None:

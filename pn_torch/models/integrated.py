@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -143,6 +143,10 @@ class IntegratedModel(ProcessModel):
 
     def process(self) -> Process:
         """The posterior of g."""
+        return self._process
+
+    @cached_property
+    def _process(self) -> Process:
         return self._over(self.measure.normalized())
 
     def _over(self, measure: Measure) -> Process:
