@@ -20,12 +20,13 @@ import torch
 from pn_torch.discrepancy.labels import lone_errors, lone_labels
 from pn_torch.functionals import Functional
 from pn_torch.gp.conditioned import ConditionedMarginal
+from pn_torch.gp.process import Marginal
 from pn_torch.inference.candidate import Candidate, Hypothesis
 from pn_torch.inference.data import Data
 from pn_torch.inference.errors import Error
 from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.posterior import Fitted
-from pn_torch.tensors import TINY
+from pn_torch.tensors import EPS, TINY
 
 # Shares of the degrees of freedom that fitted hyperparameters use up: from which any family's
 # fitted scale has the usual weight, and the most that counts.
@@ -42,6 +43,9 @@ _SPREAD = 4.0
 
 # The size of a weight is rounded off below this share of the weights' norm.
 _ROUNDED = 0.02
+
+# The share of the spacing over which weights are averaged. More nodes have too small ridges for it.
+_BLUR, _BLURRED_NODES = 1.0, 512
 
 # A residual within this many standard deviations of the noise is no sign of a wrong model.
 _NOISE_REACH = 2.0
@@ -110,11 +114,33 @@ class LocalAllowance:
             return self.best
         return self.rough_on(self.best.hypothesis.data)
 
+    @cached_property
+    @torch.no_grad()
+    def _blurred(self) -> Marginal | None:
+        """The nodes under the rough kernel without its kinks, if it has any between them.
+
+        A node's weight peaks wherever a point shares one input with it. Those ridges of the
+        variance would trap an optimiser, so the weights are averaged over a part of the spacing.
+        """
+        rough, (n, d) = self.rough, self.rough.hypothesis.data.X.shape
+        if d == 1 or n > _BLURRED_NODES or not rough.hypothesis.observed.is_values:
+            return None
+        # Leaving a node out loses as much correlation as it is lengthscales from the others.
+        spacing = (rough.left_out.variances - rough.noise) / rough.process.observed.prior_variance
+        family = rough.family.blurred(_BLUR * spacing.quantile(0.25).clamp(EPS, 1).item() / d)
+        return family and family.process(rough.theta[: len(family.root)])(rough.hypothesis.observed)
+
     def of(self, functional: Functional, best: ConditionedMarginal) -> list[Error]:
-        rough = self.rough(functional)
+        same = self.rough.family.shares_coordinates(self.best.family)
+        rough = self.rough.process(best.functional) if same else self.rough(functional)
+        rough = best if self.rough is self.best else rough
         solver, prior = self.rough.process.solver, self.rough.process.observed.prior_variance
         # The kernel's own weights: those of the unknown mean would reach every node.
-        near = solver.whiten(rough.projection.explained.squeeze(-3), transposed=True)
+        if (nodes := self._blurred) is None:
+            explained = rough.projection.explained
+        else:
+            explained = solver.whiten(nodes.cross(nodes.process(rough.functional)))
+        near = solver.whiten(explained.squeeze(-3), transposed=True)
         near = near * prior.sqrt().unsqueeze(-1)
         near = (
             near / (near.detach().abs().amax(-2, keepdim=True) + TINY**0.25)

@@ -24,7 +24,7 @@ from pn_torch.families.gram import product_form
 from pn_torch.families.setting import Setting
 from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.gram import ClosedForm
-from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
+from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay, rounded_distance
 from pn_torch.tensors import Array, on_host
 
 # The weights' logits: their prior median, and the standard deviations of a shared and an own part.
@@ -51,7 +51,7 @@ class WeightedKernel(Kernel):
         self.register_buffer("weights", weights)
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
-        nu = getattr(self.base_kernel, "nu", None)
+        nu, blur = getattr(self.base_kernel, "nu", None), getattr(self.base_kernel, "blur", 0.0)
         unit = self.base_kernel.lengthscale.to(x1) / math.sqrt(2 * nu if nu else 0.5)
         origin = x2.detach().flatten(end_dim=-2)[:1].sum(0)
         a, b = (x1 - origin) / unit, (x2 - origin) / unit
@@ -61,7 +61,7 @@ class WeightedKernel(Kernel):
         step = max(_CACHED // max(a[0].numel(), 1), 1)
 
         def group(x: Tensor, y: Tensor, w: Tensor) -> Tensor:
-            r = (x - y).abs_()
+            r = rounded_distance(x, y, blur) if blur else (x - y).abs_()
             k = polynomial_decay(MATERN_POLYNOMIALS[nu], r) if nu else r.square().neg_().exp_()
             w = w.view(-1, *[1] * (k.ndim - 1))
             return reduce(torch.mul, (k * w).add_(1 - w).unbind(0))

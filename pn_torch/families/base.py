@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -186,6 +188,7 @@ class Family(ProcessFamily):
         """The kernel on the family's coordinates, differentiable in ``theta``."""
         ratios, extra, _ = self.split(theta)
         kernel = self.stationary(ard_num_dims=len(ratios), lengthscale_constraint=_LOG_SCALE)
+        kernel.blur = vars(self).get("_blur", 0.0)
         del kernel.raw_lengthscale
         kernel.raw_lengthscale = (self.lengthscale.log() + ratios).unsqueeze(0)
         return self._whole(kernel, extra)
@@ -317,6 +320,20 @@ class Family(ProcessFamily):
 
     def roughest(self, theta: Tensor) -> tuple[ProcessFamily, Tensor]:
         return self if self.nu == 0.5 else replace(self, nu=0.5), theta
+
+    def shares_coordinates(self, other: ProcessFamily) -> bool:
+        names = (field.name for field in dataclasses.fields(self) if field.name != "nu")
+        same = type(other) is type(self) and not self.is_given
+        return same and all(getattr(self, name) is getattr(other, name) for name in names)
+
+    def blurred(self, width: float) -> ProcessFamily | None:
+        kind, names = type(self), ("stationary", "kernel", "process")
+        if self.nu != 0.5 or any(
+            getattr(kind, name) is not getattr(Family, name) for name in names
+        ):
+            return None
+        vars(new := copy.copy(self))["_blur"] = width
+        return new
 
     def starts(self, best: tuple[ProcessFamily, Tensor] | None) -> Tensor:
         other, theta = best or (None, None)

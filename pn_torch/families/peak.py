@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -118,13 +119,18 @@ class Peak(Reduced):
         Z = center + spread * torch.stack([top, top - widths * top.sign()])
         return Focus(peak=self.chart.back(Z))
 
+    @cached_property
+    def _table(self) -> tuple[Tensor, Tensor]:
+        """The nodes and the values, as the process sees them."""
+        return self.coordinates(self.setting.X), self.warp(self.setting.Y).latent(self.setting.Y)
+
     def errors(self, theta: Tensor, X: Tensor, mean: Tensor) -> list[Error]:
         """A share of the rise inside the innermost node, which no residual vouches for."""
-        own, (nodes, Y) = self.parts(theta)[3], (self.setting.X, self.setting.Y)
-        innermost, row = self.reduce(own, self.coordinates(nodes))[:, 0].min(0)
+        own, (nodes, values) = self.parts(theta)[3], self._table
+        innermost, row = self.reduce(own, nodes)[:, 0].min(0)
         depth = innermost - self.reduce(own, self.coordinates(X))[..., 0]
         inside = smooth_step(depth / (_EDGE * innermost.clamp(TINY, 1)))
-        rise = mean - self.warp(Y).latent(Y[row]).unsqueeze(-1)
+        rise = mean - values[row].unsqueeze(-1)
         return [Error(EXTRAPOLATED * inside * rise, cause="growth")]
 
     def guesses(self, near: tuple[ProcessFamily, Tensor] | None) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from pn_torch import embeddings
 from pn_torch.embeddings.outputs import components
 from pn_torch.embeddings.pair import Pair, Rule, in_chunks
-from pn_torch.functionals import Functional
+from pn_torch.functionals import Evaluation, Functional
 from pn_torch.gp.means import UnknownMean, known_mean
 from pn_torch.gp.process import Marginal, Process
 from pn_torch.measures import NoExactRule
@@ -24,8 +24,15 @@ class Prior(Process):
     def __init__(self, kernel: Kernel, mean: Mean, dim: int, noise: Tensor) -> None:
         self.kernel, self.mean, self.dim, self.noise = kernel, mean, dim, noise
         self.num_outputs = noise.shape[-1]
-        #: k(x, x), once it is known to be the same everywhere.
-        self.level: Tensor | None = None
+
+    @cached_property
+    def level(self) -> Tensor | None:
+        """k(x, x), if it is one constant."""
+        if not _is_level(self.kernel) or _has_graph(self.kernel):
+            return None
+        with torch.inference_mode(False):
+            origin = Evaluation(self.noise.new_zeros(1, self.dim))
+            return embeddings.covariance(self.kernel, origin, None, 1)[0]
 
     @cached_property
     def scalar_rule(self) -> Rule | None:
@@ -125,14 +132,9 @@ class _Values(PriorMarginal):
 
     def _covariance(self, other: Functional | None) -> Tensor:
         prior = self.process
-        if other is None and prior.level is not None:
-            return prior.level.expand(self.atom.X.shape[:-1])
         if other is None:
-            variances = super()._covariance(None)
-            if _is_level(prior.kernel) and variances.numel() and not _has_graph(prior.kernel):
-                with torch.inference_mode(False):
-                    prior.level = variances.detach().flatten()[0].clone()
-            return variances
+            level = prior.level
+            return super()._covariance(None) if level is None else level.expand(self.mean.shape)
         term = other.blocks[0][0]
         if not (other.is_values and term.output is None and other.dim == prior.dim):
             return super()._covariance(other)

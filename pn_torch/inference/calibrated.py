@@ -42,6 +42,7 @@ class Calibrated(Process):
         noise: The variance of a new value's noise, of length 1.
         plain: An ordinary GP's posterior on the same data, if the means of functionals matter.
         fineness: A factor on the number of points in each inner rule.
+        quick: Whether variances of integrals along one of several inputs take fewer points.
     """
 
     num_outputs = 1
@@ -55,9 +56,11 @@ class Calibrated(Process):
         noise: Tensor,
         plain: Process | None = None,
         fineness: int = 1,
+        quick: bool = False,
     ) -> None:
         (self.posterior, self.output), self.nodes = posterior.holder(output), nodes
         self.plain, self.dim, self.noise, self.fineness = plain, posterior.dim, noise, fineness
+        self.quick = quick
 
     def __call__(self, functional: Functional) -> Marginal:
         check_functional(functional, self.dim, 1)
@@ -69,7 +72,7 @@ class Calibrated(Process):
         if atom.dims != tuple(range(self.dim)):
             rule = self._partial_rule(measure, atom.dims)
             on_line = measure.dim == 1 and not (rule.sampled or isinstance(measure, Empirical))
-            return _merged(rule) if on_line and not for_mean else rule
+            return _merged(rule) if on_line and self.quick and not for_mean else rule
         whole, pool = self.fineness * _WHOLE, self.fineness * _POOL
         if isinstance(measure, Empirical) and len(measure.points) <= 2 * whole:
             return Rule(measure.points, measure.weights, False)
@@ -159,7 +162,11 @@ class _Stencil:
         shape, points, weights = block_shape(block, 1), [], []
         for term in block:
             atom = term.atom
-            rule = wholes[atom].shrunk if atom in wholes else partial(process.rule, atom, for_mean=for_mean)
+            rule = (
+                wholes[atom].shrunk
+                if atom in wholes
+                else partial(process.rule, atom, for_mean=for_mean)
+            )
             own, factors = stencil(atom, process.nodes, rule)
             coefficient = torch.as_tensor(term.coefficient, dtype=own.dtype).to(own.device)
             points.append(own.expand(*shape[:-1], -1, -1))
@@ -176,7 +183,9 @@ class _Stencil:
         if not alone:
             return self.sum_each(self.flat.mean.select(-2, self.process.output))
         values = self.process.posterior.mean(self.points.flatten(end_dim=-2))
-        return self.sum_each(values[:, self.process.output].view(self.points.shape[:-1]).flatten(-2))
+        return self.sum_each(
+            values[:, self.process.output].view(self.points.shape[:-1]).flatten(-2)
+        )
 
     def sum(self, values: Tensor) -> Tensor:
         """From ``[batch] x n N x F`` values at the points to ``[batch] x n k x F`` components."""
@@ -264,7 +273,9 @@ class _CalibratedMarginal(Marginal):
         summed = join([s.mean(alone=True) for s in stencils], -1, 1)
         if (plain := self._plain) is None:
             return summed
-        own = [s.sum_each(plain.process(Evaluation(s.points.flatten(-3, -2))).mean) for s in stencils]
+        own = [
+            s.sum_each(plain.process(Evaluation(s.points.flatten(-3, -2))).mean) for s in stencils
+        ]
         return summed + plain.mean - join(own, -1, 1)
 
     @cached_property

@@ -142,6 +142,17 @@ class ProcessFamily(ABC):
         """A like family whose paths are continuous and no more, and its theta for this one's."""
         return self, theta
 
+    def shares_coordinates(self, other: ProcessFamily) -> bool:
+        """Whether ``other`` is sure to :meth:`pull` as this one does."""
+        return other is self
+
+    def blurred(self, width: float) -> ProcessFamily | None:
+        """If its kernel has a kink wherever two points share an input, one without those kinks.
+
+        That kernel is averaged over ``width`` lengthscales around its second point.
+        """
+        return None
+
     def starts(self, best: tuple[ProcessFamily, Tensor] | None) -> Tensor:
         """``S x P`` values of theta to try first, given the best family so far and its theta."""
         return self.root.new_zeros(1, len(self.root))

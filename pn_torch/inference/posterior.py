@@ -196,7 +196,10 @@ class Fitted(Posterior):
 
     def at(self, X: Tensor) -> Belief:
         points = Evaluation(X.unsqueeze(-3))
-        marginals = [member.candidate(points) for member in self.members]
+        marginals = [self.best(points)]
+        for own, _ in self.members[1:]:
+            same = own.family.shares_coordinates(self.best.family)
+            marginals.append(own.process(marginals[0].functional) if same else own(points))
         means = torch.stack([marginal.mean for marginal in marginals], -1)
         shares = torch.stack([member.share for member in self.members], -1).unsqueeze(-2)
         latent = (shares * means).sum(-1)

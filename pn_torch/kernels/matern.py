@@ -42,6 +42,12 @@ def polynomial_decay(coefficients: Sequence[float], r: Tensor) -> Tensor:
     return horner(coefficients, r).mul_(r.neg().exp_())
 
 
+def rounded_distance(a: Tensor, b: Tensor, width: float) -> Tensor:
+    """The mean of ``|a - b + u|`` for u uniform within ``width`` of 0."""
+    a, b = torch.broadcast_tensors(a, b)
+    return torch.nn.functional.smooth_l1_loss(a, b, reduction="none", beta=width) + width / 2
+
+
 class _Matern(Kernel):
     has_lengthscale = True
 
@@ -75,6 +81,8 @@ class ProductMaternKernel(_Matern):
     """
 
     is_level = True
+    #: For nu = 0.5, the lengthscales within which a factor's kink is rounded off.
+    blur = 0.0
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         unit = self.lengthscale.to(x1) / math.sqrt(2 * self.nu)
@@ -84,6 +92,8 @@ class ProductMaternKernel(_Matern):
         a, b = (a, b) if diag else (a.unsqueeze(-2), b.unsqueeze(-3))
         rank = max(a.ndim, b.ndim)
         a, b = (t[(None,) * (rank - t.ndim)].movedim(-1, 0).contiguous() for t in (a, b))
+        if self.blur:
+            return rounded_distance(a, b, self.blur).sum(0).neg().exp()
         return _Product.apply(a, b, MATERN_POLYNOMIALS[self.nu])
 
 

@@ -99,7 +99,7 @@ class ProcessModel(TakesInputTransform, Model, FantasizeMixin):
         if (X := getattr(self, "train_X", None)) is not None:
             return box_around(next(self.observe(X).terms()).atom.X)
         process = self.process()
-        return box_around(process.noise.new_zeros(0, process.dim))
+        return box_around(getattr(process, "nodes", process.noise.new_zeros(0, process.dim)))
 
     def for_draws(self) -> tuple[Process, int]:
         """The process whose covariance paths follow, and how many values one of its own sums."""
@@ -157,6 +157,12 @@ class ProcessModel(TakesInputTransform, Model, FantasizeMixin):
         if posterior_transform is None:
             return posterior
         return without_floors(posterior_transform(posterior=posterior, X=X))
+
+    def _set_transformed_inputs(self) -> None:
+        """The data stay in the user's units, in either mode."""
+
+    def _revert_to_original_inputs(self) -> None:
+        pass
 
     def _observed_points(self, X: ArrayLike) -> ArrayLike:
         """Where new values lie. Only fantasies were drawn at the transformed points."""

@@ -181,7 +181,8 @@ class FunctionalGP(ProcessModel, GPyTorchModel, GP):
 
     def process(self) -> Process:
         """The posterior at the present hyperparameters, which it keeps. Its factor is cached."""
-        key = [type(module) for module in self.modules()], _state(self)
+        modules = list(self.modules())
+        key = [type(module) for module in modules], _state(self, modules)
         cache = self._cache
         if cache is None or cache.key[0] != key[0] or not cache.key[1].equal(key[1]):
             cache = _Cache(key, self._clone().double().requires_grad_(False)._prior(), 0)
@@ -339,7 +340,10 @@ class FunctionalGP(ProcessModel, GPyTorchModel, GP):
         return {**super().__getstate__(), "_cache": None}
 
 
-def _state(module: torch.nn.Module) -> Tensor:
-    """A copy of every parameter and buffer, as one vector."""
-    tensors = (*module.parameters(), *module.buffers())
+def _state(module: torch.nn.Module, parts: list[torch.nn.Module] | None = None) -> Tensor:
+    """A copy of every parameter and buffer, as one vector. Its ``parts`` save two more walks."""
+    held = (
+        (*part._parameters.values(), *part._buffers.values()) for part in parts or module.modules()
+    )
+    tensors = [tensor for own in held for tensor in own if tensor is not None]
     return torch.cat([t.detach().flatten() for t in tensors]) if tensors else torch.zeros(0)

@@ -19,12 +19,6 @@ class TakesInputTransform:
         new.input_transform = transform
         return new
 
-    def _set_transformed_inputs(self) -> None:
-        """The data stay in the user's units, in either mode."""
-
-    def _revert_to_original_inputs(self) -> None:
-        pass
-
 
 def transform_of(model: Any) -> InputTransform | None:
     """The model's input transform. BoTorch's models have no such attribute without one."""

@@ -42,36 +42,41 @@ class Trail:
 
     def __init__(self, marginal_at: Callable[[Tensor], Marginal], X: Tensor, box: Tensor) -> None:
         self.unit = (box[1] - box[0]).where(box[1] > box[0], 1.0)
-        X = torch.cat([X.detach().flatten(end_dim=-2)[:4], box.mean(0, keepdim=True)])
-        steps = _PROBE * self.unit * X.new_tensor([-1, 0, 1])[:, None, None]
+        X = X.detach().flatten(end_dim=-2)[:8]
+        inward = self.unit.copysign(box.mean(0) - X)
+        steps = _PROBE * inward * X.new_tensor([0, 1, 2])[:, None, None]
         with torch.no_grad():
             marginal = marginal_at((X + steps).unsqueeze(-2))
             mean, stddev = marginal.mean, marginal.stddev
         spread = (mean[1] - mean[1, -1]).abs().amax(0) + stddev[1].amax(0)
         sizes = (mean.diff(2, 0) / spread, stddev.diff(2, 0) / stddev[1])
-        #: Whether the mean, and whether the standard deviation, has harmful rounding.
-        self.rounded = [bool((s.abs() > limit).any()) for s, limit in zip(sizes, _HARMLESS)]
+        harmful = [(s.abs() > limit).flatten(0, -2).any(0) for s, limit in zip(sizes, _HARMLESS)]
+        #: Which of the ``m`` means, and then of the standard deviations, have harmful rounding.
+        self.rounded = torch.cat(harmful).nonzero()[:, 0].tolist()
         self.known: list[Tensor] = []
 
     def __call__(self, X: Tensor, marginal: Marginal) -> tuple[Tensor, Tensor]:
         """The mean and the variance of the ``marginal`` at ``X``, with their own graphs."""
         mean, variance = marginal.mean, marginal.variance
-        if not any(self.rounded) or X.shape[:-1].numel() > _REMEMBERED:
+        if not self.rounded or X.shape[:-1].numel() > _REMEMBERED:
             return mean, variance
         stddev, m = variance.sqrt(), mean.shape[-1] // X.shape[-2]
-        read = [own.reshape(-1, m) for own, wanted in zip((mean, stddev), self.rounded) if wanted]
-        columns = [column.sum() for own in read for column in own.unbind(-1)]
-        found = (torch.autograd.grad(total, X, retain_graph=True)[0] for total in columns)
+        columns = [(stddev if j >= m else mean)[..., j % m :: m] for j in self.rounded]
+        found = [torch.autograd.grad(own.sum(), X, retain_graph=True)[0] for own in columns]
+        limit = (ROUNDING_FLOOR * marginal.prior_variance).sqrt().minimum(stddev / 4)
         with torch.no_grad():
-            slopes = torch.stack(list(found), -2).flatten(end_dim=-3) * self.unit
-            limit = (ROUNDING_FLOOR * marginal.prior_variance).sqrt().minimum(stddev / 4)
-            limit = limit.reshape(-1, m).repeat(1, len(read))
-            offsets = self._offsets(X.flatten(end_dim=-2), torch.cat(read, -1), slopes, limit)
-            first, last = (
-                offsets[:, part].reshape(mean.shape) for part in (slice(m), slice(-m, None))
+            values, slopes = torch.stack(columns, -1), torch.stack(found, -2) * self.unit
+            limit = limit.reshape(-1, m).repeat(1, 2)
+            offsets = torch.zeros_like(limit)
+            offsets[:, self.rounded] = self._offsets(
+                X.flatten(0, -2),
+                values.flatten(0, -2),
+                slopes.flatten(0, -3),
+                limit[:, self.rounded],
             )
-            factor = (1 + last / stddev.clamp_min(TINY)).square()
-        return mean + first * self.rounded[0], variance * factor if self.rounded[1] else variance
+            shift, change = (part.reshape(mean.shape) for part in offsets.chunk(2, -1))
+            factor = (1 + change / stddev.clamp_min(TINY)).square().nan_to_num(1)
+        return mean + shift, variance * factor
 
     def _offsets(self, X: Tensor, values: Tensor, slopes: Tensor, limit: Tensor) -> Tensor:
         """What to add to ``t x k`` values with ``t x k x d`` slopes, which are then remembered."""

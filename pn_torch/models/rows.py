@@ -172,9 +172,9 @@ class Memory:
         """
         # A process with a graph is made anew for each call, so a first call says nothing yet.
         X, new, self._is_new = rows.X, self._is_new, False
-        if not (X.requires_grad and torch.is_grad_enabled()):
+        if not (X.requires_grad and torch.is_grad_enabled() and 0 < X.shape[:-1].numel() <= _CHUNK):
             if self._trail:
                 self._trail.known = []
-        elif X.ndim > 2 and X.numel() and X.shape[-2] <= _CHUNK and not (new or self.batched):
+        elif not (new or self.batched) and X.ndim > 2 and X.shape[-1] == self.process.dim:
             self._trail = self._trail or Trail(rows.marginal_at, X, region())
             rows.own.mean, rows.own.variance = self._trail(X, rows.own.marginal)

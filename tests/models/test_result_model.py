@@ -122,6 +122,27 @@ def test_short_steps_of_a_nearly_exact_fit_are_smooth():
     assert (followed - computed).abs().max() < 1e-7
 
 
+def test_the_variance_has_no_ridge_where_a_point_shares_an_input_with_a_node():
+    cube = pn.Uniform([0] * 4, 1)
+    X, points = cube.sample(32, seed=0, method="sobol"), cube.sample(32, seed=1)
+    Y = (X.sum(-1) - 2).abs() - 0.5
+    result = pn.integrate_data(X, Y, cube, families=[pn.families.Stationary])
+    points[:, 0] = X[:, 0]
+    lines = points + 1e-6 * torch.tensor([-1, 0, 1]).view(3, 1, 1) * torch.eye(4).double()[0]
+    scales = result.posterior.at(lines).errors[1].scale[:, 0]
+    assert (scales.log().diff(2, 0).abs() < 1e-7).all()
+
+
+def test_an_expectation_takes_few_points_for_its_variance():
+    result, x = fit("kink"), torch.linspace(0, 1, 5).double().unsqueeze(-1)
+    w = (torch.arange(256).double() + 0.5) / 256
+    dense = result.model.posterior(torch.stack(torch.broadcast_tensors(x, w), -1)).distribution
+    found = pn.IntegratedModel(result.model, pn.Uniform(0, 1), dims=[1]).posterior(x[:, None])
+    stddev = dense.covariance_matrix.mean((-2, -1)).sqrt()
+    assert found.variance.sqrt().flatten().allclose(stddev, rtol=0.1)
+    assert ((found.mean.flatten() - dense.mean.mean(-1)).abs() < 0.25 * stddev).all()
+
+
 @pytest.mark.parametrize("name", ["exact", "noisy"])
 def test_a_step_finds_the_top_without_a_warning(name):
     result, grid = fit(name), SQUARE.sample(1024, seed=0, method="sobol")
