@@ -29,7 +29,7 @@ _WHOLE, _POOL, _PARTIAL = 1024, 8192, 128
 
 # A variance needs fewer digits than a mean, and costs the square of its points. So along one of
 # several inputs, so many neighbours count as one in it.
-_MERGED = 3
+_MERGED = 2
 
 
 class Calibrated(Process):
@@ -95,7 +95,7 @@ class Calibrated(Process):
 
 
 def _merged(rule: Rule) -> Rule:
-    """A rule on a line, with each few neighbours at their centre of mass."""
+    """A rule on a line, with each group of neighbours at their centre of mass."""
     pairs = torch.stack([rule.weights, rule.weights * rule.points[:, 0]])
     pairs = torch.nn.functional.pad(pairs, (0, -len(rule.weights) % _MERGED))
     weights, moments = pairs.unflatten(-1, (-1, _MERGED)).sum(-1)

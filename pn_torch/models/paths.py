@@ -18,6 +18,7 @@ from pn_torch.gp.process import ROUNDING_FLOOR, Marginal, check_proper
 from pn_torch.gp.solvers.cholesky import MAX_TRIES, cholesky
 from pn_torch.measures import Uniform
 from pn_torch.models.base import ProcessModel
+from pn_torch.models.inputs import transform_of, transformed
 from pn_torch.tensors import TINY, as_points
 
 # A draw is exact at this many points, or at fewer if they rest on more than `_VALUES` values.
@@ -42,7 +43,7 @@ class ProcessPaths(SamplePath):
     def __init__(self, model: ProcessModel, sample_shape: torch.Size) -> None:
         super().__init__()
         self.center, self.observe = model.process(), model.observe
-        self._read_points = model._read_points
+        self._read_points, self._transform = model._read_points, transform_of(model)
         self.process, summed = model.for_draws()
         self.is_ensemble, self.ensemble_as_batch = model._is_ensemble, False
         m, (lower, upper) = self.process.num_outputs, model.region()
@@ -101,7 +102,8 @@ class ProcessPaths(SamplePath):
         As for BoTorch's own paths, that is ``[batch] x n``, and ``[batch] x m x n`` for several
         outputs, for which the points may have a last batch dimension of 1.
         """
-        X, several = as_points(self._read_points(X)), self.process.num_outputs > 1
+        X = transformed(self._transform, as_points(self._read_points(X)))
+        several = self.process.num_outputs > 1
         X = X.squeeze(-3) if several and X.ndim > 2 else X
         X = X.unsqueeze(-3) if self.is_ensemble and not self.ensemble_as_batch else X
         marginal = self.process(functional := self.observe(X))

@@ -18,6 +18,7 @@ from botorch.models.transforms.input import (
 )
 from botorch.optim import optimize_acqf
 from botorch.sampling import SobolQMCNormalSampler
+from botorch.sampling.pathwise import draw_matheron_paths
 
 import pn_torch as pn
 
@@ -185,6 +186,12 @@ def test_risk_measures_over_appended_features(risk, of):
     truth = of(hills(torch.cat(torch.broadcast_tensors(x, W), -1)))
     assert qSimpleRegret(model, sampler(), risk)(x).allclose(truth, atol=1e-3)
     assert result.model.posterior(result.X).mean.shape == result.Y.shape
+
+
+def test_paths_follow_the_transform():
+    model = fit("exact").model.with_input_transform(AppendFeatures(W))
+    draws = draw_matheron_paths(model, torch.Size([2]))(W[:1])
+    assert draws.allclose(hills(torch.cat([W[:1].expand_as(W), W], -1)), atol=1e-3)
 
 
 @pytest.mark.parametrize("way", ["copy", "attribute", "members", "chain"])
