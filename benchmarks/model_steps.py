@@ -2,6 +2,7 @@
 
 A step is the construction and ``optimize_acqf``, with 8 restarts from 256 raw samples. Both models
 have the same Sobol nodes, and neither's fit is timed. Further outputs are constraints.
+A result is asked nothing before its step, so the step pays for what it computes on first use.
 
     python benchmarks/model_steps.py [--seeds 3] [--first 0] [name ...]
 """
@@ -95,6 +96,8 @@ def main():
     parser.add_argument("--first", type=int, default=0)
     arguments, ratios = parser.parse_args(), []
     print("| Problem | Seconds | SingleTaskGP | Ratio | Calls | Warnings | First seed's family |")
+    result, stock = fitted("few nodes", 0)
+    step(stock, result.X, 0)  # what BoTorch loads on first use counts for neither
     for name in arguments.names:
         runs, families = [], []
         for seed in range(arguments.first, arguments.first + arguments.seeds):
@@ -111,6 +114,10 @@ def main():
         )
     print(f"The median ratio is {statistics.median(ratios):.1f}, the largest {max(ratios):.1f},")
     print(f"and {sum(ratio <= 3 for ratio in ratios)} of {len(ratios)} are at most 3.")
+    result = fitted("two outputs", arguments.first)[0]
+    expectation = pn.IntegratedModel(result.model, pn.Uniform(0, 1), dims=[2])
+    seconds, _, warned = step(expectation, result.X[:, :2], arguments.first)
+    print(f"A constrained expectation takes {seconds:.1f} s{', and warns' * warned}.")
 
 
 if __name__ == "__main__":

@@ -55,10 +55,10 @@ def test_a_bounded_peak_is_no_pole():
     def peak(X):
         return 1 + 5 * (-(X - 0.4).square().sum(-1) / 0.005).exp()
 
-    results = [pn.integrate(peak, SQUARE, seed=seed, progress=False) for seed in range(5)]
+    results = [pn.integrate(peak, SQUARE, seed=seed, progress=False) for seed in range(9)]
     widths = torch.cat([2 * r.stddev for r in results])
     errors = torch.cat([r.mean - 1 - 0.025 * math.pi for r in results]).abs()
-    assert widths.isfinite().all() and widths.median() < 0.02 and (errors < widths).sum() >= 4
+    assert widths.isfinite().all() and widths.median() < 0.02 and (errors < widths).sum() >= 8
 
 
 def test_a_steep_exponential_has_a_variance():
