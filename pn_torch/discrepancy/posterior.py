@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -31,7 +30,7 @@ from pn_torch.inference.average import Member
 from pn_torch.inference.candidate import Candidate, Hypothesis
 from pn_torch.inference.distribution import half_width_factor, t_factor
 from pn_torch.inference.errors import Belief, Error
-from pn_torch.inference.posterior import Fitted, Posterior, Wrapped
+from pn_torch.inference.posterior import Fitted, Wrapped
 from pn_torch.inference.quadrature import Quadrature
 from pn_torch.inference.rules import is_same
 from pn_torch.measures import Measure, draws_in
@@ -281,23 +280,3 @@ class _Shapes:
     def integrated(self, sums: ErrorSums) -> Tensor:
         """``2 x k``."""
         return sums.mean_of([self.of(at) for _, at in sums.sides])
-
-
-class Refined(Wrapped):
-    """A posterior whose integral is known better than its fit does, from further values.
-
-    Args:
-        posterior: The fit's.
-        measure: The probability measure.
-        refine: Maps the fit's integral to the better one.
-    """
-
-    def __init__(
-        self, posterior: Posterior, measure: Measure, refine: Callable[[Belief], Belief]
-    ) -> None:
-        super().__init__(posterior)
-        self.measure, self.refine = measure, refine
-
-    def integral(self, measure: Measure) -> Belief | None:
-        found = self.inner.integral(measure)
-        return self.refine(found) if found and is_same(self.measure, measure) else found

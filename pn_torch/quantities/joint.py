@@ -114,11 +114,13 @@ def joint(
         for source, indices in jobs.items():
             asked, place = [quantities[i] for i in indices], 0 if source in views else source
             if source in views:
-                output = Output(views[source], integral.X, inputs, 0, effort)
+                view = views[source]
+                output = Output(view, integral.X, inputs, 0, effort, Y=view.values)
                 counts[source] = moments = _moments_of(output, most, integral.constant)
             else:
                 index, least = rows[place], QUICK if many else effort
-                output = Output(integral.posterior, integral.X, inputs, index, least)
+                Y = None if integral.Y is None else integral.Y[:, index]
+                output = Output(integral.posterior, integral.X, inputs, index, least, Y=Y)
                 moments = int(most[rows[place]])
             for i, own in zip(indices, _alone(asked, output, moments)):
                 own = shared.coupled(i, place, own) if shared else own

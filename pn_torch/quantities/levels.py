@@ -70,7 +70,7 @@ class Level(Quantity):
         base, depth = output.central, partial(self.depth, output)
         rare = base.weights @ (depth(base) > 0).double() < _RARE
         if rare or self.weighs_values or output.heaviness == 1:
-            return toward(output, depth, _AIMED * output.budget)
+            return toward(output, depth, self.ends, _AIMED * output.budget)
         if (screen := output.shared.get(Screen)) is None:
             screen = output.shared[Screen] = Screen(output)
         return screen.sample(depth)

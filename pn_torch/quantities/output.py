@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pn_torch.discrepancy.posterior import Refined, WithDiscrepancy
+from pn_torch.discrepancy.posterior import WithDiscrepancy
 from pn_torch.discrepancy.tail_index import tail_index
 from pn_torch.inference.combined import Constant, Selected, SideBySide, Sum
 from pn_torch.inference.mixing import Derived, Related
@@ -20,6 +20,8 @@ from pn_torch.inference.rules import Rule, gathers
 from pn_torch.measures import BATCHES, Draws, batch_error, widening_of
 from pn_torch.quantities.expansion import Basis, Expansion
 from pn_torch.quantities.inputs import Inputs, thinned
+from pn_torch.quantities.proposal import Proposal
+from pn_torch.quantities.spots import LONG, spots_of, with_spots
 from pn_torch.quantities.transformed import Transformed
 from pn_torch.tensors import EPS, TINY, root_sum_of_squares
 
@@ -123,6 +125,7 @@ class Output(Sums):
         index: j.
         effort: How many points to use.
         signed: Whether the output may be taken to keep the sign of its values so far.
+        Y: Its ``n`` values at the nodes, which may show what even points would miss.
 
     Attributes:
         posterior: That output alone.
@@ -142,7 +145,9 @@ class Output(Sums):
         index: int,
         effort: Effort = FULL,
         signed: bool = True,
+        Y: Tensor | None = None,
     ) -> None:
+        self.Y = Y if Y is None else Y.detach()
         self.whole, self.inputs, self.index, self.effort = whole, inputs, index, effort
         self.posterior, self.X = _one_output(whole, index, signed), X.detach()[:, : inputs.dim]
         self.nodes, self.noise = inputs.coordinates(self.X), self.posterior.noise
@@ -154,7 +159,7 @@ class Output(Sums):
     @cached_property
     def either_sign(self) -> Output:
         """The same output, without the belief that it keeps the sign of its values so far."""
-        return Output(self.whole, self.X, self.inputs, self.index, self.effort, signed=False)
+        return Output(self.whole, self.X, self.inputs, self.index, self.effort, False, self.Y)
 
     @property
     def budget(self) -> int:
@@ -241,15 +246,41 @@ class Output(Sums):
         return sample if heaviness_of(sample := self._for_variance(peak)) == 1 else None
 
     @cached_property
+    def _even(self) -> Sample:
+        return self.at_peak or self._for_variance()
+
+    @cached_property
+    def spots(self) -> Proposal | None:
+        """Normals around the rows of a long table whose values are unlike any of a rule's."""
+        summed = self.inputs.finite is not None or self.inputs.standard.has_draws
+        if self.Y is None or len(self.Y) < LONG or summed:
+            return None
+        (origin, unit), nodes = frame_of(self._even.values, self._even.weights), self.nodes
+        guess = Expansion(self.polynomials, self._even.rule, (self._even.values - origin) / unit)
+        guessed = origin + unit * guess(nodes)
+
+        def miss(rows: Tensor) -> Tensor:
+            return (self.mean(nodes[rows]) - guessed[rows]).abs() / unit
+
+        misses = (self.Y - guessed).abs() / unit
+        return spots_of(self.inputs, nodes, misses, guess.residual.abs(), miss)
+
+    @cached_property
     def sample(self) -> Sample:
         """A rule for moments, which reaches as far into a tail or a peak as the variance does."""
-        return self.at_peak or self._for_variance()
+        return self._with_spots(self._even)
+
+    def _with_spots(self, sample: Sample, seed: int = 0) -> Sample:
+        if self.spots is None:
+            return sample
+        rule = with_spots(self.inputs, sample.rule, self.spots, seed)
+        return Sample(*rule, self.mean(rule.points))
 
     @cached_property
     def fresh(self) -> Sample:
         """Another such rule. On the first, the terms that the expansion chose look too large."""
         fixed = not self.sample.sampled or self.inputs.standard.has_draws or self.at_peak
-        return self.sample if fixed else self._for_variance(seed=2)
+        return self.sample if fixed else self._with_spots(self._for_variance(seed=2), 2)
 
     @cached_property
     def central(self) -> Sample:
@@ -349,11 +380,6 @@ def _of_sum(posterior: Sum, index: int, signed: bool) -> Posterior:
 
 
 @_one_output.register
-def _of_refined(posterior: Refined, index: int, signed: bool) -> Posterior:
-    return Selected(posterior, index) if signed else _one_output(posterior.inner, index, signed)
-
-
-@_one_output.register
 def _of_derived(posterior: Derived, index: int, signed: bool) -> Posterior:
     if isinstance(posterior, Related) and index in posterior.columns:
         return _one_output(posterior.inner, posterior.columns.tolist().index(index), signed)
@@ -383,6 +409,4 @@ def unwarped(posterior: Any) -> Any:
         return Sum(terms, posterior.means, posterior.errors, posterior.offset)
     if isinstance(posterior, Derived) and posterior.inner.signed.any():
         return posterior.on(unwarped(posterior.inner))
-    if isinstance(posterior, Refined) and posterior.signed.any():
-        return unwarped(posterior.inner)
     return posterior

@@ -15,7 +15,7 @@ from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.rules import Rule
 from pn_torch.quantities.inputs import Inputs, thinned
 from pn_torch.quantities.output import Sample, Sums, unwarped
-from pn_torch.quantities.rare import Proposal
+from pn_torch.quantities.proposal import Proposal
 
 # The points for the posterior mean and for draws of the function: evenly, and with the tails.
 _SIZES, _DRAWN = (4096, 8192), (256, 384)
@@ -104,9 +104,8 @@ class Outputs(Sums):
                 [inputs.sobol(size // scrambles, inputs.standard.unit_dim, i) for i in seeds]
             )
             return Rule(inputs.from_unit(U), torch.full_like(U[:, 0], 1 / size), True)
-        rules = [
-            Proposal.centered(inputs).draw(inputs, size // scrambles, _WIDE, i)[1] for i in seeds
-        ]
+        proposal = Proposal.centered(inputs).watching(_WIDE)
+        rules = [proposal.draw(inputs, size // scrambles, i)[1] for i in seeds]
         weights = torch.cat([rule.weights for rule in rules])
         return Rule(torch.cat([rule.points for rule in rules]), weights / weights.sum(), True)
 

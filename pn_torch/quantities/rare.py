@@ -1,9 +1,10 @@
 """Importance sampling around an event, however rare, in the normal scores of the unit cube.
 
-The proposal is a mixture of unit normals, which passes of the cross-entropy method move to the
-event, and of one wide normal that keeps watch elsewhere. An event that the points have not yet
-reached is blurred until enough of them count. Source: Papaioannou, Geyer and Straub (2019),
-*Improved Cross Entropy-Based Importance Sampling with a Flexible Mixture Model*.
+Passes of the cross-entropy method move a mixture of normals to the event, and give them its shape.
+An event that the points have not yet reached is blurred until enough of them count. While the sum's
+own error matters, each sample trains the next, which is summed along rays. Source:
+Papaioannou, Geyer and Straub (2019), *Improved Cross Entropy-Based Importance Sampling with a
+Flexible Mixture Model*.
 """
 
 from __future__ import annotations
@@ -14,106 +15,144 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.special import log_ndtr
+from torch.nn.functional import pad
+from torch.special import log_ndtr, ndtr
 
 from pn_torch.inference.rules import Rule
-from pn_torch.measures.empirical import choose
-from pn_torch.measures.scores import tail_mass
-from pn_torch.quantities.inputs import Inputs
-from pn_torch.quantities.output import Output, Sample
-from pn_torch.tensors import EPS, TINY
+from pn_torch.quantities.output import FULL, Output, Sample
+from pn_torch.quantities.proposal import Proposal
+from pn_torch.quantities.rays import along_rays
+from pn_torch.tensors import TINY
 
-# The points of a pass, the most passes, and how many points must count in each.
-_POINTS, _PASSES, _EFFECTIVE = 1024, 7, 48
+# The points of a pass, the most passes, and the share of the points that must count in each.
+_POINTS, _PASSES, _EFFECTIVE = 1024, 14, 0.08
 
-# The most unit normals, the distance within which two become one, and the steps that place them.
-_CENTERS, _MERGED, _STEPS = 10, 1.2, 8
+# After so many passes they have so many times the points, unless the mass in doubt is so many times
+# the event's.
+_SMALL_PASSES, _MORE, _UNKNOWN = 7, 8, 0.5
 
-# The share of the wide normal, during the search and after it.
-_WATCHING, _LEFT_WATCHING = 0.4, 0.15
+# The least and the largest blur, over the depths' spread, and the powers of the weights.
+_BLURS, _POWERS = (1e-3, 3.0), (1.0, 0.85, 0.7, 0.55)
 
-# In D scores it is 1 + this / D^0.6 wide.
-_WIDER = 2.4
+# The share of the wide normal during the search and after it, and that of a table's spots.
+_WATCHING, _LEFT_WATCHING, _SPOTS = 0.3, 0.12, 0.2
+
+# So many rays are taken in turn, while the sum errs by more than this share of the event's mass
+# plus that share of the mass in doubt.
+_RAYS, _TOLERANCE, _OF_DOUBT = (2**13, 2**15), 0.007, 0.1
+
+# The share of the last mixture in the next.
+_KEPT = 0.3
 
 #: A point is in doubt within about this many of its standard deviations from the level.
 DOUBT = 1.5
 
-
-class Proposal(NamedTuple):
-    """Unit normals at ``K x D`` centers, with their ``K`` shares."""
-
-    centers: Tensor
-    shares: Tensor
-
-    @classmethod
-    def centered(cls, inputs: Inputs) -> Proposal:
-        """The measure itself."""
-        origin = inputs.standard.bounds.new_zeros(1, inputs.standard.unit_dim)
-        return cls(origin, origin.new_ones(1))
-
-    def draw(self, inputs: Inputs, size: int, watching: float, seed: int) -> tuple[Tensor, Rule]:
-        """``size x D`` scores, and their coordinates with the weights that undo the proposal."""
-        dim = self.centers.shape[-1]
-        centers = torch.cat([self.centers, 0 * self.centers[:1]])
-        shares = torch.cat([self.shares * (1 - watching), self.shares.new_tensor([watching])])
-        widths = shares.new_tensor([1.0] * len(self.shares) + [1 + _WIDER / dim**0.6])
-        U = inputs.sobol(size, dim + 1, seed)
-        chosen, normal = choose(shares, U[:, 0]), torch.special.ndtri(U[:, 1:])
-        # An event changes fastest towards its center, so the evenest coordinate is mirrored there.
-        unit = torch.nn.functional.normalize
-        mirrors = unit(unit(centers) - torch.eye(1, dim).to(centers))[chosen]
-        normal = normal - 2 * mirrors * (normal * mirrors).sum(-1, keepdim=True)
-        scores = centers[chosen] + widths[chosen, None] * normal
-        squares = torch.cdist(scores, centers).square() / widths.square()
-        density = (shares.log() - dim * widths.log() - squares / 2).logsumexp(-1)
-        weights = (-scores.square().sum(-1) / 2 - density).exp() / size
-        Z = inputs.from_unit(tail_mass(-scores).clamp(EPS, 1 - EPS))
-        return scores, Rule(Z, weights, True)
+Depth = Callable[[Sample], Tensor]
 
 
-def toward(output: Output, depth: Callable[[Sample], Tensor], size: int) -> Sample:
-    """``size`` points, most of them in or near an event, or where it is in doubt.
+def toward(
+    output: Output, depth: Depth, ends: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], size: int
+) -> Sample:
+    """About ``size`` points, most of them in or near an event, or where it is in doubt.
 
     Args:
         output: The belief.
         depth: Maps a sample to how far each point lies inside the event, in latent units.
+        ends: Maps values and weights to the two levels that bound the event or its complement.
         size: The number of points. Their weights sum to 1 only on average.
     """
-    proposal, reached = Proposal.centered(output.inputs), 0
-    for step in range(_PASSES):
-        scores, rule = proposal.draw(output.inputs, _POINTS, _WATCHING, step + 1)
-        values, stddev = output.predict(rule.points)
-        depths, logs = depth(Sample(*rule, values)), rule.weights.clamp_min(TINY).log()
-        spread = depths.quantile(0.9) - depths.quantile(0.1) + TINY**0.5
-        blurs = spread * torch.logspace(-3, 0.5, 15).to(depths).unsqueeze(-1)
-        inside = (logs + log_ndtr(depths / blurs)).softmax(-1).nan_to_num(1 / _POINTS)
-        effective = inside.square().sum(-1).reciprocal()
-        least = int(effective.clamp_max(_EFFECTIVE).argmax())
-        possible = (logs + log_ndtr(depths / (blurs[least] + DOUBT * stddev))).softmax(-1)
-        proposal = _fitted(scores, (inside[least] + possible.nan_to_num(1 / _POINTS)) / 2)
-        if (reached := reached + (least == 0)) == 2:
+    proposal, doubt = _search(output, depth)
+    scores, rule = _whole(output, proposal, _LEFT_WATCHING).draw(output.inputs, size, 0)
+    best, depths, least = _summed(output, rule, depth)
+    # Where each batch has its own draws of the measure, a ray has no one function.
+    rough = output.effort.size < FULL.size or output.inputs.standard.has_draws
+    for count in () if rough else _RAYS:
+        if least <= _TOLERANCE + _OF_DOUBT * doubt:
             break
-    rule = proposal.draw(output.inputs, size, _LEFT_WATCHING, 0)[1]
-    return Sample(*rule, output.mean(rule.points))
+        shares = _blurred(rule.weights, depths, _EFFECTIVE * _MORE * _POINTS).shares
+        # Only the search has aimed at what is in doubt, so some of its mixture stays.
+        kept = _KEPT * (_OF_DOUBT * doubt > _TOLERANCE)
+        proposal = Proposal.fitted(scores, shares).mixed(proposal, kept)
+        lower, upper = (float(output.latent(end)) for end in ends(best.values, best.weights))
+        latent = output.latent(best.values)
+        between = ((lower < latent) & (latent < upper)) == (depth(best) > 0)
+        scores, rule = along_rays(
+            output.inputs,
+            _whole(output, proposal, _LEFT_WATCHING),
+            lambda Z: output.latent(output.mean(Z)),
+            (lower, upper),
+            bool(between.double().mean() > 0.5),
+            count,
+        )
+        sample, depths, error = _summed(output, rule, depth)
+        best, least = (sample, error) if error < least else (best, least)
+    return best
 
 
-def _fitted(scores: Tensor, weights: Tensor) -> Proposal:
-    """The unit normals that suit weighted scores, by expectation maximisation."""
-    centers = scores[weights.argmax()].unsqueeze(0)
-    for _ in range(_CENTERS - 1):  # each starts far from the others, so no mode is left out
-        gaps = torch.cdist(scores, centers).amin(-1)
-        centers = torch.cat([centers, scores[(weights.sqrt() * gaps**2).argmax()].unsqueeze(0)])
-    shares = weights.new_ones(len(centers))
-    for _ in range(_STEPS):
-        own = (shares.log() - torch.cdist(scores, centers).square() / 2).softmax(-1)
-        own = own * weights.unsqueeze(-1)
-        centers = own.mT @ scores / own.sum(0).clamp_min(TINY).unsqueeze(-1)
-        # In many inputs, the error of their means alone keeps centers apart.
-        noise = scores.shape[-1] * own.square().sum(0) / own.sum(0).square().clamp_min(TINY)
-        near = torch.cdist(centers, centers).square() < _MERGED**2 + noise.minimum(noise[:, None])
-        own = torch.zeros_like(own).index_add_(1, near.byte().argmax(0), own)
-        own = own[:, own.sum(0) > math.sqrt(EPS)]
-        shares = own.sum(0)
-        centers = own.mT @ scores / shares.unsqueeze(-1)
-    # A small mode gets more than its share, or its few points would rule the error.
-    return Proposal(centers, shares.sqrt() / shares.sqrt().sum())
+def _whole(output: Output, proposal: Proposal, watching: float) -> Proposal:
+    return proposal.mixed(output.spots, _SPOTS).watching(watching)
+
+
+def _summed(output: Output, rule: Rule, depth: Depth) -> tuple[Sample, Tensor, float]:
+    """The sample, its depths, and the relative error of the event's mass."""
+    sample = Sample(*rule, output.mean(rule.points))
+    inside = ((depths := depth(sample)) > 0).to(depths)
+    error = sample.error(lambda rows, weights: inside[rows] @ weights).norm()
+    return sample, depths, float((error / (inside @ rule.weights)).nan_to_num(math.inf))
+
+
+def _search(output: Output, depth: Depth) -> tuple[Proposal, float]:
+    """A mixture for the event and for what may be in it, and the mass in doubt over its own."""
+    proposal, reached, doubt = Proposal.centered(output.inputs), 0, 0.0
+    for step in range(_PASSES):
+        if step >= _SMALL_PASSES and (output.effort.size < FULL.size or doubt > _UNKNOWN):
+            break
+        size = _POINTS * (1 if step < _SMALL_PASSES else _MORE)
+        scores, rule = _whole(output, proposal, _WATCHING).draw(output.inputs, size, step + 1)
+        values, stddev = output.predict(rule.points[:_POINTS])
+        depths = depth(Sample(*rule, torch.cat([values, output.mean(rule.points[_POINTS:])])))
+        inside = _blurred(rule.weights, depths, _EFFECTIVE * size)
+        weights, depths = rule.weights[:_POINTS], depths[:_POINTS]
+        logs = inside.power * weights.clamp_min(TINY).log()
+        possible = (logs + log_ndtr(depths / (inside.blur + DOUBT * stddev))).softmax(-1)
+        unsure = weights @ ndtr(-depths.abs() / stddev).nan_to_num(0)
+        doubt = float(unsure / (weights @ ndtr(depths / inside.blur).nan_to_num(0) + TINY))
+        possible = pad(possible.nan_to_num(0), (0, size - _POINTS)) * (_POINTS / size)
+        proposal = Proposal.fitted(scores, inside.shares + possible)
+        reached += inside.sharp and (inside.power == 1 or size > _POINTS)
+        if reached == 2:
+            break
+    return proposal, doubt
+
+
+class _Event(NamedTuple):
+    """The ``N`` shares of points in an event with a ``blur``, for their weights to a ``power``."""
+
+    shares: Tensor
+    blur: float
+    power: float
+    sharp: bool
+
+
+def _blurred(weights: Tensor, depths: Tensor, effective: float) -> _Event:
+    """The least blur, and then the largest power, that leave so many points which count.
+
+    A power below 1 moves a poor proposal only part of the way, so that it keeps its modes.
+    """
+
+    def first(logs: Tensor) -> tuple[Tensor, int]:
+        shares = logs.softmax(-1).nan_to_num(1 / len(weights))
+        index = int(shares.square().sum(-1).reciprocal().clamp_max(effective).argmax())
+        return shares[index], index
+
+    spread = float(depths.quantile(0.9) - depths.quantile(0.1)) + TINY**0.5
+    logs, blurs = weights.clamp_min(TINY).log(), [spread * factor for factor in _BLURS]
+    for _ in range(4):  # the event's log mass goes as 1 / blur^2, so the steps must be fine
+        grid = torch.logspace(*map(math.log10, blurs), 5).to(depths)
+        inside = log_ndtr(depths / grid.unsqueeze(-1))
+        least = first(_POWERS[-1] * logs + inside)[1]
+        blurs = grid[[max(least - 1, 0), least]].tolist()
+        if not least:
+            break
+    shares, index = first(logs.new_tensor(_POWERS).unsqueeze(-1) * logs + inside[least])
+    return _Event(shares, blurs[1], _POWERS[index], blurs[1] < 1.01 * spread * _BLURS[0])

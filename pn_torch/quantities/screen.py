@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pn_torch.quantities.expansion import Expansion
 from pn_torch.quantities.output import Output, Sample, frame_of
-from pn_torch.quantities.rare import Proposal
+from pn_torch.quantities.proposal import Proposal
 from pn_torch.tensors import EPS, TINY
 
 # The points that show the trend, and the least at which the posterior mean is asked.
@@ -44,10 +44,9 @@ class Screen:
         self.points = base._replace(values=base.values[:0])
         self.exact = latent.new_full((max(output.effort.screened, output.budget),), math.nan)
         # Sobol points are evenest in their first coordinate, which is turned along the trend.
-        center = Proposal.centered(output.inputs)
-        scores, pilot = center.draw(output.inputs, _PILOT, 0.0, 1)
-        trend = (self.expansion(pilot.points) @ scores).unsqueeze(0)
-        self.proposal = center._replace(centers=_NUDGE * torch.nn.functional.normalize(trend))
+        scores, pilot = Proposal.centered(output.inputs).draw(output.inputs, _PILOT, 1)
+        trend = torch.nn.functional.normalize(self.expansion(pilot.points) @ scores, dim=0)
+        self.proposal = Proposal.centered(output.inputs, _NUDGE * trend)
 
     def sample(self, depth: Callable[[Sample], Tensor]) -> Sample:
         """Points whose values are the posterior mean's own wherever their ``depth`` is small."""
@@ -83,7 +82,7 @@ class Screen:
     def _guessed(self, size: int) -> Sample:
         """The first ``size`` points, with the expansion's values."""
         if len(self.points.values) < size:
-            rule = self.proposal.draw(self.output.inputs, size, 0.0, 0)[1]
+            rule = self.proposal.draw(self.output.inputs, size, 0)[1]
             latent = self.origin + self.unit * self.expansion(rule.points)
             self.points = Sample(*rule, self.output.from_latent(latent))
         return Sample(*self.points.rule.first(size), self.points.values[:size])

@@ -73,9 +73,10 @@ def _inherit(span: Span, part: Derived, moments: list[int], found: dict[str, lis
 def _of_table(fit: TableFit) -> Iterator[str]:
     yield from cautions_of(fit.measure)
     if fit.thinned:
+        others = "are not used" if fit.control else "enter by a regression and as near neighbours"
         yield (
-            f"This is approximate: the fit, and so any prediction, rests on {len(fit.X):,} of the "
-            f"{len(fit.table.X):,} rows. The interval allows for that."
+            f"This is approximate: the kernel is fitted to {len(fit.X):,} of the "
+            f"{len(fit.table.X):,} rows. The others {others}."
         )
     if fit.dof < 1:
         yield "There are too few values to learn the integrand's scale. Add more."

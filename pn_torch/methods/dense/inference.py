@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pn_torch.discrepancy.posterior import Refined, WithDiscrepancy
+from pn_torch.discrepancy.posterior import WithDiscrepancy
 from pn_torch.discrepancy.residuals import LocalAllowance
 from pn_torch.discrepancy.unexplored import Coverage, Unexplored
 from pn_torch.families import Family, Sphere, Stationary, WithGradients, as_families, variants
@@ -37,6 +37,8 @@ from pn_torch.inference.table import Table
 from pn_torch.measures import Empirical, Measure, draws_in
 from pn_torch.measures.categorical import Corners
 from pn_torch.measures.scores import factors_of
+from pn_torch.methods.dense.all_rows import AllRows
+from pn_torch.methods.dense.centres import centres_of
 from pn_torch.methods.dense.choice import checked
 from pn_torch.methods.dense.data import (
     SEPARATE,
@@ -44,11 +46,10 @@ from pn_torch.methods.dense.data import (
     distinct_rows,
     groups,
     known_errors,
-    spread_rows,
     varying,
     without_underflow,
 )
-from pn_torch.methods.dense.regression import AllRows
+from pn_torch.methods.dense.regression import Regression
 from pn_torch.methods.dense.skeleton import Span, spans
 from pn_torch.tensors import TINY, as_count, map_tensors
 
@@ -138,6 +139,9 @@ class TableFit:
     #: Whether some outputs may follow from others, rather than be fitted.
     derives = True
 
+    #: Whether it gives the integral. If not, it spares the work that mostly serves that.
+    integrates = True
+
     @torch.no_grad()
     def __init__(
         self,
@@ -162,9 +166,14 @@ class TableFit:
         self.noisy, X = options.learn_noise or has_noise, table.X[self.kept]
         self.exhausted = not self.noisy and len(X) <= MAX_DENSE and _exhausts(X, self.probability)
         # A control's coefficient, and an exact sum, need the dense solve.
-        self.thinned = len(X) > (MAX_DENSE if control or self.exhausted else _SOLVED)
+        solved = _SOLVED if self.integrates else _CENTRES
+        self.thinned = len(X) > (MAX_DENSE if control or self.exhausted else solved)
         if self.thinned:
-            self.kept = self.distinct.masked_scatter(self.distinct, spread_rows(X, _CENTRES))
+            whole, lengthscale = self._distinct_table(), self.charts.given.lengthscale
+            centres, self._apart = centres_of(
+                whole, _CENTRES, lengthscale, partial(self._trial, whole)
+            )
+            self.kept = self.distinct.masked_scatter(self.distinct, centres)
         self.X, self.Y = table.X[self.kept], table.Y[self.kept]
         self.Yvar = table.Yvar[self.kept] if has_noise and table.Yvar is not None else None
         coefficients = math.comb(
@@ -194,6 +203,17 @@ class TableFit:
             self.spans = spans(self.Y, errors, outputs, fit, has_noise)
         self.groups: list[Group] = [group for span in self.spans for group in span.groups]
 
+    def _distinct_table(self) -> Table:
+        return Table(*map_tensors(tuple(self.table), lambda t: t.detach()[self.distinct]))
+
+    def _trial(self, table: Table, rows: Tensor) -> TableFit:
+        """A quick fit to some ``rows``, by which those of the real one are chosen."""
+        few = Table(*map_tensors(tuple(table._replace(gradients=None)), lambda t: t[rows]))
+        options = replace(
+            self.options, calibration="marginal_likelihood", for_control=True, records=None
+        )
+        return TableFit(options, few, self.measure, charts=self.charts)
+
     def _fit(self, outputs: Tensor, data: Data) -> Group:
         options, control = self.options, None
         if self.control is not None:
@@ -220,6 +240,7 @@ class TableFit:
         average: Any = {"marginal_likelihood": best_only, "cross_validation": best_only}
         average["average"] = partial(by_evidence, power=_TEMPERING)
         average["full_bayes"] = by_sampling
+        alone = self.thinned or len(self.X) > _AVERAGED
         fitted = self.fitter(
             found[:1] if self.exhausted else found,
             data,
@@ -230,7 +251,7 @@ class TableFit:
             average=partial(
                 checked,
                 measure=self.probability,
-                average=best_only if len(self.X) > _AVERAGED else average[options.calibration],
+                average=best_only if alone else average[options.calibration],
             ),
             subsets=(subset(data, _FITTED), subset(data, _RANKED)),
             effort=Effort(refined=2),
@@ -270,18 +291,19 @@ class TableFit:
 
     @cached_property
     def parts(self) -> list[Posterior]:
-        """The same, with the integrals from all rows of a table that is thinned."""
+        """The same from all rows."""
         if not self.thinned or self.control is not None:
             return list(self.beliefs)
-        table = Table(*map_tensors(tuple(self.table), lambda t: t.detach()[self.distinct]))
-        errors, centres = (
-            known_errors(table, self.charts.given.lengthscale),
-            self.kept[self.distinct],
-        )
-        rules = (
-            AllRows(p, table.X, table.Y[:, j], errors[:, j], centres) for j, _, p in self.groups
-        )
-        return [Refined(own, self.probability, rule) for own, rule in zip(self.beliefs, rules)]
+        table, centres = self._distinct_table(), self.kept[self.distinct]
+        errors = known_errors(table, self.charts.given.lengthscale)
+        return [
+            AllRows(
+                own,
+                Regression(plain, table.X, table.Y[:, j], errors[:, j], centres, self._apart[:, j]),
+                self.integrates or self.noisy,
+            )
+            for own, (j, _, plain) in zip(self.beliefs, self.groups)
+        ]
 
     @cached_property
     def spanned(self) -> list[Posterior]:

@@ -11,12 +11,10 @@ so further evaluations do not make it worse.
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from pn_torch.discrepancy.posterior import Refined
 from pn_torch.discrepancy.tail_index import Ends
 from pn_torch.gp.kronecker import check_weights
 from pn_torch.inference.distribution import Distribution, t_factor
@@ -25,6 +23,7 @@ from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import History
 from pn_torch.measures import Empirical
 from pn_torch.methods.dense import TableFit
+from pn_torch.methods.lattice.all_values import AllValues
 from pn_torch.methods.lattice.control_variate import ControlVariate
 from pn_torch.methods.lattice.sequences import SHIFTS, Sequence, Weighted, margin
 from pn_torch.tensors import EPS, TINY
@@ -37,10 +36,6 @@ _CONTROLLED = 2**19
 _CLEAR_GAIN = 0.15
 #: A residual of more standard deviations than this shows something that the dense fit has missed.
 _OUTLIER = 6.0
-
-
-def _instead(better: Belief, _: Belief) -> Belief:
-    return better
 
 
 class CombinedEstimate:
@@ -68,7 +63,7 @@ class CombinedEstimate:
         rows: Tensor,
     ) -> None:
         self.dense, self.dense_rows, self.history, measure = dense, dense_rows, history, fit.measure
-        self.fitted_rows = dense_rows.nonzero()[fit.kept, 0]
+        self.fit, self.fitted_rows = fit, dense_rows.nonzero()[fit.kept, 0]
         self.sequence, self.nodes, self.rows, self.missing = sequence, nodes, rows, rows < 0
         self.measure, self.mass = measure.normalized(), float(measure.mass)
         self.origin = history.Y.median(0).values
@@ -181,12 +176,14 @@ class CombinedEstimate:
         relevant = ((self.share > 0.5) | self.diverges).any() or not self.range.all()
         distribution = Distribution(center, spread, self._matrix, DOF)
         mean, stddev = (t.unsqueeze(-1) / self.mass for t in (center, distribution.stddev()))
-        refined = partial(_instead, Belief(mean, [Error(stddev, cause="sequence")]))
-        assert self.dense.posterior is not None
+        posterior = AllValues(
+            self.fit, self.history, Belief(mean, [Error(stddev, cause="sequence")])
+        )
         return replace(
             self.dense,
             distribution=distribution,
-            posterior=Refined(self.dense.posterior, self.measure, refined),
+            posterior=posterior,
+            model=posterior.model(self.dense.model),
             model_variance=own.minimum(spread),
             method=f"a dense fit on {fitted:,} nodes and {self.sequence.describe(sizes)}",
             flags=(*(self.dense.flags if relevant else ()), *self._flags()),

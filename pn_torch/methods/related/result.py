@@ -327,7 +327,7 @@ def _unknown(fit: TableFit, table: Table, labels: bool) -> tuple[Tensor, list[st
     if table is not fit.table:
         flags.append(
             f"This is approximate: each integral rests on about {WINDOW:,} values in neighbouring "
-            f"rows, and any prediction on {len(fit.X):,} of all. The intervals allow for that."
+            f"rows, and any prediction on {len(fit.X):,} of all."
         )
     return unknown, flags
 

@@ -9,10 +9,11 @@ from torch.testing import assert_close
 import pn_torch as pn
 from pn_torch.embeddings import covariance
 from pn_torch.inference.table import Table
-from pn_torch.methods.dense import Inference, TableFit
+from pn_torch.methods.dense import Inference, TableFit, integral_of
 from pn_torch.methods.dense.pool import balanced_subset
 from pn_torch.methods.dense.regression import Regression
 
+Q = pn.quantities
 SQUARE = pn.Uniform([0, 0], 1)
 
 
@@ -59,12 +60,84 @@ def test_the_sampled_variance_is_that_of_the_rule(early, reach):
     Y = (X.sum(-1, keepdim=True) > 0.9).double()
     fit = TableFit(Inference(), Table(X, Y, None, 1e-16), SQUARE)
     plain = fit.groups[0].plain
-    rule = Regression(plain, X, Y, 0 * Y, fit.kept)
+    regression = Regression(plain, X, Y, 0 * Y, fit.kept, Y > 1)
+    rule = regression.rule(pn.Integral(SQUARE), SQUARE)
     kernel, integral, nodes = plain.process.base.kernel, pn.Integral(SQUARE), pn.Evaluation(X)
     w = rule.weights
     exact = covariance(kernel, integral)[0] + w @ covariance(kernel, nodes, nodes) @ w
     exact = exact - 2 * w @ covariance(kernel, nodes, integral)[:, 0]
     assert 0.8 < rule.gain * plain.process(integral).model_variance[0] / exact < 2
+
+
+def with_bump(X, radius=0.015):
+    return X.sum(-1) + 100 * ((X - 0.6).norm(dim=-1) < radius)
+
+
+def bump_truths(radius):
+    """Its mass, the mean and the standard deviation."""
+    mass = math.pi * radius**2
+    variance = 1 / 6 + 1e4 * mass * (1 - mass) + 200 * 0.2 * mass
+    return torch.tensor([mass, 1 + 100 * mass, variance**0.5], dtype=torch.float64)
+
+
+def test_every_answer_has_seen_a_bump_that_few_rows_show(early):
+    X = SQUARE.sample(9000, seed=0)
+    Y, (mass, mean, stddev) = with_bump(X), bump_truths(0.015)
+    result, rows = pn.integrate_data(X, Y, SQUARE), Y > 50
+    assert covers(result, mean) and result.stddev < 0.04
+    found = result.estimate([Q.Probability(above=50), Q.StdDev()])
+    assert covers(found, torch.stack([mass, stddev])) and (found.interval()[0] > 0).all()
+    assert (found.stddev < 0.4 * found.mean).all()
+    assert_close(result.predict(X[rows]).mean[:, 0], Y[rows])
+    assert_close(result.paths(X[rows], 2)[1, :, 0], Y[rows], rtol=1e-5, atol=0)
+    assert_close(result.model.posterior(X[rows]).mean[:, 0], Y[rows])
+    # Elsewhere the fit is as good as without the bump.
+    assert result.predict(0.5 * X[:50]).stddev.max() < 1e-4
+    box = pn.Uniform([0.5, 0.5], 0.7)
+    within = pn.integrate_model(result.model, box)
+    assert covers(within, 1.2 + 100 * mass / 0.04) and within.interval()[0] > 1.3
+
+
+def test_points_gather_at_a_bump_that_even_ones_would_miss(early):
+    X = SQUARE.sample(50_000, seed=1)
+    result = pn.integrate_data(X, with_bump(X, 0.005), SQUARE)
+    assert result.estimate(Q.StdDev()).mean.item() == pytest.approx(bump_truths(0.005)[2], rel=0.3)
+
+
+def test_rows_that_the_fit_does_not_foresee_join_it(early):
+    X = SQUARE.sample(3000, seed=2)
+    Y = ((X - 0.3).norm(dim=-1, keepdim=True) < 0.025).double()
+    fit = TableFit(Inference(), Table(X, Y, None, 1e-16), SQUARE)
+    assert 2 < Y.sum() < 8 and fit.Y.any() and covers(integral_of(fit), math.pi * 0.025**2)
+
+
+@pytest.mark.parametrize("options", [{"Yvar": 0.25}, {"learn_noise": True}])
+def test_predictions_average_the_noise_of_all_rows(early, options):
+    X, new = SQUARE.sample(6000, seed=1), SQUARE.sample(200, seed=3)
+    Y = X.prod(-1) + 0.5 * pn.Gaussian(0, 1).sample(len(X), seed=2)[:, 0]
+    band = pn.integrate_data(X, Y, SQUARE, **options).predict(new)
+    errors = (band.mean[:, 0] - new.prod(-1)).abs()
+    # The 64 centres alone leave 0.1.
+    assert errors.mean() < 0.03 and band.stddev.mean() < 0.06
+    assert (errors < 2 * band.stddev[:, 0]).double().mean() > 0.9
+
+
+def test_rows_on_a_part_of_the_measure_still_count(early):
+    X = SQUARE.sample(4000, seed=4) * torch.tensor([0.7, 1])
+    Y = torch.stack([with_bump(X, 0.02), (3 * X[:, 0]).sin()], -1)
+    result = pn.integrate_data(X, Y, SQUARE)
+    truth = torch.tensor([bump_truths(0.02)[1], (1 - math.cos(3)) / 3])
+    assert covers(result, truth) and result.mean[0] > 1.05
+    assert_close(result.predict(X[Y[:, 0] > 50]).mean, Y[Y[:, 0] > 50])
+
+
+def test_a_large_budget_predicts_from_all_of_its_values(early):
+    result = pn.integrate(lambda X: with_bump(X, 0.01), SQUARE, 2**13, seed=0, progress=False)
+    rows = result.Y[:, 0] > 50
+    assert rows[2048:].any()
+    assert_close(result.predict(result.X[rows]).mean, result.Y[rows])
+    assert_close(result.model.posterior(result.X[rows]).mean, result.Y[rows])
+    assert_close(pn.integrate_model(result.model, SQUARE).mean, result.mean)
 
 
 def test_a_balanced_subset_is_unbiased_and_beats_a_random_one():
