@@ -6,7 +6,7 @@ import torch
 from scipy import integrate, stats
 
 import pn_torch as pn
-from benchmarks.rare_events import known
+from rare_events import known
 from pn_torch.quantities.inputs import Inputs
 from pn_torch.quantities.proposal import Normal, Proposal
 from pn_torch.quantities.rays import along_rays

@@ -32,7 +32,8 @@ from pn_torch.tensors import TINY, sum_of
 # The errors of an integral that more rows between the same outermost nodes lower.
 _BETWEEN = ("model", "allowance", "members", "bias")
 
-# A regression is not used if its variance is so many times that of its centres' own rule.
+# A regression is not used if its variance is so many times that of its centres' own rule, or if
+# values are set apart and the sizes of its weights add up to as much.
 _WORSE = 1.5
 
 # The points that stand for a measure without a closed form, and the rules that are remembered.
@@ -73,7 +74,9 @@ class AllRows(Wrapped):
         )
         integral = self.family.sum_over(*points[:2]) if points else integral
         rule = self.regression.rule(integral, measure)
-        if rule.gain > _WORSE:  # it extrapolates far, which the centres alone do better
+        # The centres alone extrapolate better, and weights that swing suit only smooth values.
+        swings = self.regression.apart.any() and rule.weights.abs().sum() > _WORSE
+        if rule.gain > _WORSE or swings:
             rule = self.regression.rule(integral, measure, self._cells(measure))
             rule = rule._replace(gain=rule.gain.clamp_max(1))
         if points:

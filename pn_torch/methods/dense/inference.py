@@ -209,10 +209,10 @@ class TableFit:
     def _trial(self, table: Table, rows: Tensor) -> TableFit:
         """A quick fit to some ``rows``, by which those of the real one are chosen."""
         few = Table(*map_tensors(tuple(table._replace(gradients=None)), lambda t: t[rows]))
-        options = replace(
-            self.options, calibration="marginal_likelihood", for_control=True, records=None
-        )
-        return TableFit(options, few, self.measure, charts=self.charts)
+        options = replace(self.options, calibration="marginal_likelihood", for_control=True)
+        trial = TableFit(options, few, self.measure, charts=self.charts)
+        self.fitter.fits += trial.fitter.fits
+        return trial
 
     def _fit(self, outputs: Tensor, data: Data) -> Group:
         options, control = self.options, None
