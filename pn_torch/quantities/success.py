@@ -28,7 +28,7 @@ from pn_torch.quantities.inputs import Inputs, thinned
 from pn_torch.quantities.joint import FEW
 from pn_torch.quantities.output import Effort, Output
 from pn_torch.quantities.outputs import Outputs
-from pn_torch.quantities.rare import Proposal
+from pn_torch.quantities.proposal import Proposal
 from pn_torch.quantities.transformed import Transformed
 from pn_torch.tensors import TINY
 
@@ -162,8 +162,8 @@ class _Success:
     @cached_property
     def _rule(self) -> tuple[Tensor, Tensor, Tensor]:
         """``N x d`` points, their weights under the measure, and their chances of success."""
-        inputs, proposal = self.inputs, Proposal.centered(self.inputs)
-        rules = (proposal.draw(inputs, _POINTS // BATCHES, _WIDE, i)[1] for i in range(BATCHES))
+        inputs, proposal = self.inputs, Proposal.centered(self.inputs).watching(_WIDE)
+        rules = (proposal.draw(inputs, _POINTS // BATCHES, i)[1] for i in range(BATCHES))
         Z, weights = (inputs.finite or [*map(torch.cat, [*zip(*rules)][:2])])[:2]
         chances = 1 - self.failures.chance(X := inputs.points(Z))
         return X, weights / weights.sum(), chances.where(chances > _HOPELESS, TINY**0.5)

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from rare_events import known
 from scipy import integrate, stats
 
 import pn_torch as pn
-from rare_events import known
 from pn_torch.quantities.inputs import Inputs
 from pn_torch.quantities.proposal import Normal, Proposal
 from pn_torch.quantities.rays import along_rays
