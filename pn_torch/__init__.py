@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pn_torch import families, kernels, losses, operators, quantities, test_functions
+    from pn_torch.decisions import Constraint, Decision, DecisionStudy, maximize, minimize
     from pn_torch.design.acquisition import (
         optimal_design,
         qAOptimality,
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
         UniformSphere,
         as_measure,
     )
+    from pn_torch.methods.decisions import qQuantityKnowledgeGradient
     from pn_torch.methods.evidence import LogGP, SquareRootGP
     from pn_torch.methods.pde import (
         Condition,
@@ -89,6 +91,9 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Condition",
+    "Constraint",
+    "Decision",
+    "DecisionStudy",
     "Dirichlet",
     "Categorical",
     "Draws",
@@ -146,6 +151,8 @@ __all__ = [
     "load",
     "log_evidence",
     "losses",
+    "maximize",
+    "minimize",
     "operators",
     "optimal_design",
     "posterior_of",
@@ -158,6 +165,7 @@ __all__ = [
     "qEOptimality",
     "qInformationGain",
     "qIntegratedKnowledgeGradient",
+    "qQuantityKnowledgeGradient",
     "qQuantityRisk",
     "qSimulated",
     "qUncertaintySampling",
@@ -171,7 +179,7 @@ __all__ = [
 _HOMES = (
     "measures functionals embeddings models design.criteria design.acquisition inference "
     "quantities.acquisition methods.evidence methods.pde saving study quadrature "
-    "propagation multi_fidelity evidence related"
+    "propagation multi_fidelity evidence related methods.decisions decisions"
 )
 
 

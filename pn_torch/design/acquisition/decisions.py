@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.design.acquisition.space import candidates, nearest
-from pn_torch.design.criteria.knowledge import log_excess
+from pn_torch.design.criteria.knowledge import log_gain
 from pn_torch.gp.process import ROUNDING_FLOOR, Marginal
 from pn_torch.gp.repeats import is_new
 from pn_torch.measures import Empirical, Measure
@@ -62,17 +62,30 @@ def rivals(objective: Objective, space: Measure, best: Tensor, count: int, seed:
     random = np.random.default_rng(seed)
     pool = candidates(space, _SPREAD, seed)
     if not isinstance(space, Empirical):
-        steps = np.geomspace(*_RADII, _NEAR)[:, None] * random.standard_normal((_NEAR, space.dim))
-        near = space.unstandardize(space.standardize(best) + best.new_tensor(steps))
-        stretched = pool + _STRETCH * (pool - pool.mean(0))
-        pool = nearest(space, torch.cat([stretched, near]))
+        pool = nearest(space, torch.cat([stretched(pool), around(space, best, _NEAR, random)]))
     pool = pool[is_new(pool, best)]
     if len(pool) <= count:
         return pool
     others, leader = objective(pool), objective(best)
     variances = others.cross(None) + leader.cross(None) - 2 * others.cross(leader).squeeze(-1)
     spread = torch.maximum(variances, ROUNDING_FLOOR * others.prior_variance).sqrt()
-    scores = spread.log() + log_excess((leader.mean - others.mean).relu() / spread)
+    gains = log_gain((others.mean - leader.mean).clamp_max(0), spread)
+    return by_gain(pool, gains, count, random)
+
+
+def stretched(pool: Tensor) -> Tensor:
+    """Even points, moved out so that some pass the bounds."""
+    return pool + _STRETCH * (pool - pool.mean(0))
+
+
+def around(space: Measure, x: Tensor, count: int, random: np.random.Generator) -> Tensor:
+    """``count`` points at every distance from the ``1 x d`` decision, perhaps off the support."""
+    steps = np.geomspace(*_RADII, count)[:, None] * random.standard_normal((count, space.dim))
+    return space.unstandardize(space.standardize(x) + x.new_tensor(steps))
+
+
+def by_gain(pool: Tensor, logs: Tensor, count: int, random: np.random.Generator) -> Tensor:
+    """Up to ``count`` of the pool, drawn by the root of the gains that have these logarithms."""
     # Gumbel noise makes the largest scores a draw without replacement.
-    noise = best.new_tensor(random.gumbel(size=len(pool)))
-    return pool[(scores / 2 + noise).topk(count).indices]
+    noise = pool.new_tensor(random.gumbel(size=len(pool)))
+    return pool[(logs / 2 + noise).topk(min(count, len(pool))).indices]

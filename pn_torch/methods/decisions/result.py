@@ -1,0 +1,269 @@
+"""The decision that a fit recommends, and what is known of the outputs there."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pn_torch.autograd import any_grad_mode, refusing
+from pn_torch.design.acquisition.space import nearest
+from pn_torch.discrepancy.posterior import result_dof
+from pn_torch.inference.errors import Belief
+from pn_torch.inference.posterior import Posterior, Wrapped
+from pn_torch.inference.result import Result, rounded
+from pn_torch.measures import Measure
+from pn_torch.measures.labels import Names
+from pn_torch.methods.decisions.problem import Goal, Problem
+from pn_torch.methods.decisions.score import Score
+from pn_torch.methods.decisions.shortlist import Shortlist, scores_of
+from pn_torch.methods.dense import TableFit, integral_of
+from pn_torch.quantities.base import estimate
+from pn_torch.quantities.draws import Sampled
+from pn_torch.quantities.output import _one_output
+from pn_torch.quantities.summary import summarize
+from pn_torch.tensors import ArrayLike
+
+# The local searches for the best decision, and the points of the last.
+_STARTS, _POINTS = 3, 1024
+
+# The objective counts less so many standard deviations, so that no wild guess is recommended.
+_CAUTION = 0.5
+
+# The most times that limits are tightened, and by how many times what their intervals pass them.
+_RETRIES, _TIGHTER = 3, 1.3
+
+# The rivals and the draws from which the optimism of a choice is found.
+_RIVALS, _DRAWS = 24, 512
+
+_NO_GRADIENT = "A decision has no gradient."
+
+
+class Slice(Wrapped):
+    """The belief about f as a function of w, at one decision."""
+
+    def __init__(self, inner: Posterior, problem: Problem, x: Tensor) -> None:
+        super().__init__(inner)
+        self.problem, self.x, self.dim = problem, x, problem.measure.dim
+
+    def peak(self, output: int) -> None:
+        return None
+
+    def mean(self, X: Tensor) -> Tensor:
+        return self.inner.mean(self.problem.points(self.x, X))
+
+    def at(self, X: Tensor) -> Belief:
+        return self.inner.at(self.problem.points(self.x, X))
+
+    def paths(self, X: Tensor, *args: Any, **options: Any) -> Tensor:
+        return self.inner.paths(self.problem.points(self.x, X), *args, **options)
+
+    def integral(self, measure: Measure) -> Belief | None:
+        return self.inner.integral(self.problem.law_at(self.x, measure))
+
+
+@_one_output.register
+def _of_slice(posterior: Slice, index: int, signed: bool) -> Posterior:
+    return Slice(_one_output(posterior.inner, index, signed), posterior.problem, posterior.x)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Decision(Result):
+    """What :func:`~pn_torch.maximize` returns: the quantity at the ``best`` decision.
+
+    :meth:`~Result.estimate` and :meth:`~Result.summary` describe the outputs at that decision too.
+    ``X``, ``model``, :meth:`~Result.predict` and :meth:`~Result.paths` are in all inputs of f.
+
+    Attributes:
+        best: The decision x, a vector.
+        constraints: The result for each constraint's quantity at ``best``, in their order.
+        feasible: Whether each of their 95% intervals lies within its limits.
+        problem: What was decided.
+    """
+
+    best: Tensor = field(kw_only=True)
+    problem: Problem = field(kw_only=True)
+    constraints: tuple[Result, ...] = field(default=(), kw_only=True)
+    feasible: bool = field(default=True, kw_only=True)
+
+    @property
+    def decision(self) -> Any:
+        """``best`` as a dict by the inputs' names, or as a list if they have none."""
+        return self.problem.choices.by_name(self.best.tolist())
+
+    @any_grad_mode
+    @torch.no_grad()
+    def at(self, x: ArrayLike) -> Result:
+        """The objective at ``n x len(x)`` decisions, with intervals to first order in f.
+
+        Returns:
+            A result whose ``mean`` and ``interval()`` each have length ``n``.
+        """
+        problem = replace(self.problem, constraints=())
+        x = problem.choices.check_points(x, "x").to(self.best.device).reshape(-1, len(self.best))
+        assert self.posterior is not None and self.X is not None and self.Y is not None
+        (score,) = scores_of(problem, self.posterior, self.X, self.Y, self.outputs, 0)
+        parts = [score.lines(part, _POINTS // 4, 48) for part in x.split(64)]
+        mean = torch.cat([own.mean for own in parts])
+        stddev = torch.cat([score.variances(own) for own in parts]).sqrt()
+        normal = torch.special.ndtri((torch.arange(_DRAWS).to(x) + 0.5) / _DRAWS)
+        order = np.random.default_rng(0).permuted(np.tile(np.arange(_DRAWS), (len(x), 1)), axis=1)
+        draws = score.quantity(mean + normal[order.T] * stddev)
+        bounds = x.new_tensor(problem.objective.quantity.bounds)[:, None].expand(2, len(x))
+        known = self.diagnostics["bounded"].expand(len(x))
+        band = Sampled.of(draws, bounds, known)
+        name = problem.objective.quantity.name
+        return Result(band, self.model, None, None, band.variance(), "prediction", name=name)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Refused: the run's journal is what keeps a decision."""
+        raise ValueError(
+            "The result of pn.maximize or pn.minimize cannot be saved. Pass path= to keep the run "
+            "in a journal: the same call then returns this result without evaluating f again."
+        )
+
+    def estimate(self, quantity: Any, *, progress: bool = True) -> Result:
+        assert self.source is not None
+        source = replace(self.source, flags=self.flags, outputs=self.outputs)
+        return source.estimate(quantity, progress=progress)
+
+    def __repr__(self) -> str:
+        def shown(value: Any) -> str:
+            return f"{value:.5g}" if isinstance(value, float) else repr(value)
+
+        found = self.decision
+        if isinstance(found, dict):
+            head = ", ".join(f"{name} = {shown(value)}" for name, value in found.items())
+        else:
+            head = f"[{', '.join(map(shown, found))}]"
+        own, *rest = super().__repr__().split("\n")
+        limits = []
+        for constraint, result in zip(self.problem.constraints, self.constraints):
+            mean, lower, upper = rounded(*(t.item() for t in (result.mean, *result.interval())))
+            limits.append(f"{constraint}: {mean}, 95% interval [{lower}, {upper}]")
+        title = "Best decision" if self.feasible else "Least infeasible decision"
+        return "\n".join([f"{title}: {head}", own, *limits, *rest])
+
+
+@torch.no_grad()
+def decided(problem: Problem, fit: TableFit, outputs: Names, seed: int) -> Decision:
+    """The best decision whose constraints' own intervals lie within their limits, if any."""
+    whole = replace(integral_of(fit), outputs=outputs)
+    if not len(fit.Y):
+        raise ValueError("A decision needs at least one value of f.")
+    scores = scores_of(problem, fit.posterior, fit.X, fit.Y, outputs, seed)
+    shortlist = Shortlist(scores, fit.X, seed, _STARTS, _CAUTION)
+    best, limits, attempts = shortlist.best, problem.goals[1:], []
+    for _ in range(1 + _RETRIES):
+        moved = shortlist.improved(best, _POINTS, 8)
+        if attempts and moved.equal(best):
+            break
+        best, source = moved, _source(problem, fit, whole, moved[0])
+        keys = dict.fromkeys((c.quantity, c.output) for c in problem.constraints)
+        found = {key: _estimated(source, Goal(*key, 1)) for key in keys}
+        ends = [found[g.quantity, g.output].interval()[g.sign < 0].item() for g in limits]
+        broken = [g for g, end in zip(limits, ends) if not g.sign * (end - g.limit) >= 0]
+        attempts.append((best, source, found, broken))
+        if not broken or not all(map(math.isfinite, ends)):
+            break
+        tightened = map(_tightened, shortlist.scores[1:], limits, ends)
+        shortlist.scores = [scores[0], *tightened]
+    best, source, found, broken = attempts[0 if attempts[-1][-1] else -1]
+    shortlist.scores, shortlist.best = scores, best
+    objective = _chosen(_estimated(source, problem.objective), shortlist)
+    flags = [*objective.flags, *(flag for own in found.values() for flag in own.flags)]
+    if broken:
+        flags.append(
+            "No decision was found that surely keeps every constraint. This one is the most likely "
+            f"to, but the interval of {' and of '.join(g.name for g in broken)} passes its limit. "
+            "Raise the budget, widen the bounds or relax the limit."
+        )
+    center = refusing(objective.distribution.center, [whole.mean], _NO_GRADIENT)
+    shared = {key: getattr(whole, key) for key in ("X", "Y", "posterior", "measure")}
+    objective = replace(
+        objective,
+        distribution=replace(objective.distribution, center=center),
+        flags=tuple(dict.fromkeys(flags)),
+        diagnostics={**objective.diagnostics, "bounded": objective.stddev.isfinite()},
+        source=source,
+        **shared,
+    )
+    return Decision(
+        **{own.name: getattr(objective, own.name) for own in fields(Result)},
+        best=best[0],
+        problem=problem,
+        constraints=tuple(found[c.quantity, c.output] for c in problem.constraints),
+        feasible=not broken,
+    )
+
+
+def _source(problem: Problem, fit: TableFit, whole: Result, x: Tensor) -> Result:
+    """The result for the outputs' means at a decision, of which any quantity can be asked."""
+    posterior, X = Slice(fit.posterior, problem, x), fit.table.X.detach()
+    belief: Any = posterior.integral(problem.measure)
+    distribution = belief.distribution(result_dof(fit.dof, fit.noisy))
+    w = X - x if problem.dims is None else X[:, list(problem.dims)]
+    return Result(
+        distribution,
+        whole.model,
+        nearest(problem.measure, w),
+        fit.table.Y.detach(),
+        distribution.variance(),
+        whole.method,
+        flags=whole.flags,
+        diagnostics={**whole.diagnostics, "errors": belief.shares()},
+        posterior=posterior,
+        measure=problem.measure,
+        outputs=whole.outputs,
+        summarize=summarize,
+        moments=whole.moments,
+        fits=whole.fits,
+    )
+
+
+def _estimated(source: Result, goal: Goal) -> Result:
+    index = goal.index(source.outputs, len(source.mean))
+    return estimate(source, [goal.quantity], outputs=[index], progress=False)
+
+
+def _tightened(score: Score, goal: Goal, end: float) -> Score:
+    """The score with a limit that makes up for an interval whose ``end`` passes the goal's."""
+    limit, own = float(goal.limit or 0), float(score.goal.limit or 0)
+    if goal.sign * (end - limit) >= 0:
+        return score
+    lower, upper = goal.quantity.bounds
+    wall = lower if goal.sign < 0 else upper
+    if math.isfinite(wall):  # the distance to it shrinks by a factor
+        own = wall + (own - wall) * max((limit - wall) / (end - wall), 0.1) ** _TIGHTER
+    else:
+        own += _TIGHTER * (limit - end)
+    return Score(goal._replace(limit=own), score.posterior, score.problem, score.seed)
+
+
+def _chosen(result: Result, shortlist: Shortlist) -> Result:
+    """The objective's result, with an allowance on its worse side for having been chosen.
+
+    Were the means true, errors e would make the choice x* = argmax(mean + e). The interval's worse
+    end moves out by E[e(x*) / s(x*)] standard deviations s: a parametric bootstrap of the optimism.
+    """
+    own: Any = result.distribution
+    rivals, objective = shortlist.screen(shortlist.rivals(_RIVALS)), shortlist.scores[0]
+    rows = ((rivals.mean[1:] > 0).all(0) | (rivals.x == shortlist.best).all(-1)).nonzero()[:, 0]
+    lines, stddev = rivals.lines[0].rows(rows), rivals.stddev[0, rows]
+    values, vectors = torch.linalg.eigh(
+        objective.covariance(lines, lines) / stddev / stddev[:, None]
+    )
+    normal = stddev.new_tensor(np.random.default_rng(0).standard_normal((_DRAWS // 2, len(rows))))
+    errors = torch.cat([normal, -normal]) * values.relu().sqrt() @ vectors.mT
+    choices = (lines.mean + (errors - _CAUTION) * stddev).argmax(-1, keepdim=True)
+    optimism = errors.gather(-1, choices).mean().relu()
+    gaps, sign = own.draws - own.draws.median(0).values, objective.goal.sign
+    draws = own.draws + gaps * (sign * gaps < 0) * optimism / 1.96
+    distribution = Sampled.of(draws.clamp(*own.bounds), own.bounds, own.spread.isfinite())
+    diagnostics = {**result.diagnostics, "optimism": optimism}
+    return replace(result, distribution=distribution, diagnostics=diagnostics)

@@ -1,0 +1,227 @@
+"""The best decision under a posterior, and the rivals that further values could prefer to it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import scipy.optimize
+import torch
+from torch import Tensor
+
+from pn_torch.design.acquisition.decisions import around, by_gain, stretched
+from pn_torch.design.acquisition.space import candidates, nearest
+from pn_torch.design.criteria.knowledge import log_feasible, log_gain
+from pn_torch.gp.repeats import is_new
+from pn_torch.inference.posterior import Posterior
+from pn_torch.measures import Empirical
+from pn_torch.measures.labels import Names
+from pn_torch.methods.decisions.problem import Problem
+from pn_torch.methods.decisions.score import Lines, Score
+from pn_torch.quantities.acquisition import Sources
+from pn_torch.quantities.inputs import Inputs
+from pn_torch.quantities.levels import Level
+from pn_torch.tensors import TINY, on_host
+
+# The decisions that are screened: spread over the bounds, at the latest nodes, and near the best.
+_SPREAD, _KNOWN, _NEAR = 160, 96, 96
+
+# The points for each decision and those that are kept of them: in the screen, and in the shortlist.
+_COARSE, _FINE = (32, 10), (128, 24)
+
+# A limit is taken to hold if it is so many standard deviations away.
+_SURE = 2.4
+
+# In standard coordinates: the step of a finite difference, and the distance between two starts.
+_STEP, _APART = 1e-3, 0.15
+
+# Where a local search has gone too far, these shares of its way are tried.
+_RETREATS = 1.0, 0.97, 0.9, 0.6, 0.0
+
+
+class Screened(NamedTuple):
+    """``D x d`` decisions, with each score's lines and their ``G x D`` standard deviations."""
+
+    x: Tensor
+    lines: list[Lines]
+    stddev: Tensor
+
+    @property
+    def mean(self) -> Tensor:
+        return torch.stack([own.mean for own in self.lines])
+
+    def join(self, other: Screened) -> Screened:
+        lines = [Lines(*map(torch.cat, zip(a, b))) for a, b in zip(self.lines, other.lines)]
+        return Screened(
+            torch.cat([self.x, other.x]), lines, torch.cat([self.stddev, other.stddev], 1)
+        )
+
+
+def scores_of(
+    problem: Problem, posterior: Posterior, X: Tensor, Y: Tensor, names: Names, seed: int
+) -> list[Score]:
+    """That of each goal. Goals that read the same output share its posterior."""
+    sources, found = Sources(posterior, X, Y, Inputs(problem.space)), []
+    for goal in problem.goals:
+        output = sources[goal.quantity.transform, goal.index(names, Y.shape[-1])]
+        output = goal.quantity.belief(output) if isinstance(goal.quantity, Level) else output
+        found.append(Score(goal, output.posterior, problem, seed))
+    return found
+
+
+class Shortlist:
+    """The decision with the best objective among those that surely keep every limit.
+
+    If none does, it is the one whose worst limit is the most likely to hold.
+
+    Args:
+        scores: The objective, and then the limits.
+        nodes: The ``n x d`` inputs at which f is known.
+        seed: Fixes the decisions that are tried.
+        starts: The number of local searches.
+        caution: The objective counts less so many of its standard deviations.
+
+    Attributes:
+        best: ``1 x d``.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self, scores: Sequence[Score], nodes: Tensor, seed: int, starts: int = 1, caution: float = 0
+    ) -> None:
+        self.scores, self.space = scores, scores[0].problem.choices
+        self.random, self.factors = (
+            np.random.default_rng(seed),
+            [caution] + [_SURE] * len(scores[1:]),
+        )
+        space, pool = self.space, candidates(self.space, _SPREAD, seed)
+        if not isinstance(space, Empirical):
+            known = scores[0].problem.decisions(nodes[-_KNOWN:])
+            pool = torch.cat([nearest(space, stretched(pool)), known])
+        self.pool = self.screen(pool[is_new(pool, pool[:0])])
+        self.unit = self.pool.mean.std(-1).maximum(self.pool.stddev.median(-1).values) + TINY**0.25
+        ranked, ends = self.pool.x[self.order(self.pool.mean, self.pool.stddev)], []
+        while len(ranked) and len(ends) < starts:
+            ends.append(self.improved(ranked[:1], _FINE[0] // 2))
+            ranked = ranked[self._distances(ranked, ranked[:1]) > _APART]
+        self.best = self.best_of(torch.cat(ends), _FINE[0]) if starts > 1 else ends[0]
+        if not isinstance(space, Empirical):
+            # A change of one input alone reaches another label, or another peak along that input.
+            mixed, columns = (
+                pool[: _NEAR // 3],
+                torch.eye(space.dim, dtype=torch.bool).to(pool.device),
+            )
+            mixed = mixed.where(
+                columns[self.random.integers(space.dim, size=len(mixed))], self.best
+            )
+            near = around(space, self.best, _NEAR - len(mixed), self.random)
+            near = nearest(space, torch.cat([near, mixed]))
+            if len(near := near[is_new(near, self.pool.x)]):
+                self.pool = self.pool.join(self.screen(near))
+            leaders = self.pool.x[self.order(self.pool.mean, self.pool.stddev)[:3]]
+            self.best = self.best_of(torch.cat([self.best, leaders]), _FINE[0])
+
+    def _distances(self, x: Tensor, other: Tensor) -> Tensor:
+        return (self.space.standardize(x) - self.space.standardize(other)).norm(dim=-1)
+
+    def screen(self, x: Tensor, sizes: tuple[int, int] = _COARSE) -> Screened:
+        lines = [score.lines(x, *sizes) for score in self.scores]
+        variances = [score.variances(own) for score, own in zip(self.scores, lines)]
+        return Screened(x, lines, torch.stack(variances).sqrt())
+
+    def order(self, mean: Tensor, stddev: Tensor) -> Tensor:
+        """The places of decisions with ``G x D`` means and standard deviations, the best first."""
+        order = (mean[0] - self.factors[0] * stddev[0]).argsort(descending=True, stable=True)
+        if len(mean) == 1:
+            return order
+        safety = (mean[1:] / stddev[1:]).amin(0).clamp_max(_SURE)
+        return order[safety[order].argsort(descending=True, stable=True)]
+
+    def _means(self, x: Tensor, size: int) -> Tensor:
+        return torch.stack([score.mean(x, size) for score in self.scores])
+
+    def _doubts(self, x: Tensor, size: int) -> Tensor:
+        """The ``G x D`` standard deviations that count, with the error of the limits' sums."""
+        found = []
+        for score, factor in zip(self.scores, self.factors):
+            own = score.variances(score.lines(x, 64, _FINE[1])).sqrt() if factor else 0 * x[:, 0]
+            found.append(own if score.goal.limit is None else own.hypot(score.resolution(x, size)))
+        return torch.stack(found)
+
+    def best_of(self, x: Tensor, size: int) -> Tensor:
+        """The best of ``D x d`` decisions, each summed over ``size`` points."""
+        return x[self.order(self._means(x, size), self._doubts(x, size))[:1]]
+
+    @torch.no_grad()
+    def improved(self, start: Tensor, size: int, steps: int = 12) -> Tensor:
+        """A ``1 x d`` decision that is no worse, by SLSQP with the doubts held fixed.
+
+        Its gradients are finite differences, so a quantity needs none, and a label stays put.
+        """
+        space = self.space
+        if isinstance(space, Empirical):
+            return start
+        origin, (lower, upper) = space.standardize(start), space.standard().bounds
+        margins = 1.05 * start.new_tensor(self.factors)[:, None] * self._doubts(start, size)
+
+        def decisions(Z: Tensor) -> Tensor:
+            return nearest(space, space.unstandardize(Z))
+
+        @lru_cache(maxsize=1)
+        def values(z: tuple[float, ...]) -> Tensor:
+            return (self._means(decisions(start.new_tensor([z])), size) - margins) / self.unit[
+                :, None
+            ]
+
+        @lru_cache(maxsize=1)
+        def slopes(z: tuple[float, ...]) -> Tensor:
+            Z = start.new_tensor([z])
+            moves = torch.where(Z + _STEP > upper, -_STEP, Z.new_tensor(_STEP))
+            moved = self._means(decisions(Z + moves[0].diag()), size) - margins
+            return ((moved / self.unit[:, None] - values(z)) / moves).nan_to_num(0, 0, 0)
+
+        # SLSQP's first step is the gradient itself, which would leave the start's own peak.
+        first = tuple(origin[0].tolist())
+        scale = min(1.0, _APART / 2 / (slopes(first)[0].norm().item() + TINY))
+        limits = {
+            "type": "ineq",
+            "fun": lambda z: on_host(values(tuple(z))[1:, 0]),
+            "jac": lambda z: on_host(slopes(tuple(z))[1:]),
+        }
+        end = scipy.optimize.minimize(
+            lambda z: -scale * values(tuple(z))[0, 0].item(),
+            first,
+            jac=lambda z: -scale * on_host(slopes(tuple(z))[0]),
+            method="SLSQP",
+            bounds=scipy.optimize.Bounds(
+                on_host(lower.minimum(origin[0])), on_host(upper.maximum(origin[0]))
+            ),
+            constraints=[limits] * (len(self.scores) > 1),
+            options={"maxiter": steps, "ftol": scale * 0.1 / size**1.5},
+        ).x
+        end = start.new_tensor(end).where(start.new_tensor(end).isfinite(), origin)
+        return self.best_of(decisions(origin.lerp(end, start.new_tensor(_RETREATS)[:, None])), size)
+
+    @cached_property
+    def floor(self) -> Tensor:
+        """What a decision that breaks a limit is worth: about the least objective of any."""
+        return self.pool.mean[0].quantile(0.02) - self.unit[0] / 4
+
+    @torch.no_grad()
+    def rivals(self, count: int) -> Tensor:
+        """``best``, and up to ``count`` less one others that are drawn by their expected gain."""
+        pool, leader, objective = self.pool, self.screen(self.best), self.scores[0]
+        shared = objective.covariance(pool.lines[0], leader.lines[0])[:, 0]
+        variances = pool.stddev[0] ** 2 + leader.stddev[0] ** 2 - 2 * shared
+        chances, own = (log_feasible(s.mean[1:], s.stddev[1:]).sum(0) for s in (pool, leader))
+        worth = self.floor + (leader.mean[0] - self.floor) * own.exp()
+        spread = variances.maximum((1e-6 * self.unit[0]) ** 2).sqrt()
+        gains = log_gain(pool.mean[0] - worth, spread) + chances
+        new = is_new(pool.x, self.best)
+        return torch.cat([self.best, by_gain(pool.x[new], gains[new], count - 1, self.random)])
+
+    def finalists(self, count: int) -> Screened:
+        """The :meth:`rivals`, with finer lines."""
+        return self.screen(self.rivals(count), _FINE)
