@@ -83,6 +83,13 @@ def _check_one(quantity: Quantity, output: int | str) -> None:
         raise TypeError(f"output must be an index or a name, but is {output!r}.")
     if quantity.transform is not None and output != 0:
         raise ValueError(f"A quantity with a transform reads all outputs, so omit {output=}.")
+    if quantity.given_success or quantity.failed_as is not None:
+        raise ValueError(
+            "A decision takes no quantity with given_success or failed_as. It keeps away from "
+            "where runs fail, and pn.Constraint(Q.Failure(), at_most=...) says how far."
+        )
+    if quantity.of_runs:
+        return
     values = torch.arange(8, dtype=torch.float64)
     if type(quantity).of is Quantity.of or quantity.of(values, values / 28).numel() != 1:
         raise ValueError(
@@ -103,6 +110,8 @@ class Goal(NamedTuple):
     def name(self) -> str:
         own = f"output {self.output}" if isinstance(self.output, int) else self.output
         transform = self.quantity.transform
+        if self.quantity.of_runs:
+            return self.quantity.name
         return f"{self.quantity.name} ({own if transform is None else name_of(transform)})"
 
     def index(self, names: Names, count: int) -> int:
@@ -144,6 +153,8 @@ class Problem:
         """From a user's arguments, checked. The inputs of f are x and then w, or x + w."""
         objective = objective._replace(quantity=objective.quantity or Mean())
         _check_one(objective.quantity, objective.output)
+        if objective.quantity.of_runs:
+            raise ValueError("Failure() can be a decision's constraint, but not its objective.")
         given = tuple(constraints) if isinstance(constraints, list | tuple) else (constraints,)
         if not all(isinstance(each, Constraint) for each in given):
             raise TypeError(

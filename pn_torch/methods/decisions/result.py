@@ -17,12 +17,13 @@ from pn_torch.discrepancy.posterior import result_dof
 from pn_torch.inference.errors import Belief
 from pn_torch.inference.posterior import Posterior, Wrapped
 from pn_torch.inference.result import Result, rounded
+from pn_torch.inference.strategy import History
 from pn_torch.measures import Measure
-from pn_torch.measures.labels import Names
 from pn_torch.methods.decisions.problem import Goal, Problem
 from pn_torch.methods.decisions.score import Score
 from pn_torch.methods.decisions.shortlist import Shortlist, scores_of
 from pn_torch.methods.dense import TableFit, integral_of
+from pn_torch.methods.failures import admitted
 from pn_torch.quantities.base import estimate
 from pn_torch.quantities.draws import Sampled
 from pn_torch.quantities.output import _one_output
@@ -151,16 +152,16 @@ class Decision(Result):
 
 
 @torch.no_grad()
-def decided(problem: Problem, fit: TableFit, outputs: Names, seed: int) -> Decision:
+def decided(problem: Problem, fit: TableFit, history: History, seed: int) -> Decision:
     """The best decision whose constraints' own intervals lie within their limits, if any."""
-    whole = replace(integral_of(fit), outputs=outputs)
     if not len(fit.Y):
         raise ValueError("A decision needs at least one value of f.")
-    scores = scores_of(problem, fit.posterior, fit.X, fit.Y, outputs, seed)
+    whole: Any = admitted(replace(integral_of(fit), outputs=history.outputs), history.failures)
+    scores = scores_of(problem, whole.posterior, fit.X, fit.Y, whole.outputs, seed, whole.failures)
     shortlist = Shortlist(scores, fit.X, seed, _STARTS, _CAUTION)
     best, limits, attempts = shortlist.best, problem.goals[1:], []
     for _ in range(1 + _RETRIES):
-        moved = shortlist.improved(best, _POINTS, 8)
+        moved = shortlist.improved(best, _POINTS, 6)
         if attempts and moved.equal(best):
             break
         best, source = moved, _source(problem, fit, whole, moved[0])
@@ -172,7 +173,7 @@ def decided(problem: Problem, fit: TableFit, outputs: Names, seed: int) -> Decis
         if not broken or not all(map(math.isfinite, ends)):
             break
         tightened = map(_tightened, shortlist.scores[1:], limits, ends)
-        shortlist.scores = [scores[0], *tightened]
+        shortlist.scores = [scores[0], *tightened, *scores[1 + len(limits) :]]
     best, source, found, broken = attempts[0 if attempts[-1][-1] else -1]
     shortlist.scores, shortlist.best = scores, best
     objective = _chosen(_estimated(source, problem.objective), shortlist)
@@ -184,7 +185,7 @@ def decided(problem: Problem, fit: TableFit, outputs: Names, seed: int) -> Decis
             "Raise the budget, widen the bounds or relax the limit."
         )
     center = refusing(objective.distribution.center, [whole.mean], _NO_GRADIENT)
-    shared = {key: getattr(whole, key) for key in ("X", "Y", "posterior", "measure")}
+    shared = {key: getattr(whole, key) for key in ("X", "Y", "posterior", "measure", "failures")}
     objective = replace(
         objective,
         distribution=replace(objective.distribution, center=center),
@@ -202,12 +203,16 @@ def decided(problem: Problem, fit: TableFit, outputs: Names, seed: int) -> Decis
     )
 
 
-def _source(problem: Problem, fit: TableFit, whole: Result, x: Tensor) -> Result:
+def _source(problem: Problem, fit: TableFit, whole: Any, x: Tensor) -> Result:
     """The result for the outputs' means at a decision, of which any quantity can be asked."""
-    posterior, X = Slice(fit.posterior, problem, x), fit.table.X.detach()
+    posterior, X = Slice(whole.posterior, problem, x), fit.table.X.detach()
     belief: Any = posterior.integral(problem.measure)
     distribution = belief.distribution(result_dof(fit.dof, fit.noisy))
     w = X - x if problem.dims is None else X[:, list(problem.dims)]
+    if (failures := whole.failures) and failures.region:
+        region: Any = Slice(failures.region, problem, x)
+        extent = region.integral(problem.measure).distribution(distribution.dof)
+        failures = replace(failures, region=region, extent=extent)
     return Result(
         distribution,
         whole.model,
@@ -223,6 +228,7 @@ def _source(problem: Problem, fit: TableFit, whole: Result, x: Tensor) -> Result
         summarize=summarize,
         moments=whole.moments,
         fits=whole.fits,
+        failures=failures,
     )
 
 

@@ -68,6 +68,7 @@ class Score:
 
     def __init__(self, goal: Goal, posterior: Posterior, problem: Problem, seed: int) -> None:
         self.goal, self.posterior, self.problem, self.seed = goal, posterior, problem, seed
+        self._points: dict[int, Tensor] = {}
         quantity, self.offset = goal.quantity, goal.limit or 0.0
         self.is_event = isinstance(quantity, Probability)
         #: The mass below the quantile on which it turns, if there is one.
@@ -89,10 +90,12 @@ class Score:
         finite = self.problem.inputs.finite
         return finite is not None and len(finite.points) <= max(size, _WHOLE)
 
-    def _sample(self, x: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
-        """About ``size`` points for each decision, with their ``D x N`` weights and values.
+    def _sample(self, x: Tensor, size: int, doubt: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+        """About ``size`` points for each decision, their ``D x N`` weights, and the belief there.
 
-        For a rare tail, half of them come from a wide normal. A regression on those gives the
+        That is ``1 x D x N`` means, and with ``doubt`` a second row of standard deviations.
+
+        For a rare tail, half of the points come from a wide normal. A regression on those gives the
         decision's most probable point in the tail, and the others come from a normal around it.
         """
         inputs = self.problem.inputs
@@ -100,16 +103,20 @@ class Score:
         def at(Z: Tensor) -> tuple[Tensor, Tensor]:
             w = inputs.points(Z.flatten(0, -2)).view(Z.shape)
             X = self.problem.points(x.unsqueeze(-2), w)
-            return X, self.posterior.mean(X.flatten(0, 1)).view(X.shape[:2])
+            if not doubt:
+                return X, self.posterior.mean(X.flatten(0, 1)).view(1, *X.shape[:2])
+            band = self.posterior.predict(X.flatten(0, 1))
+            return X, torch.stack([band.center, band.scale.nan_to_num(0, 0)]).view(2, *X.shape[:2])
 
         if inputs.finite is not None and self._is_whole(size):
             X, values = at(inputs.finite.points)
-            return X, inputs.finite.weights.expand_as(values), values
+            return X, inputs.finite.weights.expand_as(values[0]), values
         dim, radius = inputs.standard.unit_dim, self._radius()
-        U = inputs.sobol(size, dim, self.seed)
+        if (U := self._points.get(size)) is None:
+            U = self._points[size] = inputs.sobol(size, dim, self.seed)
         if not radius:
             X, values = at(inputs.from_unit(U))
-            return X, torch.full_like(values, 1 / size), values
+            return X, torch.full_like(values[0], 1 / size), values
 
         def at_scores(scores: Tensor) -> tuple[Tensor, Tensor]:
             U = tail_mass(-scores).clamp(EPS, 1 - EPS).flatten(0, -2)
@@ -118,7 +125,7 @@ class Score:
         width, (wide, near) = max(1.25, abs(radius) / dim**0.5), torch.special.ndtri(U).chunk(2)
         first, values = at_scores(wide := width * wide)
         basis = torch.cat([wide, torch.ones_like(wide[:, :1])], -1)
-        fit = self._depths(values)[0] @ torch.linalg.pinv(basis).mT
+        fit = self._depths(values[0])[0] @ torch.linalg.pinv(basis).mT
         steepness = torch.linalg.vector_norm(fit[:, :-1], dim=-1, keepdim=True) + TINY**0.5
         distance = radius if self.level else (-fit[:, -1:] / steepness).clamp(-_FARTHEST, _FARTHEST)
         center = (distance * fit[:, :-1] / steepness).unsqueeze(-2)
@@ -177,13 +184,12 @@ class Score:
 
     def mean(self, x: Tensor, size: int) -> Tensor:
         """The score of the posterior mean at ``D x d`` decisions, each from ``size`` points."""
-        _, weights, values = self._sample(x, size)
+        _, weights, (values,) = self._sample(x, size)
         return self.goal.sign * (self._of(self._depths(values)[0], weights, None)[0] - self.offset)
 
     def lines(self, x: Tensor, size: int, kept: int) -> Lines:
         """The same with its slopes, at the ``kept`` points that stand for all."""
-        X, weights, values = self._sample(x, size)
-        doubt = self.posterior.predict(X.flatten(0, 1)).scale.view_as(values).nan_to_num(0, 0)
+        X, weights, (values, doubt) = self._sample(x, size, doubt=True)
         depths, signs = self._depths(values)
         found, slopes = self._of(depths, weights, doubt)
         rows, thinned = _thinned(signs * slopes, kept)
@@ -195,11 +201,11 @@ class Score:
         )
 
     def resolution(self, x: Tensor, size: int) -> Tensor:
-        """About the ``D`` errors of :meth:`mean` as a sum."""
-        _, weights, values = self._sample(x, 32)
-        spread = _spread(values, weights / weights.sum(-1, keepdim=True))[:, 0]
-        is_plain = self.level is None
-        return spread * (not (is_plain or self._is_whole(size))) * 2 * size**-0.75
+        """About the ``D`` errors of :meth:`mean` as a sum, for a quantile or a shortfall."""
+        if self.level is None or self._is_whole(size):
+            return torch.zeros_like(x[:, 0])
+        _, weights, (values,) = self._sample(x, 32)
+        return _spread(values, weights / weights.sum(-1, keepdim=True))[:, 0] * 2 * size**-0.75
 
     def at(self, lines: Lines) -> Belief:
         """The belief at all ``D K`` points."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from contextlib import suppress
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -15,15 +16,18 @@ from pn_torch.design.acquisition.decisions import around, by_gain, stretched
 from pn_torch.design.acquisition.space import candidates, nearest
 from pn_torch.design.criteria.knowledge import log_feasible, log_gain
 from pn_torch.gp.repeats import is_new
+from pn_torch.inference.errors import Belief, Error
+from pn_torch.inference.failures import Failures
 from pn_torch.inference.posterior import Posterior
 from pn_torch.measures import Empirical
 from pn_torch.measures.labels import Names
-from pn_torch.methods.decisions.problem import Problem
+from pn_torch.methods.decisions.problem import Goal, Problem
 from pn_torch.methods.decisions.score import Lines, Score
+from pn_torch.quantities import Failure, Mean
 from pn_torch.quantities.acquisition import Sources
 from pn_torch.quantities.inputs import Inputs
 from pn_torch.quantities.levels import Level
-from pn_torch.tensors import TINY, on_host
+from pn_torch.tensors import TINY, Array, on_host
 
 # The decisions that are screened: spread over the bounds, at the latest nodes, and near the best.
 _SPREAD, _KNOWN, _NEAR = 160, 96, 96
@@ -34,8 +38,14 @@ _COARSE, _FINE = (32, 10), (128, 24)
 # A limit is taken to hold if it is so many standard deviations away.
 _SURE = 2.4
 
+# The chance of a failed run that a decision may have, unless a constraint says otherwise.
+_FAILING = 0.02
+
 # In standard coordinates: the step of a finite difference, and the distance between two starts.
 _STEP, _APART = 1e-3, 0.15
+
+# The evaluations of a stage's local search. One of several, for a recommendation, takes twice that.
+_EVALUATIONS = 5
 
 # Where a local search has gone too far, these shares of its way are tried.
 _RETREATS = 1.0, 0.97, 0.9, 0.6, 0.0
@@ -59,12 +69,39 @@ class Screened(NamedTuple):
         )
 
 
+class _Failing(Posterior):
+    """The flag of the region where runs fail, taken as known. A fit's ripples count for nothing."""
+
+    def __init__(self, failures: Failures | None, like: Tensor) -> None:
+        self.failures, self.dim, self.size = failures or Failures(like), like.shape[-1], len(like)
+        self.signed = like.new_zeros(1, dtype=torch.bool)
+
+    def at(self, X: Tensor) -> Belief:
+        mean = (2 * self.failures.chance(X) - 0.5).clamp(0, 1).unsqueeze(-2)
+        return Belief(mean, [Error(torch.full_like(mean, _FAILING / 100))])
+
+
 def scores_of(
-    problem: Problem, posterior: Posterior, X: Tensor, Y: Tensor, names: Names, seed: int
+    problem: Problem,
+    posterior: Posterior,
+    X: Tensor,
+    Y: Tensor,
+    names: Names,
+    seed: int,
+    failures: Failures | None = None,
 ) -> list[Score]:
-    """That of each goal. Goals that read the same output share its posterior."""
+    """That of each goal. Goals that read the same output share its posterior.
+
+    If runs fail in a region and no constraint limits their chance, one more score does.
+    """
     sources, found = Sources(posterior, X, Y, Inputs(problem.space)), []
-    for goal in problem.goals:
+    goals, flag = problem.goals, _Failing(failures, X)
+    if failures and failures.region and not any(goal.quantity.of_runs for goal in goals):
+        goals.append(Goal(Failure(), 0, -1, _FAILING))
+    for goal in goals:
+        if goal.quantity.of_runs:
+            found.append(Score(goal._replace(quantity=Mean()), flag, problem, seed))
+            continue
         output = sources[goal.quantity.transform, goal.index(names, Y.shape[-1])]
         output = goal.quantity.belief(output) if isinstance(goal.quantity, Level) else output
         found.append(Score(goal, output.posterior, problem, seed))
@@ -104,7 +141,7 @@ class Shortlist:
         self.unit = self.pool.mean.std(-1).maximum(self.pool.stddev.median(-1).values) + TINY**0.25
         ranked, ends = self.pool.x[self.order(self.pool.mean, self.pool.stddev)], []
         while len(ranked) and len(ends) < starts:
-            ends.append(self.improved(ranked[:1], _FINE[0] // 2))
+            ends.append(self.improved(ranked[:1], _FINE[0] // 2, _EVALUATIONS * min(starts, 2)))
             ranked = ranked[self._distances(ranked, ranked[:1]) > _APART]
         self.best = self.best_of(torch.cat(ends), _FINE[0]) if starts > 1 else ends[0]
         if not isinstance(space, Empirical):
@@ -155,7 +192,7 @@ class Shortlist:
         return x[self.order(self._means(x, size), self._doubts(x, size))[:1]]
 
     @torch.no_grad()
-    def improved(self, start: Tensor, size: int, steps: int = 12) -> Tensor:
+    def improved(self, start: Tensor, size: int, evaluations: int) -> Tensor:
         """A ``1 x d`` decision that is no worse, by SLSQP with the doubts held fixed.
 
         Its gradients are finite differences, so a quantity needs none, and a label stays put.
@@ -169,40 +206,40 @@ class Shortlist:
         def decisions(Z: Tensor) -> Tensor:
             return nearest(space, space.unstandardize(Z))
 
-        @lru_cache(maxsize=1)
-        def values(z: tuple[float, ...]) -> Tensor:
-            return (self._means(decisions(start.new_tensor([z])), size) - margins) / self.unit[
-                :, None
-            ]
+        seen: dict[bytes, tuple[Array, Array]] = {}
+        last = [origin]
 
-        @lru_cache(maxsize=1)
-        def slopes(z: tuple[float, ...]) -> Tensor:
-            Z = start.new_tensor([z])
-            moves = torch.where(Z + _STEP > upper, -_STEP, Z.new_tensor(_STEP))
-            moved = self._means(decisions(Z + moves[0].diag()), size) - margins
-            return ((moved / self.unit[:, None] - values(z)) / moves).nan_to_num(0, 0, 0)
+        def at(z: Array) -> tuple[Array, Array]:
+            """The ``G`` scores and their ``G x d`` gradients, from one batch."""
+            if (key := z.tobytes()) not in seen:
+                last[0] = Z = start.new_tensor(z).nan_to_num(0.5)[None].clamp(lower, upper)
+                if len(seen) == evaluations:
+                    raise StopIteration
+                moves = torch.where(Z + _STEP > upper, -_STEP, Z.new_tensor(_STEP))
+                means = self._means(decisions(torch.cat([Z, Z + moves[0].diag()])), size)
+                means = ((means - margins) / self.unit[:, None]).nan_to_num(0, 0, 0)
+                seen[key] = on_host(means[:, 0]), on_host((means[:, 1:] - means[:, :1]) / moves)
+            return seen[key]
 
         # SLSQP's first step is the gradient itself, which would leave the start's own peak.
-        first = tuple(origin[0].tolist())
-        scale = min(1.0, _APART / 2 / (slopes(first)[0].norm().item() + TINY))
-        limits = {
-            "type": "ineq",
-            "fun": lambda z: on_host(values(tuple(z))[1:, 0]),
-            "jac": lambda z: on_host(slopes(tuple(z))[1:]),
-        }
-        end = scipy.optimize.minimize(
-            lambda z: -scale * values(tuple(z))[0, 0].item(),
-            first,
-            jac=lambda z: -scale * on_host(slopes(tuple(z))[0]),
-            method="SLSQP",
-            bounds=scipy.optimize.Bounds(
-                on_host(lower.minimum(origin[0])), on_host(upper.maximum(origin[0]))
-            ),
-            constraints=[limits] * (len(self.scores) > 1),
-            options={"maxiter": steps, "ftol": scale * 0.1 / size**1.5},
-        ).x
-        end = start.new_tensor(end).where(start.new_tensor(end).isfinite(), origin)
-        return self.best_of(decisions(origin.lerp(end, start.new_tensor(_RETREATS)[:, None])), size)
+        first = on_host(origin[0])
+        scale = _APART / 2 / max(float(np.linalg.norm(at(first)[1][0])), _APART)
+        limits = {"type": "ineq", "fun": lambda z: at(z)[0][1:], "jac": lambda z: at(z)[1][1:]}
+        with suppress(StopIteration):
+            scipy.optimize.minimize(
+                lambda z: -scale * at(z)[0][0],
+                first,
+                jac=lambda z: -scale * at(z)[1][0],
+                method="SLSQP",
+                bounds=scipy.optimize.Bounds(on_host(lower), on_host(upper)),
+                constraints=[limits] * (len(self.scores) > 1),
+                options={"ftol": scale * 0.1 / size**1.5},
+            )
+        shares = start.new_tensor(_RETREATS if len(self.scores) > 1 else (1.0, 0.0))[:, None]
+        # The last point may be a trial that went too far.
+        top = max(seen, key=lambda key: (min([0.0, *seen[key][0][1:]]), seen[key][0][0]))
+        tried = start.new_tensor(np.frombuffer(top).copy())[None]
+        return self.best_of(decisions(torch.cat([origin.lerp(last[0], shares), tried])), size)
 
     @cached_property
     def floor(self) -> Tensor:

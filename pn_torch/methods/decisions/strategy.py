@@ -27,7 +27,7 @@ from pn_torch.methods.dense.nodes import default_nodes
 _BLIND = 6
 
 # The first stage has this share of the budget, or so many nodes for each input, but at most half.
-_FIRST_SHARE, _FIRST_PER_INPUT = 0.25, 3
+_FIRST_SHARE, _FIRST_PER_INPUT = 1 / 3, 3
 
 # A later stage adds this share of the nodes, and at least so many.
 _GROWTH, _FEWEST = 0.1, 4
@@ -66,6 +66,10 @@ class Deciding(Integration):
         end = n + step if n >= first else step * math.ceil(first / step)
         return end if total is None or end + step / 2 <= total or self.q else total
 
+    def _is_guided(self, history: History) -> bool:
+        """While most values are pending, the few that have come are no guide."""
+        return self.adapts and len(history.Y) >= max(len(history.pending.X), _FEWEST)
+
     def _guide(self, history: History, total: int | None) -> TableFit:
         return self._fit(history)
 
@@ -80,9 +84,7 @@ class Deciding(Integration):
         if len(history.Y):  # an output that does not exist shows at once
             for goal in self.problem.goals:
                 goal.index(history.outputs, history.Y.shape[-1])
-        # While most values are pending, the few that have come are no guide.
-        enough = min(self._stage_end(0, total), n)
-        if self.adapts and 2 * len(history.Y) >= max(enough, 2 * _FEWEST):
+        if self._is_guided(history):
             blind = (n + count) // _BLIND - n // _BLIND
             X = torch.cat([X, self._aimed(history, count - blind)])
         rest = default_nodes(self.measure, X, n + count - len(X), self.seed, polish=not n)
@@ -94,13 +96,15 @@ class Deciding(Integration):
         if not count or not (fit := self._fit(history)).groups:
             return taken[:0]
         seed = self.seed * 2**16 + len(taken)
-        scores = scores_of(self.problem, _plain(fit), fit.X, fit.Y, history.outputs, seed)
+        scores = scores_of(
+            self.problem, _plain(fit), fit.X, fit.Y, history.outputs, seed, history.failures
+        )
         noise = [score.posterior.noise[0] for score in scores]
         knowledge = Knowledge(Shortlist(scores, fit.X, seed), _DECISIONS, self._normal, noise)
         return knowledge.greedy(taken, taken[len(history.Y) :], count)
 
     def estimate(self, history: History) -> Result:
-        return decided(self.problem, self._fit(history), history.outputs, self.seed)
+        return decided(self.problem, self._fit(history), history, self.seed)
 
 
 def _plain(fit: TableFit) -> Posterior:
