@@ -14,6 +14,7 @@ from pn_torch.embeddings import Method
 from pn_torch.functionals import Atom, Evaluation, Term
 from pn_torch.gp.combination import Combination, Member
 from pn_torch.gp.process import Process
+from pn_torch.gp.smoothed import Smoothed
 from pn_torch.measures import Empirical, Measure, MeasureLike, Product, as_measure
 from pn_torch.measures.labels import Names, permutation
 from pn_torch.measures.tables import point_labels
@@ -26,6 +27,9 @@ from pn_torch.tensors import ArrayLike, as_points
 # Where an integral over w would cost as much as many values, this many points stand for w, or
 # twice as many in several dimensions. A finite w of up to `_MOST_POINTS` is summed exactly.
 _RULE, _MOST_POINTS = 32, 128
+
+# The points for the mean under input noise.
+_FINE = 512
 
 
 def split_inputs(
@@ -62,6 +66,9 @@ def cheap_rule(measure: Measure, method: Method, seed: int = 0) -> Measure:
 class IntegratedModel(ProcessModel):
     """g(x) = the integral of f(x, w) over w, as a BoTorch model of the remaining inputs x.
 
+    With ``perturb=True`` it is that of f(x + w), for noise in the inputs themselves. That is a sum
+    over 512 Sobol points for the mean, and 32 or 64 for covariances; a short finite w is exact.
+
     Any acquisition function that reads a posterior can then maximise an expectation. The model
     holds the posterior of ``model`` as it is now; build a new one after refitting.
 
@@ -70,6 +77,7 @@ class IntegratedModel(ProcessModel):
         measure: The distribution of w.
         dims: The inputs of ``model`` that w occupies, in the order of the measure's coordinates.
         dim: The number of inputs of ``model``. It is needed only for a model that keeps no data.
+        perturb: Whether w is added to the inputs. It then has as many, and ``dims`` is omitted.
 
     Example:
         >>> X = pn.Uniform([0, 0], [1, 1]).sample(32, seed=0, method="sobol")
@@ -80,12 +88,37 @@ class IntegratedModel(ProcessModel):
     """
 
     def __init__(
-        self, model: Any, measure: MeasureLike, dims: Sequence[int], *, dim: int | None = None
+        self,
+        model: Any,
+        measure: MeasureLike,
+        dims: Sequence[int] | None = None,
+        *,
+        dim: int | None = None,
+        perturb: bool = False,
     ) -> None:
         super().__init__()
         process, self.measure = as_process(model, dim), as_measure(measure)
-        names = inputs_of(model)
-        self.dims, self._kept = split_inputs(dims, self.measure, process.dim, names)
+        names, self.perturb = inputs_of(model), perturb
+        if perturb != (dims is None):
+            raise ValueError(
+                "Give either dims, the inputs that w occupies, or perturb=True to add w to all."
+            )
+        if dims is None:
+            if self.measure.dim != process.dim:
+                raise ValueError(
+                    f"With perturb=True the noise needs the model's {process.dim} inputs, but the "
+                    f"measure has {self.measure.dim}. In pn.Product, 0 stands for no noise."
+                )
+            order = split_inputs(range(process.dim), self.measure, process.dim, names)[0]
+            self.dims, self._kept = tuple[int, ...](), list(range(process.dim))
+            own = self.measure.normalized().to(process.noise.device)
+            coarse: Any = cheap_rule(own, Method.DISCRETIZED)
+            whole = isinstance(own, Empirical) and len(own.points) <= _FINE
+            fine = own if whole else Empirical(own.sample(_FINE, 0, "sobol"))
+            columns = sorted(self._kept, key=order.__getitem__)
+            self._rules = [Empirical(r.points[:, columns], r.weights) for r in (fine, coarse)]
+        else:
+            self.dims, self._kept = split_inputs(dims, self.measure, process.dim, names)
         if not self._kept:
             raise ValueError("No input would remain; use integrate_model for the whole integral.")
         self._is_ensemble = is_ensemble(model)
@@ -110,21 +143,28 @@ class IntegratedModel(ProcessModel):
     def condition_on_observations(
         self, X: Tensor, Y: Tensor, noise: Tensor | None = None, **kwargs: Any
     ) -> ProcessModel:
-        """The model of g after values of f at points (x, w), or of g itself at points x."""
+        """The model of g after values of f at points (x, w), or of g itself at points x.
+
+        With ``perturb`` they are always values of f.
+        """
         X, Y, noise = self._reader(X)._read_data(X, Y, noise)
-        if as_points(X).shape[-1] == len(self._kept):
+        if as_points(X).shape[-1] == len(self._kept) and not self.perturb:
             return super().condition_on_observations(X, Y, noise)
-        conditioned = self._full.condition_on_observations(X, Y, noise)
-        return IntegratedModel(conditioned, self.measure, self.dims)
+        return self._of(self._full.condition_on_observations(X, Y, noise))
 
     def fantasize(self, X: Tensor, *args: Any, **kwargs: Any) -> ProcessModel:
         """Models of g after draws of the values of f at points (x, w), or of g at points x."""
         X = as_points(self._reader(X)._read_points(X))
-        if X.shape[-1] == len(self._kept):
+        if X.shape[-1] == len(self._kept) and not self.perturb:
             return super().fantasize(X, *args, **kwargs)
-        return IntegratedModel(self._full.fantasize(X, *args, **kwargs), self.measure, self.dims)
+        return self._of(self._full.fantasize(X, *args, **kwargs))
+
+    def _of(self, model: ProcessModel) -> IntegratedModel:
+        return IntegratedModel(model, self.measure, self.dims or None, perturb=self.perturb)
 
     def for_draws(self) -> tuple[Process, int]:
+        if self.perturb:
+            return self.process(), len(self._rules[1].points)
         rule = cheap_rule(self.measure, self.process()(Evaluation(self.region()[:1])).method)
         return self._over(rule), len(rule.points) if isinstance(rule, Empirical) else 1
 
@@ -141,12 +181,18 @@ class IntegratedModel(ProcessModel):
         )
         return Term(lifted, term.output, term.coefficient * self.measure.mass)
 
+    def _weighed(self, term: Term) -> Term:
+        return Term(term.atom, term.output, term.coefficient * self.measure.mass)
+
     def process(self) -> Process:
         """The posterior of g."""
         return self._process
 
     @cached_property
     def _process(self) -> Process:
+        if self.perturb:
+            own = Smoothed(self._full.process(), *self._rules)
+            return Combination([Member(own, self._weighed)], own.dim, own.noise)
         return self._over(self.measure.normalized())
 
     def _over(self, measure: Measure) -> Process:

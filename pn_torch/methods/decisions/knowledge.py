@@ -150,6 +150,7 @@ class qQuantityKnowledgeGradient(AcquisitionFunction):
         constraints: Any :class:`Constraint` on the model's outputs.
         perturb: Whether the model's inputs are x + w.
         dims: Otherwise, the inputs that w occupies; by default the last.
+        noise: The noise variance of a new value of any output. By default the model's own.
         num_decisions: The most rows of :attr:`decisions`.
         sampler: Gives the kind, the number and the seed of the draws; 128 Sobol points by default.
         seed: Fixes :attr:`decisions`, and the points that stand for w.
@@ -185,6 +186,7 @@ class qQuantityKnowledgeGradient(AcquisitionFunction):
         constraints: Constraint | Sequence[Constraint] = (),
         perturb: bool = False,
         dims: Sequence[int] | None = None,
+        noise: float | None = None,
         num_decisions: int = 48,
         sampler: MCSampler | None = None,
         seed: int = 0,
@@ -196,9 +198,12 @@ class qQuantityKnowledgeGradient(AcquisitionFunction):
             Problem.of(bounds, measure, objective, constraints, perturb),
             ModelPosterior(model),
         )
-        noise = posterior.process.noise.detach()
+        own = posterior.process.noise.detach()
+        if noise is not None and not noise >= 0:
+            raise ValueError(f"noise is a variance, which cannot be negative, but is {noise}.")
+        variances = own if noise is None else torch.full_like(own, noise)
         self._problem = problem = _placed(problem, dims, posterior.dim, inputs_of(model)).to(
-            noise.device
+            own.device
         )
         X = training_data(model)[0]
         known = X is not None and X.shape[1:] == (problem.dim,)
@@ -210,7 +215,7 @@ class qQuantityKnowledgeGradient(AcquisitionFunction):
             scores = scores_of(problem, posterior, X, posterior.mean(X), names, seed)
             shortlist = Shortlist(scores, X, seed, starts=2)
         noises = [
-            noise[goal.index(names, len(noise))] * (goal.quantity.transform is None)
+            variances[goal.index(names, len(own))] * (goal.quantity.transform is None)
             for goal in problem.goals
         ]
         self._knowledge = Knowledge(shortlist, count, Normals(sampler, 128), noises)

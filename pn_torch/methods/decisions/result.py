@@ -123,15 +123,12 @@ class Decision(Result):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Refused: the run's journal is what keeps a decision."""
-        raise ValueError(
-            "The result of pn.maximize or pn.minimize cannot be saved. Pass path= to keep the run "
-            "in a journal: the same call then returns this result without evaluating f again."
-        )
+        _refuse(self, path)
 
     def estimate(self, quantity: Any, *, progress: bool = True) -> Result:
         assert self.source is not None
         source = replace(self.source, flags=self.flags, outputs=self.outputs)
-        return source.estimate(quantity, progress=progress)
+        return _in_all_inputs(source.estimate(quantity, progress=progress), self)
 
     def __repr__(self) -> str:
         def shown(value: Any) -> str:
@@ -151,6 +148,19 @@ class Decision(Result):
         return "\n".join([f"{title}: {head}", own, *limits, *rest])
 
 
+def _refuse(result: Result, path: str | os.PathLike[str]) -> None:
+    raise ValueError(
+        "The result of pn.maximize or pn.minimize cannot be saved. Pass path= to keep the run in a "
+        "journal: the same call then returns this result without spending the budget again."
+    )
+
+
+def _in_all_inputs(result: Result, whole: Result) -> Any:
+    """A result at one decision, with the nodes and the function of the ``whole`` run."""
+    keys = "X", "Y", "posterior", "measure", "failures", "origin"
+    return replace(result, saver=_refuse, **{key: getattr(whole, key) for key in keys})
+
+
 @torch.no_grad()
 def decided(problem: Problem, fit: TableFit, history: History, seed: int) -> Decision:
     """The best decision whose constraints' own intervals lie within their limits, if any."""
@@ -160,13 +170,13 @@ def decided(problem: Problem, fit: TableFit, history: History, seed: int) -> Dec
     scores = scores_of(problem, whole.posterior, fit.X, fit.Y, whole.outputs, seed, whole.failures)
     shortlist = Shortlist(scores, fit.X, seed, _STARTS, _CAUTION)
     best, limits, attempts = shortlist.best, problem.goals[1:], []
+    keys = [(each.quantity, each.output) for each in problem.constraints]
     for _ in range(1 + _RETRIES):
         moved = shortlist.improved(best, _POINTS, 6)
         if attempts and moved.equal(best):
             break
         best, source = moved, _source(problem, fit, whole, moved[0])
-        keys = dict.fromkeys((c.quantity, c.output) for c in problem.constraints)
-        found = {key: _estimated(source, Goal(*key, 1)) for key in keys}
+        found = {key: _estimated(source, Goal(*key, 1)) for key in dict.fromkeys(keys)}
         ends = [found[g.quantity, g.output].interval()[g.sign < 0].item() for g in limits]
         broken = [g for g, end in zip(limits, ends) if not g.sign * (end - g.limit) >= 0]
         attempts.append((best, source, found, broken))
@@ -185,20 +195,18 @@ def decided(problem: Problem, fit: TableFit, history: History, seed: int) -> Dec
             "Raise the budget, widen the bounds or relax the limit."
         )
     center = refusing(objective.distribution.center, [whole.mean], _NO_GRADIENT)
-    shared = {key: getattr(whole, key) for key in ("X", "Y", "posterior", "measure", "failures")}
     objective = replace(
-        objective,
+        _in_all_inputs(objective, whole),
         distribution=replace(objective.distribution, center=center),
         flags=tuple(dict.fromkeys(flags)),
         diagnostics={**objective.diagnostics, "bounded": objective.stddev.isfinite()},
         source=source,
-        **shared,
     )
     return Decision(
         **{own.name: getattr(objective, own.name) for own in fields(Result)},
         best=best[0],
         problem=problem,
-        constraints=tuple(found[c.quantity, c.output] for c in problem.constraints),
+        constraints=tuple(_in_all_inputs(found[key], whole) for key in keys),
         feasible=not broken,
     )
 
