@@ -48,7 +48,7 @@ def ours(problem, seed, **options):
 
 
 def row(name, problem, optimum, runs):
-    (best, spread), cells, own = optimum, [name], runs["ours"]
+    (best, spread, error), cells, own = optimum, [name], runs["ours"]
     regrets = {
         key: np.array([best - run["value"] for run in some]) / spread for key, some in runs.items()
     }
@@ -56,7 +56,7 @@ def row(name, problem, optimum, runs):
     if not problem.chance:
         cells.append(f"{regrets['ours'].mean() / regrets['botorch'].mean():.2f}")
     # The true value is itself a sum.
-    slack = 1e-5 * spread
+    slack = 3 * error + 1e-12 * spread
     held = [run["interval"][0] - slack <= run["value"] <= run["interval"][1] + slack for run in own]
     widths = np.array([np.diff(run["interval"]) for run in own]) / 2 / spread
     cells += [f"{sum(held)} of {len(own)}", f"{np.median(widths):.2g}"]

@@ -210,10 +210,22 @@ def labels(t):
     return *everything(result), result.estimate(pn.quantities.SobolIndices("second")).mean
 
 
+def decisions(t):
+    def f(X):
+        return torch.stack([-((X[:, 0] - 0.9) ** 2), 1 - X[:, 0] - X[:, 1] / 2], -1)
+
+    limit = pn.Constraint(pn.quantities.Probability(below=0), 1, at_most=0.01)
+    result = pn.maximize(
+        f, t([[0], [1]]), pn.Uniform(t(0), t(1)), budget=12, constraints=limit, q=6
+    )
+    return result.best.round(decimals=1), result.at(t([0.5])).mean.round(decimals=2)
+
+
 QUICK = distributions, model, moved_model, outputs, lattice_model, criteria
 SLOW = embeddings, stock_model, design, default_inference, lattice_path, other_measures
 SLOW += chain_draws, adaptive_nodes, levels, pde, evidence, expectation, quantities
 SLOW += related, observed_gradients, curves, labels
+SLOW += (decisions,)
 
 
 @pytest.fixture(params=["cuda", "simulated"])

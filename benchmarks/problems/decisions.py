@@ -29,9 +29,9 @@ class Problem(NamedTuple):
     def box(self):
         return pn.Uniform(*self.bounds)
 
-    def values(self, x, size):
+    def values(self, x, size, seed=12345):
         """``n x size x m`` values at ``n`` decisions."""
-        w = self.w.sample(size, seed=12345, method="sobol")
+        w = self.w.sample(size, seed=seed, method="sobol")
         x, w = x[:, None].expand(-1, size, -1), w.expand(len(x), -1, -1)
         return self.f(x + w if self.perturb else torch.cat([x, w], -1)).reshape(len(x), size, -1)
 
@@ -47,7 +47,7 @@ class Problem(NamedTuple):
         return (self.values(x, size)[..., 1:] < 0).double().mean(1)
 
     def optimum(self):
-        """The best value, and the standard deviation of the value over the box."""
+        """The best value, the value's standard deviation over the box, and that of its sum."""
         x = self.box.sample(1024, seed=0, method="sobol")
         values = self.value(x, 320)
 
@@ -73,7 +73,9 @@ class Problem(NamedTuple):
             for start in x[ranked.topk(2 if self.chance else 6).indices]
         ]
         ends = self.box.unstandardize(torch.tensor(np.array(ends)))
-        return self.value(ends).max().item(), values.std().item()
+        best, row = self.value(ends).max(0, keepdim=True)
+        sums = torch.cat([self.of(self.values(ends[row], 2**16, i)[..., 0]) for i in range(8)])
+        return best.item(), values.std().item(), sums.std().item()
 
 
 def cube(dim):
@@ -194,7 +196,7 @@ def reactor(X):
     first = (2 * heat - 0.5 + 0.15 * w[..., 0]).exp()
     second = (3 * heat - 2.5 + 0.2 * w[..., 1]).exp()
     share = -torch.expm1(-first * time) * (-second * time / 2).exp()
-    return torch.stack([feed * share, 1.5 - heat - 0.3 * feed * first], -1)
+    return torch.stack([feed * share, 0.5 - heat - 0.3 * feed * first], -1)
 
 
 def developed_on():
