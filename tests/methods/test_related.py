@@ -260,11 +260,24 @@ def test_noise_and_gradients():
     check(result, SINES, 5e-3)
 
 
-def test_a_long_table_on_the_sphere_goes_by_windows(monkeypatch):
+@pytest.fixture
+def short_windows(monkeypatch):
     for module, name, size in [(strategy, "DENSE", 256), (windows, "WINDOW", 192)]:
         monkeypatch.setattr(module, name, size)
     monkeypatch.setattr(windows, "_OWN", 128)
     monkeypatch.setattr(windows, "_PILOT", 96)
+
+
+def test_a_window_allows_for_a_pole(short_windows):
+    square, at = pn.Uniform([0, 0], 1), torch.linspace(0, 1, 20, dtype=torch.float64)
+    X, T = square.sample(500, 0), LINE.sample(500, 9)[:, 0]
+    result = pn.integrate_related_data(
+        X, T, X[:, 0] ** (-0.4 - 0.35 * T) * (1 + X[:, 1]), square, at
+    )
+    check(result, 1.5 / (0.6 - 0.35 * at), 0.6)
+
+
+def test_a_long_table_on_the_sphere_goes_by_windows(short_windows):
     scene = pn.test_functions.Illumination(torch.ones(64, 128, 1))
     cameras = pn.test_functions.camera_path(64)
     result = pn.integrate_related(scene, SPHERE, cameras, 512)

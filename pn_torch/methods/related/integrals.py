@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
@@ -114,8 +113,8 @@ class RowIntegrals:
         #: The ``k x 1`` units of the weights and of the variances.
         self.unit = spread_of(fitted.data.Y).clamp_min(TINY).unsqueeze(-1)
 
-    def belief(self, whole: WithDiscrepancy, unseen: bool = True) -> RowBelief:
-        """With the widening of the ``whole`` fit, and if wanted with its ``unseen`` part."""
+    def belief(self, whole: WithDiscrepancy) -> RowBelief:
+        """With the widening and the tails of the ``whole`` fit."""
         fitted, unit = self.fitted, self.unit
         simple = all(
             type(m.candidate.family).errors is ProcessFamily.errors for m in fitted.members
@@ -133,8 +132,7 @@ class RowIntegrals:
         else:
             short = sum_of(parts.values()) - sum_of((size / unit).square() for size in seen)
             errors.append(Error(short.relu().sqrt() * unit, cause="bias"))
-        if unseen:
-            shapes += self._unseen(whole, best.weights)
+        shapes += self._unseen(whole, best.weights)
         others = root_sum_of_squares(torch.stack([e.scale for e in errors + shapes]), 0)
         mean, inner, draws = self._mean(others)
         errors, shapes = (
@@ -236,13 +234,8 @@ class RowIntegrals:
         top = (2 * sizes / tails.level().clamp_min(TINY).unsqueeze(-1) - 1).clamp(0, 1)
         shares = (weights * sizes * top).sum(-1).mT
         shares = shares / shares.mean(-1, keepdim=True).clamp_min(TINY)
-        errors = [Error(hidden.unsqueeze(-1) * shares, cause="unseen")]
-        errors.append(Error(tail_errors(fitted, self.measure, self.columns), cause="unseen"))
-        diverges = Y.new_tensor([not tails.moments(j) for j in range(len(sizes))]).bool()
-        return [
-            *errors,
-            Error((0 * shares).masked_fill(diverges[:, None], math.inf), None, "unseen"),
-        ]
+        own = hidden.unsqueeze(-1) * shares, tail_errors(fitted, self.measure, self.columns)
+        return [Error(size, cause="unseen") for size in own]
 
     def _average(self, size: int, function: Callable[[Tensor], Tensor]) -> Average:
         """The ``k x D`` means over ``size`` points of a map from nodes to ``t x k`` values."""

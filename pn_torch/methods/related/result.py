@@ -26,7 +26,7 @@ from pn_torch.methods.dense import TableFit
 from pn_torch.methods.dense.result import kernels_of
 from pn_torch.methods.related.integrals import RowBelief, RowIntegrals
 from pn_torch.methods.related.rows import Rows, crossed, nearest_row, split
-from pn_torch.methods.related.windows import WINDOW, windows
+from pn_torch.methods.related.windows import WINDOW, Part, windows
 from pn_torch.models.base import FrozenModel
 from pn_torch.models.names import name_model
 from pn_torch.models.view import join_outputs
@@ -35,6 +35,11 @@ from pn_torch.tensors import EPS, TINY, ArrayLike, root_sum_of_squares
 
 # The most rows in print, and the points at which a row is compared with the table's gaps.
 _PRINTED, _PROBES = 7, 16
+
+_DIVERGENT = (
+    "Some integrals look divergent: towards {}, the values grow faster than the mass falls. If "
+    "they do exist, more nodes will show that."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -164,15 +169,6 @@ class _ByRow(Distribution):
         return self._flat.rsample(shape).unflatten(-1, self.center.shape)
 
 
-class _Part(NamedTuple):
-    """The belief about some outputs in some rows, from some nodes of the table."""
-
-    rows: Tensor
-    outputs: Tensor
-    nodes: Tensor
-    belief: RowBelief
-
-
 class _Root(NamedTuple):
     """``k x D x r`` loadings of a part's errors, over their standard deviations, on variables."""
 
@@ -182,22 +178,13 @@ class _Root(NamedTuple):
     loadings: Tensor
 
 
-def _parts(fit: TableFit, table: Table) -> Iterator[_Part]:
-    (measure, columns), device = split(fit.probability), fit.X.device
-
-    def integrals(fitted: Any, columns: Tensor) -> RowIntegrals:
-        grids = Coverage(measure, fitted.data.X[:, : measure.dim]).grids
-        return RowIntegrals(fitted, measure, columns, grids)
-
+def _parts(fit: TableFit, table: Table) -> Iterator[Part]:
     if table is fit.table:
-        rows, nodes = torch.arange(len(columns), device=device), fit.kept.nonzero()[:, 0]
+        rows = torch.arange(len(split(fit.probability)[1]), device=fit.X.device)
         for group, whole in zip(fit.groups, fit.beliefs):
-            yield _Part(rows, group.outputs, nodes, integrals(group.fitted, columns).belief(whole))
+            yield Part(rows, group.outputs, fit.kept.nonzero()[:, 0], whole)
     elif fit.groups:
-        outputs = torch.cat([group.outputs for group in fit.groups])
-        for rows, nodes, fitted in windows(fit, table, columns):
-            belief = integrals(fitted, columns[rows]).belief(fit.beliefs[0], unseen=False)
-            yield _Part(rows, outputs, nodes, belief)
+        yield from windows(fit, table)
 
 
 @torch.no_grad()
@@ -207,7 +194,9 @@ def integrals_of(fit: TableFit, table: Table, labels: bool) -> Result:
     mean = fit.Y.mean(0).nan_to_num(0).repeat(len(columns), 1)
     stddev = 2 * EPS * mean.abs() + (0 if fit.exhausted else math.inf)
     own, shares, roots, methods = stddev.square(), dict[str, Tensor](), list[_Root](), []
-    for rows, outputs, nodes, belief in _parts(fit, table):
+    for rows, outputs, nodes, whole in _parts(fit, table):
+        grids = Coverage(measure, whole.fitted.data.X[:, : measure.dim]).grids
+        belief = RowIntegrals(whole.fitted, measure, columns[rows], grids).belief(whole)
         where, errors = (rows.unsqueeze(-1), outputs), [*belief.errors, *belief.shapes]
         total = Belief(belief.mean, errors).stddev().clamp_min(TINY)
         mean[where], stddev[where] = belief.mean.mT, total.mT
@@ -319,11 +308,7 @@ def _unknown(fit: TableFit, table: Table, labels: bool) -> tuple[Tensor, list[st
             if not whole.tails.moments(column):
                 unknown[:, output], place = True, whole.tails.place(column)
                 where = place if isinstance(place, str) else f"a peak near {fit.X[place].tolist()}"
-                flags.append(
-                    f"Output {output}: " * (m > 1) + f"Some integrals look divergent: towards "
-                    f"{where}, the values grow faster than the mass falls. If they do exist, more "
-                    "nodes will show that."
-                )
+                flags.append(f"Output {output}: " * (m > 1) + _DIVERGENT.format(where))
     if table is not fit.table:
         flags.append(
             f"This is approximate: each integral rests on about {WINDOW:,} values in neighbouring "

@@ -1,18 +1,20 @@
 """A table that is too long for one solve, as windows of neighbouring rows that share a kernel.
 
 The kernel is chosen on a part of the table. Each window is then a fit of its own, with its own
-scale and residuals, so the time and the memory are linear in the number of values.
+scale, residuals and tails, so the time and the memory are linear in the number of values.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from scipy.spatial import KDTree
 from torch import Tensor
 
+from pn_torch.discrepancy.posterior import WithDiscrepancy
 from pn_torch.discrepancy.residuals import LocalAllowance
 from pn_torch.functionals import Evaluation
 from pn_torch.inference.average import Member
@@ -20,9 +22,10 @@ from pn_torch.inference.candidate import Candidate, Hypothesis, marginal_likelih
 from pn_torch.inference.data import Data, subset
 from pn_torch.inference.posterior import Fitted
 from pn_torch.inference.table import Table
+from pn_torch.measures import Empirical, Product
 from pn_torch.methods.dense import TableFit
 from pn_torch.methods.dense.data import distinct_rows, known_errors
-from pn_torch.methods.related.rows import halves, nearest_row, scaled
+from pn_torch.methods.related.rows import halves, nearest_row, scaled, split
 from pn_torch.tensors import map_tensors, on_host
 
 #: The most values for one fit.
@@ -30,6 +33,15 @@ DENSE = 3072
 
 # The values on which the kernel is chosen, the most of a window's own rows, and a window's size.
 _PILOT, _OWN, WINDOW = 1024, 1792, 2048
+
+
+class Part(NamedTuple):
+    """The belief over (x, t) that serves some rows and outputs, from some nodes of the table."""
+
+    rows: Tensor
+    outputs: Tensor
+    nodes: Tensor
+    whole: WithDiscrepancy
 
 
 def pilot(table: Table) -> Table:
@@ -44,10 +56,9 @@ def _rows(table: Table, rows: Tensor) -> Table:
     return Table(*map_tensors(tuple(table), lambda t: t[rows]))
 
 
-def windows(
-    fit: TableFit, table: Table, columns: Tensor
-) -> Iterator[tuple[Tensor, Tensor, Fitted]]:
-    """The rows, the nodes and the fit of each window, for all outputs that vary in the ``fit``."""
+def windows(fit: TableFit, table: Table) -> Iterator[Part]:
+    """Each window, for all outputs that vary in the ``fit``."""
+    (measure, columns), like = split(fit.probability), fit.beliefs[0]
     outputs, lengthscale = torch.cat([g.outputs for g in fit.groups]), fit.charts.given.lengthscale
     errors = known_errors(table, lengthscale)
 
@@ -64,7 +75,11 @@ def windows(
             nodes = nodes[distinct_rows(own, lengthscale)]
         candidate = _like(best, data(table.X[nodes], table.Y[nodes], errors[nodes]))
         member = Member(candidate, errors.new_ones(len(outputs)))
-        yield rows, nodes, Fitted([member], LocalAllowance, best, [(best.family, best.theta)])
+        fitted = Fitted([member], LocalAllowance, best, [(best.family, best.theta)])
+        near = nearest_row(table.X[nodes, measure.dim :], columns).unique()
+        joint = Product(measure, Empirical(columns[near])).named(fit.probability.names)
+        whole = WithDiscrepancy(fitted, joint, candidate, like.free, like.precision, [])
+        yield Part(rows, outputs, nodes, whole)
 
 
 def _like(candidate: Candidate, data: Data) -> Candidate:
