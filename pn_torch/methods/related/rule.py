@@ -102,11 +102,15 @@ def row_average(
             _refined, rule, rule if finite else _points(measure, nodes, size // 4, focus)
         )
     own = [weights, *(part / part.sum() for part in weights.tensor_split(4))]
-    kernel: list[Any] = [_kernel_weights(measure, part) for part in (X, *X.tensor_split(4))]
+    # The kernel is round, and does worse on points that are stretched along a few directions.
+    Z = X if focus.along is None else _points(measure, nodes, size, Focus(peak=focus.peak)).points
+    kernel: list[Any] = [_kernel_weights(measure, part) for part in (Z, *Z.tensor_split(4))]
 
     def average(function: Function) -> Average:
         found = _by_quarters(values := function(X), *own)
-        return found if kernel[0] is None else found.or_better(_by_quarters(values, *kernel))
+        if kernel[0] is None:
+            return found
+        return found.or_better(_by_quarters(values if Z.equal(X) else function(Z), *kernel))
 
     return average
 
