@@ -2,8 +2,8 @@
 
     python benchmarks/labels.py [--first SEED] [--count N] [--budget N] [--data] [--ordered]
 
-``--data`` fits random rows. ``--ordered`` passes the labels' numbers as an ``Empirical`` measure.
-The seeds below 1,000 were used in development.
+``--data`` fits random rows, of which one is given to each label. ``--ordered`` passes the labels'
+numbers as an ``Empirical`` measure. The seeds below 1,000 were used in development.
 """
 
 import argparse
@@ -24,7 +24,10 @@ def run(seed: int, options: argparse.Namespace) -> list[float]:
         measure = pn.Product(*(f.moved(f.points) if f.categories else f for f in measure.factors))
     start = time.process_time()
     if options.data:
-        result = pn.integrate_data(X := measure.sample(n, seed), problem(X), measure)
+        X, random = measure.sample(n, seed), np.random.default_rng(seed)
+        for i, size in enumerate(problem.sizes):
+            X[random.permutation(n)[:size].tolist(), i] = torch.arange(size).to(X)
+        result = pn.integrate_data(X, problem(X), measure)
     else:
         result = pn.integrate(problem, measure, n, seed=seed, progress=False)
     error, width = abs(result.mean.item() - truth), (result.interval()[1] - result.mean).item()
