@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pn_torch.families.setting import Charts
 from pn_torch.inference.table import Table
 from pn_torch.methods.dense.data import known_errors, spread_rows
 from pn_torch.methods.dense.neighbours import Nearest
@@ -38,14 +39,15 @@ def _usual(misses: Tensor) -> Tensor:
 
 
 def centres_of(
-    table: Table, size: int, lengthscale: Tensor, fit: Callable[[Tensor], Any]
+    table: Table, size: int, charts: Charts, fit: Callable[[Tensor], Any]
 ) -> tuple[Tensor, Tensor]:
     """A mask of ``size`` rows to fit, and ``n x m`` flags for the values that are set apart.
 
     ``fit`` maps a mask of rows to their :class:`~pn_torch.methods.dense.TableFit`.
     """
-    X, Y, errors = table.X, table.Y, known_errors(table, lengthscale)
-    first = fit(few := spread_rows(X, size // 4))
+    X, Y, errors = table.X, table.Y, known_errors(table, charts.given.lengthscale)
+    Z = charts.own(X) / charts.own.lengthscale
+    first = fit(few := spread_rows(Z, size // 4))
     misses, rows = Y - first.posterior.mean(X), few.nonzero()[first.kept]
     for outputs, fitted, _ in first.groups:
         misses[rows, outputs] = fitted.errors.residuals.mT * fitted.warp.unit
@@ -53,7 +55,7 @@ def centres_of(
     varies[first.constant] = False
     if first.options.learn_noise:  # rows that are picked for their residual would misstate it
         scores = scores * ~varies
-    joined, apart = _worst(X / lengthscale, scores, size // 4), scores > 1
+    joined, apart = _worst(Z, scores, size // 4), scores > 1
     if (flagged := apart[:, varies].any(-1)).any():
         checked = ~(flagged | joined | few)
         checked = checked.nonzero()[:: int(checked.sum()) // _CHECKED + 1, 0]
@@ -66,11 +68,11 @@ def centres_of(
             if varies[outputs].any():
                 bounded = [belief.tails.moments(j) == 2 for j in range(len(outputs))]
                 varies[outputs] &= varies.new_tensor(bounded)
-        joined = _worst(X / lengthscale, scores * ~varies, size // 4, (apart & varies).any(-1))
+        joined = _worst(Z, scores * ~varies, size // 4, (apart & varies).any(-1))
     apart &= varies & ~joined.unsqueeze(-1)
     free = ~(joined | apart.any(-1))
     free = free if free.sum() > size else ~joined
-    return joined.masked_scatter(free, spread_rows(X[free], size - int(joined.sum()))), apart
+    return joined.masked_scatter(free, spread_rows(Z[free], size - int(joined.sum()))), apart
 
 
 def _worst(Z: Tensor, scores: Tensor, most: int, barred: Tensor | None = None) -> Tensor:

@@ -169,9 +169,9 @@ class TableFit:
         solved = _SOLVED if self.integrates else _CENTRES
         self.thinned = len(X) > (MAX_DENSE if control or self.exhausted else solved)
         if self.thinned:
-            whole, lengthscale = self._distinct_table(), self.charts.given.lengthscale
+            whole = self._distinct_table()
             centres, self._apart = centres_of(
-                whole, _CENTRES, lengthscale, partial(self._trial, whole)
+                whole, _CENTRES, self.charts, partial(self._trial, whole)
             )
             self.kept = self.distinct.masked_scatter(self.distinct, centres)
         self.X, self.Y = table.X[self.kept], table.Y[self.kept]
