@@ -48,9 +48,9 @@ _RESIDUALS_PER_DOF, _NOISY_PER_DOF, _FEWEST_DOF = 4.0, 3.0, 2.0
 # The unseen part lies where at least this share of the integrated standard deviation does.
 _TOP = 1 / 64
 
-# It counts from this share of the other errors. Without it, a shape's sum needs no better points
-# while so many of them count.
-_NOTICED, _EVEN = 0.3, 1 / 3
+# It counts from this share of the other errors. Without it, the integral's own points serve for
+# the shapes too, while this share of them count.
+_NOTICED, _EVEN = 0.3, 1 / 8
 
 # A peak this many times the mean has most of the variance on few even points.
 _TOWERING = 300.0
@@ -189,8 +189,12 @@ class WithDiscrepancy(Wrapped):
 
     @cached_property
     @torch.no_grad()
+    def _own_sums(self) -> ErrorSums | None:
+        return ErrorSums(self.left_out.quadrature) if self.size <= _SUMMED_NODES else None
+
+    @property
     def _own_errors(self) -> list[Error]:
-        return ErrorSums(self.left_out.quadrature).errors if self.size <= _SUMMED_NODES else []
+        return self._own_sums.errors if self._own_sums else []
 
     @cached_property
     @torch.no_grad()
@@ -228,7 +232,9 @@ class WithDiscrepancy(Wrapped):
         variance = self.left_out.variance.maximum(_between(self._own_errors, unit))
         # The unseen part lies in few places, so if it counts the points always go there.
         counts = (self.unseen / unit > _NOTICED * variance.sqrt()).any()
-        sums = ErrorSums(quadrature, evenness=math.inf if counts else _EVEN)
+        sums = self._own_sums
+        if sums is None or sums.counted < (1 if counts else _EVEN):
+            sums = ErrorSums(quadrature, fine=True)
         sizes = torch.stack([_shortfall(variance, sums.errors, unit), self.unseen])
         return _Shapes(sums, sizes, self.tails.level())
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+
 from torch import Tensor
 
-from pn_torch.inference.errors import Error
+from pn_torch.inference.errors import Belief, Error
 from pn_torch.inference.quadrature import Quadrature
 from pn_torch.inference.rules import Rule, inner_rule
 from pn_torch.tensors import TINY, sum_of
@@ -17,31 +19,33 @@ _SURPLUS = 16
 
 
 class ErrorSums:
-    """Those for a ``quadrature``.
-
-    If less than the share ``evenness`` of the points count, others go where the errors are large.
+    """Those for a ``quadrature``. If ``fine``, the points always go where the errors are large.
 
     Attributes:
-        sides: The weights of one exact rule, or of two independent ones, and the fit's belief at
-            their points. A double sum over one set of Sobol points would count its own error too.
+        sides: The weights of one exact rule, or of two independent ones, and the fit's mean and
+            whole error at their points. A double sum over one set of Sobol points would count its
+            own error too.
         errors: The integral of each of the fit's errors, with a ``k x 1`` scale.
+        counted: The share of the points that count; infinite if no better ones could be had.
     """
 
-    def __init__(self, quadrature: Quadrature, evenness: float = 1 / _SURPLUS) -> None:
+    def __init__(self, quadrature: Quadrature, fine: bool = False) -> None:
         self.quadrature, self.fitted = quadrature, quadrature.fitted
         fitted, size = self.fitted, min(max(_POINTS[0], 4 * self.fitted.size), _POINTS[1])
         # On a line, every gap between the nodes needs points of its own.
         rule = self._rule(max(size, 4 * fitted.size * (fitted.dim == 1)), 1)
         rule = self._thinned(rule, size) if len(rule.points) > 2 * size else rule
-        self.sides = [(rule.weights, fitted.at(rule.points))]
-        if rule.sampled and evenness * size * self._concentration(rule) > 1:
+        self.sides = [] if fine and rule.sampled else [(rule.weights, fitted.at(rule.points))]
+        self.counted = math.inf
+        if rule.sampled and (fine or _SURPLUS < size * self._concentration(rule)):
             pools = (self._rule(size * _SURPLUS // 2, seed) for seed in (1, 2))
             rules = (self._thinned(pool, size) for pool in pools)
             self.sides = [(own.weights, fitted.at(own.points)) for own in rules]
         elif rule.sampled:
-            other = self._rule(size, 2)
+            other, self.counted = self._rule(size, 2), 1 / (size * self._concentration(rule).item())
             self.sides.append((other.weights, fitted.at(other.points)))
         self.errors = list(map(self._summed, self.sides[0][1].errors, self.sides[-1][1].errors))
+        self.sides = [(w, Belief(at.mean, [Error(at.stddev())])) for w, at in self.sides]
 
     def _rule(self, size: int, seed: int) -> Rule:
         own = self.quadrature

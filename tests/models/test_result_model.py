@@ -121,6 +121,10 @@ def test_short_steps_of_a_nearly_exact_fit_are_smooth():
     followed = torch.cat(moving).detach().flatten()
     assert followed[2:].diff(2).abs().max() < 1e-3 * computed.diff(2).abs().max()
     assert (followed - computed).abs().max() < 1e-7
+    (slope,) = torch.autograd.grad(
+        result.model.posterior(x := line[5].clone().requires_grad_()).mean, x
+    )
+    assert followed[2:].diff().allclose(1e-8 * slope.sum(), rtol=1e-2, atol=0)
 
 
 def test_the_variance_has_no_ridge_where_a_point_shares_an_input_with_a_node():
