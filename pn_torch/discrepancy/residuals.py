@@ -128,7 +128,9 @@ class LocalAllowance:
         # Leaving a node out loses as much correlation as it is lengthscales from the others.
         spacing = (rough.left_out.variances - rough.noise) / rough.process.observed.prior_variance
         family = rough.family.blurred(_BLUR * spacing.quantile(0.25).clamp(EPS, 1).item() / d)
-        return family and family.process(rough.theta[: len(family.root)])(rough.hypothesis.observed)
+        if family is None:
+            return None
+        return family.process(rough.theta[: len(family.root)])(rough.hypothesis.observed)
 
     def of(self, functional: Functional, best: ConditionedMarginal) -> list[Error]:
         same = self.rough.family.shares_coordinates(self.best.family)

@@ -220,7 +220,7 @@ class Fitted(Posterior):
                 ]
         # A shape in space is linear in the values, so all outputs share its variable.
         loadings, one = self.errors.loadings, torch.ones_like(self.errors.loadings[:, :1])
-        at = Belief(latent, [Error(*e[:3], loadings if e.marginal else one) for e in errors])
+        at = Belief(latent, [e._replace(loadings=loadings if e.marginal else one) for e in errors])
         if self.signed.any():  # the mean of a log-normal exceeds the median, which is the estimate
             stddev = at.stddev()
             most = stddev.clamp_max(1e3)  # the lesser of the variance and its root, without a kink
