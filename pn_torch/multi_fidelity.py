@@ -42,6 +42,7 @@ def integrate_multi_fidelity(
     learn_noise: bool = False,
     calibration: str = "average",
     degree: int = 0,
+    output_range: Any = None,
     families: Sequence[Any] | None = None,
     **options: Any,
 ) -> Result:
@@ -74,6 +75,7 @@ def integrate_multi_fidelity(
         "learn_noise": learn_noise,
         "calibration": calibration,
         "degree": degree,
+        "output_range": output_range,
         "families": families,
     }
     study = Study(measure, budget, path, seed, rtol=rtol, atol=atol, costs=costs, **planning)

@@ -58,6 +58,7 @@ def integrate(
     calibration: str = "average",
     degree: int = 0,
     families: Sequence[Any] | None = None,
+    output_range: Any = None,
 ) -> Result:
     r"""The integral :math:`\int f \, d\mu` from few evaluations, with its uncertainty.
 
@@ -102,6 +103,7 @@ def integrate(
         calibration: As in :func:`integrate_data`.
         degree: As in :func:`integrate_data`.
         families: As in :func:`integrate_data`.
+        output_range: As in :func:`integrate_data`.
 
     Example:
         >>> result = pn.integrate(lambda X: X.sin() + 1, pn.Gaussian(0, 1), budget=32)
@@ -121,6 +123,7 @@ def integrate(
         calibration=calibration,
         degree=degree,
         families=families,
+        output_range=output_range,
     )
     return study.run(
         f,
@@ -153,6 +156,7 @@ def integrate_data(
     calibration: str = "average",
     degree: int = 0,
     families: Sequence[Any] | None = None,
+    output_range: Any = None,
 ) -> Result:
     """The integral of a function that is known at some points, by the default model.
 
@@ -171,13 +175,16 @@ def integrate_data(
         degree: The degree of the polynomial mean, which is integrated exactly.
         families: What the data choose among: GPyTorch kernels, and subclasses of
             :class:`~pn_torch.families.Family`. The default is :func:`pn_torch.families.default`.
+        output_range: ``(lower, upper)``, the limits that the values are known to keep. Each is a
+            number, ``None``, or a list with one for each output. Intervals, bands and draws stay
+            within them, and a value outside them is an error.
 
     Example:
         >>> X = torch.linspace(0, 1, 12, dtype=torch.float64)
         >>> round(pn.integrate_data(X, 3 * X**2, pn.Uniform(0, 1)).mean.item(), 3)
         1.0
     """
-    inference = Inference(learn_noise, calibration, degree, families)
+    inference = Inference(learn_noise, calibration, degree, families, output_range=output_range)
     if isinstance(measure, Functional | list | tuple):
         if nan_is_failure:
             raise ValueError("nan_is_failure needs one measure, not a functional or a list.")

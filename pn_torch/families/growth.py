@@ -28,12 +28,13 @@ from pn_torch.embeddings.registry import embed, rule
 from pn_torch.families.base import FEATURE_DIM, SMOOTHNESS, Family, shared_and_own
 from pn_torch.families.setting import Setting
 from pn_torch.functionals import Atom
+from pn_torch.inference.atoms import recognised
 from pn_torch.inference.errors import Error
 from pn_torch.inference.gram import ClosedForm
 from pn_torch.measures import Empirical, Gaussian, Measure, NoExactRule
 from pn_torch.measures.composite import product
 from pn_torch.measures.scores import factors_of
-from pn_torch.tensors import Array, on_host
+from pn_torch.tensors import EPS, Array, on_host
 
 # The prior standard deviation, in one dimension, of -log(1 - power). It falls as 1 / sqrt(d).
 _WIDTH = 1.0
@@ -156,6 +157,9 @@ class Growth(Family):
         if setting.plain or d > FEATURE_DIM:
             return
         if setting.control and is_mostly_exact(setting.control(X), Y):  # no power is 0 in the bulk
+            return
+        # On a plateau any envelope would explain the missing residuals, and get huge weights.
+        if recognised(X[:, :0], Y, EPS).plateaus.any(0).all():
             return
         charts, limits = setting.charts, None
         ordered = X[:, [i for i in range(d) if i not in charts.measure.categories] or [0]]

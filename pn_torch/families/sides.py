@@ -19,18 +19,18 @@ from gpytorch.means import ZeroMean
 from torch import Tensor
 
 from pn_torch.families.base import FEATURE_DIM, SMOOTHNESS, Family
+from pn_torch.families.boundary import Boundary
 from pn_torch.families.pieces import InPieces
 from pn_torch.families.setting import Chart, Setting
 from pn_torch.functionals import Evaluation
-from pn_torch.gp.classifier import propagate
-from pn_torch.gp.conditioned import Conditioned, Observation
 from pn_torch.gp.prior import Prior
 from pn_torch.gp.process import Marginal
+from pn_torch.inference.atoms import recognised
 from pn_torch.inference.errors import Error
 from pn_torch.inference.warps import Warp
 from pn_torch.kernels.distance import distance, squared_distance
 from pn_torch.measures.scores import tail_mass
-from pn_torch.tensors import TINY
+from pn_torch.tensors import EPS, TINY
 
 # Every node must be this many times nearer to its own side's trend than the trends are apart.
 _SEPARATION = 3.0
@@ -44,9 +44,8 @@ _ROUNDS, _RIDGE = 8, 0.03
 # A cubic trend is tried too, given so many nodes for each of its terms.
 _NODES_PER_TERM = 3
 
-# For a flat, a quadric, a wavy and a ragged boundary: the variances of the classifier's quadratic
-# and rough parts, and the lengthscale of the latter.
-_SHAPES = ((1e-4, 1e-5, 1.0), (3.0, 1e-3, 1.0), (1.0, 0.3, 1.0), (1.0, 1.0, 0.35))
+# Values jump to a plateau if the gap to it is this many times their usual spacing.
+_GAP = 4.0
 
 # What the classifier does not explain of a side is correlated over this share of a lengthscale.
 _COHERENCE = 0.02
@@ -58,17 +57,12 @@ _MISPLACED = 1.2
 _CLASSIFIED = 512
 
 
-class _BoundaryKernel(Kernel):
-    """1 + z . z' + quadratic (z . z')^2 + rough Matérn-3/2(z, z'), or the last term alone."""
-
-    def __init__(self, quadratic: float | None, rough: float, lengthscale: float) -> None:
-        super().__init__()
-        self.quadratic, self.rough, self.unit = quadratic, rough, lengthscale / math.sqrt(3)
+class _Nearby(Kernel):
+    """A Matérn-3/2 kernel with a very short lengthscale."""
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
-        inner, r = x1 @ x2.mT, distance(x1, x2, self.unit, False)
-        trend = 0.0 if self.quadratic is None else 1 + inner * (1 + self.quadratic * inner)
-        return trend + self.rough * (1 + r) * (-r).exp()
+        r = distance(x1, x2, _COHERENCE / math.sqrt(3), False)
+        return (1 + r) * (-r).exp()
 
 
 class Jump:
@@ -82,6 +76,12 @@ class Jump:
 
     def __init__(self, chart: Chart, X: Tensor, y: Tensor) -> None:
         self.chart, self.X, self.center = chart, X, chart(X).mean(0)
+        if (upper := _off_plateau(y)) is not None:
+            self.upper, self.is_clear, linear = upper, True, self._linear(X[upper])
+            penalty = y.new_tensor([1e-9, *[_RIDGE] * (linear.shape[-1] - 1)])
+            self._step = _ridge(linear, y[upper] - y[~upper][0], penalty)
+            self.sizes = (y[upper] - y[~upper][0]).abs()
+            return
         ordered = y.sort().values
         # The split starts at the widest gap between the values, their middle, or their plane.
         splits = [ordered[ordered.diff().argmax()], (ordered[0] + ordered[-1]) / 2]
@@ -144,14 +144,20 @@ class Jump:
         """The ``... x t`` heights of the jump, were it at these points."""
         return (self._linear(X) @ self._step).abs().clamp(self.sizes.min(), self.sizes.max())
 
-    def classifier(self) -> Conditioned:
-        """A GP that is positive on the upper side, with the shape that predicts the sides best."""
-        Z, signs = self.scaled(self.X), 2 * self.upper.to(self.X) - 1
-        kernels = [_BoundaryKernel(*shape) for shape in _SHAPES]
-        fits = [(propagate(kernel.forward(Z, Z), signs), kernel) for kernel in kernels]
-        sites, kernel = max(fits, key=lambda pair: pair[0].score)
-        prior = Prior(kernel, ZeroMean(), Z.shape[-1], Z.new_zeros(1))
-        return Conditioned(prior, Observation(Evaluation(Z), sites.values, sites.noise))
+    def classifier(self) -> Boundary:
+        """A GP that is positive on the upper side."""
+        far = self.X.new_tensor([[-math.inf], [math.inf]])
+        return Boundary(self.chart, self.X, far.where(torch.stack([~self.upper, self.upper]), 0))
+
+
+def _off_plateau(y: Tensor) -> Tensor | None:
+    """``n`` flags for the values off a plateau, if they keep their distance from it."""
+    atoms = recognised(y.new_zeros(len(y), 0), y[:, None], EPS)
+    if atoms.plateaus.sum() != 1:
+        return None
+    gaps = (y - atoms.limits[atoms.plateaus]).abs()
+    own = gaps[gaps > 0]
+    return gaps > 0 if len(own) * own.min() > 2 * _GAP * own.median() else None
 
 
 def _monomials(linear: Tensor, degree: int) -> Tensor:
@@ -169,14 +175,18 @@ class TwoSided(InPieces):
     """Two pieces, the jump between them, and its classifier."""
 
     jump: Jump
-    classifier: Conditioned
+    classifier: Boundary
 
     closed_form = InPieces.closed_form
 
     @classmethod
     def variants(cls, setting: Setting) -> Iterator[Family]:
         n, d, Y = len(setting.X), setting.chart.space.dim, setting.Y
-        if 1 < d <= FEATURE_DIM and n <= _CLASSIFIED and cls.may_break(setting):
+        if d == 1 or n > _CLASSIFIED or setting.noisy:
+            return
+        # A plateau shows the sides, however many inputs there are.
+        shown = setting.may_sum and _off_plateau(Y[:, 0]) is not None
+        if shown or d <= FEATURE_DIM and cls.may_break(setting):
             # Outputs that are one function in other units have one jump.
             latent = Warp(Y).latent(setting.unexplained)
             if not (latent.abs() - latent[:, :1].abs()).allclose(0 * latent, atol=1e-6):
@@ -193,25 +203,30 @@ class TwoSided(InPieces):
     def largest_break(self) -> Tensor:  # type: ignore[override]
         return self.jump.sizes.max().reshape(1)
 
-    def _score(self, X: Tensor) -> tuple[Tensor, Marginal]:
-        """The ``... x t`` normal scores of p, and the classifier. A node's side is certain."""
-        marginal = self.classifier(Evaluation(self.jump.scaled(X)))
+    def _score(self, X: Tensor) -> tuple[Tensor, Tensor, Marginal]:
+        """The ``... x t`` normal scores of p, their units, and the classifier. A node is certain."""
+        marginal = self.classifier(X)
+        stddev = (marginal.variance + self.classifier.nugget).sqrt()
         at_node = squared_distance(X.detach(), self.jump.X, 1.0, False) == 0
         known = at_node.to(X) @ (2 * self.jump.upper.to(X) - 1)
-        return torch.where(known != 0, 30 * known, marginal.mean / marginal.stddev), marginal
+        return torch.where(known != 0, 30 * known, marginal.mean / stddev), stddev, marginal
 
     def piece(self, X: Tensor) -> Tensor:
         return torch.special.ndtr(self._score(X)[0])
 
     def errors(self, theta: Tensor, X: Tensor, mean: Tensor) -> list[Error]:
         """The part of the side's error that is linear in the classifier, and the rest."""
-        (z, marginal), size = self._score(X), self.jump.size(X)
+        (z, stddev, marginal), size = self._score(X), self.jump.size(X)
         density = (-z * z / 2).exp() / math.sqrt(2 * math.pi)
-        rest = (tail_mass(z) * tail_mass(-z) - density.square()).clamp_min(TINY).sqrt()
-        field = Prior(
-            _BoundaryKernel(None, 1.0, _COHERENCE), ZeroMean(), self.width - 1, X.new_zeros(1)
+        linear = density / stddev
+        rest = (
+            (tail_mass(z) * tail_mass(-z) - linear.square() * marginal.variance)
+            .clamp_min(TINY)
+            .sqrt()
         )
+        Z = self.jump.scaled(X)
+        field = Prior(_Nearby(), ZeroMean(), Z.shape[-1], X.new_zeros(1))
         return [
-            Error(_MISPLACED * size * density / marginal.stddev, marginal, "boundary"),
-            Error(size * rest, field(marginal.functional), "sides"),
+            Error(_MISPLACED * size * linear, marginal, "boundary"),
+            Error(size * rest, field(Evaluation(Z)), "sides"),
         ]

@@ -18,7 +18,9 @@ from pn_torch.tensors import EPS, sum_of
 class Constant(Posterior):
     """``m`` constants, with a standard deviation at a point and one of the integral."""
 
-    def __init__(self, values: Tensor, stddev: float, of_integral: float, dim: int) -> None:
+    def __init__(
+        self, values: Tensor, stddev: float, of_integral: Tensor | float, dim: int
+    ) -> None:
         self.values, self.stddev, self.of_integral = values, stddev, of_integral
         self.signed, self.dim, self.size = torch.zeros_like(values, dtype=torch.bool), dim, 0
 
@@ -28,7 +30,8 @@ class Constant(Posterior):
 
     def integral(self, measure: Measure) -> Belief:
         mean = self.values[:, None]
-        return Belief(mean, [Error(self.of_integral + 2 * EPS * mean.abs(), cause="unexplored")])
+        stddev = self.of_integral + 2 * EPS * self.values.abs()
+        return Belief(mean, [Error(stddev[:, None], cause="unexplored")])
 
 
 class Combined(Posterior):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from scipy.special import ndtri, stdtr, stdtrit
@@ -105,6 +105,10 @@ class Distribution:
             lower, upper = middle.where(below, lower), upper.where(below, middle)
         return (lower + upper) / 2
 
+    def times(self, factor: Tensor | float) -> Distribution:
+        """That of the variable times a positive ``factor``."""
+        return replace(self, center=factor * self.center, unit=factor * self.unit)
+
     def without(self, outputs: Tensor) -> Distribution:
         """The distribution with no spread in the flagged ``outputs``, which are uncorrelated."""
         spread, matrix = self.spread.masked_fill(outputs, TINY), self.matrix
@@ -128,6 +132,46 @@ class Distribution:
             return draws
         member = torch.randint(draws.shape[-2], (*draws.shape[:-2], 1, 1), device=draws.device)
         return draws.take_along_dim(member, dim=-2).squeeze(-2)
+
+
+@dataclass(frozen=True, eq=False)
+class Bounded(Distribution):
+    """A distribution that leans away from its limits a and b, and keeps within them.
+
+    A deviation e from the centre c becomes e (1 + k e), for k = (1 / (c - a) - 1 / (b - c)) / 4.
+    To that order it is symmetric in the arcsine of a share's root, as a binomial count's is.
+
+    Attributes:
+        limits: ``2 x m``.
+    """
+
+    limits: Tensor = field(kw_only=True)
+
+    @classmethod
+    def of(cls, free: Distribution, limits: Tensor) -> Bounded:
+        """``free``, within ``2 x m`` limits."""
+        center = free.center + (free.center.clamp(*limits) - free.center).detach()
+        parts = center, free.spread, free.matrix, free.dof, free.mixture, free.unit
+        return cls(*parts, limits=limits)
+
+    def times(self, factor: Tensor | float) -> Distribution:
+        return replace(super().times(factor), limits=factor * self.limits)  # type: ignore[call-arg]
+
+    def _within(self, values: Tensor) -> Tensor:
+        lower, upper = self.limits
+        error, center = values - self.center, self.center.detach()
+        lean = error / (center - lower).clamp_min(TINY) - error / (upper - center).clamp_min(TINY)
+        # A centre on a limit has seen no event, and its error is already one-sided.
+        lean = (
+            (lean.detach() / 4).nan_to_num(0).clamp(-0.5, 0.5) * (lower < center) * (center < upper)
+        )
+        return (self.center + error * (1 + lean)).clamp(lower, upper)
+
+    def quantile(self, p: float) -> Tensor:
+        return self._within(super().quantile(p))
+
+    def rsample(self, shape: Sequence[int]) -> Tensor:
+        return self._within(super().rsample(shape))
 
 
 @dataclass(frozen=True, eq=False)

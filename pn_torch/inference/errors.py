@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pn_torch.embeddings import Method
 from pn_torch.gp.process import Marginal
-from pn_torch.inference.distribution import Distribution, half_width_factor, t_factor
+from pn_torch.inference.distribution import Bounded, Distribution, half_width_factor, t_factor
 from pn_torch.tensors import TINY, root_sum_of_squares
 
 
@@ -53,12 +53,14 @@ class Belief:
     Attributes:
         weights: For one integral, the ``m x n`` derivatives of its mean in the values, if known.
         method: How that mean was computed.
+        limits: For one integral, the ``2 x m`` limits within which it lies, if any.
     """
 
     mean: Tensor
     errors: Sequence[Error]
     weights: Tensor | None = field(default=None, kw_only=True)
     method: Method = field(default=Method.CLOSED_FORM, kw_only=True)
+    limits: Tensor | None = field(default=None, kw_only=True)
 
     @cached_property
     def scales(self) -> Tensor:
@@ -141,7 +143,10 @@ class Belief:
         known, factor = stddev.isfinite(), half_width_factor(dof) / t_factor(dof)
         spread = torch.where(known, 1.0, torch.inf).to(stddev)
         unit = (factor * stddev).where(known, 1.0)
-        return Distribution(self.mean[:, 0], spread, partial(_matrix, self, spread), dof, unit=unit)
+        found = Distribution(
+            self.mean[:, 0], spread, partial(_matrix, self, spread), dof, unit=unit
+        )
+        return found if self.limits is None else Bounded.of(found, self.limits)
 
 
 def _matrix(belief: Belief, spread: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch.nn.functional import normalize
 from pn_torch.inference.data import spread_of
 from pn_torch.inference.distribution import Distribution
 from pn_torch.inference.errors import Belief, Error
+from pn_torch.inference.limited import Limited
 from pn_torch.inference.posterior import Posterior, Wrapped
 from pn_torch.inference.rules import inner_rule, is_same
 from pn_torch.measures import Measure
@@ -84,6 +86,19 @@ class Failures:
         rates = self.masses.new_tensor(np.random.default_rng(0).permutation([*lower, *upper]))
         center = self.mass + (1 - self.mass) * k / max(k + rest, 1)
         return center, (self.masses + (1 - self.masses) * rates).sort().values
+
+
+def admitting(posterior: Posterior, failures: Failures) -> tuple[Posterior, Admitting]:
+    """``posterior`` with that error and with any atoms that it has; and the part with the error."""
+    own = Admitting(posterior, failures)
+    if not isinstance(posterior, Limited):
+        return own, own
+    return Limited(own, Admitting(posterior.latent, failures), posterior.atoms), own
+
+
+def before_admitting(posterior: Any) -> Posterior:
+    """The belief that :func:`admitting` was given."""
+    return (posterior.inner if isinstance(posterior, Limited) else posterior).inner
 
 
 class Admitting(Wrapped):

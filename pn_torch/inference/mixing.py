@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pn_torch.inference.combined import SideBySide
 from pn_torch.inference.errors import Belief, Error
+from pn_torch.inference.limited import Limited
 from pn_torch.inference.posterior import ANCHORS, Posterior
 from pn_torch.measures import Measure
 from pn_torch.tensors import EPS, TINY, root_sum_of_squares, sum_of
@@ -274,6 +275,11 @@ def paths_in_parts(
     posterior: Posterior, X: Tensor, count: int, seed: int, exact: int, steep: bool
 ) -> Iterator[Tensor]:
     """:meth:`Posterior.paths`, a few draws at a time, so that many outputs take little memory."""
+    if isinstance(posterior, Limited):
+        yield from map(
+            posterior.atoms, paths_in_parts(posterior.latent, X, count, seed, exact, steep)
+        )
+        return
     step = max(_AT_ONCE // max(len(X) * len(posterior.signed), 1), 1)
     parts = posterior.parts if isinstance(posterior, SideBySide) else [posterior]
     if not any(isinstance(part, Derived) for part in parts):

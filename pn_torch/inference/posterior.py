@@ -77,6 +77,10 @@ class Posterior(ABC):
         """The best guess at ``t x d`` points, ``t x m``. It costs less than :meth:`predict`."""
         return torch.cat([self.at(part).mean.mT for part in self.chunks(X)])
 
+    def median(self, X: Tensor) -> Tensor:
+        """The same, but among the values that each output can take."""
+        return self.mean(X)
+
     def predict(self, X: Tensor) -> Distribution:
         """The distribution of each of the ``t x m`` values at ``t x d`` points."""
         parts = [(at.mean.mT, at.stddev().mT) for at in map(self.at, self.chunks(X))]

@@ -315,7 +315,11 @@ class Result:
         shown = _PRINTED_ROWS * (5 if self.labels else 1)
         for i, row in enumerate(list(zip(*columns))[:shown]):
             mean, lower, upper = rounded(*row)
-            lines.append(f"{self._label(i)}: {mean}, 95% interval [{lower}, {upper}]")
+            same = self.constant.flatten()[i] and math.isinf(row[2] - row[1])
+            rest = (
+                ", from one value at every node" if same else f", 95% interval [{lower}, {upper}]"
+            )
+            lines.append(f"{self._label(i)}: {mean}{rest}")
         if count > shown:
             lines.append(f"... and {count - shown:,} more")
         nodes = 0 if self.X is None else self.X.shape[-2]  # a PDE's solution has seen no values

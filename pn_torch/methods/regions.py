@@ -46,10 +46,19 @@ _NO_GRADIENT = (
 )
 
 
+def check_no_range(inference: Any) -> None:
+    """Refuse limits on f, which say nothing of the f J that is fitted."""
+    if getattr(inference, "output_range", None):
+        raise ValueError(
+            "output_range cannot be used with a region that has infinite or dependent limits."
+        )
+
+
 def on_region(strategy: Strategy) -> Strategy:
     """One of the library's strategies for an integral, behind a change of variables if need be."""
     if not has_region(strategy.measure):
         return strategy
+    check_no_range(getattr(getattr(strategy, "dense", strategy), "inference", None))
     change = Substitution(strategy.measure)
     if isinstance(strategy, WithLattices):
         dense = replace(strategy.dense, measure=change.plain)
@@ -290,7 +299,7 @@ class _Divided(Posterior):
     def predict(self, X: Tensor) -> Distribution:
         Z, jacobian = self._located(X)
         band = self.plain.predict(Z)
-        return replace(band, center=band.center / jacobian, unit=band.unit / jacobian)
+        return band.times(1 / jacobian)
 
     def paths(self, X: Tensor, *args: Any, **options: Any) -> Tensor:
         Z, jacobian = self._located(X.detach())

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.autograd import refusing
+from pn_torch.inference.atoms import Atoms
 from pn_torch.inference.result import Result
 from pn_torch.measures import Measure
 from pn_torch.quantities.inputs import Inputs
@@ -148,6 +149,10 @@ class Quantity:
     def labels(self, inputs: Inputs, count: int) -> list[str]:
         """What to call each of its ``count`` components."""
         return [self.name] if count == 1 else [f"{self.name} {i}" for i in range(count)]
+
+    def within(self, draws: Tensor, atoms: Atoms) -> Tensor:
+        """``... x m`` draws of it, held to what the outputs' limits and steps allow."""
+        return draws
 
     def check(self, inputs: Inputs) -> None:
         """Raise a ``ValueError`` if it has no meaning for these inputs."""

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.autograd import any_grad_mode
+from pn_torch.inference.limited import Limited
 from pn_torch.inference.mixing import paths_in_parts
 from pn_torch.inference.result import Result
 from pn_torch.progress import Bar
@@ -40,6 +41,9 @@ _REPEATED = 512
 
 # The share of one quantity's points at which its draws are exact, and the number in a pass.
 _EXACT, _ANCHORS = 0.6, 256
+
+# The levels at which a flag's mean stands for its draws.
+_SHARES = 128
 
 # The most of many outputs that get points of their own, for each quantity.
 _REFINED = 8
@@ -140,6 +144,10 @@ def joint(
         deviations = (changes + error).mT.flatten(1).where(known, 0)
         draws.append(around(center.mT.flatten(), deviations, quantity.relative))
         bounds.append(center.new_tensor(quantity.bounds).unsqueeze(-1).expand(2, len(known)))
+        of_outputs = quantity.transform is None and quantity.failed_as is None
+        if of_outputs and isinstance(integral.posterior, Limited):
+            atoms = integral.posterior.atoms.of(rows)
+            draws[-1], bounds[-1] = (quantity.within(t[-1], atoms) for t in (draws, bounds))
         valid.append(known & draws[-1].isfinite().all(0))
     limits = torch.cat(bounds, -1)
     draws = [torch.cat(draws, -1).clamp_(*limits)]
@@ -264,7 +272,7 @@ def _changes_of(
             outputs.inputs.points(torch.cat([*samples.values()])),
             [*map(len, samples.values())],
         )
-        means = dict(zip(samples, outputs.posterior.mean(X).mT.split(sizes, -1)))
+        means = dict(zip(samples, outputs.posterior.median(X).mT.split(sizes, -1)))
         centers = {key: own(means[id(own.drawn)]) for key, own in some.items()}
         # Results that were kept one by one would fragment the heap between the large draws.
         found |= {key: own.new_zeros(count, *own.shape) for key, own in centers.items()}
@@ -298,6 +306,10 @@ def _alone(quantities: Sequence[Quantity], output: Output, moments: int) -> list
 
     Nothing is drawn for a quantity that needs more ``moments``.
     """
+    if any(shares := [_of_flag(quantity, output) for quantity in quantities]):
+        others = [quantity for quantity, own in zip(quantities, shares) if own is None]
+        rest = iter(_alone(others, output, moments))
+        return [own or next(rest) for own in shares]
     plans, random = [q.plan(output) for q in quantities], np.random.default_rng(output.index)
     paths: dict[tuple[bool, int], Tensor] = {}
     for belief, steep in dict.fromkeys((p.output, p.steep) for p in plans) if moments >= 0 else ():
@@ -317,6 +329,25 @@ def _alone(quantities: Sequence[Quantity], output: Output, moments: int) -> list
         error = _sum_errors(plan.center, plan.error, random)
         blocks.append(Block(plan.center[None], changes[:, None], error[:, None]))
     return blocks
+
+
+def _of_flag(quantity: Quantity, output: Output) -> Block | None:
+    """For an output with two values, its integral is the whole of its distribution."""
+    whole = output.posterior
+    own_law = quantity.of_inputs or quantity.failed_as is not None
+    if own_law or not (isinstance(whole, Limited) and whole.atoms.is_flag.all()):
+        return None
+    belief, values = whole.integral(output.inputs.measure), whole.atoms.limits.mT
+    if belief is None or not belief.stddev().isfinite().all():
+        return None
+    own, levels = belief.distribution(3), (np.arange(_SHARES) + 0.5) / _SHARES
+    shares = (torch.cat([own.center, *map(own.quantile, levels)]) - values[0, 0]) / values.diff()[0]
+    try:
+        found = torch.stack([quantity._checked(values, torch.stack([1 - p, p])) for p in shares])
+    except NotImplementedError:  # it has a plan of its own
+        return None
+    changes = (found[1:] - found[0]).repeat_interleave(_PATHS // _SHARES, 0)
+    return Block(found[0], changes, 0 * changes)
 
 
 def _changes(plan: Plan, paths: list[Tensor]) -> Tensor:

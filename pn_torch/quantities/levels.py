@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import torch
 from scipy.special import ndtri
 from torch import Tensor
 from torch.special import ndtr
 
+from pn_torch.inference.atoms import Atoms
+from pn_torch.inference.limited import Limited
 from pn_torch.inference.posterior import Posterior
 from pn_torch.measures import Draws
 from pn_torch.quantities.base import Plan, Quantity, Target
@@ -51,13 +54,17 @@ class Level(Quantity):
         """The ends of the event, for ``N`` weighted values."""
         raise NotImplementedError
 
+    def hidden_ends(self, output: Output, values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The same for the function behind an output's atoms."""
+        return self.ends(values, weights)
+
     def on_draws(self, drawn: Sample, values: Tensor) -> Tensor:
         """The quantity of ``... x N`` values at a few points."""
         return self.of(values, drawn.weights)
 
     def depth(self, output: Output, sample: Sample) -> Tensor:
         """How far each point lies inside the event, or its complement if that is the rarer."""
-        lower, upper = map(output.latent, self.ends(sample.values, sample.weights))
+        lower, upper = map(output.latent, self.hidden_ends(output, sample.values, sample.weights))
         latent = output.latent(sample.values)
         depth = torch.minimum(latent - lower, upper - latent)
         inside = sample.weights @ (depth > 0).double()
@@ -70,7 +77,7 @@ class Level(Quantity):
         base, depth = output.central, partial(self.depth, output)
         rare = base.weights @ (depth(base) > 0).double() < _RARE
         if rare or self.weighs_values or output.heaviness == 1:
-            return toward(output, depth, self.ends, _AIMED * output.budget)
+            return toward(output, depth, partial(self.hidden_ends, output), _AIMED * output.budget)
         if (screen := output.shared.get(Screen)) is None:
             screen = output.shared[Screen] = Screen(output)
         return screen.sample(depth)
@@ -102,17 +109,20 @@ class Level(Quantity):
 
     def belief(self, output: Output) -> Output:
         """The belief to ask."""
-        return output
+        return output.hidden
 
     def plan(self, output: Output) -> Plan:
         output = self.belief(output)
         sample = self.sample(output)
         drawn = self.focus(output, sample)[0]
-        center = self.of(sample.values, output.weights(sample, smooth=False))
-        error = output.error(sample, lambda rows, w: self.of(sample.values[rows], w), smooth=False)
-        return Plan(
-            output, center.reshape(1), error, [drawn], lambda y: self.on_draws(drawn, y)[..., None]
-        )
+        values = output.shown(sample.values)
+        center = self.of(values, output.weights(sample, smooth=False))
+        error = output.error(sample, lambda rows, w: self.of(values[rows], w), smooth=False)
+
+        def of(draws: Tensor) -> Tensor:
+            return self.on_draws(drawn, output.shown(draws)).unsqueeze(-1)
+
+        return Plan(output, center.reshape(1), error, [drawn], of)
 
     def target(self, output: Output) -> Target:
         output = self.belief(output)
@@ -171,6 +181,20 @@ class Probability(Level):
     def ends(self, values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         return values.new_tensor(self._ends[0]), values.new_tensor(self._ends[1])
 
+    def _crossings(self, atoms: Atoms) -> tuple[Tensor, Tensor]:
+        return atoms.crossing(self._ends[0], 1), atoms.crossing(self._ends[1], -1)
+
+    def hidden_ends(self, output: Output, values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        return self.ends(values, weights) if output.atoms is None else self._crossings(output.atoms)
+
+    def _is_open(self, atoms: Atoms) -> Tensor:
+        """``m`` flags for the outputs whose limits neither rule the event out nor make it sure."""
+        lower, upper = atoms.limits
+        sure = (self._holds(lower) | (lower == self._ends[0]) & lower.isinf()) & (
+            self._holds(upper) | (upper == self._ends[1]) & upper.isinf()
+        )
+        return (self._ends[0] < upper) & (lower < self._ends[1]) & ~sure
+
     def of(self, values: Tensor, weights: Tensor) -> Tensor:
         event = self._holds(values).double()
         # Weights that sum to 1 only on average are exact enough on the rarer side alone.
@@ -185,19 +209,25 @@ class Probability(Level):
         if isinstance(posterior, Transformed):
             return not torch.equal(*self._holds(posterior.across_zero()))
         ends = [end for end in self._ends if math.isfinite(end)]
-        return any(bool((posterior.signed & (end * signs <= 0)).any()) for end in ends)
+        signed = posterior.signed
+        if isinstance(posterior, Limited):  # unless a limit does
+            signed = signed & (posterior.atoms.limits * signs < 0).any(0)
+        return any(bool((signed & (end * signs <= 0)).any()) for end in ends)
 
     def belief(self, output: Output) -> Output:
         crosses = self._crosses(output.posterior, output.X.new_tensor(output.sign))
-        return output.either_sign if crosses else output
+        return (output.either_sign if crosses else output).hidden
 
     def together(self, outputs: Outputs) -> Pass:
         if self._crosses(outputs.posterior, outputs.drawn(True).values[:, 0].sign()):
             outputs = outputs.either_sign
-        drawn = outputs.drawn(True)
+        drawn, ends, is_open = outputs.drawn(True), list[Any](self._ends), True
+        if isinstance(outputs.posterior, Limited):
+            ends = [end.unsqueeze(-1) for end in self._crossings(outputs.posterior.atoms)]
+            is_open = self._is_open(outputs.posterior.atoms)
 
         def depth(values: Tensor) -> Tensor:
-            return torch.minimum(values - self._ends[0], self._ends[1] - values)
+            return torch.minimum(values - ends[0], ends[1] - values)
 
         # So few points may all keep their side, so the step is a ramp across the nearest.
         count = min(2 * _SMOOTHED, len(drawn.weights) // 16 + 1)
@@ -208,7 +238,7 @@ class Probability(Level):
             ramp = (
                 self._holds(values).double() if exact else (depth(values) / width).clamp_(-1, 1) / 2
             )
-            return (ramp @ drawn.weights).unsqueeze(-1)
+            return (ramp @ drawn.weights * is_open).unsqueeze(-1)
 
         def summed() -> Summed:
             (center, error, *_), sample = outputs.summed(self.of, True, False), outputs.sample(True)
@@ -217,18 +247,21 @@ class Probability(Level):
             depths = depth(sample.values)
             gaps, near = depths.abs().topk(min(8, len(sample.weights)), largest=False)
             least = outputs.resolution(sample.weights[near].amax(-1))
-            hits = (depths > 0).sum(-1)
+            least, hits = least * is_open, (depths > 0).sum(-1)
             hits = hits.minimum(len(sample.weights) - hits)
             # A level that lies beyond the values by a quarter of their range is out of reach.
             reach = 1 - 4 * gaps[:, 0] / (depths.amax(-1) - depths.amin(-1) + TINY)
-            need = (hits + reach.relu()) * (hits < _HITS) * (outputs.inputs.finite is None)
+            need = (
+                (hits + reach.relu()) * (hits < _HITS) * is_open * (outputs.inputs.finite is None)
+            )
             return Summed(center, torch.cat([error, least[:, None, None]], -1), need)
 
         return Pass(outputs, summed, drawn, of, steep=True)
 
     def plan(self, output: Output) -> Plan:
         plan = replace(super().plan(output), steep=True)
-        if not plan.error.numel():
+        atoms = plan.output.atoms
+        if not plan.error.numel() or not (atoms is None or self._is_open(atoms).all()):
             return plan
         # Batches that agree, as they do with no point in the event, resolve one point's weight.
         drawn = plan.samples[0]
@@ -321,6 +354,9 @@ class Quantile(_Tail):
     def of(self, values: Tensor, weights: Tensor) -> Tensor:
         return self._quantile(values, weights)
 
+    def within(self, draws: Tensor, atoms: Atoms) -> Tensor:
+        return atoms(draws)
+
     def _on_few(self, values: Tensor, weights: Tensor) -> Tensor:
         width = min(self._mass / 2, _SMOOTHED / len(weights))
         return self._between(values, weights, self._mass - width, self._mass + width)
@@ -350,3 +386,6 @@ class ExpectedShortfall(_Tail):
 
     def of(self, values: Tensor, weights: Tensor) -> Tensor:
         return self._between(values, weights, 0.0, self._mass)
+
+    def within(self, draws: Tensor, atoms: Atoms) -> Tensor:
+        return atoms.clip(draws)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from pn_torch.inference.atoms import Atoms
 from pn_torch.inference.result import Result
 from pn_torch.quantities.base import Plan, Quantity, Target, integral_behind
 from pn_torch.quantities.levels import Probability
@@ -41,6 +42,9 @@ class Mean(Quantity):
 
     def of(self, values: Tensor, weights: Tensor) -> Tensor:
         return values @ weights
+
+    def within(self, draws: Tensor, atoms: Atoms) -> Tensor:
+        return atoms.clip(draws)
 
     def _of_flags(self, output: Output) -> bool:
         """Whether it is the chance of an event, which may be too rare for the usual points."""
@@ -76,7 +80,7 @@ class Mean(Quantity):
         own, mass = integral.distribution, float(integral.measure.mass)
         return replace(
             integral,
-            distribution=replace(own, center=own.center / mass, unit=own.unit / mass),
+            distribution=own.times(1 / mass),
             model_variance=integral.model_variance / mass**2,
             flags=result.flags,
             name=self.name,

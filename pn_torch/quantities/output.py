@@ -13,7 +13,9 @@ from torch import Tensor
 
 from pn_torch.discrepancy.posterior import WithDiscrepancy
 from pn_torch.discrepancy.tail_index import tail_index
+from pn_torch.inference.atoms import Atoms
 from pn_torch.inference.combined import Constant, Selected, SideBySide, Sum
+from pn_torch.inference.limited import Limited
 from pn_torch.inference.mixing import Derived, Related
 from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.rules import Rule, gathers
@@ -132,10 +134,12 @@ class Output(Sums):
         varies: Whether anything was fitted.
         noise: The variance of a new value's noise, of length 1.
         shared: What several quantities use, by its class.
+        atoms: If this is the function behind an output, the map to that one's values.
         sign: The sign that it keeps if it is normal in its logarithm, and otherwise 0.
     """
 
     posterior: Any
+    atoms: Atoms | None = None
 
     def __init__(
         self,
@@ -161,6 +165,19 @@ class Output(Sums):
         """The same output, without the belief that it keeps the sign of its values so far."""
         return Output(self.whole, self.X, self.inputs, self.index, self.effort, False, self.Y)
 
+    @cached_property
+    def hidden(self) -> Output:
+        """The function behind an output's limits and steps, which has none; or else itself."""
+        if not isinstance(self.posterior, Limited):
+            return self
+        found = Output(self.posterior.latent, self.X, self.inputs, 0, self.effort)
+        found.atoms = self.posterior.atoms
+        return found
+
+    def shown(self, values: Tensor) -> Tensor:
+        """The output's values, for those of a :attr:`hidden` function."""
+        return values if self.atoms is None else self.atoms(values.unsqueeze(-1))[..., 0]
+
     @property
     def budget(self) -> int:
         """The points at which to ask the posterior mean about one level."""
@@ -168,7 +185,7 @@ class Output(Sums):
 
     def mean(self, Z: Tensor) -> Tensor:
         """The best guess at ``N x d`` coordinates."""
-        return self.posterior.mean(self.inputs.points(Z))[:, 0] if len(Z) else Z[:, 0]
+        return self.posterior.median(self.inputs.points(Z))[:, 0] if len(Z) else Z[:, 0]
 
     def latent(self, values: Tensor) -> Tensor:
         """The increasing function of ``values`` that is normally distributed."""
@@ -374,6 +391,15 @@ def _of_groups(posterior: SideBySide, index: int, signed: bool) -> Posterior:
 
 
 @_one_output.register
+def _of_limited(posterior: Limited, index: int, signed: bool) -> Posterior:
+    inner, atoms = _one_output(posterior.inner, index, signed), posterior.atoms.of([index])
+    if not atoms.matter.any() or isinstance(getattr(inner, "whole", None), Constant):
+        return inner
+    same = posterior.latent is posterior.inner
+    return Limited(inner, inner if same else _one_output(posterior.latent, index, signed), atoms)
+
+
+@_one_output.register
 def _of_sum(posterior: Sum, index: int, signed: bool) -> Posterior:
     factors = (t[..., [index]] for t in (posterior.means, posterior.errors, posterior.offset))
     return Sum([_one_output(term, index, signed) for term in posterior.parts], *factors)
@@ -400,6 +426,8 @@ def unwarped(posterior: Any) -> Any:
     """The same outputs, without the belief that any keeps the sign of its values so far."""
     if isinstance(posterior, WithDiscrepancy):
         return posterior.unwarped if posterior.signed.any() else posterior
+    if isinstance(posterior, Limited) and posterior.signed.any():
+        return Limited(unwarped(posterior.inner), unwarped(posterior.latent), posterior.atoms)
     if isinstance(posterior, Transformed):
         return Transformed(unwarped(posterior.whole), posterior.transform, posterior.Y)
     if isinstance(posterior, SideBySide):

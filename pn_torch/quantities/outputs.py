@@ -94,7 +94,7 @@ class Outputs(Sums):
         parts = Z.split(max(_AT_ONCE // self.count, 256))
         values = Z.new_empty(self.count, len(Z))
         for part, own in zip(parts, values.split(len(parts[0]), -1)):
-            own.copy_(self.posterior.mean(self.inputs.points(part)).mT)
+            own.copy_(self.posterior.median(self.inputs.points(part)).mT)
         return values
 
     def _rule(self, size: int, wide: bool, scrambles: int = 1) -> Rule:

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.inference.errors import Belief
-from pn_torch.inference.failures import DRAWS, Failures
+from pn_torch.inference.failures import DRAWS, Failures, before_admitting
 from pn_torch.inference.posterior import ANCHORS, Posterior, Wrapped
 from pn_torch.measures import BATCHES, Empirical
 from pn_torch.quantities.draws import Sampled
@@ -186,7 +186,7 @@ class _Success:
         X, weights, chances = self._rule
         sampled = inputs.finite is None or inputs.measure.has_draws
         given = Inputs(Empirical(X, weights * chances, sampled))
-        integral = replace(integral, posterior=integral.posterior.inner)
+        integral = replace(integral, posterior=before_admitting(integral.posterior))
         mass = float(self.failures.mass)
         wanted = [q if q.failed_as is None else _WithValue(q, mass) for q in asked]
         found, counts, moments = run(integral, wanted, given)
@@ -214,7 +214,7 @@ class _Success:
         if quantity.transform:
             values = Transformed(posterior, quantity.transform, integral.Y).mean(X).mT
         else:
-            values = posterior.mean(X).mT[self.outputs]
+            values = posterior.median(X).mT[self.outputs]
 
         def of(weights: Tensor, mass: Tensor) -> Tensor:
             own: Any = quantity if quantity.failed_as is None else _WithValue(quantity, float(mass))
@@ -245,12 +245,13 @@ class _WithValue:
     def plan(self, output: Output) -> Plan:
         plan = self.quantity.plan(output)
         sample, drawn = plan.output.sample, plan.samples[0]
+        sample = sample._replace(values=plan.output.shown(sample.values))
         return replace(
             plan,
             center=self._checked(sample.values, sample.weights),
             error=output.error(sample, lambda rows, w: self._checked(sample.values[rows], w)),
             samples=[drawn],
-            of=partial(self._checked, weights=drawn.weights),
+            of=lambda values: self._checked(plan.output.shown(values), drawn.weights),
         )
 
     def together(self, outputs: Outputs) -> Any:
@@ -268,7 +269,7 @@ def _filled(
     run: Callable[..., Joint], integral: Any, asked: list[Quantity], inputs: Inputs
 ) -> Joint:
     """That of one quantity that needs the function at every point, with a value in the region."""
-    quantity, posterior, options = copy.copy(asked[0]), integral.posterior.inner, {}
+    quantity, posterior, options = copy.copy(asked[0]), before_admitting(integral.posterior), {}
     if transform := quantity.transform:
         posterior, options = Transformed(posterior, transform, integral.Y), {"outputs": [0]}
         vars(quantity).update(transform=None)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pn_torch.inference.distribution import Band
 from pn_torch.inference.errors import Belief, Error, by_cause
+from pn_torch.inference.limited import Limited
 from pn_torch.inference.mixing import paths_in_parts
 from pn_torch.inference.posterior import ANCHORS, CHUNK, Posterior
 from pn_torch.tensors import EPS, TINY, as_tensor, root_sum_of_squares
@@ -100,10 +101,13 @@ class Transformed(Posterior):
 
     def mean(self, X: Tensor) -> Tensor:
         parts = X.split(max(4 * CHUNK // len(self.whole.signed), 16))
-        return torch.cat([self(self.whole.mean(part)) for part in parts]).unsqueeze(-1)
+        return torch.cat([self(self.whole.median(part)) for part in parts]).unsqueeze(-1)
 
     def at(self, X: Tensor) -> Belief:
-        at = self.whole.at(X)
+        whole, shown = self.whole, self
+        if isinstance(whole, Limited):
+            whole, shown = whole.latent, lambda h, g=whole.atoms: self(g(h))  # type: ignore[assignment,misc]
+        at = whole.at(X)
         center, stddev = at.mean.mT, at.stddev().mT.nan_to_num(0, 0)
         root = by_cause(at.errors, lambda error: 1.0).get(at.errors[0].cause)
         rank = (center if root is None else root).shape[-1]
@@ -112,8 +116,8 @@ class Transformed(Posterior):
         normal = torch.cat([normal, -normal]) * _PAIRS**0.5
         ones = torch.ones_like(center).unsqueeze(-2)
         band = Band(center.unsqueeze(-2), ones, unit=stddev.unsqueeze(-2), signed=self.whole.signed)
-        mean = self(center)
-        changes = self(band.from_normal(_REACH * normal)) - mean.unsqueeze(-1)
+        mean = shown(center)
+        changes = shown(band.from_normal(_REACH * normal)) - mean.unsqueeze(-1)
         least = _LEAST * (self.values.std().nan_to_num(0) + self.values.abs().max()) + TINY**0.25
         size = root_sum_of_squares(changes, -1) / (_REACH * len(normal) ** 0.5) + least
         # Each error counts as it does in the outputs with which T moves.

@@ -11,6 +11,7 @@ from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import History, Strategy
 from pn_torch.inference.table import Table
 from pn_torch.measures import Measure
+from pn_torch.measures.substitution import has_region
 from pn_torch.methods.dense import Inference, Integration, TableFit, integral_of
 from pn_torch.methods.evidence.strategy import Evidence
 from pn_torch.methods.failures import estimate
@@ -18,7 +19,7 @@ from pn_torch.methods.fidelities import MultiFidelity, fit_levels, multilevel
 from pn_torch.methods.functionals import functionals_of
 from pn_torch.methods.lattice import WithLattices
 from pn_torch.methods.propagation import Propagation
-from pn_torch.methods.regions import Substituted, from_tables, on_region
+from pn_torch.methods.regions import Substituted, check_no_range, from_tables, on_region
 from pn_torch.methods.related import Related
 
 
@@ -99,6 +100,7 @@ class Recipe:
         if self.method == "related":
             return Related.from_form(self.target, self.inference, self.settings).estimate(self.data)
         if self.method in _OF_TABLES:
+            check_no_range(has_region(self.target) and self.inference)
             settings = dict(self.settings)
             failed = settings.pop("failed", ())
             method = partial(_OF_TABLES[self.method], inference=self.inference, **settings)

@@ -74,7 +74,7 @@ class Study:
         step_sizes: Their step sizes, if the limit of step size 0 is wanted.
         quantity: What to aim at and report in place of the integral, as in
             :func:`~pn_torch.propagate`.
-        **inference: ``learn_noise``, ``calibration`` and ``degree``, as in
+        **inference: ``learn_noise``, ``output_range`` and the other keywords of
             :func:`~pn_torch.integrate_data`.
 
     Raises:

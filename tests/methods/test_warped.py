@@ -11,7 +11,7 @@ from gpytorch.kernels import RBFKernel
 from scipy import stats
 
 import pn_torch as pn
-from pn_torch.gp.classifier import propagate
+from pn_torch.gp.classifier import of_signs
 from pn_torch.methods.evidence.depth import TailWarp
 from pn_torch.methods.evidence.design import _sign_noise
 from pn_torch.methods.evidence.importance import concentrate
@@ -143,11 +143,11 @@ def test_expectation_propagation_matches_rejection_sampling():
         tensor([0]), tensor([[1]]), tensor([1, 0, 0, 1, 1]), tensor([1, 1]), tensor([[1]])
     )
     Z, signs = X[[0, 2, 4]], tensor([1, 1, -1])
-    K, sites = k.forward(Z, Z), propagate(k.forward(Z, Z), signs)
+    K, (values, noise, _) = k.forward(Z, Z), of_signs(k.forward(Z, Z), signs)
     draws = torch.randn(400_000, 3).double() @ torch.linalg.cholesky(K).mT
     draws = draws[(draws * signs > 0).all(-1)]
-    gain = K @ (K + torch.diag(sites.noise)).inverse()
-    torch.testing.assert_close(gain @ sites.values, draws.mean(0), atol=0.03, rtol=0)
+    gain = K @ (K + torch.diag(noise)).inverse()
+    torch.testing.assert_close(gain @ values, draws.mean(0), atol=0.03, rtol=0)
     torch.testing.assert_close((K - gain @ K).diagonal(), draws.var(0), atol=0, rtol=0.1)
 
 

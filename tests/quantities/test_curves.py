@@ -1,13 +1,14 @@
 """Many outputs: their low-rank fit, their relations, and their quantities in one pass."""
 
 import copy
+import math
 import pickle
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
-from scipy import stats
+from scipy import special, stats
 from torch.testing import assert_close
 
 import pn_torch as pn
@@ -224,7 +225,14 @@ def test_a_put_keeps_its_width_at_nodes_in_the_tail_of_a_call():
         return ((X.mean(-1, keepdim=True) - 100) * X.new_tensor([1, -1])).relu()
 
     result = pn.integrate(payoffs, inputs, 32, progress=False)
-    assert covered(result, payoffs(inputs.sample(2**13, 0, "sobol")).mean(0)) == 1
+    # Black's formula in one asset, and Gauss rules in the others.
+    z, weights = map(torch.tensor, special.roots_hermitenorm(200))
+    others, forward = 90 * (z / 2).exp(), 90 * math.exp(1 / 8)
+    strikes = (300 - others - others[:, None]).clamp_min(1e-9)
+    d = 2 * (90 / strikes).log()
+    puts = strikes * torch.special.ndtr(-d) - forward * torch.special.ndtr(-d - 0.5)
+    put = weights @ puts @ weights / weights.sum() ** 2 / 3
+    assert covered(result, torch.stack([put + forward - 100, put])) == 1
     assert result.stddev[1] < 5
 
 

@@ -58,7 +58,7 @@ def risk_nodes(fit: TableFit, pending: Tensor, count: int, seed: int) -> Tensor:
         rule, allowed = _focused_rule(fit, fitted, column, X, share, seed + turn)
         probes = guessed(fitted, fit.probability, column, rule.points, allowed)[: share // 2]
         X, allowed = torch.cat([X, rule.points[probes]]), allowed.index_fill(0, probes, False)
-        X = torch.cat([X, _greedy(fitted, column, rule, allowed, X, share - len(probes))])
+        X = torch.cat([X, _greedy(fit, fitted, column, rule, allowed, X, share - len(probes))])
     return X[len(pending) :]
 
 
@@ -75,7 +75,7 @@ def is_even(fit: TableFit) -> bool:
         if f.size >= _PER_PARAMETER * len(f.best.theta[f.best.family.flat])
     ]
     points = fit.probability.sample(_PROBES, seed=1, method="sobol")
-    stddevs = (_pooled(fitted, column, fitted.predict(points).scale) for fitted, column in outputs)
+    stddevs = (_pooled(f, column, fit.guide(f).predict(points).scale) for f, column in outputs)
     return not any(s.mean() * _PROBES**0.5 < _EVEN * root_sum_of_squares(s, 0) for s in stddevs)
 
 
@@ -118,7 +118,7 @@ def _focused_rule(
     taken, size = torch.cat([fit.X, pending]), max(_TARGET, 6 * count)
 
     def stddev(X: Tensor) -> Tensor:
-        pooled = _pooled(fitted, column, fitted.predict(X).scale)
+        pooled = _pooled(fitted, column, fit.guide(fitted).predict(X).scale)
         return pooled.clamp_max(_largest_error(fitted, column))
 
     surplus = _SURPLUS if fit.measure.dim <= _FOCUSED_DIM else 2
@@ -137,13 +137,19 @@ def _focused_rule(
 
 
 def _greedy(
-    fitted: Fitted, column: int, rule: Rule, allowed: Tensor, pending: Tensor, count: int
+    fit: TableFit,
+    fitted: Fitted,
+    column: int,
+    rule: Rule,
+    allowed: Tensor,
+    pending: Tensor,
+    count: int,
 ) -> Tensor:
     """``count`` of the rule's points, each the one that most lowers the variance of its sum."""
     if not (count := min(count, int(allowed.sum()))):
         return pending[:0]
     X, size = torch.cat([rule.points, pending]), len(rule.points)
-    at = fitted.at(X)
+    at = fit.guide(fitted).at(X)
     # The function is measured in its own standard deviations, which span decades beside a pole.
     stddev = at.stddev().clamp_min(TINY)
     own, unit = stddev[column], _pooled(fitted, column, stddev.mT)

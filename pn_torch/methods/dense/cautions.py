@@ -43,6 +43,9 @@ def cautions(fit: TableFit) -> tuple[tuple[str, ...], list[int]]:
     if fit.groups:
         found[_EQUAL] += fit.constant.tolist()
     for (outputs, *_), belief in zip(fit.groups, fit.beliefs):
+        own = fit.censored.get(belief.fitted)
+        if own and own.integral(fit.probability) is not belief.integral(fit.probability):
+            continue  # the answer does not rest on this fit
         for column, output in enumerate(outputs.tolist()):
             # Beside gaps, a divergence would pass for the only reason why the mean is unknown.
             moments[output] = max(belief.tails.moments(column), bool(fit.coverage.gaps))

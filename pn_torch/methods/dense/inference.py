@@ -14,11 +14,22 @@ from torch import Tensor
 from pn_torch.discrepancy.posterior import WithDiscrepancy
 from pn_torch.discrepancy.residuals import LocalAllowance
 from pn_torch.discrepancy.unexplored import Coverage, Unexplored
-from pn_torch.families import Family, Sphere, Stationary, WithGradients, as_families, variants
+from pn_torch.families import (
+    Average,
+    Family,
+    Nugget,
+    Sphere,
+    Stationary,
+    TwoSided,
+    WithGradients,
+    as_families,
+    variants,
+)
 from pn_torch.families.setting import Charts, Setting
 from pn_torch.functionals import Evaluation
 from pn_torch.gp.repeats import first_equal, is_new
 from pn_torch.gp.solvers.cholesky import MAX_DENSE
+from pn_torch.inference.atoms import Atoms, as_range, check_range, declared_atoms, recognised
 from pn_torch.inference.average import best_only, by_evidence, by_sampling
 from pn_torch.inference.candidate import (
     Candidate,
@@ -26,17 +37,20 @@ from pn_torch.inference.candidate import (
     cross_validation,
     marginal_likelihood,
 )
+from pn_torch.inference.censored import Censored, Latent
 from pn_torch.inference.combined import Constant
 from pn_torch.inference.data import Data, subset
 from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.fit import Effort
+from pn_torch.inference.limited import limited
 from pn_torch.inference.mixing import Joined
 from pn_torch.inference.posterior import Fitted, Posterior
 from pn_torch.inference.record import Fitter, Records
+from pn_torch.inference.rules import Focus
 from pn_torch.inference.table import Table
 from pn_torch.measures import Empirical, Measure, draws_in
 from pn_torch.measures.categorical import Corners
-from pn_torch.measures.scores import factors_of
+from pn_torch.measures.scores import factors_of, normal_inputs, scored
 from pn_torch.methods.dense.all_rows import AllRows
 from pn_torch.methods.dense.centres import centres_of
 from pn_torch.methods.dense.choice import checked
@@ -49,6 +63,7 @@ from pn_torch.methods.dense.data import (
     varying,
     without_underflow,
 )
+from pn_torch.methods.dense.latent import Classified, NoisyFlag, censored_fit, unmet
 from pn_torch.methods.dense.regression import Regression
 from pn_torch.methods.dense.skeleton import Span, spans
 from pn_torch.tensors import TINY, as_count, map_tensors
@@ -65,6 +80,12 @@ _SOLVED, _CENTRES = 8192, 2048
 
 #: The most inputs. The time grows in proportion to them, and is about a minute here.
 MAX_INPUTS = 512
+
+# The most nodes for a latent function, the fewest values off a plateau, and the most steps.
+_LATENT, _UNCLIPPED, _LEVELS = 1024, 3, 40
+
+# A fit whose residuals are below this share of the values is exact.
+_EXACT = 1e-5
 
 # A value is foreseen within so many standard deviations.
 _FORESEEN = 3.0
@@ -89,11 +110,13 @@ class Inference:
     families: Any = None
     for_control: bool = False
     records: Records | None = None
+    output_range: Any = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "learn_noise", bool(self.learn_noise))
         object.__setattr__(self, "degree", as_count(self.degree, "degree"))
         object.__setattr__(self, "families", as_families(self.families))
+        object.__setattr__(self, "output_range", as_range(self.output_range))
         if self.calibration not in CALIBRATIONS:
             raise ValueError(
                 f"calibration must be one of {CALIBRATIONS}, but is {self.calibration!r}."
@@ -142,6 +165,9 @@ class TableFit:
     #: Whether it gives the integral. If not, it spares the work that mostly serves that.
     integrates = True
 
+    #: Whether the values are the user's function's own, whose limits and atoms the belief keeps to.
+    has_limits = True
+
     @torch.no_grad()
     def __init__(
         self,
@@ -157,6 +183,8 @@ class TableFit:
         self.measure, self.probability = measure, self.charts.measure
         self.fitter = Fitter(options.records)
         table = Table(*map_tensors(tuple(table), Tensor.detach))
+        self.declared = options.output_range if self.has_limits else None
+        check_range(self.declared, table.X, table.Y, table.precision)
         self.distinct = self.kept = (
             distinct_rows(table, self.charts.given.lengthscale)
             if not options.learn_noise
@@ -187,6 +215,7 @@ class TableFit:
             self.Y, errors = without_underflow(self.Y, errors)
         outputs = (varying(self.Y, self.Yvar) & (self.dof > 0)).nonzero()[:, 0]
         self.families: list[list[Family]] = []
+        self._seen = self._recognised()
 
         def fit(own: Tensor) -> Group:
             return self._fit(own, Data(Evaluation(self.X), self.Y[:, own], errors[:, own]))
@@ -232,8 +261,16 @@ class TableFit:
             linear=are_shifted(data.Y),
             gradients=None if gradients is None else gradients[self.kept][:, outputs],
         )
+        # A flag has a classifier, so its ordinary fit only guides the search for other features.
+        families = options.families
+        if self._has_latent(outputs, self._seen) and self._seen.is_flag[outputs].all():
+            families = [each for each in families if each in (*_SIMPLEST, Nugget, Average)]
+        return self._among(families, outputs, data, setting)
+
+    def _among(self, families: Any, outputs: Tensor, data: Data, setting: Setting) -> Group:
+        options = self.options
         # Where none of the user's choice applies, as with no break to find, the simplest does.
-        found = variants(options.families, setting)
+        found = variants(families, setting)
         if all(isinstance(family, WithGradients) for family in found):
             found = variants(_SIMPLEST, setting) + found
         self.families.append(found)
@@ -257,6 +294,75 @@ class TableFit:
             effort=Effort(refined=2),
         )
         return Group(outputs, fitted, _plain(fitted, setting, self.fitter))
+
+    def _recognised(self, smooth: Any = ()) -> Atoms:
+        if not self.has_limits:
+            return declared_atoms(None, self.Y)
+        return atoms_of(self.table, self.probability, self.declared, smooth)
+
+    @cached_property
+    def atoms(self) -> Atoms:
+        """What values the outputs take. With noise, those of single runs."""
+        groups = self.groups if self._seen.plateaus.any() and not self.noisy else []
+        exact = [g.outputs[g.fitted.errors.doubt < _EXACT] for g in groups if len(g.outputs) == 1]
+        return self._recognised(torch.cat(exact).tolist()) if any(map(len, exact)) else self._seen
+
+    def _has_latent(self, outputs: Tensor, atoms: Atoms) -> bool:
+        """Whether these are one output, with a function behind its plateaus that is worth a fit."""
+        options, own = self.options, atoms.of(outputs)
+        if len(outputs) > 1 or not (own.plateaus.any() or own.steps[0].any()):
+            return False
+        special = self.control or options.for_control or options.degree or self.exhausted
+        if special or len(self.X) > _LATENT or self.Y.shape[-1] > SEPARATE or self.thinned:
+            return False
+        if own.is_flag.all():  # on a line, the breaks of the ordinary fit are the better model
+            return TwoSided in options.families and (self.noisy or self.measure.dim > 1)
+        y = self.Y[:, outputs[0]]
+        if own.steps[0].any():
+            few = (y.max() - y.min()) * own.steps[1] <= _LEVELS * own.steps[0]
+            return bool(few) and TwoSided in options.families and self.measure.dim > 1 > self.noisy
+        unclipped = own.bounds(y).isfinite().all(0).sum() >= _UNCLIPPED
+        return bool(unclipped) and not self.noisy and self.table.gradients is None
+
+    @cached_property
+    @torch.no_grad()
+    def censored(self) -> dict[Fitted, Censored]:
+        """For each fit that a latent function improves on, the belief that comes from that."""
+        found = {}
+        for group, rival in zip(self.groups, self.beliefs):
+            errors = group.fitted.errors
+            if errors.doubt.max() < _EXACT or not self._has_latent(group.outputs, self.atoms):
+                continue
+            own, X = self._censored(group, rival), self.probability.sample(256, 1, "sobol")
+            # Only a latent function puts a clip's edge in its place, but a jump is no clip.
+            needed = own.is_flag or own.clips and not errors.breaks.any()
+            if needed or own.predict(X).scale.sum() < rival.predict(X).scale.sum():
+                found[group.fitted] = own
+        return found
+
+    def _censored(self, group: Group, rival: Posterior) -> Censored:
+        (outputs, fitted, _), atoms = group, self.atoms.of(group.outputs)
+        setting: Setting = fitted.best.family.setting  # type: ignore[attr-defined]
+        if atoms.is_flag.all() or atoms.steps[0].any():
+            inner: Posterior = Classified(setting.chart, fitted.data, atoms)
+            return Censored(Latent(inner, fitted, atoms), atoms, rival, fitted, Focus())
+        atoms = atoms._replace(margins=0 * atoms.margins)
+        exact = atoms.bounds(fitted.data.Y[:, 0]).isfinite().all(0)
+        own = Setting(self.X[exact], fitted.data.Y[exact], self.charts, linear=True)
+        families, plains = [each for each in self.options.families if each is not Average], []
+
+        def fit(data: Data) -> Fitted:
+            plains.append((found := self._among(families, outputs, data, own)).plain)
+            return found.fitted
+
+        latent = censored_fit(setting.chart, fitted.data, atoms, fit)
+        known = int(exact.sum()) - 1, self.table.precision, []
+        inner = WithDiscrepancy(latent, self.probability, plains[0], *known)
+        return Censored(Latent(inner, fitted, atoms), atoms, rival, fitted, latent.best.focus)
+
+    def guide(self, fitted: Fitted) -> Posterior:
+        """The belief about a fit's outputs by whose errors nodes are chosen."""
+        return fitted if self.noisy else self.censored.get(fitted, fitted)
 
     def foresees(self, X: Tensor, Y: Tensor) -> bool:
         """Whether ``t x m`` new values lie within a few standard deviations of the fit."""
@@ -293,7 +399,7 @@ class TableFit:
     def parts(self) -> list[Posterior]:
         """The same from all rows."""
         if not self.thinned or self.control is not None:
-            return list(self.beliefs)
+            return list(map(self._part, self.beliefs))
         table, centres = self._distinct_table(), self.kept[self.distinct]
         errors = known_errors(table, self.charts.given.lengthscale)
         return [
@@ -305,6 +411,11 @@ class TableFit:
             for own, (j, _, plain) in zip(self.beliefs, self.groups)
         ]
 
+    def _part(self, belief: WithDiscrepancy) -> Posterior:
+        if (own := self.censored.get(belief.fitted)) is None:
+            return belief
+        return NoisyFlag(belief, own) if self.noisy else own
+
     @cached_property
     def spanned(self) -> list[Posterior]:
         """The belief about each span's outputs."""
@@ -314,12 +425,27 @@ class TableFit:
     @cached_property
     def posterior(self) -> Posterior:
         """The belief about all outputs."""
-        parts = [(span.outputs, part) for span, part in zip(self.spans, self.spanned)]
+        atoms = self.atoms.only_limits() if self.noisy else self.atoms
+        whole, margins, latents = self._joined(self.spanned), atoms.margins.clone(), []
+        for span, part in zip(self.spans, self.spanned):
+            latents.append(part.latent if isinstance(part, Censored) else part)
+            if isinstance(part, Censored):
+                margins[:, span.outputs] = part.atoms.margins
+        latent = self._joined(latents) if latents != self.spanned else whole
+        return limited(whole, atoms._replace(margins=margins), self.probability, latent)
+
+    def _joined(self, spanned: list[Posterior]) -> Posterior:
+        parts = [(span.outputs, part) for span, part in zip(self.spans, spanned)]
         if len(self.constant):
             values = self.Y[:, self.constant].mean(0).nan_to_num(0)
             unknown = 0.0 if self.exhausted and not draws_in(self.measure) else math.inf
             at_points = 0.0 if self.groups else unknown
-            parts.append((self.constant, Constant(values, at_points, unknown, self.measure.dim)))
+            # Within known limits, the nodes bound what they have not met.
+            room = (self.atoms.limits[:, self.constant] - values).abs().amax(0)
+            if room.isfinite().any():
+                room = room * unmet(self.charts.own, self.X)
+            constant = Constant(values, at_points, room.clamp_max(unknown), self.measure.dim)
+            parts.append((self.constant, constant))
         posterior = parts[0][1] if len(parts) == 1 else Joined(parts)
         return Unexplored(posterior, self.coverage) if self.coverage.gaps else posterior
 
@@ -327,6 +453,12 @@ class TableFit:
     def coverage(self) -> Coverage:
         """What the nodes leave unexplored."""
         return Coverage(self.probability, self.X[: 0 if self.exhausted else None])
+
+
+def atoms_of(table: Table, measure: Measure, declared: Any, smooth: Any = ()) -> Atoms:
+    """What a table's values show of their limits, plateaus and steps."""
+    continuous = normal_inputs(scored(measure))
+    return recognised(table.X[:, continuous], table.Y.detach(), table.precision, declared, smooth)
 
 
 def by_gradients(gradients: Tensor | None, outputs: Tensor) -> list[Tensor]:

@@ -38,7 +38,7 @@ def integral_of(fit: TableFit) -> Result:
     own, allowance = belief.stddev()[:, 0].square(), torch.zeros_like(belief.mean[:, 0])
     for (outputs, fitted, _), part, dense in zip(fit.groups, fit.parts, fit.beliefs):
         found: Any = part.integral(fit.probability)
-        rows = (fit.kept if part is dense else fit.distinct).nonzero()[:, 0]
+        rows = (fit.distinct if fit.thinned and part is not dense else fit.kept).nonzero()[:, 0]
         weights[outputs[:, None], rows] = mass * found.weights
         residuals[fit.kept.nonzero(), outputs] = fitted.errors.standardized.mT
         left_out, unit = dense.left_out, dense.left_out.quadrature.unit
@@ -67,7 +67,7 @@ def integral_of(fit: TableFit) -> Result:
         center = center + (weights * (Y - Y.detach()).mT).sum(-1)
     (flags, moments), build = cautions(fit), partial(_model, fit, belief)
     return Result(
-        replace(distribution, center=center, unit=mass * distribution.unit),
+        replace(distribution.times(mass), center=center),
         ModelListGP.deferred(build) if len(Y.mT) > SEPARATE else build(),
         X,
         Y,

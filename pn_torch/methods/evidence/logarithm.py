@@ -252,8 +252,8 @@ def _support(values: _Values, surface: _Surface) -> FunctionalGP | None:
     kept = surface.kept
     if not (~kept & (surface.expected < 3 * surface.frame.depth)).any():
         return None
-    kernel, sites = classify(values.Z, kept, surface.frame)
-    return values.model(kernel, torch.ones_like(kept), sites.values, sites.noise)
+    kernel, *sites = classify(values.Z, kept, surface.frame)
+    return values.model(kernel, torch.ones_like(kept), *sites)
 
 
 def _check_logs(Y: Tensor) -> None:

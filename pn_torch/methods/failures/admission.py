@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pn_torch.inference.calibrated import Calibrated
 from pn_torch.inference.distribution import Distribution, half_width_factor, t_factor
-from pn_torch.inference.failures import Admitting, Failures
+from pn_torch.inference.failures import Admitting, Failures, admitting
 from pn_torch.inference.model import CalibratedGP
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import History, Nodes, Strategy
@@ -53,7 +53,7 @@ def admitted(
     result, measure = replace(result, failures=failures), result.measure
     if failures.region is None or result.posterior is None or not (summed or measure):
         return result
-    posterior = Admitting(result.posterior, failures)
+    whole, posterior = admitting(result.posterior, failures)
     if summed:
         sizes = summed(posterior)
     else:
@@ -73,7 +73,7 @@ def admitted(
         result,
         distribution=replace(own, spread=spread, matrix=matrix, unit=unit),
         model=ModelListGP.deferred(build) if _is_long(result) else build(),
-        posterior=posterior,
+        posterior=whole,
         diagnostics=diagnostics,
     )
 

@@ -17,8 +17,9 @@ from pn_torch.inference.result import Result
 from pn_torch.inference.table import Table
 from pn_torch.kernels import AutoregressiveKernel
 from pn_torch.measures import Measure
-from pn_torch.methods.dense import Inference, TableFit, integral_of
-from pn_torch.methods.fidelities.levels import labelled, weighted_sum
+from pn_torch.methods.dense import Inference, integral_of
+from pn_torch.methods.dense.inference import atoms_of
+from pn_torch.methods.fidelities.levels import LevelFit, labelled, weighted_sum
 from pn_torch.models import MultiOutputGP, PolynomialMean
 from pn_torch.models.hyperparameters import scaled
 from pn_torch.models.view import join_outputs, split_outputs
@@ -69,7 +70,7 @@ class Fidelity:
             values = below.variation(X)
             useful = below.is_informative() & (values != values[0]).any(0)
             control = partial(below.variation, used=useful) if useful.any() else None
-        self.fit = TableFit(inference, level._replace(Y=Y), measure, control)
+        self.fit = LevelFit(inference, level._replace(Y=Y), measure, control)
         self.part = integral_of(self.fit)
         self.fixed = fixed * guess
         self.rho = self.fit.control_factors() if control else self.fixed * ones
@@ -152,6 +153,7 @@ class Best:
     def result(self) -> Result:
         """Its integral."""
         top, rho = self.fits[-1], torch.stack([fit.rho for fit in self.fits])
+        atoms = atoms_of(top.level, top.fit.probability, top.fit.options.output_range)
         return weighted_sum(
             top.part.mean if len(top.level.X) else self.measure.mass * top.average,
             [fit.part for fit in self.fits],
@@ -159,6 +161,7 @@ class Best:
             self.posterior,
             _joint_model(self.fits, rho),
             "Fidelity",
+            atoms.only_limits() if top.fit.noisy else atoms,
             Y=torch.cat([fit.level.Y for fit in self.fits]),
             diagnostics={"rho": rho[1:]},
         )

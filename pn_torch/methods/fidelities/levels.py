@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pn_torch.inference.atoms import Atoms, declared_atoms
 from pn_torch.inference.combined import Sum
+from pn_torch.inference.limited import limited
 from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.result import Result
 from pn_torch.inference.table import Table
@@ -19,6 +21,12 @@ from pn_torch.methods.dense import Inference, TableFit, integral_of
 from pn_torch.models.model_list import ModelListGP
 from pn_torch.models.view import split_outputs
 from pn_torch.tensors import map_tensors
+
+
+class LevelFit(TableFit):
+    """That of one term of a sum. Only the whole sum has the output's limits."""
+
+    has_limits = False
 
 
 def _half_widths(parts: Sequence[Result]) -> Tensor:
@@ -36,6 +44,7 @@ def weighted_sum(
     posterior: Posterior,
     model: Any,
     name: str,
+    atoms: Atoms,
     **fields: Any,
 ) -> Result:
     """The integral of a ``posterior`` with ``L x m`` factors on its parts' errors."""
@@ -43,10 +52,13 @@ def weighted_sum(
     widths = _times(factors.abs(), _half_widths(parts))
     # The level with the widest interval shapes the tails.
     dof = max(3.0, parts[int(widths.nan_to_num(0, 0).amax(-1).argmax())].distribution.dof)
-    belief: Any = posterior.integral(map_tensors(measure, Tensor.detach).normalized())
+    probability = map_tensors(measure, Tensor.detach).normalized()
+    posterior = limited(posterior, atoms, probability)
+    belief: Any = posterior.integral(probability)
     distribution = belief.distribution(dof)
     mass = measure.mass.detach() if isinstance(measure.mass, Tensor) else measure.mass
-    distribution = replace(distribution, center=center, unit=mass * distribution.unit)
+    center = center + (center.clamp(*mass * atoms.limits) - center).detach()
+    distribution = replace(distribution.times(mass), center=center)
     # A level's cautions are noise unless the level matters.
     matters = (widths.square() >= 0.05 * widths.square().sum(0)).any(-1).tolist()
     flags = [f"{name} {i}: {f}" for i, part in enumerate(parts) for f in part.flags if matters[i]]
@@ -86,7 +98,7 @@ def labelled(nodes: Sequence[Tensor]) -> Tensor:
 
 def multilevel(levels: Sequence[Table], measure: Measure, inference: Inference) -> Result:
     """The sum of the integrals of independent levels."""
-    parts = [integral_of(TableFit(inference, level, measure)) for level in levels]
+    parts = [integral_of(LevelFit(inference, level, measure)) for level in levels]
     means = torch.stack([part.mean for part in parts])
     ones = torch.ones_like(means)
     posteriors: list[Any] = [part.posterior for part in parts]
@@ -97,6 +109,7 @@ def multilevel(levels: Sequence[Table], measure: Measure, inference: Inference) 
         Sum(posteriors, ones, ones, 0 * ones[0]),
         ModelListGP(*(m for part in parts for m in split_outputs(part.model))),
         "Level",
+        declared_atoms(inference.output_range, levels[0].Y),
         Y=torch.cat([level.Y for level in levels]),
         rule=partial(_side_by_side, parts),
     )

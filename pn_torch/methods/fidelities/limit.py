@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.gp.repeats import first_equal
+from pn_torch.inference.atoms import declared_atoms
 from pn_torch.inference.calibrated import Calibrated
 from pn_torch.inference.combined import Combined, Sum
 from pn_torch.inference.data import spread_of
@@ -155,6 +156,7 @@ class Limit:
             self.posterior,
             join_outputs(models, belief.correlation),
             "Fidelity",
+            declared_atoms(self.fits[0].fit.options.output_range, Y),
             Y=Y,
             diagnostics={
                 "rho": torch.stack([fit.rho for fit in self.fits[1:]]),

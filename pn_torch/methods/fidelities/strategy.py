@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pn_torch.discrepancy.regimes import FAR, NEAR_ENOUGH, are_outer
 from pn_torch.gp.repeats import is_new
+from pn_torch.inference.atoms import check_range
 from pn_torch.inference.combined import Sum
 from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.result import Result
@@ -51,6 +52,8 @@ def fit_levels(
     tables: list[Table], measure: Measure, inference: Inference, step_sizes: Any = None
 ) -> Best | Limit:
     """The fit of the best level, or with ``step_sizes`` of the limit."""
+    for table in tables:
+        check_range(inference.output_range, table.X, table.Y, table.precision)
     if step_sizes is None:
         return Best(tables, measure, inference)
     return Limit(tables, step_sizes, measure, inference)

@@ -17,12 +17,14 @@ from torch import Tensor
 
 from pn_torch.discrepancy.tail_index import Ends
 from pn_torch.gp.kronecker import check_weights
-from pn_torch.inference.distribution import Distribution, t_factor
+from pn_torch.inference.distribution import Bounded, Distribution, t_factor
 from pn_torch.inference.errors import Belief, Error
+from pn_torch.inference.limited import Limited
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import History
 from pn_torch.measures import Empirical
 from pn_torch.methods.dense import TableFit
+from pn_torch.methods.dense.inference import atoms_of
 from pn_torch.methods.lattice.all_values import AllValues
 from pn_torch.methods.lattice.control_variate import ControlVariate
 from pn_torch.methods.lattice.sequences import SHIFTS, Sequence, Weighted, margin
@@ -179,10 +181,18 @@ class CombinedEstimate:
         posterior = AllValues(
             self.fit, self.history, Belief(mean, [Error(stddev, cause="sequence")])
         )
+        atoms = atoms_of(posterior.table, self.measure, self.fit.declared)
+        atoms, whole = atoms.only_limits() if self.fit.noisy else atoms, self.dense.posterior
+        if isinstance(whole, Limited):  # it has seen how far a fit ripples on a plateau
+            atoms = atoms._replace(
+                margins=atoms.margins.maximum(whole.atoms.margins * atoms.plateaus)
+            )
+        if matter := atoms.matter.any():
+            distribution = Bounded.of(distribution, self.mass * atoms.limits)
         return replace(
             self.dense,
             distribution=distribution,
-            posterior=posterior,
+            posterior=Limited(posterior, posterior, atoms) if matter else posterior,
             model=posterior.model(self.dense.model),
             model_variance=own.minimum(spread),
             method=f"a dense fit on {fitted:,} nodes and {self.sequence.describe(sizes)}",

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pn_torch.inference.atoms import check_range
 from pn_torch.inference.distribution import Distribution
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import RISK, History, Nodes, Strategy
@@ -181,6 +182,7 @@ class WithLattices(Strategy):
 
     def _fit(self, history: History, rows: Tensor) -> tuple[TableFit, Result]:
         """The dense fit of some of the values, and its result. Later stages reuse them."""
+        check_range(self.dense.inference.output_range, history.done.X, history.Y, history.precision)
         X, Y = history.done.X[rows], history.Y[rows]
         Yvar = None if history.Yvar is None else history.Yvar[rows]
         key = torch.cat([X, Y] if Yvar is None else [X, Y, Yvar], dim=-1)

@@ -38,7 +38,7 @@ _LIKELIEST = 0.25
 class RowsFit(TableFit):
     """The default inference over (x, t). Each output is fitted, since each needs its jackknife."""
 
-    derives = False
+    derives = has_limits = False
 
     def _fit(self, outputs: Tensor, data: Data) -> Group:
         return _by_jackknife(super()._fit(outputs, data), self.probability)

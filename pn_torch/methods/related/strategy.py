@@ -88,6 +88,8 @@ class Related(Strategy):
         self.integrated, self.rows, self.inference = measure, rows, inference
         self.measure, self._charted = rows.joint(measure), rows.charted()
         check_inputs(self.measure)
+        if inference.output_range:
+            raise ValueError("Related integrals take no output_range. Clip the intervals instead.")
         labels = rows.labels is not None
         self.inner = on_region(_OnRows(self._charted.joint(measure), labels, inference, **options))
         self.seed, self.costs = self.inner.seed, self.inner.costs

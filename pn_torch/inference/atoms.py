@@ -1,0 +1,231 @@
+"""The values that an output can take: its limits, its plateaus and its steps.
+
+An output is y = g(h) for a function h without any of these. g rounds h to the nearest step, and
+is flat at each limit.
+"""
+
+from __future__ import annotations
+
+import math
+from numbers import Real
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pn_torch.tensors import Array, on_host
+
+#: The lower and the upper limits: one for all outputs or one for each, with ``None`` for no limit.
+Range: TypeAlias = tuple[tuple[float | None, ...], tuple[float | None, ...]]
+
+# An extreme value is a plateau if so many nodes have it, and this many times more than any other.
+_TIES, _MORE = 3, 1.5
+
+# A value within this share of the range from a plateau shows that it is only an underflow.
+_UNDERFLOW = 1e-10
+
+# Whole numbers are counts if there are so many of them, and they span at most so many steps.
+_FEWEST, _MOST_STEPS = 6, 1e5
+
+# Fractions are steps if each value occurs so many times on average.
+_REPEATED = 3
+
+
+class Atoms(NamedTuple):
+    """The map g of ``m`` outputs.
+
+    Attributes:
+        limits: ``2 x m``, which may be infinite.
+        margins: ``2 x m``. g is at a limit from this far inside it.
+        steps: ``2 x m`` numerators and denominators of the steps. A numerator of 0 means none.
+        plateaus: ``2 x m`` flags for the limits at which nodes lie.
+    """
+
+    limits: Tensor
+    margins: Tensor
+    steps: Tensor
+    plateaus: Tensor
+
+    def __call__(self, h: Tensor) -> Tensor:
+        """g at ``... x m`` values."""
+        (lower, upper), (first, last), (size, per) = self.limits, self.edges, self.steps
+        y = h
+        if size.any():
+            y = ((h * per / size.clamp_min(1)).round() * size / per).where(size > 0, h)
+        if self.margins.any():
+            y = lower.where(h <= first, upper.where(h > last, y))
+        return self.clip(y)
+
+    def clip(self, y: Tensor) -> Tensor:
+        """``... x m`` values, within the limits."""
+        return y.clamp(*self.limits)
+
+    def of(self, outputs: Any) -> Atoms:
+        """That of some outputs."""
+        return Atoms(*(part[:, outputs] for part in self))
+
+    def only_limits(self) -> Atoms:
+        """That of the mean of noisy values, which takes any value between them."""
+        steps = torch.stack([0 * self.steps[0], self.steps[1]])
+        return Atoms(self.limits, 0 * self.margins, steps, self.plateaus & False)
+
+    @property
+    def edges(self) -> Tensor:
+        """The ``2 x m`` values of h at which g leaves its limits."""
+        return torch.stack([self.limits[0] + self.margins[0], self.limits[1] - self.margins[1]])
+
+    @property
+    def is_flag(self) -> Tensor:
+        """``m`` flags for the outputs that take two values."""
+        return self.margins.sum(0) >= self.limits[1] - self.limits[0]
+
+    @property
+    def matter(self) -> Tensor:
+        """``m`` flags for the outputs whose g changes anything."""
+        return self.limits.isfinite().any(0) | (self.steps[0] > 0)
+
+    def bounds(self, y: Tensor) -> Tensor:
+        """For one output's ``n`` values, the ``2 x n`` ends of the h that g maps to them."""
+        half = self.steps[0] / self.steps[1] / 2 + self.margins[0] * self.is_flag
+        far = y.new_tensor([[-math.inf], [math.inf]])
+        return far.where((y == self.limits) & self.plateaus, torch.stack([y - half, y + half]))
+
+    def crossing(self, level: float, side: int) -> Tensor:
+        """The ``m`` values of h from which y lies above ``level``, or below it for side -1."""
+        size, per = self.steps
+        if math.isinf(level):
+            return torch.full_like(size, level)
+        step = size.clamp_min(1) / per
+        halfway = side * ((side * level / step + 1e-9).floor() + 0.5) * step
+        return halfway.where(size > 0, level).clamp(*self.edges)
+
+
+def as_range(given: Any) -> Range | None:
+    """A user's ``output_range``, checked."""
+    if given is None:
+        return None
+
+    def side(own: Any, sign: int) -> tuple[float | None, ...]:
+        own = own.tolist() if hasattr(own, "tolist") else own
+        entries = own if isinstance(own, list | tuple) else [own]
+        if not entries or not all(e is None or isinstance(e, Real) for e in entries):
+            raise TypeError
+        return tuple(None if e is None or e == sign * math.inf else float(e) for e in entries)
+
+    try:
+        pairs = isinstance(given, list) and all(isinstance(pair, tuple) for pair in given)
+        first, second = zip(*given, strict=True) if pairs else given
+        found = side(first, -1), side(second, 1)
+        lower, upper = _limits(found, max(map(len, found)))
+    except (TypeError, ValueError):
+        raise ValueError(
+            "output_range must be (lower, upper), each a number, None, or a list with one for each "
+            f"output; or a list with one such tuple for each output. It is {given!r}."
+        ) from None
+    if not (lower < upper).all():
+        raise ValueError(f"Each lower end of output_range must be below its upper: {given!r}.")
+    return found
+
+
+def _limits(declared: Range | None, count: int) -> Array:
+    if declared and any(len(side) not in (1, count) for side in declared):
+        raise ValueError(
+            f"output_range has limits for {max(map(len, declared))} outputs, but there are {count}."
+        )
+    sides = zip(declared or ((None,), (None,)), (-math.inf, math.inf))
+    return np.stack(
+        [np.resize([far if e is None else e for e in own], count) for own, far in sides]
+    )
+
+
+def declared_atoms(declared: Range | None, like: Tensor) -> Atoms:
+    """No more than the ``declared`` limits, for the outputs of ``n x m`` values."""
+    limits = like.new_tensor(_limits(declared, like.shape[-1]))
+    zeros = torch.zeros_like(limits)
+    return Atoms(limits, zeros, torch.stack([zeros[0], zeros[1] + 1]), zeros.bool())
+
+
+def check_range(declared: Range | None, X: Tensor, Y: Tensor, precision: float) -> None:
+    """Refuse values that lie outside the ``declared`` limits by more than their rounding."""
+    if declared is None or not len(Y):
+        return
+    atoms, Y = declared_atoms(declared, Y), Y.detach()
+    outside = (Y - atoms.clip(Y)).abs() > 16 * precision * Y.abs().amax(0)
+    for row, j in outside.nonzero()[:1].tolist():
+        raise ValueError(
+            f"{f'Output {j} has the' if len(Y.mT) > 1 else 'The'} value {Y[row, j].item():.9g} at "
+            f"{X[row].tolist()}{', which' * (len(Y.mT) > 1)} lies outside output_range, "
+            f"{tuple(atoms.limits[:, j].tolist())}. Correct the range or the function."
+        )
+
+
+def recognised(
+    X: Tensor, Y: Tensor, precision: float, declared: Range | None = None, smooth: Any = ()
+) -> Atoms:
+    """What ``n x m`` values show, within any ``declared`` limits.
+
+    Args:
+        X: The nodes' continuous inputs. Round numbers there explain round values.
+        Y: The values.
+        precision: Their relative rounding.
+        declared: The user's limits.
+        smooth: The outputs that a smooth function fits exactly, so that their ties are its own.
+    """
+    atoms = declared_atoms(declared, Y)
+    if len(Y) < _TIES + 1:
+        return atoms
+    ordered, (limits, margins, steps, plateaus) = np.sort(on_host(Y), 0), _on_host(atoms)
+    ties = ordered[1:] == ordered[:-1]
+    whole = (ordered == ordered.round()).all(0) | (ordered[[0, -1]] == limits).any(0)
+    for j in np.flatnonzero((ties.any(0) | whole) & ~ties.all(0)):
+        levels, counts = np.unique(ordered[:, j], return_counts=True)
+        ends, span = levels[[0, -1]], levels[-1] - levels[0]
+        gaps = np.array([levels[1] - ends[0], ends[1] - levels[-2]])
+        repeated = counts[[0, -1]] >= max(_TIES, _MORE * counts[1:-1].max(initial=1))
+        apart = gaps > _UNDERFLOW * span + 16 * precision * np.abs(ends)
+        held = (repeated | (ends == limits[:, j])) & apart & (j not in smooth)
+        if len(levels) == 2 and held.any() and _is_flag(ends, counts, limits[:, j]):
+            limits[:, j], margins[:, j], plateaus[:, j] = ends, span / 2, True
+            continue
+        limits[:, j], plateaus[:, j] = np.where(held, ends, limits[:, j]), held
+        margins[:, j] = held * np.minimum(gaps / 2, span / 4)
+        if (step := _step(levels, len(Y), precision)) and not _are_round(on_host(X)):
+            steps[:, j], margins[:, j] = step, 0
+            limits[0, j] = max(limits[0, j], 0) if ends[0] >= 0 else limits[0, j]
+            plateaus[:, j] = ends == limits[:, j]
+    return Atoms(*map(Y.new_tensor, (limits, margins, steps)), Y.new_tensor(plateaus).bool())
+
+
+def _on_host(atoms: Atoms) -> list[Array]:
+    return [on_host(part.double()).copy() for part in atoms]
+
+
+def _is_flag(ends: Array, counts: Array, limits: Array) -> bool:
+    """Whether two values are all there are. A lone one may be the first of a payoff's many."""
+    return bool(counts.min() > 1 or (ends == [0, 1]).all() or (ends == limits).all())
+
+
+def _step(levels: Array, count: int, precision: float) -> tuple[float, float] | None:
+    """The numerator and the denominator of the step of which ``count`` values are multiples."""
+    whole = (levels == levels.round()).all()
+    per = 1.0 if whole else np.round(1 / max(np.diff(levels).min(), 1 / _MOST_STEPS))
+    numbers = (levels * per).round()
+    if count < (_FEWEST if whole else _REPEATED * len(levels)) or not per:
+        return None
+    exact = np.allclose(levels * per, numbers, 16 * precision, 0)
+    if not exact or np.abs(numbers).max() > 1 / precision**0.75:
+        return None
+    size = float(np.gcd.reduce(numbers.astype(np.int64))) if len(levels) > _TIES else 1.0
+    return (size, per) if numbers[-1] - numbers[0] <= _MOST_STEPS * size else None
+
+
+def _are_round(X: Array) -> bool:
+    """Whether some input's values are evenly spaced, with or without holes."""
+    for x in X.T:
+        gaps = np.diff(np.unique(x))
+        if len(gaps) and gaps.max() < len(x) * gaps.min():
+            multiples = gaps / gaps.min()
+            if np.allclose(multiples, multiples.round(), 1e-4):
+                return True
+    return False

@@ -1,0 +1,111 @@
+"""A belief whose values keep to the outputs' limits, plateaus and steps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from pn_torch.inference.atoms import Atoms
+from pn_torch.inference.distribution import Distribution
+from pn_torch.inference.errors import Belief
+from pn_torch.inference.posterior import ANCHORS, Posterior, Wrapped
+from pn_torch.measures import Measure
+
+# The points that show how far a fit ripples on a plateau, and the share of the ripples that counts.
+_POINTS, _RIPPLES = 256, 0.9
+
+
+@dataclass(frozen=True, eq=False)
+class Mapped(Distribution):
+    """A ``factor`` times g of a ``latent`` distribution. Another has its ``moments``."""
+
+    latent: Distribution = field(kw_only=True)
+    g: Atoms = field(kw_only=True)
+    moments: Distribution = field(kw_only=True)
+    factor: Tensor | float = field(default=1.0, kw_only=True)
+
+    def times(self, factor: Tensor | float) -> Distribution:
+        return replace(super().times(factor), factor=factor * self.factor)  # type: ignore[call-arg]
+
+    def mean(self) -> Tensor:
+        return self.factor * self.g.clip(self.moments.mean())
+
+    def stddev(self) -> Tensor:
+        return self.factor * self.moments.stddev()
+
+    def variance(self) -> Tensor:
+        return self.stddev().square()
+
+    def covariance(self) -> Tensor:
+        return torch.diag_embed(self.variance())
+
+    def quantile(self, p: float) -> Tensor:
+        return self.factor * self.g(self.latent.quantile(p))
+
+    def rsample(self, shape: Sequence[int]) -> Tensor:
+        return self.factor * self.g(self.latent.rsample(shape))
+
+
+class Limited(Wrapped):
+    """The belief about y = g(h). Its bands and its draws are g of those of h.
+
+    Args:
+        inner: The belief about y that has its means, its errors and its integrals.
+        latent: That about h. Where no h was fitted, the former stands for it.
+        atoms: g.
+    """
+
+    def __init__(self, inner: Posterior, latent: Posterior, atoms: Atoms) -> None:
+        super().__init__(inner)
+        self.latent, self.atoms = latent, atoms
+
+    def mean(self, X: Tensor) -> Tensor:
+        return self.atoms.clip(self.inner.mean(X))
+
+    def median(self, X: Tensor) -> Tensor:
+        return self.atoms(self.latent.mean(X))
+
+    def _clipped(self, belief: Belief) -> Belief:
+        return replace(belief, mean=self.atoms.clip(belief.mean.mT).mT)
+
+    def at(self, X: Tensor) -> Belief:
+        return self._clipped(self.inner.at(X))
+
+    def integral(self, measure: Measure) -> Belief | None:
+        found = self.inner.integral(measure)
+        return found and replace(self._clipped(found), limits=self.atoms.limits)
+
+    def predict(self, X: Tensor) -> Distribution:
+        own = self.inner.predict(X)
+        latent = own if self.latent is self.inner else self.latent.predict(X)
+        center = self.atoms.clip(own.center)
+        return Mapped(center, own.spread, unit=own.unit, latent=latent, g=self.atoms, moments=own)
+
+    @torch.no_grad()
+    def paths(
+        self, X: Tensor, count: int, seed: int = 0, exact: int = ANCHORS, steep: bool = False
+    ) -> Tensor:
+        return self.atoms(self.latent.paths(X, count, seed, exact, steep))
+
+
+@torch.no_grad()
+def limited(
+    posterior: Posterior, atoms: Atoms, measure: Measure, latent: Posterior | None = None
+) -> Posterior:
+    """``posterior`` within the ``atoms``, if there are any.
+
+    A fit to a plateau's values ripples around it, by as much within the limit as beyond it. So the
+    margin of g, unless a ``latent`` function has made it 0, takes in those ripples.
+    """
+    if not atoms.matter.any():
+        return posterior
+    if (rippling := (atoms.margins > 0) & ~atoms.is_flag).any():
+        values = posterior.mean(measure.sample(_POINTS, 0, "sobol"))
+        beyond = torch.stack([atoms.limits[0] - values, values - atoms.limits[1]])
+        ripples = beyond.where(beyond > 0, torch.nan).nanquantile(_RIPPLES, 1).nan_to_num(0)
+        ripples = ripples.minimum(atoms.limits.diff(dim=0) / 4)
+        atoms = atoms._replace(margins=atoms.margins.maximum(ripples * rippling))
+    return Limited(posterior, latent or posterior, atoms)

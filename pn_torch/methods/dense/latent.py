@@ -1,0 +1,136 @@
+"""The function behind an output with a plateau, or with few values.
+
+A value on a plateau only bounds that function. Expectation propagation turns each bound into a
+noisy value, which the ordinary fit takes with the values off the plateau.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pn_torch.families.boundary import Boundary
+from pn_torch.families.setting import Chart
+from pn_torch.functionals import Evaluation
+from pn_torch.gp.classifier import Sites, propagate
+from pn_torch.inference.atoms import Atoms
+from pn_torch.inference.average import Member
+from pn_torch.inference.candidate import Candidate, Hypothesis
+from pn_torch.inference.censored import white
+from pn_torch.inference.data import Data
+from pn_torch.inference.distribution import half_width_factor, t_factor
+from pn_torch.inference.errors import Belief, Error
+from pn_torch.inference.posterior import Fitted, Posterior, Wrapped
+from pn_torch.measures import Measure
+from pn_torch.tensors import TINY, on_host
+
+# A bound that takes less than this share of its node's variance is left out of the fit.
+_ACTIVE = 0.02
+
+
+def unmet(chart: Chart, X: Tensor) -> float:
+    """The deviation whose 95% interval reaches to 3 / n, the most mass that n nodes may all miss.
+
+    Each node stands for the mass nearest to it, and n is their effective number (Kish's).
+    """
+    if not len(X):
+        return torch.inf
+    nearest = torch.cdist(
+        *((Z - chart.draws[0]) / chart.lengthscale for Z in (chart.draws, chart(X)))
+    ).argmin(-1)
+    masses = nearest.bincount().to(X) / len(nearest)
+    return 3 * masses.square().sum().item() / half_width_factor(3)
+
+
+class Classified(Posterior):
+    """The function that one output's few values, such as a flag's or a count's, put into classes."""
+
+    def __init__(self, chart: Chart, data: Data, atoms: Atoms) -> None:
+        y, is_flag = data.Y[:, 0], atoms.is_flag[0]
+        self.middle, self.unit = atoms.edges[0, 0].where(is_flag, y.mean()), y.std()
+        self.boundary = Boundary(chart, data.X, (atoms.bounds(y) - self.middle) / self.unit)
+        self.dim, self.size, self.signed = len(data.X.mT), len(y), atoms.is_flag & False
+
+    def mean(self, X: Tensor) -> Tensor:
+        means = [self.boundary(part).mean for part in self.chunks(X)]
+        return self.middle + self.unit * torch.cat(means).unsqueeze(-1)
+
+    def at(self, X: Tensor) -> Belief:
+        marginal = self.boundary(X.unsqueeze(-3))
+        scale = self.unit.expand_as(marginal.mean)
+        unexplained = Error(scale * self.boundary.nugget.sqrt(), white(X), "nugget")
+        errors = [Error(scale, marginal, "model"), unexplained]
+        return Belief(self.middle + scale * marginal.mean, errors)
+
+
+class NoisyFlag(Wrapped):
+    """The mean of noisy flags, which is smooth. Only its integral is the ``classified`` one."""
+
+    def __init__(self, inner: Posterior, classified: Posterior) -> None:
+        super().__init__(inner)
+        self.classified = classified
+
+    def integral(self, measure: Measure) -> Belief | None:
+        # A result with noise has light tails, so its half-width is more of its deviations.
+        found = self.classified.integral(measure)
+        return found and found.times(half_width_factor(3) / t_factor(torch.inf))
+
+
+def censored_fit(chart: Chart, data: Data, atoms: Atoms, fit: Callable[[Data], Fitted]) -> Fitted:
+    """The ``fit`` of the function that one output clips.
+
+    The bounds are first read under the boundary's kernel, which needs few exact values. The family
+    that wins with those noisy values then reads them again.
+    """
+    bounds, origin = atoms.bounds(data.Y[:, 0]), atoms.limits[atoms.plateaus].mean()
+    flat = bounds[0] < bounds[1]
+    unit, rows = (data.Y[~flat] - origin).abs().mean(), flat.nonzero()[:, 0].tolist()
+    sites = Boundary(chart, data.X, (bounds - origin) / unit).sites
+    first = _with_sites(data, flat, origin, unit, *(part[rows] for part in sites[:3]))
+    fitted = fit(first)
+
+    exact = _moved(fitted.best, _rows(data, ~flat))
+    marginal, warp = exact(Evaluation(data.X[flat])), exact.hypothesis.warp
+    mean, unit = warp.values(marginal.mean.mT)[:, 0], _deviation(fitted.best)
+    sites = _propagated(marginal.cross(marginal), (bounds[:, flat] - mean) / unit)
+    second = _with_sites(data, flat, mean, unit, *sites[:3])
+    members = [Member(_moved(own, second), share) for own, share in fitted.members]
+    return Fitted(members, type(fitted.errors), members[0].candidate, fitted.ranking)
+
+
+def _propagated(covariance: Tensor, bounds: Tensor) -> Sites:
+    """``propagate``, for a covariance that may be no more than rounding."""
+    values, vectors = np.linalg.eigh(on_host(covariance.reshape(len(bounds.mT), -1)))
+    values = values.clip(max(-2 * values[0], 1e-10 * values[-1], 1e-16))
+    with np.errstate(all="ignore"):
+        return propagate(vectors * values @ vectors.T, *on_host(bounds))
+
+
+def _rows(data: Data, rows: Tensor) -> Data:
+    assert data.error is not None
+    return Data(Evaluation(data.X[rows]), data.Y[rows], data.error[rows])
+
+
+def _with_sites(data: Data, flat: Tensor, origin: Tensor, unit: Tensor, *sites: np.ndarray) -> Data:
+    """``data`` with noisy values in place of its bounds, and without those that say nothing."""
+    assert data.error is not None
+    (values, noise, shares), rows = map(unit.new_tensor, sites), flat.nonzero()[:, 0]
+    Y = data.Y.index_copy(0, rows, (origin + unit * values).unsqueeze(-1))
+    error = data.error.index_copy(0, rows, (unit * noise.sqrt()).unsqueeze(-1))
+    return _rows(Data(data.functional, Y, error), (~flat).index_copy(0, rows, shares > _ACTIVE))
+
+
+def _deviation(candidate: Candidate) -> Tensor:
+    """That of its process, in the user's units."""
+    return (candidate.scale.sqrt() * candidate.hypothesis.warp.unit)[0].clamp_min(TINY)
+
+
+def _moved(candidate: Candidate, data: Data) -> Candidate:
+    """The same process, given other data."""
+    hypothesis = Hypothesis(candidate.family, data)
+    theta = candidate.theta[: len(candidate.family.root)]
+    log_scale = 2 * (_deviation(candidate) / hypothesis.warp.unit).log()
+    return hypothesis(theta if hypothesis.noise is None else torch.cat([theta, log_scale]))

@@ -1,0 +1,201 @@
+"""Outputs with plateaus, steps, two values, or limits that are declared."""
+
+import math
+
+import numpy as np
+import pytest
+import scipy.stats as st
+import torch
+
+import pn_torch as pn
+from pn_torch.gp.classifier import propagate
+from pn_torch.inference.atoms import declared_atoms, recognised
+from pn_torch.inference.censored import expansion
+from pn_torch.tensors import EPS
+
+Q = pn.quantities
+SQUARE = pn.Uniform([0, 0], 1)
+
+
+def normal(dim):
+    return pn.Gaussian([0] * dim, 1)
+
+
+def covers(result, truth):
+    lower, upper = result.interval()
+    truth = torch.as_tensor(truth, dtype=torch.float64)
+    return bool(((lower <= truth) & (truth <= upper)).all())
+
+
+def width(result):
+    lower, upper = result.interval()
+    return upper - lower
+
+
+def hinge(X):
+    return (X.sum(-1) - 1).relu()
+
+
+@pytest.fixture(scope="module")
+def payoff():
+    return pn.integrate(hinge, normal(2), 32)
+
+
+def test_a_clipped_plane_is_nearly_exact(payoff):
+    z = 0.5**0.5
+    assert covers(payoff, st.norm.pdf(z) / z - st.norm.sf(z)) and width(payoff) < 1e-3
+    asked = [Q.Probability(above=0), Q.Quantile(0.9), Q.Probability(below=0), Q.Quantile(0.5)]
+    found = payoff.estimate(asked)
+    assert covers(found, [st.norm.sf(z), st.norm.ppf(0.9) / z - 1, 0, 0])
+    assert width(found)[0] < 2e-3 and not width(found)[2:].any()
+    paid = payoff.estimate(Q.Mean(transform=lambda Y: Y[:, 0] > 0))
+    assert paid.mean.item() == pytest.approx(st.norm.sf(z), abs=2e-3)
+
+
+def test_bands_and_draws_lie_on_the_plateau(payoff, tmp_path):
+    X = normal(2).sample(50, seed=3)
+    flat, paths = hinge(X) == 0, payoff.paths(X, 8)[..., 0]
+    assert not paths[:, flat].any() and paths.allclose(hinge(X), atol=1e-3)
+    assert not torch.stack(payoff.predict(X[flat]).interval()).any()
+    payoff.save(tmp_path / "payoff.json")
+    assert pn.load(tmp_path / "payoff.json").mean.allclose(payoff.mean, rtol=1e-8)
+
+
+def test_a_sensor_saturates_at_both_ends():
+    X = normal(2).sample(32, 0, "sobol")
+    result = pn.integrate_data(X, (X[:, 0] + X[:, 1] ** 2 / 4).clamp(-0.5, 1), normal(2))
+    z, w = np.polynomial.hermite_e.hermegauss(80)
+    truth = [w @ st.norm.cdf(end - z**2 / 4) / w.sum() for end in (1, -0.5)]
+    found = result.estimate(
+        [Q.Probability(below=1), Q.Probability(above=-0.5), Q.Probability(above=1)]
+    )
+    assert covers(found, [truth[0], 1 - truth[1], 0]) and width(found).max() < 0.02
+
+
+def test_above_is_strict_for_a_sum_of_counts():
+    inputs = {"a": st.poisson(3), "b": st.binom(10, 0.3)}
+    result = pn.integrate(lambda X: X.sum(-1), inputs, 32)
+    k = np.arange(11)
+    truth = st.binom(10, 0.3).pmf(k) @ st.poisson(3).sf(8 - k)
+    found = result.estimate([Q.Probability(above=8), Q.Quantile(0.9)])
+    assert covers(found, [truth, 9]) and width(found).max() < 2e-3
+
+
+def test_values_that_are_rounded_down_stay_whole():
+    X = normal(2).sample(64, 0, "sobol")
+    result = pn.integrate_data(X, X.sum(-1).floor(), normal(2))
+    found = result.estimate([Q.Probability(above=0), Q.Probability(below=0)])
+    assert covers(found, [st.norm.sf(0.5**0.5), 0.5]) and width(found).max() < 0.25
+    paths = result.paths(X[:5] + 0.1, 4)
+    assert paths.equal(paths.round())
+
+
+@pytest.mark.parametrize("learn_noise", [False, True])
+@pytest.mark.parametrize("pool", [False, True])
+def test_an_error_rate_is_no_wider_than_the_binomial_interval(pool, learn_noise):
+    points = normal(8).sample(2000, seed=1)
+    measure = pn.Empirical(points) if pool else normal(8)
+    wrong = (torch.arange(100) < 8).double()
+    result = pn.integrate_data(points[:100], wrong, measure, learn_noise=learn_noise)
+    exact = st.binomtest(8, 100).proportion_ci()
+    assert covers(result, 0.08) and result.interval()[0] > 0.01
+    assert 0.07 < width(result) < exact.high - exact.low
+
+
+def test_a_half_space_in_many_inputs_is_covered():
+    for seed, (dim, level) in enumerate([(8, 1.0), (12, 1.5), (20, 1.0)]):
+        u = torch.nn.functional.normalize(normal(dim).sample(1, seed)[0], dim=0)
+        result = pn.integrate(lambda X, u=u, c=level: X @ u > c, normal(dim), 64, seed=seed)
+        assert covers(result, st.norm.sf(level)) and width(result) < 0.2
+    X = normal(dim).sample(500, seed=9)
+    chance, flags = result.predict(X).mean[:, 0], (X @ u > level).double()
+    assert (chance - flags).square().mean() < 0.8 * flags.var() and 0 <= chance.min()
+    assert result.paths(X[:20], 4).unique().tolist() == [0, 1]
+    assert result.predict(result.X).mean.allclose(result.Y)
+    same = result.estimate(Q.Probability(above=0))
+    assert same.mean.item() == pytest.approx(result.mean.item(), rel=0.05)
+
+
+def test_the_mean_of_noisy_flags_is_not_snapped():
+    X = SQUARE.sample(128, seed=0)
+    flags = torch.tensor(np.random.default_rng(0).random(128)) < X[:, 0]
+    result = pn.integrate_data(X, flags, SQUARE, learn_noise=True)
+    paths = result.paths([[0.5, 0.5], [0.0, 0.5]], 64)
+    assert 0.1 < paths[:, 0].min() < paths[:, 0].max() < 0.9 and paths.min() >= 0
+
+
+def test_a_curve_with_zeros_has_no_impossible_values():
+    X, strikes = normal(2).sample(48, 0, "sobol"), torch.linspace(-1, 1, 12, dtype=torch.float64)
+    result = pn.integrate_data(X, (X.sum(-1, keepdim=True) - strikes).relu(), normal(2))
+    found = result.estimate([Q.Probability(above=0), Q.Probability(below=0)]).mean
+    assert found[:12].tolist() == pytest.approx(st.norm.sf(strikes / 2**0.5), abs=0.1)
+    assert not found[12:].any() and result.paths(X + 0.1, 2).min() == 0
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda X: X.sum(-1),
+        lambda X: X[:, 0].square(),
+        lambda X: (X[:, 0] * X[:, 1] / 7).sin(),
+        lambda X: (-40 * (X - 0.1).square().sum(-1)).exp(),
+    ],
+)
+def test_the_ties_of_a_grid_and_an_underflow_are_no_atoms(f):
+    X = torch.cartesian_prod(*[torch.arange(-5.0, 6).double()] * 2)
+    assert not recognised(X, f(X).unsqueeze(-1), EPS).matter.any()
+
+
+def test_declared_limits_hold_everywhere(tmp_path):
+    X = SQUARE.sample(8, seed=0)
+    Y = torch.stack([(12 * X[:, 0] - 6).sigmoid(), X[:, 1] - 3, 0 * X[:, 0]], -1)
+    limits = [(0, 1), (None, math.inf), (0, 1)]
+    pn.integrate_data(X, Y, SQUARE, output_range=limits).save(tmp_path / "limits.json")
+    result, points = pn.load(tmp_path / "limits.json"), SQUARE.sample(64, seed=1)
+    parts = *result.predict(points).interval(), result.paths(points, 4), result.rsample(64)
+    for values in (*parts, *result.estimate(Q.Quantile(0.99)).interval(), *result.interval()):
+        assert 0 <= values[..., 0].min() and values[..., 0].max() <= 1 and values[..., 1].max() < 0
+    assert 0.25 < result.interval()[1][2] < 0.9  # no event at 8 nodes
+
+
+def test_an_output_that_never_varies_prints_no_infinity():
+    X = SQUARE.sample(8, seed=0)
+    assert "inf" not in repr(pn.integrate_data(X, X * X.new_tensor([1, 0]), SQUARE))
+
+
+def test_fidelities_keep_their_limits():
+    X = pn.Uniform(0, 1).sample(8, 0, "sobol")
+    levels = [(X, (9 * X - 5).sigmoid()), (X[:3], (12 * X[:3] - 6).sigmoid())]
+    result = pn.integrate_multi_fidelity_data(levels, pn.Uniform(0, 1), output_range=(0, 1))
+    lower, upper = result.predict(torch.linspace(0, 1, 20)).interval()
+    assert lower.min() == 0 and upper.max() <= 1
+
+
+def test_a_wrong_range_is_refused():
+    with pytest.raises(ValueError, match="lies outside output_range"):
+        pn.propagate(lambda X: X[:, 0], SQUARE, Q.StdDev(), output_range=(0.5, None))
+    with pytest.raises(ValueError, match="limits for 2 outputs, but there are 1"):
+        pn.integrate(lambda X: X[:, 0], SQUARE, output_range=([0, 0], 1))
+    for wrong in (1, (1, 0), (0, math.nan), "ab", (0, 1, 2), {"a": (0, 1)}):
+        with pytest.raises(ValueError, match="output_range"):
+            pn.Study(SQUARE, output_range=wrong)
+    with pytest.raises(ValueError, match="output_range cannot be used with a region"):
+        pn.Study(pn.Lebesgue(0, math.inf), output_range=(0, 1))
+
+
+@pytest.mark.parametrize(("margin", "step"), [(0, 0), (0.75, 0), (0, 1)])
+def test_the_expansion_is_that_of_a_fine_sum(margin, step):
+    mean = torch.tensor([-2.0, -0.4, 0.3, 1.2], dtype=torch.float64)
+    atoms = declared_atoms(((-0.5,), (1.0,)), mean[:, None])
+    atoms = atoms._replace(margins=atoms.margins + margin, steps=mean.new_tensor([[step], [2]]))
+    z = torch.linspace(-9, 9, 200001, dtype=torch.float64)
+    y, w = atoms((mean[:, None] + 0.8 * z).unsqueeze(-1))[..., 0], (-z * z / 2).softmax(0)
+    terms, variance = expansion(atoms, mean, 0.8 + 0 * mean, 3)
+    for term, hermite in zip(terms, [z**0, z, (z**2 - 1) / 2**0.5, (z**3 - 3 * z) / 6**0.5]):
+        assert term.allclose(y @ (w * hermite), atol=1e-4)
+    assert variance.allclose(y.square() @ w - (y @ w).square(), atol=1e-4)
+
+
+def test_propagation_finds_the_chance_of_an_orthant():
+    sites = propagate(np.array([[1, 0.5], [0.5, 1]]), np.zeros(2), np.full(2, np.inf))
+    assert math.exp(sites.log_evidence) == pytest.approx(1 / 3, rel=0.01)
