@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 import pn_torch as pn
-from benchmarks.problems.atoms import KINDS, SETS, problem
+from benchmarks.problems.atoms import KINDS, SETS, SIZE, problem
 
 Q = pn.quantities
 
@@ -28,6 +28,7 @@ def judged(result, quantities, values, count):
             return quantity.of(values, torch.full_like(values[0], 1 / values.shape[-1]))
 
         truth, doubt = of(values.view(1, -1))[0], 2.4 * of(values).std() / SETS**0.5
+        doubt = doubt + values.std() / SIZE  # on a line, the sets may all err alike
         sobol = (of(values[:, : 32 * count].reshape(-1, count)) - truth).square().mean().sqrt()
         covered = lower - doubt - 1e-12 <= truth <= upper + doubt + 1e-12
         ratios = torch.stack([mean - truth, (upper - lower) / 2]) / sobol

@@ -44,8 +44,8 @@ _ROUNDS, _RIDGE = 8, 0.03
 # A cubic trend is tried too, given so many nodes for each of its terms.
 _NODES_PER_TERM = 3
 
-# Values jump to a plateau if the gap to it is this many times their usual spacing.
-_GAP = 4.0
+# Values jump to a plateau if a kink would leave as wide a gap with less than this chance.
+_BY_CHANCE = 0.03
 
 # What the classifier does not explain of a side is correlated over this share of a lengthscale.
 _COHERENCE = 0.02
@@ -157,7 +157,7 @@ def _off_plateau(y: Tensor) -> Tensor | None:
         return None
     gaps = (y - atoms.limits[atoms.plateaus]).abs()
     own = gaps[gaps > 0]
-    return gaps > 0 if len(own) * own.min() > 2 * _GAP * own.median() else None
+    return gaps > 0 if (1 - own.min() / own.quantile(0.5)) ** (len(own) // 2) < _BY_CHANCE else None
 
 
 def _monomials(linear: Tensor, degree: int) -> Tensor:
@@ -204,7 +204,7 @@ class TwoSided(InPieces):
         return self.jump.sizes.max().reshape(1)
 
     def _score(self, X: Tensor) -> tuple[Tensor, Tensor, Marginal]:
-        """The ``... x t`` normal scores of p, their units, and the classifier. A node is certain."""
+        """The ``... x t`` normal scores of p, their units and the classifier. Nodes are sure."""
         marginal = self.classifier(X)
         stddev = (marginal.variance + self.classifier.nugget).sqrt()
         at_node = squared_distance(X.detach(), self.jump.X, 1.0, False) == 0

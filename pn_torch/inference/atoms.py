@@ -189,7 +189,7 @@ def recognised(
             limits[:, j], margins[:, j], plateaus[:, j] = ends, span / 2, True
             continue
         limits[:, j], plateaus[:, j] = np.where(held, ends, limits[:, j]), held
-        margins[:, j] = held * np.minimum(gaps / 2, span / 4)
+        margins[:, j] = held * np.minimum(0.9 * gaps, abs(np.median(levels) - ends) / 2)
         if (step := _step(levels, len(Y), precision)) and not _are_round(on_host(X)):
             steps[:, j], margins[:, j] = step, 0
             limits[0, j] = max(limits[0, j], 0) if ends[0] >= 0 else limits[0, j]

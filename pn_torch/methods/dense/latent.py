@@ -46,7 +46,7 @@ def unmet(chart: Chart, X: Tensor) -> float:
 
 
 class Classified(Posterior):
-    """The function that one output's few values, such as a flag's or a count's, put into classes."""
+    """The function that a flag or a count puts into a few classes."""
 
     def __init__(self, chart: Chart, data: Data, atoms: Atoms) -> None:
         y, is_flag = data.Y[:, 0], atoms.is_flag[0]
