@@ -118,7 +118,8 @@ def _check(labels: Sequence[Any], codes: Sequence[float]) -> None:
         raise ValueError("Categorical needs at least one label.")
     if any(isinstance(label, Real) and not math.isfinite(label) for label in labels):
         raise ValueError(f"A label must be text or a finite number, but they are {list(labels)}.")
-    for kept in (labels, list(map(label_text, labels)), codes):
+    forms: list[Sequence[Any]] = [labels, list(map(label_text, labels)), codes]
+    for kept in forms:
         if repeated := [labels[kept.index(key)] for key, n in Counter(kept).items() if n > 1]:
             raise ValueError(
                 f"Categorical has the label {repeated[0]!r} more than once, or another that is "

@@ -26,7 +26,9 @@ def as_input(part: MeasureLike) -> Measure:
     A number alone is no measure, or ``integrate(f, 0, 1)`` would be taken for one value of f.
     """
     if isinstance(part, Real) or (isinstance(part, Tensor | np.ndarray) and not part.ndim):
-        return Empirical(check_finite(as_tensor(part, "A fixed input"), "A fixed input"))
+        fixed = Empirical(check_finite(as_tensor(part, "A fixed input"), "A fixed input"))
+        fixed.may_count = not isinstance(part.item() if hasattr(part, "item") else part, float)
+        return fixed
     return as_measure(part)
 
 

@@ -25,6 +25,9 @@ class Empirical(Measure):
             means of 8 consecutive batches. For a Markov chain, use :class:`Draws`.
     """
 
+    # Whether whole numbers are counts, which a function with keywords gets as integers.
+    may_count = True
+
     def __init__(
         self, points: ArrayLike, weights: ArrayLike = None, sampling_error: bool = False
     ) -> None:

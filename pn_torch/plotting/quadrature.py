@@ -137,7 +137,7 @@ def _map(ax: Axes, result: Result, measure: Measure, output: int) -> None:
     flat, window = measure.dim == 2, _window(result, measure)
     limits = window.mT.tolist() if flat else [(-np.pi, np.pi), (-1, 1)]
     axes = enumerate(zip((ax.xaxis, ax.yaxis), limits))
-    ticks, places = zip(*(_ticks(axis, measure, i, *ends, 80) for i, (axis, ends) in axes))
+    ticks, places = zip(*(_ticks(axis, measure, i, a, b, 80) for i, (axis, (a, b)) in axes))
     a, b = torch.meshgrid(*(own.to(window) for own in ticks), indexing="xy")
     radius = (1 - b**2).sqrt()
     X = torch.stack([a, b] if flat else [radius * a.cos(), radius * a.sin(), b], -1)

@@ -182,7 +182,9 @@ class SobolIndices(Quantity):
 
 
 def _is_list(given: Any) -> bool:
-    return isinstance(given, Iterable) and not isinstance(given, str) and getattr(given, "ndim", 1)
+    return (
+        isinstance(given, Iterable) and not isinstance(given, str) and getattr(given, "ndim", 1) > 0
+    )
 
 
 def _members(group: Any) -> tuple[Any, ...]:

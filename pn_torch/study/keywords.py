@@ -90,7 +90,7 @@ def _are_whole(measure: Measure) -> list[bool]:
         return [flag for factor in measure.factors for flag in _are_whole(factor)]
     if isinstance(measure, Mixture):
         return list(map(all, zip(*map(_are_whole, measure.components))))
-    if isinstance(measure, Empirical):
+    if isinstance(measure, Empirical) and measure.may_count:
         points = measure.points
         return ((points == points.round()) & (points.abs() < 2**53)).all(0).tolist()
     return [False] * measure.dim
@@ -155,10 +155,12 @@ def _flat(value: Any, keys: Container[str] | None = None) -> Any:
         return [_flat(part, keys) for part in value]
     if not isinstance(value, Mapping):
         return value
-    entries = {}
+    entries: dict[Any, Any] = {}
     for key, given in value.items():
         part = _flat(given, keys)
-        if (isinstance(part, list) or getattr(part, "ndim", 0)) and (keys is None or key in keys):
+        if (isinstance(part, list) or getattr(part, "ndim", 0) > 0) and (
+            keys is None or key in keys
+        ):
             part = as_tensor(part, f"The entry {key!r} that f returns", dtype=None)
             entries |= {f"{key}[{','.join(map(str, i))}]": part[i] for i in np.ndindex(part.shape)}
         else:

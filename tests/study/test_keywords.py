@@ -23,12 +23,12 @@ def test_arguments_are_python_numbers_and_arrays():
     seen = []
 
     def f(count, x, fixed, *, rate):
-        seen.append((type(count), type(x), x.shape, fixed, type(rate)))
+        seen.append((type(count), type(x), x.shape, repr(fixed), type(rate)))
         return sum(range(count)) * 0 + rate + x.sum()
 
     inputs = {"rate": pn.Uniform(0, 1), "x": pn.Uniform([0, 0], 1), "count": st.poisson(3)}
-    result = pn.integrate(f, inputs | {"fixed": 2.5}, 12, keywords=True, adaptive=False)
-    assert set(seen) == {(int, np.ndarray, (2,), 2.5, float)}
+    result = pn.integrate(f, inputs | {"fixed": 2.0}, 12, keywords=True, adaptive=False)
+    assert set(seen) == {(int, np.ndarray, (2,), "2.0", float)}
     assert result.Y[:, 0].allclose(result.X[:, :3].sum(-1))
 
 
