@@ -20,7 +20,8 @@ from pn_torch.inference.atoms import Atoms
 from pn_torch.inference.result import Result
 from pn_torch.measures import Measure
 from pn_torch.quantities.inputs import Inputs
-from pn_torch.quantities.joint import joint, most_moments
+from pn_torch.quantities.joint import most_moments
+from pn_torch.quantities.noise import joint_with_noise
 from pn_torch.quantities.output import FULL, Effort, Output, Sample
 from pn_torch.quantities.outputs import Outputs, Pass
 from pn_torch.quantities.success import check_options, condition, with_failures
@@ -94,6 +95,8 @@ class Quantity:
     Args:
         transform: Maps ``n x m`` outputs to ``n`` numbers or flags, such as ``Y.amax(-1)`` for the
             peak of a curve. The quantity is then that of this one number, not of each output.
+        with_noise: Whether it is that of a run's own value, if the values are noisy. Otherwise it
+            is that of f, the mean value at each point.
         given_success: Whether it is that of the runs that succeed, if some fail.
         failed_as: Or a value, of the output or of the transform, that a run counts as in a region
             where runs fail. ``math.inf`` passes any upper limit, and ``-math.inf`` any lower one.
@@ -104,6 +107,7 @@ class Quantity:
         radius: How far from the centre it may be decided, in normal scores. A design for it
             starts that wide.
         moments: How many moments the output must have for it to exist, up to 2.
+        is_linear: Whether it is a mean, which noise does not change.
         of_inputs: Whether it also turns on which inputs give which values.
         of_runs: Whether it is the chance of failure, which is about no output.
 
@@ -120,8 +124,9 @@ class Quantity:
     relative: bool = False
     radius: float = 0.0
     moments: int = 2
-    of_inputs = of_runs = False
+    is_linear = of_inputs = of_runs = False
     transform: Transform | None = None
+    with_noise: bool = False
     given_success: bool = False
     failed_as: float | None = None
 
@@ -129,11 +134,14 @@ class Quantity:
         self,
         *,
         transform: Transform | None = None,
+        with_noise: bool = False,
         given_success: bool = False,
         failed_as: float | None = None,
     ) -> None:
         if transform is not None:
             self.transform = transform
+        if with_noise:
+            self.with_noise = with_noise
         if given_success or failed_as is not None:
             self.given_success, self.failed_as = given_success, failed_as
 
@@ -276,7 +284,7 @@ def estimate(
     inputs = checked_inputs(integral.measure, quantities)
     outputs = list(range(len(integral.mean)) if outputs is None else outputs)
     distribution, counts, moments = with_failures(
-        joint, integral, quantities, inputs, effort, outputs, progress
+        joint_with_noise, integral, quantities, inputs, effort, outputs, progress
     )
     center = refusing(distribution.center, [integral.mean], _NO_GRADIENT)
     names, entries, labels = [output_label(integral, j) for j in outputs], [], []
@@ -285,7 +293,7 @@ def estimate(
         shown = len(own) > 1 or integral.outputs or quantity.transform is not None
         own, shown = (["a run"], False) if quantity.of_runs else (own, shown)
         for component, label in enumerate(quantity.labels(inputs, count)):
-            label += condition(quantity)
+            label += " with noise" * bool(quantity.with_noise) + condition(quantity)
             entries += [Entry(i, component, label, name) for name in own]
             labels += [f"{label} ({name})" if shown else label for name in own]
     return replace(

@@ -147,6 +147,7 @@ class Probability(Level):
     below: float | None = None
     above: float | None = None
     transform: Transform | None = field(default=None, repr=False)
+    with_noise: bool = field(default=False, repr=False)
     given_success: bool = field(default=False, repr=False)
     failed_as: float | None = field(default=None, repr=False)
     bounds = (0.0, 1.0)
@@ -276,6 +277,7 @@ class _Tail(Level):
 
     level: float
     transform: Transform | None = field(default=None, kw_only=True, repr=False)
+    with_noise: bool = field(default=False, kw_only=True, repr=False)
     given_success: bool = field(default=False, kw_only=True, repr=False)
     failed_as: float | None = field(default=None, kw_only=True, repr=False)
 

@@ -35,9 +35,11 @@ class Mean(Quantity):
     """E f(X). It is the result's own integral over the measure's mass, with its closed forms."""
 
     transform: Transform | None = field(default=None, kw_only=True, repr=False)
+    with_noise: bool = field(default=False, kw_only=True, repr=False)
     given_success: bool = field(default=False, kw_only=True, repr=False)
     failed_as: float | None = field(default=None, kw_only=True, repr=False)
     name = "Mean"
+    is_linear = True
     moments = 1
 
     def of(self, values: Tensor, weights: Tensor) -> Tensor:
@@ -138,6 +140,7 @@ class StdDev(Quantity):
     """The standard deviation of f(X): the output's own spread, which no further run shrinks."""
 
     transform: Transform | None = field(default=None, kw_only=True, repr=False)
+    with_noise: bool = field(default=False, kw_only=True, repr=False)
     given_success: bool = field(default=False, kw_only=True, repr=False)
     failed_as: float | None = field(default=None, kw_only=True, repr=False)
     name = "Standard deviation"

@@ -112,6 +112,21 @@ def is_scattered(fit: TableFit) -> bool:
     )
 
 
+def scatter_of(fit: TableFit) -> dict[str, Tensor]:
+    """If the values may be noisy, a diagnostic with their ``n x m`` leave-one-out residuals.
+
+    They may be if they look it and no repeat has agreed. What was not fitted has NaN.
+    """
+    unsettled = _rough(fit, True) if fit.distinct.all() and not fit.exhausted else ()
+    if not (fit.noisy or any(_misses(g.fitted)[j] > _SCATTERED for g, j in unsettled)):
+        return {}
+    residuals = torch.full_like(fit.table.Y.detach(), torch.nan)
+    for outputs, fitted, _ in fit.groups:
+        latent = (fitted.best.hypothesis.values - fitted.errors.residuals).mT
+        residuals[fit.kept.nonzero(), outputs] = fitted.data.Y - fitted.values(latent)
+    return {"scatter": residuals}
+
+
 def representative(measure: Measure, taken: Tensor, total: int, seed: int) -> Tensor:
     """``total`` Sobol points, less the nearest to each ``taken`` node. Noise wants even weights."""
     X = measure.sample(total, seed, "sobol")

@@ -20,6 +20,7 @@ from pn_torch.methods.dense.cautions import cautions
 from pn_torch.methods.dense.data import SEPARATE
 from pn_torch.methods.dense.gradients import gradient_cautions
 from pn_torch.methods.dense.inference import Group, TableFit
+from pn_torch.methods.dense.repeats import scatter_of
 from pn_torch.models import FunctionalGP
 from pn_torch.models.hyperparameters import scaled
 from pn_torch.models.model_list import ModelListGP
@@ -80,6 +81,7 @@ def integral_of(fit: TableFit) -> Result:
             "errors": belief.shares(),
             "kernels": kernels,
             "smoothness": smoothness,
+            **scatter_of(fit),
         },
         rule=partial(_block_weights, weights) if linear else None,
         posterior=fit.posterior,

@@ -20,6 +20,7 @@ from pn_torch.measures.scores import normal_inputs
 from pn_torch.methods.dense import Integration, TableFit
 from pn_torch.methods.dense.nodes import default_nodes
 from pn_torch.methods.dense.reach import within_reach
+from pn_torch.methods.dense.repeats import is_scattered
 from pn_torch.methods.failures import admitted, at_edge
 from pn_torch.methods.propagation.far import far_scores
 from pn_torch.quantities import Mean, Quantity
@@ -74,8 +75,19 @@ class Propagation(Integration):
         """The chance of failure is learnt from nodes on both sides of the edge."""
         return 1 - RISK if any(quantity.of_runs for quantity in self.quantities) else RISK
 
+    def _wants_noise(self, history: History) -> bool:
+        """Whether the law of large noise is wanted, which only representative nodes show."""
+        asked = any(quantity.with_noise for quantity in self.quantities)
+        return asked and self._is_guided(history) and is_scattered(self._fit(history))
+
+    def _guide(self, history: History, total: int | None) -> TableFit:
+        # Aimed nodes need the fit of all values anyway.
+        aims = any(not quantity.is_linear or quantity.transform for quantity in self.quantities)
+        return self._fit(history) if aims else super()._guide(history, total)
+
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
-        if all(quantity in (Mean(), Mean(given_success=True)) for quantity in self.quantities):
+        means = all(quantity in (Mean(), Mean(given_success=True)) for quantity in self.quantities)
+        if means or self._wants_noise(history):
             return super().propose(history, least, remaining)
         taken = history.taken.X
         n, most = len(taken), None if remaining is None else int(remaining)

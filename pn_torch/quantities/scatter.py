@@ -1,0 +1,166 @@
+"""Draws of the law of a run's own value: the fitted mean plus noise, matched to the values seen.
+
+A working model gives a run at x the value mu(x) + s(x) z. The scale s is a log-linear fit to the
+sizes of the leave-one-out residuals, and z follows their standardised law, with Pareto tails.
+
+No such model is right. So each draw simulates it at the nodes, and maps it by the increasing
+function T that takes those simulated values, in order, to the real ones. The draw's law is that of
+T(mu(X) + s(X) z). Where mu is flat this is the fiducial distribution of order statistics, which
+assumes nothing. Where the noise is small, T is close to the identity. In both cases the values
+keep their own atoms, and T varies from draw to draw by as much as n values leave in doubt.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.special import ndtr, ndtri
+
+from pn_torch.tensors import TINY
+
+# The prior standard deviations of log s, for each normal score: of the mean and of its square, and
+# of all inputs together. The fit takes so many Newton steps.
+_BY_MEAN, _BY_PLACE, _STEPS = (0.7, 0.15), 0.4, 8
+
+# The variance of |z| over its squared mean, as for an exponential law.
+_DISPERSION = 1.0
+
+# The range of the tails' Pareto index, from lighter than a normal's to a log-normal's.
+_SHAPES = -0.3, 0.4
+
+# z has this multiple of its normal score added, so that no two of its values are equal.
+_TIE_BREAK = 0.01
+
+# The extreme value is a limit if so many runs share it; for a count, if that share of them do.
+_AT_LIMIT, _OF_COUNTS = 3, 1 / 8
+
+
+def interpolated(x: Tensor, knots: Tensor, levels: Tensor) -> Tensor:
+    """At ``[S] x N`` points, the broken line through ``[S] x n`` knots, level beyond its ends."""
+    right = torch.searchsorted(knots, x.contiguous()).clamp_(1, len(levels) - 1)
+    a, b = knots.gather(-1, right - 1), knots.gather(-1, right)
+    return levels[right - 1].lerp(levels[right], ((x - a) / (b - a + TINY)).clamp_(0, 1))
+
+
+class Scatter:
+    """``count`` draws of the law of one output.
+
+    Args:
+        X: The ``n x d`` nodes.
+        y: Their ``n`` values, which are not all equal.
+        mean: The ``n`` fitted means there.
+        residuals: The ``n`` values less their predictions from the others.
+        errors: ``count x n`` draws of the error of the fitted means.
+        random: The source of all draws.
+    """
+
+    def __init__(
+        self,
+        X: Tensor,
+        y: Tensor,
+        mean: Tensor,
+        residuals: Tensor,
+        errors: Tensor,
+        random: np.random.Generator,
+    ) -> None:
+        (count, n), self.values = errors.shape, y.sort().values
+        self.columns = X.mT.sort().values
+        self.scores = ndtri(torch.arange(1, n + 1).to(y) / (n + 1))
+        self.coefficients = _log_linear(self._features(X, mean), residuals.abs())
+        scale = self._scale(X, mean)
+        self.z = (residuals / scale).sort().values
+        self.z = self.z - self.z.mean()
+        # Each tail starts at the k-th value from its end, and has the mean excess of those beyond.
+        self.k = k = min(math.isqrt(n) + 1, n // 2)
+        excess = torch.stack([self.z[k - 1] - self.z[: k - 1], self.z[n - k + 1 :] - self.z[-k]])
+        self.shapes = y.new_tensor(random.uniform(*_SHAPES, (2, count, 1)))
+        doubt = y.new_tensor(random.gamma(k, 1 / k, (2, count, 1)))
+        self.widths = excess.mean(-1).view(2, 1, 1) * (1 - self.shapes) / doubt
+        noise = self._noise(y.new_tensor(random.standard_normal((count, n))), slice(None))
+        self.simulated = (y - residuals + errors + scale * noise).sort().values
+        self.step = _step(self.values)
+
+    def _features(self, X: Tensor, mean: Tensor) -> Tensor:
+        """Normal scores, of the mean among the values and of each input, times their priors."""
+
+        def score(x: Tensor, ordered: Tensor) -> Tensor:
+            knots, counts = ordered.unique_consecutive(return_counts=True)
+            middles = self.scores[counts.cumsum(0) - (counts + 1) // 2]
+            return interpolated(x, knots, middles) if len(knots) > 1 else 0 * x
+
+        level, place = score(mean, self.values), torch.stack(list(map(score, X.mT, self.columns)))
+        by_mean = torch.stack([_BY_MEAN[0] * level, _BY_MEAN[1] * level.square()])
+        return torch.cat([by_mean, _BY_PLACE / len(place) ** 0.5 * place]).mT
+
+    def _scale(self, X: Tensor, mean: Tensor) -> Tensor:
+        return (self.coefficients[0] + self._features(X, mean) @ self.coefficients[1:]).exp()
+
+    def _noise(self, normal: Tensor, draws: slice) -> Tensor:
+        """z at ``[S] x N`` normal scores, under some of the draws."""
+        k, n = self.k, len(self.z)
+        inner = slice(k - 1, n - k + 1)
+        z = interpolated(normal.flatten(), self.scores[inner], self.z[inner]).view_as(normal)
+        z = z + _TIE_BREAK * normal
+        for side, shape, width in zip((-1, 1), self.shapes[:, draws], self.widths[:, draws]):
+            depth = (k / (n + 1) / ndtr(-side * normal).clamp_min(TINY)).log().relu()
+            z = z + side * width / shape * (shape * depth).expm1()
+        return z
+
+    def unmatched(
+        self, X: Tensor, mean: Tensor, errors: Tensor, normal: Tensor, draws: slice
+    ) -> Tensor:
+        """The working model's ``S x N`` values, for ``N`` points and normal scores of the noise."""
+        return mean + errors + self._scale(X, mean) * self._noise(normal, draws)
+
+    def matched(self, model: Tensor, draws: slice, signed: bool = True) -> Tensor:
+        """T of those. If ``signed``, values that have all had one sign keep it."""
+        knots, y = self.simulated[draws], self.values
+        found = interpolated(model, knots, y)
+        for side, end in ((-1, 0), (1, -1)):
+            beyond, ties = (side * (model - knots[:, end, None])).relu_(), (y == y[end]).sum()
+            if ties >= max(_AT_LIMIT, bool(self.step) * _OF_COUNTS * len(y)) or self._is_flag:
+                continue
+            if (room := -side * y[end]) >= 0 and (signed or self.step):
+                beyond = -room * (-beyond / room.clamp_min(TINY)).expm1()
+            found += side * beyond
+        if not self.step:
+            return found
+        return self._snapped(y[0] + ((found - y[0]) / self.step).round_() * self.step)
+
+    @property
+    def _is_flag(self) -> bool:
+        return bool(((self.values == self.values[0]) | (self.values == self.values[-1])).all())
+
+    def _snapped(self, found: Tensor) -> Tensor:
+        """With the very values that were seen, since multiples of a step such as 0.1 round."""
+        y = self.values
+        near = y[torch.searchsorted(y, found - self.step / 2).clamp_max_(len(y) - 1)]
+        return near.where((near - found).abs() < self.step / 2, found)
+
+
+def _log_linear(features: Tensor, sizes: Tensor) -> Tensor:
+    """A constant and coefficients with standard normal priors, in a Gamma regression of sizes."""
+    A, unit = torch.nn.functional.pad(features, (1, 0), value=1.0), sizes.mean()
+    sizes, prior = (
+        sizes / unit,
+        _DISPERSION * A.new_ones(A.shape[-1]).index_fill(0, A.new_zeros(1).long(), 0),
+    )
+    coefficients, hessian = 0 * prior, A.mT @ A + prior.diag()
+    for _ in range(_STEPS):
+        slope = A.mT @ (sizes * (-A @ coefficients).exp() - 1).clamp_max(len(A) ** 0.5)
+        coefficients = coefficients + torch.linalg.solve(hessian, slope - prior * coefficients)
+    coefficients[0] += unit.log()
+    return coefficients
+
+
+def _step(ordered: Tensor) -> float:
+    """The spacing of a lattice that holds the values, such as 1 for counts; or else 0."""
+    gaps = ordered.unique_consecutive().diff()
+    if (ordered == ordered.round()).all() and ordered.abs().max() < 2**53:
+        return float(math.gcd(*gaps.long().tolist()))
+    ratios = gaps / gaps.min()
+    tied = len(gaps) + 1 < len(ordered) and ratios.max() < len(ordered)
+    return gaps.min().item() if tied and ratios.allclose(ratios.round(), 1e-4, 0) else 0.0
