@@ -25,11 +25,14 @@ from pn_torch.tensors import TINY
 # of all inputs together. The fit takes so many Newton steps.
 _BY_MEAN, _BY_PLACE, _STEPS = (0.7, 0.15), 0.4, 8
 
-# The variance of |z| over its squared mean, as for an exponential law.
-_DISPERSION = 1.0
-
 # The range of the tails' Pareto index, from lighter than a normal's to a log-normal's.
 _SHAPES = -0.3, 0.4
+
+# The standard deviation of the log of T's slope beyond the values, where nothing checks the model.
+_SLOPE_DOUBT = 0.8
+
+# Up to this kurtosis, the residuals' own law holds all the doubt about their size.
+_LIGHT = 2.5
 
 # z has this multiple of its normal score added, so that no two of its values are equal.
 _TIE_BREAK = 0.01
@@ -69,9 +72,10 @@ class Scatter:
         (count, n), self.values = errors.shape, y.sort().values
         self.columns = X.mT.sort().values
         self.scores = ndtri(torch.arange(1, n + 1).to(y) / (n + 1))
-        self.coefficients = _log_linear(self._features(X, mean), residuals.abs())
-        scale = self._scale(X, mean)
-        self.z = (residuals / scale).sort().values
+        features = self._features(X, mean)
+        best, root = _log_linear(features, residuals.abs())
+        self.coefficients = best + y.new_tensor(random.standard_normal((count, len(best)))) @ root
+        self.z = (residuals / (features @ best).exp()).sort().values
         self.z = self.z - self.z.mean()
         # Each tail starts at the k-th value from its end, and has the mean excess of those beyond.
         self.k = k = min(math.isqrt(n) + 1, n // 2)
@@ -80,7 +84,13 @@ class Scatter:
         doubt = y.new_tensor(random.gamma(k, 1 / k, (2, count, 1)))
         self.widths = excess.mean(-1).view(2, 1, 1) * (1 - self.shapes) / doubt
         noise = self._noise(y.new_tensor(random.standard_normal((count, n))), slice(None))
-        self.simulated = (y - residuals + errors + scale * noise).sort().values
+        noise *= (self.coefficients @ features.mT).exp()
+        # A few residuals may make up their variance, and then its size is itself in doubt.
+        shares = torch.nn.functional.normalize(residuals, dim=0, eps=TINY).square()
+        doubt = (shares.square().sum() - _LIGHT / n).relu().sqrt()
+        noise *= (doubt * y.new_tensor(random.standard_normal((count, 1)))).exp()
+        self.simulated = (y - residuals + errors + noise).sort().values
+        self.slopes = y.new_tensor(random.lognormal(0, _SLOPE_DOUBT, (count, 1)))
         self.step = _step(self.values)
 
     def _features(self, X: Tensor, mean: Tensor) -> Tensor:
@@ -92,11 +102,8 @@ class Scatter:
             return interpolated(x, knots, middles) if len(knots) > 1 else 0 * x
 
         level, place = score(mean, self.values), torch.stack(list(map(score, X.mT, self.columns)))
-        by_mean = torch.stack([_BY_MEAN[0] * level, _BY_MEAN[1] * level.square()])
+        by_mean = torch.stack([1 + 0 * level, _BY_MEAN[0] * level, _BY_MEAN[1] * level.square()])
         return torch.cat([by_mean, _BY_PLACE / len(place) ** 0.5 * place]).mT
-
-    def _scale(self, X: Tensor, mean: Tensor) -> Tensor:
-        return (self.coefficients[0] + self._features(X, mean) @ self.coefficients[1:]).exp()
 
     def _noise(self, normal: Tensor, draws: slice) -> Tensor:
         """z at ``[S] x N`` normal scores, under some of the draws."""
@@ -113,7 +120,8 @@ class Scatter:
         self, X: Tensor, mean: Tensor, errors: Tensor, normal: Tensor, draws: slice
     ) -> Tensor:
         """The working model's ``S x N`` values, for ``N`` points and normal scores of the noise."""
-        return mean + errors + self._scale(X, mean) * self._noise(normal, draws)
+        scale = (self.coefficients[draws] @ self._features(X, mean).mT).exp()
+        return mean + errors + scale * self._noise(normal, draws)
 
     def matched(self, model: Tensor, draws: slice, signed: bool = True) -> Tensor:
         """T of those. If ``signed``, values that have all had one sign keep it."""
@@ -123,6 +131,7 @@ class Scatter:
             beyond, ties = (side * (model - knots[:, end, None])).relu_(), (y == y[end]).sum()
             if ties >= max(_AT_LIMIT, bool(self.step) * _OF_COUNTS * len(y)) or self._is_flag:
                 continue
+            beyond *= self.slopes[draws]
             if (room := -side * y[end]) >= 0 and (signed or self.step):
                 beyond = -room * (-beyond / room.clamp_min(TINY)).expm1()
             found += side * beyond
@@ -141,19 +150,18 @@ class Scatter:
         return near.where((near - found).abs() < self.step / 2, found)
 
 
-def _log_linear(features: Tensor, sizes: Tensor) -> Tensor:
-    """A constant and coefficients with standard normal priors, in a Gamma regression of sizes."""
-    A, unit = torch.nn.functional.pad(features, (1, 0), value=1.0), sizes.mean()
-    sizes, prior = (
-        sizes / unit,
-        _DISPERSION * A.new_ones(A.shape[-1]).index_fill(0, A.new_zeros(1).long(), 0),
-    )
-    coefficients, hessian = 0 * prior, A.mT @ A + prior.diag()
+def _log_linear(features: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """The coefficients of a Gamma regression of ``sizes``, and a root of their covariance.
+
+    The first feature is a constant. The others have standard normal priors.
+    """
+    (n, p), unit = features.shape, sizes.mean()
+    prior = (torch.arange(p, device=sizes.device) > 0).to(sizes)
+    best, factor = 0 * prior, torch.linalg.cholesky(features.mT @ features + prior.diag())
     for _ in range(_STEPS):
-        slope = A.mT @ (sizes * (-A @ coefficients).exp() - 1).clamp_max(len(A) ** 0.5)
-        coefficients = coefficients + torch.linalg.solve(hessian, slope - prior * coefficients)
-    coefficients[0] += unit.log()
-    return coefficients
+        slope = features.mT @ (sizes / unit * (-features @ best).exp() - 1).clamp_max(n**0.5)
+        best = best + (slope - prior * best)[:, None].cholesky_solve(factor)[:, 0]
+    return best + (1 - prior) * unit.log(), factor.inverse()
 
 
 def _step(ordered: Tensor) -> float:
