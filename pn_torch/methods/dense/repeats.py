@@ -16,9 +16,10 @@ from pn_torch.inference.data import spread_of
 from pn_torch.inference.posterior import Fitted
 from pn_torch.inference.strategy import History
 from pn_torch.inference.table import Table
-from pn_torch.measures import Measure
+from pn_torch.measures import Draws, Empirical, Measure
 from pn_torch.measures.scores import scored
 from pn_torch.methods.dense.inference import Group, Inference, TableFit
+from pn_torch.methods.dense.pool import balanced_subset
 
 # n values look rough if their residuals exceed this over n^2 of their spread, while families with
 # at most one derivative have this share of the fit.
@@ -32,6 +33,9 @@ _JITTER = 1e-4, 1e-2
 
 # Noisy values whose residuals exceed this share of their spread are best at representative nodes.
 _SCATTERED = 0.1
+
+# So are a table's rows, if an ordinary GP leaves this share of the values' variance unexplained.
+_UNEXPLAINED = 0.5
 
 
 def with_repeats(options: Inference, *tables: Table) -> tuple[Inference, list[Table]]:
@@ -105,11 +109,19 @@ def _rough(fit: TableFit, last: bool) -> Iterator[tuple[Group, int]]:
 
 
 def is_scattered(fit: TableFit) -> bool:
-    """Whether learnt noise outweighs whatever a choice of nodes could resolve, in every output."""
-    return fit.options.learn_noise and all(
-        not fitted.best.family.is_local and (_misses(fitted) > _SCATTERED).all()
-        for _, fitted, _ in fit.groups
-    )
+    """Whether noise outweighs whatever a choice of nodes could resolve, in every output.
+
+    What the features of a table's rows leave unexplained, as a label's luck, repeats but is noise.
+    """
+    if fit.options.learn_noise:
+        fits = (group.fitted for group in fit.groups)
+        return all(not f.best.family.is_local and (_misses(f) > _SCATTERED).all() for f in fits)
+    rough = _rough(fit, True) if _is_table(fit.probability) else ()
+    return any(g.plain.left_out.values[j].square().mean() > _UNEXPLAINED for g, j in rough)
+
+
+def _is_table(measure: Measure) -> bool:
+    return isinstance(measure, Empirical) and not isinstance(measure, Draws)
 
 
 def scatter_of(fit: TableFit) -> dict[str, Tensor]:
@@ -129,6 +141,8 @@ def scatter_of(fit: TableFit) -> dict[str, Tensor]:
 
 def representative(measure: Measure, taken: Tensor, total: int, seed: int) -> Tensor:
     """``total`` Sobol points, less the nearest to each ``taken`` node. Noise wants even weights."""
+    if isinstance(measure, Empirical):
+        return balanced_subset(measure, taken, (total - len(taken)) * _is_table(measure), seed)
     X = measure.sample(total, seed, "sobol")
     Z, known = map(scored(measure).standardize, (X, taken))
     distances = torch.cdist(*(torch.special.ndtr(t.nan_to_num(0)) for t in (known, Z)))
