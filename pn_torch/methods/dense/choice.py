@@ -108,10 +108,12 @@ def _jackknife(candidate: Candidate, rule: Rule) -> Tensor:
     residuals, variances = candidate.left_out
     # On a plateau the residuals vanish, though the family's own scale stays in its errors.
     expected = (family.own_scale * candidate.scale.unsqueeze(-1) * variances).sqrt()
-    weights = weights_of_sum([marginal], loadings)
-    changes = weights * residuals.hypot(expected)
+    changes = weights_of_sum([marginal], loadings) * residuals.hypot(expected)
     if family.logarithm:
-        # What the nodes do not resolve, noise included, has a mean above exp of its mean logarithm.
-        lost = residuals.square().minimum(residuals.abs()) / 2
-        changes = torch.cat([changes, (weights * lost).sum(-1, keepdim=True)], -1)
+        # The exponential of a mean logarithm is too low for what is unresolved, such as noise. A
+        # value e^r times its prediction shows a bias of e^r - 1 - r times that prediction, and
+        # those below their predictions add as much.
+        r, masses = residuals.relu(), weights_of_sum([marginal], rule.weights.unsqueeze(0))
+        lost = masses * candidate.hypothesis.data.Y.mT * (1 - (-r).exp() * (1 + r))
+        changes = torch.cat([changes, 2 * lost.sum(-1, keepdim=True)], -1)
     return root_sum_of_squares(changes, -1).nan_to_num(torch.inf).clamp(TINY, 1 / TINY)
