@@ -99,7 +99,8 @@ def integrate(
         adaptive: Whether later nodes follow the values, in about five stages. ``False`` plans all
             nodes at once, so that they can all run in parallel.
         acquisition: A class such as :class:`~pn_torch.qBPN`, to choose the adaptive nodes.
-        learn_noise: Whether the values are noisy.
+        learn_noise: Whether the values are known to be noisy. Otherwise a run whose values look
+            rough repeats a node to find out, unless ``adaptive`` is off.
         calibration: As in :func:`integrate_data`.
         degree: As in :func:`integrate_data`.
         families: As in :func:`integrate_data`.
@@ -170,7 +171,8 @@ def integrate_data(
             for any that is not known. A table's columns are matched to the inputs by name.
         nan_is_failure: Whether a row with a value that is not finite is a run that failed. The
             result then learns where runs fail, as with ``catch`` in :func:`integrate`.
-        learn_noise: Whether to fit a noise variance, on top of ``Yvar``.
+        learn_noise: Whether to fit a noise variance, on top of ``Yvar``. Rows with the same node
+            and different values need one or the other.
         calibration: How the hyperparameters are inferred.
         degree: The degree of the polynomial mean, which is integrated exactly.
         families: What the data choose among: GPyTorch kernels, and subclasses of

@@ -30,6 +30,7 @@ _READING = (
     "The standard deviation and the quantiles say how the output varies with its inputs.",
     "Each interval says how well that number is known, and more evaluations shrink it.",
 )
+_NOISY = "A row describes the mean value at each input, unless it was asked for with_noise=True."
 _DEPENDENT = "The inputs all depend on each other, so they have no Sobol indices."
 
 # The most outputs of a curve that are printed, and the most inputs beside them.
@@ -171,6 +172,7 @@ def summarize(
     rows.sort(key=lambda row: (order[row.output], bool(row.input)))
 
     notes = [f"From {len(integral.X):,} evaluations.", *_READING]
+    notes += [_NOISY] * ("scatter" in integral.diagnostics)
     notes += [_DEPENDENT] * (inputs.dim > 1 and not indices)
     flags = dict.fromkeys([*result.flags, *(flag for part in found for flag in part.flags)])
     notes += [f"Caution: {flag}" for flag in flags]

@@ -117,7 +117,12 @@ def _of_output(fit: TableFit, belief: WithDiscrepancy, column: int) -> Iterator[
     elif not fit.noisy and errors.residuals[column].square().mean() > _UNEXPLAINED * latent.var():
         yield (
             "The values hardly predict each other, so the estimate is little better than their "
-            "average. If they are noisy, pass learn_noise=True. Otherwise add nodes."
+            "average. "
+            + (
+                "If they are noisy, pass learn_noise=True. Otherwise add nodes."
+                if fit.distinct.all()
+                else "A repeated node gave the same value, so they are not noisy. Add nodes."
+            )
         )
     if left_out.kappa > _EXTRAPOLATING:
         yield (

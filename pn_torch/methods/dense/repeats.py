@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -17,7 +18,7 @@ from pn_torch.inference.posterior import Fitted
 from pn_torch.inference.strategy import History
 from pn_torch.inference.table import Table
 from pn_torch.measures import Draws, Empirical, Measure
-from pn_torch.measures.scores import scored
+from pn_torch.measures.scores import factors_of, scored
 from pn_torch.methods.dense.inference import Group, Inference, TableFit
 from pn_torch.methods.dense.pool import balanced_subset
 
@@ -57,6 +58,14 @@ def with_repeats(options: Inference, *tables: Table) -> tuple[Inference, list[Ta
                 options = replace(options, learn_noise=True)
         found.append(table)
     return options, found
+
+
+def support_of(measure: Measure) -> float:
+    """The number of points that a measure has, which may be infinite."""
+    return math.prod(
+        len(factor.points) if isinstance(factor, Empirical) else math.inf
+        for factor in factors_of(measure)
+    )
 
 
 def may_repeat(history: History) -> bool:

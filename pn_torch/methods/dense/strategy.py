@@ -25,6 +25,7 @@ from pn_torch.methods.dense.repeats import (
     may_repeat,
     repeats,
     representative,
+    support_of,
     with_repeats,
 )
 from pn_torch.methods.dense.result import integral_of
@@ -54,6 +55,9 @@ _SMALL = 0.15
 # A fit may guide the run until there are so many times its values, unless there are so few
 # inputs that each stage resolves much more.
 _REUSED, _REFITTED = 2, 2
+
+# The evaluations beyond a finite support from which some may be repeats.
+_SPARE = 2
 
 # Nodes are the same within this share of their spread.
 _SAME = 1e-9
@@ -117,11 +121,19 @@ class Integration(Strategy):
         n = len(history.taken.X)
         return self.adapts and n < _ADAPTED and 2 * len(history.Y) >= max(n, 2 * _FEWEST_CHOSEN)
 
+    def _is_scattered(self, history: History, total: int | None) -> bool:
+        """Whether the next nodes should be representative. With noise, a long run asks too."""
+        long = self.adapts and 2 * len(history.Y) >= len(history.taken.X) >= _ADAPTED
+        asks = self._is_guided(history) or (long and self._table(history)[0].learn_noise)
+        return self._by_risk and asks and is_scattered(self._guide(history, total))
+
     def repeats(self, history: History, remaining: float | None) -> Tensor:
         if self.noisy or not (self._is_guided(history) and may_repeat(history)):
             return super().repeats(history, remaining)
         n = len(history.taken.X)
         total = None if remaining is None else n + int(remaining)
+        if total and 0 <= total - support_of(self.measure) < _SPARE:  # an exact sum is worth more
+            return super().repeats(history, remaining)
         last = self.staged or self._stage_end(n, total) >= min(total or 0, _ADAPTED)
         fit = self._guide(history, total)
         # A fit of the first rows does not know of the repeats since.
@@ -135,15 +147,18 @@ class Integration(Strategy):
         count = max(least, self._stage_end(n, None if most is None else n + most) - n)
         count = count if most is None else min(count, most)
         total = None if most is None else n + most
+        planned = self._by_risk and not self.staged
+        if self._is_scattered(history, total):
+            # Nodes that went after large noisy values would give those less weight.
+            fit, end = self._guide(history, total), total if total and planned else n + count
+            X = torch.cat([taken, representative(fit.probability, taken, end, self.seed)[:count]])
+            X = self._together(X, n + count, None)
+            if fit.options.learn_noise:  # then a finite support is worth visiting again
+                X = torch.cat([X, fit.probability.sample(n + count, self.seed, "sobol")[len(X) :]])
+            return Nodes.of(X[n:])
         if not self._is_guided(history):
             return Nodes.of(self._together(taken, n + count, total)[n:])
         fit, blind = self._guide(history, total), int(_BLIND * count)
-        planned = self._by_risk and not self.staged
-        if self._by_risk and is_scattered(fit):
-            # Nodes that went after large noisy values would give those less weight.
-            end = total if total and planned else n + count
-            X = torch.cat([taken, representative(fit.probability, taken, end, self.seed)[:count]])
-            return Nodes.of(self._together(X, n + count, None)[n:])
         if total and planned and (grid := gauss_grid(fit, n, total)) is not None:
             return Nodes.of(grid[is_new(grid, taken)])
         probes = min(count // 2, max(blind, int(_PROBED * (total or n))))
@@ -227,10 +242,15 @@ class Integration(Strategy):
         self._guides[:] = [(history.Y, fit or self._fit(history))]
         return self._guides[0][1]
 
-    def _fit(self, history: History, rows: int | None = None) -> TableFit:
-        """That of the first ``rows`` values. A look at the tolerance and a stage share it."""
+    def _table(self, history: History) -> tuple[Inference, Table]:
+        """The values, and how to fit them in the light of any repeats."""
         table = Table(history.done.X, history.Y, history.Yvar, history.precision)
         options, (table,) = with_repeats(self.inference, table)
+        return options, table
+
+    def _fit(self, history: History, rows: int | None = None) -> TableFit:
+        """That of the first ``rows`` values. A look at the tolerance and a stage share it."""
+        options, table = self._table(history)
         table = Table(*map_tensors((*table[:-1], history.gradients), lambda t: t[:rows]))
         alike = (fit for fit in self._fits if fit.options.learn_noise == options.learn_noise)
         if not (fit := next((fit for fit in alike if _same(fit.table, table)), None)):

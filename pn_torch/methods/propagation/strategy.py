@@ -20,7 +20,6 @@ from pn_torch.measures.scores import normal_inputs
 from pn_torch.methods.dense import Integration, TableFit
 from pn_torch.methods.dense.nodes import default_nodes
 from pn_torch.methods.dense.reach import within_reach
-from pn_torch.methods.dense.repeats import is_scattered
 from pn_torch.methods.failures import admitted, at_edge
 from pn_torch.methods.propagation.far import far_scores
 from pn_torch.quantities import Mean, Quantity
@@ -78,7 +77,7 @@ class Propagation(Integration):
     def _wants_noise(self, history: History) -> bool:
         """Whether the law of large noise is wanted, which only representative nodes show."""
         asked = any(quantity.with_noise for quantity in self.quantities)
-        return asked and self._is_guided(history) and is_scattered(self._fit(history))
+        return asked and self._is_scattered(history, None)
 
     def _guide(self, history: History, total: int | None) -> TableFit:
         # Aimed nodes need the fit of all values anyway.

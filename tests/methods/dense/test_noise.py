@@ -117,3 +117,61 @@ def test_related_integrals_find_noise_too():
     f, at = gamma(3), torch.tensor([0.0, 0.5, 1.0], dtype=torch.float64)
     result = pn.integrate_related(lambda X, T: f(torch.cat([X, T], -1)), pn.Uniform(0, 1), at, 24)
     assert result.fits[0].noise > 1 and covers(result, math.expm1(2) / 2 * at.exp())
+
+
+def queue(X, random):
+    """The wait of a customer in an M/M/1 queue at rest, which is often 0."""
+    load = 0.3 + 0.5 * X[:, 0]
+    return (random.random(len(X)) < load) * random.exponential((1 + X[:, 1]) / (1 - load))
+
+
+def softplus(X, random):
+    return np.logaddexp(0, 3 * X[:, 0] - 1) * (1 + 0.2 * random.normal(size=len(X)))
+
+
+@pytest.mark.parametrize("name", ["gamma", "queue"])
+def test_skewed_noise_does_not_bias_the_mean(name):
+    random = np.random.default_rng(0)
+    f = gamma(0) if name == "gamma" else lambda X: queue(X.numpy(), random)
+    truth = GAMMA_MEAN if name == "gamma" else 1.5 * (2 * math.log(3.5) - 1)
+    for seed in range(2):
+        result = pn.integrate(f, SQUARE, 48, seed=seed, progress=False)
+        # The mean is as even a sum of the values as their average is, and so has no bias.
+        weights = result.weights[0]
+        assert covers(result, truth) and weights.min() > 0 and 48 * weights.square().sum() < 1.2
+        assert abs(result.mean - result.Y.mean()) < 0.7 * result.stddev
+
+
+def test_noise_that_grows_with_the_value_leaves_the_weights_small():
+    for seed in range(4):
+        X = normals(6).sample(64, seed)
+        Y = softplus(X.numpy(), np.random.default_rng(seed))
+        result = pn.integrate_data(X, Y, normals(6), learn_noise=True)
+        assert covers(result, 0.951) and result.weights.abs().sum() < 2
+
+
+def test_a_noisy_table_without_the_flag_is_not_fitted_on_its_logarithm():
+    tables = [SQUARE.sample(100, seed, "sobol") for seed in range(4)]
+    values = [gamma(seed)(X) for seed, X in enumerate(tables)]
+    results = [pn.integrate_data(X, Y, SQUARE) for X, Y in zip(tables, values)]
+    assert all(covers(result, GAMMA_MEAN) for result in results)
+    assert sum(r.mean - Y.mean() for r, Y in zip(results, values)).abs() < 4 * 0.05 * GAMMA_MEAN
+
+
+def test_a_classifiers_loss_on_a_pool_is_averaged_over_representative_rows():
+    random = np.random.default_rng(2)
+    X = torch.tensor(random.normal(size=(2000, 2)))
+    logits = 1.5 * X[:, 0] - X[:, 1]
+    signs = (torch.tensor(random.random(2000)) < logits.sigmoid()) * 2 - 1
+    losses = torch.nn.functional.softplus(-1.2 * signs * logits)
+    result = pn.integrate(lambda Z: losses[torch.cdist(Z, X).argmin(-1)], pn.Empirical(X), seed=2)
+    assert covers(result, losses.mean()) and abs(result.mean - losses.mean()) < losses.std() / 8
+
+
+def test_a_noisy_function_of_a_few_points_goes_on_visiting_them():
+    random = np.random.default_rng(0)
+    points = pn.Empirical(torch.arange(5.0).double()[:, None])
+    result = pn.integrate(
+        lambda X: X[:, 0] + 3 * random.normal(size=len(X)), points, 32, numpy=True
+    )
+    assert len(result.X) == 32 and covers(result, 2) and 0.3 < result.stddev < 1
