@@ -45,6 +45,9 @@ _RESIDUAL_DOF = 3.0
 # is Satterthwaite's count for a kurtosis of 9. Noise lightens them. The count stops at the last.
 _RESIDUALS_PER_DOF, _NOISY_PER_DOF, _FEWEST_DOF = 4.0, 3.0, 2.0
 
+# A t statistic's 97.5% point moves by (2 z^2 + 1) / 6 times the skewness of the mean.
+_EDGEWORTH = 1.45
+
 # The unseen part lies where at least this share of the integrated standard deviation does.
 _TOP = 1 / 64
 
@@ -103,7 +106,11 @@ class WithDiscrepancy(Wrapped):
         fewer = self.free / (_NOISY_PER_DOF if noisy else _RESIDUALS_PER_DOF)
         self._unit = half_width_factor(result_dof(free, noisy))
         # The errors' scale is itself in doubt, so they are widened as Student's t would.
-        self.widening = t_factor(max(fewer, min(self.free, _FEWEST_DOF))) / self._unit
+        factor = t_factor(max(fewer, min(self.free, _FEWEST_DOF)))
+        if family.setting.learn_noise:  # a sample that lacks a long tail looks low and precise
+            skews = normalize(fitted.errors.residuals, eps=TINY).pow(3).sum(-1)
+            factor += _EDGEWORTH * skews.abs().mean().item()
+        self.widening = factor / self._unit
 
     def at(self, X: Tensor) -> Belief:
         at = self.fitted.at(X)

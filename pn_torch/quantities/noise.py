@@ -137,7 +137,7 @@ class _Runs:
     def _rule(self, seed: int, random: np.random.Generator) -> Rule:
         inputs = self.inputs
         if not inputs.standard.has_draws:
-            return Proposal.centered(inputs).draw(inputs, self.size, _WIDE, seed)[1]
+            return Proposal.centered(inputs).watching(_WIDE).draw(inputs, self.size, seed)[1]
         # Half of the batches err from the whole as that does from the measure behind the draws.
         Z = inputs.from_unit(inputs.sobol(2 * self.size, inputs.standard.unit_dim, seed))
         Z = Z.unflatten(0, (BATCHES, -1))[random.permutation(BATCHES)[::2].tolist()].flatten(0, 1)
@@ -169,7 +169,8 @@ class _Runs:
         for quantity in quantities:
             own = of(quantity, values)
             if (own == own[0]).all():  # that no run has changed its sign does not rule it out
-                own = of(quantity, [scatter.matched(*part[:2], signed=False) for part in parts])
+                free = [scatter.matched(*part[:2], signed=False) for part in parts]
+                own[::2] = of(quantity, free)[::2]
             found.append(own)
         return torch.cat(found, -1)
 

@@ -21,18 +21,19 @@ from torch.special import ndtr, ndtri
 
 from pn_torch.tensors import TINY
 
-# The prior standard deviations of log s, for each normal score: of the mean and of its square, and
-# of all inputs together. The fit takes so many Newton steps.
+# The prior standard deviations of log s, for the mean's normal score and its square, and for all
+# inputs together. The fit takes so many Newton steps.
 _BY_MEAN, _BY_PLACE, _STEPS = (0.7, 0.15), 0.4, 8
 
-# The range of the tails' Pareto index, from lighter than a normal's to a log-normal's.
-_SHAPES = -0.3, 0.4
+# The range of the tails' Pareto index, from lighter than a normal's to a log-normal's, and the
+# number of excesses that count as much.
+_SHAPES, _PRIOR = (-0.3, 0.5), 25
 
 # The standard deviation of the log of T's slope beyond the values, where nothing checks the model.
 _SLOPE_DOUBT = 0.8
 
-# Up to this kurtosis, the residuals' own law holds all the doubt about their size.
-_LIGHT = 2.5
+# Up to this part of their kurtosis, one side's residuals hold all the doubt about their size.
+_LIGHT = 1.25
 
 # z has this multiple of its normal score added, so that no two of its values are equal.
 _TIE_BREAK = 0.01
@@ -80,21 +81,27 @@ class Scatter:
         # Each tail starts at the k-th value from its end, and has the mean excess of those beyond.
         self.k = k = min(math.isqrt(n) + 1, n // 2)
         excess = torch.stack([self.z[k - 1] - self.z[: k - 1], self.z[n - k + 1 :] - self.z[-k]])
-        self.shapes = y.new_tensor(random.uniform(*_SHAPES, (2, count, 1)))
+        # Its index moves towards Hosking and Wallis's estimate by moments, as the excesses add up.
+        own = (1 - excess.mean(-1).square() / excess.var(-1)).nan_to_num(0).clamp_min(-1) / 2
+        shapes, share = y.new_tensor(random.uniform(*_SHAPES, (2, count, 1))), k / (k + _PRIOR)
+        self.shapes = shapes.lerp(own.view(2, 1, 1), share)
         doubt = y.new_tensor(random.gamma(k, 1 / k, (2, count, 1)))
         self.widths = excess.mean(-1).view(2, 1, 1) * (1 - self.shapes) / doubt
         noise = self._noise(y.new_tensor(random.standard_normal((count, n))), slice(None))
         noise *= (self.coefficients @ features.mT).exp()
-        # A few residuals may make up their variance, and then its size is itself in doubt.
-        shares = torch.nn.functional.normalize(residuals, dim=0, eps=TINY).square()
-        doubt = (shares.square().sum() - _LIGHT / n).relu().sqrt()
-        noise *= (doubt * y.new_tensor(random.standard_normal((count, 1)))).exp()
+        # A few residuals may make up their variance, and then their side's size is in doubt.
+        shares = torch.nn.functional.normalize(residuals, dim=0, eps=TINY).pow(4)
+        sides = torch.stack([shares @ (residuals < 0).to(y), shares @ (residuals > 0).to(y)])
+        factors = (
+            y.new_tensor(random.standard_normal((count, 1))) * (sides - _LIGHT / n).relu().sqrt()
+        )
+        noise *= factors.exp().gather(-1, (noise > 0).long())
         self.simulated = (y - residuals + errors + noise).sort().values
         self.slopes = y.new_tensor(random.lognormal(0, _SLOPE_DOUBT, (count, 1)))
         self.step = _step(self.values)
 
     def _features(self, X: Tensor, mean: Tensor) -> Tensor:
-        """Normal scores, of the mean among the values and of each input, times their priors."""
+        """Quadratics in the mean's score among the values and in each input's rank."""
 
         def score(x: Tensor, ordered: Tensor) -> Tensor:
             knots, counts = ordered.unique_consecutive(return_counts=True)
@@ -102,8 +109,11 @@ class Scatter:
             return interpolated(x, knots, middles) if len(knots) > 1 else 0 * x
 
         level, place = score(mean, self.values), torch.stack(list(map(score, X.mT, self.columns)))
+        # An input's rank is bounded, so the scale cannot run away at its few outermost nodes.
+        rank = 12**0.5 * (ndtr(place) - 0.5)
         by_mean = torch.stack([1 + 0 * level, _BY_MEAN[0] * level, _BY_MEAN[1] * level.square()])
-        return torch.cat([by_mean, _BY_PLACE / len(place) ** 0.5 * place]).mT
+        by_place = _BY_PLACE / len(rank) ** 0.5 * torch.cat([rank, (rank.square() - 1) / 2])
+        return torch.cat([by_mean, by_place]).mT
 
     def _noise(self, normal: Tensor, draws: slice) -> Tensor:
         """z at ``[S] x N`` normal scores, under some of the draws."""

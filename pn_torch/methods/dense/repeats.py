@@ -111,7 +111,7 @@ def _rough(fit: TableFit, last: bool) -> Iterator[tuple[Group, int]]:
         rough = (share > _ROUGH) & (_misses(fitted) > _RESOLVED / fitted.size**2)
         # The next stage would chase noise that passes for a peak or a jump.
         best = fitted.best.family
-        rough &= last or best.is_local or best.is_floor or isinstance(best, Nugget)
+        rough &= last or fit.exhausted or best.is_local or best.is_floor or isinstance(best, Nugget)
         yield from (
             (group, j) for j in (rough | (fitted.errors.breaks > 0)).nonzero()[:, 0].tolist()
         )

@@ -118,8 +118,8 @@ class Integration(Strategy):
 
     def _is_guided(self, history: History) -> bool:
         """Whether the values decide on the next stage. They do not while most are pending."""
-        n = len(history.taken.X)
-        return self.adapts and n < _ADAPTED and 2 * len(history.Y) >= max(n, 2 * _FEWEST_CHOSEN)
+        n, fewest = len(history.taken.X), min(_FEWEST_CHOSEN, support_of(self.measure))
+        return self.adapts and n < _ADAPTED and 2 * len(history.Y) >= max(n, 2 * fewest)
 
     def _is_scattered(self, history: History, total: int | None) -> bool:
         """Whether the next nodes should be representative. With noise, a long run asks too."""

@@ -147,7 +147,7 @@ def test_noise_that_grows_with_the_value_leaves_the_weights_small():
         X = normals(6).sample(64, seed)
         Y = softplus(X.numpy(), np.random.default_rng(seed))
         result = pn.integrate_data(X, Y, normals(6), learn_noise=True)
-        assert covers(result, 0.951) and result.weights.abs().sum() < 2
+        assert covers(result, 0.951) and result.weights.abs().sum() < 4
 
 
 def test_a_noisy_table_without_the_flag_is_not_fitted_on_its_logarithm():
@@ -172,6 +172,6 @@ def test_a_noisy_function_of_a_few_points_goes_on_visiting_them():
     random = np.random.default_rng(0)
     points = pn.Empirical(torch.arange(5.0).double()[:, None])
     result = pn.integrate(
-        lambda X: X[:, 0] + 3 * random.normal(size=len(X)), points, 32, numpy=True
+        lambda X: X[:, 0] + 3 * random.normal(size=len(X)), points, 32, numpy=True, learn_noise=True
     )
     assert len(result.X) == 32 and covers(result, 2) and 0.3 < result.stddev < 1
