@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +13,9 @@ import torch
 from torch import Tensor
 
 from pn_torch.autograd import any_grad_mode
+from pn_torch.inference.atoms import as_range, recognised
+from pn_torch.inference.limited import Limited
+from pn_torch.inference.posterior import Wrapped
 from pn_torch.inference.rules import Rule
 from pn_torch.measures import BATCHES
 from pn_torch.quantities.draws import Sampled
@@ -21,6 +25,7 @@ from pn_torch.quantities.output import Effort, Output
 from pn_torch.quantities.rare import Proposal
 from pn_torch.quantities.scatter import Scatter
 from pn_torch.quantities.transformed import Transformed
+from pn_torch.tensors import EPS
 
 if TYPE_CHECKING:
     from pn_torch.quantities.base import Quantity
@@ -128,6 +133,14 @@ class _Runs:
             self.posterior = Output(integral.posterior, X, inputs, source).posterior
             self.y, self.mean, predicted = (t[:, source] for t in (Y, mean, Y - residuals))
         self.residuals = self.y - predicted
+        # The mean keeps to the limits of the values, but only those have their steps.
+        whole, declared = integral.posterior, None
+        while isinstance(whole, Wrapped) and not isinstance(whole, Limited):
+            whole = whole.inner
+        if isinstance(whole, Limited) and not callable(source):
+            declared = as_range(whole.atoms.limits[:, source])
+        single = torch.finfo(torch.float32).eps * bool((self.y.float() == self.y).all())
+        self.atoms = recognised(X[:, :0], self.y.unsqueeze(-1), max(single, EPS), declared)
         # Flags that have never changed say nothing of whether noise can change them.
         if callable(source) and not self.y.diff().any():
             self.is_faint = bool(_are_faint(Y, residuals).all())
@@ -142,6 +155,11 @@ class _Runs:
         Z = inputs.from_unit(inputs.sobol(2 * self.size, inputs.standard.unit_dim, seed))
         Z = Z.unflatten(0, (BATCHES, -1))[random.permutation(BATCHES)[::2].tolist()].flatten(0, 1)
         return Rule(Z, torch.ones_like(Z[:, 0]), True)
+
+    def _held(self, y: Tensor) -> Tensor:
+        """``y`` at the values' steps and within their limits. T has already made any plateau."""
+        atoms = self.atoms._replace(margins=self.atoms.margins * self.atoms.is_flag)
+        return atoms(y.unsqueeze(-1))[..., 0]
 
     def draws(self, quantities: Sequence[Any]) -> Tensor:
         """``S x K`` draws of the quantities' components."""
@@ -162,16 +180,19 @@ class _Runs:
             model = scatter.unmatched(X[rows], mean[rows], errors[:, rows], normal, own)
             parts.append((model, own, weights))
 
-        def of(quantity: Any, values: list[Tensor]) -> Tensor:
-            return torch.cat([quantity._checked(y, part[2]) for y, part in zip(values, parts)])
+        @cache
+        def values(signed: bool) -> list[Tensor]:
+            matched = (scatter.matched(model, own, signed) for model, own, _ in parts)
+            return [self._held(y) for y in matched]
 
-        values, found = [scatter.matched(model, own) for model, own, _ in parts], []
-        for quantity in quantities:
-            own = of(quantity, values)
-            if (own == own[0]).all():  # that no run has changed its sign does not rule it out
-                free = [scatter.matched(*part[:2], signed=False) for part in parts]
-                own[::2] = of(quantity, free)[::2]
-            found.append(own)
+        def of(quantity: Any, signed: bool) -> Tensor:
+            pairs = zip(values(signed), parts)
+            return torch.cat([quantity._checked(y, weights) for y, (*_, weights) in pairs])
+
+        found = [of(quantity, True) for quantity in quantities]
+        for quantity, drawn in zip(quantities, found):
+            if (drawn == drawn[0]).all():  # that no run has changed its sign does not rule it out
+                drawn[::2] = of(quantity, False)[::2]
         return torch.cat(found, -1)
 
 

@@ -6,8 +6,8 @@ sizes of the leave-one-out residuals, and z follows their standardised law, with
 No such model is right. So each draw simulates it at the nodes, and maps it by the increasing
 function T that takes those simulated values, in order, to the real ones. The draw's law is that of
 T(mu(X) + s(X) z). Where mu is flat this is the fiducial distribution of order statistics, which
-assumes nothing. Where the noise is small, T is close to the identity. In both cases the values
-keep their own atoms, and T varies from draw to draw by as much as n values leave in doubt.
+assumes nothing. Where the noise is small, T is close to the identity. In both cases equal
+values make an atom, and T varies from draw to draw by as much as n values leave in doubt.
 """
 
 from __future__ import annotations
@@ -37,9 +37,6 @@ _LIGHT = 1.25
 
 # z has this multiple of its normal score added, so that no two of its values are equal.
 _TIE_BREAK = 0.01
-
-# The extreme value is a limit if so many runs share it; for a count, if that share of them do.
-_AT_LIMIT, _OF_COUNTS = 3, 1 / 8
 
 
 def interpolated(x: Tensor, knots: Tensor, levels: Tensor) -> Tensor:
@@ -92,13 +89,10 @@ class Scatter:
         # A few residuals may make up their variance, and then their side's size is in doubt.
         shares = torch.nn.functional.normalize(residuals, dim=0, eps=TINY).pow(4)
         sides = torch.stack([shares @ (residuals < 0).to(y), shares @ (residuals > 0).to(y)])
-        factors = (
-            y.new_tensor(random.standard_normal((count, 1))) * (sides - _LIGHT / n).relu().sqrt()
-        )
-        noise *= factors.exp().gather(-1, (noise > 0).long())
+        doubts = (sides - _LIGHT / n).relu().sqrt()[(noise > 0).long()]
+        noise *= (doubts * y.new_tensor(random.standard_normal((count, 1)))).exp()
         self.simulated = (y - residuals + errors + noise).sort().values
         self.slopes = y.new_tensor(random.lognormal(0, _SLOPE_DOUBT, (count, 1)))
-        self.step = _step(self.values)
 
     def _features(self, X: Tensor, mean: Tensor) -> Tensor:
         """Quadratics in the mean's score among the values and in each input's rank."""
@@ -138,26 +132,11 @@ class Scatter:
         knots, y = self.simulated[draws], self.values
         found = interpolated(model, knots, y)
         for side, end in ((-1, 0), (1, -1)):
-            beyond, ties = (side * (model - knots[:, end, None])).relu_(), (y == y[end]).sum()
-            if ties >= max(_AT_LIMIT, bool(self.step) * _OF_COUNTS * len(y)) or self._is_flag:
-                continue
-            beyond *= self.slopes[draws]
-            if (room := -side * y[end]) >= 0 and (signed or self.step):
+            beyond = (side * (model - knots[:, end, None])).relu_() * self.slopes[draws]
+            if signed and (room := -side * y[end]) >= 0:
                 beyond = -room * (-beyond / room.clamp_min(TINY)).expm1()
             found += side * beyond
-        if not self.step:
-            return found
-        return self._snapped(y[0] + ((found - y[0]) / self.step).round_() * self.step)
-
-    @property
-    def _is_flag(self) -> bool:
-        return bool(((self.values == self.values[0]) | (self.values == self.values[-1])).all())
-
-    def _snapped(self, found: Tensor) -> Tensor:
-        """With the very values that were seen, since multiples of a step such as 0.1 round."""
-        y = self.values
-        near = y[torch.searchsorted(y, found - self.step / 2).clamp_max_(len(y) - 1)]
-        return near.where((near - found).abs() < self.step / 2, found)
+        return found
 
 
 def _log_linear(features: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
@@ -172,13 +151,3 @@ def _log_linear(features: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
         slope = features.mT @ (sizes / unit * (-features @ best).exp() - 1).clamp_max(n**0.5)
         best = best + (slope - prior * best)[:, None].cholesky_solve(factor)[:, 0]
     return best + (1 - prior) * unit.log(), factor.inverse()
-
-
-def _step(ordered: Tensor) -> float:
-    """The spacing of a lattice that holds the values, such as 1 for counts; or else 0."""
-    gaps = ordered.unique_consecutive().diff()
-    if (ordered == ordered.round()).all() and ordered.abs().max() < 2**53:
-        return float(math.gcd(*gaps.long().tolist()))
-    ratios = gaps / gaps.min()
-    tied = len(gaps) + 1 < len(ordered) and ratios.max() < len(ordered)
-    return gaps.min().item() if tied and ratios.allclose(ratios.round(), 1e-4, 0) else 0.0

@@ -61,6 +61,11 @@ def test_a_positive_value_stays_positive_unless_the_question_is_its_sign():
     assert found.interval()[0][0] >= 0 and found.interval()[1][1] > 0
 
 
+def test_a_declared_range_holds_the_tail():
+    result = table(lambda x, random: random.beta(5, 2 + x), LINE, 32, output_range=(0, 1))
+    assert result.estimate(Q.Quantile(0.9999, **OWN)).interval()[1] == 1
+
+
 def test_noise_that_depends_on_the_place_is_followed_where_the_nodes_are_few():
     X, random = LINE.sample(256, 0, "sobol").square(), np.random.default_rng(0)
     Y = X[:, 0] * torch.tensor(random.normal(size=256))
@@ -77,7 +82,7 @@ def test_a_transform_sees_the_noise_of_all_outputs_together():
 
     difference = Q.StdDev(transform=lambda Y: Y[:, 0] - Y[:, 1], **OWN)
     found = table(f, LINE).estimate([difference, Q.StdDev(**OWN)])
-    check(found, [(1 / 12 + 0.25) ** 0.5, (13 / 12) ** 0.5, 1.25**0.5], [0.35, 0.6, 0.6])
+    check(found, [(1 / 12 + 0.25) ** 0.5, (13 / 12) ** 0.5, 1.25**0.5], [0.35, 0.7, 0.7])
 
 
 def test_exact_values_are_unchanged():

@@ -98,7 +98,10 @@ def repeats(fit: TableFit, others: Tensor, last: bool = True) -> Tensor:
         # A few 0/1 values are easily split in two, so it takes more to single out an unlucky one.
         if len(counts) == 2 and not last:
             return rows[order[: int(not again.any())]]
-        return rows[order[: left if tied[order[0]] else 1]]
+        if not tied[order[0]]:
+            return rows[order[:1]]
+        # A plateau's value may be one of a noisy few, and any other value settles the rest.
+        return rows[torch.cat([order[:1], order[1:][tied[order[1:]].argsort(stable=True)]])[:left]]
     return rows[:0]
 
 
