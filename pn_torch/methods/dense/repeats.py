@@ -111,7 +111,10 @@ def _rough(fit: TableFit, last: bool) -> Iterator[tuple[Group, int]]:
         fitted = group.fitted
         families = [(member.candidate.family, member.share) for member in fitted.members]
         share = sum(own * (f.nu <= 1.5 or isinstance(f, Nugget)) for f, own in families)
-        rough = (share > _ROUGH) & (_misses(fitted) > _RESOLVED / fitted.size**2)
+        misses, resolved = _misses(fitted), _RESOLVED / fitted.size**2
+        rough = (share > _ROUGH) & (misses > resolved)
+        # With short lengthscales a smooth kernel passes through noise too, but predicts none.
+        rough |= last & (misses > 2 * max(_SCATTERED, 2 * resolved))
         # The next stage would chase noise that passes for a peak or a jump.
         best = fitted.best.family
         rough &= last or fit.exhausted or best.is_local or best.is_floor or isinstance(best, Nugget)
