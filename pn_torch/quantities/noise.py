@@ -168,6 +168,10 @@ class _Runs:
         X = torch.cat([self.X, *(self.inputs.points(rule.points) for rule in rules)])
         mean = self.posterior.mean(X)[:, 0]
         errors = self.posterior.paths(X, count, 0, self.size // 4)[..., 0] - mean
+        # The residuals already hold the error by which a typical point exceeds a node.
+        variances = errors.square().mean(0)
+        counted = (variances[n:].median() - variances[:n].median()).relu()
+        errors[:, n:] *= (1 - counted / variances[n:]).nan_to_num(0).relu().sqrt()
         at_nodes = errors[:, :n].repeat(_RULES, 1)
         scatter = Scatter(self.X, self.y, self.mean, self.residuals, at_nodes, random)
         repeats, parts = min(1 + n // _PER_REPEAT, _RULES), []

@@ -30,7 +30,8 @@ _BY_MEAN, _BY_PLACE, _STEPS = (0.7, 0.15), 0.4, 8
 _SHAPES, _PRIOR = (-0.3, 0.5), 25
 
 # The standard deviation of the log of T's slope beyond the values, where nothing checks the model.
-_SLOPE_DOUBT = 0.8
+# It is up to twice this on a side whose size is in doubt.
+_SLOPE_DOUBT = 0.4
 
 # Up to this part of their kurtosis, one side's residuals hold all the doubt about their size.
 _LIGHT = 1.25
@@ -89,10 +90,11 @@ class Scatter:
         # A few residuals may make up their variance, and then their side's size is in doubt.
         shares = torch.nn.functional.normalize(residuals, dim=0, eps=TINY).pow(4)
         sides = torch.stack([shares @ (residuals < 0).to(y), shares @ (residuals > 0).to(y)])
-        doubts = (sides - _LIGHT / n).relu().sqrt()[(noise > 0).long()]
-        noise *= (doubts * y.new_tensor(random.standard_normal((count, 1)))).exp()
+        doubts = (sides - _LIGHT / n).relu().sqrt()
+        normal = y.new_tensor(random.standard_normal((2, count, 1)))
+        noise *= (doubts[(noise > 0).long()] * normal[0]).exp()
         self.simulated = (y - residuals + errors + noise).sort().values
-        self.slopes = y.new_tensor(random.lognormal(0, _SLOPE_DOUBT, (count, 1)))
+        self.slopes = ((_SLOPE_DOUBT + 2 * doubts).clamp_max(2 * _SLOPE_DOUBT) * normal[1]).exp()
 
     def _features(self, X: Tensor, mean: Tensor) -> Tensor:
         """Quadratics in the mean's score among the values and in each input's rank."""
@@ -132,7 +134,7 @@ class Scatter:
         knots, y = self.simulated[draws], self.values
         found = interpolated(model, knots, y)
         for side, end in ((-1, 0), (1, -1)):
-            beyond = (side * (model - knots[:, end, None])).relu_() * self.slopes[draws]
+            beyond = (side * (model - knots[:, end, None])).relu_() * self.slopes[draws, end, None]
             if signed and (room := -side * y[end]) >= 0:
                 beyond = -room * (-beyond / room.clamp_min(TINY)).expm1()
             found += side * beyond
