@@ -101,8 +101,13 @@ def _table(integral: Any, dim: int) -> tuple[Tensor, Tensor, Tensor, Tensor] | N
     if levels := diagnostics.get("levels"):
         top = X[:, -1] == len(levels) - 1
         X, Y, diagnostics = X[top, :dim], Y[top], levels[-1].diagnostics
-    if (residuals := diagnostics.get("scatter")) is None or not len(X):
+    if "scatter" not in diagnostics or not len(X):
         return None
+    if (residuals := diagnostics["scatter"]) is None:
+        raise ValueError(
+            "with_noise needs runs at one decision, and those of pn.maximize and pn.minimize are "
+            "at many. Call pn.propagate with the decision fixed at result.best."
+        )
     if residuals.shape != Y.shape:  # so many values hardly move their own fit
         residuals = torch.full_like(Y, math.nan)
     rows = np.random.default_rng(0).permutation(len(X))[:_ROWS].tolist()

@@ -101,3 +101,8 @@ def test_propagate_finds_the_noise_and_the_result_is_saved(tmp_path):
     check(result, [stats.norm.ppf(0.9)], [2.5])
     result.save(tmp_path / "result.json")
     assert pn.load(tmp_path / "result.json").mean.allclose(result.mean)
+
+
+def test_a_decision_refuses_it_before_any_run():
+    with pytest.raises(ValueError, match=r"decision.*with_noise"):
+        pn.maximize(pytest.fail, [[0.0], [1.0]], LINE, quantity=Q.Quantile(0.1, **OWN))

@@ -83,6 +83,11 @@ def _check_one(quantity: Quantity, output: int | str) -> None:
         raise TypeError(f"output must be an index or a name, but is {output!r}.")
     if quantity.transform is not None and output != 0:
         raise ValueError(f"A quantity with a transform reads all outputs, so omit {output=}.")
+    if quantity.with_noise:
+        raise ValueError(
+            "A decision takes no quantity with with_noise. Make the simulator's randomness an "
+            "input, or let f return the number to average, such as a flag for passing a limit."
+        )
     if quantity.given_success or quantity.failed_as is not None:
         raise ValueError(
             "A decision takes no quantity with given_success or failed_as. It keeps away from "

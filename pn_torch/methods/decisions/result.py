@@ -229,7 +229,9 @@ def _source(problem: Problem, fit: TableFit, whole: Any, x: Tensor) -> Result:
         distribution.variance(),
         whole.method,
         flags=whole.flags,
-        diagnostics={**whole.diagnostics, "errors": belief.shares()},
+        # The runs were at other decisions, so they do not show the law of the noise at this one.
+        diagnostics={**whole.diagnostics, "errors": belief.shares()}
+        | ({"scatter": None} if "scatter" in whole.diagnostics else {}),
         posterior=posterior,
         measure=problem.measure,
         outputs=whole.outputs,

@@ -56,6 +56,9 @@ _SMALL = 0.15
 # inputs that each stage resolves much more.
 _REUSED, _REFITTED = 2, 2
 
+# A repeat may wait for more nodes to resolve the function: twice the first stage, or so many.
+_WAITED = 48
+
 # The evaluations beyond a finite support from which some may be repeats.
 _SPARE = 2
 
@@ -134,7 +137,8 @@ class Integration(Strategy):
         total = None if remaining is None else n + int(remaining)
         if total and 0 <= total - support_of(self.measure) < _SPARE:  # an exact sum is worth more
             return super().repeats(history, remaining)
-        last = self.staged or self._stage_end(n, total) >= min(total or 0, _ADAPTED)
+        waited = n >= min(2 * self._stage_end(0, total), _WAITED)
+        last = self.staged or waited or self._stage_end(n, total) >= (total or 0)
         fit = self._guide(history, total)
         # A fit of the first rows does not know of the repeats since.
         spent = torch.cat([history.done.X[len(fit.table.X) :], history.failed.X])
