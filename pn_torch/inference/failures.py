@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -139,7 +139,7 @@ class Admitting(Wrapped):
 
     def _with(self, belief: Belief, scale: Tensor) -> Belief:
         error = Error(scale, None, "failures", self.loadings)
-        return replace(belief, errors=[*belief.errors, error])
+        return belief.plus([error])
 
     def at(self, X: Tensor) -> Belief:
         at = self.inner.at(X)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -22,6 +23,8 @@ from pn_torch.tensors import ArrayLike, as_tensor
 
 # The share of the box next to a face at infinity that a picture leaves out.
 _UNSHOWN = 0.2
+
+_FAILED: dict[str, Any] = {"marker": "x", "ls": "", "color": "C3", "ms": 5, "label": "failed runs"}
 
 
 def _numpy(values: ArrayLike) -> np.ndarray:
@@ -80,7 +83,8 @@ def _window(result: Result, measure: Measure) -> Tensor:
         )
     points = measure.sample(1024, seed=0, method="sobol").detach()
     if result.X is not None and result.X.shape[-1] == measure.dim:
-        points = torch.cat([points, result.X.detach()])
+        failed = result.diagnostics.get("failed", points[:0])
+        points = torch.cat([points, result.X.detach(), failed])
     return torch.stack([points.amin(0), points.amax(0)])
 
 
@@ -124,6 +128,8 @@ def _band(ax: Axes, result: Result, measure: Measure, output: int, f: Callable |
     if result.X is not None and result.Y is not None and result.X.shape[-1] == 1:
         x = _places(measure, result.X)[0]
         ax.plot(x, _numpy(result.Y[:, output]), "ko", ms=4, label="evaluations")
+    if measure.dim == 1:
+        mark_failed(ax, result, lambda X: _places(measure, X)[0])
     if has_region(measure):
         ax.set_xlim(lower, upper)
     first = measure.names[0] if measure.names else "x" if measure.dim == 1 else "x₀"
@@ -145,13 +151,27 @@ def _map(ax: Axes, result: Result, measure: Measure, output: int) -> None:
     # Nothing lies between two labels.
     drawn = ax.pcolormesh(*places, mean) if measure.categories else ax.contourf(*places, mean, 20)
     plt.colorbar(drawn, ax=ax)
+
+    def placed(X: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        x, y, *z = _places(measure, X)
+        return (x, y) if flat else (np.arctan2(y, x), z[0])
+
     if result.X is not None:
-        x, y, *z = _places(measure, result.X)
-        ax.scatter(*((x, y) if flat else (np.arctan2(y, x), z[0])), 12, "white", edgecolors="k")
+        ax.scatter(*placed(result.X), 12, "white", edgecolors="k")
+    if "failed" in result.diagnostics:
+        ax.plot(*placed(result.diagnostics["failed"]), **_FAILED)
+        ax.legend(fontsize="small")
     if has_region(measure):
         ax.set(xlim=limits[0], ylim=limits[1])
     labels = (measure.names or ("x₀", "x₁")) if flat else ("azimuth", "height")
     _label(ax, labels[0], labels[1], "Integrand (posterior mean)")
+
+
+def mark_failed(ax: Axes, result: Result, place: Callable[[Tensor], ArrayLike]) -> None:
+    """Crosses along the bottom for the nodes that failed, at the ``n`` abscissae of their ``place``."""
+    if (X := result.diagnostics.get("failed")) is not None:
+        x = _numpy(place(X))
+        ax.plot(x, 0.03 + 0 * x, transform=ax.get_xaxis_transform(), **_FAILED)
 
 
 def _label(ax: Axes, x: str, y: str, title: str) -> None:

@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 from pn_torch.inference import Result
 from pn_torch.inference.result import index_of_output
+from pn_torch.plotting.quadrature import mark_failed
 from pn_torch.tensors import on_host
 
 # The most inputs whose weights are drawn, and the draws of the fit.
@@ -35,6 +36,7 @@ def directions(result: Result, output: int | str = 0, most: int = 3) -> Figure:
         top.plot(on_host(direction(draws)), fit, ".", color="0.75", ms=3, label="fit")
         values = on_host(result.Y[:, output])
         top.plot(on_host(direction(result.X)), values, "o", ms=3.5, label="evaluations")
+        mark_failed(top, result, direction)
         top.set(title=f"Direction {i + 1}: {direction.share:.0%}", xlabel="standard deviations")
         names, weights = zip(*sorted(direction.weights.items(), key=lambda p: abs(p[1]))[-_BARS:])
         bottom.barh(range(len(names)), weights)

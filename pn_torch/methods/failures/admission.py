@@ -123,7 +123,8 @@ def reported(result: Result, failed: Nodes, total: int, reasons: Sequence[str] =
     reasons = reasons or [NOT_FINITE] * len(X)
     found = {"failed": X, "failed_fidelities": failed.fidelity, "failure_reasons": list(reasons)}
     diagnostics = {**result.diagnostics, **found}
-    return replace(result, flags=(*result.flags, flag), diagnostics=diagnostics)
+    source = result.source and reported(result.source, failed, total, reasons)
+    return replace(result, flags=(*result.flags, flag), diagnostics=diagnostics, source=source)
 
 
 def _verdict(result: Result) -> str:

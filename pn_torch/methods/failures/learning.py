@@ -25,9 +25,9 @@ from pn_torch.tensors import EPS, TINY, map_tensors
 #: A run is repeated this many lengthscales from the first, since no node is handed out twice.
 REPEAT = 1e-4
 
-# Below this p-value, failures mark a region. Few can show no pattern, so k of them need only 2^-k
-# while no failure is known to be stray.
-_SIGNIFICANT = 0.01
+# Below this p-value, failures mark a region. Few can hardly show a pattern, the less so in d inputs
+# beyond the second number. So while none is known to be stray, k of them need only 2^(-4 k / d).
+_SIGNIFICANT, _FEW_INPUTS = 0.01, 4
 
 # The failures that are repeated in one stage, while their kind is in doubt.
 _REPEATED = 2
@@ -82,7 +82,8 @@ def _of_one(measure: Measure, X: Tensor, Y: Tensor, failed: Tensor, level: int) 
         count = _REPEATED if p >= _SIGNIFICANT else min(1 + 2 * stray - again, _REPEATED)
         order = gaps.argsort(descending=True, stable=True)
         doubtful = failed[order[attempts[order] == 1][: max(count, 0)]]
-    if p >= _SIGNIFICANT and (stray or not again and p >= 0.5 ** len(failed)):
+    suspect = again or p < 0.5 ** (len(failed) * min(_FEW_INPUTS / measure.dim, 1))
+    if p >= _SIGNIFICANT and (stray or not suspect):
         return Failures(X, stray + int(attempts.sum()), doubtful=doubtful, fidelity=level)
     flags = torch.cat([torch.zeros_like(X[:, :1]), torch.ones_like(failed[:, :1])])
     fit = TableFit(Inference(), Table(torch.cat([X, failed]), flags, None, EPS), measure)

@@ -1,0 +1,199 @@
+"""Regions where runs fail, and failures that have nothing to do with the place."""
+
+import itertools
+import math
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import matplotlib.pyplot as plt
+import pandas as pd
+import pytest
+import torch
+from scipy import stats
+
+import pn_torch as pn
+import pn_torch.plotting
+from pn_torch.methods.failures.pattern import p_value
+
+Q = pn.quantities
+UNIT, SQUARE = pn.Uniform(0, 1), pn.Uniform([0, 0], [1, 1])
+CAUGHT = {"catch": ValueError, "progress": False}
+
+# The delay is log-normal with the mean 7.89, and a run is stopped at its 90% quantile.
+SIGMA = 1.25
+MU = math.log(7.89) - SIGMA**2 / 2
+LIMIT = math.exp(MU + SIGMA * stats.norm.ppf(0.9))
+
+
+def ignition(X):
+    delay = (MU + SIGMA * (0.8 * X[:, 0] - 0.48 * X[:, 1] + 0.36 * X[:, 2])).exp()
+    return delay.where(delay < LIMIT, math.nan)
+
+
+def cut(X):
+    """x_0 up to 0.8."""
+    return X[:, 0].where(X[:, 0] < 0.8, math.nan)
+
+
+def holds(result, truth):
+    (lower, upper), truth = result.interval(), torch.as_tensor(truth, dtype=torch.float64)
+    return bool(((lower <= truth) & (truth <= upper)).all())
+
+
+def half_width(result):
+    lower, upper = result.interval()
+    return (upper - lower) / 2
+
+
+@cache
+def ignited():
+    return pn.integrate(ignition, pn.Gaussian([0, 0, 0], 1), **CAUGHT)
+
+
+@cache
+def on_a_line():
+    return pn.integrate(cut, UNIT, 24, **CAUGHT)
+
+
+def test_an_ignition_delay_past_its_time_limit():
+    result = ignited()
+    assert len(result.X) >= 48 and holds(result, 7.89) and half_width(result) < 7.89
+    given = 7.89 * stats.norm.cdf(stats.norm.ppf(0.9) - SIGMA) / 0.9
+    late = Q.Probability(above=10, failed_as=math.inf)
+    found = result.estimate([Q.Failure(), Q.Mean(given_success=True), late])
+    assert holds(found, [0.1, given, stats.norm.sf((math.log(10) - MU) / SIGMA)])
+    assert (half_width(found) < torch.tensor([0.08, 1.5, 0.08])).all()
+    assert "A run fails with a chance of 0." in str(result)
+
+
+def test_every_question_admits_that_the_function_may_jump_in_the_region():
+    result = on_a_line()  # were f 0 there, its mean would be 0.32
+    routes = [result, pn.integrate_model(result.model, UNIT), result.estimate([Q.Mean()] * 2)]
+    assert all(holds(route, 0.32) and holds(route, 0.5) for route in routes)
+    assert [r.stddev[0].item() for r in routes] == pytest.approx([result.stddev.item()] * 3, 0.15)
+    assert holds(result.estimate(Q.Probability(above=0.7)), 0.11)
+    assert holds(result.predict([0.9]), 0.0) and result.predict([0.3]).stddev < 0.01
+    assert result.paths([0.9], 200).std() == pytest.approx(result.predict([0.9]).stddev, 0.2)
+    assert result.diagnostics["errors"]["failures"] > 0.99
+
+
+def test_answers_that_need_no_values_in_the_region():
+    class Square(Q.Quantity):
+        def of(self, values, weights):
+            return values.square() @ weights
+
+    exact = [
+        (Q.Failure(), 0.2),
+        (Q.Mean(given_success=True), 0.4),
+        (Q.StdDev(given_success=True), 0.8 / 12**0.5),
+        (Q.Quantile(0.75, given_success=True), 0.6),
+        (Q.ExpectedShortfall(0.75, given_success=True), 0.7),
+        (Q.Probability(above=0.6, given_success=True), 0.25),
+        (Square(given_success=True), 0.64 / 3),
+        (Q.Mean(given_success=True, transform=lambda Y: 1 - Y[:, 0]), 0.6),
+        (Q.Mean(failed_as=-1), 0.12),
+        (Q.Probability(below=0.1, failed_as=-math.inf), 0.3),
+        (Q.Probability(below=0.1, failed_as=math.inf), 0.1),
+        (Q.Quantile(0.5, failed_as=-math.inf), 0.3),
+    ]
+    found = on_a_line().estimate([quantity for quantity, _ in exact])
+    assert holds(found, [truth for _, truth in exact]) and half_width(found).max() < 0.08
+    assert found.labels[1] == "Mean given success"
+    assert on_a_line().estimate(Q.Quantile(0.95, failed_as=math.inf)).interval()[0] == math.inf
+
+
+def test_with_no_failure_the_chance_is_zero_up_to_the_rule_of_three():
+    result = pn.integrate(torch.sin, UNIT, 16)
+    found = result.estimate([Q.Failure(), Q.Mean(given_success=True)])
+    assert found.mean[0] == found.interval()[0][0] == 0 and result.failures is None
+    assert found.interval()[1][0] == pytest.approx(1 - 0.05 ** (1 / 16), rel=0.03)
+    assert found.mean[1] == pytest.approx(1 - math.cos(1), abs=1e-5)
+
+
+def test_failures_that_ignore_the_place_cost_no_width():
+    calls = itertools.count()
+
+    def f(X):
+        if next(calls) % 7 == 3:
+            raise ValueError("no licence")
+        return (X[:, 0] * X[:, 1]).exp()
+
+    result = pn.integrate(f, SQUARE, 32, **CAUGHT)
+    assert holds(result, 1.3179021514544) and half_width(result) < 1e-3
+    assert holds(result.estimate(Q.Failure()), 1 / 7) and "not seem to depend" in str(result)
+    assert result.estimate(Q.Mean(failed_as=0)).mean == pytest.approx(1.3179, abs=1e-3)
+
+
+def test_the_test_for_a_pattern_has_its_level_and_sees_a_half_space():
+    Z = pn.Gaussian([0] * 3, 1).sample(40, seed=0)
+    orders = [pn.Uniform(0, 1).sample(40, seed)[:, 0].argsort() for seed in range(40)]
+    found = [p_value(Z[order[5:]], Z[order[:5]], Z[order[5:], :1]) for order in orders]
+    assert stats.kstest(found, "uniform").pvalue > 0.01
+    order = (Z[:, 1] + Z[:, 2]).argsort()
+    assert p_value(Z[order[5:]], Z[order[:5]], Z[order[5:], :1]) < 0.01
+
+
+def test_a_journal_an_executor_a_file_and_a_resume_keep_the_region(tmp_path):
+    first, path = on_a_line(), tmp_path / "run.jsonl"
+    with ThreadPoolExecutor(3) as pool:
+        threaded = pn.integrate(cut, UNIT, 24, executor=pool, path=path, **CAUGHT)
+    asked = first.estimate(Q.Probability(above=0.5, failed_as=math.inf))
+    asked.save(tmp_path / "result.json")
+    loaded = pn.load(tmp_path / "result.json")
+    assert loaded.mean == asked.mean and loaded.flags == asked.flags
+    resumed = pn.integrate(cut, UNIT, 24, resume=loaded, **CAUGHT)
+    for other in (threaded, pn.Study(UNIT, path=path).result(), resumed):
+        assert other.stddev == pytest.approx(first.stddev) and other.flags == first.flags
+
+
+def test_rows_of_nan_in_a_table_of_curves(tmp_path):
+    X, times = UNIT.sample(24, 0, "sobol"), torch.linspace(1, 2, 12, dtype=torch.float64)
+    Y = pd.DataFrame((cut(X)[:, None] * times).numpy(), columns=[f"t{i}" for i in range(12)])
+    with pytest.raises(ValueError, match="nan_is_failure=True"):
+        pn.integrate_data(X, Y, UNIT)
+    result = pn.integrate_data(X, Y, UNIT, 1e-12 * Y, nan_is_failure=True)
+    assert holds(result, 0.32 * times) and result.covariance[0, 1] > 0.9 * result.variance[0]
+    given = result.estimate([Q.Mean(given_success=True), Q.Failure()])
+    assert holds(given, [*(0.4 * times), 0.2]) and half_width(given).max() < 0.1
+    result.save(tmp_path / "table.json")
+    assert pn.load(tmp_path / "table.json").flags == result.flags
+    study = pn.Study(UNIT)
+    for _ in range(2):
+        study.add(X, Y, nan_is_failure=True)
+    assert len(study.failed) == Y["t0"].isna().sum() == 24 - len(study.done)
+
+
+def test_fidelities_related_integrals_and_other_domains_are_not_falsely_narrow():
+    X = UNIT.sample(16, 0, "sobol")
+    levels = [(X, X.sin()), (X, cut(X))]
+    assert holds(pn.integrate_multi_fidelity_data(levels, UNIT, nan_is_failure=True), 0.32)
+    rows = pn.integrate_related(lambda X, T: cut(X) + T[:, 0], UNIT, [0, 0.1, 0.2], 24, **CAUGHT)
+    assert holds(rows, [0.35, 0.45, 0.55]) and rows.covariance.isfinite().all()
+    X = -X.log()
+    tail = pn.integrate_data(
+        X, (-X).exp().where(X > 0.3, math.nan), pn.Lebesgue(0, math.inf), nan_is_failure=True
+    )
+    assert holds(tail, 0.8) and holds(tail, 1.0)
+
+
+def test_propagate_aims_at_the_edge_for_the_chance_of_failure():
+    result = pn.propagate(cut, UNIT, Q.Failure(), 24, **CAUGHT)
+    assert holds(result, 0.2) and half_width(result) < 0.02
+    assert "Chance of failure" in str(result.summary())
+    figure = pn.plotting.posterior(result, UNIT)
+    assert "failed runs" in figure.axes[0].get_legend_handles_labels()[1]
+    plt.close(figure)
+
+
+@pytest.mark.parametrize(
+    ("quantity", "message"),
+    [
+        (Q.Mean(failed_as=math.inf), "finite failed_as"),
+        (Q.Mean(failed_as="zero"), "must be a number"),
+        (Q.Quantile(0.5, failed_as=0, given_success=True), "Give one"),
+        (Q.SobolIndices(given_success=True), "independent inputs"),
+    ],
+)
+def test_options_without_a_meaning_are_refused_before_any_run(quantity, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        pn.propagate(lambda X: pytest.fail("evaluated"), SQUARE, quantity)
