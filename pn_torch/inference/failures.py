@@ -90,15 +90,22 @@ class Failures:
 
 def admitting(posterior: Posterior, failures: Failures) -> tuple[Posterior, Admitting]:
     """``posterior`` with that error and with any atoms that it has; and the part with the error."""
-    own = Admitting(posterior, failures)
     if not isinstance(posterior, Limited):
-        return own, own
+        return (own := Admitting(posterior, failures)), own
+    own = Admitting(posterior, failures, posterior.atoms.limits)
     return Limited(own, Admitting(posterior.latent, failures), posterior.atoms), own
 
 
 def before_admitting(posterior: Any) -> Posterior:
-    """The belief that :func:`admitting` was given."""
-    return (posterior.inner if isinstance(posterior, Limited) else posterior).inner
+    """The belief that :func:`admitting` was given, or one made from its result less that error."""
+    own = posterior.inner if isinstance(posterior, Limited) else posterior
+    return own.inner if isinstance(own, Admitting) else _Ignoring(posterior)
+
+
+class _Ignoring(Wrapped):
+    def at(self, X: Tensor) -> Belief:
+        at = self.inner.at(X)
+        return Belief(at.mean, [error for error in at.errors if error.cause != "failures"])
 
 
 class Admitting(Wrapped):
@@ -110,7 +117,7 @@ class Admitting(Wrapped):
     fit foresees extreme values they may be several times as extreme.
     """
 
-    def __init__(self, inner: Posterior, failures: Failures) -> None:
+    def __init__(self, inner: Posterior, failures: Failures, limits: Tensor | None = None) -> None:
         super().__init__(inner)
         # The error is not in proportion to the value, so it is not normal in a logarithm.
         self.failures, self.signed = failures, torch.zeros_like(inner.signed)
@@ -119,7 +126,11 @@ class Admitting(Wrapped):
             Y = inner.mean(self._nodes)
         self._median, self._spread = Y.median(0).values, _SPREADS * spread_of(Y) + TINY
         # The outputs err together, as they vary between the nodes.
-        self.loadings = normalize(((Y - Y.mean(0)) / self._spread).mT, eps=TINY)
+        changes, same = (Y - Y.mean(0)) / self._spread, (Y == Y[0]).all(0)
+        self.loadings = normalize(changes.masked_fill(same, 1).mT, eps=TINY)
+        if limits is not None:  # which are all that bounds an output that has not varied
+            room = (limits - self._median).abs().amax(0)
+            self._spread = (room / 2).where(same & room.isfinite(), self._spread)
         self._integrals: deque[tuple[Measure, Tensor]] = deque(maxlen=4)
 
     def unknown(self, X: Tensor, mean: Tensor | None = None) -> Tensor:

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from pn_torch.inference.errors import Belief
 from pn_torch.inference.failures import DRAWS, Failures, before_admitting
+from pn_torch.inference.limited import Limited
 from pn_torch.inference.posterior import ANCHORS, Posterior, Wrapped
 from pn_torch.measures import BATCHES, Empirical
 from pn_torch.quantities.draws import Sampled
@@ -40,6 +41,12 @@ Joint: TypeAlias = tuple[Sampled, list[int], dict[Any, int]]
 
 # The points that stand for the measure, the share from a wide normal, and those for the region.
 _POINTS, _WIDE, _FLAGGED = 2**14, 0.25, 1024
+
+# The points for the region follow the deviation of its flag, plus this.
+_EVEN = 0.05
+
+# The region need not have a shape that its fit expects, so its changes count this much.
+_MISSHAPEN = 1.4
 
 # The draws of the region, for a few outputs and for many.
 _REGIONS = 256, 32
@@ -169,15 +176,22 @@ class _Success:
         return X, weights / weights.sum(), chances.where(chances > _HOPELESS, TINY**0.5)
 
     @cached_property
-    def _regions(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Fewer points, their weights given success, and those on draws of a growing region."""
+    def _regions(self) -> tuple[Tensor, Tensor]:
+        """Fewer points, and their weights given success on draws of a growing region."""
         (X, weights, chances), region = self._rule, self.failures.region
-        assert region is not None
-        importance = (chances * (1 - chances)).sqrt() + 0.05
-        rows, weights = thinned(weights, importance, _FLAGGED, False)
-        flags = region.paths(X[rows], _REGIONS[len(self.outputs) > FEW])[..., 0] > 0.5
-        drawn = weights * ~flags + TINY**0.5
-        return X[rows], weights * chances[rows], drawn[drawn.sum(-1).argsort(descending=True)]
+        rows, weights = thinned(weights, (chances * (1 - chances)).sqrt() + _EVEN, _FLAGGED, False)
+        weights, count = weights / weights.sum(), _REGIONS[len(self.outputs) > FEW]
+        latent: Any = region.latent if isinstance(region, Limited) else region
+        depths = latent.paths(X[rows], count)[..., 0]
+        depths = depths[((depths > 0.5).to(X) @ weights).argsort()]
+        # Each draw is cut at the level that gives it its mass, whose doubt is the calibrated one.
+        order = (depths - 1e-9 * chances[rows]).argsort(-1, descending=True)
+        kept = (weights[order].cumsum(-1) - self._masses(count).unsqueeze(-1)).relu()
+        drawn = torch.empty_like(kept).scatter(-1, order, kept.minimum(weights[order]))
+        return X[rows], drawn + TINY**0.5
+
+    def _masses(self, count: int) -> Tensor:
+        return self.failures.masses.view(count, -1).mean(-1)
 
     @torch.no_grad()
     def joint(
@@ -187,13 +201,12 @@ class _Success:
         sampled = inputs.finite is None or inputs.measure.has_draws
         given = Inputs(Empirical(X, weights * chances, sampled))
         integral = replace(integral, posterior=before_admitting(integral.posterior))
-        mass = float(self.failures.mass)
+        mass = float(1 - weights @ chances)
         wanted = [q if q.failed_as is None else _WithValue(q, mass) for q in asked]
         found, counts, moments = run(integral, wanted, given)
-        center, drawn = map(
-            partial(torch.cat, dim=-1), zip(*(self._on(integral, q) for q in asked))
-        )
-        errors = _repeated(found.draws) - center
+        drawn = torch.cat([self._on(integral, quantity) for quantity in asked], -1)
+        middle = drawn.median(0).values
+        errors = _repeated(found.draws) - middle + (_MISSHAPEN - 1) * (drawn - middle)
         draws = (drawn + errors.where(errors.abs() < _LARGE, 0)).clamp(*found.bounds)
         found, endless = (
             Sampled.of(draws, found.bounds, found.spread.isfinite()),
@@ -204,13 +217,9 @@ class _Success:
         unit = found.unit.masked_fill(endless.any(0), math.inf)  # type: ignore[union-attr]
         return replace(found, center=center, unit=unit, draws=draws), counts, moments
 
-    def _on(self, integral: Any, quantity: Quantity) -> tuple[Tensor, Tensor]:
-        """The quantity of the fit's mean on the few points: at the best guess, and on each draw."""
-        (X, weights, drawn), posterior, masses = (
-            self._regions,
-            integral.posterior,
-            self.failures.masses,
-        )
+    def _on(self, integral: Any, quantity: Quantity) -> Tensor:
+        """The quantity of the fit's mean at the few points, on each draw of the region."""
+        (X, drawn), posterior = self._regions, integral.posterior
         if quantity.transform:
             values = Transformed(posterior, quantity.transform, integral.Y).mean(X).mT
         else:
@@ -221,9 +230,8 @@ class _Success:
             return own._checked(values, weights).mT.flatten()
 
         rows = torch.arange(DRAWS, device=X.device) * len(drawn) // DRAWS
-        middles = masses.view(len(drawn), -1).mean(-1)
-        found = torch.stack(list(map(of, drawn, middles)))[rows]
-        return of(weights, self.failures.mass), _shuffled(found)
+        found = torch.stack(list(map(of, drawn, self._masses(len(drawn)))))[rows]
+        return _shuffled(found)
 
 
 class _WithValue:
