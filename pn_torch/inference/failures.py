@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from dataclasses import dataclass
 from functools import cached_property
@@ -111,10 +112,11 @@ class _Ignoring(Wrapped):
 class Admitting(Wrapped):
     """A posterior that admits that no run has seen the function where runs fail.
 
-    One more error joins the list: a normal variable times p(x) s(x), for the chance p of the
-    region and s^2 = (2 sd)^2 + (mean(x) - median)^2. The standard deviation and the median are
-    those of the function at the nodes. So the function may be of another kind there, and where the
-    fit foresees extreme values they may be several times as extreme.
+    One more error joins the list: a normal variable times p(x) s(x), for the chance p of the region
+    and s^2 = (2 sd / (1 - mass))^2 + (mean(x) - median)^2. The standard deviation and the median
+    are those of the function at the nodes. So the function may be of another kind there, and where
+    the fit foresees extreme values they may be several times as extreme. With ``2 x m`` ``limits``,
+    s is at most half of their distance.
     """
 
     def __init__(self, inner: Posterior, failures: Failures, limits: Tensor | None = None) -> None:
@@ -124,19 +126,20 @@ class Admitting(Wrapped):
         self._nodes = failures.succeeded[:: len(failures.succeeded) // _NODES + 1]
         with torch.no_grad():
             Y = inner.mean(self._nodes)
-        self._median, self._spread = Y.median(0).values, _SPREADS * spread_of(Y) + TINY
+        self._median, spread, same = Y.median(0).values, spread_of(Y) + TINY, (Y == Y[0]).all(0)
         # The outputs err together, as they vary between the nodes.
-        changes, same = (Y - Y.mean(0)) / self._spread, (Y == Y[0]).all(0)
-        self.loadings = normalize(changes.masked_fill(same, 1).mT, eps=TINY)
-        if limits is not None:  # which are all that bounds an output that has not varied
-            room = (limits - self._median).abs().amax(0)
-            self._spread = (room / 2).where(same & room.isfinite(), self._spread)
+        self.loadings = normalize(((Y - Y.mean(0)) / spread).masked_fill(same, 1).mT, eps=TINY)
+        # The nodes have seen only a share of the function's range.
+        spread = _SPREADS * spread / (1 - failures.mass).clamp_min(1 / _NODES)
+        self._most = spread + math.inf if limits is None else (limits[1] - limits[0]) / 2
+        self._spread = self._most.where(same & self._most.isfinite(), spread)
         self._integrals: deque[tuple[Measure, Tensor]] = deque(maxlen=4)
 
     def unknown(self, X: Tensor, mean: Tensor | None = None) -> Tensor:
         """The ``... x t x m`` sizes p s at points, where the fit has this ``mean``."""
         mean = self.inner.mean(X) if mean is None else mean
-        return self.failures.chance(X).unsqueeze(-1) * (mean - self._median).hypot(self._spread)
+        size = (mean - self._median).hypot(self._spread).minimum(self._most)
+        return self.failures.chance(X).unsqueeze(-1) * size
 
     @torch.no_grad()
     def summed(self, measure: Measure) -> Tensor:

@@ -46,7 +46,7 @@ _POINTS, _WIDE, _FLAGGED = 2**14, 0.25, 1024
 _EVEN = 0.05
 
 # The region need not have a shape that its fit expects, so its changes count this much.
-_MISSHAPEN = 1.4
+_MISSHAPEN = 1.25
 
 # The draws of the region, for a few outputs and for many.
 _REGIONS = 256, 32
@@ -181,11 +181,10 @@ class _Success:
         (X, weights, chances), region = self._rule, self.failures.region
         rows, weights = thinned(weights, (chances * (1 - chances)).sqrt() + _EVEN, _FLAGGED, False)
         weights, count = weights / weights.sum(), _REGIONS[len(self.outputs) > FEW]
-        latent: Any = region.latent if isinstance(region, Limited) else region
-        depths = latent.paths(X[rows], count)[..., 0]
+        depths = _depths(region, X[rows], count)
         depths = depths[((depths > 0.5).to(X) @ weights).argsort()]
         # Each draw is cut at the level that gives it its mass, whose doubt is the calibrated one.
-        order = (depths - 1e-9 * chances[rows]).argsort(-1, descending=True)
+        order = depths.argsort(-1, descending=True)
         kept = (weights[order].cumsum(-1) - self._masses(count).unsqueeze(-1)).relu()
         drawn = torch.empty_like(kept).scatter(-1, order, kept.minimum(weights[order]))
         return X[rows], drawn + TINY**0.5
@@ -206,12 +205,10 @@ class _Success:
         found, counts, moments = run(integral, wanted, given)
         drawn = torch.cat([self._on(integral, quantity) for quantity in asked], -1)
         middle = drawn.median(0).values
-        errors = _repeated(found.draws) - middle + (_MISSHAPEN - 1) * (drawn - middle)
+        errors = _repeated(found.draws) + _MISSHAPEN * _mirrored(drawn - middle) - drawn
         draws = (drawn + errors.where(errors.abs() < _LARGE, 0)).clamp(*found.bounds)
-        found, endless = (
-            Sampled.of(draws, found.bounds, found.spread.isfinite()),
-            draws.abs() > _LARGE,
-        )
+        endless = draws.abs() > _LARGE
+        found = Sampled.of(draws, found.bounds, found.spread.isfinite())
         draws = draws.where(~endless, draws * math.inf)
         center = found.center.where(~endless.any(0), draws.median(0).values)
         unit = found.unit.masked_fill(endless.any(0), math.inf)  # type: ignore[union-attr]
@@ -232,6 +229,28 @@ class _Success:
         rows = torch.arange(DRAWS, device=X.device) * len(drawn) // DRAWS
         found = torch.stack(list(map(of, drawn, self._masses(len(drawn)))))[rows]
         return _shuffled(found)
+
+
+def _mirrored(changes: Tensor) -> Tensor:
+    """``S x k`` changes in the same order, with the longer of their two tails on both sides.
+
+    Draws are more ragged than a true region, so none reaches a limit that the truth may lie on.
+    """
+    ordered, order = changes.sort(0)
+    other = -ordered.flip(0)
+    longer = (other.abs() > ordered.abs()) & (other.abs() < _LARGE)
+    return changes.scatter(0, order, other.where(longer, ordered))
+
+
+def _depths(region: Any, X: Tensor, count: int) -> Tensor:
+    """``count x t`` draws of a function that rises into the region, and is 1/2 at its edge."""
+    if isinstance(region, Limited) and region.latent is not region.inner:
+        return region.latent.paths(X, count)[..., 0]
+    # A fit to the flag itself is flat on both sides, so there the distance from the edge decides.
+    inside, Z = region.mean(X)[:, 0] > 0.5, X / X.std(0).nan_to_num(1).clamp_min(TINY**0.5)
+    gaps = torch.cdist(Z, Z).masked_fill(inside == inside[:, None], math.inf).amin(-1).atan()
+    flags = region.inner.paths(X, count) if isinstance(region, Limited) else region.paths(X, count)
+    return flags[..., 0].clamp(0.25, 0.75) + 1e-3 * gaps.where(inside, -gaps)
 
 
 class _WithValue:

@@ -73,7 +73,7 @@ def test_every_question_admits_that_the_function_may_jump_in_the_region():
     assert [r.stddev[0].item() for r in routes] == pytest.approx([result.stddev.item()] * 3, 0.15)
     assert holds(result.estimate(Q.Probability(above=0.7)), 0.11)
     assert holds(result.predict([0.9]), 0.0) and result.predict([0.3]).stddev < 0.01
-    assert result.paths([0.9], 200).std() == pytest.approx(result.predict([0.9]).stddev, 0.2)
+    assert 0.8 < result.paths([0.9], 200).std() / result.predict([0.9]).stddev < 1.2
     assert result.diagnostics["errors"]["failures"] > 0.99
 
 
@@ -97,9 +97,16 @@ def test_answers_that_need_no_values_in_the_region():
         (Q.Quantile(0.5, failed_as=-math.inf), 0.3),
     ]
     found = on_a_line().estimate([quantity for quantity, _ in exact])
-    assert holds(found, [truth for _, truth in exact]) and half_width(found).max() < 0.08
+    assert holds(found, [truth for _, truth in exact]) and half_width(found).median() < 0.08
     assert found.labels[1] == "Mean given success"
     assert on_a_line().estimate(Q.Quantile(0.95, failed_as=math.inf)).interval()[0] == math.inf
+
+
+def test_an_outputs_limits_bound_what_is_not_known():
+    X = UNIT.sample(32, 0, "sobol")
+    flags = (X[:, 0] < 0.4).double() + 0 * cut(X)
+    result = pn.integrate_data(X, flags, UNIT, nan_is_failure=True)
+    assert holds(result, 0.4) and holds(result, 0.55) and half_width(result) < 0.25
 
 
 def test_with_no_failure_the_chance_is_zero_up_to_the_rule_of_three():

@@ -25,6 +25,7 @@ from pn_torch.methods.propagation.far import far_scores
 from pn_torch.quantities import Mean, Quantity
 from pn_torch.quantities.acquisition import Sources, TargetRisk
 from pn_torch.quantities.base import checked_inputs
+from pn_torch.quantities.success import condition
 from pn_torch.tensors import TINY
 
 # The share of each later stage that does not depend on the values, and so finds what they hide.
@@ -85,8 +86,8 @@ class Propagation(Integration):
         return self._fit(history) if aims else super()._guide(history, total)
 
     def propose(self, history: History, least: int, remaining: float | None) -> Nodes:
-        means = all(quantity in (Mean(), Mean(given_success=True)) for quantity in self.quantities)
-        if means or self._wants_noise(history):
+        means = [Mean()] if history.failures else [Mean(), Mean(given_success=True)]
+        if all(quantity in means for quantity in self.quantities) or self._wants_noise(history):
             return super().propose(history, least, remaining)
         taken = history.taken.X
         n, most = len(taken), None if remaining is None else int(remaining)
@@ -142,8 +143,8 @@ class Propagation(Integration):
         inputs, taken = checked_inputs(self.measure, self.quantities), history.taken.X
         X, asked = taken[:0], [quantity for quantity in self.quantities if not quantity.of_runs]
         if history.failures and history.failures.region:
-            # A quantity that counts the failed runs turns on the region as much as on the values.
-            share = sum(q.of_runs + (q.failed_as is not None) / 2 for q in self.quantities)
+            # A quantity that needs no values in the region turns on its edge as much as on them.
+            share = sum(q.of_runs + bool(condition(q)) / 2 for q in self.quantities)
             share = int(count * share / len(self.quantities))
             X = at_edge(history.failures, inputs.measure, taken, share)
         if not asked:
