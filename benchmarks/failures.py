@@ -1,6 +1,6 @@
 """Simulators that fail: the runs that are lost, and how often the intervals hold.
 
-python benchmarks/failures.py regions [--seed 100] [--count 42]   shapes and sizes, in 1 to 10 inputs
+python benchmarks/failures.py regions [--seed 100] [--count 42]   shapes and sizes, 1 to 10 inputs
 python benchmarks/failures.py flaky                               one run in ten, anywhere
 """
 

@@ -168,7 +168,7 @@ def _map(ax: Axes, result: Result, measure: Measure, output: int) -> None:
 
 
 def mark_failed(ax: Axes, result: Result, place: Callable[[Tensor], ArrayLike]) -> None:
-    """Crosses along the bottom for the nodes that failed, at the ``n`` abscissae of their ``place``."""
+    """Crosses along the bottom for the nodes that failed, each at its ``place``."""
     if (X := result.diagnostics.get("failed")) is not None:
         x = _numpy(place(X))
         ax.plot(x, 0.03 + 0 * x, transform=ax.get_xaxis_transform(), **_FAILED)

@@ -178,10 +178,10 @@ class _Success:
     @cached_property
     def _regions(self) -> tuple[Tensor, Tensor]:
         """Fewer points, and their weights given success on draws of a growing region."""
-        (X, weights, chances), region = self._rule, self.failures.region
+        X, weights, chances = self._rule
         rows, weights = thinned(weights, (chances * (1 - chances)).sqrt() + _EVEN, _FLAGGED, False)
         weights, count = weights / weights.sum(), _REGIONS[len(self.outputs) > FEW]
-        depths = _depths(region, X[rows], count)
+        depths = _depths(self.failures, X[rows], count)
         depths = depths[((depths > 0.5).to(X) @ weights).argsort()]
         # Each draw is cut at the level that gives it its mass, whose doubt is the calibrated one.
         order = depths.argsort(-1, descending=True)
@@ -242,15 +242,19 @@ def _mirrored(changes: Tensor) -> Tensor:
     return changes.scatter(0, order, other.where(longer, ordered))
 
 
-def _depths(region: Any, X: Tensor, count: int) -> Tensor:
+def _depths(failures: Failures, X: Tensor, count: int) -> Tensor:
     """``count x t`` draws of a function that rises into the region, and is 1/2 at its edge."""
-    if isinstance(region, Limited) and region.latent is not region.inner:
-        return region.latent.paths(X, count)[..., 0]
-    # A fit to the flag itself is flat on both sides, so there the distance from the edge decides.
-    inside, Z = region.mean(X)[:, 0] > 0.5, X / X.std(0).nan_to_num(1).clamp_min(TINY**0.5)
-    gaps = torch.cdist(Z, Z).masked_fill(inside == inside[:, None], math.inf).amin(-1).atan()
-    flags = region.inner.paths(X, count) if isinstance(region, Limited) else region.paths(X, count)
-    return flags[..., 0].clamp(0.25, 0.75) + 1e-3 * gaps.where(inside, -gaps)
+    region: Any = failures.region
+    if not isinstance(region, Limited) or region.latent is not region.inner:
+        return getattr(region, "latent", region).paths(X, count)[..., 0]
+    # A fit to the flag itself, as on a line, is flat on both sides. So the depth is the distance
+    # from the edge, which may lie nearer or further by its own distance from a success.
+    inside, unit = failures.chance(X) > 0.5, X.std(0).nan_to_num(1).clamp_min(TINY**0.5)
+    distances = torch.cdist(X / unit, X / unit).masked_fill(inside == inside[:, None], _LARGE)
+    (depths, edges), nodes = distances.min(-1), failures.succeeded[: 16 * _FLAGGED]
+    gaps, rows = torch.cdist(X[edges] / unit, nodes / unit).min(-1)
+    shifts = X.new_tensor(np.random.default_rng(0).uniform(-1, 1, (count, len(nodes))))
+    return 0.5 + depths.where(inside, -depths) + gaps * shifts[:, rows]
 
 
 class _WithValue:
