@@ -81,7 +81,8 @@ def main(*given):
             print(
                 f"{kind} {question}: {covered.sum():.0f} of {len(rows)} covered; error: median "
                 f"{np.nanmedian(abs(errors)):.3f}, root mean square "
-                f"{np.nanmean(errors**2) ** 0.5:.2f}; half-width: median {np.nanmedian(widths):.2f}"
+                f"{np.nanmean(errors**2) ** 0.5:.2f}, mean {np.nanmean(errors):+.2f}; "
+                f"half-width: median {np.nanmedian(widths):.2f}"
             )
         print(f"{kind}: {(time.process_time() - start) / options.count:.2f} s each", flush=True)
 

@@ -53,7 +53,7 @@ _SEEN = 1e-12
 # An allowance widens h's band beyond its typical error. This share of the band enters y's mean.
 _TYPICAL = 0.5
 
-# The factor on the deviation of an integral of steps, whose kernel was fitted to the same values.
+# The factor on the deviation of an integral whose latent kernel was fitted, with no allowance.
 _OPTIMISM = 1.25
 
 
@@ -167,10 +167,13 @@ class Censored(Posterior):
         self.latent, self.atoms, self.rival, self.fitted = latent, atoms, rival, fitted
         self.dim, self.size, self.signed, self.focus = rival.dim, rival.size, latent.signed, focus
         self.is_flag, self.clips = bool(atoms.is_flag), not (atoms.is_flag | (atoms.steps[0] > 0))
+        self._has_allowance = isinstance(latent.inner, Wrapped)
         self._integrals: deque[tuple[Measure, Belief]] = deque(maxlen=8)
 
     def _mean(self, mean: Tensor, stddev: Tensor) -> Tensor:
-        return expansion(self.atoms, mean, stddev * (_TYPICAL if self.clips else 1), 1)[0][0]
+        return expansion(self.atoms, mean, stddev * (_TYPICAL if self._has_allowance else 1), 1)[0][
+            0
+        ]
 
     def at(self, X: Tensor) -> Belief:
         at = self.latent.at(X)
@@ -211,7 +214,7 @@ class Censored(Posterior):
         mean, stddev = band.center[:, 0], band.scale[:, 0]
         errors = self._errors(rule, expansion(self.atoms, mean, stddev, 1)[1].sqrt())
         values, origin, unit = self._mean(mean, stddev), Y.median(), (Y - Y.median()).abs().max()
-        if not self.clips:
+        if not self._has_allowance:
             errors = [self._widened(errors[0], values @ rule.weights)]
         rest = (Belief(Y[:1], errors).stddev()[0] / unit).square()
         total = Sum.of((values[None] - origin) / unit, rule)
@@ -260,8 +263,9 @@ class Censored(Posterior):
         (_, *terms), variance = expansion(self.atoms, at.mean[0], unit, _TERMS)
         errors, slopes = [], weights * terms[0] / unit
         # The first term is an integral of h, whose belief may know more than its points do.
-        if self.clips and (mass := slopes.sum()) > 0:
-            linear: Any = self.latent.inner.integral(Empirical(rule.points[rows], slopes / mass))
+        mass, inner = slopes.sum(), self.latent.inner
+        weighted = Empirical(rule.points[rows], slopes.relu() / mass) if mass > 0 else None
+        if linear := weighted and inner.integral(weighted):
             own = [e for e in linear.errors if e.cause not in ("draws", "inner sum", "rounding")]
             errors = [self.latent.tied(error).times(mass) for error in own]
             terms[0], variance = 0 * terms[0], (variance - terms[0].square()).relu()

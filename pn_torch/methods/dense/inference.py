@@ -81,8 +81,11 @@ _SOLVED, _CENTRES = 8192, 2048
 #: The most inputs. The time grows in proportion to them, and is about a minute here.
 MAX_INPUTS = 512
 
-# The most nodes for a latent function, the fewest values off a plateau, and the most steps.
-_LATENT, _UNCLIPPED, _LEVELS = 1024, 3, 40
+# The most nodes for a latent function, and the most steps.
+_LATENT, _LEVELS = 1024, 40
+
+# Families are chosen for a clipped function from so many exact values for each input, and two more.
+_PER_INPUT = 1.5
 
 # A fit whose residuals are below this share of the values is exact.
 _EXACT = 1e-5
@@ -321,18 +324,18 @@ class TableFit:
         if own.steps[0].any():
             few = (y.max() - y.min()) * own.steps[1] <= _LEVELS * own.steps[0]
             return bool(few) and TwoSided in options.families and self.measure.dim > 1 > self.noisy
-        unclipped = own.bounds(y).isfinite().all(0).sum() >= _UNCLIPPED
-        return bool(unclipped) and not self.noisy and self.table.gradients is None
+        return not self.noisy and self.table.gradients is None
 
     @cached_property
     @torch.no_grad()
     def censored(self) -> dict[Fitted, Censored]:
         """For each fit that a latent function improves on, the belief that comes from that."""
         found = {}
-        for group, rival in zip(self.groups, self.beliefs):
+        for i, group in enumerate(self.groups):
             errors = group.fitted.errors
             if errors.doubt.max() < _EXACT or not self._has_latent(group.outputs, self.atoms):
                 continue
+            rival = self.beliefs[i]
             own, X = self._censored(group, rival), self.probability.sample(256, 1, "sobol")
             # Only a latent function puts a clip's edge in its place, but a jump is no clip.
             needed = own.is_flag or own.clips and not errors.breaks.any()
@@ -343,11 +346,12 @@ class TableFit:
     def _censored(self, group: Group, rival: Posterior) -> Censored:
         (outputs, fitted, _), atoms = group, self.atoms.of(group.outputs)
         setting: Setting = fitted.best.family.setting  # type: ignore[attr-defined]
-        if atoms.is_flag.all() or atoms.steps[0].any():
+        stepped = atoms.is_flag.all() or atoms.steps[0].any()
+        atoms = atoms if stepped else atoms._replace(margins=0 * atoms.margins)
+        exact = atoms.bounds(fitted.data.Y[:, 0]).isfinite().all(0)
+        if stepped or exact.sum() < _PER_INPUT * (self.measure.dim + 2):
             inner: Posterior = Classified(setting.chart, fitted.data, atoms)
             return Censored(Latent(inner, fitted, atoms), atoms, rival, fitted, Focus())
-        atoms = atoms._replace(margins=0 * atoms.margins)
-        exact = atoms.bounds(fitted.data.Y[:, 0]).isfinite().all(0)
         own = Setting(self.X[exact], fitted.data.Y[exact], self.charts, linear=True)
         families, plains = [each for each in self.options.families if each is not Average], []
 

@@ -46,12 +46,12 @@ def unmet(chart: Chart, X: Tensor) -> float:
 
 
 class Classified(Posterior):
-    """The function that a flag or a count puts into a few classes."""
+    """The function behind a flag, a count, or a plateau that hardly any value leaves."""
 
     def __init__(self, chart: Chart, data: Data, atoms: Atoms) -> None:
-        y, is_flag = data.Y[:, 0], atoms.is_flag[0]
-        self.middle, self.unit = atoms.edges[0, 0].where(is_flag, y.mean()), y.std()
-        self.boundary = Boundary(chart, data.X, (atoms.bounds(y) - self.middle) / self.unit)
+        bounds = atoms.bounds(y := data.Y[:, 0])
+        self.middle, self.unit = bounds[bounds.isfinite()].mean(), (y.max() - y.min()) / 3
+        self.boundary = Boundary(chart, data.X, (bounds - self.middle) / self.unit)
         self.dim, self.size, self.signed = len(data.X.mT), len(y), atoms.is_flag & False
 
     def mean(self, X: Tensor) -> Tensor:
