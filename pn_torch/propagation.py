@@ -15,8 +15,15 @@ from pn_torch.study import Study
 
 __all__ = ["propagate"]
 
-_PLANNING = ("adaptive", "acquisition", "learn_noise", "calibration", "degree", "families")
-_PLANNING += ("output_range",)
+_PLANNING = (
+    "adaptive",
+    "acquisition",
+    "learn_noise",
+    "calibration",
+    "degree",
+    "families",
+    "output_range",
+)
 _OF_FIDELITIES = ("costs", "step_sizes")
 
 

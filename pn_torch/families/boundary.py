@@ -91,7 +91,8 @@ class Boundary:
         self.sites = propagate(on_host(_covariance(theta, Z)), known[0], known[1])
         kernel = BoundaryKernel(theta)
         self.nugget = kernel.nugget
-        seen = Observation(Evaluation(Z), *map(Z.new_tensor, self.sites[:2]))
+        values, noise = map(Z.new_tensor, self.sites[:2])
+        seen = Observation(Evaluation(Z), values, noise)
         self.process = Conditioned(Prior(kernel, ZeroMean(), len(Z.mT), self.nugget[None]), seen)
 
     def _scaled(self, X: Tensor) -> Tensor:

@@ -184,7 +184,9 @@ def recognised(
         gaps = np.array([levels[1] - ends[0], ends[1] - levels[-2]])
         repeated = counts[[0, -1]] >= max(_TIES, _MORE * counts[1:-1].max(initial=1))
         apart = gaps > _UNDERFLOW * span + 16 * precision * np.abs(ends)
-        held = (repeated | (ends == limits[:, j])) & apart & (j not in smooth)
+        held = (
+            (repeated | (ends == limits[:, j]) & (counts[[0, -1]] > 1)) & apart & (j not in smooth)
+        )
         if len(levels) == 2 and held.any() and _is_flag(ends, counts, limits[:, j]):
             limits[:, j], margins[:, j], plateaus[:, j] = ends, span / 2, True
             continue

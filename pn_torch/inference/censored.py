@@ -273,8 +273,7 @@ class Censored(Posterior):
         total, power = (weights * rule.weights[rows]) @ variance, rho
         for term in terms:
             total, power = total + (weights * term) @ power @ (weights * term), power * rho
-        size = total.relu().sqrt().view(1, 1)
-        return [Error(size, None, "sides", self.latent.loadings), *errors]
+        return [Error(total.relu().sqrt().view(1, 1), None, "sides", self.latent.loadings), *errors]
 
     def _widened(self, error: Error, mean: Tensor) -> Error:
         """An error that allows for the fitted kernel; a flag's, as far as the binomial error."""

@@ -186,7 +186,12 @@ class Probability(Level):
         return atoms.crossing(self._ends[0], 1), atoms.crossing(self._ends[1], -1)
 
     def hidden_ends(self, output: Output, values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        return self.ends(values, weights) if output.atoms is None else self._crossings(output.atoms)
+        if output.atoms is None:
+            return self.ends(values, weights)
+        # A limit of 0 has no logarithm.
+        lower, upper = self._crossings(output.atoms)
+        least = output.sign * TINY**0.5
+        return lower.where(lower != 0, least), upper.where(upper != 0, least)
 
     def _is_open(self, atoms: Atoms) -> Tensor:
         """``m`` flags for the outputs whose limits neither rule the event out nor make it sure."""
@@ -222,7 +227,8 @@ class Probability(Level):
     def together(self, outputs: Outputs) -> Pass:
         if self._crosses(outputs.posterior, outputs.drawn(True).values[:, 0].sign()):
             outputs = outputs.either_sign
-        drawn, ends, is_open = outputs.drawn(True), list[Any](self._ends), True
+        drawn, ends = outputs.drawn(True), list[Any](self._ends)
+        is_open: Any = True
         if isinstance(outputs.posterior, Limited):
             ends = [end.unsqueeze(-1) for end in self._crossings(outputs.posterior.atoms)]
             is_open = self._is_open(outputs.posterior.atoms)

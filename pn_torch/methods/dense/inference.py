@@ -360,8 +360,8 @@ class TableFit:
             return found.fitted
 
         latent = censored_fit(setting.chart, fitted.data, atoms, fit)
-        known = int(exact.sum()) - 1, self.table.precision, []
-        inner = WithDiscrepancy(latent, self.probability, plains[0], *known)
+        known = int(exact.sum()) - 1, self.table.precision
+        inner = WithDiscrepancy(latent, self.probability, plains[0], *known, [])
         return Censored(Latent(inner, fitted, atoms), atoms, rival, fitted, latent.best.focus)
 
     def guide(self, fitted: Fitted) -> Posterior:

@@ -38,9 +38,8 @@ def unmet(chart: Chart, X: Tensor) -> float:
     """
     if not len(X):
         return torch.inf
-    nearest = torch.cdist(
-        *((Z - chart.draws[0]) / chart.lengthscale for Z in (chart.draws, chart(X)))
-    ).argmin(-1)
+    draws, nodes = ((Z - chart.draws[0]) / chart.lengthscale for Z in (chart.draws, chart(X)))
+    nearest = torch.cdist(draws, nodes).argmin(-1)
     masses = nearest.bincount().to(X) / len(nearest)
     return 3 * masses.square().sum().item() / half_width_factor(3)
 
