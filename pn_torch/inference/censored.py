@@ -123,15 +123,15 @@ def expansion(
         return [lower + first, *rest], first * (upper - lower) * tail_mass(-u)
     if atoms.steps[0, 0]:
         # The thresholds around the mean. Those beyond them count as passed, or as not.
-        step, reach = atoms.steps[0, 0] / atoms.steps[1, 0], _REACH * stddev.detach().max()
-        count = int((reach / step).clamp(1, _THRESHOLDS).ceil())
+        size, reach = atoms.steps[0, 0] / atoms.steps[1, 0], _REACH * stddev.detach().max()
+        count = int((reach / size).clamp(1, _THRESHOLDS).ceil())
         middle, places = atoms(mean.detach().unsqueeze(-1)), torch.arange(-count, count).to(mean)
-        edges, sides = middle + step * (places + 0.5), (places + 0.5).sign()
+        edges, sides = middle + size * (places + 0.5), (places + 0.5).sign()
         u = ((edges - mean.unsqueeze(-1)) / stddev.unsqueeze(-1)).clamp(-37, 37)
-        heights = step * ((lower < edges) & (edges < upper))
+        heights = size * ((lower < edges) & (edges < upper))
         passed = heights * tail_mass(sides * u)
         first, rest = passed @ sides, [(heights * each).sum(-1) for each in of_step(u)[1:]]
-        square = step * passed @ (2 * places + 1).abs()
+        square = size * passed @ (2 * places + 1).abs()
         return [middle[..., 0] + first, *rest], (square - first.square()).relu()
     # The clipped value is the clipped mean, plus a hinge max(side z - u, 0) for each limit.
     inside = ((lower <= mean) & (mean <= upper)).to(mean)
