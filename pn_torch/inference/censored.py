@@ -53,8 +53,9 @@ _SEEN = 1e-12
 # An allowance widens h's band beyond its typical error. This share of the band enters y's mean.
 _TYPICAL = 0.5
 
-# The factor on the deviation of an integral whose latent kernel was fitted, with no allowance.
-_OPTIMISM = 1.25
+# The factor on the deviation of an integral whose latent kernel was fitted, with no allowance:
+# for a flag, and for values that fix the kernel's scale too.
+_OF_FLAG, _OPTIMISM = 1.25, 2.0
 
 
 class _White(Kernel):
@@ -279,7 +280,8 @@ class Censored(Posterior):
         """An error that allows for the fitted kernel; a flag's, as far as the binomial error."""
         lower, upper = self.atoms.limits[:, 0]
         binomial = ((mean - lower) * (upper - mean) / self.size).nan_to_num(math.inf).relu().sqrt()
-        size = (_OPTIMISM * error.scale).minimum(error.scale.maximum(binomial))
+        factor = _OF_FLAG if self.is_flag else _OPTIMISM
+        size = (factor * error.scale).minimum(error.scale.maximum(binomial))
         return error._replace(scale=size * _to_half_width(math.inf))
 
 

@@ -193,9 +193,10 @@ class Probability(Level):
         least = output.sign * TINY**0.5
         return lower.where(lower != 0, least), upper.where(upper != 0, least)
 
-    def _is_open(self, atoms: Atoms) -> Tensor:
+    def _is_open(self, atoms: Atoms, signed: Tensor) -> Tensor:
         """``m`` flags for the outputs whose limits neither rule the event out nor make it sure."""
-        lower, upper = atoms.limits
+        unmet = signed & (atoms.limits == 0) & (atoms.steps[0] == 0)  # an exponential is never 0
+        lower, upper = atoms.limits + unmet * atoms.limits.new_tensor([[TINY], [-TINY]])
         sure = (self._holds(lower) | (lower == self._ends[0]) & lower.isinf()) & (
             self._holds(upper) | (upper == self._ends[1]) & upper.isinf()
         )
@@ -231,7 +232,7 @@ class Probability(Level):
         is_open: Any = True
         if isinstance(outputs.posterior, Limited):
             ends = [end.unsqueeze(-1) for end in self._crossings(outputs.posterior.atoms)]
-            is_open = self._is_open(outputs.posterior.atoms)
+            is_open = self._is_open(outputs.posterior.atoms, outputs.posterior.signed)
 
         def depth(values: Tensor) -> Tensor:
             return torch.minimum(values - ends[0], ends[1] - values)
@@ -266,9 +267,15 @@ class Probability(Level):
         return Pass(outputs, summed, drawn, of, steep=True)
 
     def plan(self, output: Output) -> Plan:
+        if (own := self.belief(output)).atoms and not self._is_open(
+            own.atoms, own.posterior.signed
+        ):
+            sure = self._holds(own.shown(own.drawn.values[:1])).double()
+            return Plan(
+                own, sure, sure[:, None][:, :0], [own.drawn], lambda y: 0 * y[..., :1], True
+            )
         plan = replace(super().plan(output), steep=True)
-        atoms = plan.output.atoms
-        if not plan.error.numel() or not (atoms is None or self._is_open(atoms).all()):
+        if not plan.error.numel():
             return plan
         # Batches that agree, as they do with no point in the event, resolve one point's weight.
         drawn = plan.samples[0]

@@ -158,6 +158,12 @@ def test_declared_limits_hold_everywhere(tmp_path):
     assert 0.25 < result.interval()[1][2] < 0.9  # no event at 8 nodes
 
 
+def test_a_positive_output_is_surely_above_its_limit():
+    X = normal(1).sample(8, 0, "sobol")
+    result = pn.integrate_data(X, (2 * X).exp(), normal(1), output_range=(0, None))
+    assert result.estimate(Q.Probability(above=0)).interval()[0] > 1 - 1e-12
+
+
 def test_an_output_that_never_varies_prints_no_infinity():
     X = SQUARE.sample(8, seed=0)
     assert "inf" not in repr(pn.integrate_data(X, X * X.new_tensor([1, 0]), SQUARE))
