@@ -131,6 +131,16 @@ def test_failures_that_ignore_the_place_cost_no_width():
     assert result.estimate(Q.Mean(failed_as=0)).mean == pytest.approx(1.3179, abs=1e-3)
 
 
+def test_stray_failures_do_not_hide_a_region():
+    X = SQUARE.sample(48, 0, "sobol")
+    Y = X.sum(-1).masked_fill(X[:, 0] > 0.55, math.nan)
+    stray, lost = Y.isfinite().nonzero()[:4, 0], Y.isnan().nonzero()[:2, 0]
+    again = torch.cat([stray, lost])
+    X, Y = torch.cat([X, X[again]]), torch.cat([Y.index_fill(0, stray, math.nan), Y[again]])
+    failures = pn.integrate_data(X, Y, SQUARE, nan_is_failure=True).failures
+    assert failures.stray == 4 and failures.mass == pytest.approx(0.45, abs=0.06)
+
+
 def test_the_test_for_a_pattern_has_its_level_and_sees_a_half_space():
     Z = pn.Gaussian([0] * 3, 1).sample(40, seed=0)
     orders = [pn.Uniform(0, 1).sample(40, seed)[:, 0].argsort() for seed in range(40)]

@@ -19,6 +19,10 @@ from pn_torch.tensors import TINY, map_tensors
 # Beyond this many nodes, none depends on the values.
 _ADAPTED = 512
 
+# A strategy seeks what is extreme, so its nodes fail more often than their chance says. The risk
+# falls, down to the second share of itself, once the runs that are lost pass the first.
+_USED, _LEAST = 0.75, 1 / 3
+
 # The steps on the way from a success to a node, and the draws among which others are chosen.
 _STEPS, _POOL = 16, 1024
 
@@ -42,6 +46,8 @@ def propose(strategy: Strategy, history: History, least: int, remaining: float |
     X, fidelity = nodes = strategy.propose(replace(history, failures=failures), least, remaining)
     if failures is None or not 0 < len(X) <= _ADAPTED:
         return nodes
+    lost, runs = len(history.failed.X) - failures.stray, len(taken.X) + len(X)
+    risk = min(max((_USED * risk * runs - lost) / len(X), _LEAST * risk), risk)
     with torch.no_grad():
         measure = map_tensors(strategy.measure, Tensor.detach).normalized()
         # Simulators that share a node go on sharing it.

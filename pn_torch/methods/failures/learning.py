@@ -73,8 +73,8 @@ def _of_one(measure: Measure, X: Tensor, Y: Tensor, failed: Tensor, level: int) 
     scores = (chart(own).clamp(-_FARTHEST, _FARTHEST) for own in (X, failed))
     p, again = p_value(*scores, Y), int((attempts > 1).sum())  # type: ignore[call-arg]
     if again:  # Fisher's combination with the chance that so many stray failures would recur
-        p = p * bdtrc(again - 1, again + stray, rate) + TINY
-        p = p * (1 - math.log(p))
+        both = p * bdtrc(again - 1, again + stray, rate) + TINY
+        p = min(p, both * (1 - math.log(both)))
     doubtful = failed[:0]
     if len(failed) <= _PAIRED:
         # A stray failure is likely to lie far from the others.
