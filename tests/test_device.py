@@ -6,6 +6,7 @@ wrong device but says nothing about a GPU's arithmetic or speed.
 
 import contextlib
 import os
+from unittest import mock
 
 import pytest
 import scipy.stats
@@ -196,6 +197,15 @@ def quantities(t):
     return found.mean, *found.interval(), pn.qQuantityRisk(result, asked[1])(X[:1] + 1).sign()
 
 
+def long_table(t):
+    Q, X = pn.quantities, square(t).sample(1100, 0)
+    Y = X.sum(-1) + 100 * ((X - 0.6).norm(dim=-1) < 0.04)
+    with mock.patch.multiple("pn_torch.methods.dense.inference", _SOLVED=512, _CENTRES=64):
+        result = pn.integrate_data(X, Y, square(t))
+    thin = result.estimate(Q.Probability(above=0.3, below=0.3001))
+    return result.mean, result.predict(X[:2] / 2).mean, thin.mean
+
+
 def related(t):
     def f(X, T):
         return wave(X * (T if torch.is_tensor(T) else 2))
@@ -224,7 +234,7 @@ def decisions(t):
 QUICK = distributions, model, moved_model, outputs, lattice_model, criteria
 SLOW = embeddings, stock_model, design, default_inference, lattice_path, other_measures
 SLOW += chain_draws, adaptive_nodes, levels, pde, evidence, expectation, quantities
-SLOW += related, observed_gradients, curves, labels
+SLOW += long_table, related, observed_gradients, curves, labels
 SLOW += (decisions,)
 
 

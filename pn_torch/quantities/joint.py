@@ -202,7 +202,8 @@ class _Shared:
         many: bool,
         bar: Any,
     ) -> None:
-        self.rows, self.quantities, outputs = rows, quantities, Outputs(integral.posterior, inputs)
+        self.rows, self.quantities = rows, quantities
+        outputs = Outputs(integral.posterior, inputs, (integral.X, integral.Y) if many else None)
         self.passes = [None if q.transform else q.together(outputs) for q in quantities]
         readings: dict[int, _Reading] = {}
         for i, (quantity, own) in enumerate(zip(quantities, self.passes)):

@@ -23,7 +23,7 @@ from pn_torch.measures import BATCHES, Draws, batch_error, widening_of
 from pn_torch.quantities.expansion import Basis, Expansion
 from pn_torch.quantities.inputs import Inputs, thinned
 from pn_torch.quantities.proposal import Proposal
-from pn_torch.quantities.spots import LONG, spots_of, with_spots
+from pn_torch.quantities.spots import may_hide, spots_of, with_spots
 from pn_torch.quantities.transformed import Transformed
 from pn_torch.tensors import EPS, TINY, root_sum_of_squares
 
@@ -269,8 +269,7 @@ class Output(Sums):
     @cached_property
     def spots(self) -> Proposal | None:
         """Normals around the rows of a long table whose values are unlike any of a rule's."""
-        summed = self.inputs.finite is not None or self.inputs.standard.has_draws
-        if self.Y is None or len(self.Y) < LONG or summed:
+        if self.Y is None or not may_hide(self.inputs, self.Y):
             return None
         (origin, unit), nodes = frame_of(self._even.values, self._even.weights), self.nodes
         guess = Expansion(self.polynomials, self._even.rule, (self._even.values - origin) / unit)

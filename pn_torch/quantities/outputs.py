@@ -16,6 +16,8 @@ from pn_torch.inference.rules import Rule
 from pn_torch.quantities.inputs import Inputs, thinned
 from pn_torch.quantities.output import Sample, Sums, unwarped
 from pn_torch.quantities.proposal import Proposal
+from pn_torch.quantities.spots import may_hide, spots_of, with_spots
+from pn_torch.tensors import TINY
 
 # The points for the posterior mean and for draws of the function: evenly, and with the tails.
 _SIZES, _DRAWN = (4096, 8192), (256, 384)
@@ -68,18 +70,26 @@ class Pass(NamedTuple):
 class Outputs(Sums):
     """The belief about all of f(X). The values of its samples are ``m x N``.
 
+    Args:
+        posterior: The belief.
+        inputs: The measure.
+        table: The nodes and their ``n x m`` values, which may show what even points would miss.
+
     Attributes:
         shared: What several quantities use, by a key of their choice.
     """
 
-    def __init__(self, posterior: Posterior, inputs: Inputs) -> None:
+    def __init__(
+        self, posterior: Posterior, inputs: Inputs, table: tuple[Tensor, Tensor] | None = None
+    ) -> None:
+        self.table = table
         self.posterior, self.inputs, self.count = posterior, inputs, len(posterior.signed)
         self.shared: dict[object, Any] = {}
 
     @cached_property
     def either_sign(self) -> Outputs:
         """The same, without the belief that any output keeps the sign of its values so far."""
-        return Outputs(unwarped(self.posterior), self.inputs)
+        return Outputs(unwarped(self.posterior), self.inputs, self.table)
 
     @cached_property
     def stddev(self) -> Tensor:
@@ -97,7 +107,27 @@ class Outputs(Sums):
             own.copy_(self.posterior.median(self.inputs.points(part)).mT)
         return values
 
+    @cached_property
+    def _spots(self) -> Proposal | None:
+        """Normals around the rows of a long table whose values lie far beyond the usual ones."""
+        if self.table is None or not may_hide(self.inputs, self.table[1]):
+            return None
+        X, Y = (t.detach() for t in self.table)
+        nodes = self.inputs.coordinates(X[:, : self.inputs.dim])
+        values = self.mean(self._even(_SIZES[False] // 4, False).points)
+        lower, middle, upper = values.quantile(values.new_tensor([0.01, 0.5, 0.99]), -1)
+
+        def miss(Y: Tensor) -> Tensor:
+            return ((Y - middle).abs() / (upper - lower + TINY**0.5)).amax(-1)
+
+        usual = Y.new_ones(1) / 2
+        return spots_of(self.inputs, nodes, miss(Y), usual, lambda i: miss(self.mean(nodes[i]).mT))
+
     def _rule(self, size: int, wide: bool, scrambles: int = 1) -> Rule:
+        rule = self._even(size, wide, scrambles)
+        return rule if self._spots is None else with_spots(self.inputs, rule, self._spots, 0)
+
+    def _even(self, size: int, wide: bool, scrambles: int = 1) -> Rule:
         inputs, seeds = self.inputs, range(scrambles)
         if not wide or inputs.standard.has_draws:
             U = torch.cat(

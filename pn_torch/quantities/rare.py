@@ -104,20 +104,22 @@ def _summed(output: Output, rule: Rule, depth: Depth) -> tuple[Sample, Tensor, f
 def _search(output: Output, depth: Depth) -> tuple[Proposal, float]:
     """A mixture for the event and for what may be in it, and the mass in doubt over its own."""
     proposal, reached, doubt = Proposal.centered(output.inputs), 0, 0.0
+    # A large fit's standard deviations cost far more than its means.
+    some = _POINTS if output.posterior.size <= _POINTS // 2 else _POINTS // 4
     for step in range(_PASSES):
         if step >= _SMALL_PASSES and (output.effort.size < FULL.size or doubt > _UNKNOWN):
             break
         size = _POINTS * (1 if step < _SMALL_PASSES else _MORE)
         scores, rule = _whole(output, proposal, _WATCHING).draw(output.inputs, size, step + 1)
-        values, stddev = output.predict(rule.points[:_POINTS])
-        depths = depth(Sample(*rule, torch.cat([values, output.mean(rule.points[_POINTS:])])))
+        values, stddev = output.predict(rule.points[:some])
+        depths = depth(Sample(*rule, torch.cat([values, output.mean(rule.points[some:])])))
         inside = _blurred(rule.weights, depths, _EFFECTIVE * size)
-        weights, depths = rule.weights[:_POINTS], depths[:_POINTS]
+        weights, depths = rule.weights[:some], depths[:some]
         logs = inside.power * weights.clamp_min(TINY).log()
         possible = (logs + log_ndtr(depths / (inside.blur + DOUBT * stddev))).softmax(-1)
         unsure = weights @ ndtr(-depths.abs() / stddev).nan_to_num(0)
         doubt = float(unsure / (weights @ ndtr(depths / inside.blur).nan_to_num(0) + TINY))
-        possible = pad(possible.nan_to_num(0), (0, size - _POINTS)) * (_POINTS / size)
+        possible = pad(possible.nan_to_num(0), (0, size - some)) * (some / size)
         proposal = Proposal.fitted(scores, inside.shares + possible)
         reached += inside.sharp and (inside.power == 1 or size > _POINTS)
         if reached == 2:

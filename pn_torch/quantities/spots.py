@@ -13,8 +13,8 @@ from pn_torch.measures.scores import factors_of, scored
 from pn_torch.quantities.inputs import Inputs
 from pn_torch.quantities.proposal import Normal, Proposal
 
-#: A shorter table's rows each stand for so much mass that a rule has points there.
-LONG = 1024
+# A shorter table's rows each stand for so much mass that a rule has points there.
+_LONG = 1024
 
 # The rows at which the posterior mean is asked, and the most of them that become spots.
 _ASKED, _SPOTS = 512, 128
@@ -27,6 +27,12 @@ _REACH = 4
 
 # The spots get this share of a rule's points on top.
 _ADDED = 0.25
+
+
+def may_hide(inputs: Inputs, Y: Tensor | None) -> bool:
+    """Whether a table with these values can show what the rules for the ``inputs`` would miss."""
+    summed = inputs.finite is not None or inputs.standard.has_draws
+    return Y is not None and len(Y) >= _LONG and not summed
 
 
 def spots_of(

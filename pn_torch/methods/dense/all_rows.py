@@ -147,7 +147,13 @@ class AllRows(Wrapped):
         misses, own = residuals.clone(), self.inner.plain.left_out.values.mT
         misses[centres] = own.where(outlying(own) > 1, residuals[centres])
         return Neighbours(
-            self._nearest, residuals, misses, self._noise, setting.noisy, setting.learn_noise
+            self._nearest,
+            residuals,
+            misses,
+            self.regression.apart,
+            self._noise,
+            setting.noisy,
+            setting.learn_noise,
         )
 
     @cached_property

@@ -52,7 +52,7 @@ from pn_torch.measures import Empirical, Measure, draws_in
 from pn_torch.measures.categorical import Corners
 from pn_torch.measures.scores import factors_of, normal_inputs, scored
 from pn_torch.methods.dense.all_rows import AllRows
-from pn_torch.methods.dense.centres import centres_of
+from pn_torch.methods.dense.centres import Screening
 from pn_torch.methods.dense.choice import checked
 from pn_torch.methods.dense.data import (
     SEPARATE,
@@ -77,6 +77,9 @@ _FITTED, _RANKED, _AVERAGED = 256, 1024, 2048
 
 # A table of more rows than the first number is thinned to the second.
 _SOLVED, _CENTRES = 8192, 2048
+
+# So is one of so many times the second, if it has values that would spoil a dense fit.
+_SCREENED = 9 / 8
 
 #: The most inputs. The time grows in proportion to them, and is about a minute here.
 MAX_INPUTS = 512
@@ -199,12 +202,15 @@ class TableFit:
         # A control's coefficient, and an exact sum, need the dense solve.
         solved = _SOLVED if self.integrates else _CENTRES
         self.thinned = len(X) > (MAX_DENSE if control or self.exhausted else solved)
-        if self.thinned:
+        # Values can be set apart only where :attr:`parts` takes them back.
+        parting = self.derives and not (control or self.exhausted)
+        if self.thinned or parting and len(X) > _SCREENED * _CENTRES:
             whole = self._distinct_table()
-            centres, self._apart = centres_of(
-                whole, _CENTRES, self.charts, partial(self._trial, whole)
-            )
-            self.kept = self.distinct.masked_scatter(self.distinct, centres)
+            screening = Screening(whole, _CENTRES, self.charts, partial(self._trial, whole))
+            self.thinned |= bool(screening.sheer.any())
+            if self.thinned:
+                centres, self._apart = screening.centres(parting)
+                self.kept = self.distinct.masked_scatter(self.distinct, centres)
         self.X, self.Y = table.X[self.kept], table.Y[self.kept]
         self.Yvar = table.Yvar[self.kept] if has_noise and table.Yvar is not None else None
         coefficients = math.comb(

@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from scipy.spatial import KDTree
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from pn_torch.tensors import TINY, on_host
 
@@ -39,6 +38,9 @@ _LEARNT = (0, 1, 1), (0.9, 1, 0.1), (1, 4, 0.01)
 _POWER = 1.5
 
 _JITTER = 1e-12
+
+# A value that stands out counts by this power of its row's closeness.
+_SHARP = 8.0
 
 # Rows may scatter by so many times the variance of their noise.
 _NOISE = 4.0
@@ -85,6 +87,8 @@ class Neighbours:
         nearest: The rows' coordinates.
         residuals: ``n x k``.
         misses: The same, but larger at rows where the fit has hidden its error by following them.
+        apart: ``n x k`` flags for those that stand out. A process would shrink them towards 0
+            between the rows, and lose their mass, so each holds where its row is the nearest.
         noise: The ``n`` variances of their noise.
         noisy: Whether that is more than rounding.
         learnt: Whether it was learnt, and so may be larger in places.
@@ -96,18 +100,20 @@ class Neighbours:
         nearest: Nearest,
         residuals: Tensor,
         misses: Tensor,
+        apart: Tensor,
         noise: Tensor,
         noisy: bool,
         learnt: bool,
     ) -> None:
-        self.nearest, self.residuals, self.misses, self.noise = nearest, residuals, misses, noise
+        self.nearest, self.misses, self.noise = nearest, misses, noise
+        self.residuals, self.steps = residuals * ~apart, residuals * apart
         self.processes = (_LEARNT if learnt else _EXACT) + _NOISY * noisy
         local = self._local(nearest.Z[probed := nearest.probed], nearest.around)
         self.prior = torch.ones_like(local.mean[:, :1])
         for _ in range(_STEPS):  # expectation maximisation
             self.prior = self._shares(local).mean(1, keepdim=True).clamp_min(_LEAST_PRIOR)
         mean, variance = self._mixed(local)
-        scores = (residuals[probed] - mean).square() / (variance + noise[probed, None] + TINY)
+        scores = (self.residuals[probed] - mean).square() / (variance + noise[probed, None] + TINY)
         # Left out, 95% of the rows lie within two standard deviations.
         self.factor = 1.0 if noisy else (scores.quantile(0.95, 0) / 4).clamp_min(1)
 
@@ -122,14 +128,14 @@ class Neighbours:
         found = map(self._mixed, map(self._local, Z.split(size), rows.split(size)))
         mean, variance = map(torch.cat, zip(*found))
         distances, rows = _length(Z.unsqueeze(-2) - self.nearest.Z[rows]), rows[:, :-1]
+        closeness = distances[:, :1] / distances[:, :-1] - distances[:, :1] / distances[:, -1:]
+        logs, noise = (closeness + _JITTER).log().unsqueeze(-2), self.noise[rows, None]
+        near, nearest = (2 * logs).softmax(-1), (_SHARP * logs).softmax(-1)
         # No Gaussian process is as unsure beside a jump as the rows on its two sides differ.
-        near = (
-            distances[:, :1] / distances[:, :-1] - distances[:, :1] / distances[:, -1:]
-        ) + _JITTER
-        near = normalize(near.square(), 1, -1, TINY).unsqueeze(-2)
-        own = self.misses[rows]
-        scatter = near @ ((own - near @ own).square() - _NOISE * self.noise[rows, None])
-        variance = (variance * self.factor).maximum(scatter[:, 0])
+        own, steps = self.misses[rows], self.steps[rows]
+        scatter = near @ ((own - near @ own).square() - _NOISE * noise)
+        variance = variance * self.factor + (nearest.square() @ (noise * (steps != 0)))[:, 0]
+        mean, variance = mean + (nearest @ steps)[:, 0], variance.maximum(scatter[:, 0])
         return mean, variance, (distances[:, :1] / distances[:, -1:]).square()
 
     def _shares(self, local: _Local) -> Tensor:

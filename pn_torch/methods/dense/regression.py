@@ -31,6 +31,10 @@ _CHUNK, _PROBES = 512, 512
 # The normal equations are symmetric, so only their lower blocks of this size are summed.
 _BLOCK = 256
 
+# A few values set apart may be fewer than their mass deserves, so the largest counts so many times
+# more. That is about what the upper limit for a Poisson count asks.
+_UNLUCKY = 4.0
+
 # This share of the prior variance is too small to tell from rounding in the normal equations.
 _NUGGET = 1e-12
 
@@ -197,7 +201,8 @@ class Regression:
         # A centre has a function of its own, which would hide its residual.
         misses = residuals * (n / (n - len(self._factor)))
         misses[self.centres] = self.plain.left_out.values.mT
-        sampling = weights.square() @ misses.square()
+        squares = (weights.unsqueeze(-1) * misses).square()
+        sampling = squares.sum(0) + _UNLUCKY * (squares * self.apart).amax(0)
         weights[self.centres] += solver.weights(left)[0]
         gain = variance / own.model_variance.flatten()[0]
         discretization = own.sampling_error.square().sum(-1)[..., 0]

@@ -131,8 +131,33 @@ def test_rows_on_a_part_of_the_measure_still_count(early):
     assert_close(result.predict(X[Y[:, 0] > 50]).mean, Y[Y[:, 0] > 50])
 
 
+def test_a_table_that_could_be_solved_sets_a_bump_apart_too(early):
+    X = SQUARE.sample(500, seed=5)
+    result = pn.integrate_data(X, with_bump(X, 0.04), SQUARE)
+    assert covers(result, bump_truths(0.04)[1]) and result.stddev < 0.5
+    assert result.predict(0.4 * X[:50]).stddev.max() < 1e-3
+    assert "regression" not in pn.integrate_data(X, X.sum(-1).sin(), SQUARE).method
+
+
+def test_learnt_noise_does_not_swallow_large_values_that_lie_together(early):
+    X = SQUARE.sample(3000, seed=2)
+    noise, rows = 0.3 * pn.Gaussian(0, 1).sample(len(X), seed=3)[:, 0], with_bump(X, 0.03) > 50
+    result = pn.integrate_data(X, with_bump(X, 0.03) + noise, SQUARE, learn_noise=True)
+    assert (result.predict(X[rows]).mean > 99).all()
+    scattered = X.sum(-1) + noise + 100 * rows.roll(1)
+    result = pn.integrate_data(X, scattered, SQUARE, learn_noise=True)
+    assert result.predict(X[rows.roll(1)]).mean.median() < 10
+
+
+def test_many_outputs_share_points_at_a_bump(early):
+    X, factors = SQUARE.sample(30_000, seed=1), torch.arange(1, 11).double()
+    result = pn.integrate_data(X, with_bump(X, 0.007)[:, None] * factors, SQUARE)
+    found = result.estimate(Q.StdDev())
+    assert covers(found, bump_truths(0.007)[2] * factors) and (found.stddev < found.mean / 2).all()
+
+
 def test_a_large_budget_predicts_from_all_of_its_values(early):
-    result = pn.integrate(lambda X: with_bump(X, 0.01), SQUARE, 2**13, seed=0, progress=False)
+    result = pn.integrate(lambda X: with_bump(X), SQUARE, 2**12, adaptive=False, progress=False)
     rows = result.Y[:, 0] > 50
     assert rows[2048:].any()
     assert_close(result.predict(result.X[rows]).mean, result.Y[rows])
