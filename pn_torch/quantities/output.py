@@ -170,7 +170,7 @@ class Output(Sums):
         """The function behind an output's limits and steps, which has none; or else itself."""
         if not isinstance(self.posterior, Limited):
             return self
-        found = Output(self.posterior.latent, self.X, self.inputs, 0, self.effort)
+        found = Output(self.posterior.latent, self.X, self.inputs, 0, self.effort, Y=self.Y)
         found.atoms = self.posterior.atoms
         return found
 

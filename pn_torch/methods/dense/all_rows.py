@@ -176,12 +176,12 @@ class AllRows(Wrapped):
 
     def mean(self, X: Tensor) -> Tensor:
         smooth = torch.cat([self._smooth(self.regression.at(x)) for x in X.split(_CHUNK)], -1)
-        return self.warp.values(smooth.mT + self._neighbours(self._coordinates(X))[0])
+        return self.warp.values(smooth.mT + self._neighbours(self._coordinates(X)).mean)
 
     def at(self, X: Tensor) -> Belief:
         before, at = self.inner.at(X), self.regression.at(X.unsqueeze(-3))
         Z, unit = self._coordinates(X.reshape(-1, self.dim)), self.warp.unit.unsqueeze(-1)
-        mean, variance, ratio = (
+        mean, variance, edge, ratio = (
             t.reshape(*X.shape[:-1], t.shape[-1]).mT for t in self._neighbours(Z)
         )
         if self.family.setting.noisy and self._residuals[0]:
@@ -194,5 +194,6 @@ class AllRows(Wrapped):
             errors.append(self._error(other, None, "ordinary: members"))
         rough = self._rough(Evaluation(Z.reshape(X.shape).unsqueeze(-3)))
         left = self._error(unit * (variance + TINY).sqrt(), rough, "rows")
+        edges = self._error(unit * edge, None, "edges")
         mean = self.warp.values((self._smooth(at) + mean).mT).mT
-        return Belief(mean, [*(error.times(ratio) for error in errors), left])
+        return Belief(mean, [*(error.times(ratio) for error in errors), left, edges])

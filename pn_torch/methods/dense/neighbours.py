@@ -72,6 +72,24 @@ class Nearest:
         return torch.as_tensor(found, device=Z.device)
 
 
+class Answer(NamedTuple):
+    """The belief about the residuals at ``t`` points.
+
+    Attributes:
+        mean: ``t x k``.
+        variance: ``t x k``.
+        edge: The ``t x k`` shape of one more error, by which all values that stand out may reach
+            further or less far.
+        beyond: ``t x 1`` squares of the nearest row's distance over the neighbourhood's radius,
+            which are 0 at a row and tend to 1 beyond all of them.
+    """
+
+    mean: Tensor
+    variance: Tensor
+    edge: Tensor
+    beyond: Tensor
+
+
 class _Local(NamedTuple):
     """``C x t x k`` numbers: for each process, each point and each output."""
 
@@ -107,6 +125,7 @@ class Neighbours:
     ) -> None:
         self.nearest, self.misses, self.noise = nearest, misses, noise
         self.residuals, self.steps = residuals * ~apart, residuals * apart
+        self.shared = 2 * apart.sum(0).to(noise).clamp_min(4).rsqrt()  # as a count errs
         self.processes = (_LEARNT if learnt else _EXACT) + _NOISY * noisy
         local = self._local(nearest.Z[probed := nearest.probed], nearest.around)
         self.prior = torch.ones_like(local.mean[:, :1])
@@ -117,12 +136,8 @@ class Neighbours:
         # Left out, 95% of the rows lie within two standard deviations.
         self.factor = 1.0 if noisy else (scores.quantile(0.95, 0) / 4).clamp_min(1)
 
-    def __call__(self, Z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The ``t x k`` means and variances at ``t x d`` points, differentiable in them.
-
-        Also ``t x 1`` squares of the nearest row's distance over the neighbourhood's radius, which
-        are 0 at a row and tend to 1 beyond all of them.
-        """
+    def __call__(self, Z: Tensor) -> Answer:
+        """That at ``t x d`` points, differentiable in them."""
         rows = self.nearest.rows(Z, _NEAREST + 1)
         size = max(_CHUNK // self.residuals.shape[-1], 16)
         found = map(self._mixed, map(self._local, Z.split(size), rows.split(size)))
@@ -136,7 +151,8 @@ class Neighbours:
         scatter = near @ ((own - near @ own).square() - _NOISE * noise)
         variance = variance * self.factor + (nearest.square() @ (noise * (steps != 0)))[:, 0]
         mean, variance = mean + (nearest @ steps)[:, 0], variance.maximum(scatter[:, 0])
-        return mean, variance, (distances[:, :1] / distances[:, -1:]).square()
+        edge = ((near @ (steps - near @ steps).square())[:, 0] + TINY).sqrt() * self.shared
+        return Answer(mean, variance, edge, (distances[:, :1] / distances[:, -1:]).square())
 
     def _shares(self, local: _Local) -> Tensor:
         return (local.log_likelihood + self.prior.log()).softmax(0)

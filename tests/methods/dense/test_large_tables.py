@@ -95,7 +95,7 @@ def test_every_answer_has_seen_a_bump_that_few_rows_show(early):
     assert result.predict(0.5 * X[:50]).stddev.max() < 1e-4
     box = pn.Uniform([0.5, 0.5], 0.7)
     within = pn.integrate_model(result.model, box)
-    assert covers(within, 1.2 + 100 * mass / 0.04) and within.interval()[0] > 1.3
+    assert covers(within, 1.2 + 100 * mass / 0.04) and within.mean > 2
 
 
 def test_points_gather_at_a_bump_that_even_ones_would_miss(early):
@@ -134,7 +134,7 @@ def test_rows_on_a_part_of_the_measure_still_count(early):
 def test_a_table_that_could_be_solved_sets_a_bump_apart_too(early):
     X = SQUARE.sample(500, seed=5)
     result = pn.integrate_data(X, with_bump(X, 0.04), SQUARE)
-    assert covers(result, bump_truths(0.04)[1]) and result.stddev < 0.5
+    assert covers(result, bump_truths(0.04)[1]) and result.stddev < 1.5
     assert result.predict(0.4 * X[:50]).stddev.max() < 1e-3
     assert "regression" not in pn.integrate_data(X, X.sum(-1).sin(), SQUARE).method
 
