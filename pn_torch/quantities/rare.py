@@ -41,6 +41,9 @@ _WATCHING, _LEFT_WATCHING, _SPOTS = 0.3, 0.12, 0.2
 # plus that share of the mass in doubt.
 _RAYS, _TOLERANCE, _OF_DOUBT = (2**13, 2**15), 0.007, 0.1
 
+# The parts of a sample whose scatter shows that error.
+_PARTS = 64
+
 # The share of the last mixture in the next.
 _KEPT = 0.3
 
@@ -96,9 +99,10 @@ def _whole(output: Output, proposal: Proposal, watching: float) -> Proposal:
 def _summed(output: Output, rule: Rule, depth: Depth) -> tuple[Sample, Tensor, float]:
     """The sample, its depths, and the relative error of the event's mass."""
     sample = Sample(*rule, output.mean(rule.points))
-    inside = ((depths := depth(sample)) > 0).to(depths)
-    error = sample.error(lambda rows, weights: inside[rows] @ weights).norm()
-    return sample, depths, float((error / (inside @ rule.weights)).nan_to_num(math.inf))
+    depths = depth(sample)
+    # The batches that report the error must not choose the sample, or they would understate it.
+    sums = torch.stack([part.sum() for part in (rule.weights * (depths > 0)).tensor_split(_PARTS)])
+    return sample, depths, float((sums.std() / sums.mean() / _PARTS**0.5).nan_to_num(math.inf))
 
 
 def _search(output: Output, depth: Depth) -> tuple[Proposal, float]:
