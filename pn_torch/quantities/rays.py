@@ -52,7 +52,8 @@ def along_rays(
         inside: Which of the two.
         count: The number of rays.
     """
-    scores, plain = proposal.draw(inputs, count, 0, BATCHES)
+    # On the scrambles that it was fitted to, a proposal is too dense, and the sum comes out low.
+    scores, plain = proposal.draw(inputs, count, count, BATCHES)
     radii, dim = scores.norm(dim=-1, keepdim=True), scores.shape[-1]
     rays = scores / radii
     logs, means, squares = torch.stack([_along(normal, rays) for normal in proposal.normals], -1)
