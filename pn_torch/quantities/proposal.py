@@ -138,7 +138,8 @@ class Proposal(NamedTuple):
         chosen = choose(U.new_tensor([normal.share for normal in self.normals]), U[:, 0])
         scores = torch.special.ndtri(U[:, 1:])
         for i, normal in enumerate(self.normals):
-            scores[rows] = normal.from_standard(scores[rows := chosen == i])
+            rows = chosen == i
+            scores[rows] = normal.from_standard(scores[rows])
         weights = (-scores.square().sum(-1) / 2 - self.log_density(scores)).exp() / size
         return scores, Rule(from_scores(inputs, scores), weights, True)
 

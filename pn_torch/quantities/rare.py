@@ -154,7 +154,7 @@ def _blurred(weights: Tensor, depths: Tensor, effective: float) -> _Event:
     spread = float(depths.quantile(0.9) - depths.quantile(0.1)) + TINY**0.5
     logs, blurs = weights.clamp_min(TINY).log(), [spread * factor for factor in _BLURS]
     for _ in range(4):  # the event's log mass goes as 1 / blur^2, so the steps must be fine
-        grid = torch.logspace(*map(math.log10, blurs), 5).to(depths)
+        grid = torch.logspace(math.log10(blurs[0]), math.log10(blurs[1]), 5).to(depths)
         inside = log_ndtr(depths / grid.unsqueeze(-1))
         least = first(_POWERS[-1] * logs + inside)[1]
         blurs = grid[[max(least - 1, 0), least]].tolist()
