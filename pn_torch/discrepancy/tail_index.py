@@ -47,6 +47,10 @@ _APART, _FURTHER = 2.5, 0.15
 _ORIGIN, _PULL = 2.25, 5e-5
 
 
+# A value lies at a face if it is among this share of the outermost nodes.
+_OUTERMOST = 0.04
+
+
 class TailIndex(NamedTuple):
     """The growth of each of ``k`` outputs towards each of ``P`` places. All fields are ``P x k``.
 
@@ -163,12 +167,14 @@ class Ends(NamedTuple):
         sides: -1 or 1 for each.
         scores: The nodes' ``n x P`` normal scores towards each end.
         growth: The growth there.
+        through: For each, the node on whose line a fit is asked about it.
     """
 
     inputs: Tensor
     sides: Tensor
     scores: Tensor
     growth: TailIndex
+    through: Tensor
 
     @classmethod
     def of(cls, measure: Measure, X: Tensor, Y: Tensor) -> Ends:
@@ -176,19 +182,26 @@ class Ends(NamedTuple):
         inputs = normal_inputs(chart).nonzero()[:, 0].repeat_interleave(2)
         sides = (2 * (torch.arange(len(inputs), device=X.device) % 2) - 1).to(X)
         scores = sides * chart.standardize(X)[:, inputs]
-        return cls(inputs, sides, scores, ends(scores, Y, measure.dim > 1))
+        # The strength of a pole may vary along a face, so the largest value near it counts most.
+        outer = scores.topk(1 + int(_OUTERMOST * len(X)), 0).indices
+        largest = (Y - Y.median(0).values).abs().amax(-1).argmax()
+        face = ~normal_inputs(measure)[inputs] & (outer == largest).any(0)
+        return cls(
+            inputs, sides, scores, ends(scores, Y, measure.dim > 1), largest.where(face, outer[0])
+        )
 
     def _along(self, lines: Lines, steps: Tensor) -> tuple[Tensor, Tensor]:
-        """A fit on the line to each last node, at masses ``L`` ``steps`` of nats above its own.
+        """A fit on each end's line, at masses ``L`` ``steps`` of nats above that of its last node.
 
         Returns:
             The ``P x k x L`` sizes, and the ``P x 1 x L`` logarithms of those masses.
         """
         measure, X, Y, fit = lines
-        chart, (last, rows) = scored(measure), self.scores.max(0)
+        chart, last, rows = scored(measure), self.scores.amax(0), self.through
         log_masses = torch.special.log_ndtr(-last).unsqueeze(-1) + steps
         scores = -torch.special.ndtri(log_masses.exp().clamp(TINY, 0.9))
-        moves = (scores.clamp_max(LARGEST_SCORE) - last.unsqueeze(-1)).unsqueeze(-1)
+        start = self.scores.gather(0, rows[None]).mT
+        moves = (scores.clamp_max(LARGEST_SCORE) - start).unsqueeze(-1)
         along = self.sides[:, None] * torch.eye(measure.dim).to(X)[self.inputs]
         Z = chart.standardize(X[rows]).unsqueeze(1) + moves * along.unsqueeze(1)
         middle = bulk_of(self.scores, Y).median(0).values
@@ -206,11 +219,13 @@ class Ends(NamedTuple):
         line = tail_index(
             own.row, *self._along(lines, math.log(_APART) * torch.arange(4).to(Y)), spread
         )
-        line = line._replace(level=own.level, power=line.outer)
+        moved = (self.through.unsqueeze(-1) != own.row) & (line.outer > own.power)
+        line = line._replace(level=line.level.where(moved, own.level), power=line.outer)
         # A fit may be wrong very far out, and there only another extreme input could deceive.
         alone = (self.scores[own.row] > _ORDINARY).sum(-1) == 1
         slower = (line.excess() < own.excess()) & ~(alone & (own.mass < _VERY_DEEP))
-        return self._replace(growth=TailIndex(*(a.where(slower, b) for a, b in zip(line, own))))
+        chosen = (a.where(slower | moved, b) for a, b in zip(line, own))
+        return self._replace(growth=TailIndex(*chosen))
 
     def fitted(self, lines: Lines) -> Tensor:
         """``P x k`` parts of the integrals that the fit itself puts above the last values."""
