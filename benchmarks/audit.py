@@ -7,18 +7,25 @@ one at each of 200 points. A number is covered if its 95% interval comes within 
 of the reference. A miss is its distance over the half-width plus that margin; the table has the
 worst among the runs, or for bands the worst 95th percentile. Errors and half-widths are geometric
 means, over the error of the same question put to as many Sobol points with the same noise.
+
+The factors are crossed at random, so features meet in pairs. A run counts as refused if a
+``ValueError`` comes before any evaluation, and ``--verbose`` prints its message.
 """
 
 import argparse
 import sys
+import tempfile
 import time
 import traceback
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from gpytorch.kernels import RQKernel
-from problems.audit import FACTORS, levels, problem
+from problems.audit import FACTORS, RANGES, levels, problem
 from scipy import stats
 
 import pn_torch as pn
@@ -27,6 +34,16 @@ Q = pn.quantities
 
 # The noise, as a share of each output's deviation; the Sobol sets; the points for paths and bands.
 _NOISE, _SETS, _POINTS, _BAND = 0.05, 8, 2048, 200
+
+# The chance of a stray failure, and the pairs of points behind an index's reference.
+_STRAY, _PAIRS = 0.08, 2**13
+
+# Levels that a verbose run leaves out.
+_PLAIN = "none", "no", "unknown", "default"
+
+
+class Refused(Exception):
+    """Two features that do not go together."""
 
 
 class Run(NamedTuple):
@@ -66,8 +83,43 @@ def question(name, found):
         # A little below a quantile, so that the level is not that of a plateau.
         level = (found.reference(quantile)[0] - 0.1 * found.reference(deviation)[0])[0]
         return Q.Probability(above=level), lambda values, weights: weights @ (values > level)
-    known = {"deviation": (Q.StdDev(), deviation), "quantile": (Q.Quantile(0.9), quantile)}
-    return known.get(name, (OwnMean() if name == "own mean" else Q.Mean(), mean))
+    first, second = map(list, np.array_split(range(found.measure.dim), 2))
+    known = {
+        "own mean": (OwnMean(), mean),
+        "deviation": (Q.StdDev(), deviation),
+        "quantile": (Q.Quantile(0.9), quantile),
+        "with noise": (Q.Quantile(0.9, with_noise=True), quantile),
+        "failure": (Q.Failure(), mean),
+        "given success": (Q.Mean(given_success=True), mean),
+    }
+    if name.endswith("index"):
+        kind, groups = ("total", [first]) if name == "group index" else ("second", [first, second])
+        return Q.SobolIndices(kind, groups=[[*map(int, own)] for own in groups]), None
+    return known.get(name, (Q.Mean(), mean))
+
+
+def index(quantity, f, measure, size, seed):
+    """Jansen's total index of one group. For two that share out the inputs, their interaction."""
+    A, B = measure.sample(size, seed, "sobol"), measure.sample(size, seed + 99, "sobol")
+    B, values = B[np.random.default_rng(seed).permutation(size)], f(A).numpy()
+    flags = (torch.isin(torch.arange(measure.dim), torch.tensor(own)) for own in quantity.groups)
+    halves = sum(((f(B.where(own, A)).numpy() - values) ** 2).mean(0) / 2 for own in flags)
+    return halves / values.var(0).clip(1e-300) - (quantity.kind == "second")
+
+
+def noisy(row, found, rng):
+    """The map from values to the same with the row's noise, and its deviation if that is known."""
+    center, unit = found.reference(mean)[0], found.reference(deviation)[0]
+    noise = _NOISE * unit * (row["noise"] != "none")
+
+    def skewed(values):  # larger where the values are
+        sizes = 2 * noise * (1.5 + np.tanh((values - center) / (unit + 1e-300)))
+        return values + sizes * (rng.exponential(size=values.shape) - 1)
+
+    if row["noise"] == "skewed":
+        return skewed, None
+    known = torch.as_tensor(noise**2) if row["noise"] == "known" else None
+    return lambda values: values + noise * rng.normal(size=values.shape), known
 
 
 def gradients(row, found, rng):
@@ -80,25 +132,58 @@ def gradients(row, found, rng):
 
 def fitted(row, f, gradient, measure, Yvar, quantity, seed):
     """The result of the row's entry point."""
-    options, budget = {"learn_noise": row["noise"] == "learnt"}, row["budget"]
-    if row["families"] == "with a kernel" and "families" in pn.__all__:
-        options["families"] = [*pn.families.default(), RQKernel(ard_num_dims=measure.dim)]
-    if row["entry"] == "data":
-        X, target = measure.sample(budget, seed), measure
+    options, budget, entry = {"learn_noise": row["noise"] == "learnt"}, row["budget"], row["entry"]
+    fails = row["failures"] != "none"
+    if row["families"] == "with a kernel":
+        dim = measure.dim + (entry == "related")
+        options["families"] = [*pn.families.default(), RQKernel(ard_num_dims=dim)]
+    if row["range"] == "declared":
+        options["output_range"] = RANGES[row["structure"]]
+    if entry == "data":
+        X = measure.sample(budget, seed)
         Yvar = None if Yvar is None else Yvar.expand(budget, -1)
         target = [measure] if row["question"] == "list" else measure
-        return pn.integrate_data(X, f(X), target, Yvar, gradients=gradient(X), **options)
-    if row["entry"] != "study" and row["gradients"] != "none":
-        f, options["gradients"] = lambda X, f=f: (f(X.detach()), gradient(X.detach())), True
-    if row["entry"] == "integrate":
-        return pn.integrate(f, measure, budget, seed=seed, progress=False, **options)
-    if row["entry"] == "propagate":
-        return pn.propagate(f, measure, quantity, budget, seed=seed, progress=False, **options)
-    study = pn.Study(measure, budget, seed=seed, **options)
-    while trials := study.ask(16):
-        for trial in trials:
-            study.tell(trial.id, f(trial.x[None])[0], Yvar, gradient=gradient(trial.x[None]))
-    return study.result()
+        options |= {"gradients": gradient(X), "nan_is_failure": fails}
+        return pn.integrate_data(X, f(X, counted=False), target, Yvar, **options)
+    if entry == "study":
+        study = pn.Study(measure, budget, seed=seed, **options)
+        while trials := study.ask(16):
+            for trial in trials:
+                if (value := f(trial.x[None])[0]).isnan().any():
+                    study.fail(trial.id)
+                else:
+                    study.tell(trial.id, value, Yvar, gradient=gradient(trial.x[None]))
+        return study.result()
+    options |= {"seed": seed, "progress": False, "catch": ArithmeticError if fails else ()}
+    options["gradients"] = row["gradients"] != "none"
+
+    def both(X):
+        return (f(X.detach()), gradient(X.detach())) if options["gradients"] else f(X)
+
+    def by_name(**point):
+        labels = {label: code for own in measure.categories.values() for code, label in own.items()}
+        numbers = [labels[x] if isinstance(x, str) else float(x) for x in point.values()]
+        found = both(torch.tensor([numbers], dtype=torch.float64))
+        return tuple(part[0] for part in found) if options["gradients"] else found[0].numpy()
+
+    def at_row(X, T):
+        return f(X).gather(1, (T * (row["outputs"] - 1)).round().long())[:, 0]
+
+    if entry == "keywords":
+        named = measure.named([f"x{i}" for i in range(measure.dim)])
+        return pn.integrate(by_name, named, budget, keywords=True, **options)
+    if entry == "related":
+        rows = torch.linspace(0, 1, row["outputs"], dtype=torch.float64)[:, None]
+        return pn.integrate_related(at_row, measure, rows, budget, **options)
+    if entry == "propagate":
+        return pn.propagate(both, measure, quantity, budget, **options)
+    return pn.integrate(both, measure, budget, **options)
+
+
+def reloaded(result):
+    with tempfile.TemporaryDirectory() as folder:
+        result.save(Path(folder, "result"))
+        return pn.load(Path(folder, "result"))
 
 
 def answer(row, result, measure, quantity, seed):
@@ -115,38 +200,67 @@ def answer(row, result, measure, quantity, seed):
     return result.mean, *result.interval()
 
 
-def run(row, seed, index):
-    """One row of levels, as a :class:`Run`."""
-    found, rng = problem(row, [seed, index]), np.random.default_rng([seed, index, 1])
-    seed, measure, unit = 1000 * seed + index, found.measure, found.reference(deviation)[0]
-    noise, (quantity, of) = (
-        _NOISE * unit * (row["noise"] != "none"),
-        question(row["question"], found),
-    )
+def reference(row, found, quantity, of, with_noise, seed):
+    """The true answers, their standard errors, and the errors of as many Sobol points."""
+    name, measure, size = row["question"], found.measure, row["budget"]
 
     def f(X):
-        return found.f(X) + torch.as_tensor(noise * rng.normal(size=(len(X), len(noise))))
+        return torch.as_tensor(with_noise(found.f(X).numpy()))
 
     def on_sobol(size, seed, f):
-        return of(f(measure.sample(size, seed, "sobol")).numpy(), np.full(size, 1 / size))
+        if of is None:
+            return index(quantity, f, measure, size // (len(quantity.groups) + 1), seed)
+        X = measure.sample(size, seed, "sobol")
+        kept = ~found.fails(X) if name == "given success" else np.ones(size)
+        return of(found.fails(X)[:, None] if name == "failure" else f(X).numpy(), kept / kept.sum())
 
-    truth, doubt = found.reference(of)
-    errors = np.abs([on_sobol(row["budget"], seed + i, f) - truth for i in range(_SETS)])
-    sobol = stats.gmean(np.maximum(errors, doubt + 1e-12 * unit))
-    if row["question"] == "paths":  # their sums stand for the function's own on the same points
-        truth, doubt = on_sobol(_POINTS, seed, found.f), 0
-    elif row["question"] == "band":
-        truth, doubt = found.f(measure.sample(_BAND, seed + 1)).numpy(), 0
+    asked = found
+    if name == "with noise":
+        asked = replace(found, values=with_noise(found.values))
+    elif name == "failure":
+        asked = replace(found, values=found.failing[..., None])
+    elif name == "given success":
+        kept = found.weights * ~found.failing
+        asked = replace(found, weights=kept / kept.sum(1, keepdims=True))
+    if of is None:
+        each = [index(quantity, found.f, measure, _PAIRS, seed + i) for i in range(_SETS)]
+        truth, doubt = np.mean(each, 0), stats.sem(each)
+    else:
+        truth, doubt = asked.reference(of)
+    errors = np.abs([on_sobol(size, seed + i, f) - truth for i in range(_SETS)])
+    sobol = stats.gmean(np.maximum(errors, doubt + 1e-12 * np.abs(truth) + 1e-300))
+    if name == "paths":  # their sums stand for the function's own on the same points
+        return on_sobol(_POINTS, seed, found.f), 0, sobol
+    if name == "band":
+        return found.f(measure.sample(_BAND, seed + 1)).numpy(), 0, sobol
+    return truth, doubt, sobol
 
-    start, Yvar = (
-        time.process_time(),
-        torch.as_tensor(noise**2) if row["noise"] == "known" else None,
-    )
-    result = fitted(row, f, gradients(row, found, rng), measure, Yvar, quantity, seed)
+
+def run(row, seed, number):
+    """One row of levels, as a :class:`Run`."""
+    found, rng = problem(row, [seed, number]), np.random.default_rng([seed, number, 1])
+    seed, measure, unit = 1000 * seed + number, found.measure, found.reference(deviation)[0]
+    (with_noise, Yvar), (quantity, of) = noisy(row, found, rng), question(row["question"], found)
+    (truth, doubt, sobol), calls = reference(row, found, quantity, of, with_noise, seed), []
+
+    def f(X, counted=True):
+        calls.extend([X] * counted)
+        failed = {"region": found.fails(X), "stray": rng.random(len(X)) < _STRAY}
+        values = with_noise(found.f(X).numpy())
+        values[failed.get(row["failures"], [])] = np.nan
+        return torch.as_tensor(values)
+
+    start = time.process_time()
+    try:
+        result = fitted(row, f, gradients(row, found, rng), measure, Yvar, quantity, seed)
+    except ValueError as error:
+        raise error if calls else Refused(error) from None
+    result = reloaded(result) if row["saved"] == "yes" else result
     center, lower, upper = (
         t.detach().numpy() for t in answer(row, result, measure, quantity, seed)
     )
-    seconds, error, margin = time.process_time() - start, truth - center, 2 * doubt + 1e-12 * unit
+    seconds, error = time.process_time() - start, truth - center
+    margin = 2 * doubt + 1e-12 * unit.max() + 1e-300
     misses = np.abs(error) / (np.where(error > 0, upper - center, center - lower).clip(0) + margin)
     miss = np.quantile(misses, 0.95) if row["question"] == "band" else misses.max()
     sizes = np.maximum(np.abs(error), doubt), (upper - lower) / 2
@@ -161,7 +275,7 @@ def typical(values):
 
 
 def table(rows, runs):
-    """A Markdown table with a line for all runs, and one for each level. ``None`` is a crash."""
+    """A Markdown table with a line for all runs, and one for each level."""
     header = "Runs | Coverage | Worst miss | Error over Sobol's | Half-width over it | Seconds"
     lines = [f"| Level | {header} |", "| --- " * 7 + "|"]
     groups = {"All": runs} | {
@@ -170,11 +284,12 @@ def table(rows, runs):
         for level in dict.fromkeys(own)
     }
     for name, group in groups.items():
-        if done := [run for run in group if run]:
+        if done := [run for run in group if isinstance(run, Run)]:
             covered, miss, error, width, seconds = np.transpose(done)
-            crashes = f", {len(group) - len(done)} crashed" * (len(done) < len(group))
+            rest = Counter(run for run in group if not isinstance(run, Run))
+            others = "".join(f", {count} {end}" for end, count in rest.items())
             lines.append(
-                f"| {name} | {len(done)}{crashes} | {covered.mean():.0%} | {miss.max():.1f} | "
+                f"| {name} | {len(done)}{others} | {covered.mean():.0%} | {miss.max():.1f} | "
                 f"{typical(error):.3f} | {typical(width):.2f} | {np.median(seconds):.1f} |"
             )
     return "\n".join(lines)
@@ -189,14 +304,20 @@ if __name__ == "__main__":
     parser.add_argument("--least", type=float, default=0, help="fail below this coverage")
     arguments = parser.parse_args()
     rows, runs = dict(enumerate(levels(arguments.seed, arguments.count))), []
-    rows = {index: rows[index] for index in arguments.only or rows}
-    for index, row in rows.items():
+    rows = {number: rows[number] for number in arguments.only or rows}
+    for number, row in rows.items():
         try:
-            runs.append(run(row, arguments.seed, index))
+            runs.append(run(row, arguments.seed, number))
+            notes = [f"{x:.2g}" for x in runs[-1]]
+        except Refused as refusal:
+            runs.append("refused")
+            notes = [f"refused: {refusal}"]
         except Exception:
-            traceback.print_exc()
-            runs.append(None)
-        if arguments.verbose or not runs[-1]:
-            print(index, *row.values(), *(f"{x:.2g}" for x in runs[-1] or ()), sep=", ", flush=True)
+            runs.append("crashed")
+            notes = [traceback.format_exc()]
+        if arguments.verbose or runs[-1] == "crashed":
+            own = (str(level) for level in row.values() if level not in _PLAIN)
+            print(number, *own, *notes, sep=", ", flush=True)
     print(table(rows.values(), runs))
-    sys.exit(not all(runs) or bool(np.mean([run.covered for run in runs]) < arguments.least))
+    covered = np.mean([run.covered for run in runs if isinstance(run, Run)])
+    sys.exit("crashed" in runs or bool(covered < arguments.least))

@@ -14,22 +14,35 @@ import pn_torch as pn
 
 #: The levels of each factor. A level that stands twice is drawn twice as often.
 FACTORS = {
-    "structure": ["additive", "product", "ridge", "peak", "kink", "jump", "plateau", "tail"],
+    "structure": ["additive", "product", "ridge", "peak", "kink", "jump", "plateau", "tail"]
+    + ["count", "flag"],
     "inputs": [1, 1, 2, 2, 3, 3, 5, 10, 20, 50],
     "measure": ["box", "normal", "correlated", "skewed", "mixed"],
+    "labels": ["none"] * 5 + ["one input"],
     "outputs": [1] * 6 + [3, 3, 20, 200],
-    "noise": ["none"] * 4 + ["known", "learnt"],
-    "budget": [16, 32, 64, 64, 128],
-    "entry": ["integrate", "integrate", "study", "propagate", "data", "data"],
+    "range": ["unknown"] * 3 + ["declared"],
+    "noise": ["none"] * 8 + ["known", "learnt", "undeclared", "skewed"],
+    "failures": ["none"] * 10 + ["region", "stray"],
+    "budget": [16, 32, 64, 64, 128] * 5 + [9000],
+    "entry": ["integrate", "integrate", "keywords", "study", "propagate", "propagate", "related"]
+    + ["data"] * 3,
     "question": ["mean"] * 3
-    + ["list", "model", "paths", "own mean", "band", "deviation", "quantile", "probability"],
+    + ["list", "model", "paths", "own mean", "band", "deviation", "quantile", "probability"]
+    + ["with noise", "failure", "given success", "group index", "pair index"],
     "families": ["default"] * 5 + ["with a kernel"],
-    "gradients": ["none"] * 5 + ["right", "right", "wrong"],
-    "draws": ["none"] * 8 + ["chains", "with scores"],
+    "gradients": ["none"] * 7 + ["right", "right", "wrong"],
+    "draws": ["none"] * 10 + ["chains", "with scores"],
+    "saved": ["no"] * 3 + ["yes"],
 }
 
-#: Questions that are asked of one output at a time, and so only of a few.
-BY_OUTPUT = ("own mean", "deviation", "quantile", "probability", "model", "list")
+#: Questions that are asked of many outputs too.
+OF_CURVES = ("mean", "paths", "band", "failure")
+
+#: The least and the largest value of the structures that have either.
+RANGES = {"peak": (0, 1), "plateau": (0, None), "flag": (0, 1), "product": (0, None)}
+
+# The mass of a region where runs fail.
+_FAILING = 0.1
 
 # The reference: independent scrambles, and the points in each.
 _SCRAMBLES, _POINTS = 4, 2**15
@@ -44,15 +57,35 @@ def levels(seed, count):
     }
     rows = [dict(zip(columns, row)) for row in zip(*columns.values())]
     for row in rows:
-        if row["draws"] != "none":
-            row["measure"], row["inputs"] = "correlated", min(row["inputs"], 10)
-        if row["question"] in BY_OUTPUT:
-            row["outputs"] = min(row["outputs"], 3)
-        if row["noise"] == "known" and row["entry"] in ("integrate", "propagate"):
-            row["entry"] = "study"  # only there can a variance be told
-        if row["question"] == "list":
-            row["entry"] = "data"
+        _reconcile(row)
     return rows
+
+
+def _reconcile(row):
+    """Change the levels that have no meaning beside the others."""
+    question = row["question"]
+    if question.endswith("index"):  # of independent inputs
+        row["inputs"], row["draws"] = max(row["inputs"], 2), "none"
+        row["measure"] = row["measure"].replace("correlated", "normal")
+    if question in ("failure", "given success"):
+        row["failures"] = "region"
+    if question == "with noise" and row["noise"] in ("none", "known"):
+        row["noise"] = "skewed"
+    if question not in OF_CURVES:
+        row["outputs"] = min(row["outputs"], 3)
+    if row["draws"] != "none":
+        row["measure"], row["inputs"] = "correlated", min(row["inputs"], 10)
+    if row["budget"] > 128:
+        row["entry"], row["inputs"], row["gradients"] = "data", min(row["inputs"], 5), "none"
+        row["outputs"] = min(row["outputs"], 3)
+    if question == "list":
+        row["entry"] = "data"
+    if row["noise"] == "known" and row["entry"] != "data":
+        row["entry"] = "study"  # only there can a variance be told
+    if row["entry"] == "related":
+        row["question"], row["outputs"], row["saved"] = "mean", 20, "no"
+    if row["structure"] not in RANGES or row["noise"] != "none":
+        row["range"] = "unknown"
 
 
 def _inputs(rng, kind, dim):
@@ -131,6 +164,8 @@ def _formula(rng, structure, dim, s):
         "jump": lambda T: (along(T) > 0) + smooth(T),
         "plateau": lambda T: np.clip(along(T), 0, 2 * width),
         "tail": tail,
+        "count": lambda T: np.floor(np.logaddexp(0, 2 * c * along(T) + 1) + smooth(T) + 0.3),
+        "flag": lambda T: 1.0 * (along(T) + smooth(T) > 0.5),
     }[structure]
 
 
@@ -140,13 +175,17 @@ class Problem:
 
     Attributes:
         gradient: Maps ``n x d`` points to ``n x m x d`` central differences.
+        fails: Maps them to ``n`` flags for a region where runs may be made to fail.
+        failing: Those ``scrambles x N`` flags for the reference's points.
         values: ``scrambles x N x m``.
         weights: ``scrambles x N``, each row of which sums to 1.
     """
 
     f: object
     gradient: object
+    fails: object
     measure: pn.Measure
+    failing: np.ndarray
     values: np.ndarray
     weights: np.ndarray
 
@@ -160,22 +199,45 @@ def problem(row, seed):
     """The problem with these levels. ``seed`` is a list of whole numbers."""
     rng, dim, m = np.random.default_rng(seed), row["inputs"], row["outputs"]
     measure, from_scores, mean, stddev = _inputs(rng, row["measure"], dim)
-    formula = _formula(rng, row["structure"], dim, np.linspace(0, 1, m))
-    # The scores are drawn wider and weighted back, which keeps a growing tail from slowing the sum.
-    wider = 1 + 0.6 / dim
-    engines = (stats.qmc.Sobol(dim, seed=rng) for _ in range(_SCRAMBLES))
-    scores = [wider * special.ndtri(e.random(_POINTS).clip(1e-12, 1 - 1e-12)) for e in engines]
-    weights = [special.softmax((Z * Z).sum(-1) * (wider**-2 - 1) / 2) for Z in scores]
-    values = [formula((from_scores(Z) - mean) / stddev) for Z in scores]
-
-    def f(X):
-        return torch.as_tensor(formula((X.numpy() - mean) / stddev))
-
-    def gradient(X):
-        T = (X.numpy() - mean) / stddev
-        slopes = [(formula(T + step) - formula(T - step)) / 2e-5 for step in 1e-5 * np.eye(dim)]
-        return torch.as_tensor(np.stack(slopes, -1) / stddev)
-
     if row["draws"] != "none":
         measure = _chains(rng, measure, row["draws"] == "with scores")
-    return Problem(f, gradient, measure, np.array(values), np.array(weights))
+    # The labels stand for values of one more input, in no order.
+    count = rng.integers(2, 7) * (row["labels"] != "none")
+    chances, places = rng.dirichlet([3] * count), rng.normal(size=count)
+    if count:
+        measure = pn.Product(measure, pn.Categorical(dict(zip("uvwxyz", chances))))
+
+    def standardized(X):
+        X = np.asarray(X)
+        return np.c_[(X[:, :dim] - mean) / stddev, places[X[:, dim:].astype(int)]]
+
+    formula = _formula(rng, row["structure"], measure.dim, np.linspace(0, 1, m))
+    # The scores are drawn wider and weighted back, which keeps a growing tail from slowing the sum.
+    wider = 1 + 0.6 / dim
+    engines = (stats.qmc.Sobol(dim + 1, seed=rng) for _ in range(_SCRAMBLES))
+    points, weights = [], []
+    for U in (engine.random(_POINTS).clip(1e-12, 1 - 1e-12) for engine in engines):
+        Z, labels = wider * special.ndtri(U[:, :dim]), np.searchsorted(chances.cumsum(), U[:, dim:])
+        weights.append(special.softmax((Z * Z).sum(-1) * (wider**-2 - 1) / 2))
+        points.append(standardized(np.c_[from_scores(Z), labels][:, : measure.dim]))
+    normal, bend = rng.normal(size=dim) / dim**0.5, rng.choice([0, 0.3])
+
+    def depth(T):
+        return T[:, :dim] @ normal + bend * T[:, 0] ** 2
+
+    order = depth(points[0]).argsort()
+    edge = depth(points[0])[order[np.searchsorted(weights[0][order].cumsum(), 1 - _FAILING)]]
+
+    def f(X):
+        return torch.as_tensor(formula(standardized(X)))
+
+    def gradient(X):
+        T, steps = standardized(X), 1e-5 * np.eye(dim, measure.dim)
+        slopes = np.stack([(formula(T + step) - formula(T - step)) / 2e-5 for step in steps], -1)
+        return torch.nn.functional.pad(torch.as_tensor(slopes / stddev), (0, measure.dim - dim))
+
+    def fails(X):
+        return depth(standardized(X)) > edge
+
+    failing, values = (np.array([*map(g, points)]) for g in (lambda T: depth(T) > edge, formula))
+    return Problem(f, gradient, fails, measure, failing, values, np.array(weights))
