@@ -196,7 +196,7 @@ def answer(row, result, measure, quantity, seed):
     elif row["question"] == "model":
         result = pn.integrate_model(result.model, measure)
     elif row["entry"] != "propagate" and row["question"] not in ("mean", "list"):
-        result = result.estimate(quantity)
+        result = result.estimate(quantity, progress=False)
     return result.mean, *result.interval()
 
 
