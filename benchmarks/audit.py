@@ -130,13 +130,16 @@ def gradients(row, found, rng):
     return lambda X: None if row["gradients"] == "none" else factors * found.gradient(X)
 
 
+def families(row, measure):
+    kernel = RQKernel(ard_num_dims=measure.dim + (row["entry"] == "related"))
+    return [*pn.families.default(), kernel] if row["families"] == "with a kernel" else None
+
+
 def fitted(row, f, gradient, measure, Yvar, quantity, seed):
     """The result of the row's entry point."""
     options, budget, entry = {"learn_noise": row["noise"] == "learnt"}, row["budget"], row["entry"]
     fails = row["failures"] != "none"
-    if row["families"] == "with a kernel":
-        dim = measure.dim + (entry == "related")
-        options["families"] = [*pn.families.default(), RQKernel(ard_num_dims=dim)]
+    options["families"] = families(row, measure)
     if row["range"] == "declared":
         options["output_range"] = RANGES[row["structure"]]
     if entry == "data":
@@ -180,10 +183,10 @@ def fitted(row, f, gradient, measure, Yvar, quantity, seed):
     return pn.integrate(both, measure, budget, **options)
 
 
-def reloaded(result):
+def reloaded(result, families):
     with tempfile.TemporaryDirectory() as folder:
         result.save(Path(folder, "result"))
-        return pn.load(Path(folder, "result"))
+        return pn.load(Path(folder, "result"), families=families)
 
 
 def answer(row, result, measure, quantity, seed):
@@ -255,7 +258,7 @@ def run(row, seed, number):
         result = fitted(row, f, gradients(row, found, rng), measure, Yvar, quantity, seed)
     except ValueError as error:
         raise error if calls else Refused(error) from None
-    result = reloaded(result) if row["saved"] == "yes" else result
+    result = reloaded(result, families(row, measure)) if row["saved"] == "yes" else result
     center, lower, upper = (
         t.detach().numpy() for t in answer(row, result, measure, quantity, seed)
     )
@@ -269,9 +272,9 @@ def run(row, seed, number):
 
 
 def typical(values):
-    """The geometric mean of the finite values."""
+    """The geometric mean of the finite values. Sobol points may hit a count's quantile exactly."""
     values = np.asarray(values)[np.isfinite(values)]
-    return np.exp(np.log(values.clip(1e-6)).mean()) if values.size else np.nan
+    return np.exp(np.log(values.clip(1e-6, 1e2)).mean()) if values.size else np.nan
 
 
 def table(rows, runs):

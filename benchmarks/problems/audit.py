@@ -84,6 +84,12 @@ def _reconcile(row):
         row["entry"] = "study"  # only there can a variance be told
     if row["entry"] == "related":
         row["question"], row["outputs"], row["saved"] = "mean", 20, "no"
+    if (
+        row["entry"] == "data"
+        and row["noise"] in ("undeclared", "skewed")
+        and row["draws"] != "none"
+    ):
+        row["noise"] = "learnt"  # a table with repeated rows must say so
     if row["structure"] not in RANGES or row["noise"] != "none":
         row["range"] = "unknown"
 

@@ -89,7 +89,7 @@ def quantity_forms(quantities: Sequence[Any]) -> list[Form]:
             and is_dataclass(quantity)
         ):
             fields = asdict(quantity)  # type: ignore[arg-type]
-            del fields["transform"]
+            fields.pop("transform", None)
             return {"class": _name(quantity), "fields": fields}
         return {"own": _name(quantity)}
 
