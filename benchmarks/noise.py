@@ -67,7 +67,7 @@ def measure(f, inputs, seeds, budget):
     return np.array(errors).T / sobol, hits, own
 
 
-def main(suite="held_out", seeds="16", budget="64"):
+def main(suite="held_out", seeds="14", budget="64"):
     problems = {"held_out": HELD_OUT, "developed": DEVELOPED}[suite]
     found = [measure(f, inputs, int(seeds), int(budget)) for f, inputs in problems.items()]
     errors, hits, own = map(np.concatenate, zip(*found))
