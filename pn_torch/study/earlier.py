@@ -115,9 +115,11 @@ def _check(X: np.ndarray, new: Values, asked: np.ndarray, nodes: np.ndarray, hel
     Y = np.nan_to_num(np.vstack([new.Y, held.Y.reshape(-1, new.Y.shape[1])]), neginf=0.0)
     repeats = asked & (_find(X, nodes) >= 0)
     table = np.vstack([X, nodes]), Y, np.concatenate([exact(new) & ~repeats, exact(held)])
-    whole = list(map(torch.as_tensor, table))
-    if not conflicts(*(t[len(X) :] for t in whole), held.precision)[1].any():
-        first_rows(*whole, new.precision, "X, followed by the nodes that the study shares with it,")
+    rows, values, flags = map(torch.as_tensor, table)
+    old = slice(len(X), None)
+    if not conflicts(rows[old], values[old], flags[old], held.precision)[1].any():
+        name = "X, followed by the nodes that the study shares with it,"
+        first_rows(rows, values, flags, new.precision, name)
 
 
 def _recognised(
