@@ -88,11 +88,15 @@ def joint_with_noise(
         order = new[:, 0].argsort()[torch.linspace(0, len(new) - 1, len(draws)).round().long()]
         draws[:, columns] = new[order[draws[:, columns[0]].argsort().argsort()]]
         changed += columns.tolist()
-    new = Sampled.of(draws, found.bounds, known)
+    drawn: Any = Sampled.of(draws, found.bounds, known)
     # The median stays on the values' atoms, and no heavy tail among the draws can move it.
     center, unit = found.center.clone(), found.unit * torch.ones_like(found.center)
-    center[changed], unit[changed] = draws[:, changed].median(0).values, new.unit[changed]  # type: ignore[index]
-    return replace(found, center=center, spread=new.spread, unit=unit, draws=draws), sizes, moments
+    center[changed], unit[changed] = draws[:, changed].median(0).values, drawn.unit[changed]
+    return (
+        replace(found, center=center, spread=drawn.spread, unit=unit, draws=draws),
+        sizes,
+        moments,
+    )
 
 
 def _table(integral: Any, dim: int) -> tuple[Tensor, Tensor, Tensor, Tensor] | None:
