@@ -204,6 +204,8 @@ class Shortlist:
         margins = 1.05 * start.new_tensor(self.factors)[:, None] * self._doubts(start, size)
 
         def decisions(Z: Tensor) -> Tensor:
+            for end in (lower, upper):  # SLSQP stops a rounding short of a bound
+                Z = Z.where((Z - end).abs() > 1e-12, end)
             return nearest(space, space.unstandardize(Z))
 
         seen: dict[bytes, tuple[Array, Array]] = {}
