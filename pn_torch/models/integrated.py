@@ -114,7 +114,7 @@ class IntegratedModel(ProcessModel):
             own = self.measure.normalized().to(process.noise.device)
             coarse: Any = cheap_rule(own, Method.DISCRETIZED)
             whole = isinstance(own, Empirical) and len(own.points) <= _FINE
-            fine = own if whole else Empirical(own.sample(_FINE, 0, "sobol"))
+            fine: Any = own if whole else Empirical(own.sample(_FINE, 0, "sobol"))
             columns = sorted(self._kept, key=order.__getitem__)
             self._rules = [Empirical(r.points[:, columns], r.weights) for r in (fine, coarse)]
         else:

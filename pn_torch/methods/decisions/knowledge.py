@@ -215,7 +215,7 @@ class qQuantityKnowledgeGradient(AcquisitionFunction):
             scores = scores_of(problem, posterior, X, posterior.mean(X), names, seed)
             shortlist = Shortlist(scores, X, seed, starts=2)
         noises = [
-            variances[goal.index(names, len(own))] * (goal.quantity.transform is None)
+            variances[goal.place(names, len(own))] * (goal.quantity.transform is None)
             for goal in problem.goals
         ]
         self._knowledge = Knowledge(shortlist, count, Normals(sampler, 128), noises)

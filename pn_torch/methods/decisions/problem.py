@@ -119,7 +119,7 @@ class Goal(NamedTuple):
             return self.quantity.name
         return f"{self.quantity.name} ({own if transform is None else name_of(transform)})"
 
-    def index(self, names: Names, count: int) -> int:
+    def place(self, names: Names, count: int) -> int:
         """The place of its output among ``count``."""
         if self.output in (names or ()):
             return list(names or ()).index(str(self.output))

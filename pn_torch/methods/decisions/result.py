@@ -169,7 +169,8 @@ def decided(problem: Problem, fit: TableFit, history: History, seed: int) -> Dec
     whole: Any = admitted(replace(integral_of(fit), outputs=history.outputs), history.failures)
     scores = scores_of(problem, whole.posterior, fit.X, fit.Y, whole.outputs, seed, whole.failures)
     shortlist = Shortlist(scores, fit.X, seed, _STARTS, _CAUTION)
-    best, limits, attempts = shortlist.best, problem.goals[1:], []
+    best, attempts = shortlist.best, list[Any]()
+    limits: list[Any] = problem.goals[1:]
     keys = [(each.quantity, each.output) for each in problem.constraints]
     for _ in range(1 + _RETRIES):
         moved = shortlist.improved(best, _POINTS, 6)
@@ -243,7 +244,7 @@ def _source(problem: Problem, fit: TableFit, whole: Any, x: Tensor) -> Result:
 
 
 def _estimated(source: Result, goal: Goal) -> Result:
-    index = goal.index(source.outputs, len(source.mean))
+    index = goal.place(source.outputs, len(source.mean))
     return estimate(source, [goal.quantity], outputs=[index], progress=False)
 
 

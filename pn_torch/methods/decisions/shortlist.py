@@ -32,6 +32,9 @@ from pn_torch.tensors import TINY, Array, on_host
 # The decisions that are screened: spread over the bounds, at the latest nodes, and near the best.
 _SPREAD, _KNOWN, _NEAR = 160, 96, 96
 
+# A list of up to so many decisions is screened whole.
+_WHOLE = 512
+
 # The points for each decision and those that are kept of them: in the screen, and in the shortlist.
 _COARSE, _FINE = (32, 10), (128, 24)
 
@@ -102,7 +105,7 @@ def scores_of(
         if goal.quantity.of_runs:
             found.append(Score(goal._replace(quantity=Mean()), flag, problem, seed))
             continue
-        output = sources[goal.quantity.transform, goal.index(names, Y.shape[-1])]
+        output = sources[goal.quantity.transform, goal.place(names, Y.shape[-1])]
         output = goal.quantity.belief(output) if isinstance(goal.quantity, Level) else output
         found.append(Score(goal, output.posterior, problem, seed))
     return found
@@ -129,36 +132,36 @@ class Shortlist:
         self, scores: Sequence[Score], nodes: Tensor, seed: int, starts: int = 1, caution: float = 0
     ) -> None:
         self.scores, self.space = scores, scores[0].problem.choices
-        self.random, self.factors = (
-            np.random.default_rng(seed),
-            [caution] + [_SURE] * len(scores[1:]),
-        )
-        space, pool = self.space, candidates(self.space, _SPREAD, seed)
-        if not isinstance(space, Empirical):
-            known = scores[0].problem.decisions(nodes[-_KNOWN:])
-            pool = torch.cat([nearest(space, stretched(pool)), known])
+        self.factors = [caution] + [_SURE] * (len(scores) - 1)
+        self.random, space = np.random.default_rng(seed), self.space
+        pool = even = candidates(space, _SPREAD, seed)
+        if not (whole := isinstance(space, Empirical) and len(pool) <= _WHOLE):
+            even, known = space.sample(_SPREAD, seed, "sobol"), nodes[-_KNOWN:]
+            pool = torch.cat([nearest(space, stretched(even)), scores[0].problem.decisions(known)])
         self.pool = self.screen(pool[is_new(pool, pool[:0])])
         self.unit = self.pool.mean.std(-1).maximum(self.pool.stddev.median(-1).values) + TINY**0.25
-        ranked, ends = self.pool.x[self.order(self.pool.mean, self.pool.stddev)], []
+        ranked, ends = self._ranked(), list[Tensor]()
         while len(ranked) and len(ends) < starts:
             ends.append(self.improved(ranked[:1], _FINE[0] // 2, _EVALUATIONS * min(starts, 2)))
             ranked = ranked[self._distances(ranked, ranked[:1]) > _APART]
-        self.best = self.best_of(torch.cat(ends), _FINE[0]) if starts > 1 else ends[0]
-        if not isinstance(space, Empirical):
-            # A change of one input alone reaches another label, or another peak along that input.
-            mixed, columns = (
-                pool[: _NEAR // 3],
-                torch.eye(space.dim, dtype=torch.bool).to(pool.device),
-            )
-            mixed = mixed.where(
-                columns[self.random.integers(space.dim, size=len(mixed))], self.best
-            )
-            near = around(space, self.best, _NEAR - len(mixed), self.random)
-            near = nearest(space, torch.cat([near, mixed]))
-            if len(near := near[is_new(near, self.pool.x)]):
-                self.pool = self.pool.join(self.screen(near))
-            leaders = self.pool.x[self.order(self.pool.mean, self.pool.stddev)[:3]]
-            self.best = self.best_of(torch.cat([self.best, leaders]), _FINE[0])
+        best = self.best_of(torch.cat(ends), _FINE[0]) if starts > 1 else ends[0]
+        if not whole and len(near := self._near(best, even[: _NEAR // 3])):
+            self.pool = self.pool.join(self.screen(near))
+        self.best = self.best_of(torch.cat([best, self._ranked()[: 8 if whole else 3]]), _FINE[0])
+
+    def _ranked(self) -> Tensor:
+        return self.pool.x[self.order(self.pool.mean, self.pool.stddev)]
+
+    def _near(self, x: Tensor, others: Tensor) -> Tensor:
+        """New decisions around ``x``, and ``x`` with one input from each of the ``others``.
+
+        The latter reach another label, or another peak along that input.
+        """
+        columns = torch.eye(self.space.dim, dtype=torch.bool, device=x.device)
+        mixed = others.where(columns[self.random.integers(self.space.dim, size=len(others))], x)
+        near = around(self.space, x, _NEAR - len(mixed), self.random)
+        near = nearest(self.space, torch.cat([near, mixed]))
+        return near[is_new(near, self.pool.x)]
 
     def _distances(self, x: Tensor, other: Tensor) -> Tensor:
         return (self.space.standardize(x) - self.space.standardize(other)).norm(dim=-1)

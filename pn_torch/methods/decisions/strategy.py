@@ -83,7 +83,7 @@ class Deciding(Integration):
         count = count if most is None else min(count, most)
         if len(history.Y):  # an output that does not exist shows at once
             for goal in self.problem.goals:
-                goal.index(history.outputs, history.Y.shape[-1])
+                goal.place(history.outputs, history.Y.shape[-1])
         if self._is_guided(history):
             blind = (n + count) // _BLIND - n // _BLIND
             X = torch.cat([X, self._aimed(history, count - blind)])
