@@ -182,14 +182,15 @@ class Probability(Level):
     def ends(self, values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         return values.new_tensor(self._ends[0]), values.new_tensor(self._ends[1])
 
-    def _crossings(self, atoms: Atoms) -> tuple[Tensor, Tensor]:
+    def crossings(self, atoms: Atoms) -> tuple[Tensor, Tensor]:
+        """The ends of the event, for the function behind an output's ``atoms``."""
         return atoms.crossing(self._ends[0], 1), atoms.crossing(self._ends[1], -1)
 
     def hidden_ends(self, output: Output, values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         if output.atoms is None:
             return self.ends(values, weights)
         # A limit of 0 has no logarithm.
-        lower, upper = self._crossings(output.atoms)
+        lower, upper = self.crossings(output.atoms)
         least = output.sign * TINY**0.5
         return lower.where(lower != 0, least), upper.where(upper != 0, least)
 
@@ -231,7 +232,7 @@ class Probability(Level):
         drawn, ends = outputs.drawn(True), list[Any](self._ends)
         is_open: Any = True
         if isinstance(outputs.posterior, Limited):
-            ends = [end.unsqueeze(-1) for end in self._crossings(outputs.posterior.atoms)]
+            ends = [end.unsqueeze(-1) for end in self.crossings(outputs.posterior.atoms)]
             is_open = self._is_open(outputs.posterior.atoms, outputs.posterior.signed)
 
         def depth(values: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from pn_torch.inference.limited import Limited
 from pn_torch.inference.mixing import Derived, Related
 from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.rules import Rule, gathers
+from pn_torch.inference.sliced import Slice
 from pn_torch.measures import BATCHES, Draws, batch_error, widening_of
 from pn_torch.quantities.expansion import Basis, Expansion
 from pn_torch.quantities.inputs import Inputs, thinned
@@ -412,6 +413,11 @@ def _of_derived(posterior: Derived, index: int, signed: bool) -> Posterior:
 
 
 @_one_output.register
+def _of_slice(posterior: Slice, index: int, signed: bool) -> Posterior:
+    return posterior.on(_one_output(posterior.inner, index, signed))
+
+
+@_one_output.register
 def _of_transform(posterior: Transformed, index: int, signed: bool) -> Posterior:
     return posterior if signed else unwarped(posterior)
 
@@ -434,6 +440,6 @@ def unwarped(posterior: Any) -> Any:
     if isinstance(posterior, Sum):
         terms = list(map(unwarped, posterior.parts))
         return Sum(terms, posterior.means, posterior.errors, posterior.offset)
-    if isinstance(posterior, Derived) and posterior.inner.signed.any():
+    if isinstance(posterior, Derived | Slice) and posterior.inner.signed.any():
         return posterior.on(unwarped(posterior.inner))
     return posterior

@@ -163,6 +163,15 @@ def test_a_decision_keeps_away_from_failing_runs():
     assert covers(result.estimate(Q.Failure()), 0.0)
 
 
+def test_a_limit_on_an_output_that_is_mostly_zero():
+    def f(X):
+        return torch.stack([X[:, 0], (X[:, 0] + 0.5 * X[:, 1] - 0.9).relu()], -1)
+
+    limit = pn.Constraint(Q.Probability(above=0), 1, at_most=0.1)
+    result = pn.maximize(f, LINE, UNIT, budget=20, constraints=limit, q=10, output_range=(0, None))
+    assert result.feasible and 0.4 < result.best.item() <= 0.45
+
+
 def test_a_journal_resumes_and_refuses_another_problem(tmp_path):
     path, calls = tmp_path / "run.jsonl", []
 

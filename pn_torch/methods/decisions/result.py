@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,24 +16,23 @@ from torch import Tensor
 from pn_torch.autograd import any_grad_mode, refusing
 from pn_torch.design.acquisition.space import nearest
 from pn_torch.discrepancy.posterior import result_dof
-from pn_torch.inference.errors import Belief
-from pn_torch.inference.posterior import Posterior, Wrapped
 from pn_torch.inference.result import Result, rounded
+from pn_torch.inference.sliced import Slice
 from pn_torch.inference.strategy import History
-from pn_torch.measures import Measure
 from pn_torch.methods.decisions.problem import Goal, Problem
 from pn_torch.methods.decisions.score import Score
 from pn_torch.methods.decisions.shortlist import Shortlist, scores_of
 from pn_torch.methods.dense import TableFit, integral_of
 from pn_torch.methods.failures import admitted
+from pn_torch.quantities import Quantity
 from pn_torch.quantities.base import estimate
 from pn_torch.quantities.draws import Sampled
-from pn_torch.quantities.output import _one_output
+from pn_torch.quantities.spots import LONG
 from pn_torch.quantities.summary import summarize
 from pn_torch.tensors import ArrayLike
 
-# The local searches for the best decision, and the points of the last.
-_STARTS, _POINTS = 3, 1024
+# The local searches for the best decision, and the points and the evaluations of the last.
+_STARTS, _POINTS, _EVALUATIONS = 3, 1024, 6
 
 # The objective counts less so many standard deviations, so that no wild guess is recommended.
 _CAUTION = 0.5
@@ -43,34 +44,6 @@ _RETRIES, _TIGHTER = 3, 1.3
 _RIVALS, _DRAWS = 24, 512
 
 _NO_GRADIENT = "A decision has no gradient."
-
-
-class Slice(Wrapped):
-    """The belief about f as a function of w, at one decision."""
-
-    def __init__(self, inner: Posterior, problem: Problem, x: Tensor) -> None:
-        super().__init__(inner)
-        self.problem, self.x, self.dim = problem, x, problem.measure.dim
-
-    def peak(self, output: int) -> None:
-        return None
-
-    def mean(self, X: Tensor) -> Tensor:
-        return self.inner.mean(self.problem.points(self.x, X))
-
-    def at(self, X: Tensor) -> Belief:
-        return self.inner.at(self.problem.points(self.x, X))
-
-    def paths(self, X: Tensor, *args: Any, **options: Any) -> Tensor:
-        return self.inner.paths(self.problem.points(self.x, X), *args, **options)
-
-    def integral(self, measure: Measure) -> Belief | None:
-        return self.inner.integral(self.problem.law_at(self.x, measure))
-
-
-@_one_output.register
-def _of_slice(posterior: Slice, index: int, signed: bool) -> Posterior:
-    return Slice(_one_output(posterior.inner, index, signed), posterior.problem, posterior.x)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -169,25 +142,10 @@ def decided(problem: Problem, fit: TableFit, history: History, seed: int) -> Dec
     whole: Any = admitted(replace(integral_of(fit), outputs=history.outputs), history.failures)
     scores = scores_of(problem, whole.posterior, fit.X, fit.Y, whole.outputs, seed, whole.failures)
     shortlist = Shortlist(scores, fit.X, seed, _STARTS, _CAUTION)
-    best, attempts = shortlist.best, list[Any]()
-    limits: list[Any] = problem.goals[1:]
+    best, source, found, broken = _verified(shortlist, partial(_source, problem, fit, whole))
     keys = [(each.quantity, each.output) for each in problem.constraints]
-    for _ in range(1 + _RETRIES):
-        moved = shortlist.improved(best, _POINTS, 6)
-        if attempts and moved.equal(best):
-            break
-        best, source = moved, _source(problem, fit, whole, moved[0])
-        found = {key: _estimated(source, Goal(*key, 1)) for key in dict.fromkeys(keys)}
-        ends = [found[g.quantity, g.output].interval()[g.sign < 0].item() for g in limits]
-        broken = [g for g, end in zip(limits, ends) if not g.sign * (end - g.limit) >= 0]
-        attempts.append((best, source, found, broken))
-        if not broken or not all(map(math.isfinite, ends)):
-            break
-        tightened = map(_tightened, shortlist.scores[1:], limits, ends)
-        shortlist.scores = [scores[0], *tightened, *scores[1 + len(limits) :]]
-    best, source, found, broken = attempts[0 if attempts[-1][-1] else -1]
-    shortlist.scores, shortlist.best = scores, best
-    objective = _chosen(_estimated(source, problem.objective), shortlist)
+    shortlist.best = best
+    objective = _chosen(_estimated(source, *problem.objective[:2]), shortlist)
     flags = [*objective.flags, *(flag for own in found.values() for flag in own.flags)]
     if broken:
         flags.append(
@@ -212,21 +170,62 @@ def decided(problem: Problem, fit: TableFit, history: History, seed: int) -> Dec
     )
 
 
+class _Attempt(NamedTuple):
+    """A ``1 x d`` decision, its outputs, its constraints' results, and the limits they pass."""
+
+    best: Tensor
+    source: Result
+    found: dict[Any, Result]
+    broken: list[Goal]
+
+
+def _verified(shortlist: Shortlist, source_at: Callable[[Tensor], Result]) -> _Attempt:
+    """The best decision, with its limits tightened until their full estimates keep them.
+
+    Failing that, the one that is the most likely to keep them.
+    """
+    scores, limits = shortlist.scores, list[Any](shortlist.scores[0].problem.goals[1:])
+
+    def attempt(x: Tensor) -> tuple[_Attempt, list[float]]:
+        source, keys = source_at(x[0]), dict.fromkeys(goal[:2] for goal in limits)
+        found = {key: _estimated(source, *key) for key in keys}
+        ends = [found[goal[:2]].interval()[goal.sign < 0].item() for goal in limits]
+        broken = [g for g, end in zip(limits, ends) if not g.sign * (end - g.limit) >= 0]
+        return _Attempt(x, source, found, broken), ends
+
+    last, ends = attempt(shortlist.improved(shortlist.best, _POINTS, _EVALUATIONS))
+    for _ in range(_RETRIES):
+        if not last.broken or not all(map(math.isfinite, ends)):
+            break
+        tightened = map(_tightened, shortlist.scores[1:], limits, ends)
+        shortlist.scores = [scores[0], *tightened, *scores[1 + len(limits) :]]
+        if (moved := shortlist.improved(last.best, _POINTS, _EVALUATIONS)).equal(last.best):
+            break
+        last, ends = attempt(moved)
+    shortlist.scores = scores
+    if last.broken and not (safest := shortlist.safest(last.best)).equal(last.best):
+        return attempt(safest)[0]
+    return last
+
+
 def _source(problem: Problem, fit: TableFit, whole: Any, x: Tensor) -> Result:
     """The result for the outputs' means at a decision, of which any quantity can be asked."""
-    posterior, X = Slice(whole.posterior, problem, x), fit.table.X.detach()
+    maps = partial(problem.points, x), partial(problem.law_at, x)
+    sliced = Slice(whole.posterior, problem.measure.dim, *maps).on
+    # The rows of a long table would be taken for values at this decision.
+    posterior, X, Y = sliced(whole.posterior), *(t[1 - LONG :].detach() for t in fit.table[:2])
     belief: Any = posterior.integral(problem.measure)
     distribution = belief.distribution(result_dof(fit.dof, fit.noisy))
     w = X - x if problem.dims is None else X[:, list(problem.dims)]
     if (failures := whole.failures) and failures.region:
-        region: Any = Slice(failures.region, problem, x)
+        region: Any = sliced(failures.region)
         extent = region.integral(problem.measure).distribution(distribution.dof)
         failures = replace(failures, region=region, extent=extent)
     return Result(
         distribution,
         whole.model,
         nearest(problem.measure, w),
-        fit.table.Y.detach(),
+        Y,
         distribution.variance(),
         whole.method,
         flags=whole.flags,
@@ -243,9 +242,9 @@ def _source(problem: Problem, fit: TableFit, whole: Any, x: Tensor) -> Result:
     )
 
 
-def _estimated(source: Result, goal: Goal) -> Result:
-    index = goal.place(source.outputs, len(source.mean))
-    return estimate(source, [goal.quantity], outputs=[index], progress=False)
+def _estimated(source: Result, quantity: Quantity, output: int | str) -> Result:
+    index = Goal(quantity, output, 1).place(source.outputs, len(source.mean))
+    return estimate(source, [quantity], outputs=[index], progress=False)
 
 
 def _tightened(score: Score, goal: Goal, end: float) -> Score:
@@ -259,7 +258,7 @@ def _tightened(score: Score, goal: Goal, end: float) -> Score:
         own = wall + (own - wall) * max((limit - wall) / (end - wall), 0.1) ** _TIGHTER
     else:
         own += _TIGHTER * (limit - end)
-    return Score(goal._replace(limit=own), score.posterior, score.problem, score.seed)
+    return Score(goal._replace(limit=own), score.posterior, score.problem, score.seed, score.atoms)
 
 
 def _chosen(result: Result, shortlist: Shortlist) -> Result:

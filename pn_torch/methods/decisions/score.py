@@ -17,6 +17,7 @@ from scipy.special import ndtri
 from torch import Tensor
 from torch.special import log_ndtr
 
+from pn_torch.inference.atoms import Atoms
 from pn_torch.inference.errors import Belief
 from pn_torch.inference.posterior import Posterior
 from pn_torch.measures.scores import tail_mass
@@ -64,9 +65,18 @@ class Score:
         posterior: The belief about its output alone.
         problem: The decisions and the measure.
         seed: Fixes the points.
+        atoms: If the belief is about the function behind the output, the map to its values.
     """
 
-    def __init__(self, goal: Goal, posterior: Posterior, problem: Problem, seed: int) -> None:
+    def __init__(
+        self,
+        goal: Goal,
+        posterior: Posterior,
+        problem: Problem,
+        seed: int,
+        atoms: Atoms | None = None,
+    ) -> None:
+        self.atoms = atoms
         self.goal, self.posterior, self.problem, self.seed = goal, posterior, problem, seed
         self._points: dict[int, Tensor] = {}
         quantity, self.offset = goal.quantity, goal.limit or 0.0
@@ -82,7 +92,9 @@ class Score:
         """For an event, how far the values lie inside it, and the derivative of that."""
         if not isinstance(event := self.goal.quantity, Probability):
             return values, 1.0
-        lower, upper = event.ends(values, values)
+        lower, upper = (
+            event.ends(values, values) if self.atoms is None else event.crossings(self.atoms)
+        )
         below, above = values - lower, upper - values
         return below.minimum(above), torch.where(below < above, 1.0, -1.0)
 
@@ -158,19 +170,22 @@ class Score:
         ordered, order = (side * values).sort(-1, descending=True)
         masses = weights.gather(-1, order).cumsum(-1)
 
-        def between(start: float, stop: float) -> Tensor:
+        def between(values: Tensor, start: float, stop: float) -> Tensor:
             edges = masses.clamp(start, stop).index_fill(-1, order.new_tensor([count - 1]), stop)
             own = edges.diff(prepend=torch.full_like(edges[:, :1], start))
-            return (ordered * own).sum(-1) / (stop - start)
+            return (values * own).sum(-1) / (stop - start)
 
         # A quantile is a mean over some points on either side, so that it is smooth in x.
         window = mass * (0.0 if exact else min(0.5, 4 * count**-0.5))
         shift = 1e-8 * mass * side  # the least value with at least the level's mass at or below it
-        quantile = between(mass - window + shift / 2, mass + window + shift / 2 + abs(shift) / 4)
-        depths = (side * values - quantile.unsqueeze(-1)) / wide
+        around = mass - window + shift / 2, mass + window + shift / 2 + abs(shift) / 4
+        depths = (side * values - between(ordered, *around).unsqueeze(-1)) / wide
+        shown = (
+            side * ordered if self.atoms is None else self.atoms(side * ordered[..., None])[..., 0]
+        )
         if isinstance(self.goal.quantity, ExpectedShortfall):
-            return side * between(0, mass), (weights.log() + log_ndtr(depths)).softmax(-1)
-        return side * quantile, ((weights / wide).log() - depths.square() / 2).softmax(-1)
+            return between(shown, 0, mass), (weights.log() + log_ndtr(depths)).softmax(-1)
+        return between(shown, *around), ((weights / wide).log() - depths.square() / 2).softmax(-1)
 
     def _of_any(self, values: Tensor, weights: Tensor, sloped: bool) -> tuple[Tensor, Tensor]:
         """By autograd. Without a gradient, the mean's slopes stand in."""

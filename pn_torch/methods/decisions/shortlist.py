@@ -107,7 +107,7 @@ def scores_of(
             continue
         output = sources[goal.quantity.transform, goal.place(names, Y.shape[-1])]
         output = goal.quantity.belief(output) if isinstance(goal.quantity, Level) else output
-        found.append(Score(goal, output.posterior, problem, seed))
+        found.append(Score(goal, output.posterior, problem, seed, output.atoms))
     return found
 
 
@@ -193,6 +193,13 @@ class Shortlist:
     def best_of(self, x: Tensor, size: int) -> Tensor:
         """The best of ``D x d`` decisions, each summed over ``size`` points."""
         return x[self.order(self._means(x, size), self._doubts(x, size))[:1]]
+
+    def safest(self, other: Tensor) -> Tensor:
+        """The decision whose worst limit is the most likely to hold, of the pool and one more."""
+        pool = self.pool
+        x = torch.cat([other, pool.x[(pool.mean / pool.stddev)[1:].amin(0).argsort()[-4:]]])
+        safety = (self._means(x, _FINE[0]) / self._doubts(x, _FINE[0]))[1:].amin(0)
+        return x[safety.argmax()][None]
 
     @torch.no_grad()
     def improved(self, start: Tensor, size: int, evaluations: int) -> Tensor:

@@ -109,6 +109,8 @@ class Deciding(Integration):
 
 def _plain(fit: TableFit) -> Posterior:
     """The fit without the errors that only show under its measure, which no decision has."""
+    if fit.atoms.matter.any():  # plateaus and limits are only in the whole belief
+        return fit.posterior
     fitted = (group.fitted for group in fit.groups)
     parts = [(span.outputs, span.posterior(fitted)) for span in fit.spans]
     if len(fit.constant):
