@@ -27,7 +27,6 @@ from pn_torch.methods.failures import admitted
 from pn_torch.quantities import Quantity
 from pn_torch.quantities.base import estimate
 from pn_torch.quantities.draws import Sampled
-from pn_torch.quantities.spots import LONG
 from pn_torch.quantities.summary import summarize
 from pn_torch.tensors import ArrayLike
 
@@ -212,8 +211,7 @@ def _source(problem: Problem, fit: TableFit, whole: Any, x: Tensor) -> Result:
     """The result for the outputs' means at a decision, of which any quantity can be asked."""
     maps = partial(problem.points, x), partial(problem.law_at, x)
     sliced = Slice(whole.posterior, problem.measure.dim, *maps).on
-    # The rows of a long table would be taken for values at this decision.
-    posterior, X, Y = sliced(whole.posterior), *(t[1 - LONG :].detach() for t in fit.table[:2])
+    posterior, X, Y = sliced(whole.posterior), *(t.detach() for t in fit.table[:2])
     belief: Any = posterior.integral(problem.measure)
     distribution = belief.distribution(result_dof(fit.dof, fit.noisy))
     w = X - x if problem.dims is None else X[:, list(problem.dims)]
