@@ -88,7 +88,7 @@ def propagate(covariance: Array, lower: Array, upper: Array, start: Sites | None
 
 def of_signs(covariance: Tensor, signs: Tensor) -> tuple[Tensor, Tensor, float]:
     """The sites' values, their noise and their score, where only ``n`` signs are known."""
-    lower, upper = np.where(on_host(signs) > 0, [[0], [np.inf]], [[-np.inf], [0]])
+    lower, upper = np.where(on_host(signs) > 0, [[0.0], [np.inf]], [[-np.inf], [0.0]])
     with np.errstate(all="ignore"):
         sites = propagate(on_host(covariance), lower, upper)
     return covariance.new_tensor(sites.values), covariance.new_tensor(sites.noise), sites.score

@@ -196,7 +196,8 @@ def recognised(
             steps[:, j], margins[:, j] = step, 0
             limits[0, j] = max(limits[0, j], 0) if ends[0] >= 0 else limits[0, j]
             plateaus[:, j] = ends == limits[:, j]
-    return Atoms(*map(Y.new_tensor, (limits, margins, steps)), Y.new_tensor(plateaus).bool())
+    found = Atoms(*map(Y.new_tensor, (limits, margins, steps, plateaus)))
+    return found._replace(plateaus=found.plateaus.bool())
 
 
 def _on_host(atoms: Atoms) -> list[Array]:

@@ -104,10 +104,12 @@ class Transformed(Posterior):
         return torch.cat([self(self.whole.median(part)) for part in parts]).unsqueeze(-1)
 
     def at(self, X: Tensor) -> Belief:
-        whole, shown = self.whole, self
-        if isinstance(whole, Limited):
-            whole, shown = whole.latent, lambda h, g=whole.atoms: self(g(h))  # type: ignore[assignment,misc]
-        at = whole.at(X)
+        whole = self.whole
+        at = (whole.latent if isinstance(whole, Limited) else whole).at(X)
+
+        def shown(h: Tensor) -> Tensor:
+            return self(whole.atoms(h) if isinstance(whole, Limited) else h)
+
         center, stddev = at.mean.mT, at.stddev().mT.nan_to_num(0, 0)
         root = by_cause(at.errors, lambda error: 1.0).get(at.errors[0].cause)
         rank = (center if root is None else root).shape[-1]
