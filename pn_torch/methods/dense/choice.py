@@ -115,5 +115,7 @@ def _jackknife(candidate: Candidate, rule: Rule) -> Tensor:
         # those below their predictions add as much.
         r, masses = residuals.relu(), weights_of_sum([marginal], rule.weights.unsqueeze(0))
         lost = masses * candidate.hypothesis.data.Y.mT * (1 - (-r).exp() * (1 + r))
+        # A lone surprise, as beside a pole, is no such habit.
+        lost = lost.scatter(-1, lost.abs().argmax(-1, keepdim=True), 0)
         changes = torch.cat([changes, 2 * lost.sum(-1, keepdim=True)], -1)
     return root_sum_of_squares(changes, -1).nan_to_num(torch.inf).clamp(TINY, 1 / TINY)
