@@ -109,6 +109,12 @@ class Broken(InPieces):
         X, Y = setting.X, setting.Y
         if setting.chart.space.dim == 1 and cls.may_break(setting):
             breaks = find_breaks(X[:, 0], Warp(Y).latent(setting.unexplained))
+            if setting.control is not None and len(breaks.lower):
+                # The control's coefficient has taken up a part of each jump.
+                control = setting.control(X)
+                design = torch.cat([control, X**0, (X > breaks.lower).to(X)], -1)
+                rest = Y - control * (design.pinverse() @ Y)[0]
+                breaks = find_breaks(X[:, 0], Warp(Y).latent(rest))
             if len(breaks.lower):
                 yield from cls.ladder(setting, setting.chart, nus=SMOOTHNESS[1:], breaks=breaks)
 
