@@ -31,8 +31,8 @@ _SPIKE, _OVER_NEIGHBOURS = 20.0, 4.0
 # A drop to this share of a value is sheer.
 _SHEER = 0.1
 
-# A foothill lies so many nats below the top. Any higher one is a peak of its own.
-_FOOT = 2.0, 14.0
+# The flank of a second peak lies so many nats below the top. Any higher one is a peak of its own.
+_FLANK = 2.0, 14.0
 
 # A residual of more standard deviations is not chance.
 _UNFORESEEN = 4.0
@@ -73,7 +73,7 @@ def peaks(fitted: Fitted, measure: Measure, allowed: Tensor) -> Iterator[Peak]:
     Z, sizes = chart.standardize(X), (Y - middle).abs()
     U, found = tail_mass(-Z[:, normal]), dict[int, list[Any]]()
     for column, size in enumerate(sizes.mT):
-        rows = _summits(U, size)
+        rows = _local_maxima(U, size)
         cells = torch.cdist(U, U[rows]).argmin(-1) if len(rows) else rows
         for i, row in enumerate(rows.tolist()):
             high = (cells == i) & (size > size[row] / 2)
@@ -115,7 +115,7 @@ def peaks(fitted: Fitted, measure: Measure, allowed: Tensor) -> Iterator[Peak]:
                 )
 
 
-def foothill(fitted: Fitted, measure: Measure, column: int) -> int | None:
+def second_peak(fitted: Fitted, measure: Measure, column: int) -> int | None:
     """The row of a low value that may lie on the flank of a second peak, which no node has climbed.
 
     Beside a narrow peak, such a flank shows only in the logarithm: as a value that a valley parts
@@ -123,14 +123,14 @@ def foothill(fitted: Fitted, measure: Measure, column: int) -> int | None:
     """
     X, logs, errors = fitted.data.X, fitted.best.hypothesis.values[column], fitted.errors
     depth, top = logs.max() - logs, X[logs.argmax()]
-    if not fitted.signed[column] or depth.quantile(0.75) < _FOOT[1] / 2 or are_outer(measure, top):
+    if not fitted.signed[column] or depth.quantile(0.75) < _FLANK[1] / 2 or are_outer(measure, top):
         return None
     ways = X.lerp(top, X.new_tensor([0.25, 0.5])[:, None, None]).flatten(0, 1)
     valleys = fitted.warp.latent(fitted.mean(ways))[:, column].view(2, -1).amin(0)
     unforeseen = (errors.residuals[column] > 1) & (errors.standardized[column] > _UNFORESEEN)
     least, row = depth.where((valleys < logs - 1) | unforeseen, torch.inf).min(0)
     climbed = ((valleys < logs - 1) & (depth < least + 1)).sum() > X.shape[-1]
-    return int(row) if _FOOT[0] < least < _FOOT[1] and not climbed else None
+    return int(row) if _FLANK[0] < least < _FLANK[1] and not climbed else None
 
 
 def spike(z: Tensor, y: Tensor) -> int | None:
@@ -153,7 +153,7 @@ def spike(z: Tensor, y: Tensor) -> int | None:
     return int(top) if (steep or lone) and sizes[top] > _OVER_NEIGHBOURS * levels[0] else None
 
 
-def _summits(U: Tensor, sizes: Tensor) -> Tensor:
+def _local_maxima(U: Tensor, sizes: Tensor) -> Tensor:
     """The rows of outlying sizes that exceed those of their nearest neighbours, largest first."""
     rows = sizes.topk(min(len(sizes), CROWD * _MOST_PEAKS)).indices
     rows = rows[sizes[rows] > _OUTLYING * sizes.quantile(0.75)]

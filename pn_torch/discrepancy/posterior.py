@@ -20,7 +20,7 @@ from torch.nn.functional import normalize
 
 from pn_torch.discrepancy.continuation import continuation_error, truncation_error
 from pn_torch.discrepancy.leave_one_out import LeftOut
-from pn_torch.discrepancy.peaks import foothill
+from pn_torch.discrepancy.peaks import second_peak
 from pn_torch.discrepancy.regimes import are_outer, regime_changes, regime_error
 from pn_torch.discrepancy.residuals import LocalAllowance
 from pn_torch.discrepancy.sums import ErrorSums
@@ -228,7 +228,7 @@ class WithDiscrepancy(Wrapped):
             outer = (own.values - middle.unsqueeze(-1)).abs() @ masses
             total = total.hypot(regime_error(found, outer, X.shape[-1]))
         # A second peak is taken to be of the size of what is known.
-        hidden = [foothill(fitted, measure, j) is not None for j in range(len(total))]
+        hidden = [second_peak(fitted, measure, j) is not None for j in range(len(total))]
         total = total.hypot(total.new_tensor(hidden) * self.left_out.quadrature.mean / 2)
         return total.where(self.left_out.quadrature.visited.sum() < 1 - 4 * self.size * EPS, 0)
 

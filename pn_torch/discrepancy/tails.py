@@ -117,7 +117,7 @@ class Tails:
         return least
 
     @cached_property
-    def _verdicts(self) -> list[tuple[int, str | int]]:
+    def _finite_moments(self) -> list[tuple[int, str | int]]:
         X, Y = self.fitted.data.X, self.fitted.data.Y
         found: list[tuple[int, str | int]] = [(2, "")] * Y.shape[-1]
         for peak, doubt in self.peaks:
@@ -150,11 +150,11 @@ class Tails:
 
     def moments(self, column: int) -> int:
         """How many of an output's first two moments look finite."""
-        return self._verdicts[column][0]
+        return self._finite_moments[column][0]
 
     def place(self, column: int) -> str | int:
         """Where it grows fastest: an end or a corner in words, or the row of an inner peak."""
-        return self._verdicts[column][1]
+        return self._finite_moments[column][1]
 
 
 def _ramp(x: Tensor, start: float, end: float) -> Tensor:

@@ -157,16 +157,21 @@ class Censored(Posterior):
     Args:
         latent: That about h.
         atoms: g, which clips h, or has steps.
-        rival: The ordinary belief about y. But for a flag, the more certain integral is taken.
+        ordinary: The ordinary belief about y. But for a flag, the more certain integral is taken.
         fitted: Its fit.
         focus: Where h varies.
     """
 
     def __init__(
-        self, latent: Latent, atoms: Atoms, rival: Posterior, fitted: Fitted, focus: Focus
+        self, latent: Latent, atoms: Atoms, ordinary: Posterior, fitted: Fitted, focus: Focus
     ) -> None:
-        self.latent, self.atoms, self.rival, self.fitted = latent, atoms, rival, fitted
-        self.dim, self.size, self.signed, self.focus = rival.dim, rival.size, latent.signed, focus
+        self.latent, self.atoms, self.ordinary, self.fitted = latent, atoms, ordinary, fitted
+        self.dim, self.size, self.signed, self.focus = (
+            ordinary.dim,
+            ordinary.size,
+            latent.signed,
+            focus,
+        )
         self.is_flag, self.clips = bool(atoms.is_flag), not (atoms.is_flag | (atoms.steps[0] > 0))
         self._has_allowance = isinstance(latent.inner, Wrapped)
         self._integrals: deque[tuple[Measure, Belief]] = deque(maxlen=8)
@@ -189,13 +194,13 @@ class Censored(Posterior):
         for known, belief in self._integrals:
             if is_same(known, measure):
                 return belief
-        rival: Any = self.rival.integral(measure)
-        found = rival if measure.has_draws else self._integrate(measure)
-        gain = found.stddev() <= rival.stddev()
-        if found is rival or not (self.is_flag or gain):
-            found = rival
+        ordinary: Any = self.ordinary.integral(measure)
+        found = ordinary if measure.has_draws else self._integrate(measure)
+        gain = found.stddev() <= ordinary.stddev()
+        if found is ordinary or not (self.is_flag or gain):
+            found = ordinary
         else:
-            weights = weights_for(found.mean[:, 0], self.fitted.data.Y, rival.weights)
+            weights = weights_for(found.mean[:, 0], self.fitted.data.Y, ordinary.weights)
             found = replace(found, weights=weights)
         self._integrals.append((measure, found))
         return found

@@ -101,8 +101,8 @@ class _Tests:
         self.base, self.sample = process.base, process.base.sample
         sample, seen = self.sample, self.base.seen
         self.tested = tested = slice(None, None, math.ceil(len(sample.values) / _TESTED))
-        bowl = sample.bowl[tested].view(-1, 1, 1) * sample.unit_bowl(sample.Z)[1]
-        self.varying = sample.gradients[tested] + bowl * sample.known
+        curvature = sample.curvature[tested].view(-1, 1, 1) * sample.unit_quadratic(sample.Z)[1]
+        self.varying = sample.gradients[tested] + curvature * sample.known
         self.plane = sample.plane[tested].unsqueeze(-1) * sample.Z.mT
         self.given = (self.varying + sample.plane[tested].unsqueeze(1) * sample.known).mT
         weights = process.regression.unflatten(0, (len(seen.rows), -1)).mT @ seen.directions

@@ -124,7 +124,7 @@ class WithGradients(Family):
 
     @cached_property
     def _process(self) -> GivenGradients:
-        sample = self.sample.without(self._folds.bowl) if self._folds else self.sample
+        sample = self.sample.without(self._folds.curvature) if self._folds else self.sample
         return self._given(sample, self.sample)
 
     @cached_property

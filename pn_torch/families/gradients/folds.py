@@ -32,12 +32,12 @@ class Folds(NamedTuple):
 
     Attributes:
         rows: Those of each fold.
-        bowl: The ``k`` multiples of ``|z|^2 / 2`` that the prior mean should hold.
+        curvature: The ``k`` multiples of ``|z|^2 / 2`` that the prior mean should hold.
         residuals: Those of the values, with that mean.
     """
 
     rows: list[Tensor]
-    bowl: Tensor
+    curvature: Tensor
     residuals: Residuals
 
 
@@ -49,7 +49,7 @@ def cross_validated(sample: Sample, fit: Callable[[Sample, Sample], GivenBoth]) 
         fit: Maps a sample, and the one from which to take the metric, to the process.
     """
     folds = [sample.seen_first[i::_FOLDS] for i in range(_FOLDS)]
-    Z, (value, gradient) = sample.Z, sample.unit_bowl(sample.Z)
+    Z, (value, gradient) = sample.Z, sample.unit_quadratic(sample.Z)
     values = torch.cat([sample.values, value.unsqueeze(0)])
     gradients = torch.cat([sample.gradients, gradient.unsqueeze(0)]).where(sample.known, math.nan)
     errors, variances = torch.zeros_like(values), torch.zeros_like(value)
@@ -63,7 +63,9 @@ def cross_validated(sample: Sample, fit: Callable[[Sample, Sample], GivenBoth]) 
         variances[rows] = predicted.model_variance + process.observation.noise + process.noise
     scaled, control = (errors / variances.sqrt()).tensor_split([-1])
     size = control.square().sum() + TINY
-    bowl = scaled @ control[0] / size
-    doubt = (scaled - bowl.unsqueeze(-1) * control).square().mean(-1) / size
-    bowl = bowl * (1 - _SIGNIFICANT * doubt / (bowl.square() + TINY)).relu()
-    return Folds(folds, bowl, Residuals(errors[:-1] - bowl.unsqueeze(-1) * errors[-1], variances))
+    curvature = scaled @ control[0] / size
+    doubt = (scaled - curvature.unsqueeze(-1) * control).square().mean(-1) / size
+    curvature = curvature * (1 - _SIGNIFICANT * doubt / (curvature.square() + TINY)).relu()
+    return Folds(
+        folds, curvature, Residuals(errors[:-1] - curvature.unsqueeze(-1) * errors[-1], variances)
+    )

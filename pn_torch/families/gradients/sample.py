@@ -20,7 +20,7 @@ _FEWEST = 4
 # With so many gradients for each direction, their covariance hardly depends on any one of them.
 _AMPLE = 4
 
-# A bowl is taken out if it explains this share of the gradients' variance.
+# An isotropic curvature is taken out if it explains this share of the gradients' variance.
 _ROUND = 0.3
 
 # No variance of the gradients is taken to be below this share of their sum.
@@ -82,7 +82,7 @@ class Sample:
         open: ``d`` flags for the inputs that have too few derivatives for one.
         rank: The number of directions in which the gradients may vary. Zeros in the others would
             pass for proof of a tiny scale, so they are not observed.
-        bowl: The ``k`` multiples of :meth:`unit_bowl` that were taken out too.
+        curvature: The ``k`` multiples of :meth:`unit_quadratic` that were taken out too.
     """
 
     Z: Tensor
@@ -92,7 +92,7 @@ class Sample:
     plane: Tensor
     open: Tensor
     rank: int
-    bowl: Tensor
+    curvature: Tensor
 
     @classmethod
     def of(cls, Z: Tensor, values: Tensor, gradients: Tensor) -> Sample:
@@ -110,31 +110,33 @@ class Sample:
         return replace(self, rank=rank) if 0 < rank <= self.seen - _FEWEST else self
 
     def flattened(self) -> Sample:
-        """Without any bowl that accounts for much of few gradients. It would swamp their metric."""
+        """Without a curvature that explains much of few gradients. It would swamp their metric."""
         if not self.needs_folds:
             return self
-        unit = (self.unit_bowl(self.Z)[1] * self.known).flatten()
+        unit = (self.unit_quadratic(self.Z)[1] * self.known).flatten()
         gradients, size = self.gradients.flatten(1), unit.square().sum() + TINY
-        bowl = gradients @ unit / size
+        curvature = gradients @ unit / size
         return self.without(
-            bowl * (bowl.square() * size > _ROUND * gradients.square().sum(-1))
+            curvature * (curvature.square() * size > _ROUND * gradients.square().sum(-1))
         )._ranked()
 
-    def unit_bowl(self, Z: Tensor) -> tuple[Tensor, Tensor]:
+    def unit_quadratic(self, Z: Tensor) -> tuple[Tensor, Tensor]:
         """``|z|^2 / 2`` over the inputs that have a plane, and its gradient."""
         gradient = Z * ~self.open
         return gradient.square().sum(-1) / 2, gradient
 
-    def without(self, bowl: Tensor) -> Sample:
+    def without(self, curvature: Tensor) -> Sample:
         """The sample less ``k`` multiples of that."""
-        value, gradient = self.unit_bowl(self.Z)
-        values = self.values - bowl.unsqueeze(-1) * value
-        gradients = self.gradients - bowl.view(-1, 1, 1) * gradient * self.known
-        return replace(self, values=values, gradients=gradients, bowl=self.bowl + bowl)
+        value, gradient = self.unit_quadratic(self.Z)
+        values = self.values - curvature.unsqueeze(-1) * value
+        gradients = self.gradients - curvature.view(-1, 1, 1) * gradient * self.known
+        return replace(
+            self, values=values, gradients=gradients, curvature=self.curvature + curvature
+        )
 
     def trend(self, Z: Tensor) -> Tensor:
         """All that was taken out, at ``t x d`` points: ``t x k``."""
-        return Z @ self.plane.mT + self.unit_bowl(Z)[0].unsqueeze(-1) * self.bowl
+        return Z @ self.plane.mT + self.unit_quadratic(Z)[0].unsqueeze(-1) * self.curvature
 
     @property
     def whole(self) -> Tensor:

@@ -20,8 +20,8 @@ from pn_torch.methods.decisions.problem import Problem
 from pn_torch.methods.decisions.result import decided
 from pn_torch.methods.decisions.shortlist import Shortlist, scores_of
 from pn_torch.methods.dense import Integration, TableFit
-from pn_torch.methods.dense.inference import check_inputs
 from pn_torch.methods.dense.nodes import default_nodes
+from pn_torch.methods.dense.options import check_inputs
 
 # Of the later nodes, one in so many ignores the values, and so finds what they hide.
 _BLIND = 6

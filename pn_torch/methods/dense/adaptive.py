@@ -160,20 +160,20 @@ def _greedy(
     noise = noise + (fitted.noise[column].sqrt() / own).clamp_max(1e6).square()
     if len(pending):  # where the error is only rounding, its correlations need not be consistent
         noise[size:] -= torch.linalg.eigvalsh(correlation[size:, size:])[0].clamp_max(0)
-    stakes = rule.weights * unit[:size].clamp_max(_largest_error(fitted, column))
-    stakes = stakes / stakes.max().clamp_min(TINY) + TINY
-    stakes, prior = stakes / stakes.sum(), correlation[:size, :size]
-    floor = ROUNDING_FLOOR * (stakes @ prior @ stakes)
+    loadings = rule.weights * unit[:size].clamp_max(_largest_error(fitted, column))
+    loadings = loadings / loadings.max().clamp_min(TINY) + TINY
+    loadings, prior = loadings / loadings.sum(), correlation[:size, :size]
+    floor = ROUNDING_FLOOR * (loadings @ prior @ loadings)
     factor = cholesky(correlation[size:, size:], noise=noise[size:], tries=MAX_TRIES)
     known = solve_triangular(factor, correlation[size:, :size])
     left = prior.addmm(known.mT, known, alpha=-1)
-    cross, rounding = stakes.unsqueeze(0) @ left, 4 * EPS * max(count, 32) * unit.new_ones(())
+    cross, rounding = loadings.unsqueeze(0) @ left, 4 * EPS * max(count, 32) * unit.new_ones(())
     variances, rows = left.diagonal() + noise[:size] + rounding, allowed.nonzero()[:, 0]
     chosen = pivots(
         lambda i: left[rows[i], rows],
         variances[rows],
         cross[:, rows],
-        cross @ stakes,
+        cross @ loadings,
         count,
         rounding,
         floor,

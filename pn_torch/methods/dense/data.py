@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pn_torch.gp.repeats import first_close, first_rows
+from pn_torch.gp.repeats import first_close, first_equal, first_rows, is_new
 from pn_torch.inference.data import spread_of
 from pn_torch.inference.table import Table
+from pn_torch.measures import Empirical, Measure
+from pn_torch.measures.scores import factors_of
 from pn_torch.tensors import EPS, TINY, root_sum_of_squares
 
 #: Up to this many outputs have hyperparameters of their own.
@@ -138,3 +140,25 @@ def spread_rows(X: Tensor, size: int) -> Tensor:
         squares = torch.addmv(norms + norms[row], Z.mT, Z[:, row][:, 0], alpha=-2).clamp_min_(0)
         gaps = gaps.minimum(squares).index_fill_(0, row, -1)
     return gaps < 0
+
+
+def by_gradients(gradients: Tensor | None, outputs: Tensor) -> list[Tensor]:
+    """The ``outputs``, apart if they have derivatives in different inputs, which a fit shares."""
+    if gradients is None or not len(outputs):
+        return [outputs]
+    labels = first_equal(gradients.isfinite().any(0)[outputs].double())
+    return [outputs[labels == label] for label in labels.unique()]
+
+
+def exhausts(X: Tensor, measure: Measure) -> bool:
+    """Whether the nodes hold all of the measure's mass, up to rounding."""
+    factors = factors_of(measure)
+    if not len(X) or not all(isinstance(factor, Empirical) for factor in factors):
+        return False
+    X, mass = X[is_new(X, X[:0])], X.new_ones(1)
+    for factor, columns in zip(factors, X.split([factor.dim for factor in factors], -1)):
+        assert isinstance(factor, Empirical)
+        first = first_equal(torch.cat([factor.points, columns]))
+        weights = X.new_zeros(len(first)).index_add(0, first[: len(factor.points)], factor.weights)
+        mass = mass * weights[first[len(factor.points) :]]
+    return bool(mass.sum() > 1 - 1e-12)

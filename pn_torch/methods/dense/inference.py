@@ -22,14 +22,12 @@ from pn_torch.families import (
     Stationary,
     TwoSided,
     WithGradients,
-    as_families,
     variants,
 )
 from pn_torch.families.setting import Charts, Setting
 from pn_torch.functionals import Evaluation
-from pn_torch.gp.repeats import first_equal, is_new
 from pn_torch.gp.solvers.cholesky import MAX_DENSE
-from pn_torch.inference.atoms import Atoms, as_range, check_range, declared_atoms, recognised
+from pn_torch.inference.atoms import Atoms, check_range, declared_atoms, recognised
 from pn_torch.inference.average import best_only, by_evidence, by_sampling
 from pn_torch.inference.candidate import (
     Candidate,
@@ -45,30 +43,30 @@ from pn_torch.inference.fit import Effort
 from pn_torch.inference.limited import limited
 from pn_torch.inference.mixing import Joined
 from pn_torch.inference.posterior import Fitted, Posterior
-from pn_torch.inference.record import Fitter, Records
+from pn_torch.inference.record import Fitter
 from pn_torch.inference.rules import Focus
 from pn_torch.inference.table import Table
-from pn_torch.measures import Empirical, Measure, draws_in
-from pn_torch.measures.categorical import Corners
-from pn_torch.measures.scores import factors_of, normal_inputs, scored
+from pn_torch.measures import Measure, draws_in
+from pn_torch.measures.scores import normal_inputs, scored
 from pn_torch.methods.dense.all_rows import AllRows
 from pn_torch.methods.dense.centres import Screening
 from pn_torch.methods.dense.choice import checked
 from pn_torch.methods.dense.data import (
     SEPARATE,
     are_shifted,
+    by_gradients,
     distinct_rows,
+    exhausts,
     groups,
     known_errors,
     varying,
     without_underflow,
 )
 from pn_torch.methods.dense.latent import Classified, NoisyFlag, censored_fit, unmet
+from pn_torch.methods.dense.options import Inference, check_inputs
 from pn_torch.methods.dense.regression import Regression
 from pn_torch.methods.dense.skeleton import Span, spans
-from pn_torch.tensors import TINY, as_count, map_tensors
-
-CALIBRATIONS = ("average", "marginal_likelihood", "cross_validation", "full_bayes")
+from pn_torch.tensors import TINY, map_tensors
 
 _SIMPLEST = Stationary, Sphere
 
@@ -80,9 +78,6 @@ _SOLVED, _CENTRES = 8192, 2048
 
 # So is one of so many times the second, if it has values that would spoil a dense fit.
 _SCREENED = 9 / 8
-
-#: The most inputs. The time grows in proportion to them, and is about a minute here.
-MAX_INPUTS = 512
 
 # The most nodes for a latent function, and the most steps.
 _LATENT, _LEVELS = 1024, 40
@@ -98,35 +93,6 @@ _FORESEEN = 3.0
 
 # Evidence overstates its case when every model is wrong, so it counts by this power.
 _TEMPERING = 0.5
-
-
-@dataclass(frozen=True)
-class Inference:
-    """The options of the default inference, as :func:`~pn_torch.integrate_data` describes them.
-
-    Attributes:
-        for_control: Whether to keep to families that suit a control variate: they are bounded, and
-            have closed forms.
-        records: Those of a saved result, which take the place of the searches.
-    """
-
-    learn_noise: bool = False
-    calibration: str = "average"
-    degree: int = 0
-    families: Any = None
-    for_control: bool = False
-    records: Records | None = None
-    output_range: Any = None
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "learn_noise", bool(self.learn_noise))
-        object.__setattr__(self, "degree", as_count(self.degree, "degree"))
-        object.__setattr__(self, "families", as_families(self.families))
-        object.__setattr__(self, "output_range", as_range(self.output_range))
-        if self.calibration not in CALIBRATIONS:
-            raise ValueError(
-                f"calibration must be one of {CALIBRATIONS}, but is {self.calibration!r}."
-            )
 
 
 class Group(NamedTuple):
@@ -198,7 +164,7 @@ class TableFit:
         )
         has_noise = table.Yvar is not None and bool(table.Yvar.any())
         self.noisy, X = options.learn_noise or has_noise, table.X[self.kept]
-        self.exhausted = not self.noisy and len(X) <= MAX_DENSE and _exhausts(X, self.probability)
+        self.exhausted = not self.noisy and len(X) <= MAX_DENSE and exhausts(X, self.probability)
         # A control's coefficient, and an exact sum, need the dense solve.
         solved = _SOLVED if self.integrates else _CENTRES
         self.thinned = len(X) > (MAX_DENSE if control or self.exhausted else solved)
@@ -341,15 +307,15 @@ class TableFit:
             errors = group.fitted.errors
             if errors.doubt.max() < _EXACT or not self._has_latent(group.outputs, self.atoms):
                 continue
-            rival = self.beliefs[i]
-            own, X = self._censored(group, rival), self.probability.sample(256, 1, "sobol")
+            ordinary = self.beliefs[i]
+            own, X = self._censored(group, ordinary), self.probability.sample(256, 1, "sobol")
             # Only a latent function puts a clip's edge in its place, but a jump is no clip.
             needed = own.is_flag or own.clips and not errors.breaks.any()
-            if needed or own.predict(X).scale.sum() < rival.predict(X).scale.sum():
+            if needed or own.predict(X).scale.sum() < ordinary.predict(X).scale.sum():
                 found[group.fitted] = own
         return found
 
-    def _censored(self, group: Group, rival: Posterior) -> Censored:
+    def _censored(self, group: Group, ordinary: Posterior) -> Censored:
         (outputs, fitted, _), atoms = group, self.atoms.of(group.outputs)
         setting: Setting = fitted.best.family.setting  # type: ignore[attr-defined]
         stepped = atoms.is_flag.all() or atoms.steps[0].any()
@@ -357,7 +323,7 @@ class TableFit:
         exact = atoms.bounds(fitted.data.Y[:, 0]).isfinite().all(0)
         if stepped or exact.sum() < _PER_INPUT * (self.measure.dim + 2):
             inner: Posterior = Classified(setting.chart, fitted.data, atoms)
-            return Censored(Latent(inner, fitted, atoms), atoms, rival, fitted, Focus())
+            return Censored(Latent(inner, fitted, atoms), atoms, ordinary, fitted, Focus())
         own = Setting(self.X[exact], fitted.data.Y[exact], self.charts, linear=True)
         families, plains = [each for each in self.options.families if each is not Average], []
 
@@ -368,7 +334,7 @@ class TableFit:
         latent = censored_fit(setting.chart, fitted.data, atoms, fit)
         known = int(exact.sum()) - 1, self.table.precision
         inner = WithDiscrepancy(latent, self.probability, plains[0], *known, [])
-        return Censored(Latent(inner, fitted, atoms), atoms, rival, fitted, latent.best.focus)
+        return Censored(Latent(inner, fitted, atoms), atoms, ordinary, fitted, latent.best.focus)
 
     def guide(self, fitted: Fitted) -> Posterior:
         """The belief about a fit's outputs by whose errors nodes are chosen."""
@@ -471,25 +437,6 @@ def atoms_of(table: Table, measure: Measure, declared: Any, smooth: Any = ()) ->
     return recognised(table.X[:, continuous], table.Y.detach(), table.precision, declared, smooth)
 
 
-def by_gradients(gradients: Tensor | None, outputs: Tensor) -> list[Tensor]:
-    """The ``outputs``, apart if they have derivatives in different inputs, which a fit shares."""
-    if gradients is None or not len(outputs):
-        return [outputs]
-    labels = first_equal(gradients.isfinite().any(0)[outputs].double())
-    return [outputs[labels == label] for label in labels.unique()]
-
-
-def check_inputs(measure: Measure) -> None:
-    """Refuse a measure with so many inputs that a fit would take very long and gain nothing."""
-    if (count := len(Corners(measure).inputs)) > MAX_INPUTS:
-        raise ValueError(
-            f"There are too many inputs: {count:,}{' with their labels' * (count > measure.dim)}, "
-            f"and the limit is {MAX_INPUTS}. Keep "
-            "those that matter, or the leading principal components of a table's features. Or "
-            "average f over measure.sample(n, method='sobol')."
-        )
-
-
 @dataclass(frozen=True, eq=False)
 class _Control:
     """One output's control, in units of its typical size."""
@@ -517,17 +464,3 @@ def _plain(fitted: Fitted, setting: Setting, fit: Fitter) -> Candidate:
 
 def _is_plain(family: ProcessFamily) -> bool:
     return family.integral() is not None and not (family.is_exact or family.is_floor)
-
-
-def _exhausts(X: Tensor, measure: Measure) -> bool:
-    """Whether the nodes hold all of the measure's mass, up to rounding."""
-    factors = factors_of(measure)
-    if not len(X) or not all(isinstance(factor, Empirical) for factor in factors):
-        return False
-    X, mass = X[is_new(X, X[:0])], X.new_ones(1)
-    for factor, columns in zip(factors, X.split([factor.dim for factor in factors], -1)):
-        assert isinstance(factor, Empirical)
-        first = first_equal(torch.cat([factor.points, columns]))
-        weights = X.new_zeros(len(first)).index_add(0, first[: len(factor.points)], factor.weights)
-        mass = mass * weights[first[len(factor.points) :]]
-    return bool(mass.sum() > 1 - 1e-12)

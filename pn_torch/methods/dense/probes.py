@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from pn_torch.design.acquisition.space import nearest
-from pn_torch.discrepancy.peaks import CROWD, crowd, foothill
+from pn_torch.discrepancy.peaks import CROWD, crowd, second_peak
 from pn_torch.discrepancy.regimes import FAR, NEAR_ENOUGH, are_outer, regime_changes
 from pn_torch.discrepancy.tail_index import Ends, Lines
 from pn_torch.gp.repeats import is_new
@@ -147,7 +147,7 @@ def _up_peak(fit: TableFit, count: int, seed: int) -> Tensor:
         Y, focus = fitted.data.Y, fitted.best.focus
         sizes = (Y - Y.median(0).values).abs()
         tops, rows = sizes.max(0)
-        if (row := foothill(fitted, fit.probability, 0)) is not None:
+        if (row := second_peak(fitted, fit.probability, 0)) is not None:
             Z, depth = Scores(fit.probability)(fit.X), -fitted.best.hypothesis.values[0]
             steps = climb(Z, depth - depth[row], 0 * depth, row, count, seed)
             return Scores(fit.probability).points(steps)

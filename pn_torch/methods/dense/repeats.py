@@ -19,7 +19,8 @@ from pn_torch.inference.strategy import History
 from pn_torch.inference.table import Table
 from pn_torch.measures import Draws, Empirical, Measure
 from pn_torch.measures.scores import factors_of, scored
-from pn_torch.methods.dense.inference import Group, Inference, TableFit
+from pn_torch.methods.dense.inference import Group, TableFit
+from pn_torch.methods.dense.options import Inference
 from pn_torch.methods.dense.pool import balanced_subset
 
 # n values look rough if their residuals exceed this over n^2 of their spread, while families with

@@ -12,13 +12,22 @@ from pn_torch.gp.repeats import first_close, is_new
 from pn_torch.gp.solvers.cholesky import check_size
 from pn_torch.inference.result import Result
 from pn_torch.inference.rules import is_pool
+from pn_torch.inference.stages import (
+    ADAPTED,
+    EXPLORING,
+    FIRST_PER_INPUT,
+    early_margin,
+    first_stage,
+    stage_end,
+)
 from pn_torch.inference.strategy import RISK, History, Nodes, Strategy
 from pn_torch.inference.table import Table
 from pn_torch.measures import Empirical, Measure
 from pn_torch.methods.dense.adaptive import candidates, is_even, risk_nodes
 from pn_torch.methods.dense.gauss import gauss_grid
-from pn_torch.methods.dense.inference import Inference, TableFit, check_inputs
+from pn_torch.methods.dense.inference import TableFit
 from pn_torch.methods.dense.nodes import default_nodes
+from pn_torch.methods.dense.options import Inference, check_inputs
 from pn_torch.methods.dense.probes import changes_regime, tail_probes
 from pn_torch.methods.dense.repeats import (
     is_scattered,
@@ -31,26 +40,11 @@ from pn_torch.methods.dense.repeats import (
 from pn_torch.methods.dense.result import integral_of
 from pn_torch.tensors import TINY, map_tensors
 
-# The share of each later stage that ignores the values, so that no model chooses its own test.
-_BLIND = 0.25
-
-# Probes may take that share of a stage, or up to half of it if that is this share of the budget.
+# Probes may take the exploring share, or up to half of a stage if that is this share of the budget.
 _PROBED = 1 / 8
-
-# Beyond this many nodes, none depends on the values.
-_ADAPTED = 512
-
-# The first stage is this share of the budget, or so many nodes for each input, but at most half.
-_FIRST_SHARE, _FIRST_PER_INPUT = 0.25, 8
 
 # The least first stage: under a user's criterion, by default, and if its interval may end the run.
 _FEWEST_CHOSEN, _FEWEST, _FEWEST_TRUSTED = 4, 8, 16
-
-# On fewer values some family may fit well by chance, and a tolerance would pick just those runs.
-_EARLY, _EARLY_MARGIN = 32, 10.0
-
-# A stage that would add less than this share of the nodes joins its neighbour.
-_SMALL = 0.15
 
 # A fit may guide the run until there are so many times its values, unless there are so few
 # inputs that each stage resolves much more.
@@ -117,16 +111,16 @@ class Integration(Strategy):
         return self.acquisition in (None, qBPN, qBayesRisk)
 
     def margin(self, count: int) -> float:
-        return _EARLY_MARGIN if count < _EARLY else 1.0
+        return early_margin(count)
 
     def _is_guided(self, history: History) -> bool:
         """Whether the values decide on the next stage. They do not while most are pending."""
         n, fewest = len(history.taken.X), min(_FEWEST_CHOSEN, support_of(self.measure))
-        return self.adapts and n < _ADAPTED and 2 * len(history.Y) >= max(n, 2 * fewest)
+        return self.adapts and n < ADAPTED and 2 * len(history.Y) >= max(n, 2 * fewest)
 
     def _is_scattered(self, history: History, total: int | None) -> bool:
         """Whether the next nodes should be representative. With noise, a long run asks too."""
-        long = self.adapts and 2 * len(history.Y) >= len(history.taken.X) >= _ADAPTED
+        long = self.adapts and 2 * len(history.Y) >= len(history.taken.X) >= ADAPTED
         asks = self._is_guided(history) or (long and self._table(history)[0].learn_noise)
         return self._by_risk and asks and is_scattered(self._guide(history, total))
 
@@ -162,21 +156,21 @@ class Integration(Strategy):
             return Nodes.of(X[n:])
         if not self._is_guided(history):
             return Nodes.of(self._together(taken, n + count, total)[n:])
-        fit, blind = self._guide(history, total), int(_BLIND * count)
+        fit, exploring = self._guide(history, total), int(EXPLORING * count)
         if total and planned and (grid := gauss_grid(fit, n, total)) is not None:
             return Nodes.of(grid[is_new(grid, taken)])
-        probes = min(count // 2, max(blind, int(_PROBED * (total or n))))
+        probes = min(count // 2, max(exploring, int(_PROBED * (total or n))))
         X = torch.cat([taken, tail_probes(fit, taken, probes, self.seed + n)])
         if self._by_risk and not changes_regime(fit) and is_even(fit):
             return Nodes.of(self._together(X, n + count, total)[n:])
-        adapted = self._adapted(history, X, count - max(blind, len(X) - n))
+        adapted = self._adapted(history, X, count - max(exploring, len(X) - n))
         X, missing = torch.cat([X, adapted]), n + count - len(X) - len(adapted)
         rest = default_nodes(self.measure, X, missing, self.seed, polish=not len(adapted))
         return Nodes.of(torch.cat([X[n:], rest]))
 
     def _is_planned(self, total: int) -> bool:
         """Whether all nodes of a budget are placed together at the start, and come in stages."""
-        return self.adapts and not self.staged and total <= _ADAPTED
+        return self.adapts and not self.staged and total <= ADAPTED
 
     def _together(self, taken: Tensor, end: int, total: int | None) -> Tensor:
         """``taken``, and up to ``end`` nodes that are optimised together, for an even error.
@@ -191,7 +185,7 @@ class Integration(Strategy):
             # A run may resume on another machine, so nodes are the same up to rounding.
             rounding = _SAME * plan.std(0).nan_to_num(0) + TINY**0.5
             rows = first_close(torch.cat([plan, taken]), rounding)[len(plan) :]
-            if len(plan) == total and (rows >= total).sum() <= _BLIND * n:
+            if len(plan) == total and (rows >= total).sum() <= EXPLORING * n:
                 left = plan.new_ones(total, dtype=torch.bool).index_fill(
                     0, rows[rows < total], False
                 )
@@ -199,23 +193,15 @@ class Integration(Strategy):
         return torch.cat([taken, default_nodes(self.measure, taken, end - n, self.seed)])
 
     def _stage_end(self, n: int, total: int | None) -> int:
-        """The number of nodes after the stage that follows the first ``n``.
-
-        Stages end at 16, 24, 32, 48, 64 and so on, which keeps 8 workers busy.
-        """
-        per_input = _FIRST_PER_INPUT * self.measure.dim
+        """The number of nodes after the stage that follows the first ``n``."""
+        per_input = FIRST_PER_INPUT * self.measure.dim
         if total is None or self.staged:
             first: float = max(_FEWEST_TRUSTED, per_input / 2)
-        elif self.adapts and n < _ADAPTED:
-            first = min(
-                max(_FIRST_SHARE * min(total, _ADAPTED), per_input), total / 2, _ADAPTED / 2
-            )
+        elif self.adapts and n < ADAPTED:
+            first = first_stage(per_input, total)
         else:
             return total
-        end = _FEWEST if self.acquisition is None else _FEWEST_CHOSEN
-        while end < first or end <= (1 + _SMALL) * n:
-            end = end * 3 // 2 if end.bit_count() == 1 else end * 4 // 3
-        return total if total is not None and total < (1 + _SMALL) * end else end
+        return stage_end(n, total, first, _FEWEST if self.acquisition is None else _FEWEST_CHOSEN)
 
     def _adapted(self, history: History, taken: Tensor, count: int) -> Tensor:
         """At most ``count`` nodes beside ``taken`` that depend on the values."""

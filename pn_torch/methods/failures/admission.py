@@ -119,7 +119,7 @@ def reported(result: Result, failed: Nodes, total: int, reasons: Sequence[str] =
         where = f"at ({', '.join(a for a, _ in ends)})"
     else:
         where = "within " + " x ".join(f"[{a}, {b}]" for a, b in ends)
-    flag = f"{len(X):,} of {total:,} evaluations failed, {where}{_verdict(result)}"
+    flag = f"{len(X):,} of {total:,} evaluations failed, {where}{_chance_in_words(result)}"
     reasons = reasons or [NOT_FINITE] * len(X)
     found = {"failed": X, "failed_fidelities": failed.fidelity, "failure_reasons": list(reasons)}
     diagnostics = {**result.diagnostics, **found}
@@ -127,7 +127,7 @@ def reported(result: Result, failed: Nodes, total: int, reasons: Sequence[str] =
     return replace(result, flags=(*result.flags, flag), diagnostics=diagnostics, source=source)
 
 
-def _verdict(result: Result) -> str:
+def _chance_in_words(result: Result) -> str:
     if (failures := result.failures) is None or not len(failures.succeeded):
         return "; the estimate extrapolates there."
     center, draws = failures.overall()

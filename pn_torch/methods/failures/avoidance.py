@@ -11,13 +11,13 @@ from pn_torch.design.acquisition.space import nearest
 from pn_torch.families.setting import typical_lengthscale
 from pn_torch.gp.repeats import first_equal, is_new
 from pn_torch.inference.failures import Failures
+from pn_torch.inference.stages import (
+    ADAPTED,
+)
 from pn_torch.inference.strategy import History, Nodes, Strategy
 from pn_torch.measures import Measure
 from pn_torch.methods.failures.learning import REPEAT, distances, learnt
 from pn_torch.tensors import TINY, map_tensors
-
-# Beyond this many nodes, none depends on the values.
-_ADAPTED = 512
 
 # A strategy seeks what is extreme, so its nodes fail more often than their chance says. The risk
 # falls, down to the second share of itself, once the runs that are lost pass the first.
@@ -40,11 +40,11 @@ def propose(strategy: Strategy, history: History, least: int, remaining: float |
     until it is not. There it says most about the function in the region, and about its edge.
     """
     risk, taken = strategy.tolerated_risk, history.taken
-    if risk is None or not (strategy.adaptive and len(history.Y) and len(taken.X) < _ADAPTED):
+    if risk is None or not (strategy.adaptive and len(history.Y) and len(taken.X) < ADAPTED):
         return strategy.propose(history, least, remaining)
     failures = learnt(strategy.measure, history.done, history.Y, history.failed)
     X, fidelity = nodes = strategy.propose(replace(history, failures=failures), least, remaining)
-    if failures is None or not 0 < len(X) <= _ADAPTED:
+    if failures is None or not 0 < len(X) <= ADAPTED:
         return nodes
     lost, runs = len(history.failed.X) - failures.stray, len(taken.X) + len(X)
     risk = min(max((_USED * risk * runs - lost) / len(X), _LEAST * risk), risk)

@@ -15,6 +15,9 @@ from pn_torch.families import Directions, default
 from pn_torch.gp.repeats import is_new
 from pn_torch.gp.solvers.cholesky import check_size
 from pn_torch.inference.result import Result
+from pn_torch.inference.stages import (
+    EXPLORING,
+)
 from pn_torch.inference.strategy import RISK, History, Nodes
 from pn_torch.measures.scores import normal_inputs
 from pn_torch.methods.dense import Integration, TableFit
@@ -27,9 +30,6 @@ from pn_torch.quantities.acquisition import Sources, TargetRisk
 from pn_torch.quantities.base import checked_inputs
 from pn_torch.quantities.success import condition
 from pn_torch.tensors import TINY
-
-# The share of each later stage that does not depend on the values, and so finds what they hide.
-_BLIND = 0.25
 
 # Such nodes stay within this many normal scores of the radius at which most of the mass lies.
 _FARTHEST = 4.0
@@ -97,10 +97,10 @@ class Propagation(Integration):
         if aims and self._radius and count > 1.5 * (step := max(_STAGE, int(_GROWTH * n))):
             count = step
         count = max(least, count) if most is None else min(max(least, count), most)
-        X = self._aimed(history, count - int(_BLIND * count)) if aims else taken[:0]
-        X = torch.cat([X, self._far(torch.cat([taken, X]), int(_BLIND * count))])
+        X = self._aimed(history, count - int(EXPLORING * count)) if aims else taken[:0]
+        X = torch.cat([X, self._far(torch.cat([taken, X]), int(EXPLORING * count))])
         return Nodes.of(
-            torch.cat([X, self._blind(torch.cat([taken, X]), count - len(X), not aims)])
+            torch.cat([X, self._exploring(torch.cat([taken, X]), count - len(X), not aims)])
         )
 
     def _far(self, taken: Tensor, count: int) -> Tensor:
@@ -126,7 +126,7 @@ class Propagation(Integration):
         Z = torch.where(normal, Z * (radius(own) / own), Z)
         return nearest(self.measure, self.measure.unstandardize(Z))
 
-    def _blind(self, taken: Tensor, count: int, polish: bool) -> Tensor:
+    def _exploring(self, taken: Tensor, count: int, polish: bool) -> Tensor:
         """The default nodes, spread as far out as the quantities may lie."""
         dim = int(normal_inputs(self.measure).sum())
         spread, limit = self._radius / (dim + 0.5) ** 0.5, dim**0.5 + _FARTHEST

@@ -17,12 +17,20 @@ from pn_torch.inference.calibrated import Calibrated
 from pn_torch.inference.failures import Admitting
 from pn_torch.inference.posterior import Fitted
 from pn_torch.inference.result import Result
+from pn_torch.inference.stages import (
+    ADAPTED,
+    FIRST_PER_INPUT,
+    SMALL,
+    early_margin,
+    first_stage,
+    stage_end,
+)
 from pn_torch.inference.strategy import RISK, History, Nodes, Strategy
 from pn_torch.inference.table import Table
 from pn_torch.measures import Empirical, Measure
 from pn_torch.measures.categorical import evened
 from pn_torch.methods.dense import Inference, TableFit
-from pn_torch.methods.dense.inference import check_inputs
+from pn_torch.methods.dense.options import check_inputs
 from pn_torch.methods.dense.probes import tail_probes
 from pn_torch.methods.dense.repeats import may_repeat, repeats, with_repeats
 from pn_torch.methods.failures import admitted, estimate, propose
@@ -43,23 +51,11 @@ from pn_torch.methods.related.windows import DENSE, pilot
 from pn_torch.models.base import FrozenModel
 from pn_torch.tensors import EPS, map_tensors
 
-# Beyond this many nodes, none depends on the values.
-_ADAPTED = 512
-
-# The first stage has this share of the budget, or so many nodes for each column, but at most half.
-_FIRST_SHARE, _FIRST_PER_COLUMN = 0.25, 8
-
 # The least first stage.
 _FEWEST = 16
 
 # The share of each later stage that ignores the values, so that no model chooses its own test.
 _PLANNED = 0.2
-
-# A stage that would add less than this share of the nodes joins its neighbour.
-_SMALL = 0.15
-
-# On fewer values some family may fit well by chance, and a tolerance would pick just those runs.
-_EARLY, _EARLY_MARGIN = 32, 10.0
 
 # The most rows whose features may be mere labels: if they are whole numbers, and otherwise.
 _NUMBERED, _UNORDERED = 64, 12
@@ -121,7 +117,7 @@ class Related(Strategy):
         return self.rows.labels is None and not is_sphere(self.integrated)
 
     def margin(self, count: int) -> float:
-        return _EARLY_MARGIN if count < _EARLY else 1.0
+        return early_margin(count)
 
     def _in_chart(self, history: History) -> History:
         done, pending, failed = (
@@ -203,7 +199,7 @@ class _OnRows(Strategy):
         # While most values are pending, the few that have come are no guide.
         elif self.adapts and len(X) == n and 2 * len(history.Y) >= max(n, _FEWEST):
             X = self._adapted(self._fit(history)[1], X, len(history.Y), count, seed)
-        if (missing := n + count - len(X)) and len(X) < _ADAPTED:
+        if (missing := n + count - len(X)) and len(X) < ADAPTED:
             X = torch.cat([X, planned_nodes(joint, X, missing, seed, self.labels)])
         return Nodes.of(X[n:])
 
@@ -211,19 +207,16 @@ class _OnRows(Strategy):
         """Whether the nodes up to ``end`` are worth a search, which takes cubic time."""
         many_labels = self.labels and len(split(self.measure)[1]) > ANCHORS
         windowed = not any(self.tolerance) and (total or 0) > DENSE
-        return end <= (1 + _SMALL) * _ADAPTED and not (many_labels or windowed)
+        return end <= (1 + SMALL) * ADAPTED and not (many_labels or windowed)
 
     def _stage_end(self, n: int, total: int | None) -> int:
         """The number of nodes after the stage that follows the first ``n``: 16, 24, 32, 48 ..."""
-        first: float = max(_FEWEST, _FIRST_PER_COLUMN * self.measure.dim)
+        first: float = max(_FEWEST, FIRST_PER_INPUT * self.measure.dim)
         if total is not None and not any(self.tolerance):
-            if not (self.adapts and n < _ADAPTED and self._is_designed(0, total)):
+            if not (self.adapts and n < ADAPTED and self._is_designed(0, total)):
                 return total
-            first = min(max(_FIRST_SHARE * min(total, _ADAPTED), first), total / 2, _ADAPTED / 2)
-        end = _FEWEST
-        while end < first or end <= (1 + _SMALL) * n:
-            end = end * 3 // 2 if end.bit_count() == 1 else end * 4 // 3
-        return total if total is not None and total < (1 + _SMALL) * end else end
+            first = first_stage(first, total)
+        return stage_end(n, total, first, _FEWEST)
 
     def _adapted(self, fit: TableFit, taken: Tensor, done: int, count: int, seed: int) -> Tensor:
         """``taken`` and at most ``count`` more nodes. The worst predicted outputs take turns."""

@@ -12,8 +12,8 @@ from torch.testing import assert_close
 import pn_torch as pn
 from pn_torch.inference.table import Table
 from pn_torch.methods.dense import Inference, TableFit
-from pn_torch.methods.dense.inference import CALIBRATIONS
 from pn_torch.methods.dense.nodes import default_nodes
+from pn_torch.methods.dense.options import CALIBRATIONS
 
 UNIT, SQUARE, problems = pn.Uniform(0, 1), pn.Uniform([0, 0], 1), pn.test_functions
 
