@@ -62,7 +62,7 @@ def test_an_ignition_delay_past_its_time_limit():
     late = Q.Probability(above=10, failed_as=math.inf)
     found = result.estimate([Q.Failure(), Q.Mean(given_success=True), late])
     assert holds(found, [0.1, given, stats.norm.sf((math.log(10) - MU) / SIGMA)])
-    assert (half_width(found) < torch.tensor([0.08, 1.5, 0.08])).all()
+    assert (half_width(found) < torch.tensor([0.08, half_width(result) / 3, 0.08])).all()
     assert "A run fails with a chance of 0." in str(result)
 
 
@@ -96,10 +96,12 @@ def test_answers_that_need_no_values_in_the_region():
         (Q.Probability(below=0.1, failed_as=math.inf), 0.1),
         (Q.Quantile(0.5, failed_as=-math.inf), 0.3),
     ]
-    found = on_a_line().estimate([quantity for quantity, _ in exact])
+    X = UNIT.sample(64, 0, "sobol")
+    result = pn.integrate_data(X, cut(X), UNIT, nan_is_failure=True)
+    found = result.estimate([quantity for quantity, _ in exact])
     assert holds(found, [truth for _, truth in exact]) and half_width(found).median() < 0.08
     assert found.labels[1] == "Mean given success"
-    assert on_a_line().estimate(Q.Quantile(0.95, failed_as=math.inf)).interval()[0] == math.inf
+    assert result.estimate(Q.Quantile(0.95, failed_as=math.inf)).interval()[0] == math.inf
 
 
 def test_an_outputs_limits_bound_what_is_not_known():

@@ -43,17 +43,28 @@ def propose(strategy: Strategy, history: History, least: int, remaining: float |
     if risk is None or not (strategy.adaptive and len(history.Y) and len(taken.X) < ADAPTED):
         return strategy.propose(history, least, remaining)
     failures = learnt(strategy.measure, history.done, history.Y, history.failed)
-    X, fidelity = nodes = strategy.propose(replace(history, failures=failures), least, remaining)
-    if failures is None or not 0 < len(X) <= ADAPTED:
-        return nodes
+    if failures is None:
+        return strategy.propose(history, least, remaining)
+    measure = map_tensors(strategy.measure, Tensor.detach).normalized()
+    repeats, seen = _repeats(failures, measure, history), replace(history, failures=failures)
+    holes, unit = repeats[:0], typical_lengthscale(measure)
+    if failures.region is None and len(strategy.costs) == 1:
+        # A stray failure leaves a hole, unless its node has failed twice or has no neighbour.
+        X = history.failed.X
+        once = (distances(X, X, unit) < 2 * REPEAT).sum(-1) == 1
+        is_open = once & is_new(_beside(failures, measure, X), taken.X)
+        holes, seen = X[is_open], replace(seen, failed=Nodes.of(torch.cat([X[~is_open], repeats])))
+    X, fidelity = strategy.propose(seen, least, remaining)
+    if not 0 < len(X) <= ADAPTED:
+        return strategy.propose(history, least, remaining) if len(holes) else Nodes(X, fidelity)
     lost, runs = len(history.failed.X) - failures.stray, len(taken.X) + len(X)
     risk = min(max((_USED * risk * runs - lost) / len(X), _LEAST * risk), risk)
     with torch.no_grad():
-        measure = map_tensors(strategy.measure, Tensor.detach).normalized()
         # Simulators that share a node go on sharing it.
         rows, copies = first_equal(X).unique(return_inverse=True)
         X = _kept_out(failures, measure, X[rows], taken.X, risk)[copies]
-        repeats = _repeats(failures, measure, history)
+        again = (distances(X, holes, unit) == 0).any(-1)
+        X = _beside(failures, measure, X).where(again[:, None], X)
     levels = fidelity.new_full((len(repeats),), failures.fidelity)
     return Nodes(torch.cat([repeats, X]), torch.cat([levels, fidelity]))
 
@@ -69,9 +80,14 @@ def _repeats(failures: Failures, measure: Measure, history: History) -> Tensor:
     X, unit = failures.doubtful, typical_lengthscale(measure)
     if X is None or (distances(history.failed.X, history.pending.X, unit) < 2 * REPEAT).any():
         return history.failed.X[:0]
-    towards = failures.succeeded.mean(0) - X
-    X = nearest(measure, X + REPEAT * towards / ((towards / unit).norm(dim=-1)[:, None] + TINY))
+    X = _beside(failures, measure, X)
     return X[is_new(X, history.taken.X)]
+
+
+def _beside(failures: Failures, measure: Measure, X: Tensor) -> Tensor:
+    """Practically the same nodes."""
+    towards, unit = failures.succeeded.mean(0) - X, typical_lengthscale(measure)
+    return nearest(measure, X + REPEAT * towards / ((towards / unit).norm(dim=-1)[:, None] + TINY))
 
 
 def _kept_out(
