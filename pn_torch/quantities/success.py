@@ -152,7 +152,7 @@ def _columns(whole: Sampled, own: Tensor) -> Sampled:
 
 def _joined(parts: Sequence[Sampled]) -> Sampled:
     names = "center", "spread", "unit", "bounds"
-    fields = {name: torch.cat([getattr(part, name) for part in parts], -1) for name in names}
+    fields: Any = {name: torch.cat([getattr(part, name) for part in parts], -1) for name in names}
     return Sampled(**fields, draws=torch.cat([_repeated(part.draws) for part in parts], -1))
 
 

@@ -27,8 +27,8 @@ def p_value(succeeded: Tensor, failed: Tensor, Y: Tensor) -> float:
     rows, others = (random.permutation(len(Z))[:_MOST].tolist() for Z in (succeeded, failed))
     Z = _standard(torch.cat([succeeded[rows], failed[others]]))
     flags = np.arange(len(Z)) >= len(rows)
-    dealt = random.permuted(np.tile(flags, (_PERMUTATIONS, 1)), axis=1)
-    dealt = Z.new_tensor(np.vstack([flags, dealt]) - flags.mean())
+    shuffled = random.permuted(np.tile(flags, (_PERMUTATIONS, 1)), axis=1)
+    dealt = Z.new_tensor(np.vstack([flags, shuffled]) - flags.mean())
 
     ranks = _standard(Y[rows, :: Y.shape[-1] // 8 + 1].argsort(0).argsort(0).to(Z))
     own = Z[: len(rows)] - Z[: len(rows)].mean(0)
