@@ -1,6 +1,6 @@
 """Speed and peak memory beside the peers, and error against time. It takes about seven minutes.
 
-python benchmarks/speed.py [--plot docs/speed.png]
+python benchmarks/speed.py [--plot speed.png]
 python benchmarks/speed.py --against OTHER_CHECKOUT [--seed 7]
 
 The first run also installs the peers. Each figure comes from a fresh process on one thread. A time

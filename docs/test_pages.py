@@ -1,4 +1,4 @@
-"""Run the Python blocks of the README and of each page, in order."""
+"""Run the Python blocks of the README and of each page, in order, and follow their links."""
 
 import re
 import subprocess
@@ -9,6 +9,7 @@ import pytest
 
 DOCS = Path(__file__).parent
 README = DOCS.parent / "README.md"
+PAGES = [README, *sorted(DOCS.rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -22,9 +23,7 @@ def run(code, folder):
     return done.stdout
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in [README, *sorted(DOCS.glob("*.md"))] if blocks(p, "python")], ids=str
-)
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=str)
 def test_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "Agg")
     run("\n".join(blocks(page, "python")), tmp_path)
@@ -37,6 +36,23 @@ def test_readme_shows_its_real_output(tmp_path):
     # The last digits depend on the processor.
     printed = numbers(run(blocks(README, "python")[0], tmp_path))
     assert printed == pytest.approx(numbers(blocks(README, "text")[0]), rel=0.01)
+
+
+def anchors(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    titles = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+def test_links_lead_somewhere():
+    broken = []
+    for page in [*PAGES, DOCS.parent / "benchmarks" / "README.md"]:
+        for file, anchor in re.findall(r"\]\((?!http)([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            # The site copies the tutorials to generated/.
+            target = page.parent / file.replace("generated/", "../tutorials/") if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, file, anchor))
+    assert not broken
 
 
 def test_the_map_of_the_papers_names_real_tests():

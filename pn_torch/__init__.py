@@ -87,7 +87,7 @@ if TYPE_CHECKING:
     from pn_torch.saving import load
     from pn_torch.study import IntegrandError, JournalError, Study, Trial
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Condition",

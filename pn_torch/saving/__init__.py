@@ -1,4 +1,4 @@
-"""Results on disk. ``docs/saving.md`` has the format.
+"""Results on disk. ``docs/formats.md`` has the format.
 
 A ``file`` holds a result's ``recipe``, the ``parts`` that it names, and the records of its fits.
 ``results`` writes those, and follows the recipe again with the records in place of the searches.

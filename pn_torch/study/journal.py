@@ -1,4 +1,4 @@
-"""An append-only file of JSON records that survives crashes. ``docs/studies.md`` has the format."""
+"""An append-only file of JSON records that survives crashes. ``docs/formats.md`` has the format."""
 
 from __future__ import annotations
 

@@ -44,4 +44,4 @@ def table():
 
 def test_the_table_matches_the_registry():
     expected = table()
-    assert expected in (Path(__file__).parents[2] / "docs/measures.md").read_text(), expected
+    assert expected in (Path(__file__).parents[2] / "docs/kernels.md").read_text(), expected
