@@ -29,6 +29,7 @@ from botorch.sampling import SobolQMCNormalSampler
 from gpytorch.mlls import ExactMarginalLogLikelihood
 
 import pn_torch as pn
+from benchmarks.problems.decisions import absorber, newsvendor
 from pn_torch.optimize import minimize
 
 INITIAL, BUDGET = 12, 40
@@ -77,22 +78,6 @@ def branin_williams(U):
     """Williams, Santner and Notz (2000)."""
     branin = negated(test_functions.Branin())
     return -branin(U[..., [0, 2]]) * branin(U[..., [3, 1]])
-
-
-def newsvendor(U):
-    """The profit from stocks x of two goods. Some unmet demand for one takes the other."""
-    stock, demand = U[..., :2], U[..., 2:]
-    spill = 0.6 * (demand[..., 0] - stock[..., 0]).relu()
-    sold = torch.minimum(stock, demand + torch.stack([0 * spill, spill], -1))
-    return sold @ U.new_tensor([9.0, 6.0]) - stock @ U.new_tensor([5.0, 2.0])
-
-
-def absorber(U):
-    """Minus the log amplitude of a mass with a tuned absorber, forced at an uncertain frequency."""
-    tuning, damping, r = 0.6 + 0.8 * U[..., 0], 0.02 + 0.38 * U[..., 1], 0.7 + 0.6 * U[..., 2]
-    link = torch.complex(tuning**2, 2 * damping * tuning * r)
-    stiffness = torch.complex(1 - r**2, 0.1 * r) - 0.1 * r**2 * link / (link - r**2)
-    return stiffness.abs().log()
 
 
 def problems():
