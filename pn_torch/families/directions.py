@@ -75,6 +75,12 @@ class Directions(Reduced):
         t = Z @ own / length
         return t, (Z - t[:, None] * (own / length)) / length
 
+    def canonical(self, theta: Tensor) -> Tensor:
+        """With ‖u‖^2 = d. Each step lengthens u, which would shrink its cost and its leverage."""
+        own, theta = self.parts(theta)[3], theta.clone()
+        theta[self.flat] = (own * self.size**0.5 / own.norm(dim=-1, keepdim=True)).flatten()
+        return theta
+
     def focus(self, theta: Tensor) -> Focus:
         return Focus(along=partial(self.along, theta))
 

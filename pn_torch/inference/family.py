@@ -130,6 +130,10 @@ class ProcessFamily(ABC):
         """The process given the values."""
         return Conditioned(self.process(theta), self.observation(theta, seen))
 
+    def canonical(self, theta: Tensor) -> Tensor:
+        """Of all theta that give the same process, the one for which ``root`` is the range."""
+        return theta
+
     def scored(self, model: Model, observed: Functional) -> Model:
         """The model whose likelihood is the family's score, given that of the values' prior."""
         return model

@@ -169,7 +169,7 @@ class AllRows(Wrapped):
         radius = self._nearest.radius
         kernel = RBFKernel().to(radius).requires_grad_(False)
         kernel.lengthscale = radius.clamp_min(1e-9) / 2
-        return Prior(kernel, ZeroMean(), self.dim, radius.new_zeros(1))
+        return Prior(kernel, ZeroMean(), self._nearest.Z.shape[-1], radius.new_zeros(1))
 
     def _smooth(self, at: ConditionedMarginal) -> Tensor:
         return at.mean + self.regression.change(at) if self._residuals[0] else at.mean
@@ -192,7 +192,7 @@ class AllRows(Wrapped):
         if self.inner.fitted.best is not self.inner.plain:
             other = before.mean - self.warp.values(at.mean.mT).mT
             errors.append(self._error(other, None, "ordinary: members"))
-        rough = self._rough(Evaluation(Z.reshape(X.shape).unsqueeze(-3)))
+        rough = self._rough(Evaluation(Z.unflatten(0, X.shape[:-1]).unsqueeze(-3)))
         left = self._error(unit * (variance + TINY).sqrt(), rough, "rows")
         edges = self._error(unit * edge, None, "edges")
         mean = self.warp.values((self._smooth(at) + mean).mT).mT
