@@ -32,7 +32,12 @@ class Gaussian(Measure):
         matrix = torch.atleast_1d(as_tensor(covariance, "covariance", dtype=None))
         self.dim = max(len(mean), len(matrix))
         sizes = {len(mean), len(matrix)} - {1} | ({len(matrix)} if matrix.ndim > 1 else set())
-        if mean.ndim > 1 or not self.dim or sizes - {self.dim}:
+        if mean.ndim > 1:
+            raise ValueError(
+                f"mean must be a vector, but has shape {tuple(mean.shape)}. Flatten it, and "
+                "reshape the points in your function."
+            )
+        if not self.dim or sizes - {self.dim}:
             raise ValueError(
                 f"The dimensions differ: mean has shape {tuple(mean.shape)}, "
                 f"covariance {tuple(matrix.shape)}."

@@ -141,6 +141,8 @@ def read_table(table: Any, name: str, wanted: Labels = None, finite: bool = True
             table = [table]
         elif len(wanted) == 1:
             table = {series_name(table) or wanted[0]: table}
+    if wanted and isinstance(table, Mapping):
+        table = _by_entry(table, wanted, name)
     labels = column_labels(table)
     if labels is None or not (labels or wanted):
         return _coded_array(table, name, categories) if categories else table
@@ -167,6 +169,17 @@ def read_table(table: Any, name: str, wanted: Labels = None, finite: bool = True
     return torch.stack(
         [c.to(columns[0].device, None if same else torch.float64) for c in columns], 1
     )
+
+
+def _by_entry(table: Mapping[Any, Any], wanted: Sequence[Any], name: str) -> Mapping[Any, Any]:
+    """``table``, with the columns "w[0]", "w[1]", ... from the ``n x ...`` array of a site "w"."""
+    sites = {_text(label).partition("[")[0] for label in wanted if label not in table}
+    columns = dict(table)
+    for key in sites & table.keys():
+        array = as_tensor(table[key], f"Site {key!r} of {name}", dtype=None)
+        for index in np.ndindex(array.shape[1:]) if array.ndim > 1 else ():
+            columns[f"{key}[{','.join(map(str, index))}]"] = array[:, *index]
+    return columns if len(columns) > len(table) else table
 
 
 def _coded_array(array: Any, name: str, categories: Categories) -> ArrayLike:

@@ -259,3 +259,11 @@ def test_it_is_stored_without_its_density():
         assert average(other, first) == average(draws, first)
         assert other.sites(X)["b"].equal(X)
     assert not draws.matches(pn.Draws(X))
+
+
+def test_points_may_be_given_as_sites():
+    X = chain(0, 0.5, (1, 40, 7))[0]
+    draws = pn.Draws({"W": X[:, :4].unflatten(-1, (2, 2)), "s": X[:, 4], "b": X[:, 5:]})
+    assert draws.check_points(draws.sites(X[:3])).equal(X[:3])
+    with pytest.raises(ValueError, match=r"no column 'b\[1\]'"):
+        draws.check_points(draws.sites(X) | {"b": X[:, :1]})

@@ -62,7 +62,7 @@ from pn_torch.methods.dense.data import (
     varying,
     without_underflow,
 )
-from pn_torch.methods.dense.latent import Classified, NoisyFlag, censored_fit, unmet
+from pn_torch.methods.dense.latent import Classified, NoisyFlag, censored_fit, flickers, unmet
 from pn_torch.methods.dense.options import Inference, check_inputs
 from pn_torch.methods.dense.regression import Regression
 from pn_torch.methods.dense.skeleton import Span, spans
@@ -290,9 +290,10 @@ class TableFit:
         special = self.control or options.for_control or options.degree or self.exhausted
         if special or len(self.X) > _LATENT or self.Y.shape[-1] > SEPARATE or self.thinned:
             return False
-        if own.is_flag.all():  # on a line, the breaks of the ordinary fit are the better model
-            return TwoSided in options.families and (self.noisy or self.measure.dim > 1)
         y = self.Y[:, outputs[0]]
+        if own.is_flag.all():  # on a line, breaks that the nodes resolve are the better model
+            unresolved = self.noisy or self.measure.dim > 1 or flickers(self.X[:, 0], y)
+            return TwoSided in options.families and unresolved
         if own.steps[0].any():
             few = (y.max() - y.min()) * own.steps[1] <= _LEVELS * own.steps[0]
             return bool(few) and TwoSided in options.families and self.measure.dim > 1 > self.noisy
@@ -311,7 +312,9 @@ class TableFit:
             own, X = self._censored(group, ordinary), self.probability.sample(256, 1, "sobol")
             # Only a latent function puts a clip's edge in its place, but a jump is no clip.
             needed = own.is_flag or own.clips and not errors.breaks.any()
-            if needed or own.predict(X).scale.sum() < ordinary.predict(X).scale.sum():
+            # Errors above a step are not those of rounding, and need the ordinary fit's allowance.
+            step = math.inf if own.clips else float(own.atoms.steps[0] / own.atoms.steps[1])
+            if needed or own.predict(X).scale.mean() < min(ordinary.predict(X).scale.mean(), step):
                 found[group.fitted] = own
         return found
 

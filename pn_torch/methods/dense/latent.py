@@ -30,6 +30,15 @@ from pn_torch.tensors import TINY, on_host
 # A bound that takes less than this share of its node's variance is left out of the fit.
 _ACTIVE = 0.02
 
+# Fewer nodes that differ from both neighbours may each have hit a narrow interval.
+_LONE = 3
+
+
+def flickers(x: Tensor, flags: Tensor) -> bool:
+    """Whether ``n`` flags on a line change faster than their nodes resolve, as labels do."""
+    changes = flags[x.argsort()].diff() != 0
+    return bool((changes[1:] & changes[:-1]).sum() >= _LONE)
+
 
 def unmet(chart: Chart, X: Tensor) -> float:
     """The deviation whose 95% interval reaches to 3 / n, the most mass that n nodes may all miss.

@@ -205,3 +205,24 @@ def test_the_expansion_is_that_of_a_fine_sum(margin, step):
 def test_propagation_finds_the_chance_of_an_orthant():
     sites = propagate(np.array([[1, 0.5], [0.5, 1]]), np.zeros(2), np.full(2, np.inf))
     assert math.exp(sites.log_evidence) == pytest.approx(1 / 3, rel=0.01)
+
+
+def test_the_band_of_a_count_holds_where_its_errors_are_many_steps():
+    inputs = pn.Gaussian([0] * 30, 1)
+    A = inputs.sample(5, 1).mT / 30**0.5
+
+    def votes(X):
+        return (2 * (X @ A).tanh().sum(-1) + 4 * (X @ A[:, 0]).cos() + 20).round()
+
+    X, points = inputs.sample(64, 0, "sobol"), inputs.sample(512, 2)
+    lower, upper = pn.integrate_data(X, votes(X), inputs).predict(points).interval()
+    assert ((lower[:, 0] <= votes(points)) & (votes(points) <= upper[:, 0])).double().mean() > 0.9
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_an_accuracy_over_one_feature_is_no_wider_than_the_binomial_interval(seed):
+    confidence, chance = pn.Uniform([0, 0], 1).sample(1000, seed).mT
+    right = (chance < confidence**0.25).double()
+    result = pn.integrate_data(confidence[:64], right[:64], pn.Empirical(confidence))
+    lower, upper = result.interval()
+    assert lower < right.mean() < upper and upper - lower < 4.2 * right[:64].std() / 8

@@ -188,3 +188,11 @@ def test_features_that_are_nearly_always_zero_are_no_gap():
 def test_too_many_inputs_are_refused_before_any_evaluation():
     with pytest.raises(ValueError, match="too many inputs: 1,000, and the limit is 512"):
         pn.integrate(pytest.fail, pn.Uniform([0] * 1000, 1))
+
+
+def test_a_long_table_with_labels_predicts_and_has_quantities(early):
+    inputs = pn.Product(pn.Uniform(0, 1), pn.Categorical(["a", "b", "c"]))
+    X, offsets = inputs.sample(1000, seed=0), torch.tensor([0.0, 2.0, 1.0])
+    result = pn.integrate_data(X, X[:, 0] + offsets[X[:, 1].long()], inputs)
+    assert result.predict([[0.5, 1]]).mean.item() == pytest.approx(2.5, abs=1e-3)
+    assert result.estimate(Q.Quantile(0.5)).mean.item() == pytest.approx(1.5, abs=0.02)

@@ -285,3 +285,29 @@ def test_a_peak_that_underflows_keeps_its_logarithm_and_its_spread():
     assert result.mean.item() == pytest.approx(mean(0.12), rel=0.02)
     spread = result.estimate(pn.quantities.StdDev())
     assert covers(spread, math.sqrt(mean(0.12 / 2**0.5) - mean(0.12) ** 2))
+
+
+def test_the_length_of_a_direction_does_not_change_its_evidence():
+    X = normal(12).sample(40, 0)
+    Y = ramp(X)[:, None] + X[:, :1].sin()
+    family = list(Directions.variants(Setting(X, Y, Charts(normal(12)))))[2]
+    best = fit([family], Data(pn.Evaluation(X), Y)).best
+    longer = best.theta.clone()
+    longer[family.flat] *= 3
+    assert best.hypothesis(longer).log_flat > best.log_flat + 5
+    assert best.hypothesis(family.canonical(longer)).log_flat == pytest.approx(best.log_flat.item())
+
+
+def test_a_loss_around_its_minimum_has_no_direction():
+    random, points = np.random.default_rng(0), normal(24).sample(256, 9)
+    A = torch.as_tensor(random.normal(size=(24, 12)))
+
+    def loss(X):
+        return (X @ A).square().mean(-1)
+
+    for seed in range(4):
+        X = normal(24).sample(64, seed, "sobol")
+        result = pn.integrate_data(X, loss(X), normal(24))
+        lower, upper = result.predict(points).interval()
+        assert ((lower[:, 0] < loss(points)) & (loss(points) < upper[:, 0])).double().mean() > 0.87
+        assert not any("direction" in name for name in result.diagnostics["kernels"][0])
