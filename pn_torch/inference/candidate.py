@@ -190,13 +190,17 @@ class Candidate:
         unknown = (self.scale.unsqueeze(-1) * variances * (1 / free - 1)).sqrt()
         return Residuals((residuals.abs() / free).maximum(unknown).copysign(residuals), variances)
 
+    def _likelihood(self) -> Likelihood:
+        """That whose derivatives may be compared with the prior's range."""
+        return Likelihood(self.hypothesis.model, on_host(self.family.canonical(self.theta)))
+
     @cached_property
     def freedom(self) -> Tensor | None:
         """1 less the ``n`` leverages of the values on the entries with a flat prior, if any."""
         if not self.family.flat.stop:
             return None
         with np.errstate(all="ignore"):
-            leverage = Likelihood(self.hypothesis.model, on_host(self.theta)).leverage()
+            leverage = self._likelihood().leverage()
         return (1 - self.theta.new_tensor(leverage).nan_to_num(1)).clamp(_LEAST_FREEDOM, 1)
 
     @cached_property
@@ -217,11 +221,11 @@ class Candidate:
     @cached_property
     def curvature(self) -> Curvature:
         """From the average information."""
-        hypothesis, root = self.hypothesis, self.hypothesis.root
+        root = self.hypothesis.root
         if not len(self.theta):
             return Curvature(root, root.new_zeros(()), root.new_zeros(()), 0.0)
         with np.errstate(all="ignore"):
-            found = Likelihood(hypothesis.model, on_host(self.theta)).information()
+            found = self._likelihood().information()
         information = root.mT @ root.new_tensor(found) @ root
         information, flat = information.nan_to_num(0, 0, 0), self.family.flat
         values, vectors = torch.linalg.eigh(information)

@@ -204,9 +204,7 @@ class _Search:
         search = self._likeliest if self.score is marginal_likelihood else self._best
         with np.errstate(all="ignore"):
             starts = family.starts(hint) if start is None else start[None, : len(family.root)]
-            found, scores = search(hypothesis, starts, list(bounds))
-            theta = family.canonical(found.theta)
-            return self._add(found if theta is found.theta else hypothesis(theta), scores)
+            return self._add(*search(hypothesis, starts, list(bounds)))
 
     def _add(self, candidate: Candidate, scores: Tensor) -> _Mode:
         scores = scores + candidate.log_flat

@@ -294,8 +294,8 @@ def test_the_length_of_a_direction_does_not_change_its_evidence():
     best = fit([family], Data(pn.Evaluation(X), Y)).best
     longer = best.theta.clone()
     longer[family.flat] *= 3
-    assert best.hypothesis(longer).log_flat > best.log_flat + 5
-    assert best.hypothesis(family.canonical(longer)).log_flat == pytest.approx(best.log_flat.item())
+    torch.testing.assert_close(best.hypothesis(longer).log_flat, best.log_flat)
+    torch.testing.assert_close(best.hypothesis(longer).freedom, best.freedom)
 
 
 def test_a_loss_around_its_minimum_has_no_direction():
