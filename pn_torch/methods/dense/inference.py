@@ -337,7 +337,10 @@ class TableFit:
         latent = censored_fit(setting.chart, fitted.data, atoms, fit)
         known = int(exact.sum()) - 1, self.table.precision
         inner = WithDiscrepancy(latent, self.probability, plains[0], *known, [])
-        return Censored(Latent(inner, fitted, atoms), atoms, ordinary, fitted, latent.best.focus)
+        # A plane needs no direction, but the sum across its edge does.
+        focus = latent.best.focus
+        focus = focus._replace(along=focus.along or fitted.best.focus.along)
+        return Censored(Latent(inner, fitted, atoms), atoms, ordinary, fitted, focus)
 
     def guide(self, fitted: Fitted) -> Posterior:
         """The belief about a fit's outputs by whose errors nodes are chosen."""
