@@ -314,7 +314,9 @@ class TableFit:
             needed = own.is_flag or own.clips and not errors.breaks.any()
             # Errors above a step are not those of rounding, and need the ordinary fit's allowance.
             step = math.inf if own.clips else float(own.atoms.steps[0] / own.atoms.steps[1])
-            if needed or own.predict(X).scale.mean() < min(ordinary.predict(X).scale.mean(), step):
+            if needed or own.predict(X).scale.mean() < ordinary.predict(X).scale.mean().clamp_max(
+                step
+            ):
                 found[group.fitted] = own
         return found
 
