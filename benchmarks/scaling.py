@@ -57,6 +57,9 @@ class Size(NamedTuple):
         return (X := self.cube.sample(self.budget, 0)), self.f(X)
 
 
+USUAL = Size()
+
+
 def stock(size):
     model = SingleTaskGP(*size.table())
     fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
@@ -121,12 +124,12 @@ def reloaded(result, X):
         pn.load(path).predict(X[:1])
 
 
-def entry(work, size=Size(), factors=Size._fields):
+def entry(work, size=USUAL, factors=Size._fields):
     """A row: what makes the work for a size, the usual size, and the factors that it has."""
     return lambda size: partial(work, size), size, factors
 
 
-def question(ask, fit=integral, size=Size(), factors=Size._fields):
+def question(ask, fit=integral, size=USUAL, factors=Size._fields):
     """The same for ``ask(result, X)`` at 1,000 points, without what only a first question pays."""
 
     def prepare(size):

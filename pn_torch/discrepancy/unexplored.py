@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from scipy.special import bdtr
@@ -62,9 +63,14 @@ class Coverage:
         if not self.gaps and len(X) > 2:
             self.gaps = [*self._pairs()] or [*self._collinear()]
 
-    def _scaled(self, X: Tensor) -> Tensor:
-        lower, center, upper = self.draws.quantile(X.new_tensor([0.16, 0.5, 0.84]), dim=0)
+    @cached_property
+    def _frame(self) -> tuple[Tensor, Tensor]:
+        lower, center, upper = self.draws.quantile(self.X.new_tensor([0.16, 0.5, 0.84]), dim=0)
         unit = torch.where(upper > lower, (upper - lower) / 2, self.draws.std(0).clamp_min(1e-150))
+        return center, unit
+
+    def _scaled(self, X: Tensor) -> Tensor:
+        center, unit = self._frame
         return ((X - center) / unit).clamp(-_FARTHEST, _FARTHEST)
 
     def _column(self, i: int) -> Gap | None:

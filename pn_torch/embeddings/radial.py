@@ -26,7 +26,7 @@ from pn_torch.embeddings.registry import rule
 from pn_torch.embeddings.separable import Factor, factors_of, multiply, separable
 from pn_torch.kernels import RadialMaternKernel
 from pn_torch.kernels.distance import differences, distance, squared_distance
-from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
+from pn_torch.kernels.matern import MATERN_POLYNOMIALS, matern, polynomial_decay
 from pn_torch.measures import Empirical, Gaussian, Measure, Mixture, Product, Uniform
 from pn_torch.tensors import sum_of
 
@@ -125,7 +125,7 @@ def _matern(kernel: MaternKernel, pair: Pair) -> Tensor:
     nu, lengthscale = kernel.nu, kernel.lengthscale.double()
     if pair.is_value:
         r = distance(pair.a.X, pair.b.X, lengthscale / math.sqrt(2 * nu), diag=False)
-        return polynomial_decay(MATERN_POLYNOMIALS[nu], r)
+        return matern(nu, r)
     if pair.dim == 1:
         return multiply(factors_of(kernel, 1), pair)
     orders = sum(pair.a.order), sum(pair.b.order)

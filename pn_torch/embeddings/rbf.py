@@ -23,6 +23,7 @@ from pn_torch.embeddings.separable import (
 )
 from pn_torch.functionals import Atom
 from pn_torch.kernels.distance import coordinates, squared_distance
+from pn_torch.kernels.matern import decay
 from pn_torch.measures import Gaussian, Measure, NoExactRule, UniformSphere
 
 _HALF_INTEGRAL = math.sqrt(math.pi / 2)
@@ -163,7 +164,7 @@ class _Gram(torch.autograd.Function):
         tau = torch.empty_like(gram)
         for x, y in columns:
             gram.addcmul_(torch.sub(x, y, out=tau), tau)
-        ctx.save_for_backward(a, b, gram.mul_(-0.5).exp_())
+        ctx.save_for_backward(a, b, gram := decay(gram, 0.5))
         return gram
 
     @staticmethod

@@ -24,7 +24,7 @@ from pn_torch.families.gram import product_form
 from pn_torch.families.setting import Setting
 from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.gram import ClosedForm
-from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay, rounded_distance
+from pn_torch.kernels.matern import decay, matern, rounded_distance
 from pn_torch.tensors import Array, on_host
 
 # The weights' logits: their prior median, and the standard deviations of a shared and an own part.
@@ -60,13 +60,13 @@ class WeightedKernel(Kernel):
         a, b = (t.movedim(-1, 0) for t in torch.broadcast_tensors(a, b))
         step = max(_CACHED // max(a[0].numel(), 1), 1)
 
-        def group(x: Tensor, y: Tensor, w: Tensor) -> Tensor:
+        def group(x: Tensor, y: Tensor, w: Tensor, rest: Tensor) -> Tensor:
             r = rounded_distance(x, y, blur) if blur else (x - y).abs_()
-            k = polynomial_decay(MATERN_POLYNOMIALS[nu], r) if nu else r.square().neg_().exp_()
-            w = w.view(-1, *[1] * (k.ndim - 1))
-            return reduce(torch.mul, (k * w).add_(1 - w).unbind(0))
+            k = matern(nu, r) if nu else decay(r * r)
+            return reduce(torch.mul, torch.addcmul(rest, k, w).unbind(0))
 
-        return reduce(torch.mul, map(group, a.split(step), b.split(step), self.weights.split(step)))
+        weights = self.weights.view(-1, *[1] * (a.ndim - 1))
+        return reduce(torch.mul, map(group, *(t.split(step) for t in (a, b, weights, 1 - weights))))
 
 
 class _WeightedFactor(Factor):

@@ -96,7 +96,7 @@ class Directions(Reduced):
             assert near is not None and isinstance(near[0], Directions)
             family, theta = near[0], on_host(near[1][: len(near[0].root)])
             found = Likelihood(Hypothesis(family, data).model, theta)
-            dual = found.misfit.whitener().T @ found.misfit.residual
+            dual = found.misfit.dual()
             *_, rates, known = family.parts(theta)
             rates = np.append(rates, rates.min() - 1)  # so the smaller fit is nearly a special case
             known = known / np.linalg.norm(known, axis=-1, keepdims=True)

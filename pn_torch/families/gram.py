@@ -37,7 +37,8 @@ class Profile:
 
     def values(self) -> Array:
         """k."""
-        values = np.exp(-self.r)
+        values = np.negative(self.r)
+        np.exp(values, out=values)
         return values if self.polynomial is None else np.multiply(values, self.polynomial, values)
 
     def product(self) -> Array:

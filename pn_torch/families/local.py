@@ -24,7 +24,7 @@ from pn_torch.families.gram import Profile
 from pn_torch.families.setting import Setting
 from pn_torch.inference.gram import ClosedForm
 from pn_torch.kernels.distance import coordinates, squared_distance
-from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
+from pn_torch.kernels.matern import decay, matern
 from pn_torch.tensors import TINY, Array
 
 #: The most inputs.
@@ -66,9 +66,9 @@ class LocalKernel(Kernel):
         )
         overlap = (a * b * inverse) ** (len(self.metric) / 2)
         if math.isinf(self.nu):
-            return overlap * (-0.5 * squares * inverse).exp()
+            return overlap * decay(squares * inverse, 0.5)
         r = (2 * self.nu * squares * inverse).clamp(TINY, 1e6).sqrt()
-        return overlap * polynomial_decay(MATERN_POLYNOMIALS[self.nu], r)
+        return overlap * matern(self.nu, r)
 
 
 class Local(Family):

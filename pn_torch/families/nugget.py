@@ -35,7 +35,12 @@ class NuggetKernel(Kernel):
 
 
 def _same(x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
-    return torch.stack([a == b for a, b in coordinates(x1, x2, diag)]).all(0)
+    same: Any = True
+    for a, b in coordinates(x1, x2, diag):
+        same = (a == b) & same
+        if same.is_cpu and not same.any():  # on a device, the look would be a wait
+            break
+    return same
 
 
 @rule(NuggetKernel)

@@ -28,7 +28,7 @@ from pn_torch.functionals import Functional
 from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.gram import Gram
 from pn_torch.inference.rules import is_pool
-from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
+from pn_torch.kernels.matern import decay, matern
 from pn_torch.tensors import TINY, Array, on_host
 
 #: The values of nu that are tried.
@@ -77,21 +77,19 @@ class ReducedKernel(Kernel):
         if diag or x1.shape[-2] == x2.shape[-2] == 1:
             squares = (left - right).square().sum(-1, keepdim=not diag)
         else:
-            squares = (left.square().sum(-1, keepdim=True) - 2 * left @ right.mT).add_(
-                right.square().sum(-1).unsqueeze(-2)
-            )
-        squares = (squares - _ROUNDING).clamp_min(TINY)
-        smooth = (squares * -0.5).exp_()
-        total = a * smooth + 1
+            squares = (-2 * left @ right.mT).add_(left.square().sum(-1, keepdim=True))
+            squares.add_(right.square().sum(-1).unsqueeze(-2))
+        squares = squares.sub_(_ROUNDING).clamp_min(TINY**0.25)
+        smooth = decay(squares, 0.5)
+        total = torch.addcmul(torch.ones_like(a), a, smooth)
         for s, t in zip(t1.unbind(-1), t2.unbind(-1)):
             gaps = s - t if diag else s.unsqueeze(-1) - t.unsqueeze(-2)
             if math.isinf(self.nu):
-                factor = (gaps.square() * -0.5).exp_()
+                factor = decay(gaps * gaps, 0.5)
             else:
-                r = gaps.abs() * math.sqrt(2 * self.nu)
-                factor = polynomial_decay(MATERN_POLYNOMIALS[self.nu], r)
-            total = total * (factor if t1.shape[-1] == 1 else (w * factor).add_(1 - w))
-        return total.addcmul(b, smooth).addcmul_(c, squares.sqrt().neg().exp_())
+                factor = matern(self.nu, gaps.abs() * math.sqrt(2 * self.nu))
+            total = total * (factor if t1.shape[-1] == 1 else torch.addcmul(1 - w, w, factor))
+        return total.addcmul(b, smooth).addcmul_(c, decay(squares * squares.rsqrt()))
 
 
 class Reduced(Family):
@@ -212,29 +210,36 @@ class _Gram(Gram):
     def __init__(self, family: Reduced, Z: Array, units: Array, theta: Array) -> None:
         ratios, sizes, rates, own = family.parts(theta)
         sizes, self.nu = sizes + _MEDIANS, family.nu
-        self.a, self.b, self.c = np.exp(sizes[:3])
+        self.a, self.b = np.exp(sizes[:2])
         self.w = expit(sizes[3]) if family.rank > 1 else 1.0
         self.Z = Z / (units * np.exp(ratios))
-        inner = self.Z @ self.Z.T
-        squares = np.maximum(
-            inner.diagonal()[:, None] + inner.diagonal() - 2 * inner - _ROUNDING, TINY
-        )
-        self.distances, self.smooth = np.sqrt(squares), np.exp(squares / -2)
-        self.rough = self.c * np.exp(-self.distances)
-        self.coordinates, self.along = [], 1.0
+        # A new array of a few hundred rows costs as much as its arithmetic, so they are reused.
+        logs = self.Z @ self.Z.T.copy()
+        halves = logs.diagonal() / 2 - _ROUNDING / 4
+        logs -= halves[:, None] + halves
+        self.smooth = np.exp(np.minimum(logs, 0, out=logs))
+        self.distances = np.sqrt(np.multiply(logs, -2, out=logs), out=logs)
+        self.rough = np.exp(sizes[2] - self.distances)
+        self.coordinates, factors = [], []
+        scale = math.sqrt(2 * self.nu)
         for rate, parameters in zip(np.exp(rates), own):
             t, slopes = (rate * each for each in family.jacobian(parameters, Z))
             gaps = t[:, None] - t
-            r = gaps * gaps / 2 if math.isinf(self.nu) else np.abs(gaps) * math.sqrt(2 * self.nu)
-            profile = Profile(self.nu, r)
-            weighted = self.w * profile.values()
-            factor = weighted + (1 - self.w)
-            self.coordinates.append((t, slopes, gaps, profile, weighted / (factor + TINY)))
-            self.along = self.along * factor
-        self.mixed = self.a * self.smooth * self.along
+            r, unit = (np.square(gaps), 0.5) if self.nu == math.inf else (abs(gaps), scale)
+            profile = Profile(self.nu, np.multiply(r, unit, out=r))
+            factor, weighted = profile.values(), None
+            if family.rank > 1:
+                weighted = np.multiply(factor, self.w, out=factor)
+                factor = weighted + (1 - self.w + TINY)
+            self.coordinates.append((t, slopes, gaps, profile, weighted, factor))
+            factors.append(factor)
+        self.along = math.prod(factors[1:], start=factors[0])
+        self.mixed, self.remainder = self.smooth * self.along, self.b * self.smooth
+        self.mixed *= self.a
         #: The part of K that changes with the coordinates.
         self.main = self.along + self.mixed
-        self.matrix = self.main + self.b * self.smooth + self.rough
+        self.matrix = self.main + self.remainder
+        self.matrix += self.rough
         self.noise = np.exp(LOG_NOISE + theta[family.flat.stop :])
         self.matrix.ravel()[:: len(Z) + 1] += self.noise.sum()
 
@@ -250,21 +255,27 @@ class _Gram(Gram):
             product = matrix @ (columns[:, :, None] * dual[:, None]).reshape(len(dual), -1)
             return product.reshape(len(dual), -1, dual.shape[-1]).swapaxes(0, 1)
 
-        Z, squares, remainder = self.Z, self.Z**2, self.b * self.smooth
-        G = self.mixed + remainder + self.rough / (self.distances + (self.distances < 1e-6))
+        Z, squares = self.Z, self.Z**2
+        G = self.rough / np.where(self.distances < 1e-6, 1, self.distances)
+        G += self.mixed
+        G += self.remainder
         weighted = weights * G
         gradients = [2 * (weighted.sum(0) @ squares - (Z * (weighted @ Z)).sum(0))]
         changes = [
             squares.T[..., None] * (G @ dual) - 2 * Z.T[..., None] * times(G, Z) + times(G, squares)
         ]
-        shares = sum(share - self.w for *_, share in self.coordinates)
-        for block in (self.mixed, remainder, self.rough, self.main * shares):
+        # The part of K that has each coordinate's own kernel as a factor.
+        parts = [self.main if a is None else self.main * a / b for *_, a, b in self.coordinates]
+        of_w = sum(parts[1:], parts[0]) - len(parts) * self.w * self.main
+        for block in (self.mixed, self.remainder, self.rough, of_w):
             gradients.append([weights.ravel() @ block.ravel()])
             changes.append([block @ dual])
         own: list[tuple[Array, Array]] = []
-        for t, slopes, gaps, profile, share in self.coordinates:
-            D = profile.log_slopes() * share * self.main / -(gaps + (gaps == 0))
-            J = np.concatenate([t[:, None], slopes], -1)
+        for (t, slopes, gaps, profile, *_), share in zip(self.coordinates, parts):
+            D = profile.log_slopes()
+            D *= share
+            D /= gaps + TINY  # where a gap is 0, so is its slope
+            J = -np.concatenate([t[:, None], slopes], -1)
             own.append((2 * (weights * D).sum(1) @ J, J.T[..., None] * (D @ dual) - times(D, J)))
         for part in (slice(1), slice(1, None)):
             gradients += [gradient[part] for gradient, _ in own]

@@ -77,22 +77,22 @@ class Likelihood:
         self.loss = math.inf if math.isnan(loss) else loss
 
     @cached_property
-    def _solved(self) -> tuple[Array, Array, Array]:
-        """A root M of P, the ``n x k`` columns a, and the gradient of the loss in K."""
-        whitener = self.misfit.whitener()
-        dual = whitener.T @ (self.misfit.residual / np.sqrt(self.scale))
-        weights = whitener.T @ whitener
-        weights -= dual.dot(dual.T / dual.shape[-1])
-        weights /= 2
-        return whitener, dual, weights
+    def _dual(self) -> Array:
+        """The ``n x k`` columns a."""
+        return self.misfit.dual() / np.sqrt(self.scale)
+
+    @cached_property
+    def _weights(self) -> Array:
+        """Twice the gradient of the loss in K."""
+        return self.misfit.precision(less=self._dual / math.sqrt(self._dual.shape[-1]))
 
     def gradient(self) -> Array:
         """That of the loss in theta."""
-        return self._gradient(self.gram.gradient(self._solved[2]))
+        return self._gradient(self.gram.gradient(self._weights))
 
     def information(self) -> Array:
         """``P x P``, without the prior's."""
-        return self._information(self.gram.changes(self._solved[1][:, :_INFORMATIVE]))
+        return self._information(self.gram.changes(self._dual[:, :_INFORMATIVE]))
 
     def leverage(self) -> Array:
         """The ``n`` shares by which fitting the flat entries has shrunk each left-out residual.
@@ -100,32 +100,35 @@ class Likelihood:
         To first order they are coefficients on the columns v_p, so they take
         P V (V^T P V + precision)^-1 V^T P from P, whose diagonal divides those residuals.
         """
-        (whitener, dual, _), flat = self._solved, self.model.flat
+        whitener, dual, flat = self.misfit.whitener(), self._dual, self.model.flat
         V = whitener @ self.gram.changes(dual[:, :1])[flat, :, 0].T
         solved = np.linalg.solve(V.T @ V + self.model.precision[flat, flat], V.T @ whitener)
         return (solved * (V.T @ whitener)).sum(0) / (np.square(whitener).sum(0) + TINY)
 
     def derivatives(self) -> tuple[Array, Array]:
         """The gradient, and the information with the prior's, which stands for the Hessian."""
-        _, dual, weights = self._solved
-        gradient, changes = self.gram.derivatives(weights, dual[:, :_INFORMATIVE])
+        return self._derivatives
+
+    @cached_property
+    def _derivatives(self) -> tuple[Array, Array]:
+        gradient, changes = self.gram.derivatives(self._weights, self._dual[:, :_INFORMATIVE])
         hessian, own = self._information(changes), len(gradient)
         hessian[:own, :own] += self.model.precision
         return self._gradient(gradient), hessian
 
     def _gradient(self, of_gram: Array) -> Array:
         if self.model.noise is None:
-            return of_gram + self.pull
-        shrinking = self.misfit.squares.mean() / 2 + self._solved[2].diagonal() @ self.model.noise
-        return np.append(of_gram + self.pull, self.dof / 2 - shrinking / self.scale)
+            return of_gram / 2 + self.pull
+        shrinking = self.misfit.squares.mean() + self._weights.diagonal() @ self.model.noise
+        return np.append(of_gram / 2 + self.pull, (self.dof - shrinking / self.scale) / 2)
 
     def _information(self, changes: Array) -> Array:
-        (whitener, dual, _), noise, k = self._solved, self.model.noise, changes.shape[-1]
+        dual, noise, k = self._dual, self.model.noise, changes.shape[-1]
         if noise is not None:  # K a, up to a part in H that P does not see
             own = self.model.values / np.sqrt(self.scale) - noise[:, None] / self.scale * dual
             changes = np.concatenate([changes, own[None, :, :k]])
         rows = changes.transpose(0, 2, 1)
-        whitened = (rows.reshape(-1, len(dual)) @ whitener.T).reshape(len(rows), -1)
+        whitened = self.misfit.whiten(rows.reshape(-1, len(dual)).T).T.reshape(len(rows), -1)
         information = whitened @ whitened.T
         if noise is None:
             along = (rows * dual.T[:k]).sum(-1)

@@ -11,7 +11,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from pn_torch.kernels.distance import distance
-from pn_torch.tensors import Array
+from pn_torch.tensors import Array, sum_of
 
 Numbers = TypeVar("Numbers", Tensor, Array)
 
@@ -37,9 +37,28 @@ def horner(coefficients: Sequence[float], r: Numbers) -> Numbers:
     return value
 
 
+def decay(r: Tensor, rate: float = 1.0) -> Tensor:
+    """exp(-rate r). On some processors torch's base 2 takes a third of the time of its base e."""
+    return (r * (-rate / math.log(2))).exp2_()
+
+
 def polynomial_decay(coefficients: Sequence[float], r: Tensor) -> Tensor:
     """sum_j c_j r^j exp(-r)."""
-    return horner(coefficients, r).mul_(r.neg().exp_())
+    return horner(coefficients, r).mul_(decay(r))
+
+
+def _excess(p: Sequence[float], r: Tensor) -> Tensor:
+    """p(r) - 1 = r (1 + p_2 r (1 + p_3 / p_2 r (1 + ...))), for a Matérn kernel's polynomial."""
+    value = r
+    for j in range(len(p) - 1, 1, -1):
+        value = r.addcmul(r, value, value=p[j] / p[j - 1])
+    return value
+
+
+def matern(nu: float, r: Tensor) -> Tensor:
+    """The 1-D kernel at r, in fewer passes than :func:`polynomial_decay` takes."""
+    value = decay(r)
+    return value.addcmul(value, _excess(MATERN_POLYNOMIALS[nu], r)) if nu > 0.5 else value
 
 
 def rounded_distance(a: Tensor, b: Tensor, width: float) -> Tensor:
@@ -66,7 +85,7 @@ class RadialMaternKernel(_Matern):
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         r = distance(x1, x2, self.lengthscale.to(x1) / math.sqrt(2 * self.nu), diag)
-        return polynomial_decay(MATERN_POLYNOMIALS[self.nu], r)
+        return matern(self.nu, r)
 
 
 class ProductMaternKernel(_Matern):
@@ -93,25 +112,31 @@ class ProductMaternKernel(_Matern):
         rank = max(a.ndim, b.ndim)
         a, b = (t[(None,) * (rank - t.ndim)].movedim(-1, 0).contiguous() for t in (a, b))
         if self.blur:
-            return rounded_distance(a, b, self.blur).sum(0).neg().exp()
+            parts = (rounded_distance(x, y, self.blur) for x, y in _groups(a, b))
+            return decay(sum_of(map(_summed, parts)))
         return _Product.apply(a, b, MATERN_POLYNOMIALS[self.nu])
 
 
 class _Product(torch.autograd.Function):
     """prod_i p(r_i) exp(-r_i) for r_i = |a_i - b_i|, with the inputs in the first dimension.
 
-    A group of inputs shares one exponential, and the gradient keeps no temporary for any input.
+    Several inputs share one exponential, and the gradient keeps no temporary for any input.
     """
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, polynomial: tuple[float, ...]) -> Tensor:
         value: Any = None
         far = -math.log(torch.finfo(a.dtype).tiny)
-        for x, y in _groups(a, b):
-            r = (x - y).abs_().clamp_max_(far)
-            part = r.sum(0).neg_().exp_()
-            for factor in horner(polynomial, r) if len(polynomial) > 1 else ():
-                part.mul_(factor)
+        size = _GROUP if a.element_size() == 8 else 2  # more polynomials could overflow
+        for some in zip(a.split(size), b.split(size)):
+            total: Any = None
+            product: Any = None
+            for x, y in _groups(*some):
+                r = (x - y).abs_().clamp_max_(far)
+                for own in _excess(polynomial, r) if len(polynomial) > 1 else ():
+                    product = own + 1 if product is None else product.addcmul_(product, own)
+                total = _summed(r) if total is None else total.add_(_summed(r))
+            part = decay(total) if product is None else decay(total).mul_(product)
             value = part if value is None else value.mul_(part)
         ctx.save_for_backward(a, b, value)
         ctx.polynomial = polynomial
@@ -135,8 +160,12 @@ class _Product(torch.autograd.Function):
         return torch.cat(left), -torch.cat(right), None
 
 
+def _summed(r: Tensor) -> Tensor:
+    return r.sum(0) if len(r) > 1 else r[0]
+
+
 def _groups(a: Tensor, b: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """A few inputs at a time: few enough to stay in the cache, and for no product to overflow."""
+    """A few inputs at a time: few enough to stay in the cache."""
     entries = max(math.prod(map(max, a.shape[1:], b.shape[1:])), 1)
     size = min(max(_CACHED // entries, 1), _GROUP)
     return zip(a.split(size), b.split(size))

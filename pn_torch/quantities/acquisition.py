@@ -19,6 +19,7 @@ from pn_torch.functionals import Evaluation
 from pn_torch.inference.calibrated import Calibrated
 from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.result import Result
+from pn_torch.kernels.matern import decay
 from pn_torch.models.base import FrozenModel
 from pn_torch.models.names import read_points
 from pn_torch.quantities.base import (
@@ -53,9 +54,10 @@ def wrong_side(scores: Tensor, explained: Tensor, bpn: bool) -> Tensor:
     """
     explained = explained.clamp(EPS, 1 - 8 * EPS)
     angle = explained.acos() / 2 if bpn else explained.sqrt().acos()
-    squares = -scores.square() / 2
+    squares = scores.square()
     total = sum(
-        w * (squares / (angle * (x + 1) / 2).cos().square()).exp() for x, w in zip(_NODES, _WEIGHTS)
+        w * decay(squares / (angle * ((x + 1) / 2)).cos().square(), 0.5)
+        for x, w in zip(_NODES, _WEIGHTS)
     )
     return total * angle * ((2 if bpn else 1) / (2 * math.pi))
 

@@ -62,8 +62,8 @@ class Normal(NamedTuple):
         # An event changes fastest towards its center, so the evenest coordinate is mirrored there.
         unit = torch.nn.functional.normalize
         mirror = unit(unit(self.center, dim=0) - torch.eye(1, len(self.center)).to(Z)[0], dim=0)
-        Z = Z - 2 * (Z @ mirror).outer(mirror)
-        return self.center + (Z * self.root if self.root.ndim == 1 else Z @ self.root)
+        Z = Z.addr(Z @ mirror, mirror, alpha=-2)
+        return (Z.mul_(self.root) if self.root.ndim == 1 else Z @ self.root).add_(self.center)
 
 
 class Proposal(NamedTuple):
@@ -138,7 +138,7 @@ class Proposal(NamedTuple):
         chosen = choose(U.new_tensor([normal.share for normal in self.normals]), U[:, 0])
         scores = torch.special.ndtri(U[:, 1:])
         for i, normal in enumerate(self.normals):
-            rows = chosen == i
+            rows = chosen == i if len(self.normals) > 1 else slice(None)
             scores[rows] = normal.from_standard(scores[rows])
         weights = (-scores.square().sum(-1) / 2 - self.log_density(scores)).exp() / size
         return scores, Rule(from_scores(inputs, scores), weights, True)

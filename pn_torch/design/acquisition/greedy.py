@@ -13,7 +13,7 @@ from torch import Tensor
 from pn_torch.design.acquisition.base import DesignAcquisition
 from pn_torch.design.acquisition.classical import qUncertaintySampling
 from pn_torch.embeddings.outputs import components
-from pn_torch.embeddings.pair import Pair
+from pn_torch.embeddings.pair import CHUNK, Pair
 from pn_torch.functionals import Atom, Functional, Term
 from pn_torch.gp.conditioned import ConditionedMarginal
 from pn_torch.gp.prior import Prior
@@ -90,6 +90,7 @@ def pivots(
     sizes = [1, 1, len(cross), 1, n]
     (variances,), (price,), cross, (falls,), factor = table.split(sizes)
     chosen, picked = list[Tensor](), list[Tensor]()
+    parts = cross.split(max(CHUNK // max(len(price), 1), 1))  # their squares stay in the cache
 
     def useful() -> int:
         """How many of the steps so far came before the first that gained nothing."""
@@ -100,7 +101,8 @@ def pivots(
     for step in range(n):
         if step and not step % _STEPS_PER_READ and useful() < step:
             break
-        torch.div(torch.linalg.vecdot(cross, cross, dim=0), variances, out=falls)
+        squares = reduce(torch.add, (torch.linalg.vecdot(own, own, dim=0) for own in parts))
+        torch.div(squares, variances, out=falls)
         after = None if worth is None else each - (cross.square() / variances).mT
         scores = falls if worth is None or after is None else worth(after)
         chosen.append(best := scores.mul(price).max(0, keepdim=True).indices)

@@ -192,15 +192,20 @@ class WithGradients(Family):
 
     def culprit(self) -> int | None:
         """The input without whose derivatives the others agree with the values, if there is one."""
-        gradients, found = self.setting.gradients, {}
+        gradients, scores = self.setting.gradients, {}
         assert gradients is not None
-        suspects = self.agreement.evidence[:-1].argsort(descending=True)[:_SUSPECTS]
-        for i in suspects.new_tensor(self.chart.corners.inputs)[suspects]:
-            setting = replace(self.setting, gradients=gradients.index_fill(-1, i, torch.nan))
-            other = replace(self, setting=setting)
-            if other.sample.seen and other.agreement.is_sound:
-                found[int(i)] = other.agreement.score
-        return max(found, key=found.__getitem__, default=None)
+
+        def without(i: int) -> WithGradients:
+            rest = gradients.index_fill(-1, gradients.new_tensor(i).long(), torch.nan)
+            return replace(self, setting=replace(self.setting, gradients=rest))
+
+        # They are compared at these parameters, and only the likeliest gets a search of its own.
+        for column in self.agreement.evidence[:-1].argsort(descending=True)[:_SUSPECTS].tolist():
+            if (other := without(i := self.chart.corners.inputs[column])).sample.seen:
+                other.restore(self.state)
+                scores[i] = other.agreement.score
+        best = max(scores, key=scores.__getitem__, default=None)
+        return best if best is not None and without(best).agreement.is_sound else None
 
     def basis(self, observed: Functional) -> Tensor:
         return self.root.new_ones(observed.size(), 1)

@@ -73,8 +73,8 @@ class DifferentiableKernel(Kernel):
             _Pairs(self.own, x, nodes).curvatures(own, U, 1 + self.own.noise * same)
             for x, own, same in parts
         ]
-        matrix = torch.cat(blocks).flatten(2).flatten(0, 1)
-        return matrix.diagonal_scatter(matrix.diagonal() + ~seen.real)
+        matrix = (torch.cat(blocks) if len(blocks) > 1 else blocks[0]).flatten(2).flatten(0, 1)
+        return matrix if seen.real.all() else matrix + (~seen.real).diag()
 
 
 class RoughKernel(Kernel):
@@ -139,13 +139,17 @@ class _Pairs:
         radial = factor * self.radial / self.base
         bends = slopes.square() + decay * own.rates * (4 * self.cauchy - 3)
         diagonal = product.unsqueeze(-1) * bends + own.linear
-        # Everything that multiplies V is gathered first, as n x t x r x d.
-        left = diagonal.transpose(0, 1).unsqueeze(-2) * U
-        left = left.addcmul(radial.mT[..., None, None], U @ own.metric)
-        found = (left.flatten(1, 2) @ V.mT).unflatten(1, U.shape[:2])
+
+        def last(tensor: Tensor, dim: int) -> Tensor:
+            """With the n points last, since elementwise work along r or d would be slow."""
+            return tensor.movedim(dim, -1).contiguous()
+
+        # Everything that multiplies U is gathered first, as t x d x r x n.
+        right = last(diagonal, 1).unsqueeze(2) * last(V.mT, 0)
+        right = right.addcmul(radial[:, None, None], last((V @ own.metric).mT, 0))
+        found = (U @ right.flatten(2)).unflatten(2, right.shape[2:])
         outer = (slopes, product), (self.turned, (1 + 1 / own.alpha) * radial / self.base)
-        firsts = [(vector @ U.mT * size.unsqueeze(-1)).transpose(0, 1) for vector, size in outer]
-        seconds = [vector.transpose(0, 1) @ V.mT for vector, _ in outer]
-        for first, second in zip(firsts, seconds):
-            found = found.addcmul(first.unsqueeze(-1), second.unsqueeze(-2), value=-1)
-        return found.permute(1, 2, 0, 3)
+        for vector, size in outer:
+            first, second = U @ vector.mT * -size.unsqueeze(1), vector.transpose(0, 1) @ V.mT
+            found = found.addcmul(first.unsqueeze(2), last(second, 0).unsqueeze(1))
+        return found.mT

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
 import torch
 from scipy.linalg import blas, lapack
@@ -53,6 +55,26 @@ class Misfit:
     def _projected(self, whitened: Array) -> Array:
         return whitened - self.orthonormal.dot(self.orthonormal.T.dot(whitened))
 
+    @cached_property
+    def _inverse(self) -> Array:
+        return lapack.dtrtri(self.factor, lower=1)[0]
+
     def whitener(self) -> Array:
         """M, ``n x n``, with M^T M = P."""
-        return self._projected(lapack.dtrtri(self.factor, lower=1)[0])
+        return self._projected(self._inverse)
+
+    def whiten(self, columns: Array) -> Array:
+        """M times ``n x c`` columns."""
+        return self._projected(self._inverse @ columns)
+
+    def dual(self) -> Array:
+        """P y, ``n x k``."""
+        return self._inverse.T @ self._projected(self.residual)
+
+    def precision(self, less: Array) -> Array:
+        """P - B B^T for ``n x c`` columns B, in a third of the time of M^T M."""
+        lower = lapack.dlauum(self._inverse, lower=1)[0]
+        matrix = np.add(lower, lower.T, order="F")
+        np.fill_diagonal(matrix, lower.diagonal())
+        root = np.concatenate([self.orthonormal.T @ self._inverse, less.T]).T
+        return blas.dgemm(-1.0, root, root, 1.0, matrix, trans_b=1, overwrite_c=1).T

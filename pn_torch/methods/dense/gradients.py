@@ -28,7 +28,8 @@ _UNUSED = "The gradients are not used, because {}."
 def gradient_cautions(fit: TableFit) -> tuple[str, ...]:
     """A message for each reason why gradients were dropped or doubted."""
     found = defaultdict[str, list[int]](list)
-    if fit.table.gradients is not None and not fit.exhausted:
+    # A loaded result has those that were saved, and no search should be made for them again.
+    if fit.table.gradients is not None and not fit.exhausted and fit.options.records is None:
         for (outputs, fitted, _), families in zip(fit.groups, fit.families):
             if message := _caution(fit, fitted, families):
                 found[message] += outputs.tolist()

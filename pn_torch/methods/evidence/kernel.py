@@ -9,7 +9,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from pn_torch.kernels import StandardizedKernel
-from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
+from pn_torch.kernels.matern import matern
 from pn_torch.measures import Measure
 
 
@@ -70,9 +70,7 @@ class PeakKernel(Kernel):
         # Far below this, exp is zero and slow.
         decay = (squares * (-0.5 / self.lengths[0] ** 2)).clamp_min(-200).exp()
         r = (squares.sqrt() * (5**0.5 / self.lengths[1])).clamp_max(200)
-        return total.addcmul(smooth, decay).addcmul(
-            rough, polynomial_decay(MATERN_POLYNOMIALS[2.5], r)
-        )
+        return total.addcmul(smooth, decay).addcmul(rough, matern(2.5, r))
 
 
 class ChartedKernel(StandardizedKernel):

@@ -36,7 +36,7 @@ from pn_torch.inference.gram import ClosedForm
 from pn_torch.inference.likelihood import Likelihood
 from pn_torch.kernels import ProductMaternKernel
 from pn_torch.kernels.distance import coordinates, squared_distance
-from pn_torch.kernels.matern import MATERN_POLYNOMIALS, polynomial_decay
+from pn_torch.kernels.matern import decay, matern
 from pn_torch.methods.related.rows import split
 from pn_torch.optimize import newton
 from pn_torch.tensors import TINY, Array, on_host, product_of
@@ -90,16 +90,15 @@ class AlignedKernel(Kernel):
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         def rbf(lengthscale: Tensor) -> Tensor:
-            return (squared_distance(x1, x2, lengthscale, diag) / -2).exp()
+            return decay(squared_distance(x1, x2, lengthscale, diag), 0.5)
 
         base, background = self.base_kernel, self.background.exp()
         own = rbf(base.lengthscale) if type(base) is RBFKernel else base.forward(x1, x2, diag=diag)
         ((a, b),) = coordinates(self.phase(x1), self.phase(x2), diag)
         if math.isinf(self.nu):
-            own = own * ((a - b).square() / -2).exp()
+            own = own * decay((a - b).square(), 0.5)
         else:
-            r = math.sqrt(2 * self.nu) * (a - b).abs()
-            own = own * polynomial_decay(MATERN_POLYNOMIALS[self.nu], r)
+            own = own * matern(self.nu, math.sqrt(2 * self.nu) * (a - b).abs())
         return own + background[0] * rbf(background[1:]) if len(background) else own
 
 
