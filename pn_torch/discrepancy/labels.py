@@ -18,7 +18,7 @@ def lone_labels(best: Candidate) -> list[tuple[int, int]]:
     """The input and the row of each such label."""
     family: Any = best.family
     found = []
-    for i in family.chart.measure.categories:
+    for i in family.chart.measure.categories if hasattr(family, "chart") else ():
         _, labels, counts = best.hypothesis.data.X[:, i].unique(True, True, True)
         found += [(i, row) for row in (counts[labels] == 1).nonzero()[:, 0].tolist()]
     return found

@@ -199,13 +199,14 @@ class WithGradients(Family):
             rest = gradients.index_fill(-1, gradients.new_tensor(i).long(), torch.nan)
             return replace(self, setting=replace(self.setting, gradients=rest))
 
-        # They are compared at these parameters, and only the likeliest gets a search of its own.
         for column in self.agreement.evidence[:-1].argsort(descending=True)[:_SUSPECTS].tolist():
             if (other := without(i := self.chart.corners.inputs[column])).sample.seen:
                 other.restore(self.state)
                 scores[i] = other.agreement.score
-        best = max(scores, key=scores.__getitem__, default=None)
-        return best if best is not None and without(best).agreement.is_sound else None
+        # Only the first suspect, and the best at these parameters, get a search of their own.
+        likely = {*list(scores)[:1], *sorted(scores, key=scores.__getitem__)[-1:]}
+        found = {i: own.score for i in likely if (own := without(i).agreement).is_sound}
+        return max(found, key=found.__getitem__, default=None)
 
     def basis(self, observed: Functional) -> Tensor:
         return self.root.new_ones(observed.size(), 1)
