@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 import scipy.optimize
 import torch
+from scipy.linalg.blas import dger
 from scipy.linalg.lapack import dposv
 from torch import Tensor
 
@@ -189,7 +190,7 @@ def newton(
 def _corrected(hessian: Array, secant: tuple[Array, Array]) -> Array:
     """The BFGS update for a step s and a change y of the gradient, with Powell's (1978) damping."""
     (s, y), bent = secant, hessian @ secant[0]
-    expected, seen = s @ bent, s @ y
+    expected, seen = s.dot(bent), s.dot(y)
     if seen < 0.2 * expected:
         y, seen = y + (bent - y) * ((0.2 * expected - seen) / (expected - seen)), 0.2 * expected
-    return hessian + y[:, None] * (y / seen) - bent[:, None] * (bent / expected)
+    return dger(-1 / expected, bent, bent, a=dger(1 / seen, y, y, a=hessian), overwrite_a=1)

@@ -50,7 +50,6 @@ def follows(setting: Setting) -> bool:
     chart = setting.chart
     nodes, draws = chart(setting.X)[:: len(setting.X) // _DRAWS + 1], chart.draws
     nodes, draws = ((Z - draws[0]) / chart.lengthscale for Z in (nodes, draws))
-    across, own, theirs = (
-        torch.cdist(a, b).mean() for a, b in ((nodes, draws), (nodes, nodes), (draws, draws))
-    )
+    across, own = (torch.cdist(nodes, other).mean() for other in (draws, nodes))
+    theirs = chart.mean_distance
     return bool(2 * across - own - theirs < _FOLLOWS * theirs / len(nodes))

@@ -78,6 +78,12 @@ class Chart:
         return self.space.sample(512, seed=0, method="sobol").detach()
 
     @cached_property
+    def mean_distance(self) -> Tensor:
+        """That between two of the draws, in lengthscales."""
+        draws = (self.draws - self.draws[0]) / self.lengthscale
+        return torch.cdist(draws, draws).mean()
+
+    @cached_property
     def polynomials(self) -> Polynomials | None:
         """Its orthonormal polynomials, if its inputs are independent."""
         with suppress(NoExactRule):

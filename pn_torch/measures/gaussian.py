@@ -48,7 +48,9 @@ class Gaussian(Measure):
         self.mean = mean.expand(self.dim)
         self.covariance = as_covariance(matrix, "covariance").to(mean.device)
         links = (self.covariance != 0).cpu().numpy() | coupled
-        self._labels = connected_components(links, directed=False)[1].tolist()
+        self._labels = list(range(self.dim))
+        if links.sum() > links.trace():
+            self._labels = connected_components(links, directed=False)[1].tolist()
 
     def __repr__(self) -> str:
         return f"Gaussian({self.mean.tolist()}, {self.covariance.tolist()})"

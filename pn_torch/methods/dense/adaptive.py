@@ -65,6 +65,12 @@ def risk_nodes(fit: TableFit, pending: Tensor, count: int, seed: int) -> Tensor:
 @torch.no_grad()
 def is_even(fit: TableFit) -> bool:
     """Whether the error is spread evenly. Nodes that are moved together then beat any others."""
+    if "is_even" not in vars(fit):  # one fit may guide several stages
+        vars(fit)["is_even"] = _is_even(fit)
+    return vars(fit)["is_even"]
+
+
+def _is_even(fit: TableFit) -> bool:
     outputs = _in_doubt(fit)[:_TURNS]
     if outputs and (fit.measure.dim == 1 or any(f.best.family.is_local for f, _ in outputs)):
         return False

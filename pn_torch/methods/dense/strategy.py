@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.design.acquisition import optimal_design, qBayesRisk, qBPN
-from pn_torch.gp.repeats import first_close, is_new
+from pn_torch.gp.repeats import first_close, first_equal, is_new
 from pn_torch.gp.solvers.cholesky import check_size
 from pn_torch.inference.result import Result
 from pn_torch.inference.rules import is_pool
@@ -205,7 +205,7 @@ class Integration(Strategy):
 
     def _adapted(self, history: History, taken: Tensor, count: int) -> Tensor:
         """At most ``count`` nodes beside ``taken`` that depend on the values."""
-        fit, pending = self._fit(history), taken[len(history.done.X) :]
+        fit, pending = self._latest(history), taken[len(history.done.X) :]
         seed = self.seed + len(history.taken.X)
         if self._by_risk:
             return risk_nodes(fit, pending, count, seed)
@@ -229,8 +229,15 @@ class Integration(Strategy):
         if planned and first < len(history.Y) <= _REUSED * first:
             early, later = self._fit(history, first), (history.done.X[first:], history.Y[first:])
             fit = early if early.foresees(*later) and is_even(early) else None
-        self._guides[:] = [(history.Y, fit or self._fit(history))]
+        self._guides[:] = [(history.Y, fit or self._latest(history))]
         return self._guides[0][1]
+
+    def _latest(self, history: History) -> TableFit:
+        """The fit of all values. Repeats at the end that agree leave the one before as it was."""
+        options, (X, Y, Yvar, *_) = self._table(history)
+        if options.learn_noise or Yvar is not None and Yvar.any():
+            return self._fit(history)
+        return self._fit(history, int(first_equal(torch.cat([X, Y], -1)).max()) + 1)
 
     def _table(self, history: History) -> tuple[Inference, Table]:
         """The values, and how to fit them in the light of any repeats."""
