@@ -63,7 +63,7 @@ class WeightedKernel(Kernel):
         def group(x: Tensor, y: Tensor, w: Tensor, rest: Tensor) -> Tensor:
             r = rounded_distance(x, y, blur) if blur else (x - y).abs_()
             k = matern(nu, r) if nu else decay(r * r)
-            return reduce(torch.mul, torch.addcmul(rest, k, w).unbind(0))
+            return reduce(torch.mul, (k * w).add_(rest).unbind(0))
 
         weights = self.weights.view(-1, *[1] * (a.ndim - 1))
         return reduce(torch.mul, map(group, *(t.split(step) for t in (a, b, weights, 1 - weights))))

@@ -32,7 +32,9 @@ class Profile:
     """
 
     def __init__(self, nu: float, r: Array) -> None:
-        self.p, self.r = MATERN_POLYNOMIALS.get(nu), np.minimum(r, _FAR, out=r)
+        self.p, self.r = MATERN_POLYNOMIALS.get(nu), r
+        if not r.max(initial=0) < _FAR:  # a fifth of the cost of the clamp
+            np.minimum(r, _FAR, out=r)
         self.polynomial = horner(self.p, r) if self.p and len(self.p) > 1 else None
 
     def values(self) -> Array:

@@ -81,14 +81,14 @@ class ReducedKernel(Kernel):
             squares.add_(right.square().sum(-1).unsqueeze(-2))
         squares = squares.sub_(_ROUNDING).clamp_min(TINY**0.25)
         smooth = decay(squares, 0.5)
-        total = torch.addcmul(torch.ones_like(a), a, smooth)
+        total = (a * smooth).add_(1)
         for s, t in zip(t1.unbind(-1), t2.unbind(-1)):
             gaps = s - t if diag else s.unsqueeze(-1) - t.unsqueeze(-2)
             if math.isinf(self.nu):
                 factor = decay(gaps * gaps, 0.5)
             else:
                 factor = matern(self.nu, gaps.abs() * math.sqrt(2 * self.nu))
-            total = total * (factor if t1.shape[-1] == 1 else torch.addcmul(1 - w, w, factor))
+            total = total * (factor if t1.shape[-1] == 1 else (w * factor).add_(1 - w))
         return total.addcmul(b, smooth).addcmul_(c, decay(squares * squares.rsqrt()))
 
 
