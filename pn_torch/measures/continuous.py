@@ -12,8 +12,9 @@ from torch import Tensor
 
 from pn_torch.measures.base import Measure, panel_rule
 from pn_torch.measures.gaussian import Gaussian
+from pn_torch.measures.interpolated import Interpolated
 from pn_torch.measures.laws import Law, probing
-from pn_torch.tensors import EPS
+from pn_torch.tensors import EPS, on_host
 
 # Mass beyond this many normal standard deviations (1e-15) joins the end panels of the rule.
 _TAIL = 7.9
@@ -23,6 +24,9 @@ _FARTHEST, _STEP, _ROUND_TRIP = 25, 0.125, 1e-4
 
 # Up to this score the CDF loses under three digits to rounding, and one call serves all points.
 _UPPER = 3.0
+
+# From so many points on, those with scores up to this size come from a table.
+_MANY, _TABULATED = 512, 6.0
 
 
 class Continuous(Measure):
@@ -77,7 +81,7 @@ class Continuous(Measure):
     @property
     def _ends(self) -> tuple[tuple[float, float], list[float]]:
         """The :attr:`score_range` and the law's points there, found once for all copies."""
-        if not self._found:
+        if "ends" not in self._found:
             scores = self._probe()
             with probing():
                 self._found["ends"] = (
@@ -116,10 +120,24 @@ class Continuous(Measure):
     def unstandardize(self, Z: Tensor) -> Tensor:
         with torch.no_grad():
             z = Z.clamp(*self.score_range)
-            x = _point(self.law, z).clamp(*self._ends[1])
+            x = self._points(z).clamp(*self._ends[1])
         if Z.requires_grad:
             x = x + (Z - Z.detach()) / self._slope(x, z)
         return self.shift + self.scale * x
+
+    def _points(self, z: Tensor) -> Tensor:
+        """The law's points at scores. A quantile may take a search, so many are interpolated."""
+        if z.numel() < _MANY:
+            return _point(self.law, z)
+        if "table" not in self._found:
+            ends = max(self.score_range[0], -_TABULATED), min(self.score_range[1], _TABULATED)
+            with probing():
+                table = Interpolated(lambda at: on_host(_point(self.law, z.new_tensor(at))), *ends)
+            self._found["table"] = table
+        x = self._found["table"](z)
+        if (rest := x.isnan()).any():
+            x[rest] = _point(self.law, z[rest])
+        return x
 
     def log_density(self, x: Tensor) -> Tensor:
         """The logarithm of the density at each entry of ``x``."""

@@ -311,3 +311,24 @@ def test_a_sample_of_the_sweep():
     for name in np.random.default_rng(0).choice(list(cases), 100, replace=False):
         verdict, detail = outcome(cases[name])
         assert verdict in ("right", "no finite mean"), (name, detail)
+
+
+@pytest.mark.parametrize(
+    ("frozen", "most"),
+    [
+        (stats.gamma(2.5), 0.01),
+        (stats.beta(1.5, 2), 0.01),
+        (stats.t(2), 0.01),
+        (stats.gamma(0.05), 1),
+        (stats.triang(0.3), 0.1),
+        (stats.rv_histogram(([3, 0, 1, 5], [0, 1, 2, 2.5, 4]), density=False)(), 0.3),
+    ],
+)
+def test_many_quantiles_are_interpolated_only_where_that_is_exact(frozen, most, monkeypatch):
+    measure, z = pn.as_measure(frozen), torch.tensor(np.random.default_rng(0).normal(size=8192))
+    measure.unstandardize(z[:, None])
+    asked, quantile = [], measure.law.quantile
+    monkeypatch.setattr(measure.law, "quantile", lambda p, **k: asked.extend(p) or quantile(p, **k))
+    found = measure.unstandardize(z[:, None])[:, 0]
+    assert np.allclose(found, frozen.ppf(special.ndtr(z.numpy())), rtol=1e-10, atol=1e-11)
+    assert len(asked) <= most * len(z)
