@@ -100,6 +100,7 @@ class LowRank(Derived):
         scale = self.fitted.best.left_out.variances.rsqrt()
         self.mixing = _mixing(A, self.depends, self.residuals * scale, self.skeleton * scale)
         self._whole = self.mixing  # which a selection keeps
+        self.rise = latent.amax(0) - latent.median(0).values
         self.largest = latent.amax(0).index_fill(0, columns, torch.inf)
         self._integrals: deque[tuple[Measure, Belief]] = deque(maxlen=4)
 
@@ -137,7 +138,8 @@ class LowRank(Derived):
         so it can run away beyond the nodes however well its own largest values are predicted.
         """
         latent, largest = latent.minimum(self.ceiling[rows]), self.largest[rows]
-        beyond = (latent > largest + headroom(torch.full_like(largest, torch.inf))).any(-1)
+        rise = self.rise[rows]
+        beyond = (latent > largest + headroom(torch.full_like(largest, torch.inf), rise)).any(-1)
         if not beyond.any():
             return latent
         with torch.no_grad():
@@ -145,7 +147,7 @@ class LowRank(Derived):
             source, unit = self.inner_spread[:, None] * inner.mean, self.spread[rows, None]
             errors = self._whole.rows(rows)(inner.errors, source, unit)
             doubt = Belief(latent[beyond].mT, errors).stddev().mT.nan_to_num(torch.inf)
-        return latent.index_put((beyond,), latent[beyond].minimum(largest + headroom(doubt)))
+        return latent.index_put((beyond,), latent[beyond].minimum(largest + headroom(doubt, rise)))
 
     def _mean(self, basis: Tensor, X: Tensor, rows: Any) -> Tensor:
         """The ``[batch] x t x m`` values at ``X``."""

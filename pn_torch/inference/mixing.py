@@ -276,9 +276,8 @@ def paths_in_parts(
 ) -> Iterator[Tensor]:
     """:meth:`Posterior.paths`, a few draws at a time, so that many outputs take little memory."""
     if isinstance(posterior, Limited):
-        yield from map(
-            posterior.atoms, paths_in_parts(posterior.latent, X, count, seed, exact, steep)
-        )
+        for draws in paths_in_parts(posterior.latent, X, count, seed, exact, steep):
+            yield posterior.atoms(draws)
         return
     step = max(_AT_ONCE // max(len(X) * len(posterior.signed), 1), 1)
     parts = posterior.parts if isinstance(posterior, SideBySide) else [posterior]

@@ -20,7 +20,7 @@ from pn_torch.inference.errors import Belief, Error
 from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.paths import draw
 from pn_torch.measures import Measure
-from pn_torch.tensors import TINY, as_count, sum_of
+from pn_torch.tensors import EPS, TINY, as_count, sum_of
 
 #: Points are predicted in chunks of about this many numbers, for each of their nodes or outputs.
 CHUNK = 2**20
@@ -28,7 +28,7 @@ CHUNK = 2**20
 # A mean needs no solve, and is quickest in chunks that stay in the processor's cache.
 _CACHED = 2**16
 
-# A logarithm may always pass its largest value by this much.
+# A logarithm that has risen as far may always pass its largest value by this much.
 _HEADROOM = 1.5
 
 #: A joint draw is exact at this many of its points, and at the others has the right variance.
@@ -114,12 +114,16 @@ def ceiling(logarithms: Tensor, residuals: Tensor) -> Tensor:
     """
     largest, rows = logarithms.max(-1, keepdim=True)
     errors = residuals.abs()
-    return (largest + headroom(errors.gather(-1, rows).maximum(errors.mean(-1, True))))[:, 0]
+    errors = errors.gather(-1, rows).maximum(errors.mean(-1, True))
+    return (largest + headroom(errors, largest - logarithms.median(-1, True).values))[:, 0]
 
 
-def headroom(errors: Tensor) -> Tensor:
-    """How far logarithms with such errors may pass their largest value."""
-    return _HEADROOM * (1 + 1 / errors.clamp_min(TINY))
+def headroom(errors: Tensor, rise: Tensor) -> Tensor:
+    """How far logarithms with such errors may pass their largest value.
+
+    It is less if that has only a small ``rise`` over their median, as on a plateau.
+    """
+    return rise.clamp(EPS, _HEADROOM) * (1 + 1 / errors.clamp_min(TINY))
 
 
 class Errors(Protocol):

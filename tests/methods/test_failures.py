@@ -216,3 +216,9 @@ def test_propagate_aims_at_the_edge_for_the_chance_of_failure():
 def test_options_without_a_meaning_are_refused_before_any_run(quantity, message):
     with pytest.raises((ValueError, TypeError), match=message):
         pn.propagate(lambda X: pytest.fail("evaluated"), SQUARE, quantity)
+
+
+def test_the_chance_of_failure_is_saved_with_its_run(tmp_path):
+    result = pn.propagate(cut, UNIT, Q.Failure(), 16, **CAUGHT)
+    result.save(tmp_path / "result")
+    assert pn.load(tmp_path / "result").mean.item() == pytest.approx(result.mean.item())

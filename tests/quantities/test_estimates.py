@@ -251,3 +251,15 @@ def test_thinning_twice_keeps_the_sum(plane):
     again, weights = thinned(weights, 1 + rule.points[rows, 1].square(), 500, True)
     assert 400 < len(again) < 600
     assert (weights @ rule.points[rows[again]].square()).tolist() == pytest.approx([1, 1], abs=0.06)
+
+
+def test_a_tail_quantile_allows_for_the_roughness_that_the_mean_lacks():
+    measure = pn.Gaussian([0] * 30, 1)
+    A = measure.sample(12, 0).mT
+
+    def loss(X):
+        return (X @ A).square().mean(-1)
+
+    truth = loss(measure.sample(2**15, 1, "sobol")).quantile(0.95)
+    lower, upper = pn.integrate(loss, measure).estimate(Q.Quantile(0.95)).interval()
+    assert lower < truth < upper

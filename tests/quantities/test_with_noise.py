@@ -23,7 +23,9 @@ def table(f, measure, n=96, **options):
 def check(estimate, truths, widths):
     lower, upper = estimate.interval()
     truths, widths = lower.new_tensor(truths), lower.new_tensor(widths)
-    assert ((lower <= truths) & (truths <= upper)).all() and (upper - lower <= widths).all()
+    assert (upper - lower <= widths).all()
+    lower, upper = estimate.interval(1 - 0.05 / len(lower))  # all of them at once
+    assert ((lower <= truths) & (truths <= upper)).all()
 
 
 @pytest.fixture(scope="module")

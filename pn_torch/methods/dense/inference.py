@@ -186,7 +186,7 @@ class TableFit:
 
         rows = table._replace(X=self.X, Y=self.Y, Yvar=self.Yvar)
         errors = known_errors(rows, self.charts.given.lengthscale)
-        if len(self.Y):
+        if len(self.Y) and self.Y.shape[-1] <= SEPARATE:
             self.Y, errors = without_underflow(self.Y, errors)
         outputs = (varying(self.Y, self.Yvar) & (self.dof > 0)).nonzero()[:, 0]
         self.families: list[list[Family]] = []

@@ -128,6 +128,8 @@ class Integration(Strategy):
         if self.noisy or not (self._is_guided(history) and may_repeat(history)):
             return super().repeats(history, remaining)
         n = len(history.taken.X)
+        if n < min(_FEWEST, support_of(self.measure)):  # so few values of anything look rough
+            return super().repeats(history, remaining)
         total = None if remaining is None else n + int(remaining)
         if total and 0 <= total - support_of(self.measure) < _SPARE:  # an exact sum is worth more
             return super().repeats(history, remaining)

@@ -131,7 +131,8 @@ def test_other_measures(name):
 
 def test_a_finite_support_is_summed_exactly():
     result = pn.integrate(lambda X: (7 * X).sin(), stats.randint(0, 6), budget=64)
-    assert len(result.X) == 6 and result.stddev < 1e-6
+    # One repeat shows that so rough a function has no noise.
+    assert len(result.X.unique()) == 6 and len(result.X) <= 7 and result.stddev < 1e-6
     assert result.mean.item() == pytest.approx(np.sin(7 * np.arange(6)).mean(), abs=1e-12)
 
 

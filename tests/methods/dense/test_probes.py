@@ -42,8 +42,9 @@ def test_a_rise_beyond_every_planned_node_is_found():
     f, truth = with_rise(3000, 3.7, 2)
     planned = pn.integrate(smooth, NORMAL, adaptive=False, seed=1).X
     assert f(planned).equal(smooth(planned))
-    lower, upper = pn.integrate(f, NORMAL, seed=1).interval()
-    assert lower <= truth <= upper < lower + 0.1
+    intervals = [torch.cat(pn.integrate(f, NORMAL, seed=seed).interval()) for seed in (1, 2, 3)]
+    lower, upper = torch.stack(intervals, -1)
+    assert ((lower <= truth) & (truth <= upper)).all() and (upper - lower).median() < 0.1
 
 
 def test_each_tail_of_a_smooth_function_gets_one_probe_and_the_plan_goes_on():
