@@ -44,6 +44,7 @@ class Failures:
         extent: The distribution of its integral.
         doubtful: The failed nodes that are worth running again, to tell which kind they are.
         fidelity: The simulator that all this is about.
+        scope: Words for where the ``extent`` holds, if not under the measure of the nodes.
     """
 
     succeeded: Tensor
@@ -52,6 +53,7 @@ class Failures:
     extent: Distribution | None = None
     doubtful: Tensor | None = None
     fidelity: int = 0
+    scope: str = ""
 
     def chance(self, X: Tensor) -> Tensor:
         """The ``... x t`` chances that points lie in the region."""

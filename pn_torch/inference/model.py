@@ -32,7 +32,7 @@ class CalibratedGP(FunctionalGP):
     def calibrate(self, posterior: Posterior, output: int) -> None:
         """Stand for ``posterior`` while the hyperparameters keep their present values."""
         self.stand_for(partial(Calibrated, posterior, output, self.train_X, quick=True))
-        self._supports_cache_root = True
+        self._caches_root = True
 
     def stand_for(self, belief: Callable[[Tensor, Process], Process]) -> None:
         """Likewise for any ``belief``, made from the noise and the GP on the data so far."""

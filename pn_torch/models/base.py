@@ -25,7 +25,7 @@ from pn_torch.measures import MeasureLike
 from pn_torch.measures.labels import Names, aligned, read_table
 from pn_torch.measures.tables import Labels, point_labels
 from pn_torch.models.access import box_around
-from pn_torch.models.inputs import TakesInputTransform, transform_of, transformed
+from pn_torch.models.inputs import TakesInputTransform, adds_points, transform_of, transformed
 from pn_torch.models.normal import as_posterior, without_floors
 from pn_torch.models.rows import Memory, Rows, shared_rows
 from pn_torch.tensors import ArrayLike, as_points, as_values, as_variances
@@ -45,7 +45,7 @@ class ProcessModel(TakesInputTransform, Model, FantasizeMixin):
 
     input_names: Names = None
     output_names: Names = None
-    _supports_cache_root = False
+    _caches_root = False
     _memory: Memory | None = None
 
     def __init__(self) -> None:
@@ -67,6 +67,11 @@ class ProcessModel(TakesInputTransform, Model, FantasizeMixin):
     @property
     def batch_shape(self) -> torch.Size:
         return torch.Size()
+
+    @property
+    def _supports_cache_root(self) -> bool:
+        """``qLogNoisyExpectedImprovement`` takes added points only with a cached root."""
+        return self._caches_root or (adds_points(self) and self.num_outputs == 1)
 
     def observe(self, X: Tensor) -> Functional:
         """The functional that rows of ``train_X`` and candidates stand for."""

@@ -25,6 +25,11 @@ def transform_of(model: Any) -> InputTransform | None:
     return getattr(model, "input_transform", None)
 
 
+def adds_points(model: Any) -> bool:
+    """Whether its transform makes several points of each, as for a risk measure."""
+    return bool(getattr(transform_of(model), "is_one_to_many", False))
+
+
 def transformed(transform: InputTransform | None, X: Tensor) -> Tensor:
     """The points at which the fitted function is read, for ``[batch] x q x d`` points.
 

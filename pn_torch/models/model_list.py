@@ -12,7 +12,7 @@ from botorch.posteriors import Posterior
 from torch import Tensor
 
 from pn_torch.measures.labels import aligned
-from pn_torch.models.inputs import TakesInputTransform
+from pn_torch.models.inputs import TakesInputTransform, adds_points
 from pn_torch.models.names import Pending, inputs_of, name_model, outputs_of, read_points
 from pn_torch.models.normal import correlated, without_floors
 from pn_torch.tensors import as_points, as_tensor, join
@@ -64,7 +64,7 @@ class ModelListGP(TakesInputTransform, models.ModelListGP):
             return
         if name == "correlation" and value is not None:
             for member in self.models:  # BoTorch's cached roots take outputs to be independent
-                member._supports_cache_root = False
+                member._caches_root = False
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -79,7 +79,7 @@ class ModelListGP(TakesInputTransform, models.ModelListGP):
         posterior_transform: PosteriorTransform | None = None,
     ) -> Posterior:
         X = as_points(read_points(self, X))
-        if self.correlation is None:
+        if self.correlation is None or adds_points(self.models[0]):  # which needs cached roots
             found = super().posterior(X, output_indices, observation_noise, posterior_transform)
             return found if posterior_transform is None else without_floors(found)
         outputs = list(range(len(self.models))) if output_indices is None else output_indices

@@ -74,6 +74,13 @@ class Block:
         lost = self.marginal.prior_variance.detach() / self.variance.detach().clamp_min(TINY)
         return (1 + _ROUNDING * (1 + lost.nan_to_num(0))).rsqrt().unsqueeze(-1)
 
+    def replace(self, mean: Tensor, variance: Tensor) -> None:
+        """Take these moments. The correlations stay, or close points would not be definite."""
+        if variance is not self.variance:
+            ratios = (variance.detach() / self.variance.detach()).nan_to_num(1)
+            self.factors = self.factors * ratios.sqrt().unsqueeze(-1)
+        self.mean, self.variance = mean, variance
+
     @cached_property
     def covariance(self) -> Tensor:
         """``[batch] x t x t``."""
@@ -177,4 +184,4 @@ class Memory:
                 self._trail.known = []
         elif not (new or self.batched) and X.ndim > 2 and X.shape[-1] == self.process.dim:
             self._trail = self._trail or Trail(rows.marginal_at, X, region())
-            rows.own.mean, rows.own.variance = self._trail(X, rows.own.marginal)
+            rows.own.replace(*self._trail(X, rows.own.marginal))

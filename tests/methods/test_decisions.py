@@ -161,6 +161,41 @@ def test_a_decision_keeps_away_from_failing_runs():
     result = pn.maximize(f, LINE, UNIT, budget=20, catch=ValueError)
     assert 0.55 < result.best.item() < 0.7 and covers(result, result.best.item() + 0.05, 1e-6)
     assert covers(result.estimate(Q.Failure()), 0.0)
+    assert result.failures.mass < 0.2 and result.failures.chance(tensor([[0.9, 0.5]])) > 0.9
+    assert f"at this decision fails with a chance of {result.failures.mass:.2g}," in str(result)
+
+
+def test_a_limit_on_failures_that_so_few_runs_cannot_show_leaves_the_best_decision():
+    limit, f = pn.Constraint(Q.Failure(), at_most=0.05), lambda X: (X[:, 0] - X[:, 1]).square()
+    result = pn.minimize(f, LINE, UNIT, budget=12, constraints=limit, adaptive=False)
+    assert not result.feasible and result.best.item() == pytest.approx(0.5, abs=0.02)
+
+
+@pytest.mark.parametrize("edge", [1.0, 0.8])
+def test_failures_that_no_decision_avoids_do_not_choose_it_unannounced(edge):
+    study = pn.DecisionStudy([[0, 0], [1, 1]], UNIT, maximize=False)
+    X = pn.Uniform([0, 0, 0], 1).sample(40, 1, "sobol")
+    Y = (X[:, :2] - 0.4).square().sum(-1) + 0.1 * X[:, 2]
+    study.add(X, Y.where((X[:, 2] < 0.7) & (X[:, 0] < edge), math.nan), nan_is_failure=True)
+    result = study.result()
+    assert ("for the fewest failures" in str(result)) == (edge < 1)
+    assert edge < 1 or result.best.tolist() == pytest.approx([0.4, 0.4], abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("quantity", "exact"),
+    [
+        (Q.Quantile(0.9), lambda x: x + x**2 * norm.ppf(0.9)),
+        (Q.ExpectedShortfall(0.05), lambda x: x - x**2 * norm.pdf(norm.ppf(0.05)) / 0.05),
+        (Q.Probability(below=0), lambda x: torch.special.ndtr(-1 / x)),
+        (Q.StdDev(), lambda x: x**2),
+    ],
+)
+def test_the_band_of_an_exact_fit_has_the_error_of_its_sums(quantity, exact):
+    result = pn.maximize(portfolio, LINE, NORMAL, quantity, budget=20, adaptive=False)
+    x = torch.linspace(0.3, 1, 8, dtype=torch.float64)
+    lower, upper = result.at(x).interval()
+    assert ((lower <= exact(x)) & (exact(x) <= upper)).all() and (upper - lower).max() < 0.1
 
 
 def test_a_limit_on_an_output_that_is_mostly_zero():
@@ -207,6 +242,7 @@ def test_a_journal_resumes_and_refuses_another_problem(tmp_path):
         ({"bounds": [[0.5], [0.5]]}, "only one decision"),
         ({"bounds": [[0, 0], [1, 1]], "perturb": True}, "needs 2 inputs"),
         ({"bounds": {"wood": pn.Categorical(["a", "b"])}, "perturb": True}, "Categorical"),
+        ({"bounds": [(-5, 10), (0, 15)]}, "as in SciPy"),
         ({"bounds": {"x": (0, 1, 2)}}, "must be a pair"),
         ({"measure": pn.Lebesgue(0, math.inf)}, "region"),
     ],
@@ -214,6 +250,14 @@ def test_a_journal_resumes_and_refuses_another_problem(tmp_path):
 def test_bad_input_is_refused_before_any_evaluation(options, message):
     with pytest.raises(ValueError, match=message):
         pn.maximize(**{"f": pytest.fail, "bounds": LINE, "measure": UNIT} | options)
+
+
+def test_a_function_of_the_decision_alone_is_shown_the_way():
+    with pytest.raises(TypeError, match=r"perturb=True.*pn.Product\(0, 0\)"):
+        pn.maximize(pytest.fail, [[0, 0], [1, 1]], None)
+    f = lambda X: (X - 0.3).square().sum(-1)  # noqa: E731
+    result = pn.minimize(f, [(0, 0), (1, 1)], pn.Product(0, 0), budget=12, perturb=True, q=12)
+    assert result.best.tolist() == pytest.approx([0.3, 0.3], abs=0.02)
 
 
 def test_a_constraint_needs_a_possible_limit():

@@ -231,6 +231,27 @@ def test_a_robust_step_under_input_noise():
     assert acqf._cache_root and hills(optimized(acqf, restarts=2)) > 0.8
 
 
+@pytest.mark.parametrize("own", [False, True])
+def test_a_noisy_improvement_of_a_risk_without_cached_roots_by_default(own):
+    result, x = fit("two"), torch.linspace(0, 1, 5).double().view(-1, 1, 1)
+    model = pn.FunctionalGP(result.X, result.Y[:, 0]) if own else result.model
+    model, baseline = model.with_input_transform(AppendFeatures(W)), x[-1]
+    risk = CVaR(0.75, 8, preprocessing_function=lambda Y: Y.sum(-1))
+    acqf = qLogNoisyExpectedImprovement(model, baseline, sampler(1024), risk)
+    draws = risk(sampler(1024)(model.posterior(torch.cat([baseline.expand_as(x), x], -2))))
+    assert acqf(x).exp().allclose(draws.diff().relu().mean(0)[:, 0], rtol=0.02, atol=2e-3)
+
+
+def test_evening_out_the_rounding_keeps_the_correlations():
+    model, found = copy.deepcopy(fit("exact").model), []
+    for step in range(4):
+        X = (0.3 + 0.01 * W.expand(1, -1, 2) + 0.004 * step).requires_grad_()
+        found = [model.posterior(X).distribution.covariance_matrix[0].detach()]
+    found.append(model.posterior(X.detach()).distribution.covariance_matrix[0])
+    followed, plain = (C / C.diagonal().sqrt() / C.diagonal().sqrt()[:, None] for C in found)
+    assert not found[0].equal(found[1]) and followed.allclose(plain, rtol=0, atol=1e-10)
+
+
 @pytest.mark.parametrize("name", ["kink", "two"])
 def test_new_values_and_fantasies_keep_the_transform(name):
     result, X = fit(name), SQUARE.sample(2, seed=4)

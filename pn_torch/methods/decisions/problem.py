@@ -166,6 +166,12 @@ class Problem:
                 "constraints must list objects such as pn.Constraint(Q.Probability(below=0), "
                 f"output=1, at_most=1e-3), but is {constraints!r}."
             )
+        if measure is None:
+            raise TypeError(
+                "A decision needs the measure of f's random inputs. If f draws its own random "
+                "numbers and takes x alone, pass perturb=True and no noise: pn.Product(0, 0) for "
+                "two decisions."
+            )
         choices, measure = _as_choices(bounds), as_measure(measure)
         if has_region(choices) or has_region(measure):
             raise ValueError(
@@ -261,6 +267,10 @@ def _box(bounds: Tensor) -> Measure:
     return as_space(bounds) if (bounds[0] == bounds[1]).any() else Uniform(*bounds)
 
 
+def _is_range(row: Any) -> bool:
+    return isinstance(row, tuple) and np.shape(row) == (2,) and bool(row[0] < row[1])
+
+
 def _as_choices(bounds: Any) -> Measure:
     """``2 x d`` bounds, a measure, or a dict of pairs and measures."""
     if not isinstance(bounds, Mapping):
@@ -268,6 +278,12 @@ def _as_choices(bounds: Any) -> Measure:
             raise ValueError(
                 "bounds must be 2 x d, the lower bounds and then the upper ones, but has "
                 f"{len(bounds)} rows. Or name each pair, as in {{'width': (1, 4)}}."
+            )
+        if isinstance(bounds, list | tuple) and all(map(_is_range, bounds)):
+            raise ValueError(
+                f"bounds={bounds!r} could be a range for each decision, as in SciPy, or two "
+                "corners. Write lists, [[lower, lower], [upper, upper]], or name each range, as in "
+                "{'width': (1, 4)}."
             )
         return as_space(bounds)
     parts = {}

@@ -19,6 +19,7 @@ from pn_torch.discrepancy.posterior import result_dof
 from pn_torch.inference.result import Result, rounded
 from pn_torch.inference.sliced import Slice
 from pn_torch.inference.strategy import History
+from pn_torch.methods.decisions.failing import FAILING
 from pn_torch.methods.decisions.problem import Goal, Problem
 from pn_torch.methods.decisions.score import Score
 from pn_torch.methods.decisions.shortlist import Shortlist, scores_of
@@ -74,6 +75,8 @@ class Decision(Result):
     def at(self, x: ArrayLike) -> Result:
         """The objective at ``n x len(x)`` decisions, with intervals to first order in f.
 
+        They include the error of the sum over w, which has fewer points than that at ``best``.
+
         Returns:
             A result whose ``mean`` and ``interval()`` each have length ``n``.
         """
@@ -81,9 +84,10 @@ class Decision(Result):
         x = problem.choices.check_points(x, "x").to(self.best.device).reshape(-1, len(self.best))
         assert self.posterior is not None and self.X is not None and self.Y is not None
         (score,) = scores_of(problem, self.posterior, self.X, self.Y, self.outputs, 0)
-        parts = [score.lines(part, _POINTS // 4, 48) for part in x.split(64)]
-        mean = torch.cat([own.mean for own in parts])
-        stddev = torch.cat([score.variances(own) for own in parts]).sqrt()
+        parts = x.split(64)
+        mean, error = map(torch.cat, zip(*(score.replicated(part, _POINTS) for part in parts)))
+        variances = [score.variances(score.lines(part, _POINTS // 4, 48)) for part in parts]
+        stddev = torch.cat(variances).sqrt().hypot(error)
         normal = torch.special.ndtri((torch.arange(_DRAWS).to(x) + 0.5) / _DRAWS)
         order = np.random.default_rng(0).permuted(np.tile(np.arange(_DRAWS), (len(x), 1)), axis=1)
         draws = score.quantity(mean + normal[order.T] * stddev)
@@ -129,8 +133,11 @@ def _refuse(result: Result, path: str | os.PathLike[str]) -> None:
 
 def _in_all_inputs(result: Result, whole: Result) -> Any:
     """A result at one decision, with the nodes and the function of the ``whole`` run."""
-    keys = "X", "Y", "posterior", "measure", "failures", "origin"
-    return replace(result, saver=_refuse, **{key: getattr(whole, key) for key in keys})
+    keys, failures = ("X", "Y", "posterior", "measure", "origin"), result.failures
+    if failures and whole.failures:  # the region is in all inputs, and its mass is the decision's
+        failures = replace(failures, region=whole.failures.region)
+    found = {key: getattr(whole, key) for key in keys}
+    return replace(result, saver=_refuse, failures=failures, **found)
 
 
 @torch.no_grad()
@@ -139,7 +146,7 @@ def decided(problem: Problem, fit: TableFit, history: History, seed: int) -> Dec
     if not len(fit.Y):
         raise ValueError("A decision needs at least one value of f.")
     whole: Any = admitted(replace(integral_of(fit), outputs=history.outputs), history.failures)
-    scores = scores_of(problem, whole.posterior, fit.X, fit.Y, whole.outputs, seed, whole.failures)
+    scores = scores_of(problem, whole.posterior, fit.X, fit.Y, whole.outputs, seed, history)
     shortlist = Shortlist(scores, fit.X, seed, _STARTS, _CAUTION)
     best, source, found, broken = _verified(shortlist, partial(_source, problem, fit, whole))
     keys = [(each.quantity, each.output) for each in problem.constraints]
@@ -151,6 +158,12 @@ def decided(problem: Problem, fit: TableFit, history: History, seed: int) -> Dec
             "No decision was found that surely keeps every constraint. This one is the most likely "
             f"to, but the interval of {' and of '.join(g.name for g in broken)} passes its limit. "
             "Raise the budget, widen the bounds or relax the limit."
+        )
+    if any(default.mean(best, _POINTS) < -FAILING for default in scores[len(problem.goals) :]):
+        flags.append(
+            f"No decision was found that keeps {1 - FAILING:.0%} of the runs from failing, so this "
+            "one was chosen for the fewest failures, whatever its objective. To allow more, pass "
+            "pn.Constraint(Q.Failure(), at_most=...)."
         )
     center = refusing(objective.distribution.center, [whole.mean], _NO_GRADIENT)
     objective = replace(
@@ -218,7 +231,7 @@ def _source(problem: Problem, fit: TableFit, whole: Any, x: Tensor) -> Result:
     if (failures := whole.failures) and failures.region:
         region: Any = sliced(failures.region)
         extent = region.integral(problem.measure).distribution(distribution.dof)
-        failures = replace(failures, region=region, extent=extent)
+        failures = replace(failures, region=region, extent=extent, scope=" at this decision")
     return Result(
         distribution,
         whole.model,
@@ -256,7 +269,8 @@ def _tightened(score: Score, goal: Goal, end: float) -> Score:
         own = wall + (own - wall) * max((limit - wall) / (end - wall), 0.1) ** _TIGHTER
     else:
         own += _TIGHTER * (limit - end)
-    return Score(goal._replace(limit=own), score.posterior, score.problem, score.seed, score.atoms)
+    tighter = score.goal._replace(limit=own)
+    return Score(tighter, score.posterior, score.problem, score.seed, score.atoms)
 
 
 def _chosen(result: Result, shortlist: Shortlist) -> Result:

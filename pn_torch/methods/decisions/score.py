@@ -34,6 +34,9 @@ _WHOLE = 128
 # In normal scores, the farthest that points follow a level, and how far they look for it.
 _FARTHEST, _USUAL = 6.0, 3.0
 
+# The independent sums behind a score and its error, and how many times smaller the latter are.
+_REPLICATES, _COARSER = 4, 4
+
 
 class Lines(NamedTuple):
     """A score at ``D`` decisions: ``mean``, plus ``D x K`` ``slopes`` times errors at ``points``.
@@ -214,6 +217,17 @@ class Score:
         return Lines(
             self.goal.sign * (found - self.offset), points, self.goal.sign * thinned, nodes
         )
+
+    def replicated(self, x: Tensor, size: int) -> tuple[Tensor, Tensor]:
+        """The average of several independent :meth:`mean`, and the ``D`` errors of that.
+
+        The errors are those of coarser sums, so that they hold the bias of the blur too.
+        """
+        seeds = range(self.seed, self.seed + 2 * _REPLICATES)
+        copies = [Score(self.goal, self.posterior, self.problem, s, self.atoms) for s in seeds]
+        mean = torch.stack([own.mean(x, size) for own in copies[:_REPLICATES]]).mean(0)
+        coarse = torch.stack([own.mean(x, size // _COARSER) for own in copies[_REPLICATES:]])
+        return mean, (coarse - mean).square().mean(0).sqrt()
 
     def resolution(self, x: Tensor, size: int) -> Tensor:
         """About the ``D`` errors of :meth:`mean` as a sum, for a quantile or a shortfall."""

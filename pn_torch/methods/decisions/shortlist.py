@@ -16,14 +16,14 @@ from pn_torch.design.acquisition.decisions import around, by_gain, stretched
 from pn_torch.design.acquisition.space import candidates, nearest
 from pn_torch.design.criteria.knowledge import log_feasible, log_gain
 from pn_torch.gp.repeats import is_new
-from pn_torch.inference.errors import Belief, Error
-from pn_torch.inference.failures import Failures
 from pn_torch.inference.posterior import Posterior
+from pn_torch.inference.strategy import History
 from pn_torch.measures import Empirical
 from pn_torch.measures.labels import Names
-from pn_torch.methods.decisions.problem import Goal, Problem
+from pn_torch.methods.decisions.failing import Failing, default_limits
+from pn_torch.methods.decisions.problem import Problem
 from pn_torch.methods.decisions.score import Lines, Score
-from pn_torch.quantities import Failure, Mean
+from pn_torch.quantities import Mean
 from pn_torch.quantities.acquisition import Sources
 from pn_torch.quantities.inputs import Inputs
 from pn_torch.quantities.levels import Level
@@ -40,9 +40,6 @@ _COARSE, _FINE = (32, 10), (128, 24)
 
 # A limit is taken to hold if it is so many standard deviations away.
 _SURE = 2.4
-
-# The chance of a failed run that a decision may have, unless a constraint says otherwise.
-_FAILING = 0.02
 
 # In standard coordinates: the step of a finite difference, and the distance between two starts.
 _STEP, _APART = 1e-3, 0.15
@@ -72,18 +69,6 @@ class Screened(NamedTuple):
         )
 
 
-class _Failing(Posterior):
-    """The flag of the region where runs fail, taken as known. A fit's ripples count for nothing."""
-
-    def __init__(self, failures: Failures | None, like: Tensor) -> None:
-        self.failures, self.dim, self.size = failures or Failures(like), like.shape[-1], len(like)
-        self.signed = like.new_zeros(1, dtype=torch.bool)
-
-    def at(self, X: Tensor) -> Belief:
-        mean = (2 * self.failures.chance(X) - 0.5).clamp(0, 1).unsqueeze(-2)
-        return Belief(mean, [Error(torch.full_like(mean, _FAILING / 100))])
-
-
 def scores_of(
     problem: Problem,
     posterior: Posterior,
@@ -91,16 +76,15 @@ def scores_of(
     Y: Tensor,
     names: Names,
     seed: int,
-    failures: Failures | None = None,
+    history: History | None = None,
 ) -> list[Score]:
     """That of each goal. Goals that read the same output share its posterior.
 
-    If runs fail in a region and no constraint limits their chance, one more score does.
+    Any default limit on the runs that fail in the ``history`` comes last.
     """
     sources, found = Sources(posterior, X, Y, Inputs(problem.space)), []
-    goals, flag = problem.goals, _Failing(failures, X)
-    if failures and failures.region and not any(goal.quantity.of_runs for goal in goals):
-        goals.append(Goal(Failure(), 0, -1, _FAILING))
+    goals, flag = problem.goals, Failing(history.failures if history else None, X)
+    goals += default_limits(problem, history) if history else []
     for goal in goals:
         if goal.quantity.of_runs:
             found.append(Score(goal._replace(quantity=Mean()), flag, problem, seed))

@@ -96,9 +96,7 @@ class Deciding(Integration):
         if not count or not (fit := self._fit(history)).groups:
             return taken[:0]
         seed = self.seed * 2**16 + len(taken)
-        scores = scores_of(
-            self.problem, _plain(fit), fit.X, fit.Y, history.outputs, seed, history.failures
-        )
+        scores = scores_of(self.problem, _plain(fit), fit.X, fit.Y, history.outputs, seed, history)
         noise = [score.posterior.noise[0] for score in scores]
         knowledge = Knowledge(Shortlist(scores, fit.X, seed), _DECISIONS, self._normal, noise)
         return knowledge.greedy(taken, taken[len(history.Y) :], count)

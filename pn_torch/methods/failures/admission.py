@@ -132,7 +132,10 @@ def _chance_in_words(result: Result) -> str:
         return "; the estimate extrapolates there."
     center, draws = failures.overall()
     lower, upper = draws.quantile(draws.new_tensor([0.025, 0.975])).tolist()
-    chance = f". A run fails with a chance of {center:.2g}, 95% interval [{lower:.2g}, {upper:.2g}]"
+    chance = (
+        f". A run{failures.scope} fails with a chance of {center:.2g}, "
+        f"95% interval [{lower:.2g}, {upper:.2g}]"
+    )
     if result.measure is not None and has_region(result.measure):
         chance = ""  # such a measure has no draws
     if failures.region is None:
