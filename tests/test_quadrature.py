@@ -88,10 +88,10 @@ def test_equal_values_never_end_a_run():
     assert len(result.X) == 40 and result.mean.item() == pytest.approx(2) and result.flags
 
 
-def test_a_small_support_is_visited_once_and_meets_the_tolerance():
+def test_a_small_support_is_checked_for_noise_and_meets_the_tolerance():
     f = Counted(lambda X: X**2)
     result = pn.integrate(f, pn.Empirical([0, 1, 2, 5]), 16, rtol=1e-3)
-    assert len(f.X) == 4 and result.converged and result.mean.item() == pytest.approx(7.5)
+    assert len(f.X) == 4 + 4 and result.converged and result.mean.item() == pytest.approx(7.5)
     assert not pn.integrate(f, torch.distributions.Bernoulli(0.3)).flags
 
 

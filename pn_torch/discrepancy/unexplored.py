@@ -5,7 +5,7 @@ A kernel that looks smooth along the data says nothing of those, and neither doe
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -14,6 +14,7 @@ from scipy.special import bdtr
 from torch import Tensor
 
 from pn_torch.inference.errors import Belief, Error
+from pn_torch.inference.limited import Limited
 from pn_torch.inference.posterior import Posterior, Wrapped
 from pn_torch.measures import Categorical, Measure
 from pn_torch.measures.categorical import Corners, evened
@@ -35,6 +36,12 @@ _FARTHEST = 4.0
 
 # The most inputs among which pairs are examined, and the draws that stand for the measure.
 _PAIRED, _DRAWS = 100, 1024
+
+_START = "In the table, "
+_END = (
+    ", so it cannot tell the integral. Add rows that vary all inputs together, such as "
+    "measure.sample(n, method='sobol'), or integrate under a measure that the table covers."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,12 +149,7 @@ class Coverage:
             own = dict.fromkeys(self.corners.inputs[i] for i in gap.columns)
             return " and ".join(map(self.measure.label, own))
 
-        return [
-            f"In the table, {inputs(gap)} {gap.cause}, so "
-            "it cannot tell the integral. Add rows that vary all inputs together, such as "
-            "measure.sample(n, method='sobol'), or integrate under a measure that the table covers."
-            for gap in self.gaps
-        ]
+        return [f"{_START}{inputs(gap)} {gap.cause}{_END}" for gap in self.gaps]
 
     def hides(self, X: Tensor) -> Tensor:
         """``... x t`` flags for the points that differ from every node in some gap's columns."""
@@ -192,6 +194,30 @@ class Unexplored(Wrapped):
         found, own = self.inner.integral(measure), self.coverage.measure.matches(measure)
         hidden = self.coverage.hides(evened(measure).sample(_DRAWS, 0, "sobol")).any() | own
         return found and _unknown(found, hidden)
+
+
+def where_runs_succeed(posterior: Posterior, chance: Callable[[Tensor], Tensor]) -> Posterior:
+    """``posterior`` without its gaps, if the ``chance`` of failing exceeds 1/2 all over them."""
+    if isinstance(posterior, Limited):
+        inner = where_runs_succeed(posterior.inner, chance)
+        if inner is posterior.inner:
+            return posterior
+        same = posterior.latent is posterior.inner
+        latent = inner if same else where_runs_succeed(posterior.latent, chance)
+        return Limited(inner, latent, posterior.atoms)
+    if not isinstance(posterior, Unexplored):
+        return posterior
+    X = evened(posterior.coverage.measure).sample(_DRAWS, 0, "sobol")
+    chances = chance(X[posterior.coverage.hides(X)])
+    return posterior.inner if len(chances) and chances.min() > 0.5 else posterior
+
+
+def among_successes(message: str) -> str:
+    """One of :meth:`Coverage.messages`, for a gap in which runs fail. Any other stays as it is."""
+    if not message.endswith(_END):
+        return message
+    cause = message.removesuffix(_END).replace(_START, "Among the runs that succeeded, ")
+    return f"{cause}. Runs fail elsewhere, so nothing bounds the values there."
 
 
 def _unknown(belief: Belief, hidden: Tensor) -> Belief:

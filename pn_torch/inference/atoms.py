@@ -1,7 +1,7 @@
 """The values that an output can take: its limits, its plateaus and its steps.
 
 An output is y = g(h) for a function h without any of these. g rounds h to the nearest step, and
-is flat at each limit.
+is flat at each limit and on any dead zone between them.
 """
 
 from __future__ import annotations
@@ -40,12 +40,14 @@ class Atoms(NamedTuple):
         margins: ``2 x m``. g is at a limit from this far inside it.
         steps: ``2 x m`` numerators and denominators of the steps. A numerator of 0 means none.
         plateaus: ``2 x m`` flags for the limits at which nodes lie.
+        zones: ``2 x m``. The value of a dead zone or NaN, and how far from it g takes that value.
     """
 
     limits: Tensor
     margins: Tensor
     steps: Tensor
     plateaus: Tensor
+    zones: Tensor
 
     def __call__(self, h: Tensor) -> Tensor:
         """g at ``... x m`` values."""
@@ -53,6 +55,8 @@ class Atoms(NamedTuple):
         y = h
         if size.any():
             y = ((h * per / size.clamp_min(1)).round() * size / per).where(size > 0, h)
+        if self.zones[1].any():
+            y = self.zones[0].where((h - self.zones[0]).abs() <= self.zones[1], y)
         if self.margins.any():
             y = lower.where(h <= first, upper.where(h > last, y))
         return self.clip(y)
@@ -68,7 +72,8 @@ class Atoms(NamedTuple):
     def only_limits(self) -> Atoms:
         """That of the mean of noisy values, which takes any value between them."""
         steps = torch.stack([0 * self.steps[0], self.steps[1]])
-        return Atoms(self.limits, 0 * self.margins, steps, self.plateaus & False)
+        zones = torch.stack([math.nan * self.zones[0], 0 * self.zones[1]])
+        return Atoms(self.limits, 0 * self.margins, steps, self.plateaus & False, zones)
 
     @property
     def edges(self) -> Tensor:
@@ -83,7 +88,7 @@ class Atoms(NamedTuple):
     @property
     def matter(self) -> Tensor:
         """``m`` flags for the outputs whose g changes anything."""
-        return self.limits.isfinite().any(0) | (self.steps[0] > 0)
+        return self.limits.isfinite().any(0) | (self.steps[0] > 0) | self.zones[0].isfinite()
 
     def bounds(self, y: Tensor) -> Tensor:
         """For one output's ``n`` values, the ``2 x n`` ends of the h that g maps to them."""
@@ -98,7 +103,10 @@ class Atoms(NamedTuple):
             return torch.full_like(size, level)
         step = size.clamp_min(1) / per
         halfway = side * ((side * level / step + 1e-9).floor() + 0.5) * step
-        return halfway.where(size > 0, level).clamp(*self.edges)
+        value, reach = self.zones
+        edge = value + reach * (level - value).sign().where(value != level, side)
+        found = edge.where((level - value).abs() <= reach, halfway.where(size > 0, level))
+        return found.clamp(*self.edges)
 
 
 def as_range(given: Any) -> Range | None:
@@ -143,7 +151,8 @@ def declared_atoms(declared: Range | None, like: Tensor) -> Atoms:
     """No more than the ``declared`` limits, for the outputs of ``n x m`` values."""
     limits = like.new_tensor(_limits(declared, like.shape[-1]))
     zeros = torch.zeros_like(limits)
-    return Atoms(limits, zeros, torch.stack([zeros[0], zeros[1] + 1]), zeros.bool())
+    steps, zones = zeros + like.new_tensor([[[0], [1]], [[math.nan], [0]]])
+    return Atoms(limits, zeros, steps, zeros.bool(), zones)
 
 
 def check_range(declared: Range | None, X: Tensor, Y: Tensor, precision: float) -> None:
@@ -175,14 +184,18 @@ def recognised(
     atoms = declared_atoms(declared, Y)
     if len(Y) < _TIES + 1:
         return atoms
-    ordered, (limits, margins, steps, plateaus) = np.sort(on_host(Y), 0), _on_host(atoms)
+    ordered, (limits, margins, steps, plateaus, zones) = np.sort(on_host(Y), 0), _on_host(atoms)
     ties = ordered[1:] == ordered[:-1]
     whole = (ordered == ordered.round()).all(0) | (ordered[[0, -1]] == limits).any(0)
     for j in np.flatnonzero((ties.any(0) | whole) & ~ties.all(0)):
         levels, counts = np.unique(ordered[:, j], return_counts=True)
         ends, span = levels[[0, -1]], levels[-1] - levels[0]
         gaps = np.array([levels[1] - ends[0], ends[1] - levels[-2]])
-        repeated = counts[[0, -1]] >= max(_TIES, _MORE * counts[1:-1].max(initial=1))
+        step, inner = _step(levels, len(Y), precision), np.sort(counts[1:-1])
+        stands_out = len(inner) >= _TIES and inner[-1] >= max(_TIES, _MORE * inner[-2])
+        if stands_out and not step and not _are_round(on_host(X)):
+            zones[0, j], inner = levels[1 + counts[1:-1].argmax()], inner[:-1]
+        repeated = counts[[0, -1]] >= max(_TIES, _MORE * inner.max(initial=1))
         apart = gaps > _UNDERFLOW * span + 16 * precision * np.abs(ends)
         held = (
             (repeated | (ends == limits[:, j]) & (counts[[0, -1]] > 1)) & apart & (j not in smooth)
@@ -192,11 +205,11 @@ def recognised(
             continue
         limits[:, j], plateaus[:, j] = np.where(held, ends, limits[:, j]), held
         margins[:, j] = held * np.minimum(0.9 * gaps, abs(np.median(levels) - ends) / 2)
-        if (step := _step(levels, len(Y), precision)) and not _are_round(on_host(X)):
+        if step and not _are_round(on_host(X)):
             steps[:, j], margins[:, j] = step, 0
             limits[0, j] = max(limits[0, j], 0) if ends[0] >= 0 else limits[0, j]
             plateaus[:, j] = ends == limits[:, j]
-    found = Atoms(*map(Y.new_tensor, (limits, margins, steps, plateaus)))
+    found = Atoms(*map(Y.new_tensor, (limits, margins, steps, plateaus, zones)))
     return found._replace(plateaus=found.plateaus.bool())
 
 

@@ -98,7 +98,8 @@ def limited(
     """``posterior`` within the ``atoms``, if there are any.
 
     A fit to a plateau's values ripples around it, by as much within the limit as beyond it. So the
-    margin of g, unless a ``latent`` function has made it 0, takes in those ripples.
+    margin of g, unless a ``latent`` function has made it 0, takes in those ripples. Around a
+    dead zone they are the fit's departures from its value, where its band still holds that.
     """
     if not atoms.matter.any():
         return posterior
@@ -108,4 +109,12 @@ def limited(
         ripples = beyond.where(beyond > 0, torch.nan).nanquantile(_RIPPLES, 1).nan_to_num(0)
         ripples = ripples.minimum(atoms.limits.diff(dim=0) / 4)
         atoms = atoms._replace(margins=atoms.margins.maximum(ripples * rippling))
+    if (zoned := atoms.zones[0].isfinite()).any():
+        band = (latent or posterior).predict(measure.sample(_POINTS, 0, "sobol"))
+        gaps = (band.center - atoms.zones[0]).abs()
+        ripples = (
+            gaps.where(gaps <= 2 * band.scale, torch.nan).nanquantile(_RIPPLES, 0).nan_to_num(0)
+        )
+        reach = (ripples + 1e-9 * gaps.median(0).values).where(zoned, 0)
+        atoms = atoms._replace(zones=torch.stack([atoms.zones[0], reach]))
     return Limited(posterior, latent or posterior, atoms)

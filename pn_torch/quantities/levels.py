@@ -17,7 +17,7 @@ from pn_torch.inference.limited import Limited
 from pn_torch.inference.posterior import Posterior
 from pn_torch.measures import Draws
 from pn_torch.quantities.base import Plan, Quantity, Target
-from pn_torch.quantities.inputs import Inputs
+from pn_torch.quantities.inputs import Inputs, thinned
 from pn_torch.quantities.output import Output, Sample
 from pn_torch.quantities.outputs import Outputs, Pass, Summed
 from pn_torch.quantities.rare import DOUBT, toward
@@ -40,6 +40,9 @@ _SMOOTHED = 6
 
 # Among many outputs, one whose event has fewer of the shared points needs points of its own.
 _HITS = 24
+
+# The points that take the values of their nearest nodes.
+_BY_NEAREST = 2048
 
 
 class Level(Quantity):
@@ -203,6 +206,23 @@ class Probability(Level):
         )
         return (self._ends[0] < upper) & (lower < self._ends[1]) & ~sure
 
+    def _unsettled(
+        self, atoms: Atoms, nodes: Tensor, Y: Tensor, sample: Sample, center: Tensor
+    ) -> Tensor:
+        """The ``m x 1`` errors of ``m`` estimates, if the event ends on an atom that ripples.
+
+        No draw shows how far the atom reaches. So the error is the distance from the answer in
+        which each point takes its nearest node's value, of ``n x m``.
+        """
+        ends = zip(self.crossings(atoms), self._ends)
+        moved = torch.stack([own != end for own, end in ends if math.isfinite(end)]).any(0)
+        if not (moved := moved & ~atoms.is_flag & (atoms.steps[0] == 0)).any():
+            return center[:, None][:, :0]
+        rows, weights = thinned(sample.weights, 1 + 0 * sample.weights, _BY_NEAREST, sample.sampled)
+        nearest = torch.cdist(sample.points[rows], nodes).argmin(-1)
+        masses = weights.new_zeros(len(nodes)).index_add(0, nearest, weights / weights.sum())
+        return ((self.of(Y.mT, masses) - center) * moved)[:, None]
+
     def of(self, values: Tensor, weights: Tensor) -> Tensor:
         event = self._holds(values).double()
         # Weights that sum to 1 only on average are exact enough on the rarer side alone.
@@ -251,7 +271,13 @@ class Probability(Level):
 
         def summed() -> Summed:
             (center, error, *_), sample = outputs.summed(self.of, True, False), outputs.sample(True)
-            if not error.numel():
+            is_sampled = bool(error.numel())
+            if isinstance(whole := outputs.posterior, Limited) and outputs.table:
+                (X, Y), inputs = outputs.table, outputs.inputs
+                nodes = inputs.coordinates(X.detach()[:, : inputs.dim])
+                more = self._unsettled(whole.atoms, nodes, Y.detach(), sample, center[:, 0])
+                error = torch.cat([error, more.unsqueeze(-2)], -1)
+            if not is_sampled:
                 return Summed(center, error)
             depths = depth(sample.values)
             gaps, near = depths.abs().topk(min(8, len(sample.weights)), largest=False)
@@ -276,7 +302,11 @@ class Probability(Level):
                 own, sure, sure[:, None][:, :0], [own.drawn], lambda y: 0 * y[..., :1], True
             )
         plan = replace(super().plan(output), steep=True)
-        if not plan.error.numel():
+        is_sampled = bool(plan.error.numel())
+        if own.atoms and own.Y is not None:
+            more = self._unsettled(own.atoms, own.nodes, own.Y[:, None], own.central, plan.center)
+            plan = replace(plan, error=torch.cat([plan.error, more], 1))
+        if not is_sampled:
             return plan
         # Batches that agree, as they do with no point in the event, resolve one point's weight.
         drawn = plan.samples[0]

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pn_torch.discrepancy.unexplored import where_runs_succeed
 from pn_torch.inference.errors import Belief
 from pn_torch.inference.failures import DRAWS, Failures, before_admitting
 from pn_torch.inference.limited import Limited
@@ -133,6 +134,15 @@ def _plain(run: Callable[..., Joint], *arguments: Any) -> Joint:
     return run(*arguments)
 
 
+def _of_successes(integral: Any, inputs: Inputs) -> Any:
+    """The result without its doubt where runs fail, as at a label that has no success."""
+    before = before_admitting(integral.posterior)
+    posterior = where_runs_succeed(before, integral.failures.chance)
+    if posterior is not before and (belief := posterior.integral(inputs.measure)) is not None:
+        integral = replace(integral, distribution=belief.distribution(3))
+    return replace(integral, posterior=posterior)
+
+
 def _chance(failures: Failures) -> Sampled:
     center, draws = failures.overall()
     known = torch.ones_like(draws[:1], dtype=torch.bool)
@@ -199,7 +209,7 @@ class _Success:
         X, weights, chances = self._rule
         sampled = inputs.finite is None or inputs.measure.has_draws
         given = Inputs(Empirical(X, weights * chances, sampled))
-        integral = replace(integral, posterior=before_admitting(integral.posterior))
+        integral = _of_successes(integral, inputs)
         mass = float(1 - weights @ chances)
         wanted = [q if q.failed_as is None else _WithValue(q, mass) for q in asked]
         found, counts, moments = run(integral, wanted, given)
@@ -300,7 +310,8 @@ def _filled(
     run: Callable[..., Joint], integral: Any, asked: list[Quantity], inputs: Inputs
 ) -> Joint:
     """That of one quantity that needs the function at every point, with a value in the region."""
-    quantity, posterior, options = copy.copy(asked[0]), before_admitting(integral.posterior), {}
+    integral = _of_successes(integral, inputs)
+    quantity, posterior, options = copy.copy(asked[0]), integral.posterior, {}
     if transform := quantity.transform:
         posterior, options = Transformed(posterior, transform, integral.Y), {"outputs": [0]}
         vars(quantity).update(transform=None)

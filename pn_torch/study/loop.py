@@ -286,7 +286,14 @@ class Loop:
         """Save the good values of one call, then object to the others."""
         schedule = self.schedule
         values = schedule.matched(values, "The integrand's value")
-        good = schedule.acceptable(values)
+        try:
+            good = schedule.acceptable(values)
+        except ValueError as error:
+            x = schedule.strategy.measure.by_name(schedule.ledger.X[ids[0]].tolist())
+            raise ValueError(
+                f"{error} That was at x = {x} (trial {ids[0]}). If a solver stopped early, there "
+                "or in the earlier runs, let f raise an exception for it and pass that as catch."
+            ) from None
         schedule.unsaved.append((ids, values) if good.all() else (ids[good], values.rows(good)))
         self._save()
         if self.catch:

@@ -223,12 +223,15 @@ class Schedule:
         return np.arange(first, ledger.size)
 
     def acceptable(self, values: Values) -> np.ndarray:
-        """Which rows hold values that the strategy takes. The wrong width is an error."""
-        Y, log = values.Y, self.strategy.log_values
+        """Which rows hold values that the strategy takes. The wrong width is an error.
+
+        Runs that failed have no width, so one NaN stands for any number of outputs.
+        """
+        Y, log, good = values.Y, self.strategy.log_values, self.finite(values)
         expected = 1 if log else self.ledger.outputs or max(Y.shape[1], 1)
-        if Y.shape[1] != expected:
+        if Y.shape[1] != expected and good.any():
             raise ValueError(f"Each node has {expected} output(s), but {Y.shape[1]} were given.")
-        return self.finite(values)
+        return good
 
     def finite(self, values: Values) -> np.ndarray:
         """Which rows are finite, or a logarithm of zero where the values are logarithms."""

@@ -160,6 +160,8 @@ class Simulator:
                 row, names, own = self._call(x, names)
                 rows.append(row)
                 slopes.append(own)
+            widest = max(rows, key=Tensor.numel)  # one NaN stands for all outputs of a failed run
+            rows = [row * widest if row.ndim == 0 and not row.isfinite() else row for row in rows]
             for row in rows:
                 if row.squeeze().ndim > 1 or row.numel() != rows[0].numel():
                     raise self.mismatch(X, f"returned shape {tuple(row.shape)}")
@@ -230,6 +232,7 @@ class Simulator:
         )
 
     def _read(self, value: Any, names: Names) -> tuple[Tensor, Names]:
+        value = np.nan if value is None and self.pointwise else value
         if not isinstance(value, Tensor | np.floating | float):  # which saves a cheap function time
             given = as_row(value, names) if self.pointwise else value
             value = aligned(None, None, given, outputs=names, finite=False)[1]

@@ -13,6 +13,8 @@ from scipy import stats
 
 import pn_torch as pn
 import pn_torch.plotting
+from pn_torch.inference.strategy import Nodes
+from pn_torch.methods.failures import learnt
 from pn_torch.methods.failures.pattern import p_value
 
 Q = pn.quantities
@@ -222,3 +224,52 @@ def test_the_chance_of_failure_is_saved_with_its_run(tmp_path):
     result = pn.propagate(cut, UNIT, Q.Failure(), 16, **CAUGHT)
     result.save(tmp_path / "result")
     assert pn.load(tmp_path / "result").mean.item() == pytest.approx(result.mean.item())
+
+
+@pytest.mark.parametrize("nothing", [math.nan, None])
+@pytest.mark.parametrize("batch_size", [None, 4])
+def test_one_nan_stands_for_all_outputs(nothing, batch_size):
+    def f(x):
+        return nothing if x > 0.8 else {"a": x, "b": x * x}
+
+    options = {"keywords": True, "batch_size": batch_size, "adaptive": False}
+    result = pn.integrate(f, {"x": UNIT}, 10, **options, **CAUGHT)
+    assert result.outputs == ("a", "b") and (result.diagnostics["failed"] > 0.8).all()
+
+
+def test_a_curve_that_stops_early_names_its_node():
+    with pytest.raises(ValueError, match=r"That was at x = .*stopped early"):
+        pn.integrate(lambda x: x.expand(3 if x < 0.8 else 2), UNIT, 10, pointwise=True, **CAUGHT)
+
+
+def test_a_label_that_always_fails_leaves_answers_given_success_bounded():
+    def f(x, kind):
+        return {"a": x, "b": 2 * x, "c": math.nan}[kind]
+
+    inputs = {"x": UNIT, "kind": pn.Categorical(["a", "b", "c"])}
+    result = pn.integrate(f, inputs, 32, keywords=True, **CAUGHT)
+    assert half_width(result).isinf() and result.flags[0].startswith("Among the runs that succ")
+    found = result.estimate([Q.Mean(given_success=True), Q.Mean(failed_as=0)])
+    assert holds(found, [0.75, 0.5]) and (half_width(found) < 0.25).all()
+
+
+def test_a_label_that_was_never_tried_bounds_nothing_given_success():
+    inputs = {"x": UNIT, "kind": pn.Categorical(["a", "b"])}
+    X = torch.stack([torch.linspace(0, 1, 16), torch.zeros(16)], -1).double()
+    result = pn.integrate_data(X, cut(X), inputs, nan_is_failure=True)
+    assert half_width(result.estimate(Q.Mean(given_success=True))).isinf()
+
+
+def test_a_point_of_a_finite_support_is_tried_again():
+    luck, inputs = itertools.cycle([math.nan, math.nan, 4.5]), {"k": pn.Categorical([1, 2, 3])}
+    result = pn.integrate(lambda k: next(luck) if k > 2 else k / 3, inputs, keywords=True, **CAUGHT)
+    assert holds(result, 5.5 / 3) and half_width(result).isfinite()
+    assert holds(result.estimate(Q.Failure()), 2 / 9)
+
+
+def test_a_long_table_knows_its_region_better_than_a_count_does():
+    X = SQUARE.sample(1100, seed=0, method="random")
+    failed = X.sum(-1) > 1.6
+    done, values = Nodes.of(X[~failed]), X[~failed, :1]
+    lower, upper = learnt(SQUARE, done, values, Nodes.of(X[failed])).masses[[12, -13]]
+    assert lower < 0.08 < upper and upper - lower < 4 * (0.08 * 0.92 / 1100) ** 0.5

@@ -150,6 +150,14 @@ def by_gradients(gradients: Tensor | None, outputs: Tensor) -> list[Tensor]:
     return [outputs[labels == label] for label in labels.unique()]
 
 
+def support_of(measure: Measure) -> float:
+    """The number of points that a measure has, which may be infinite."""
+    return math.prod(
+        int(factor.weights.count_nonzero()) if isinstance(factor, Empirical) else math.inf
+        for factor in factors_of(measure)
+    )
+
+
 def exhausts(X: Tensor, measure: Measure) -> bool:
     """Whether the nodes hold all of the measure's mass, up to rounding."""
     factors = factors_of(measure)

@@ -59,6 +59,7 @@ from pn_torch.methods.dense.data import (
     exhausts,
     groups,
     known_errors,
+    support_of,
     varying,
     without_underflow,
 )
@@ -273,7 +274,7 @@ class TableFit:
     def _recognised(self, smooth: Any = ()) -> Atoms:
         if not self.has_limits:
             return declared_atoms(None, self.Y)
-        return atoms_of(self.table, self.probability, self.declared, smooth)
+        return atoms_of(self._distinct_table(), self.probability, self.declared, smooth)
 
     @cached_property
     def atoms(self) -> Atoms:
@@ -289,6 +290,9 @@ class TableFit:
             return False
         special = self.control or options.for_control or options.degree or self.exhausted
         if special or len(self.X) > _LATENT or self.Y.shape[-1] > SEPARATE or self.thinned:
+            return False
+        # A classifier takes a node's value for certain, which a noisy one of much mass is not.
+        if self.noisy and support_of(self.probability) <= 2 * len(self.X):
             return False
         y = self.Y[:, outputs[0]]
         if own.is_flag.all():  # on a line, breaks that the nodes resolve are the better model

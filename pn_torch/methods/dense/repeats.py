@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -18,7 +17,7 @@ from pn_torch.inference.posterior import Fitted
 from pn_torch.inference.strategy import History
 from pn_torch.inference.table import Table
 from pn_torch.measures import Draws, Empirical, Measure
-from pn_torch.measures.scores import factors_of, scored
+from pn_torch.measures.scores import scored
 from pn_torch.methods.dense.inference import Group, TableFit
 from pn_torch.methods.dense.options import Inference
 from pn_torch.methods.dense.pool import balanced_subset
@@ -29,6 +28,9 @@ _RESOLVED, _ROUGH = 16.0, 0.3
 
 # Counts agree by chance, so they get two repeats, and one more for each doubling of so many values.
 _CHANCE_ROWS = 32
+
+#: A sum over a finite support claims no error at all, so there flags get so many, counts half.
+ON_SUPPORT = 8
 
 # Repeats within these shares of their own size and of the values' spread differ by rounding.
 _JITTER = 1e-4, 1e-2
@@ -59,14 +61,6 @@ def with_repeats(options: Inference, *tables: Table) -> tuple[Inference, list[Ta
                 options = replace(options, learn_noise=True)
         found.append(table)
     return options, found
-
-
-def support_of(measure: Measure) -> float:
-    """The number of points that a measure has, which may be infinite."""
-    return math.prod(
-        len(factor.points) if isinstance(factor, Empirical) else math.inf
-        for factor in factors_of(measure)
-    )
 
 
 def may_repeat(history: History) -> bool:
@@ -104,6 +98,27 @@ def repeats(fit: TableFit, others: Tensor, last: bool = True) -> Tensor:
         # A plateau's value may be one of a noisy few, and any other value settles the rest.
         return rows[torch.cat([order[:1], order[1:][tied[order[1:]].argsort(stable=True)]])[:left]]
     return rows[:0]
+
+
+def repeats_on_support(fit: TableFit) -> Tensor:
+    """The rows to evaluate again once every point of a measure has been tried.
+
+    Few values cannot look rough, so only a fit that foresees them all spares a repeat. One is
+    enough for a value that cannot recur by chance.
+    """
+    Y, rows, made = fit.Y, fit.kept.nonzero()[:, 0], int((~fit.distinct).sum())
+    fits = [group.fitted for group in fit.groups]
+    foreseen = fits and all(f.size > ON_SUPPORT and _misses(f).max() < _JITTER[0] for f in fits)
+    if foreseen or fit.noisy or not len(Y):
+        return rows[:0]
+    ordered, order = Y.sort(0)
+    gaps = ordered.diff(dim=0, prepend=ordered[:1] - 1, append=ordered[-1:] + 1) != 0
+    alone = gaps[1:].scatter(0, order, gaps[1:] & gaps[:-1]) & (Y != Y.round())
+    if alone.any():
+        return rows[alone.sum(-1).argmax(0, keepdim=True)][made:]
+    order = (Y - Y.median(0).values).abs().sum(-1).argsort(descending=True, stable=True)
+    count = ON_SUPPORT // (1 if gaps[1:].sum(0).max() <= 2 else 2)
+    return rows[order].repeat(count)[made:count]
 
 
 def _rough(fit: TableFit, last: bool) -> Iterator[tuple[Group, int]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -24,6 +25,7 @@ from pn_torch.inference.strategy import RISK, History, Nodes, Strategy
 from pn_torch.inference.table import Table
 from pn_torch.measures import Empirical, Measure
 from pn_torch.methods.dense.adaptive import candidates, is_even, risk_nodes
+from pn_torch.methods.dense.data import support_of
 from pn_torch.methods.dense.gauss import gauss_grid
 from pn_torch.methods.dense.inference import TableFit
 from pn_torch.methods.dense.nodes import default_nodes
@@ -33,8 +35,8 @@ from pn_torch.methods.dense.repeats import (
     is_scattered,
     may_repeat,
     repeats,
+    repeats_on_support,
     representative,
-    support_of,
     with_repeats,
 )
 from pn_torch.methods.dense.result import integral_of
@@ -111,7 +113,9 @@ class Integration(Strategy):
         return self.acquisition in (None, qBPN, qBayesRisk)
 
     def margin(self, count: int) -> float:
-        return early_margin(count)
+        # An exact sum must wait for its repeats.
+        waits = self.adapts and count == support_of(self.measure)
+        return math.inf if waits else early_margin(count)
 
     def _is_guided(self, history: History) -> bool:
         """Whether the values decide on the next stage. They do not while most are pending."""
@@ -125,6 +129,10 @@ class Integration(Strategy):
         return self._by_risk and asks and is_scattered(self._guide(history, total))
 
     def repeats(self, history: History, remaining: float | None) -> Tensor:
+        tried, support = torch.cat([history.done.X, history.failed.X]), support_of(self.measure)
+        whole = self.adapts and support <= len(tried) <= ADAPTED and len(history.Y)
+        if whole and may_repeat(history) and len(first_equal(tried).unique()) == support:
+            return repeats_on_support(self._fit(history))
         if self.noisy or not (self._is_guided(history) and may_repeat(history)):
             return super().repeats(history, remaining)
         n = len(history.taken.X)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pn_torch.discrepancy.unexplored import among_successes, where_runs_succeed
 from pn_torch.inference.calibrated import Calibrated
 from pn_torch.inference.distribution import Distribution, half_width_factor, t_factor
 from pn_torch.inference.failures import Admitting, Failures, admitting
@@ -53,6 +54,8 @@ def admitted(
     result, measure = replace(result, failures=failures), result.measure
     if failures.region is None or result.posterior is None or not (summed or measure):
         return result
+    if where_runs_succeed(result.posterior, failures.chance) is not result.posterior:
+        result = replace(result, flags=tuple(map(among_successes, result.flags)))
     whole, posterior = admitting(result.posterior, failures)
     if summed:
         sizes = summed(posterior)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import torch
@@ -16,6 +17,8 @@ from pn_torch.inference.stages import (
 )
 from pn_torch.inference.strategy import History, Nodes, Strategy
 from pn_torch.measures import Measure
+from pn_torch.methods.dense.data import support_of
+from pn_torch.methods.dense.repeats import ON_SUPPORT
 from pn_torch.methods.failures.learning import REPEAT, distances, learnt
 from pn_torch.tensors import TINY, map_tensors
 
@@ -55,6 +58,8 @@ def propose(strategy: Strategy, history: History, least: int, remaining: float |
         is_open = once & is_new(_beside(failures, measure, X), taken.X)
         holes, seen = X[is_open], replace(seen, failed=Nodes.of(torch.cat([X[~is_open], repeats])))
     X, fidelity = strategy.propose(seen, least, remaining)
+    if not len(X) and len(again := _on_support(measure, history)):
+        return Nodes.of(again)
     if not 0 < len(X) <= ADAPTED:
         return strategy.propose(history, least, remaining) if len(holes) else Nodes(X, fidelity)
     lost, runs = len(history.failed.X) - failures.stray, len(taken.X) + len(X)
@@ -82,6 +87,15 @@ def _repeats(failures: Failures, measure: Measure, history: History) -> Tensor:
         return history.failed.X[:0]
     X = _beside(failures, measure, X)
     return X[is_new(X, history.taken.X)]
+
+
+def _on_support(measure: Measure, history: History) -> Tensor:
+    """A node without a value to try again, if the measure has no other points beside it."""
+    X = history.failed.X[is_new(history.failed.X, history.done.X)]
+    if math.isinf(support_of(measure)) or len(history.pending.X) or history.taken.fidelity.any():
+        return X[:0]
+    tries = (X[:, None] == history.failed.X).all(-1).sum(-1)
+    return X[tries.argsort(stable=True)[: int((tries - 1).sum() < ON_SUPPORT)]]
 
 
 def _beside(failures: Failures, measure: Measure, X: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 import torch
 from scipy.special import bdtrc
 from torch import Tensor
@@ -34,6 +35,12 @@ _REPEATED = 2
 
 # The most failures among which repeats are sought.
 _PAIRED = 512
+
+# The most runs whose flags are fitted, and those of each kind that show which say most.
+_FITTED, _GUIDING = 1024, 128
+
+# A run is chosen in proportion to the variance of its flag, plus this.
+_ANYWHERE = 0.005
 
 # A node counts as at most so many normal scores out.
 _FARTHEST = 5.0
@@ -85,6 +92,26 @@ def _of_one(measure: Measure, X: Tensor, Y: Tensor, failed: Tensor, level: int) 
     suspect = again or p < 0.5 ** (len(failed) * min(_FEW_INPUTS / measure.dim, 1))
     if p >= _SIGNIFICANT and (stray or not suspect):
         return Failures(X, stray + int(attempts.sum()), doubtful=doubtful, fidelity=level)
-    flags = torch.cat([torch.zeros_like(X[:, :1]), torch.ones_like(failed[:, :1])])
-    fit = TableFit(Inference(), Table(torch.cat([X, failed]), flags, None, EPS), measure)
+    fit = _fit_of_flag(measure, *_telling(measure, X, failed))
     return Failures(X, stray, fit.posterior, integral_of(fit).distribution, doubtful, level)
+
+
+def _fit_of_flag(measure: Measure, X: Tensor, failed: Tensor) -> TableFit:
+    flags = torch.cat([torch.zeros_like(X[:, :1]), torch.ones_like(failed[:, :1])])
+    return TableFit(Inference(), Table(torch.cat([X, failed]), flags, None, EPS), measure)
+
+
+def _telling(measure: Measure, X: Tensor, failed: Tensor) -> tuple[Tensor, Tensor]:
+    """As many of both kinds of nodes as a classifier takes, mostly where a first one is unsure.
+
+    They are chosen by their places and not by their flags, which leaves the likelihood as it is.
+    """
+    if len(X) + len(failed) <= _FITTED:
+        return X, failed
+    random, nodes = np.random.default_rng(0), torch.cat([X, failed])
+    few = (own[random.permutation(len(own))[:_GUIDING].tolist()] for own in (X, failed))
+    chance = _fit_of_flag(measure, *few).posterior.mean(nodes)[:, 0].clamp(0, 1)
+    priority = (chance * (1 - chance) + _ANYWHERE) / X.new_tensor(1 - random.random(len(nodes)))
+    rows = priority.topk(_FITTED).indices.sort().values
+    kept = nodes[rows[rows < len(X)]], nodes[rows[rows >= len(X)]]
+    return kept if all(map(len, kept)) else (X, failed)

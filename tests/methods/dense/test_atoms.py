@@ -226,3 +226,24 @@ def test_an_accuracy_over_one_feature_is_no_wider_than_the_binomial_interval(see
     result = pn.integrate_data(confidence[:64], right[:64], pn.Empirical(confidence))
     lower, upper = result.interval()
     assert lower < right.mean() < upper and upper - lower < 4.2 * right[:64].std() / 8
+
+
+def test_a_dead_zone_is_neither_above_nor_below_its_value():
+    def actuator(X):
+        return torch.nn.functional.softshrink(X.sum(-1), 0.7).clamp(-1, 1)
+
+    result = pn.integrate(actuator, normal(2), 48)
+    sides = [Q.Probability(above=0), Q.Probability(below=0), Q.Probability(above=1)]
+    found, side = result.estimate([*sides, Q.Quantile(0.5)]), st.norm.sf(0.7 / 2**0.5)
+    assert covers(found, [side, side, 0, 0]) and found.mean[3] == 0 and width(found)[2] == 0
+
+
+def test_the_chance_that_a_tank_is_not_yet_empty():
+    def level(X):
+        rate = 0.16 * (0.25 * X[:, 1:2] + 0.15 * X[:, 2:]).exp()
+        return (1.2 + 0.1 * X[:, :1] - rate * torch.linspace(0, 10, 30)).relu().square()
+
+    truth = (level(normal(3).sample(2**15, 0, "sobol")) > 0).double().mean(0)
+    result = pn.integrate(level, normal(3), 48, seed=2)
+    lower, upper = result.estimate(Q.Probability(above=0)).interval()
+    assert ((lower - 1e-4 <= truth) & (truth <= upper + 1e-4)).sum() >= 27

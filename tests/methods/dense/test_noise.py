@@ -175,3 +175,18 @@ def test_a_noisy_function_of_a_few_points_goes_on_visiting_them():
         lambda X: X[:, 0] + 3 * random.normal(size=len(X)), points, 32, numpy=True, learn_noise=True
     )
     assert len(result.X) == 32 and covers(result, 2) and 0.3 < result.stddev < 1
+
+
+@pytest.mark.parametrize("options", [{"budget": 13}, {"budget": 32, "rtol": 0.01}])
+def test_an_exact_sum_waits_for_a_repeat(options):
+    random, points = np.random.default_rng(0), pn.Empirical(torch.arange(12.0).double()[:, None])
+    result = pn.integrate(
+        lambda X: X[:, 0] + random.normal(size=len(X)), points, numpy=True, **options
+    )
+    assert repeated(result) and covers(result, 5.5)
+
+
+def test_noisy_flags_at_a_few_labels_are_not_taken_for_certain():
+    random, labels = np.random.default_rng(0), {"p": pn.Categorical([0.2, 0.4, 0.8])}
+    result = pn.integrate(lambda p: random.random() < p, labels, 24, keywords=True)
+    assert covers(result, 1.4 / 3) and result.stddev > 0.03
