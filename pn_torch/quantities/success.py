@@ -254,7 +254,9 @@ def _mirrored(changes: Tensor) -> Tensor:
 
 def _depths(failures: Failures, X: Tensor, count: int) -> Tensor:
     """``count x t`` draws of a function that rises into the region, and is 1/2 at its edge."""
+    # Where no run was tried nothing can be drawn, and the answer has no bounds in any case.
     region: Any = failures.region
+    region = where_runs_succeed(region, lambda X: torch.ones_like(X[:, 0]))
     if not isinstance(region, Limited) or region.latent is not region.inner:
         return getattr(region, "latent", region).paths(X, count)[..., 0]
     # A fit to the flag itself, as on a line, is flat on both sides. So the depth is the distance
