@@ -54,9 +54,9 @@ def admitted(
     result, measure = replace(result, failures=failures), result.measure
     if failures.region is None or result.posterior is None or not (summed or measure):
         return result
+    whole, posterior = admitting(result.posterior, failures)
     if where_runs_succeed(result.posterior, failures.chance) is not result.posterior:
         result = replace(result, flags=tuple(map(among_successes, result.flags)))
-    whole, posterior = admitting(result.posterior, failures)
     if summed:
         sizes = summed(posterior)
     else:
