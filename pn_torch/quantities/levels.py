@@ -206,22 +206,26 @@ class Probability(Level):
         )
         return (self._ends[0] < upper) & (lower < self._ends[1]) & ~sure
 
-    def _unsettled(
+    def _by_nearest(
         self, atoms: Atoms, nodes: Tensor, Y: Tensor, sample: Sample, center: Tensor
-    ) -> Tensor:
-        """The ``m x 1`` errors of ``m`` estimates, if the event ends on an atom that ripples.
+    ) -> tuple[Tensor, Tensor]:
+        """``m`` estimates and one more error of each, if the event ends on an atom that ripples.
 
-        No draw shows how far the atom reaches. So the error is the distance from the answer in
-        which each point takes its nearest node's value, of ``n x m``.
+        No draw shows how far the atom reaches. So the fit's ``center`` is compared with the answer
+        in which each point takes its nearest node's value, of ``n x m``. It is held within that
+        answer's binomial error, and errs by as much as the two differed.
         """
         ends = zip(self.crossings(atoms), self._ends)
         moved = torch.stack([own != end for own, end in ends if math.isfinite(end)]).any(0)
         if not (moved := moved & ~atoms.is_flag & (atoms.steps[0] == 0)).any():
-            return center[:, None][:, :0]
+            return center, center[:, None][:, :0]
         rows, weights = thinned(sample.weights, 1 + 0 * sample.weights, _BY_NEAREST, sample.sampled)
         nearest = torch.cdist(sample.points[rows], nodes).argmin(-1)
         masses = weights.new_zeros(len(nodes)).index_add(0, nearest, weights / weights.sum())
-        return ((self.of(Y.mT, masses) - center) * moved)[:, None]
+        other = self.of(Y.mT, masses)
+        room = ((other * (1 - other) + 1 / len(nodes)) / len(nodes)).sqrt()
+        held = center.clamp(other - room, other + room).where(moved, center)
+        return held, ((other - center) * moved)[:, None]
 
     def of(self, values: Tensor, weights: Tensor) -> Tensor:
         event = self._holds(values).double()
@@ -275,8 +279,8 @@ class Probability(Level):
             if isinstance(whole := outputs.posterior, Limited) and outputs.table:
                 (X, Y), inputs = outputs.table, outputs.inputs
                 nodes = inputs.coordinates(X.detach()[:, : inputs.dim])
-                more = self._unsettled(whole.atoms, nodes, Y.detach(), sample, center[:, 0])
-                error = torch.cat([error, more.unsqueeze(-2)], -1)
+                held, more = self._by_nearest(whole.atoms, nodes, Y.detach(), sample, center[:, 0])
+                center, error = held[:, None], torch.cat([error, more.unsqueeze(-2)], -1)
             if not is_sampled:
                 return Summed(center, error)
             depths = depth(sample.values)
@@ -304,8 +308,9 @@ class Probability(Level):
         plan = replace(super().plan(output), steep=True)
         is_sampled = bool(plan.error.numel())
         if own.atoms and own.Y is not None:
-            more = self._unsettled(own.atoms, own.nodes, own.Y[:, None], own.central, plan.center)
-            plan = replace(plan, error=torch.cat([plan.error, more], 1))
+            known = own.atoms, own.nodes, own.Y[:, None], own.central
+            held, more = self._by_nearest(*known, plan.center)
+            plan = replace(plan, center=held, error=torch.cat([plan.error, more], 1))
         if not is_sampled:
             return plan
         # Batches that agree, as they do with no point in the event, resolve one point's weight.

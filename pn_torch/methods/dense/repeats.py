@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 import torch
@@ -31,6 +33,9 @@ _CHANCE_ROWS = 32
 
 #: A sum over a finite support claims no error at all, so there flags get so many, counts half.
 ON_SUPPORT = 8
+
+# The largest denominator of a fraction that may recur by chance.
+_TRIALS = 1000
 
 # Repeats within these shares of their own size and of the values' spread differ by rounding.
 _JITTER = 1e-4, 1e-2
@@ -113,9 +118,11 @@ def repeats_on_support(fit: TableFit) -> Tensor:
         return rows[:0]
     ordered, order = Y.sort(0)
     gaps = ordered.diff(dim=0, prepend=ordered[:1] - 1, append=ordered[-1:] + 1) != 0
-    alone = gaps[1:].scatter(0, order, gaps[1:] & gaps[:-1]) & (Y != Y.round())
-    if alone.any():
-        return rows[alone.sum(-1).argmax(0, keepdim=True)][made:]
+    alone = gaps[1:].scatter(0, order, gaps[1:] & gaps[:-1])
+    for row, j in alone.nonzero()[:_CHANCE_ROWS].tolist():
+        y = Y[row, j].item()  # a simple fraction may be a count over a number of trials
+        if not math.isclose(Fraction(y).limit_denominator(_TRIALS), y, rel_tol=1e-12):
+            return rows[[row]][made:]
     order = (Y - Y.median(0).values).abs().sum(-1).argsort(descending=True, stable=True)
     count = ON_SUPPORT // (1 if gaps[1:].sum(0).max() <= 2 else 2)
     return rows[order].repeat(count)[made:count]

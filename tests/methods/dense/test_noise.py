@@ -1,5 +1,6 @@
 """Runs find noise by repeating a node, and noise never biases their mean."""
 
+import itertools
 import math
 
 import numpy as np
@@ -190,3 +191,9 @@ def test_noisy_flags_at_a_few_labels_are_not_taken_for_certain():
     random, labels = np.random.default_rng(0), {"p": pn.Categorical([0.2, 0.4, 0.8])}
     result = pn.integrate(lambda p: random.random() < p, labels, 24, keywords=True)
     assert covers(result, 1.4 / 3) and result.stddev > 0.03
+
+
+def test_a_share_that_agrees_by_chance_is_repeated_again():
+    shares = itertools.cycle([0.25, 0.75, 0.25, 0.5, 1.0])
+    result = pn.integrate(lambda x: next(shares), pn.Empirical([0, 1]), 12, pointwise=True)
+    assert result.stddev > 0.02
