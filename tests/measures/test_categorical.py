@@ -103,7 +103,7 @@ def test_labels_alone_are_summed_exactly():
     measure = {"wood": inputs()["wood"], "gears": pn.Categorical({3: 0.999, 8: 0.001})}
     result = pn.integrate(lambda wood, gears: RATES[wood] * gears, measure, keywords=True)
     truth = 3.005 * sum(w * RATES[wood] for wood, w in WEIGHTS.items())
-    assert len(result.X.unique(dim=0)) == 8 >= len(result.X) - 1  # one repeat rules out noise
+    assert len(result.X.unique(dim=0)) == 8 == len(result.X) - 4  # simple fractions get 4 repeats
     assert result.mean.item() == pytest.approx(truth, rel=1e-6)
     assert set(result.X[:, 1].tolist()) == {3, 8}
 
