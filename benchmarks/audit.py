@@ -170,7 +170,8 @@ def fitted(row, f, gradient, measure, Yvar, quantity, seed):
         return tuple(part[0] for part in found) if options["gradients"] else found[0].numpy()
 
     def at_row(X, T):
-        return f(X).gather(1, (T * (row["outputs"] - 1)).round().long())[:, 0]
+        own = torch.arange(len(X)), (T[:, 0] * (row["outputs"] - 1)).round().long()
+        return tuple(part[own] for part in both(X)) if options["gradients"] else f(X)[own]
 
     if entry == "keywords":
         named = measure.named([f"x{i}" for i in range(measure.dim)])

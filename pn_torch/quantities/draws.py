@@ -59,9 +59,9 @@ def around(center: Tensor, deviations: Tensor, relative: bool) -> Tensor:
     """Draws of a quantity whose best guess, ``k`` values, is off by ``S x k`` ``deviations``.
 
     Each deviation counts with both signs. Their median b says that a drawn function is rougher than
-    the mean, which is so only as far as the posterior is no wider than it need be. So the draws move
-    by up to b / 2, as b outgrows their scatter: the interval then reaches from -b / 2 to 3 b / 2. A
-    ``relative`` quantity is positive, and falls by the factor by which it rose.
+    the mean, which is so only as far as the posterior is no wider than it need be. So the draws
+    move by up to b / 2, as b outgrows their scatter: the interval then reaches from -b / 2 to
+    3 b / 2. A ``relative`` quantity is positive, and falls by the factor by which it rose.
     """
     largest = _LARGEST * deviations.abs().quantile(0.95, 0)
     deviations = deviations.clamp(-largest, largest)
