@@ -1,7 +1,7 @@
 """The time of every entry point and question, at its usual size and at ten times each factor.
 
 python benchmarks/scaling.py [--only integrate Quantile] [--factors inputs] [--cache times.json]
-python benchmarks/scaling.py --against OTHER_CHECKOUT
+python benchmarks/scaling.py --against OTHER_CHECKOUT [--suites plain] [--seed 7]
 
 Each cell is one run, in CPU seconds on one thread, and is stopped at --limit. The floor is one fit
 of a stock SingleTaskGP at the usual size. A cache keeps the cells, and those that --only names are
@@ -10,6 +10,7 @@ run again. With --against it only compares default runs with those of another ch
 
 import argparse
 import json
+import os
 import signal
 import sys
 import tempfile
@@ -57,7 +58,7 @@ class Size(NamedTuple):
         return (X := self.cube.sample(self.budget, 0)), self.f(X)
 
 
-USUAL = Size()
+USUAL, SMALL = Size(), Size(budget=32)
 
 
 def stock(size):
@@ -151,17 +152,17 @@ ONE_OUTPUT = "inputs", "budget"
 ROWS = {
     "SingleTaskGP": entry(stock, factors=()),
     "integrate": entry(integral),
-    "integrate, gradients": entry(GRADIENTS, Size(budget=32)),
-    "integrate, learn_noise": entry(NOISY),
-    "integrate, failures": entry(FAILING),
+    "integrate, gradients": entry(GRADIENTS, Size(budget=16)),
+    "integrate, learn_noise": entry(NOISY, SMALL),
+    "integrate, failures": entry(FAILING, SMALL),
     "integrate_data": entry(from_table),
     "integrate_model": entry(from_model),
-    "Study": entry(study),
+    "Study": entry(study, SMALL),
     "propagate": entry(propagate, Size(3, 1, 32)),
     "integrate_multi_fidelity": entry(fidelities, Size(3, 1, 32)),
-    "integrate_related": entry(related, Size(3, 20, 64)),
-    "log_evidence": entry(evidence, Size(2, 1, 40), ONE_OUTPUT),
-    "solve_pde": entry(pde, Size(2, 1, 64), ["budget"]),
+    "integrate_related": entry(related, Size(3, 20, 32)),
+    "log_evidence": entry(evidence, Size(2, 1, 24), ONE_OUTPUT),
+    "solve_pde": entry(pde, Size(2, 1, 32), ["budget"]),
     "maximize": entry(maximize, Size(1, 1, 16), ONE_OUTPUT),
     "save, load": question(reloaded),
     "predict": question(lambda result, X: result.predict(X)),
@@ -175,9 +176,25 @@ ROWS = {
     "ExpectedShortfall": estimate(Q.ExpectedShortfall(0.9)),
     "SobolIndices, total": estimate(Q.SobolIndices()),
     "SobolIndices, second": estimate(Q.SobolIndices("second")),
-    "Quantile, gradients": estimate(Q.Quantile(0.9), GRADIENTS, Size(budget=32)),
-    "Quantile, with_noise": estimate(Q.Quantile(0.9, with_noise=True), NOISY),
-    "Quantile, given_success": estimate(Q.Quantile(0.9, given_success=True), FAILING),
+    "Quantile, gradients": estimate(Q.Quantile(0.9), GRADIENTS, Size(budget=16)),
+    "Quantile, with_noise": estimate(Q.Quantile(0.9, with_noise=True), NOISY, SMALL),
+    "Quantile, given_success": estimate(Q.Quantile(0.9, given_success=True), FAILING, SMALL),
+}
+
+#: For the comparison with another checkout: the numbers of inputs, and the problems in each.
+SUITES = {
+    "plain": (
+        (1, 2, 3, 5, 10, 20),
+        [{"shape": shape} for shape in ("wave", "product", "kink") * 2],
+    ),
+    "mixed": (
+        (2, 5, 10),
+        [
+            {"shape": shape, "law": law}
+            for shape in ("smooth", "kink", "peak", "pole")
+            for law in ("box", "gaussian", "scipy")
+        ],
+    ),
 }
 
 
@@ -221,30 +238,26 @@ def table(times, limit):
             cells = [", ".join(map(str, size)), f"{usual:.2g}"]
             cells.append(ratio(usual, times["SingleTaskGP"]["usual"]))
             cells += [ratio(own.get(factor), usual) for factor in Size._fields]
-            yield f"| `{'`, '.join(name.split(', ', 1))}{'`' * (', ' not in name)} | " + (
-                f"{' | '.join(cells)} |"
-            )
+            yield f"| {' | '.join([name, *cells])} |"
 
 
-def against(path, seed):
+def against(path, suites, seed):
     """Default runs here and in the checkout at ``path``, in turns, each on a new problem."""
-    shapes, laws = ("smooth", "kink", "peak", "pole"), ("box", "gaussian", "scipy")
-    problems = [{"shape": shape, "law": law} for shape in shapes for law in laws]
+    os.environ.update({f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS")})
     with Peer("pn_torch") as ours, Peer("pn_torch", path=path) as theirs:
         if not Path(theirs("location")).is_relative_to(Path(path).resolve()):
             sys.exit(f"{path} holds no pn_torch.")
         for side in (ours, theirs):
             side("default", budget=16, seed=0)  # loads what is imported late
-        yield "| Inputs | Seconds a run | In the other checkout | Ratio | The largest ratio |"
+        yield "| Problems | Inputs | Seconds a run | In the other checkout | Ratio |"
         yield "| --- " * 5 + "|"
-        for dim in (1, 2, 3, 5, 10, 20):
+        for name, dim in [(own, dim) for own in suites for dim in SUITES[own][0]]:
             times = []
-            for i, problem in enumerate(problems):
-                case = {"dim": dim, "seed": 1000 * seed + 20 * dim + i, **problem}
-                times.append([s("once", name="mixed", **case)["seconds"] for s in (ours, theirs)])
-            here, there = np.transpose(times)
-            cells = here.mean(), there.mean(), here.sum() / there.sum(), (here / there).max()
-            yield f"| {dim} | {' | '.join(f'{cell:.2f}' for cell in cells)} |"
+            for i, problem in enumerate(SUITES[name][1]):
+                case = {"name": name, "dim": dim, "seed": 1000 * seed + 20 * dim + i, **problem}
+                times.append([side("once", **case)["seconds"] for side in (ours, theirs)])
+            here, there = np.mean(times, 0)
+            yield f"| {name} | {dim} | {here:.2f} | {there:.2f} | {here / there:.2f} |"
 
 
 def main():
@@ -254,10 +267,11 @@ def main():
     parser.add_argument("--limit", type=float, default=20, help="the most seconds for a cell")
     parser.add_argument("--cache", type=Path, help="a JSON file that keeps the cells")
     parser.add_argument("--against", help="another checkout, with which to compare default runs")
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
     parser.add_argument("--seed", type=int, default=7, help="draws the problems of that comparison")
     options = parser.parse_args()
     if options.against:
-        return print(*against(options.against, options.seed), sep="\n")
+        return print(*against(options.against, options.suites, options.seed), sep="\n")
     torch.set_num_threads(1)
     kept = options.cache and options.cache.exists()
     times = json.loads(options.cache.read_text()) if kept else {}

@@ -1,18 +1,14 @@
 """Speed and peak memory beside the peers, and error against time. It takes about seven minutes.
 
 python benchmarks/speed.py [--plot speed.png]
-python benchmarks/speed.py --against OTHER_CHECKOUT [--seed 7]
 
 The first run also installs the peers. Each figure comes from a fresh process on one thread. A time
 is the least CPU time in a few runs; memory is the peak that the work adds to its process.
-With --against it only compares default runs with those of another checkout, in about two minutes.
 """
 
 import argparse
 import os
 import sys
-from itertools import product
-from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -134,26 +130,6 @@ def imports():
     yield row("Loading `pn.integrate`", ours, "`import botorch.fit`", botorch, None, "")
 
 
-def against(path, seed):
-    """Default runs here and in the checkout at ``path``, in turns, each on a new problem."""
-    problems = list(product(("smooth", "kink", "peak", "pole"), ("box", "gaussian", "scipy")))
-    with Peer("pn_torch") as ours, Peer("pn_torch", path=path) as theirs:
-        if not Path(theirs("location")).is_relative_to(Path(path).resolve()):
-            sys.exit(f"{path} holds no pn_torch.")
-        for side in (ours, theirs):
-            side("default", budget=16, seed=0)  # loads what is imported late
-        yield "| Inputs | Seconds a run | In the other checkout | Ratio | The largest ratio |"
-        yield "| --- " * 5 + "|"
-        for dim in (1, 2, 3, 5, 10):
-            times = []
-            for i, (shape, law) in enumerate(problems):
-                case = {"dim": dim, "shape": shape, "law": law, "seed": 1000 * seed + 20 * dim + i}
-                times.append([s("once", name="mixed", **case)["seconds"] for s in (ours, theirs)])
-            here, there = np.transpose(times)
-            cells = here.mean(), there.mean(), here.sum() / there.sum(), (here / there).max()
-            yield f"| {dim} | {' | '.join(f'{cell:.2f}' for cell in cells)} |"
-
-
 def error(answer):
     return max(abs(answer["mean"] / SMOOTH.integral - 1), 1e-16)
 
@@ -195,15 +171,10 @@ def plot(path):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", help="where to save error against time")
-    parser.add_argument("--against", help="another checkout, with which to compare default runs")
-    parser.add_argument("--seed", type=int, default=7, help="draws the problems of that comparison")
     options = parser.parse_args()
     path = options.plot
     os.environ.update({f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS")})
     os.environ["PYTHONWARNINGS"] = "ignore"
-    if options.against:
-        print(*against(options.against, options.seed), sep="\n")
-        sys.exit()
     parts = defaults, designs, integrals, acquisitions, outputs, lattices, imports
     lines = [line for part in parts for line in part()]
     print(

@@ -1,5 +1,6 @@
 """Our side of ``speed.py``, and the floors. Integrals are over the unit cube."""
 
+import numpy as np
 import torch
 from botorch.fit import fit_gpytorch_mll
 from botorch.models import SingleTaskGP
@@ -66,6 +67,21 @@ def adaptive(dim):
 
 def location():
     return pn.__file__
+
+
+def plain(dim, shape, seed):
+    """A default run of 64 evaluations, on a function with no narrow feature."""
+    random, cube = np.random.default_rng(seed), unit_cube(dim)
+    a, b = torch.tensor(np.array([0.3 + random.random(dim), random.normal(size=dim)])) / dim**0.5
+    f, measure = {
+        "wave": (
+            lambda X: (X @ a).cos() * (0.3 * X @ b).exp() + 0.3 * X[:, 0] ** 2,
+            pn.Gaussian([0] * dim, 1),
+        ),
+        "product": (lambda X: 1 / (1 + 4 * (a * (X - 0.3)).square()).prod(-1), cube),
+        "kink": (lambda X: (3 * X @ a).sin() + (X[:, 0] - 0.4).abs(), cube),
+    }[shape]
+    return {"mean": pn.integrate(f, measure, 64, seed=seed, progress=False).mean}
 
 
 def mixed(dim, shape, law, seed):
