@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import pn_torch as pn
+from pn_torch.inference import record
 
 SQUARE = pn.Uniform([0.0, 0.0], [1.0, 1.0])
 GAMMA_MEAN = math.expm1(2) / 2 * math.expm1(1)
@@ -56,6 +57,13 @@ def test_one_repeat_within_the_budget_shows_noise(noisy):
 def test_an_exact_function_pays_little_or_nothing(f, most):
     result = pn.integrate(f, SQUARE, 32)
     assert repeated(result) == most and not is_noisy(result)
+
+
+def test_a_repeat_that_agrees_costs_no_second_fit(monkeypatch):
+    sizes, fit = [], record.fit
+    monkeypatch.setattr(record, "fit", lambda *a, **k: sizes.append(len(a[1].Y)) or fit(*a, **k))
+    result = pn.integrate(lambda X: (1e3 * X[:, 0] * X[:, 1]).sin(), SQUARE, 32)
+    assert repeated(result) == 1 and len(set(sizes)) == len(sizes)
 
 
 def test_jitter_in_the_last_digits_is_not_noise():

@@ -233,6 +233,12 @@ def test_a_saved_result_loads_without_a_search_and_resumes(informed, tmp_path, m
     torch.testing.assert_close(resumed.mean, informed.mean)
 
 
+def test_refuted_gradients_keep_their_caution_without_a_search(tmp_path, monkeypatch):
+    (result := pn.integrate_data(X, Y, NORMAL, gradients=-G)).save(tmp_path / "result.json")
+    monkeypatch.delattr(tuning, "descend")
+    assert pn.load(tmp_path / "result.json").flags == result.flags != ()
+
+
 def test_a_few_gradients_show_the_direction():
     measure = pn.Gaussian(torch.zeros(12, dtype=torch.float64), 1.0)
     nodes, slopes = measure.sample(8, 0), torch.linspace(-0.3, 0.6, 12, dtype=torch.float64)
