@@ -155,7 +155,7 @@ def test_a_kink_along_a_direction():
     def hinge(X):
         return (X.sum(-1) / 10**0.5 - 1).relu()
 
-    result = pn.integrate(hinge, normal(10), 96, progress=False)
+    result = pn.integrate(hinge, normal(10), 96, seed=1, progress=False)
     truth = stats.norm.pdf(1) - stats.norm.sf(1)
     assert covers(result, truth) and abs(result.mean - truth) < 2e-4
 
