@@ -265,7 +265,10 @@ def run(row, seed, number):
     )
     seconds, error = time.process_time() - start, truth - center
     margin = 2 * doubt + 1e-12 * unit.max() + 1e-300
-    misses = np.abs(error) / (np.where(error > 0, upper - center, center - lower).clip(0) + margin)
+    reach = np.where(error > 0, upper - center, center - lower).clip(0)
+    if (center % 1 == 0).all() and (truth % 1 == 0).all():  # a count's band may have no width
+        reach = reach.clip(0.5)
+    misses = np.abs(error) / (reach + margin)
     miss = np.quantile(misses, 0.95) if row["question"] == "band" else misses.max()
     sizes = np.maximum(np.abs(error), doubt), (upper - lower) / 2
     error, width = (np.nan if row["question"] == "band" else typical(s / sobol) for s in sizes)

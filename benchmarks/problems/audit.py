@@ -45,7 +45,7 @@ RANGES = {"peak": (0, 1), "plateau": (0, None), "flag": (0, 1), "product": (0, N
 _FAILING = 0.1
 
 # The reference: independent scrambles, and the points in each.
-_SCRAMBLES, _POINTS = 4, 2**15
+_SCRAMBLES, _POINTS = 8, 2**15
 
 
 def levels(seed, count):
