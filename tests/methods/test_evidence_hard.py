@@ -158,8 +158,15 @@ def test_nothing_bounds_a_run_that_has_just_risen_far_and_predicts_badly():
 
 def test_a_jump():
     below = stats.norm.cdf(0.2 * 5**0.5)
-    result = log_evidence(lambda X: -2 * X.square().sum(-1) - 3 * (X[:, 0] > 0.2), PLANE, 48)
-    check(result, math.log((below + (1 - below) * math.exp(-3)) / 5), 0.3)
+    truth = math.log((below + (1 - below) * math.exp(-3)) / 5)
+
+    def stepped(X):
+        return -2 * X.square().sum(-1) - 3 * (X[:, 0] > 0.2)
+
+    # Rounding alone changes one run's width several times over.
+    results = [log_evidence(stepped, PLANE, 48, seed=seed) for seed in range(7)]
+    assert all(abs(result.mean.item() - truth) < half_width(result) for result in results)
+    assert sorted(map(half_width, results))[3] < 0.3
 
 
 def test_errors_that_do_not_average_away_stay_in_the_interval():

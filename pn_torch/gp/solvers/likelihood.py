@@ -72,9 +72,6 @@ class Misfit:
         return self._inverse.T @ self._projected(self.residual)
 
     def precision(self, less: Array) -> Array:
-        """P - B B^T for ``n x c`` columns B, in a third of the time of M^T M."""
-        lower = lapack.dlauum(self._inverse, lower=1)[0]
-        matrix = np.add(lower, lower.T, order="F")
-        np.fill_diagonal(matrix, lower.diagonal())
-        root = np.concatenate([self.orthonormal.T @ self._inverse, less.T]).T
-        return blas.dgemm(-1.0, root, root, 1.0, matrix, trans_b=1, overwrite_c=1).T
+        """P - B B^T for ``n x c`` columns B. Taking the mean's part from K^-1 would cancel."""
+        whitener = self.whitener()
+        return whitener.T @ whitener - less @ less.T
