@@ -66,7 +66,7 @@ def directions(posterior: Posterior, measure: Measure, output: int) -> list[Dire
             return (posterior.mean(X)[:, output] - middle).square()
 
         X, weights, _ = inner_rule(
-            measure.normalized(), X, len(draws), magnitude, focus=Focus(peak=peak)
+            measure.normalized(), X, 4 * len(draws), magnitude, focus=Focus(peak=peak)
         )
         narrowest = ((peak[1] - peak[0]).abs() / spread).min().clamp(EPS**0.5, 1)
         steps, roots = steps * narrowest, weights.sqrt()

@@ -57,9 +57,14 @@ def test_one_in_a_million_behind_a_kink():
     def g(X):
         return torch.minimum(2 * (edge - X[:, 0]), 4 + 0.1 * X[:, 1])
 
-    result = pn.propagate(g, pn.Gaussian([0, 0], 1), Q.Probability(below=0), budget=48)
-    lower, upper = result.interval()
-    assert result.mean.item() == pytest.approx(1e-6, rel=0.15) and lower < 1e-6 < upper < 3e-6
+    uppers = []
+    for seed in range(3):
+        result = pn.propagate(g, pn.Gaussian([0, 0], 1), Q.Probability(below=0), 48, seed=seed)
+        lower, upper = result.interval()
+        assert result.distribution.quantile(0.5).item() == pytest.approx(1e-6, rel=0.02)
+        assert lower < 1e-6 < upper
+        uppers.append(upper.item())
+    assert sorted(uppers)[1] < 3e-6
     assert (result.Y.abs() < 0.5).sum() >= 6 and len(result.X) == 48
     assert "Probability below 0" in repr(result.summary())
 

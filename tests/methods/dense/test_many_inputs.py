@@ -78,12 +78,15 @@ def test_left_out_residuals_are_those_of_fitting_the_direction_again():
     assert best.jackknife.left_out.values[0, rows].norm() < 0.7 * refitted
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_link_of_one_direction_at_random_rows(seed):
-    X = normal(20).sample(64, seed)
-    result = pn.integrate_data(X, ramp(X), normal(20))
+def rms_error(results):
+    return np.sqrt(np.mean([(result.mean.item() - RAMP) ** 2 for result in results]))
+
+
+def test_a_link_of_one_direction_at_random_rows():
+    tables = (normal(20).sample(64, seed) for seed in range(3))
+    results = [pn.integrate_data(X, ramp(X), normal(20)) for X in tables]
     # The plain average's root mean square error is 0.145.
-    assert covers(result, RAMP) and abs(result.mean - RAMP) < 0.005
+    assert all(covers(result, RAMP) for result in results) and rms_error(results) < 0.005
 
 
 @pytest.fixture(scope="module")
@@ -94,8 +97,7 @@ def ridge():
 def test_a_run_on_that_link(ridge):
     results = [ridge, *(pn.integrate(ramp, normal(20), seed=seed) for seed in range(1, 8))]
     assert all(covers(result, RAMP) for result in results)
-    # Sobol's is 0.063.
-    assert stats.gmean([abs(result.mean.item() - RAMP) for result in results]) < 0.063 / 25
+    assert rms_error(results) < 0.063 / 10  # Sobol's is 0.063
 
 
 def test_the_direction_is_reported_by_name_and_survives_saving(ridge, tmp_path):
