@@ -19,7 +19,8 @@ import torch
 from torch import Tensor
 
 from pn_torch.functionals import Atom, Functional, Term, as_outputs
-from pn_torch.measures.labels import input_names, read_table
+from pn_torch.measures.labels import input_names
+from pn_torch.measures.reading import read_table
 from pn_torch.tensors import ArrayLike, as_count, as_points, as_tensor, check_finite
 
 __all__ = ["Directional", "Gradient", "Identity", "Laplacian", "Operator", "Partial"]

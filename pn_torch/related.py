@@ -21,7 +21,9 @@ from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import History, Nodes
 from pn_torch.inference.table import as_table, named_by, outcomes
 from pn_torch.measures import MeasureLike, as_measure
-from pn_torch.measures.labels import Names, aligned, as_row, in_order, output_names
+from pn_torch.measures.alignment import aligned, as_row
+from pn_torch.measures.labels import Names, output_names
+from pn_torch.measures.reading import in_order
 from pn_torch.measures.tables import row_labels
 from pn_torch.methods.dense import Inference
 from pn_torch.methods.failures import reported

@@ -132,6 +132,14 @@ def as_count(value: Any, name: str, least: int = 0) -> int:
     return int(value)
 
 
+def as_number(value: float, name: str) -> float:
+    """One finite number."""
+    number = as_tensor(value, name)
+    if number.numel() != 1 or not number.isfinite().all():
+        raise ValueError(f"{name} must be one finite number, but is {value!r}.")
+    return number.item()
+
+
 def precision_of(value: ArrayLike) -> float:
     """The relative spacing of the floating-point type in which ``value`` arrived."""
     dtype = as_tensor(value, "The array", dtype=None).dtype

@@ -10,7 +10,8 @@ import torch
 from pn_torch.functionals.algebra import Functional
 from pn_torch.functionals.terms import Atom, Term, as_outputs
 from pn_torch.measures import MeasureLike, as_measure
-from pn_torch.measures.labels import input_names, read_table
+from pn_torch.measures.labels import input_names
+from pn_torch.measures.reading import read_table
 from pn_torch.tensors import ArrayLike, as_points
 
 

@@ -18,8 +18,8 @@ from pn_torch.measures.labels import (
     output_names,
     permutation,
     positions,
-    read_values,
 )
+from pn_torch.measures.reading import read_values
 from pn_torch.measures.tables import (
     Labels,
     column_labels,

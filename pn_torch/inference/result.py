@@ -21,7 +21,7 @@ from pn_torch.inference.model import ModelPosterior
 from pn_torch.inference.posterior import Fitted, Posterior
 from pn_torch.inference.subspace import Direction, directions
 from pn_torch.measures import Measure
-from pn_torch.measures.labels import read_table
+from pn_torch.measures.reading import read_table
 from pn_torch.models.names import name_model
 from pn_torch.tensors import ArrayLike, as_count, as_points
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from pn_torch.tensors import TINY, root_sum_of_squares
 
-# exp of a larger number would soon overflow.
-_LARGEST_LOG = 690.0
+#: exp of a larger number would soon overflow.
+LARGEST_LOG = 690.0
 
 
 class Warp:
@@ -50,7 +50,7 @@ class Logarithm(Warp):
         return Y.abs().log() - self.origin
 
     def values(self, latent: Tensor) -> Tensor:
-        return self.sign * (self.origin + latent).clamp(-_LARGEST_LOG, _LARGEST_LOG).exp()
+        return self.sign * (self.origin + latent).clamp(-LARGEST_LOG, LARGEST_LOG).exp()
 
     def slope(self, Y: Tensor) -> Tensor:
         return Y

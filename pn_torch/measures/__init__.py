@@ -1,6 +1,7 @@
 """What we integrate against."""
 
 from pn_torch.measures import from_scipy, from_torch  # noqa: F401  (they register conversions)
+from pn_torch.measures.alignment import aligned
 from pn_torch.measures.base import (
     BATCHES,
     Measure,
@@ -17,7 +18,6 @@ from pn_torch.measures.copula import GaussianCopula
 from pn_torch.measures.draws import Draws, cautions_of, draws_in, widening_of
 from pn_torch.measures.empirical import Empirical, discretize
 from pn_torch.measures.gaussian import Gaussian
-from pn_torch.measures.labels import aligned
 from pn_torch.measures.sphere import UniformSphere
 
 __all__ = [

@@ -13,8 +13,9 @@ import torch
 from scipy.stats import qmc
 from torch import Tensor
 
-from pn_torch.measures.labels import Categories, Names, read_table, with_categories
+from pn_torch.measures.labels import Categories, Names, with_categories
 from pn_torch.measures.lattice import lattice_points
+from pn_torch.measures.reading import read_table
 from pn_torch.tensors import EPS, ArrayLike, TensorTree, as_count, as_points, join, tensors_in
 
 #: A :class:`Measure`, a torch or SciPy distribution, or a dict of them that names the inputs.

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pn_torch.measures.alignment import by_label
 from pn_torch.measures.base import Measure, panel_rule, unit_points
-from pn_torch.measures.labels import by_label
 from pn_torch.measures.region import Region, entries, is_region
 from pn_torch.tensors import ArrayLike, as_tensor
 

@@ -11,6 +11,7 @@ import torch
 from scipy import stats
 from torch import Tensor
 
+from pn_torch.measures.alignment import arranged, by_label
 from pn_torch.measures.base import Measure, MeasureLike, as_measure
 from pn_torch.measures.box import Uniform
 from pn_torch.measures.composite import Mixture, Product, product
@@ -18,7 +19,6 @@ from pn_torch.measures.continuous import Continuous
 from pn_torch.measures.conversion import misread
 from pn_torch.measures.empirical import Empirical
 from pn_torch.measures.gaussian import Gaussian
-from pn_torch.measures.labels import arranged, by_label
 from pn_torch.measures.laws import NumPyLaw, probing
 from pn_torch.measures.tabulated import Tabulated
 from pn_torch.tensors import ArrayLike, as_covariance, as_tensor

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from pn_torch.measures.base import BATCHES, Measure
-from pn_torch.measures.labels import as_names, read_table, read_values
+from pn_torch.measures.labels import as_names
+from pn_torch.measures.reading import read_table, read_values
 from pn_torch.measures.tables import column_labels, row_labels, series_name
 from pn_torch.tensors import ArrayLike, as_points, as_tensor, check_finite
 

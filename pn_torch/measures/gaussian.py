@@ -10,8 +10,8 @@ import torch
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
+from pn_torch.measures.alignment import by_label
 from pn_torch.measures.base import Measure, panel_rule
-from pn_torch.measures.labels import by_label
 from pn_torch.tensors import TINY, ArrayLike, as_covariance, as_tensor, check_finite
 
 

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pn_torch.measures.alignment import as_vector
 from pn_torch.measures.base import Measure
-from pn_torch.measures.labels import as_names, as_vector, positions
+from pn_torch.measures.labels import as_names, positions
 from pn_torch.measures.tables import as_dict, entry_labels
 from pn_torch.tensors import as_tensor
 

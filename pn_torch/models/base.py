@@ -22,7 +22,9 @@ from pn_torch.gp.conditioned import Conditioned, Observation
 from pn_torch.gp.process import Marginal, Process
 from pn_torch.gp.tracked import Tracked
 from pn_torch.measures import MeasureLike
-from pn_torch.measures.labels import Names, aligned, read_table
+from pn_torch.measures.alignment import aligned
+from pn_torch.measures.labels import Names
+from pn_torch.measures.reading import read_table
 from pn_torch.measures.tables import Labels, point_labels
 from pn_torch.models.access import box_around
 from pn_torch.models.inputs import TakesInputTransform, adds_points, transform_of, transformed

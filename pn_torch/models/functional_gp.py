@@ -24,7 +24,7 @@ from pn_torch.gp.prior import Prior
 from pn_torch.gp.process import Process
 from pn_torch.gp.repeats import check_agreement, first_rows
 from pn_torch.measures import MeasureLike
-from pn_torch.measures.labels import aligned, as_row, read_data
+from pn_torch.measures.alignment import aligned, as_row, read_data
 from pn_torch.models.base import ProcessModel
 from pn_torch.models.hyperparameters import (
     NoiseLikelihood,

@@ -20,7 +20,7 @@ from pn_torch.gp.solvers.cholesky import MAX_DENSE
 from pn_torch.gp.solvers.circulant import CirculantSolver, eigenvalues, in_order
 from pn_torch.gp.solvers.dense import Projection
 from pn_torch.kernels import ShiftInvariantKernel
-from pn_torch.measures.labels import read_data
+from pn_torch.measures.alignment import read_data
 from pn_torch.measures.lattice import lattice_positions
 from pn_torch.models.functional_gp import FunctionalGP
 from pn_torch.models.hyperparameters import log_normal, output_variances, scaled

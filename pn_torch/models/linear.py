@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pn_torch.functionals import Evaluation, Functional
 from pn_torch.measures import Gaussian, MeasureLike, as_measure
-from pn_torch.measures.labels import read_data
+from pn_torch.measures.alignment import read_data
 from pn_torch.measures.tables import Labels
 from pn_torch.models.functional_gp import FunctionalGP
 from pn_torch.models.hyperparameters import NoiseLikelihood

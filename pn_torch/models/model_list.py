@@ -11,7 +11,7 @@ from botorch.acquisition.objective import PosteriorTransform
 from botorch.posteriors import Posterior
 from torch import Tensor
 
-from pn_torch.measures.labels import aligned
+from pn_torch.measures.alignment import aligned
 from pn_torch.models.inputs import TakesInputTransform, adds_points
 from pn_torch.models.names import Pending, inputs_of, name_model, outputs_of, read_points
 from pn_torch.models.normal import correlated, without_floors

@@ -30,7 +30,8 @@ from pn_torch.gp.process import Process
 from pn_torch.gp.windows import Windows, neighbourhoods
 from pn_torch.kernels import LearntTaskKernel, SeparableKernel
 from pn_torch.kernels.tasks import as_task_kernel
-from pn_torch.measures.labels import arranged, input_names, permutation, read_data
+from pn_torch.measures.alignment import arranged, read_data
+from pn_torch.measures.labels import input_names, permutation
 from pn_torch.measures.tables import Labels
 from pn_torch.models.functional_gp import FunctionalGP
 from pn_torch.models.hyperparameters import NoiseLikelihood, default_kernel, scaled

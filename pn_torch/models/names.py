@@ -9,7 +9,8 @@ from typing import Any
 from botorch.models.model import ModelList
 from torch import Tensor
 
-from pn_torch.measures.labels import Names, read_table
+from pn_torch.measures.labels import Names
+from pn_torch.measures.reading import read_table
 from pn_torch.measures.tables import Labels, point_labels
 from pn_torch.models.base import ProcessModel
 from pn_torch.tensors import ArrayLike

@@ -7,8 +7,9 @@ chooses the nodes for the answer.
 from pn_torch.quantities.base import Quantity
 from pn_torch.quantities.failure import Failure
 from pn_torch.quantities.indices import SobolIndices
-from pn_torch.quantities.levels import ExpectedShortfall, Probability, Quantile
 from pn_torch.quantities.moments import Mean, StdDev
+from pn_torch.quantities.probability import Probability
+from pn_torch.quantities.quantiles import ExpectedShortfall, Quantile
 from pn_torch.quantities.summary import Summary
 
 __all__ = [

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,8 +22,9 @@ from pn_torch.measures import Measure
 from pn_torch.quantities.inputs import Inputs
 from pn_torch.quantities.joint import most_moments
 from pn_torch.quantities.noise import joint_with_noise
-from pn_torch.quantities.output import FULL, Effort, Output, Sample
+from pn_torch.quantities.output import FULL, Effort, Output
 from pn_torch.quantities.outputs import Outputs, Pass
+from pn_torch.quantities.sample import Sample
 from pn_torch.quantities.success import check_options, condition, with_failures
 from pn_torch.quantities.transformed import Transform, name_of
 
@@ -220,6 +221,16 @@ class Quantity:
     def estimate(self, result: Result, *others: Quantity, progress: bool = True) -> Result:
         """What :meth:`Result.estimate` returns for this quantity, followed by ``others``."""
         return estimate(result, as_quantities([self, *others]), progress=progress)
+
+
+@dataclass(frozen=True)
+class WithOptions(Quantity):
+    """A quantity that is a dataclass, with the arguments of :class:`Quantity` as keywords."""
+
+    transform: Transform | None = field(default=None, kw_only=True, repr=False)
+    with_noise: bool = field(default=False, kw_only=True, repr=False)
+    given_success: bool = field(default=False, kw_only=True, repr=False)
+    failed_as: float | None = field(default=None, kw_only=True, repr=False)
 
 
 def as_quantities(given: Any) -> tuple[Quantity, ...]:

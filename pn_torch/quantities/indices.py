@@ -17,8 +17,9 @@ from pn_torch.measures import BATCHES, Product, batch_error
 from pn_torch.quantities.base import Plan, Quantity
 from pn_torch.quantities.inputs import Inputs
 from pn_torch.quantities.moments import summed_variances, variance_with
-from pn_torch.quantities.output import Output, Sample, frame_of, heaviness_of
+from pn_torch.quantities.output import Output
 from pn_torch.quantities.outputs import SCRAMBLES, Outputs, Pass, Summed
+from pn_torch.quantities.sample import Sample, frame_of, heaviness_of
 from pn_torch.quantities.transformed import Transform
 from pn_torch.tensors import TINY
 

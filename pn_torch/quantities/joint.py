@@ -22,8 +22,9 @@ from pn_torch.inference.result import Result
 from pn_torch.progress import Bar
 from pn_torch.quantities.draws import Sampled, around
 from pn_torch.quantities.inputs import Inputs
-from pn_torch.quantities.output import QUICK, Effort, Output, Sample
+from pn_torch.quantities.output import QUICK, Effort, Output
 from pn_torch.quantities.outputs import Outputs
+from pn_torch.quantities.sample import Sample
 from pn_torch.quantities.transformed import Transformed
 from pn_torch.tensors import EPS
 

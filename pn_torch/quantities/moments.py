@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from pn_torch.inference.atoms import Atoms
 from pn_torch.inference.result import Result
-from pn_torch.quantities.base import Plan, Quantity, Target, integral_behind
-from pn_torch.quantities.levels import Probability
-from pn_torch.quantities.output import Output, Sample
+from pn_torch.quantities.base import Plan, Quantity, Target, WithOptions, integral_behind
+from pn_torch.quantities.output import Output
 from pn_torch.quantities.outputs import Outputs, Pass, Summed
-from pn_torch.quantities.transformed import Transform
+from pn_torch.quantities.probability import Probability
+from pn_torch.quantities.sample import Sample
 from pn_torch.tensors import TINY
 
 # The relative error that the solver's jitter leaves in a variance.
@@ -31,13 +31,9 @@ _REACH = 3.0
 
 
 @dataclass(frozen=True)
-class Mean(Quantity):
+class Mean(WithOptions):
     """E f(X). It is the result's own integral over the measure's mass, with its closed forms."""
 
-    transform: Transform | None = field(default=None, kw_only=True, repr=False)
-    with_noise: bool = field(default=False, kw_only=True, repr=False)
-    given_success: bool = field(default=False, kw_only=True, repr=False)
-    failed_as: float | None = field(default=None, kw_only=True, repr=False)
     name = "Mean"
     is_linear = True
     moments = 1
@@ -136,13 +132,9 @@ def _fitted(output: Output, Z: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class StdDev(Quantity):
+class StdDev(WithOptions):
     """The standard deviation of f(X): the output's own spread, which no further run shrinks."""
 
-    transform: Transform | None = field(default=None, kw_only=True, repr=False)
-    with_noise: bool = field(default=False, kw_only=True, repr=False)
-    given_success: bool = field(default=False, kw_only=True, repr=False)
-    failed_as: float | None = field(default=None, kw_only=True, repr=False)
     name = "Standard deviation"
     bounds = (0.0, math.inf)
     relative = True

@@ -3,45 +3,37 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, singledispatch
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pn_torch.discrepancy.posterior import WithDiscrepancy
 from pn_torch.discrepancy.tail_index import tail_index
 from pn_torch.inference.atoms import Atoms
-from pn_torch.inference.combined import Constant, Selected, SideBySide, Sum
+from pn_torch.inference.combined import Constant
 from pn_torch.inference.limited import Limited
-from pn_torch.inference.mixing import Derived, Related
 from pn_torch.inference.posterior import Posterior
-from pn_torch.inference.rules import Rule, gathers
-from pn_torch.inference.sliced import Slice
-from pn_torch.measures import BATCHES, Draws, batch_error, widening_of
+from pn_torch.inference.rules import gathers
+from pn_torch.inference.warps import LARGEST_LOG
 from pn_torch.quantities.expansion import Basis, Expansion
-from pn_torch.quantities.inputs import Inputs, thinned
+from pn_torch.quantities.inputs import Inputs
 from pn_torch.quantities.proposal import Proposal
+from pn_torch.quantities.sample import Sample, Sums, frame_of, heaviness_of
+from pn_torch.quantities.selection import one_output
 from pn_torch.quantities.spots import may_hide, spots_of, with_spots
-from pn_torch.quantities.transformed import Transformed
-from pn_torch.tensors import EPS, TINY, root_sum_of_squares
+from pn_torch.tensors import EPS, TINY
 
 # A rule in which less than this share of the points count has left the bulk behind.
 _CENTRAL = 0.3
 
-# From this kurtosis on, an expansion is no guide to the output.
-_HEAVY = 300.0
 
 # The most steps in tilting a rule's weights.
 _NEWTON_STEPS = 20
 
 # A tail's power is read from this rank inwards, if the values rise by this factor; and its doubt.
 _TOP, _RISE, _POWER_DOUBT = 12, 3.0, 0.15
-
-# exp of a larger number would soon overflow.
-_LARGEST_LOG = 690.0
 
 
 class Effort(NamedTuple):
@@ -66,56 +58,6 @@ FULL, QUICK, DESIGN = (
     Effort(2048, 256, 2**15),
     Effort(2048, 420, 2**14),
 )
-
-
-class Sample(NamedTuple):
-    """``N x d`` coordinates with their weights, and the posterior mean's ``N`` values there."""
-
-    points: Tensor
-    weights: Tensor
-    sampled: bool
-    values: Tensor
-
-    @property
-    def rule(self) -> Rule:
-        return Rule(*self[:3])
-
-    def thinned(self, importance: Tensor, size: int) -> Sample:
-        """About ``size`` points, denser where the ``N`` values of ``importance`` are larger."""
-        rows, weights = thinned(self.weights, importance, size, self.sampled)
-        return Sample(self.points[rows], weights, True, self.values[rows])
-
-    def error(self, of: Callable[[slice, Tensor], Tensor]) -> Tensor:
-        """A ``k x r`` root of the sampling variance of ``of(rows, weights)``, from its batches."""
-        if not self.sampled:
-            return of(slice(None), self.weights).reshape(-1, 1)[:, :0]
-        ends = [len(self.weights) * i // BATCHES for i in range(BATCHES + 1)]
-        batches = [of(rows, BATCHES * self.weights[rows]) for rows in map(slice, ends, ends[1:])]
-        return batch_error(torch.stack(batches, -1).reshape(-1, BATCHES), -1)
-
-
-class Sums:
-    """How a sample is summed under some ``inputs``."""
-
-    inputs: Inputs
-
-    def weights(self, sample: Sample, smooth: bool = True) -> Tensor:
-        """Those of the sample's sums. For a chain's draws they hold the control variates."""
-        own = self.inputs.standard
-        return own.weights_for(smooth) if isinstance(own, Draws) else sample.weights
-
-    def error(
-        self, sample: Sample, of: Callable[[slice, Tensor], Tensor], smooth: bool = True
-    ) -> Tensor:
-        """:meth:`Sample.error`, with that of any chains in the measure."""
-        if isinstance(own := self.inputs.standard, Draws):
-            return own.error_of(lambda weights: of(slice(None), weights), smooth)
-        return widening_of(own) * sample.error(of)
-
-    def resolution(self, weight: Tensor) -> Tensor:
-        """The least probability that points of this ``weight`` can tell from 0."""
-        own = self.inputs.standard
-        return weight.clamp_min(1 / own.effective_size) if isinstance(own, Draws) else weight
 
 
 class Output(Sums):
@@ -154,7 +96,7 @@ class Output(Sums):
     ) -> None:
         self.Y = Y if Y is None else Y.detach()
         self.whole, self.inputs, self.index, self.effort = whole, inputs, index, effort
-        self.posterior, self.X = _one_output(whole, index, signed), X.detach()[:, : inputs.dim]
+        self.posterior, self.X = one_output(whole, index, signed), X.detach()[:, : inputs.dim]
         self.nodes, self.noise = inputs.coordinates(self.X), self.posterior.noise
         self.varies = not isinstance(getattr(self.posterior, "whole", None), Constant)
         self.shared: dict[type, Any] = {}
@@ -195,7 +137,7 @@ class Output(Sums):
     def from_latent(self, latent: Tensor) -> Tensor:
         """The inverse of :meth:`latent`."""
         return (
-            self.sign * (self.sign * latent).clamp_max(_LARGEST_LOG).exp() if self.sign else latent
+            self.sign * (self.sign * latent).clamp_max(LARGEST_LOG).exp() if self.sign else latent
         )
 
     @cached_property
@@ -359,87 +301,6 @@ class Output(Sums):
         return some._replace(weights=some.weights / some.weights.sum())
 
 
-def heaviness_of(sample: Sample) -> float:
-    """From 0 up to 1, by the kurtosis of its values."""
-    mean, stddev = frame_of(sample.values, sample.weights)
-    squares = ((sample.values - mean) / stddev).square()
-    return min(float((sample.weights * squares @ squares).nan_to_num(_HEAVY)) / _HEAVY, 1)
-
-
 def _effective(sample: Sample) -> float:
     """The share of the points that count, with their uneven weights (Kish's)."""
     return 1 / (len(sample.weights) * sample.weights.square().sum().item())
-
-
-def frame_of(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and the standard deviation of weighted values. A constant's is 1."""
-    mean = values[0] + weights @ (values - values[0])
-    stddev = root_sum_of_squares(weights.sqrt() * (values - mean), 0)
-    return mean, torch.where(stddev > TINY, stddev, 1.0)
-
-
-@singledispatch
-def _one_output(posterior: Any, index: int, signed: bool) -> Posterior:
-    """One output, at a cost that does not grow with the number of fits beside its own."""
-    return Selected(posterior, index)
-
-
-@_one_output.register
-def _of_groups(posterior: SideBySide, index: int, signed: bool) -> Posterior:
-    outputs, own = next(group for group in posterior.groups if index in group[0])
-    return _one_output(own, outputs.tolist().index(index), signed)
-
-
-@_one_output.register
-def _of_limited(posterior: Limited, index: int, signed: bool) -> Posterior:
-    inner, atoms = _one_output(posterior.inner, index, signed), posterior.atoms.of([index])
-    if not atoms.matter.any() or isinstance(getattr(inner, "whole", None), Constant):
-        return inner
-    same = posterior.latent is posterior.inner
-    return Limited(inner, inner if same else _one_output(posterior.latent, index, signed), atoms)
-
-
-@_one_output.register
-def _of_sum(posterior: Sum, index: int, signed: bool) -> Posterior:
-    factors = (t[..., [index]] for t in (posterior.means, posterior.errors, posterior.offset))
-    return Sum([_one_output(term, index, signed) for term in posterior.parts], *factors)
-
-
-@_one_output.register
-def _of_derived(posterior: Derived, index: int, signed: bool) -> Posterior:
-    if isinstance(posterior, Related) and index in posterior.columns:
-        return _one_output(posterior.inner, posterior.columns.tolist().index(index), signed)
-    return (posterior if signed else unwarped(posterior)).select([index])
-
-
-@_one_output.register
-def _of_slice(posterior: Slice, index: int, signed: bool) -> Posterior:
-    return posterior.on(_one_output(posterior.inner, index, signed))
-
-
-@_one_output.register
-def _of_transform(posterior: Transformed, index: int, signed: bool) -> Posterior:
-    return posterior if signed else unwarped(posterior)
-
-
-@_one_output.register
-def _of_fit(posterior: WithDiscrepancy, index: int, signed: bool) -> Posterior:
-    return Selected(posterior if signed else unwarped(posterior), index)
-
-
-def unwarped(posterior: Any) -> Any:
-    """The same outputs, without the belief that any keeps the sign of its values so far."""
-    if isinstance(posterior, WithDiscrepancy):
-        return posterior.unwarped if posterior.signed.any() else posterior
-    if isinstance(posterior, Limited) and posterior.signed.any():
-        return Limited(unwarped(posterior.inner), unwarped(posterior.latent), posterior.atoms)
-    if isinstance(posterior, Transformed):
-        return Transformed(unwarped(posterior.whole), posterior.transform, posterior.Y)
-    if isinstance(posterior, SideBySide):
-        return type(posterior)([(outputs, unwarped(part)) for outputs, part in posterior.groups])
-    if isinstance(posterior, Sum):
-        terms = list(map(unwarped, posterior.parts))
-        return Sum(terms, posterior.means, posterior.errors, posterior.offset)
-    if isinstance(posterior, Derived | Slice) and posterior.inner.signed.any():
-        return posterior.on(unwarped(posterior.inner))
-    return posterior

@@ -14,8 +14,9 @@ from torch import Tensor
 from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.rules import Rule
 from pn_torch.quantities.inputs import Inputs, thinned
-from pn_torch.quantities.output import Sample, Sums, unwarped
 from pn_torch.quantities.proposal import Proposal
+from pn_torch.quantities.sample import Sample, Sums
+from pn_torch.quantities.selection import unwarped
 from pn_torch.quantities.spots import may_hide, spots_of, with_spots
 from pn_torch.tensors import TINY
 

@@ -19,9 +19,10 @@ from torch.nn.functional import pad
 from torch.special import log_ndtr, ndtr
 
 from pn_torch.inference.rules import Rule
-from pn_torch.quantities.output import FULL, Output, Sample
+from pn_torch.quantities.output import FULL, Output
 from pn_torch.quantities.proposal import Proposal
 from pn_torch.quantities.rays import along_rays
+from pn_torch.quantities.sample import Sample
 from pn_torch.tensors import TINY
 
 # The points of a pass, the most passes, and the share of the points that must count in each.

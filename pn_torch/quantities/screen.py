@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from pn_torch.quantities.expansion import Expansion
-from pn_torch.quantities.output import Output, Sample, frame_of
+from pn_torch.quantities.output import Output
 from pn_torch.quantities.proposal import Proposal
+from pn_torch.quantities.sample import Sample, frame_of
 from pn_torch.tensors import EPS, TINY
 
 # The points that show the trend, and the least at which the posterior mean is asked.

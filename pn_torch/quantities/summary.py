@@ -19,9 +19,9 @@ from pn_torch.quantities.base import (
 )
 from pn_torch.quantities.indices import SobolIndices
 from pn_torch.quantities.joint import FEW
-from pn_torch.quantities.levels import Quantile
 from pn_torch.quantities.moments import Mean, StdDev
 from pn_torch.quantities.output import FULL, QUICK
+from pn_torch.quantities.quantiles import Quantile
 
 _USUAL = Mean(), StdDev(), Quantile(0.05), Quantile(0.5), Quantile(0.95)
 _INDICES = SobolIndices("first"), SobolIndices("total")

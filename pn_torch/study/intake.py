@@ -9,7 +9,8 @@ from torch import Tensor
 from pn_torch.inference.gradient_tables import as_gradients
 from pn_torch.inference.table import of_successes
 from pn_torch.measures import aligned
-from pn_torch.measures.labels import Names, as_row, input_names, output_names, with_categories
+from pn_torch.measures.alignment import as_row
+from pn_torch.measures.labels import Names, input_names, output_names, with_categories
 from pn_torch.measures.tables import is_series
 from pn_torch.study.earlier import add
 from pn_torch.study.ledger import DONE, Values

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from pn_torch.inference.gradient_tables import as_gradients
-from pn_torch.measures.labels import Names, aligned, as_row, output_names
+from pn_torch.measures.alignment import aligned, as_row
+from pn_torch.measures.labels import Names, output_names
 from pn_torch.study.keywords import ByName
 from pn_torch.study.ledger import Values
 from pn_torch.study.tracing import depends_on_more, jacobians

@@ -18,7 +18,7 @@ from pn_torch.optimize import minimize
 #: Maps ``n x d`` decisions to the marginal of g there.
 Objective = Callable[[Tensor], Marginal]
 
-# Quasi-random decisions, and those near the best one, from which the rivals are drawn.
+# Quasi-random decisions, and those near the best one, from which the challengers are drawn.
 _SPREAD, _NEAR = 512, 256
 
 # The former reach this far past the bounds, so that some land on them.
@@ -57,7 +57,9 @@ def best_decision(objective: Objective, space: Measure, known: Tensor, seed: int
 
 
 @torch.no_grad()
-def rivals(objective: Objective, space: Measure, best: Tensor, count: int, seed: int) -> Tensor:
+def challengers(
+    objective: Objective, space: Measure, best: Tensor, count: int, seed: int
+) -> Tensor:
     """Up to ``count`` other decisions, drawn by the root of E max(g(x) - g(best), 0)."""
     random = np.random.default_rng(seed)
     pool = candidates(space, _SPREAD, seed)

@@ -11,7 +11,7 @@ from botorch.sampling import MCSampler
 from torch import Tensor
 
 from pn_torch.design.acquisition.base import DesignAcquisition, log_mean
-from pn_torch.design.acquisition.decisions import best_decision, rivals
+from pn_torch.design.acquisition.decisions import best_decision, challengers
 from pn_torch.design.acquisition.space import as_space, in_order, nearest
 from pn_torch.design.criteria.draws import Normals
 from pn_torch.design.criteria.estimate import REPLICATES, Estimate
@@ -58,7 +58,7 @@ class qIntegratedKnowledgeGradient(DesignAcquisition):
 
     Attributes:
         best: The decision to take now, ``1 x (d - len(dims))``: it has the best posterior mean.
-        decisions: ``best``, and rivals that are drawn by their expected gain on it.
+        decisions: ``best``, and challengers that are drawn by their expected gain on it.
 
     Example:
         >>> square, w = pn.Uniform([0, 0], [1, 1]), pn.Uniform(0, 1)
@@ -129,7 +129,7 @@ class qIntegratedKnowledgeGradient(DesignAcquisition):
         self.best = best_decision(
             lambda x: process(self._expectation(self.measure, x)), self._choices, known, self._seed
         )
-        others = rivals(
+        others = challengers(
             lambda x: process(self._expectation(self._rule, x)),
             self._choices,
             self.best,

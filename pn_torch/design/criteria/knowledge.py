@@ -92,10 +92,10 @@ def log_rise_by_draws(means: Tensor, shifts: Tensor, normal: Tensor, pending: in
     z, log_weights = _widened(normal)
     present = means.unsqueeze(-2) + z[:, :pending] @ shifts[..., :pending, :]
     future = present + z[:, pending:] @ shifts[..., pending:, :]
-    # The present leader keeps its mean on average, so only what a rival gains on it counts.
+    # The present leader keeps its mean on average, so only what another gains on it counts.
     leader = present.argmax(-1, keepdim=True)
-    rival = future.scatter(-1, leader, -torch.inf).amax(-1)
-    logs = log_fatplus(rival - future.gather(-1, leader).squeeze(-1), tau=_SOFTNESS)
+    other = future.scatter(-1, leader, -torch.inf).amax(-1)
+    logs = log_fatplus(other - future.gather(-1, leader).squeeze(-1), tau=_SOFTNESS)
     return _replicates(logs + log_weights, normal)
 
 
@@ -124,9 +124,9 @@ def log_feasible_rise(
 
     leader = log_worth(means.unsqueeze(-2), stddev.unsqueeze(-2)).argmax(-1)
     worth = log_worth(future, left)
-    rival, own = worth.index_fill(-1, leader, -torch.inf).amax(-1), worth[..., leader][..., 0]
-    unit = rival.maximum(own)  # where nothing is feasible, every worth is tiny
-    logs = unit + log_fatplus((rival - unit).exp() - (own - unit).exp(), tau=_SOFTNESS)
+    other, own = worth.index_fill(-1, leader, -torch.inf).amax(-1), worth[..., leader][..., 0]
+    unit = other.maximum(own)  # where nothing is feasible, every worth is tiny
+    logs = unit + log_fatplus((other - unit).exp() - (own - unit).exp(), tau=_SOFTNESS)
     return _replicates(logs + log_weights, normal)
 
 

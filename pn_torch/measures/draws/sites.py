@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pn_torch.measures.labels import Names, input_names, read_table
+from pn_torch.measures.labels import Names, input_names
+from pn_torch.measures.reading import read_table
 from pn_torch.measures.tables import is_xarray, series_name
 from pn_torch.tensors import as_tensor
 

@@ -1,8 +1,8 @@
 """The decision x with the best value of a quantity of f(x, w), or of f(x + w).
 
 A ``problem`` says what is wanted. Each of its quantities is a ``score`` of x, to first order in f.
-The ``shortlist`` holds the best decision and its rivals, and the ``knowledge`` gradient says which
-value of f would help most to choose among them. The ``strategy`` runs that to a ``result``.
+The ``shortlist`` holds the best decision and its challengers, and the ``knowledge`` gradient says
+which value of f would help most to choose among them. The ``strategy`` runs that to a ``result``.
 """
 
 from pn_torch.methods.decisions.knowledge import qQuantityKnowledgeGradient

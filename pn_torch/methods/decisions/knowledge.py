@@ -42,7 +42,7 @@ class Knowledge:
     """How new values of f would move the scores of a shortlist's decisions, and what that gains.
 
     Args:
-        shortlist: The best decision and its rivals.
+        shortlist: The best decision and its challengers.
         count: How many of them to keep.
         normal: The draws of the new values.
         noise: For each score, the noise variance of a new value of its output.
@@ -157,7 +157,7 @@ class qQuantityKnowledgeGradient(AcquisitionFunction):
 
     Attributes:
         best: The decision to take now, ``1 x len(x)``.
-        decisions: ``best``, and rivals that are drawn by their expected gain on it.
+        decisions: ``best``, and challengers that are drawn by their expected gain on it.
         space: A measure whose ``bounds`` hold the inputs of f that are worth a search.
 
     Example:

@@ -40,8 +40,8 @@ _CAUTION = 0.5
 # The most times that limits are tightened, and by how many times what their intervals pass them.
 _RETRIES, _TIGHTER = 3, 1.3
 
-# The rivals and the draws from which the optimism of a choice is found.
-_RIVALS, _DRAWS = 24, 512
+# The challengers and the draws from which the optimism of a choice is found.
+_CHALLENGERS, _DRAWS = 24, 512
 
 _NO_GRADIENT = "A decision has no gradient."
 
@@ -280,9 +280,14 @@ def _chosen(result: Result, shortlist: Shortlist) -> Result:
     end moves out by E[e(x*) / s(x*)] standard deviations s: a parametric bootstrap of the optimism.
     """
     own: Any = result.distribution
-    rivals, objective = shortlist.screen(shortlist.rivals(_RIVALS)), shortlist.scores[0]
-    rows = ((rivals.mean[1:] > 0).all(0) | (rivals.x == shortlist.best).all(-1)).nonzero()[:, 0]
-    lines, stddev = rivals.lines[0].rows(rows), rivals.stddev[0, rows]
+    challengers, objective = (
+        shortlist.screen(shortlist.challengers(_CHALLENGERS)),
+        shortlist.scores[0],
+    )
+    rows = (
+        (challengers.mean[1:] > 0).all(0) | (challengers.x == shortlist.best).all(-1)
+    ).nonzero()[:, 0]
+    lines, stddev = challengers.lines[0].rows(rows), challengers.stddev[0, rows]
     values, vectors = torch.linalg.eigh(
         objective.covariance(lines, lines) / stddev / stddev[:, None]
     )

@@ -1,4 +1,4 @@
-"""The best decision under a posterior, and the rivals that further values could prefer to it."""
+"""The best decision under a posterior, and the challengers that further values could prefer."""
 
 from __future__ import annotations
 
@@ -243,7 +243,7 @@ class Shortlist:
         return self.pool.mean[0].quantile(0.02) - self.unit[0] / 4
 
     @torch.no_grad()
-    def rivals(self, count: int) -> Tensor:
+    def challengers(self, count: int) -> Tensor:
         """``best``, and up to ``count`` less one others that are drawn by their expected gain."""
         pool, leader, objective = self.pool, self.screen(self.best), self.scores[0]
         shared = objective.covariance(pool.lines[0], leader.lines[0])[:, 0]
@@ -256,5 +256,5 @@ class Shortlist:
         return torch.cat([self.best, by_gain(pool.x[new], gains[new], count - 1, self.random)])
 
     def finalists(self, count: int) -> Screened:
-        """The :meth:`rivals`, with finer lines."""
-        return self.screen(self.rivals(count), _FINE)
+        """The :meth:`challengers`, with finer lines."""
+        return self.screen(self.challengers(count), _FINE)

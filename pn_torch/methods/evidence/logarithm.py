@@ -17,8 +17,8 @@ from pn_torch.functionals import Integral
 from pn_torch.gp.repeats import first_rows
 from pn_torch.inference.record import Fitter
 from pn_torch.measures import Measure, MeasureLike, as_measure
+from pn_torch.measures.alignment import read_data
 from pn_torch.measures.bijected import with_coordinates
-from pn_torch.measures.labels import read_data
 from pn_torch.methods.evidence.boundary import classify
 from pn_torch.methods.evidence.chart import Chart
 from pn_torch.methods.evidence.depth import FLOOR, Frame, TailWarp, depths

@@ -22,7 +22,7 @@ from pn_torch.inference.fit import Effort
 from pn_torch.inference.record import Fitter
 from pn_torch.inference.warps import Warp
 from pn_torch.measures import Empirical
-from pn_torch.measures.labels import read_data
+from pn_torch.measures.alignment import read_data
 from pn_torch.methods.evidence.tuning import TUNING
 from pn_torch.methods.evidence.warped import WarpedGP, as_scalar_data
 from pn_torch.models.functional_gp import FunctionalGP

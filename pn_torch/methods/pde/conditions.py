@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from pn_torch.functionals import Functional
-from pn_torch.measures.labels import input_names, read_table
+from pn_torch.measures.labels import input_names
+from pn_torch.measures.reading import read_table
 from pn_torch.operators import (
     LINEAR,
     SCALAR,

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from pn_torch.measures import Empirical, Measure, Product
 from pn_torch.measures.composite import product
-from pn_torch.measures.labels import Names, as_names, positions, read_table
+from pn_torch.measures.labels import Names, as_names, positions
+from pn_torch.measures.reading import read_table
 from pn_torch.measures.scores import factors_of
 from pn_torch.measures.tables import column_labels, columns_at, series_name
 from pn_torch.tensors import EPS, TINY, as_points, distances, farthest_first, on_host
