@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from dataclasses import fields
 from typing import Any
 
 from pn_torch.autograd import any_grad_mode
@@ -14,9 +13,10 @@ from pn_torch.measures import MeasureLike
 from pn_torch.methods.decisions import Constraint, Deciding, Decision, Problem
 from pn_torch.methods.decisions.problem import Goal
 from pn_torch.methods.dense import Inference
+from pn_torch.methods.dense.options import OPTIONS
 from pn_torch.quantities import Quantity
 from pn_torch.study import Study
-from pn_torch.study.header import recorded_seed
+from pn_torch.study.header import seed_of
 from pn_torch.tensors import as_count
 
 __all__ = ["Constraint", "Decision", "DecisionStudy", "maximize", "minimize"]
@@ -69,8 +69,6 @@ class DecisionStudy(Study):
     ) -> None:
         for name in _REFUSED.keys() & inference.keys():
             raise ValueError(f"pn.maximize and pn.minimize take no {name}: {_REFUSED[name]}.")
-        if seed is None:
-            seed = 0 if path is None else recorded_seed(path)
         objective = Goal(quantity, output, 1 if maximize else -1)  # type: ignore[arg-type]
         problem, options = (
             Problem.of(bounds, measure, objective, constraints, perturb),
@@ -79,7 +77,7 @@ class DecisionStudy(Study):
         check_families(options.families, problem.dim)
         strategy = Deciding(
             problem.space,
-            as_count(seed, "seed"),
+            seed_of(seed, path),
             inference=options,
             adapts=adaptive,
             problem=problem,
@@ -163,7 +161,7 @@ def _run(
     maximize: bool,
     options: dict[str, Any],
 ) -> Any:
-    names = *_PLANNING, *_REFUSED, *(option.name for option in fields(Inference))
+    names = *_PLANNING, *_REFUSED, *OPTIONS
     planning = {name: options.pop(name) for name in names if name in options}
     study = DecisionStudy(
         bounds, measure, quantity, budget, seed=seed, maximize=maximize, **planning

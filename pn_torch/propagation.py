@@ -9,22 +9,14 @@ from typing import Any
 
 from pn_torch.inference.result import Result
 from pn_torch.measures import MeasureLike
+from pn_torch.methods.dense.options import OPTIONS
 from pn_torch.quantities import Quantity
 from pn_torch.quantities.base import as_quantities
 from pn_torch.study import Study
 
 __all__ = ["propagate"]
 
-_PLANNING = (
-    "adaptive",
-    "acquisition",
-    "learn_noise",
-    "calibration",
-    "degree",
-    "families",
-    "output_range",
-)
-_OF_FIDELITIES = ("costs", "step_sizes")
+_PLANNING = ("adaptive", "acquisition", "costs", "step_sizes", *OPTIONS)
 
 
 def propagate(
@@ -69,7 +61,7 @@ def propagate(
         >>> f"{result.mean.item():.1e}"
         '3.2e-05'
     """
-    planning = {name: options.pop(name) for name in _PLANNING + _OF_FIDELITIES if name in options}
+    planning = {name: options.pop(name) for name in _PLANNING if name in options}
     quantities = as_quantities(quantity)
     study = Study(
         measure, budget, path, seed, rtol=rtol, atol=atol, quantity=quantities, **planning

@@ -191,7 +191,7 @@ def integrate_data(
         if nan_is_failure:
             raise ValueError("nan_is_failure needs one measure, not a functional or a list.")
         functional = as_functional(measure)
-        if any(term.atom.measure and term.atom.measure.categories for term in functional.terms()):
+        if any(own.categories for own in functional.measures()):
             raise ValueError(
                 "A Categorical input cannot be part of a functional or a list of measures here. "
                 "Pass one measure, and then the others to integrate_model(result.model, ...)."
@@ -254,7 +254,7 @@ def integrate_model(
 
 def _with_chains(result: Result, functional: Functional) -> Result:
     """``result`` with the cautions of any chains in the functional, which may bound nothing."""
-    measures = [term.atom.measure for term in functional.terms() if term.atom.measure]
+    measures = functional.measures()
     own, flags = result.distribution, [text for m in measures for text in cautions_of(m)]
     if not all(part.converged for measure in measures for part in draws_in(measure)):
         own = replace(own, spread=own.spread + math.inf, matrix=None)

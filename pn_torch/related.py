@@ -31,11 +31,11 @@ from pn_torch.methods.related import Related, RelatedResult, Rows
 from pn_torch.saving import estimated
 from pn_torch.study import IntegrandError, Study, Trial
 from pn_torch.study.gradients import guarded
-from pn_torch.study.header import recorded_seed
+from pn_torch.study.header import seed_of
 from pn_torch.study.identity import Version, origin
 from pn_torch.study.keywords import Argument, ByName, arguments_of
 from pn_torch.study.loop import Exceptions
-from pn_torch.tensors import ArrayLike, as_count, as_tensor
+from pn_torch.tensors import ArrayLike, as_tensor
 
 __all__ = ["RelatedResult", "RelatedStudy", "integrate_related", "integrate_related_data"]
 
@@ -223,14 +223,12 @@ class RelatedStudy(Study):
         acquisition: type | None = None,
         **inference: Any,
     ) -> None:
-        if seed is None:
-            seed = 0 if path is None else recorded_seed(path)
         measure, options = as_measure(measure), Inference(**inference)
         self._related = Related(
             measure,
             Rows.of(at, measure.device),
             options,
-            seed=as_count(seed, "seed"),
+            seed=seed_of(seed, path),
             tolerance=(rtol or 0.0, atol or 0.0),
             acquisition=acquisition,
             adapts=adaptive,

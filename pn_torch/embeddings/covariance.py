@@ -20,7 +20,6 @@ from pn_torch.functionals import (
     Evaluation,
     Functional,
     Integral,
-    Term,
     block_shape,
 )
 from pn_torch.measures import MeasureLike, NoExactRule, as_measure, discretize
@@ -115,12 +114,7 @@ def _method(kernel: Kernel, atoms: list[Atom]) -> Method:
 
 def discretized(functional: Functional) -> Functional:
     """``functional`` with each measure replaced by its fixed discrete stand-in."""
-
-    def term_of(term: Term) -> Term:
-        measure = term.atom.measure
-        return replace(term, atom=replace(term.atom, measure=measure and discretize(measure)))
-
-    return functional.map(term_of)
+    return functional.with_measures(lambda atom: discretize(atom.measure))
 
 
 def make_exact(kernel: Kernel, functional: Functional) -> tuple[Functional, Method]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.functionals.terms import Atom, Block, Term, block_shape
+from pn_torch.measures import Measure
 from pn_torch.measures.labels import Names
 from pn_torch.tensors import ArrayLike, TensorTree, as_tensor, check_finite, join
 
@@ -81,6 +82,21 @@ class Functional(TensorTree):
     def map(self, function: Callable[[Term], Term]) -> Functional:
         """The functional with ``function`` applied to each term."""
         return Functional([tuple(map(function, block)) for block in self.blocks])
+
+    def measures(self) -> list[Measure]:
+        """The measure of each term that is an integral."""
+        return [term.atom.measure for term in self.terms() if term.atom.measure]
+
+    def with_measures(self, function: Callable[[Any], Measure]) -> Functional:
+        """The functional with ``function(atom)`` in place of the measure of each integral."""
+
+        def of(term: Term) -> Term:
+            atom = term.atom
+            return (
+                replace(term, atom=replace(atom, measure=function(atom))) if atom.measure else term
+            )
+
+        return self.map(of)
 
     def apply(self, function: Callable[[Atom, Tensor], Tensor], num_outputs: int) -> Tensor:
         """The functional applied to ``F`` known functions, as ``[batch] x size x F``.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -165,6 +166,20 @@ Block = tuple[Term, ...]
 def block_shape(block: Block, num_outputs: int) -> tuple[int, ...]:
     """``[batch] x n x k`` for a sum of terms."""
     return np.broadcast_shapes(*(term.shape(num_outputs) for term in block))
+
+
+def block_rows(block: Block, rows: slice | Tensor) -> Block:
+    """A sum of terms at some of its points. Terms that share their points go on sharing them."""
+
+    def cut(value: Any) -> Any:
+        per_point = isinstance(value, Tensor) and value.ndim > 1 and value.shape[-2] > 1
+        return value[..., rows, :] if per_point else value
+
+    points = {id(term.atom.X): cut(term.atom.X) for term in block}
+    return tuple(
+        Term(replace(t.atom, X=points[id(t.atom.X)]), cut(t.output), cut(t.coefficient))
+        for t in block
+    )
 
 
 def as_outputs(output: ArrayLike, X: Tensor) -> Tensor | None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.functionals import Functional
-from pn_torch.gp.process import Marginal, Process
+from pn_torch.gp.process import Marginal, Process, Updated
 from pn_torch.gp.solvers.cholesky import MAX_TRIES, check_size, cholesky
 from pn_torch.gp.solvers.dense import DenseSolver, Fit, Projection
 from pn_torch.tensors import TensorTree, join
@@ -88,25 +88,17 @@ class Conditioned(Process):
         earlier = self.base.log_likelihood() if hasattr(self.base, "log_likelihood") else 0.0
         return earlier + self.solver.log_likelihood(self.fit)
 
-    def leave_one_out(self, groups: Sequence[Tensor] | None = None) -> Residuals:
+    def leave_one_out(self) -> Residuals:
         """What predicting each observation from the others gets wrong, from the one factor.
 
         With the precision P and a = P y, leaving out the rows g gives the residuals P_gg^-1 a_g
         with the covariance P_gg^-1 (Dubrule, 1983). A row that the unknown mean cannot do without
         has no prediction: its residual is 0 and its variance very large.
-
-        Args:
-            groups: Indices of rows that are left out together, such as the lines of a grid. Any
-                other row is left out alone.
         """
         dual, least = self.fit.dual[..., 0], _NO_PREDICTION / self._own_variance()
         precision = self.solver.precision_diagonal()
         variances = 1 / precision.maximum(least)
-        values = dual * variances * (precision > least)
-        for rows, (residuals, covariance) in zip(groups or (), self.leave_groups_out(groups or ())):
-            values[..., rows] = residuals
-            variances[..., rows] = covariance.diagonal(dim1=-2, dim2=-1)
-        return Residuals(values, variances)
+        return Residuals(dual * variances * (precision > least), variances)
 
     def leave_groups_out(self, groups: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         """For each group of rows, the residuals of :meth:`leave_one_out` and their covariance."""
@@ -152,14 +144,13 @@ def _system(marginal: Marginal, seen: Observation, earlier: int = 0) -> tuple[Te
     return covariance.expand(*batch, -1, -1), noise, residual
 
 
-class ConditionedMarginal(Marginal):
+class ConditionedMarginal(Updated):
     """A functional under a :class:`Conditioned` process."""
 
     process: Conditioned
 
     def __init__(self, process: Conditioned, before: Marginal) -> None:
-        super().__init__(process, before.functional, max(before.method, process.observed.method))
-        self.before = before
+        super().__init__(process, before, max(before.method, process.observed.method))
 
     @property
     def linear(self) -> ConditionedMarginal:
@@ -192,10 +183,6 @@ class ConditionedMarginal(Marginal):
     @property
     def noise(self) -> Tensor:
         return self.before.noise
-
-    @property
-    def prior_variance(self) -> Tensor:
-        return self.before.prior_variance
 
     @cached_property
     def _variances(self) -> Tensor:

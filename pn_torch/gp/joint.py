@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from pn_torch.functionals import Atom, Functional, Term, block_shape
+from pn_torch.functionals.terms import block_rows
 from pn_torch.gp.process import Marginal, Process
 from pn_torch.gp.solvers.cholesky import MAX_TRIES, check_size, cholesky
-from pn_torch.tensors import TINY, join, map_tensors
+from pn_torch.tensors import TINY, join
 
 # The rows of integrals that are computed together.
 _ROWS = 16
@@ -29,13 +29,7 @@ def pieces(functional: Functional, num_outputs: int) -> Iterator[Functional]:
         n = block_shape(block, num_outputs)[-2]
         step = _ROWS if any(term.atom.measure for term in block) else 256 * _ROWS
         for start in range(0, max(n, 1), step):
-
-            def cut(tensor: Tensor, rows: slice = slice(start, start + step), n: int = n) -> Tensor:
-                return tensor[..., rows, :] if tensor.ndim > 1 and tensor.shape[-2] == n else tensor
-
-            atoms = [replace(term.atom, X=cut(term.atom.X)) for term in block]
-            rest = [map_tensors((term.output, term.coefficient), cut) for term in block]
-            yield Functional([tuple(Term(atom, *own) for atom, own in zip(atoms, rest))])
+            yield Functional([block_rows(block, slice(start, start + step))])
 
 
 def joint_covariance(functional: Functional, own: Tensor, correlation: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from pn_torch.functionals import Atom, Block, Evaluation, Functional, block_shap
 from pn_torch.gp.constants import CorrelatedMean
 from pn_torch.gp.means import PolynomialMean, UnknownMean
 from pn_torch.gp.prior import Prior
-from pn_torch.gp.process import Marginal, Process
+from pn_torch.gp.process import Marginal, Process, Updated
 from pn_torch.gp.solvers.cholesky import MAX_DENSE, check_size
 from pn_torch.gp.solvers.kronecker import NoiselessKronecker, NoisyKronecker, Targets
 from pn_torch.measures import NoExactRule
@@ -113,12 +113,12 @@ class Kronecker(Process):
             return _KroneckerMarginal(self, self.known(discretized(functional)))
 
 
-class _KroneckerMarginal(Marginal):
+class _KroneckerMarginal(Updated):
     process: Kronecker
 
     def __init__(self, process: Kronecker, before: Marginal) -> None:
-        super().__init__(process, before.functional, before.method)
-        self.before, atoms = before, {term.atom for term in before.functional.terms()}
+        super().__init__(process, before)
+        atoms = {term.atom for term in before.functional.terms()}
         self._basis = {atom: _scalar_basis(process.base.mean, atom) for atom in atoms}
         self._cross = {}
         for atom in atoms:
@@ -156,14 +156,6 @@ class _KroneckerMarginal(Marginal):
     def mean(self) -> Tensor:
         process = self.process
         return self.before.mean + process.constant * self._of_one + self._predict(process.fit)
-
-    @property
-    def basis(self) -> Tensor:
-        return self.before.basis
-
-    @property
-    def prior_variance(self) -> Tensor:
-        return self.before.prior_variance
 
     def _reduction(self, a: Block, other: _KroneckerMarginal, b: Block, diagonal: bool) -> Tensor:
         """The fall in the covariance of two blocks, or in the variances of one."""

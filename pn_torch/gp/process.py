@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -16,10 +15,10 @@ import torch
 from torch import Tensor
 
 from pn_torch.embeddings import Method
-from pn_torch.functionals import Functional, Term
+from pn_torch.functionals import Functional
 from pn_torch.gp.solvers.cholesky import check_size, cholesky
 from pn_torch.measures import BATCHES, batch_error
-from pn_torch.tensors import EPS
+from pn_torch.tensors import EPS, TINY
 
 #: No variance is reported below this share of the prior variance: less is lost in rounding.
 ROUNDING_FLOOR = 8 * EPS
@@ -93,16 +92,13 @@ class Marginal(ABC):
     @cached_property
     def sampling_error(self) -> Tensor:
         """A ``[batch] x t x r`` root of the error covariance of draws that stand for a measure."""
-        measures = [term.atom.measure for term in self.functional.terms() if term.atom.measure]
-        if not any(measure.has_draws for measure in measures):
+        if not any(measure.has_draws for measure in self.functional.measures()):
             return self.prior_variance.unsqueeze(-1)[..., :0]
 
         def mean_of(index: int) -> Tensor:
-            def cut(term: Term) -> Term:
-                measure = term.atom.measure and term.atom.measure.batch(index)
-                return replace(term, atom=replace(term.atom, measure=measure))
-
-            return self.process(self.functional.map(cut)).mean
+            return self.process(
+                self.functional.with_measures(lambda a: a.measure.batch(index))
+            ).mean
 
         return batch_error(torch.stack([mean_of(index) for index in range(BATCHES)], -1), -1)
 
@@ -144,6 +140,33 @@ class Marginal(ABC):
         root = cholesky(self.covariance, self.prior_variance)
         base = torch.randn(*sample_shape, *root.shape[:-1], dtype=root.dtype, device=root.device)
         return self.mean + torch.einsum("...ij,...j->...i", root, base)
+
+
+class Updated(Marginal):
+    """A marginal after observations, which keeps the prior variance of that ``before`` them."""
+
+    def __init__(self, process: Process, before: Marginal, method: Method | None = None) -> None:
+        super().__init__(process, before.functional, before.method if method is None else method)
+        self.before = before
+
+    @property
+    def basis(self) -> Tensor:
+        return self.before.basis
+
+    @property
+    def prior_variance(self) -> Tensor:
+        return self.before.prior_variance
+
+
+def whitener(marginal: Marginal) -> tuple[Tensor, Tensor]:
+    """The eigenvectors of the covariance C, and B with B^T C B = I but for columns of zeros.
+
+    Those columns are the directions in which rounding decides.
+    """
+    unit = marginal.prior_variance.clamp_min(TINY).sqrt().unsqueeze(-1)
+    values, vectors = torch.linalg.eigh(marginal.cross(marginal) / unit.mT / unit)
+    kept = values > (-4 * values[..., :1]).clamp_min(values.shape[-1] * ROUNDING_FLOOR)
+    return vectors, vectors * values.where(kept, torch.inf).rsqrt().unsqueeze(-2) / unit
 
 
 def check_proper(variance: Tensor) -> None:

@@ -35,7 +35,7 @@ class Smoothed(Process):
 
     def __call__(self, functional: Functional) -> Marginal:
         check_functional(functional, self.dim, self.num_outputs)
-        if any(term.atom.measure for term in functional.terms()):
+        if functional.measures():
             raise ValueError("A model with perturb=True has values and derivatives, no integrals.")
         return _SmoothedMarginal(self, functional.to(self.noise.device), Method.DISCRETIZED)
 

@@ -23,7 +23,7 @@ from pn_torch.gp.constants import OutputCovariance
 from pn_torch.gp.kronecker import check_weights, known_part
 from pn_torch.gp.means import UnknownMean
 from pn_torch.gp.prior import Prior
-from pn_torch.gp.process import Marginal, Process
+from pn_torch.gp.process import Marginal, Process, Updated
 from pn_torch.gp.solvers.cholesky import check_size, cholesky
 from pn_torch.gp.solvers.dense import DenseSolver
 from pn_torch.measures import NoExactRule
@@ -195,13 +195,13 @@ def _split(block: Block, index: Tensor, home: Tensor) -> dict[int, tuple[Tensor,
     return shares
 
 
-class _WindowedMarginal(Marginal):
+class _WindowedMarginal(Updated):
     """Components are numbered through the functional's batch, and assembled from pieces."""
 
     process: Windows
 
     def __init__(self, process: Windows, before: Marginal) -> None:
-        super().__init__(process, before.functional, Method.WINDOWED)
+        super().__init__(process, before, Method.WINDOWED)
         blocks, home = self.functional.blocks, process.windows[0]
         shapes = [block_shape(block, process.num_outputs) for block in blocks]
         batch = np.broadcast_shapes(*(shape[:-2] for shape in shapes))
@@ -211,7 +211,7 @@ class _WindowedMarginal(Marginal):
         for block, shape, index in zip(blocks, shapes, self.index.split(sizes, -1)):
             for window, share in _split(block, index.unflatten(-1, shape[-2:]), home).items():
                 shares[window].append(share)
-        self.before, self.pieces = before, [self._piece(*item) for item in shares.items()]
+        self.pieces = [self._piece(*item) for item in shares.items()]
 
     def _piece(self, window: int, shares: list[tuple[Tensor, Functional]]) -> _Piece:
         process, members = self.process, self.process.windows[1][window]
@@ -249,10 +249,6 @@ class _WindowedMarginal(Marginal):
     def basis(self) -> Tensor:
         loadings = self._sum("undetermined").unsqueeze(-1)
         return loadings if loadings.any() else loadings[..., :0]
-
-    @property
-    def prior_variance(self) -> Tensor:
-        return self.before.prior_variance
 
     @property
     def weights(self) -> Tensor:

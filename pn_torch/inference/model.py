@@ -18,6 +18,8 @@ from pn_torch.inference.distribution import Distribution
 from pn_torch.inference.errors import Belief, Error
 from pn_torch.inference.posterior import Posterior
 from pn_torch.models import FunctionalGP, as_process
+from pn_torch.models.base import FrozenModel
+from pn_torch.models.view import join_outputs
 
 
 class CalibratedGP(FunctionalGP):
@@ -83,3 +85,9 @@ class ModelPosterior(Posterior):
             raise ValueError("Joint draws need one model, not a batch or an ensemble of them.")
         own = torch.eye(len(marginals)).to(mean).unsqueeze(-1)
         return Belief(mean, [Error(j.expand_as(mean), part) for j, part in zip(own, marginals)])
+
+
+def frozen_model(posterior: Posterior, X: Tensor, noise: Tensor, correlation: Any = None) -> Any:
+    """A posterior with the nodes ``X`` and ``m`` noise variances, as a BoTorch model."""
+    parts = (Calibrated(posterior, j, X.detach(), own) for j, own in enumerate(noise.split(1)))
+    return join_outputs(list(map(FrozenModel, parts)), correlation)

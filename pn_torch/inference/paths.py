@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pn_torch.gp.process import ROUNDING_FLOOR, Marginal, check_proper
+from pn_torch.gp.process import Marginal, check_proper, whitener
 from pn_torch.inference.distribution import Band
 from pn_torch.inference.errors import Belief, by_cause
 from pn_torch.tensors import TINY
@@ -85,8 +85,6 @@ def _few_columns(loadings: Tensor) -> Tensor:
 
 
 def _whitener(marginal: Marginal) -> tuple[Tensor, Tensor]:
-    """The eigenvectors of the covariance C that rounding leaves, and B with B^T C B = I."""
-    unit = marginal.prior_variance[0].clamp_min(TINY).sqrt()
-    values, vectors = torch.linalg.eigh(marginal.cross(marginal)[0] / unit / unit.unsqueeze(-1))
-    kept = values > max(-4 * values[0].item(), len(values) * ROUNDING_FLOOR)
-    return vectors[:, kept], vectors[:, kept] * values[kept].rsqrt() / unit.unsqueeze(-1)
+    """The columns of :func:`whitener` that rounding leaves."""
+    vectors, basis = (own[0] for own in whitener(marginal))
+    return vectors[:, (kept := basis.any(0))], basis[:, kept]

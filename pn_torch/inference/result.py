@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from pn_torch.inference.model import ModelPosterior
 from pn_torch.inference.posterior import Fitted, Posterior
 from pn_torch.inference.subspace import Direction, directions
 from pn_torch.measures import Measure
+from pn_torch.measures.labels import output_index
 from pn_torch.measures.reading import read_table
 from pn_torch.models.names import name_model
 from pn_torch.tensors import ArrayLike, as_count, as_points
@@ -109,13 +110,13 @@ class Result:
         """The result that is exactly a Gaussian marginal, or the mixture over its last batch."""
         center = marginal.mean.expand_as(marginal.variance)
         distribution = Distribution(
-            center, marginal.variance, _Read(marginal, "covariance"), mixture=mixture
+            center, marginal.variance, partial(getattr, marginal, "covariance"), mixture=mixture
         )
         own = Distribution(center, marginal.model_variance.expand_as(center), mixture=mixture)
         fields = {"X": None, "Y": None, "method": str(marginal.method), **fields}
         if marginal.method is Method.WINDOWED:
             fields = {"flags": (_WINDOWED,), **fields}
-        rule = _Read(marginal, "weights")
+        rule = partial(getattr, marginal, "weights")
         return cls(distribution, model, model_variance=own.variance(), rule=rule, **fields)
 
     @cached_property
@@ -328,17 +329,6 @@ class Result:
         return "\n".join([*lines, *(f"Caution: {flag}" for flag in self.flags)])
 
 
-@dataclass(frozen=True)
-class _Read:
-    """Reads an attribute on demand. Unlike a lambda, it can be pickled."""
-
-    source: Any
-    name: str
-
-    def __call__(self) -> Tensor:
-        return getattr(self.source, self.name)
-
-
 def rounded(mean: float, lower: float, upper: float) -> list[str]:
     """The three numbers, with enough digits to show two of the interval's width."""
     size, width = max(abs(lower), abs(upper)), upper - lower
@@ -348,10 +338,5 @@ def rounded(mean: float, lower: float, upper: float) -> list[str]:
 
 def index_of_output(result: Result, output: int | str) -> int:
     """The place of an output of a result's fit, from that or from its name."""
-    assert result.posterior is not None
-    names, count = list(result.outputs or ()), len(result.posterior.signed)
-    if output in names:
-        return names.index(output)
-    if isinstance(output, str) or not 0 <= output < count:
-        raise ValueError(f"Output {output!r} does not exist: f has {names or count}.")
-    return output
+    own: Any = result.source or result
+    return output_index(output, result.outputs, len(own.posterior.signed))

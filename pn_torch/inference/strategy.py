@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pn_torch.inference.failures import Failures
 from pn_torch.inference.result import Result
+from pn_torch.inference.table import Table
 from pn_torch.measures import Measure
 
 #: The usual ``tolerated_risk``. Nodes that are bolder find the edge sooner, and lose more runs.
@@ -66,6 +67,11 @@ class History:
     def taken(self) -> Nodes:
         """Every node so far: the done ones, then the pending and the failed."""
         return Nodes(*map(torch.cat, zip(self.done, self.pending, self.failed)))
+
+    @property
+    def table(self) -> Table:
+        """The nodes that have values, without their gradients."""
+        return Table(self.done.X, self.Y, self.Yvar, self.precision)
 
 
 class Strategy(ABC):
@@ -141,3 +147,25 @@ class Strategy(ABC):
     @abstractmethod
     def estimate(self, history: History) -> Result:
         """The result from the values so far."""
+
+
+class Around(Strategy):
+    """A strategy that runs another, and has that one's traits."""
+
+    def __init__(self, inner: Strategy, measure: Measure) -> None:
+        self.inner, self.measure, self.seed, self.costs = inner, measure, inner.seed, inner.costs
+
+    @property
+    def adaptive(self) -> bool:
+        return self.inner.adaptive
+
+    @property
+    def noisy(self) -> bool:
+        return self.inner.noisy
+
+    @property
+    def takes_gradients(self) -> bool:
+        return self.inner.takes_gradients
+
+    def margin(self, count: int) -> float:
+        return self.inner.margin(count)

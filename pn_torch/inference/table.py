@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -35,6 +35,10 @@ class Table(NamedTuple):
     precision: float
     node_precision: float = EPS
     gradients: Tensor | None = None
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Table:
+        """The table with ``function`` applied to each of its tensors, as to pick some rows."""
+        return Table(*map_tensors(tuple(self), function))
 
 
 def as_table(
@@ -92,7 +96,7 @@ def outcomes(table: Table) -> tuple[Table, Tensor]:
     """The rows whose values are all finite, and the nodes of the others."""
     if (good := table.Y.isfinite().all(-1)).all():
         return table, table.X[:0].detach()
-    return Table(*map_tensors(tuple(table), lambda t: t[good])), table.X[~good].detach()
+    return table.map(lambda t: t[good]), table.X[~good].detach()
 
 
 def named_by(measure: Measure, X: ArrayLike) -> Measure:

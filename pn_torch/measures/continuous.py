@@ -14,6 +14,7 @@ from pn_torch.measures.base import Measure, panel_rule
 from pn_torch.measures.gaussian import Gaussian
 from pn_torch.measures.interpolated import Interpolated
 from pn_torch.measures.laws import Law, probing
+from pn_torch.measures.scores import tail_mass
 from pn_torch.tensors import EPS, on_host
 
 # Mass beyond this many normal standard deviations (1e-15) joins the end panels of the rule.
@@ -195,10 +196,6 @@ class Continuous(Measure):
         return self.shift + self.scale * nodes, weights * (log_density - log_density.detach()).exp()
 
 
-def _normal_cdf(z: Tensor) -> Tensor:
-    return torch.erfc(-z / math.sqrt(2)) / 2  # torch's ndtr loses the left tail
-
-
 def _score(law: Law, x: Tensor) -> Tensor:
     z = torch.special.ndtri(law.probability(x).clamp(0, 1))
     if (high := z > _UPPER).any():
@@ -207,9 +204,9 @@ def _score(law: Law, x: Tensor) -> Tensor:
 
 
 def _point(law: Law, z: Tensor) -> Tensor:
-    x = law.quantile(_normal_cdf(z.clamp_max(_UPPER)))
+    x = law.quantile(tail_mass(-z.clamp_max(_UPPER)))
     if (high := z > _UPPER).any():
-        x[high] = law.quantile(_normal_cdf(-z[high]), upper=True)
+        x[high] = law.quantile(tail_mass(z[high]), upper=True)
     return x
 
 

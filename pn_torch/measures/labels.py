@@ -105,6 +105,15 @@ def positions(labels: Sequence[Any], wanted: Sequence[Any], name: str, kind: str
     return [places[text] for text in own]
 
 
+def output_index(output: int | str, names: Names, count: int) -> int:
+    """The place among ``count`` outputs of one that is given by its index or its name."""
+    if names and output in names:
+        return names.index(output)
+    if isinstance(output, str) or output not in range(-count, count):
+        raise ValueError(f"Output {output!r} does not exist: f has {list(names or ()) or count}.")
+    return int(output) % count
+
+
 def permutation(labels: Sequence[Any], wanted: Sequence[Any], name: str, kind: str) -> list[int]:
     """As :func:`positions`, where no label may be left over."""
     order = positions(labels, wanted, name, kind)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pn_torch.functionals import Atom, Functional, Term
+from pn_torch.functionals import Atom, Functional
 from pn_torch.gp.combination import side_by_side
 from pn_torch.gp.joint import Joint, pieces
 from pn_torch.gp.prior import check_functional
@@ -139,13 +138,11 @@ def _scale_matrix(
     """The part ``shared`` of each ``spread`` is correlated as in ``process``; the rest is not."""
     check_size(spread.shape[-1])
     count = sum(atom.X.shape[-2] for atom in _atoms(functional) if atom.measure)
-
-    def coarser(term: Term) -> Term:
-        measure, size = term.atom.measure, max(_LEAST, 2 ** int(math.log2(_SHARED / count)))
-        points = measure and Empirical(measure.sample(size, 0, "sobol"))
-        return replace(term, atom=replace(term.atom, measure=points))
-
-    functional = functional.map(coarser) if count > _FEW else functional
+    if count > _FEW:
+        size = max(_LEAST, 2 ** int(math.log2(_SHARED / count)))
+        functional = functional.with_measures(
+            lambda a: Empirical(a.measure.sample(size, 0, "sobol"))
+        )
     if isinstance(process, Joint):
         matrix = (marginal := process(functional)).cross(marginal)
     else:

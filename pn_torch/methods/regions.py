@@ -14,20 +14,18 @@ from torch import Tensor
 
 from pn_torch.autograd import refusing
 from pn_torch.gp.repeats import first_equal
-from pn_torch.inference.calibrated import Calibrated
 from pn_torch.inference.distribution import Distribution
 from pn_torch.inference.errors import Belief
+from pn_torch.inference.model import frozen_model
 from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.result import Result
-from pn_torch.inference.strategy import History, Nodes, Strategy
+from pn_torch.inference.strategy import Around, History, Nodes, Strategy
 from pn_torch.inference.table import Table
 from pn_torch.measures import Measure
 from pn_torch.measures.substitution import CORNER, Substitution, has_region
 from pn_torch.methods.failures import admitted, estimate, learnt, propose
 from pn_torch.methods.fidelities.levels import labelled
 from pn_torch.methods.lattice import SWITCH, WithLattices
-from pn_torch.models.base import FrozenModel
-from pn_torch.models.view import join_outputs
 
 # Formulas such as x^3 / (exp(x) - 1) overflow far beyond where they matter. So a node goes about
 # this far towards infinity, or so many times as far as the last that holds this share of the most.
@@ -126,8 +124,7 @@ def _plain_gradients(Z: Tensor, Y: Tensor, gradients: Tensor, change: Substituti
 
 def _plain_history(history: History, change: Substitution) -> tuple[History, Tensor]:
     """The history on the plain measure, and the Jacobians at the nodes that have values."""
-    given = Table(history.done.X, history.Y, history.Yvar, history.precision)
-    table, jacobian = _plain_table(given._replace(gradients=history.gradients), change)
+    table, jacobian = _plain_table(history.table._replace(gradients=history.gradients), change)
     done = Nodes(table.X, history.done.fidelity[jacobian.isfinite()])
     pending, failed = (
         nodes._replace(X=change.inverse(nodes.X)[0]) for nodes in (history.pending, history.failed)
@@ -150,29 +147,13 @@ def _within_reach(Z: Tensor, plain: History, change: Substitution) -> Tensor:
     return Z
 
 
-class Substituted(Strategy):
+class Substituted(Around):
     """``inner``, which works on the plain measure of ``change``, in the user's coordinates."""
 
     def __init__(self, inner: Strategy, change: Substitution) -> None:
-        self.inner, self.change = inner, change
-        self.measure, self.seed, self.costs = change.measure, inner.seed, inner.costs
-        self.kind = inner.kind  # type: ignore[misc]
+        super().__init__(inner, change.measure)
+        self.change, self.kind = change, inner.kind  # type: ignore[misc]
         self._switch = inner.switch if isinstance(inner, WithLattices) else SWITCH
-
-    @property
-    def adaptive(self) -> bool:
-        return self.inner.adaptive
-
-    @property
-    def noisy(self) -> bool:
-        return self.inner.noisy
-
-    @property
-    def takes_gradients(self) -> bool:
-        return self.inner.takes_gradients
-
-    def margin(self, count: int) -> float:
-        return self.inner.margin(count)
 
     def _suited(self, history: History, count: int) -> Substitution:
         """The change of variables for a run of ``count`` nodes. That of lattices cannot move."""
@@ -232,12 +213,10 @@ def _restored(
     assert result.posterior is not None
     posterior, own = _Divided(result.posterior, change), result.distribution
     center, spread = (refusing(t, change.live, _NO_GRADIENT) for t in (own.center, own.spread))
-    nodes, noise = X.detach(), Y.new_zeros(1)
-    models = [FrozenModel(Calibrated(posterior, j, nodes, noise)) for j in range(Y.shape[-1])]
     # Of what the method added to its result, nothing that speaks of the box may pass.
     return Result(
         replace(own, center=center, spread=spread),
-        join_outputs(models, getattr(result.model, "correlation", None)),
+        frozen_model(posterior, X, posterior.noise, getattr(result.model, "correlation", None)),
         labelled([table.X for table in tables]) if levels else X,
         Y,
         result.model_variance,

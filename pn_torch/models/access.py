@@ -15,6 +15,9 @@ from torch import Tensor
 from pn_torch.functionals import Evaluation, Functional
 from pn_torch.tensors import tensors_in
 
+#: The noise of a typical new value is the mean over this many rows of the data.
+NOISE_ROWS = 64
+
 
 def private_copy(model: Any, live: bool = False) -> Any:
     """A copy in eval mode: frozen in float64, or if ``live`` with the model's own parameters."""
@@ -56,6 +59,11 @@ def at_tasks(column: int, tasks: Sequence[int], dim: int, X: Tensor) -> Function
         raise ValueError(f"Tasks must be among the output_tasks {tasks}.")
     inputs = torch.cat([X[..., :column], X[..., column + 1 :]], -1)
     return Evaluation(inputs, matches.long().argmax(-1, keepdim=True))
+
+
+def between_rows(X: Tensor) -> Tensor:
+    """A few points among ``[batch] x n x d`` nodes, at which to check the reading of a model."""
+    return X[..., :8, :].lerp(X[..., -8:, :].roll(1, dims=-2), 0.37)
 
 
 def box_around(X: Tensor) -> Tensor:

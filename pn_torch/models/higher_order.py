@@ -9,17 +9,17 @@ import torch
 from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.means import ZeroMean
 
-from pn_torch.functionals import Evaluation, Term
+from pn_torch.functionals import Evaluation
 from pn_torch.gp.combination import Combination, Member
 from pn_torch.gp.kronecker import Kronecker
 from pn_torch.gp.prior import Prior
 from pn_torch.gp.process import Process
 from pn_torch.kernels import SeparableKernel
 from pn_torch.models.access import private_copy
-from pn_torch.models.transforms import input_map, outcome_map
+from pn_torch.models.transforms import Affine
 
 
-class HigherOrderModel:
+class HigherOrderModel(Affine):
     """The model's array of outputs as ``m`` outputs, in row-major order.
 
     Its constructor raises a ``ValueError`` that says what has no exact rule. The model's own
@@ -32,10 +32,7 @@ class HigherOrderModel:
         if self.X.ndim > 2 or not isinstance(model.likelihood, GaussianLikelihood):
             raise ValueError("A HigherOrderGP needs a GaussianLikelihood and no batch dimension.")
         self.Y = model.train_targets.detach().reshape(len(self.X), -1)
-        self.shift, self.scale = input_map(getattr(model, "input_transform", None), self.X[0])
-        outcome = getattr(model, "outcome_transform", None)
-        affine = (0.0, 1.0) if outcome is None else outcome_map(outcome, None, None)
-        self.offset, self.unit = (self.X.new_zeros(1) + t for t in affine)
+        super().__init__(model, self.X[0])
 
     def process(self, modules: Any = None) -> Process:
         """The posterior in the user's units, at the parameters of ``modules`` or the copy."""
@@ -45,17 +42,13 @@ class HigherOrderModel:
         kernel = SeparableKernel(kernel, reduce(torch.kron, (B.contiguous() for B in factors)))
         noise = modules.likelihood.noise.double().expand(kernel.num_tasks)
         prior = Prior(kernel, ZeroMean(), len(self.shift), torch.zeros_like(noise))
-        member = Member(Kronecker(prior, self.X, self.Y, noise, 0 * self.Y), self._lift)
+        member = Member(Kronecker(prior, self.X, self.Y, noise, 0 * self.Y), self.lift)
         return Combination([member], prior.dim, noise * self.unit**2, self.offset.expand_as(noise))
-
-    def _lift(self, term: Term) -> Term:
-        atom, factor = term.atom.affine(self.shift, self.scale)
-        return Term(atom, term.output, term.coefficient * factor * self.unit)
 
     @torch.no_grad()
     def check(self, process: Process) -> None:
         """Refuse a model whose own means differ from those of ``process``."""
-        probes = (self.X[:8].lerp(self.X[-8:].roll(1, 0), 0.37) - self.shift) / self.scale
+        probes = self.probes(self.X)
         ours, own = process(Evaluation(probes)), self.copy.posterior(probes).mean.flatten()
         if not ours.mean.allclose(own, rtol=0, atol=1e-3 * ours.prior_variance.max().sqrt().item()):
             raise ValueError("The model does more than a plain HigherOrderGP.")

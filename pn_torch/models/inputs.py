@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
 from typing import Any, Self
 
-from botorch.models.transforms.input import ChainedInputTransform, InputTransform
+from botorch.models.transforms.input import InputTransform
 from torch import Tensor
+
+from pn_torch.models.transforms import steps_of
 
 
 class TakesInputTransform:
@@ -39,7 +40,7 @@ def transformed(transform: InputTransform | None, X: Tensor) -> Tensor:
     if transform is None:
         return X
     X = transform.eval().to(X.device)(X)
-    for step in reversed(list(_steps(transform))):
+    for step in reversed(steps_of(transform)):
         if step.transform_on_train:
             try:
                 X = step.untransform(X)
@@ -49,11 +50,3 @@ def transformed(transform: InputTransform | None, X: Tensor) -> Tensor:
                     "fitted. Give it transform_on_train=False to apply it to new points alone."
                 ) from None
     return X
-
-
-def _steps(transform: InputTransform) -> Iterator[InputTransform]:
-    if isinstance(transform, ChainedInputTransform):
-        for step in transform.values():
-            yield from _steps(step)
-    else:
-        yield transform

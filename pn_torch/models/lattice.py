@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from gpytorch.kernels import Kernel
@@ -15,7 +15,7 @@ from pn_torch.functionals import Atom, Evaluation, Functional, Term, block_shape
 from pn_torch.gp.conditioned import Observation, condition
 from pn_torch.gp.means import known_mean
 from pn_torch.gp.prior import Prior
-from pn_torch.gp.process import Marginal, Process
+from pn_torch.gp.process import Marginal, Process, Updated
 from pn_torch.gp.solvers.cholesky import MAX_DENSE
 from pn_torch.gp.solvers.circulant import CirculantSolver, eigenvalues, in_order
 from pn_torch.gp.solvers.dense import Projection
@@ -24,7 +24,7 @@ from pn_torch.measures.alignment import read_data
 from pn_torch.measures.lattice import lattice_positions
 from pn_torch.models.functional_gp import FunctionalGP
 from pn_torch.models.hyperparameters import log_normal, output_variances, scaled
-from pn_torch.tensors import ArrayLike, as_points, as_values, join
+from pn_torch.tensors import ArrayLike, as_points, as_values, join, sum_of
 
 
 class LatticeGP(FunctionalGP):
@@ -157,12 +157,12 @@ class _Part(NamedTuple):
     coefficient: Tensor
 
 
-class _LatticeMarginal(Marginal):
+class _LatticeMarginal(Updated):
     process: OnLattice
 
     def __init__(self, process: OnLattice, before: Marginal) -> None:
-        super().__init__(process, before.functional, before.method)
-        self.before, m = before, process.num_outputs
+        super().__init__(process, before)
+        m = process.num_outputs
 
         def part(term: Term, shape: tuple[int, ...]) -> _Part:
             coefficient = term.atom.X.new_ones(shape) * term.coefficient
@@ -183,15 +183,11 @@ class _LatticeMarginal(Marginal):
             means = means[(None,) * (index.ndim - means.ndim)]
             return (part.coefficient * means.take_along_dim(index, dim=-1)).flatten(-2)
 
-        return self.before.mean + join([_sum(map(update, block)) for block in self.blocks], -1, 1)
+        return self.before.mean + join([sum_of(map(update, block)) for block in self.blocks], -1, 1)
 
     @property
     def basis(self) -> Tensor:
         return self.before.basis[..., :0]
-
-    @property
-    def prior_variance(self) -> Tensor:
-        return self.before.prior_variance
 
     @property
     def weights(self) -> Tensor:
@@ -199,22 +195,18 @@ class _LatticeMarginal(Marginal):
             rule = self.process.solver.weights(part.projection)[..., None, :, None]
             return (rule * self._chosen(part).unsqueeze(-2)).flatten(-2).flatten(-3, -2)
 
-        return join([_sum(map(own, block)) for block in self.blocks], -2)
+        return join([sum_of(map(own, block)) for block in self.blocks], -2)
 
     def cross(self, other: Marginal | None) -> Tensor:
         if other is None:
-            own = [_sum(_variance_fall(s, t) for s in b for t in b) for b in self.blocks]
+            own = [sum_of(_variance_fall(s, t) for s in b for t in b) for b in self.blocks]
             return self.before.cross(None) - join(own, -1, 1)
         assert isinstance(other, _LatticeMarginal)
         rows = [
-            join([_sum(_covariance_fall(s, t) for s in a for t in b) for b in other.blocks], -1)
+            join([sum_of(_covariance_fall(s, t) for s in a for t in b) for b in other.blocks], -1)
             for a in self.blocks
         ]
         return self.before.cross(other.before) - join(rows, -2)
-
-
-def _sum(tensors: Any) -> Tensor:
-    return sum(tensors, start=next(tensors))
 
 
 def _variance_fall(s: _Part, t: _Part) -> Tensor:

@@ -14,7 +14,7 @@ from botorch.sampling.pathwise.posterior_samplers import DrawMatheronPaths
 from torch import Tensor
 
 from pn_torch.functionals import Evaluation
-from pn_torch.gp.process import ROUNDING_FLOOR, Marginal, check_proper
+from pn_torch.gp.process import ROUNDING_FLOOR, Marginal, check_proper, whitener
 from pn_torch.gp.solvers.cholesky import MAX_TRIES, cholesky
 from pn_torch.measures import Uniform
 from pn_torch.models.base import ProcessModel
@@ -53,7 +53,7 @@ class ProcessPaths(SamplePath):
         with torch.no_grad():
             self.anchors = self.process(Evaluation(lower + widths * unit.sample(count, 0, "sobol")))
             check_proper(self.anchors.model_variance)
-            self.whitener = _whitener(self.anchors)
+            self.whitener = whitener(self.anchors)[1]
             step = widths / count ** (1 / len(lower)) / 4
             probes = lower + (widths - step) * unit.sample(_PROBES, 1, "sobol")
             probes = probes.view(_PROBES, *[1] * len(model.batch_shape), 1, -1)
@@ -122,14 +122,6 @@ class ProcessPaths(SamplePath):
 def _times(features: Tensor, weights: Tensor) -> Tensor:
     """``features @ weights``, without a copy of the features for each draw."""
     return torch.einsum("...nf,...fm->...nm", features, weights)
-
-
-def _whitener(marginal: Marginal) -> Tensor:
-    """B with B^T C B = I for the covariance C, and zeros where rounding decides."""
-    unit = (marginal.prior_variance + TINY).sqrt().unsqueeze(-1)
-    values, vectors = torch.linalg.eigh(marginal.cross(marginal) / unit / unit.mT)
-    rounding = values.shape[-1] * ROUNDING_FLOOR - 4 * values[..., :1].clamp_max(0)
-    return vectors * torch.where(values > rounding, values.rsqrt(), 0.0).unsqueeze(-2) / unit
 
 
 @DrawMatheronPaths.register(ProcessModel)

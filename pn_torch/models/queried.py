@@ -28,7 +28,7 @@ from pn_torch.gp.prior import check_functional
 from pn_torch.gp.process import Marginal, Process
 from pn_torch.gp.solvers.cholesky import check_size
 from pn_torch.measures import BATCHES, Empirical, Measure, batch_error, discretize
-from pn_torch.models.access import batch_shape_of
+from pn_torch.models.access import NOISE_ROWS, batch_shape_of
 from pn_torch.models.moments import Moments, moments_of
 from pn_torch.tensors import join
 
@@ -45,8 +45,6 @@ _MEANS, _SIDE = 256, 512
 # The most entries of a batch of covariances in one question.
 _ENTRIES = 2**21
 
-# The noise of a typical new value is the mean over this many rows of the data.
-_NOISE_ROWS = 64
 
 _ALL = slice(None)
 
@@ -67,7 +65,7 @@ class Queried(Process):
         )
         self.noise = points.new_zeros(self.num_outputs)
         if len(points):
-            self.noise = self.noise_at(points[:_NOISE_ROWS]).mean(-2)
+            self.noise = self.noise_at(points[:NOISE_ROWS]).mean(-2)
 
     def __call__(self, functional: Functional) -> Marginal:
         check_functional(functional, self.dim, self.num_outputs)
@@ -157,13 +155,11 @@ class Queried(Process):
         return torch.cat([read(part) for part in X.split(max(1, _ENTRIES // each))])
 
 
-def _stand_in(atom: Atom, for_mean: bool) -> Measure | None:
+def _stand_in(atom: Any, for_mean: bool) -> Measure:
     """Points in place of the atom's measure: many with a known error, or a few even ones."""
     measure = atom.measure
     many, few = _WHOLE if len(atom.dims) == atom.dim else _PARTIAL
-    if measure is None or (isinstance(measure, Empirical) and for_mean):
-        return measure
-    if isinstance(measure, Empirical) and len(measure.points) <= 4 * few:
+    if isinstance(measure, Empirical) and (for_mean or len(measure.points) <= 4 * few):
         return measure
     return discretize(measure, many) if for_mean else Empirical(measure.sample(few, 0, "sobol"))
 
@@ -192,9 +188,7 @@ class _QueriedMarginal(Marginal):
         super().__init__(process, functional, Method.QUERIED)
 
     def _discrete(self, for_mean: bool) -> Functional:
-        return self.functional.map(
-            lambda t: replace(t, atom=replace(t.atom, measure=_stand_in(t.atom, for_mean)))
-        )
+        return self.functional.with_measures(lambda atom: _stand_in(atom, for_mean))
 
     @cached_property
     def _coarse(self) -> Functional:
@@ -220,7 +214,7 @@ class _QueriedMarginal(Marginal):
 
     @cached_property
     def sampling_error(self) -> Tensor:
-        if all(term.atom.measure is None for term in self.functional.terms()):
+        if not self.functional.measures():
             return self.basis
         return batch_error(self._means[..., 1:], -1)
 

@@ -105,13 +105,12 @@ class Rows:
     Args:
         marginal_at: Maps points to their marginal, with its outputs fastest.
         X: The points.
-        shared: The block, if there is one.
     """
 
-    def __init__(
-        self, marginal_at: Callable[[Tensor], Marginal], X: Tensor, shared: Block | None = None
-    ) -> None:
-        self.marginal_at, self.X, self.shared = marginal_at, X, shared
+    shared: Block | None = None
+
+    def __init__(self, marginal_at: Callable[[Tensor], Marginal], X: Tensor) -> None:
+        self.marginal_at, self.X = marginal_at, X
 
     @cached_property
     def own(self) -> Block:

@@ -29,13 +29,16 @@ from pn_torch.gp.conditioned import Conditioned, Observation
 from pn_torch.gp.prior import Prior
 from pn_torch.gp.process import Process
 from pn_torch.gp.solvers.cholesky import check_size
-from pn_torch.models.access import outputs_are_batched, private_copy, raw_inputs
+from pn_torch.models.access import (
+    NOISE_ROWS,
+    between_rows,
+    outputs_are_batched,
+    private_copy,
+    raw_inputs,
+)
 from pn_torch.models.task_column import TaskColumnKernel, TaskColumnMean
 from pn_torch.models.transforms import input_map, outcome_map
 from pn_torch.models.warping import Warping, bends
-
-# The noise of a new value is the likelihood's mean over this many rows of the data.
-_NOISE_ROWS = 64
 
 
 class StockModel:
@@ -130,7 +133,7 @@ class StockModel:
                 return self._mean_noise(variances, observed)
         # With another number of rows than the data, nothing applies that belongs to single rows.
         train = self.copy.train_inputs[0].detach().double()
-        rows = torch.cat([train[..., :_NOISE_ROWS, :]] * 2, -2)
+        rows = torch.cat([train[..., :NOISE_ROWS, :]] * 2, -2)
         rows = rows[..., 1:, :] if rows.shape == train.shape else rows
 
         def at(X: Tensor) -> Tensor:
@@ -232,7 +235,7 @@ class StockModel:
         """Refuse a model whose own prior or predictions differ from those of ``process``."""
         few = self.copy.train_inputs[0][..., :8, :].double()
         X = self.X[..., self.columns]
-        probes = X[..., :8, :].lerp(X[..., -8:, :].roll(1, dims=-2), 0.37)
+        probes = between_rows(X)
         exact = gpytorch.settings.fast_computations(False, False, False)
         with torch.no_grad(), exact, warnings.catch_warnings(action="ignore"):
             prior = self._prior(self.copy)(self._observed(few))

@@ -19,6 +19,35 @@ from botorch.models.transforms.outcome import (
 )
 from torch import Tensor
 
+from pn_torch.functionals import Term
+from pn_torch.models.access import between_rows
+
+
+class Affine:
+    """The units of a model: its transforms of inputs ``like``, and of outcomes."""
+
+    def __init__(self, model: Any, like: Tensor) -> None:
+        self.shift, self.scale = input_map(getattr(model, "input_transform", None), like)
+        outcome = getattr(model, "outcome_transform", None)
+        affine = (0.0, 1.0) if outcome is None else outcome_map(outcome, None, None)
+        self.offset, self.unit = (like.new_zeros(1) + t for t in affine)
+
+    def lift(self, term: Term) -> Term:
+        """A user's term, in the kernel's coordinates."""
+        atom, factor = term.atom.affine(self.shift, self.scale)
+        return Term(atom, term.output, term.coefficient * factor * self.unit)
+
+    def probes(self, nodes: Tensor) -> Tensor:
+        """A few of the user's points, among ``nodes`` in the kernel's coordinates."""
+        return (between_rows(nodes) - self.shift) / self.scale
+
+
+def steps_of(transform: Any) -> list[Any]:
+    """An input transform as the list of those that it chains."""
+    if isinstance(transform, ChainedInputTransform):
+        return [step for part in transform.values() for step in steps_of(part)]
+    return [] if transform is None else [transform]
+
 
 def input_map(transform: Any, like: Tensor) -> tuple[Tensor, Tensor]:
     """The ``[batch] x d`` shift and scale of ``transform`` in eval mode, on inputs ``like``."""

@@ -10,18 +10,18 @@ from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.variational import VariationalStrategy
 from torch import Tensor
 
-from pn_torch.functionals import Evaluation, Functional, Term
+from pn_torch.functionals import Evaluation, Functional
 from pn_torch.gp.combination import Combination, Member
 from pn_torch.gp.prior import Prior
-from pn_torch.gp.process import Marginal, Process
+from pn_torch.gp.process import Marginal, Process, Updated
 from pn_torch.gp.solvers.cholesky import cholesky, solve_triangular
 from pn_torch.models.access import private_copy
 from pn_torch.models.queried import Queried
-from pn_torch.models.transforms import input_map, outcome_map
+from pn_torch.models.transforms import Affine
 from pn_torch.seeding import seeded
 
 
-class VariationalModel:
+class VariationalModel(Affine):
     """A GP of one output under GPyTorch's whitened ``VariationalStrategy``, with affine transforms.
 
     Its constructor raises a ``ValueError`` for any other.
@@ -35,16 +35,10 @@ class VariationalModel:
         nodes = gp.variational_strategy.inducing_points
         with seeded(0, nodes.device):
             gp(nodes[..., :1, :])  # the first call sets up the distribution, with random draws
-        self.shift, self.scale = input_map(
-            getattr(self.copy, "input_transform", None), nodes[0].detach()
-        )
-        outcome = getattr(self.copy, "outcome_transform", None)
-        affine = (0.0, 1.0) if outcome is None else outcome_map(outcome, None, None)
-        self.offset, self.unit = (nodes.new_zeros(1) + t for t in affine)
+        super().__init__(self.copy, nodes[0].detach())
         parts = [getattr(gp, name, None) for name in ("covar_module", "mean_module")]
         if self.shift.ndim > 1 or self.unit.shape != (1,) or any(part is None for part in parts):
             raise ValueError("Only one GP with a covar_module and a mean_module has an exact rule.")
-        self.probes = (nodes[:8].lerp(nodes[-8:].roll(1, 0), 0.37) - self.shift) / self.scale
 
     def process(self, modules: Any = None) -> Process:
         """The posterior in the user's units, at the parameters of ``modules`` or the copy."""
@@ -53,18 +47,15 @@ class VariationalModel:
         prior = Prior(gp.covar_module, gp.mean_module, len(self.shift), zero)
         likelihood: Any = getattr(modules, "likelihood", None)
         noise = likelihood.noise.double() if type(likelihood) is GaussianLikelihood else zero
-        member = Member(_Induced(prior, gp.variational_strategy), self._lift)
+        member = Member(_Induced(prior, gp.variational_strategy), self.lift)
         return Combination([member], prior.dim, noise * self.unit**2, self.offset)
-
-    def _lift(self, term: Term) -> Term:
-        atom, factor = term.atom.affine(self.shift, self.scale)
-        return Term(atom, term.output, term.coefficient * factor * self.unit)
 
     @torch.no_grad()
     def check(self, process: Process) -> None:
         """Refuse a model whose own predictions differ from those of ``process``."""
-        values = Evaluation(self.probes)
-        ours, own = process(values), Queried(self.copy, self.probes)(values)
+        probes = self.probes(_inner(self.copy).variational_strategy.inducing_points)
+        values = Evaluation(probes)
+        ours, own = process(values), Queried(self.copy, probes)(values)
         # GPyTorch adds its jitter to the variances at points, where it is no part of the function.
         jitter = _inner(self.copy).variational_strategy.jitter_val * self.unit**2
         scale = ours.prior_variance.max()
@@ -101,12 +92,8 @@ class _Induced(Process):
         return _InducedMarginal(self, self.prior(functional))
 
 
-class _InducedMarginal(Marginal):
+class _InducedMarginal(Updated):
     process: _Induced
-
-    def __init__(self, process: _Induced, before: Marginal) -> None:
-        super().__init__(process, before.functional, before.method)
-        self.before = before
 
     @cached_property
     def _loadings(self) -> Tensor:
@@ -115,14 +102,6 @@ class _InducedMarginal(Marginal):
     @property
     def mean(self) -> Tensor:
         return self.before.mean + self.process.center @ self._loadings
-
-    @property
-    def basis(self) -> Tensor:
-        return self.before.basis
-
-    @property
-    def prior_variance(self) -> Tensor:
-        return self.before.prior_variance
 
     @property
     def weights(self) -> Tensor:

@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from botorch.models.transforms.input import ChainedInputTransform, Log10, Warp
+from botorch.models.transforms.input import Log10, Warp
 from torch import Tensor
 
 from pn_torch.functionals import Atom
 from pn_torch.measures import Empirical, Measure, Mixture, Product
-from pn_torch.models.transforms import input_map
+from pn_torch.models.transforms import input_map, steps_of
 from pn_torch.tensors import join
 
 # The maps can be singular at the ends, so the panels there shrink fourfold this many times.
@@ -29,9 +29,7 @@ def bends(transform: Any) -> bool:
 
 def _steps(transform: Any) -> list[Any]:
     """The transforms that apply in eval mode, in their order."""
-    if type(transform) is ChainedInputTransform:
-        return [step for part in transform.values() for step in _steps(part)]
-    return [transform] if transform is not None and transform.transform_on_eval else []
+    return [step for step in steps_of(transform) if step.transform_on_eval]
 
 
 @dataclass(frozen=True, eq=False)

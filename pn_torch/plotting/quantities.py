@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from pn_torch.inference import Result
+from pn_torch.inference.result import index_of_output
 from pn_torch.quantities import Mean, Quantile, Quantity, SobolIndices
 from pn_torch.quantities.base import checked_inputs, estimate, integral_behind, output_label
 from pn_torch.quantities.output import FULL, Output
@@ -44,14 +45,6 @@ class _Below(Quantity):
         return mass[..., 1:-1] if self.between else mass.cumsum(-1)[..., :-1]
 
 
-def output_index(result: Result, output: int | str) -> int:
-    """The index of an output that is given by its index or its name."""
-    names, count = result.outputs or (), (result.source or result).mean.shape[-1]
-    if output not in (*names, *range(count)):
-        raise ValueError(f"output must be one of {[*names] or [*range(count)]}, but is {output!r}.")
-    return names.index(output) if isinstance(output, str) else output
-
-
 def _columns(result: Result, level: float) -> list[np.ndarray]:
     return [t.detach().cpu().numpy() for t in (result.mean, *result.interval(level))]
 
@@ -73,7 +66,7 @@ def distribution(
         level: The probability of the band, at each value by itself.
         ax: The axes to draw on.
     """
-    integral, j = integral_behind(result), output_index(result, output)
+    integral, j = integral_behind(result), index_of_output(result, output)
     inputs = checked_inputs(integral.measure, ())
     values = Output(integral.posterior, integral.X, inputs, j).mean(inputs.even(2048).points)
     lower, upper = values.quantile(values.new_tensor([_OUTSIDE, 1 - _OUTSIDE])).tolist()
@@ -113,7 +106,7 @@ def sensitivity(
     second-order indices of so many ``pairs``, the largest, follow below. The other arguments are
     those of :func:`distribution`.
     """
-    integral, j = integral_behind(result), output_index(result, output)
+    integral, j = integral_behind(result), index_of_output(result, output)
     kinds = ("first", "total", "second")[: 2 + bool(as_count(pairs, "pairs"))]
     quantities = [SobolIndices(kind, groups) for kind in kinds]
     inputs = checked_inputs(integral.measure, quantities)
@@ -149,7 +142,7 @@ def _along(
     rows = list(range(len(integral.mean)))
     if outputs is not None:
         given = rows[outputs] if isinstance(outputs, slice) else outputs
-        rows = [output_index(result, output) for output in given]
+        rows = [index_of_output(result, output) for output in given]
     if len(rows) < 2:
         raise ValueError(
             f"A curve needs several outputs, but has {len(rows)}. For one, use "

@@ -8,6 +8,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 
+from pn_torch.measures.labels import output_index
 from pn_torch.methods.related import RelatedResult
 from pn_torch.tensors import ArrayLike, as_tensor, on_host
 
@@ -40,9 +41,7 @@ def related(
         raise TypeError("Expected the result of integrate_related or integrate_related_data.")
     rows, names = result.rows, result.outputs or ()
     each = [on_host(t).reshape(len(rows), -1) for t in (result.mean, *result.interval(level))]
-    if output not in (choices := [*names, *range(each[0].shape[-1])]):
-        raise ValueError(f"output must be one of {choices}, but is {output!r}.")
-    column = names.index(output) if isinstance(output, str) else output
+    column = output_index(output, names, each[0].shape[-1])
     mean, lower, upper = (values[:, column] for values in each)
     title = f"Integral of {names[column]}" if names else "Integral"
     ax = ax or plt.subplots(figsize=(6, 3.4), layout="constrained")[1]

@@ -49,9 +49,7 @@ def measure_forms(target: Measure | Functional) -> list[Form]:
 
 
 def _measures(target: Measure | Functional) -> list[Measure]:
-    if isinstance(target, Measure):
-        return [target]
-    return [term.atom.measure for term in target.terms() if term.atom.measure]
+    return [target] if isinstance(target, Measure) else target.measures()
 
 
 def functional_form(functional: Functional) -> list[list[Form]]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from pn_torch.inference.strategy import Strategy
 from pn_torch.measures.fingerprint import fingerprint, same_measure
 from pn_torch.study.journal import Record
+from pn_torch.tensors import as_count
 
 
 def describe(strategy: Strategy) -> Record:
@@ -23,7 +24,14 @@ def describe(strategy: Strategy) -> Record:
     }
 
 
-def recorded_seed(path: str | os.PathLike[str]) -> int:
+def seed_of(seed: int | None, path: str | os.PathLike[str] | None) -> int:
+    """The seed that was given, checked; or else the journal's, or 0."""
+    if seed is not None:
+        return as_count(seed, "seed")
+    return 0 if path is None else _recorded_seed(path)
+
+
+def _recorded_seed(path: str | os.PathLike[str]) -> int:
     """A journal's seed, or 0 if it has none. Opening the journal reports what is wrong with it."""
     try:
         # Opening its folder makes NFS forget that the journal was missing at an earlier look.

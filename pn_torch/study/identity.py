@@ -176,7 +176,5 @@ def _failures(result: Result, order: Any) -> list[tuple[np.ndarray, int, str]]:
     """The node, the simulator and the reason of each run that failed."""
     if (X := result.diagnostics.get("failed")) is None:
         return []
-    # Earlier releases did not save the simulator, so it is taken to be the best.
-    best = torch.full((len(X),), max(len(result.origin) - 1, 0))
-    levels = result.diagnostics.get("failed_fidelities", best).tolist()
+    levels = result.diagnostics["failed_fidelities"].tolist()
     return list(zip(on_host(X[:, order]), levels, result.diagnostics["failure_reasons"]))

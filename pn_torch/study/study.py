@@ -21,7 +21,7 @@ from pn_torch.measures import MeasureLike, as_measure
 from pn_torch.methods.dense import Inference
 from pn_torch.methods.lattice import SWITCH
 from pn_torch.quantities.base import Quantity
-from pn_torch.study.header import recorded_seed
+from pn_torch.study.header import seed_of
 from pn_torch.study.identity import Identity, Version, checksum, stored_in, versions
 from pn_torch.study.intake import add_table, tell
 from pn_torch.study.journal import JournalError
@@ -108,12 +108,10 @@ class Study:
     ) -> None:
         tolerance = Tolerance(rtol, atol)
         if not isinstance(measure, Strategy):
-            if seed is None:
-                seed = 0 if path is None else recorded_seed(path)
             strategy = strategy_for(
                 as_measure(measure),
                 budget,
-                as_count(seed, "seed"),
+                seed_of(seed, path),
                 Inference(**inference),
                 staged=bool(tolerance),
                 adaptive=adaptive,

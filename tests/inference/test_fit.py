@@ -29,11 +29,14 @@ def conditioned(rows):
 
 @pytest.mark.parametrize("group", [[4], [2, 7, 11]])
 def test_leaving_out_is_predicting_from_the_rest(group):
-    groups = [torch.tensor(group)] if len(group) > 1 else None
-    residuals, variances = conditioned(slice(None)).leave_one_out(groups)
+    process = conditioned(slice(None))
+    residuals, variances = (own[group] for own in process.leave_one_out())
+    if len(group) > 1:
+        ((residuals, covariance),) = process.leave_groups_out([torch.tensor(group)])
+        variances = covariance.diagonal()
     rest = conditioned([i for i in range(len(X)) if i not in group])(pn.Evaluation(X[group]))
-    assert_close(residuals[group], Y[group, 0] - rest.mean)
-    assert_close(variances[group], rest.variance + 0.01)
+    assert_close(residuals, Y[group, 0] - rest.mean)
+    assert_close(variances, rest.variance + 0.01)
 
 
 def test_the_quick_likelihood_is_the_solvers():

@@ -15,8 +15,8 @@ from pn_torch import plotting
 from pn_torch.families import Charts, Setting
 from pn_torch.functionals import Evaluation
 from pn_torch.methods.related import Rows, strategy, windows
-from pn_torch.methods.related.aligned import Aligned
 from pn_torch.methods.related.families import Coregionalized, Exchangeable, Separable
+from pn_torch.methods.related.families.aligned import Aligned
 from pn_torch.methods.related.nodes import _best_subset
 from pn_torch.methods.related.rule import row_rule
 

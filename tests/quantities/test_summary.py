@@ -61,7 +61,7 @@ def test_plots(result):
     for number in plt.get_fignums():
         plt.figure(number).canvas.draw()  # as mathematics, the names would not parse
     plt.close("all")
-    with pytest.raises(ValueError, match="output must be one of"):
+    with pytest.raises(ValueError, match="does not exist"):
         pn.plotting.sensitivity(result, "sag")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pn_torch.design.acquisition.space import candidates, nearest
+from pn_torch.design.acquisition.space import around, candidates, nearest
 from pn_torch.design.criteria.knowledge import log_gain
 from pn_torch.gp.process import ROUNDING_FLOOR, Marginal
 from pn_torch.gp.repeats import is_new
@@ -21,11 +21,9 @@ Objective = Callable[[Tensor], Marginal]
 # Quasi-random decisions, and those near the best one, from which the challengers are drawn.
 _SPREAD, _NEAR = 512, 256
 
-# The former reach this far past the bounds, so that some land on them.
+# The quasi-random ones reach this far past the bounds, so that some land on them.
 _STRETCH = 0.1
 
-# The nearest and the farthest of the latter, in standard coordinates.
-_RADII = 3e-3, 0.3
 
 # The starts and the evaluations of the search for the best mean.
 _STARTS, _EVALUATIONS = 4, 20
@@ -78,12 +76,6 @@ def challengers(
 def stretched(pool: Tensor) -> Tensor:
     """Even points, moved out so that some pass the bounds."""
     return pool + _STRETCH * (pool - pool.mean(0))
-
-
-def around(space: Measure, x: Tensor, count: int, random: np.random.Generator) -> Tensor:
-    """``count`` points at every distance from the ``1 x d`` decision, perhaps off the support."""
-    steps = np.geomspace(*_RADII, count)[:, None] * random.standard_normal((count, space.dim))
-    return space.unstandardize(space.standardize(x) + x.new_tensor(steps))
 
 
 def by_gain(pool: Tensor, logs: Tensor, count: int, random: np.random.Generator) -> Tensor:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import reduce
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +12,8 @@ from pn_torch.design.acquisition.base import DesignAcquisition
 from pn_torch.design.acquisition.classical import qUncertaintySampling
 from pn_torch.embeddings.outputs import components
 from pn_torch.embeddings.pair import CHUNK, Pair
-from pn_torch.functionals import Atom, Functional, Term
+from pn_torch.functionals import Atom, Functional
+from pn_torch.functionals.terms import block_rows
 from pn_torch.gp.conditioned import ConditionedMarginal
 from pn_torch.gp.prior import Prior
 from pn_torch.gp.process import ROUNDING_FLOOR, Marginal
@@ -135,16 +134,6 @@ def _columns(marginal: Marginal) -> Callable[[Tensor], Tensor]:
             return reduce(torch.add, (rule(pair)[0] for _, rule in parts))
 
         return column if factor == 1 else lambda i: factor * column(i)
-    return lambda i: process(_rows(functional, i)).cross(marginal)[0]
-
-
-def _rows(functional: Functional, rows: Tensor) -> Functional:
-    """A functional of one block at some of its points, without the checks of a new one."""
-
-    def cut(value: Any) -> Any:
-        per_point = isinstance(value, Tensor) and value.ndim > 1 and value.shape[-2] > 1
-        return value[..., rows, :] if per_point else value
-
-    return functional.map(
-        lambda t: Term(replace(t.atom, X=cut(t.atom.X)), cut(t.output), cut(t.coefficient))
-    )
+    return lambda i: process(Functional([block_rows(b, i) for b in functional.blocks])).cross(
+        marginal
+    )[0]

@@ -11,7 +11,14 @@ from pn_torch.autograd import any_grad_mode
 from pn_torch.design.acquisition.base import DesignAcquisition
 from pn_torch.design.acquisition.greedy import has_rank_one_updates, rank_one_greedy
 from pn_torch.design.acquisition.pending import taken_nodes, with_pending
-from pn_torch.design.acquisition.space import as_space, candidates, in_order, nearest, with_outputs
+from pn_torch.design.acquisition.space import (
+    around,
+    as_space,
+    candidates,
+    in_order,
+    nearest,
+    with_outputs,
+)
 from pn_torch.gp.repeats import is_new
 from pn_torch.measures import Empirical, Measure, MeasureLike
 from pn_torch.models.names import columns_of
@@ -201,9 +208,7 @@ class _Search:
         """Points of the support at every distance from ``x``; all of a small pool."""
         if len(self.pool) <= self.shortlist:
             return self.pool
-        radii = np.geomspace(1e-3, 0.5, _NEIGHBOURS)[:, None]
-        steps = x.new_tensor(radii * self.random.standard_normal((_NEIGHBOURS, len(x))))
-        near = self.space.unstandardize(self.space.standardize(x) + steps)
+        near = around(self.space, x, _NEIGHBOURS, self.random)
         far = self.pool[self.random.integers(len(self.pool), size=_NEIGHBOURS).tolist()]
         return torch.cat([nearest(self.space, near), far])
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import singledispatch
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,10 +24,12 @@ from pn_torch.measures import (
 )
 from pn_torch.measures.labels import input_names, permutation
 from pn_torch.measures.tables import Labels
-from pn_torch.tensors import ArrayLike, as_tensor, check_finite
+from pn_torch.tensors import ArrayLike, as_tensor, check_finite, distances
 
 # A finite set with more points than this is searched through draws from it.
 _MAX_POINTS = 2**16
+# The nearest and the farthest of the points around another, in standard coordinates.
+_RADII = 3e-3, 0.3
 
 
 def as_space(space: MeasureLike | ArrayLike) -> Measure:
@@ -88,6 +91,12 @@ def candidates(space: Measure, count: int, seed: int) -> Tensor:
     return space.sample(count, seed, "sobol").detach()
 
 
+def around(space: Measure, x: Tensor, count: int, random: np.random.Generator) -> Tensor:
+    """``count`` points at every distance from the point ``x``, perhaps off the support."""
+    steps = np.geomspace(*_RADII, count)[:, None] * random.standard_normal((count, space.dim))
+    return space.unstandardize(space.standardize(x) + x.new_tensor(steps))
+
+
 @singledispatch
 def nearest(space: Measure, X: Tensor) -> Tensor:
     """The closest points of the support to ``n x d`` points, with the gradient along it."""
@@ -107,12 +116,7 @@ def _sphere(space: UniformSphere, X: Tensor) -> Tensor:
 @nearest.register
 def _finite(space: Empirical, X: Tensor) -> Tensor:
     points = space.points[space.weights > 0]
-    distances = torch.cdist(
-        space.standardize(X.detach()),
-        space.standardize(points),
-        compute_mode="donot_use_mm_for_euclid_dist",
-    )
-    return points[distances.argmin(-1)]
+    return points[distances(space.standardize(X.detach()), space.standardize(points)).argmin(-1)]
 
 
 @nearest.register
@@ -124,5 +128,5 @@ def _product(space: Product, X: Tensor) -> Tensor:
 def _mixture(space: Mixture, X: Tensor) -> Tensor:
     parts = [part for weight, part in zip(space.weights, space.components) if weight > 0]
     options = torch.stack([nearest(part, X) for part in parts])
-    distances = (space.standardize(options) - space.standardize(X)).detach().square().sum(-1)
-    return options.take_along_dim(distances.argmin(0)[None, :, None], dim=0)[0]
+    gaps = (space.standardize(options) - space.standardize(X)).detach().square().sum(-1)
+    return options.take_along_dim(gaps.argmin(0)[None, :, None], dim=0)[0]

@@ -93,7 +93,7 @@ class _Tests:
         given: The ``k x d x n`` gradients as they came, with 0 where they are not known.
         own: The ``k x d x n`` values that each input's derivatives alone predict.
         root: A symmetric root of the values' precision given the gradients. It keeps one node's
-            surprise mostly in its own row.
+            residual mostly in its own row.
         residuals: The ``k x 1 x n`` values, less what the gradients predict, times that root.
     """
 

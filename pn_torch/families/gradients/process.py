@@ -14,7 +14,7 @@ from pn_torch.functionals import Atom, Functional
 from pn_torch.gp.conditioned import Conditioned, ConditionedMarginal, Observation, Residuals
 from pn_torch.gp.means import PolynomialMean
 from pn_torch.gp.prior import Prior
-from pn_torch.gp.process import Marginal, Process
+from pn_torch.gp.process import Marginal, Process, Updated
 from pn_torch.gp.solvers.cholesky import MAX_TRIES, cholesky, solve_triangular
 from pn_torch.gp.solvers.dense import Fit
 from pn_torch.measures import Empirical
@@ -93,12 +93,8 @@ def _by_function(values: Tensor) -> Tensor:
     return values.mT if values.ndim == 2 else values.mT.squeeze(-3)
 
 
-class _GivenGradientsMarginal(Marginal):
+class _GivenGradientsMarginal(Updated):
     process: GivenGradients
-
-    def __init__(self, process: GivenGradients, before: Marginal) -> None:
-        super().__init__(process, before.functional, before.method)
-        self.before = before
 
     @cached_property
     def with_derivatives(self) -> Tensor:
@@ -114,14 +110,6 @@ class _GivenGradientsMarginal(Marginal):
     def mean(self) -> Tensor:
         trend = _applied(self.functional, self.process.sample.trend)
         return _by_function(trend + self.explained.mT @ self.process.whitened)
-
-    @property
-    def basis(self) -> Tensor:
-        return self.before.basis
-
-    @property
-    def prior_variance(self) -> Tensor:
-        return self.before.prior_variance
 
     def cross(self, other: Marginal | None) -> Tensor:
         if other is None:
@@ -217,9 +205,7 @@ class GivenBoth(Conditioned):
         tilts = sample.gradients * ~sample.open / (sample.known.sum(0) - 1).clamp_min(1)
         return Residuals((weights @ data).mT + (tilts * planes).sum(-1), variances)
 
-    def leave_one_out(self, groups: Sequence[Tensor] | None = None) -> Residuals:
-        if groups:
-            raise NotImplementedError("For groups of nodes with gradients, use leave_groups_out.")
+    def leave_one_out(self) -> Residuals:
         return self.refitted or self._left_out
 
     def leave_groups_out(self, groups: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:

@@ -20,6 +20,7 @@ from pn_torch.gp.repeats import is_new
 from pn_torch.gp.solvers.cholesky import MAX_TRIES, cholesky, solve_triangular
 from pn_torch.inference.model import ModelPosterior
 from pn_torch.measures import MeasureLike
+from pn_torch.measures.labels import output_index
 from pn_torch.methods.decisions.problem import Constraint, Goal, Problem
 from pn_torch.methods.decisions.shortlist import Shortlist, scores_of
 from pn_torch.models.integrated import split_inputs
@@ -215,7 +216,8 @@ class qQuantityKnowledgeGradient(AcquisitionFunction):
             scores = scores_of(problem, posterior, X, posterior.mean(X), names, seed)
             shortlist = Shortlist(scores, X, seed, starts=2)
         noises = [
-            variances[goal.place(names, len(own))] * (goal.quantity.transform is None)
+            variances[output_index(goal.output, names, len(own))]
+            * (goal.quantity.transform is None)
             for goal in problem.goals
         ]
         self._knowledge = Knowledge(shortlist, count, Normals(sampler, 128), noises)

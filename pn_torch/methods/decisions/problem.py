@@ -15,7 +15,6 @@ from torch import Tensor
 from pn_torch.design.acquisition.space import as_space, candidates, in_order, nearest
 from pn_torch.measures import Measure, Product, Uniform, as_measure
 from pn_torch.measures.composite import product
-from pn_torch.measures.labels import Names
 from pn_torch.measures.scores import factors_of
 from pn_torch.measures.substitution import has_region
 from pn_torch.quantities import Mean, Quantity
@@ -118,14 +117,6 @@ class Goal(NamedTuple):
         if self.quantity.of_runs:
             return self.quantity.name
         return f"{self.quantity.name} ({own if transform is None else name_of(transform)})"
-
-    def place(self, names: Names, count: int) -> int:
-        """The place of its output among ``count``."""
-        if self.output in (names or ()):
-            return list(names or ()).index(str(self.output))
-        if isinstance(self.output, str) or not -count <= self.output < count:
-            raise ValueError(f"Output {self.output!r} does not exist: f has {names or count}.")
-        return int(self.output) % count
 
 
 @dataclass(frozen=True, eq=False)

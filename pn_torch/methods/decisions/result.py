@@ -19,6 +19,7 @@ from pn_torch.discrepancy.posterior import result_dof
 from pn_torch.inference.result import Result, rounded
 from pn_torch.inference.sliced import Slice
 from pn_torch.inference.strategy import History
+from pn_torch.measures.labels import output_index
 from pn_torch.methods.decisions.failing import FAILING
 from pn_torch.methods.decisions.problem import Goal, Problem
 from pn_torch.methods.decisions.score import Score
@@ -254,7 +255,7 @@ def _source(problem: Problem, fit: TableFit, whole: Any, x: Tensor) -> Result:
 
 
 def _estimated(source: Result, quantity: Quantity, output: int | str) -> Result:
-    index = Goal(quantity, output, 1).place(source.outputs, len(source.mean))
+    index = output_index(output, source.outputs, len(source.mean))
     return estimate(source, [quantity], outputs=[index], progress=False)
 
 

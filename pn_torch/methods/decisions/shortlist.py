@@ -12,14 +12,14 @@ import scipy.optimize
 import torch
 from torch import Tensor
 
-from pn_torch.design.acquisition.decisions import around, by_gain, stretched
-from pn_torch.design.acquisition.space import candidates, nearest
+from pn_torch.design.acquisition.decisions import by_gain, stretched
+from pn_torch.design.acquisition.space import around, candidates, nearest
 from pn_torch.design.criteria.knowledge import log_feasible, log_gain
 from pn_torch.gp.repeats import is_new
 from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.strategy import History
 from pn_torch.measures import Empirical
-from pn_torch.measures.labels import Names
+from pn_torch.measures.labels import Names, output_index
 from pn_torch.methods.decisions.failing import Failing, default_limits
 from pn_torch.methods.decisions.problem import Problem
 from pn_torch.methods.decisions.score import Lines, Score
@@ -89,7 +89,7 @@ def scores_of(
         if goal.quantity.of_runs:
             found.append(Score(goal._replace(quantity=Mean()), flag, problem, seed))
             continue
-        output = sources[goal.quantity.transform, goal.place(names, Y.shape[-1])]
+        output = sources[goal.quantity.transform, output_index(goal.output, names, Y.shape[-1])]
         output = goal.quantity.belief(output) if isinstance(goal.quantity, Level) else output
         found.append(Score(goal, output.posterior, problem, seed, output.atoms))
     return found

@@ -15,6 +15,7 @@ from pn_torch.inference.combined import Constant, SideBySide
 from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.result import Result
 from pn_torch.inference.strategy import History, Nodes
+from pn_torch.measures.labels import output_index
 from pn_torch.methods.decisions.knowledge import Knowledge
 from pn_torch.methods.decisions.problem import Problem
 from pn_torch.methods.decisions.result import decided
@@ -83,7 +84,7 @@ class Deciding(Integration):
         count = count if most is None else min(count, most)
         if len(history.Y):  # an output that does not exist shows at once
             for goal in self.problem.goals:
-                goal.place(history.outputs, history.Y.shape[-1])
+                output_index(goal.output, history.outputs, history.Y.shape[-1])
         if self._is_guided(history):
             blind = (n + count) // _BLIND - n // _BLIND
             X = torch.cat([X, self._aimed(history, count - blind)])

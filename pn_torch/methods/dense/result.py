@@ -26,14 +26,13 @@ from pn_torch.models.hyperparameters import scaled
 from pn_torch.models.model_list import ModelListGP
 from pn_torch.models.view import join_outputs
 from pn_torch.quantities.summary import summarize
-from pn_torch.tensors import EPS, TINY
+from pn_torch.tensors import EPS, TINY, map_tensors
 
 
 def integral_of(fit: TableFit) -> Result:
     """The result for the fit's measure. Its mean is differentiable in the table's values."""
     belief: Any = fit.posterior.integral(fit.probability)
-    (X, Y, *_), mass = fit.table, fit.measure.mass
-    mass = mass.detach() if isinstance(mass, Tensor) else mass
+    (X, Y, *_), mass = fit.table, map_tensors(fit.measure.mass, Tensor.detach)
     weights, residuals = Y.new_zeros(Y.shape[::-1]), torch.zeros_like(Y.detach())
     weights[:, fit.kept] = mass / max(len(fit.Y), 1)
     own, allowance = belief.stddev()[:, 0].square(), torch.zeros_like(belief.mean[:, 0])

@@ -56,7 +56,7 @@ def weighted_sum(
     posterior = limited(posterior, atoms, probability)
     belief: Any = posterior.integral(probability)
     distribution = belief.distribution(dof)
-    mass = measure.mass.detach() if isinstance(measure.mass, Tensor) else measure.mass
+    mass = map_tensors(measure.mass, Tensor.detach)
     center = center + (center.clamp(*mass * atoms.limits) - center).detach()
     distribution = replace(distribution.times(mass), center=center)
     # A level's cautions are noise unless the level matters.

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from pn_torch.gp.repeats import first_equal
 from pn_torch.inference.atoms import declared_atoms
-from pn_torch.inference.calibrated import Calibrated
 from pn_torch.inference.combined import Combined, Sum
 from pn_torch.inference.data import spread_of
 from pn_torch.inference.distribution import half_width_factor
 from pn_torch.inference.errors import Belief, Error
+from pn_torch.inference.model import frozen_model
 from pn_torch.inference.result import Result
 from pn_torch.inference.table import Table
 from pn_torch.measures import Measure
@@ -25,8 +25,6 @@ from pn_torch.methods.dense import Inference
 from pn_torch.methods.fidelities.autoregression import Fidelity, combination
 from pn_torch.methods.fidelities.levels import weighted_sum
 from pn_torch.methods.fidelities.order import MOST, Remainder, remainder
-from pn_torch.models.base import FrozenModel
-from pn_torch.models.view import join_outputs
 from pn_torch.tensors import as_tensor, map_tensors, sum_of
 
 # A solver's rounding may reach this share of its values, and says nothing of convergence.
@@ -94,7 +92,7 @@ class Limit:
         measure: Measure,
         inference: Inference,
     ) -> None:
-        self.levels = levels = [Table(*map_tensors(tuple(t), Tensor.detach)) for t in levels]
+        self.levels = levels = [level.map(Tensor.detach) for level in levels]
         self.measure, self.fits, self.used = measure, list[Fidelity](), list[int]()
         for i, level in enumerate(levels):
             below, guess = self.fits[self.used[-1]] if self.used else None, 0.0
@@ -141,20 +139,18 @@ class Limit:
 
     def result(self) -> Result:
         """The integral of the limit."""
-        parts, mass = [fit.part for fit in self.fits], self.measure.mass
+        parts, mass = [fit.part for fit in self.fits], map_tensors(self.measure.mass, Tensor.detach)
         belief: Any = self.posterior.integral(self.fits[0].fit.probability)
         finest: Any = self.finest.integral(self.fits[0].fit.probability)
-        mass = mass.detach() if isinstance(mass, Tensor) else mass
         X, Y = torch.cat([t.X for t in self.levels]), torch.cat([t.Y for t in self.levels])
-        noises = self.fits[self.used[-1] if self.used else 0].fit.posterior.noise.split(1)
-        models = [FrozenModel(Calibrated(self.posterior, j, X, n)) for j, n in enumerate(noises)]
+        noise = self.fits[self.used[-1] if self.used else 0].fit.posterior.noise
         orders = Y.new_tensor(np.stack([own.order for own in self.remainders], -1))
         result = weighted_sum(
             mass * belief.mean[:, 0],
             parts,
             self.posterior.fitted.errors,
             self.posterior,
-            join_outputs(models, belief.correlation),
+            frozen_model(self.posterior, X, noise, belief.correlation),
             "Fidelity",
             declared_atoms(self.fits[0].fit.options.output_range, Y),
             Y=Y,

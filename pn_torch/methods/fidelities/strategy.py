@@ -126,8 +126,7 @@ class MultiFidelity(Strategy):
 
     def _fit(self, history: History) -> Best | Limit:
         if not (self._fits and self._fits[0][0] is history.Y):
-            levels = [_of_level(history, level) for level in range(len(self.costs))]
-            tables = [Table(own.done.X, own.Y, own.Yvar, own.precision) for own in levels]
+            tables = [_of_level(history, level).table for level in range(len(self.costs))]
             options, tables = with_repeats(self.inference, *tables)
             self._fits[:] = [
                 (history.Y, fit_levels(tables, self.measure, options, self.step_sizes))

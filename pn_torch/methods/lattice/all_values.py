@@ -16,7 +16,6 @@ from pn_torch.inference.model import CalibratedGP
 from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.rules import is_same
 from pn_torch.inference.strategy import History
-from pn_torch.inference.table import Table
 from pn_torch.measures import Measure
 from pn_torch.methods.dense import TableFit
 from pn_torch.methods.dense.data import SEPARATE
@@ -40,7 +39,7 @@ class AllValues(Posterior):
 
     def __init__(self, dense: TableFit, history: History, belief: Belief) -> None:
         self.options = replace(dense.options, for_control=True, records=None)
-        self.table = Table(history.done.X, history.Y, history.Yvar, history.precision)
+        self.table = history.table
         self.charts, self.belief = dense.charts, belief
         self.dim, self.size = dense.measure.dim, dense.posterior.size
         self.signed = torch.zeros_like(history.Y[0], dtype=torch.bool)

@@ -12,8 +12,7 @@ from torch import Tensor
 from pn_torch.inference.atoms import check_range
 from pn_torch.inference.distribution import Distribution
 from pn_torch.inference.result import Result
-from pn_torch.inference.strategy import RISK, History, Nodes, Strategy
-from pn_torch.inference.table import Table
+from pn_torch.inference.strategy import RISK, Around, History, Nodes
 from pn_torch.measures import BATCHES, Empirical, Measure, Mixture, batch_error
 from pn_torch.measures.categorical import evened
 from pn_torch.measures.scores import factors_of
@@ -22,7 +21,7 @@ from pn_torch.methods.dense.repeats import with_repeats
 from pn_torch.methods.lattice.combined import CombinedEstimate
 from pn_torch.methods.lattice.matching import find_rows, new_rows
 from pn_torch.methods.lattice.sequences import SHIFTS, SMALLEST, Lattices, Net, Sequence, Weighted
-from pn_torch.tensors import EPS
+from pn_torch.tensors import EPS, tensors_in
 
 #: The number of evaluations after which a run moves to a net or to lattices.
 SWITCH = 2048
@@ -43,7 +42,7 @@ _MOST_ENTRIES = 2**29
 _REPEATS = 16
 
 
-class WithLattices(Strategy):
+class WithLattices(Around):
     """``dense`` for the first ``switch`` nodes, and a net or lattices after them, in O(n log n).
 
     Args:
@@ -52,28 +51,13 @@ class WithLattices(Strategy):
     """
 
     def __init__(self, dense: Integration, switch: int = SWITCH) -> None:
+        super().__init__(dense, dense.measure)
         self.dense, self.staged, self.switch = dense, dense.staged, switch
-        self.measure, self.seed, self.costs = dense.measure, dense.seed, dense.costs
         self._last_fit: tuple[Tensor, TableFit, Result] | None = None
-
-    @property
-    def adaptive(self) -> bool:
-        return self.dense.adaptive
-
-    @property
-    def noisy(self) -> bool:
-        return self.dense.noisy
 
     @property
     def tolerated_risk(self) -> float:
         return RISK
-
-    @property
-    def takes_gradients(self) -> bool:
-        return self.dense.takes_gradients
-
-    def margin(self, count: int) -> float:
-        return self.dense.margin(count)
 
     def repeats(self, history: History, remaining: float | None) -> Tensor:
         n = len(history.taken.X)
@@ -183,12 +167,11 @@ class WithLattices(Strategy):
     def _fit(self, history: History, rows: Tensor) -> tuple[TableFit, Result]:
         """The dense fit of some of the values, and its result. Later stages reuse them."""
         check_range(self.dense.inference.output_range, history.done.X, history.Y, history.precision)
-        X, Y = history.done.X[rows], history.Y[rows]
-        Yvar = None if history.Yvar is None else history.Yvar[rows]
-        key = torch.cat([X, Y] if Yvar is None else [X, Y, Yvar], dim=-1)
+        table = history.table.map(lambda t: t[rows])
+        key = torch.cat(tensors_in(tuple(table)), dim=-1)
         if self._last_fit is None or not self._last_fit[0].equal(key):
             options = replace(self.dense.inference, for_control=self.measure.dim > 1)
-            options, (table,) = with_repeats(options, Table(X, Y, Yvar, history.precision))
+            options, (table,) = with_repeats(options, table)
             fit = TableFit(options, table, self.measure)
             self._last_fit = key, fit, integral_of(fit)
         return self._last_fit[1:]

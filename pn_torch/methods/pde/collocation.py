@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pn_torch.functionals import Atom, Block, Evaluation, Functional, Term
+from pn_torch.functionals import Atom, Evaluation, Functional
+from pn_torch.functionals.terms import block_rows
 from pn_torch.gp.repeats import first_equal
 from pn_torch.inference.data import Data
 from pn_torch.methods.pde.problem import Part
@@ -110,7 +111,7 @@ class Collocation(Data):
     def select(self, keep: Tensor) -> Collocation:
         """The rows that the mask ``keep`` flags."""
         parts = zip(self.functional.blocks, keep.split(self.sizes))
-        functional = Functional([_select(block, rows) for block, rows in parts if rows.any()])
+        functional = Functional([block_rows(block, rows) for block, rows in parts if rows.any()])
         return replace(self, functional=functional, Y=self.Y[keep], kept=keep)
 
     def thinned(self, size: int) -> Collocation:
@@ -143,14 +144,3 @@ def coefficients(rows: Functional, order: tuple[int, ...]) -> Tensor:
     """The sum of each row's coefficients on the derivative ``order``."""
     found = rows.apply(lambda atom, _: torch.full_like(atom.X[:, :1, None], atom.order == order), 1)
     return found[:, 0].detach()
-
-
-def _select(block: Block, rows: Tensor) -> Block:
-    points = {id(term.atom.X): term.atom.X[rows] for term in block}  # terms keep sharing theirs
-
-    def select(term: Term) -> Term:
-        c = term.coefficient
-        c = c[rows] if isinstance(c, Tensor) and len(c) > 1 else c
-        return Term(replace(term.atom, X=points[id(term.atom.X)]), None, c)
-
-    return tuple(map(select, block))

@@ -99,7 +99,7 @@ class _WidenedMarginal(Marginal):
         self.best = process.best(process.family.pull(functional))
         if not process.family.stretch:
             super().__init__(process, self.best.functional, self.best.method)
-        elif all(term.atom.measure is None for term in functional.terms()):
+        elif not functional.measures():
             super().__init__(process, functional, self.best.method)
         else:
             super().__init__(process, as_sums(functional), Method.DISCRETIZED)

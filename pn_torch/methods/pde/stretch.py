@@ -103,14 +103,11 @@ class Stretch:
 
 def as_sums(functional: Functional) -> Functional:
     """``functional`` with a fixed set of points for each measure that is not one already."""
-
-    def of(term: Term) -> Term:
-        measure = term.atom.measure
-        if measure is None or isinstance(measure, Empirical):
-            return term
-        return replace(term, atom=replace(term.atom, measure=discretize(measure)))
-
-    return functional.map(of)
+    return functional.with_measures(
+        lambda atom: (
+            atom.measure if isinstance(atom.measure, Empirical) else discretize(atom.measure)
+        )
+    )
 
 
 def _peaks(x: Tensor, slope: Tensor) -> Tensor:

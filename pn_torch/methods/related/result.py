@@ -15,9 +15,9 @@ from torch import Tensor
 from pn_torch.discrepancy.posterior import result_dof
 from pn_torch.discrepancy.unexplored import Coverage
 from pn_torch.gp.solvers.cholesky import check_size
-from pn_torch.inference.calibrated import Calibrated
 from pn_torch.inference.distribution import Distribution, half_width_factor, t_factor
 from pn_torch.inference.errors import Belief
+from pn_torch.inference.model import frozen_model
 from pn_torch.inference.posterior import Posterior, Wrapped
 from pn_torch.inference.result import Result, rounded
 from pn_torch.inference.table import Table
@@ -27,11 +27,9 @@ from pn_torch.methods.dense.result import kernels_of
 from pn_torch.methods.related.integrals import RowBelief, RowIntegrals
 from pn_torch.methods.related.rows import Rows, crossed, nearest_row, split
 from pn_torch.methods.related.windows import WINDOW, Part, windows
-from pn_torch.models.base import FrozenModel
 from pn_torch.models.names import name_model
-from pn_torch.models.view import join_outputs
 from pn_torch.quantities.summary import Row, Summary
-from pn_torch.tensors import EPS, TINY, ArrayLike, root_sum_of_squares
+from pn_torch.tensors import EPS, TINY, ArrayLike, map_tensors, root_sum_of_squares
 
 # The most rows in print, and the points at which a row is compared with the table's gaps.
 _PRINTED, _PROBES = 7, 16
@@ -211,8 +209,7 @@ def integrals_of(fit: TableFit, table: Table, labels: bool) -> Result:
 
     unknown, flags = _unknown(fit, table, labels)
     known = stddev.isfinite() & ~unknown
-    dof, mass = result_dof(fit.dof, fit.noisy), fit.measure.mass
-    mass = mass.detach() if isinstance(mass, Tensor) else mass
+    dof, mass = result_dof(fit.dof, fit.noisy), map_tensors(fit.measure.mass, Tensor.detach)
     spread = torch.where(known, 1.0, torch.inf).to(mean)
     unit = (mass * half_width_factor(dof) / t_factor(dof) * stddev).where(known, 1.0)
     matrix = partial(_scale_matrix, roots, _between_outputs(fit), spread.flatten())
@@ -337,10 +334,9 @@ class _Charted(Wrapped):
 def for_user(result: Result, X: Tensor, measure: Measure, rows: Rows) -> RelatedResult:
     """A result on the fit's coordinates as that for the user's nodes ``X``."""
     assert result.posterior is not None and result.Y is not None
-    posterior, nodes = _Charted(result.posterior, rows), X.detach()
-    noises = posterior.noise.to(nodes).unsqueeze(-1)
-    models = [FrozenModel(Calibrated(posterior, j, nodes, own)) for j, own in enumerate(noises)]
+    posterior = _Charted(result.posterior, rows)
+    model = frozen_model(posterior, X, posterior.noise.to(X))
     kept = {field.name: getattr(result, field.name) for field in fields(Result)}
-    kept |= {"X": X, "posterior": posterior, "model": join_outputs(models), "measure": None}
+    kept |= {"X": X, "posterior": posterior, "model": model, "measure": None}
     kept |= {"inputs": rows.joint(measure).names}
     return RelatedResult(**kept, rows=rows, integrated=measure)

@@ -25,7 +25,7 @@ from pn_torch.inference.stages import (
     first_stage,
     stage_end,
 )
-from pn_torch.inference.strategy import RISK, History, Nodes, Strategy
+from pn_torch.inference.strategy import RISK, Around, History, Nodes, Strategy
 from pn_torch.inference.table import Table
 from pn_torch.measures import Empirical, Measure
 from pn_torch.measures.categorical import evened
@@ -35,9 +35,14 @@ from pn_torch.methods.dense.probes import tail_probes
 from pn_torch.methods.dense.repeats import may_repeat, repeats, with_repeats
 from pn_torch.methods.failures import admitted, estimate, propose
 from pn_torch.methods.regions import on_region
-from pn_torch.methods.related.aligned import Aligned
 from pn_torch.methods.related.choice import RowsFit
-from pn_torch.methods.related.families import Coregionalized, Exchangeable, Separable, is_sphere
+from pn_torch.methods.related.families import (
+    Aligned,
+    Coregionalized,
+    Exchangeable,
+    Separable,
+    is_sphere,
+)
 from pn_torch.methods.related.nodes import (
     ANCHORS,
     candidates,
@@ -70,7 +75,7 @@ _ROWS, _POOL = 12, 256
 _UNKNOWN = 2**15
 
 
-class Related(Strategy):
+class Related(Around):
     """Nodes (x, t) that serve the integrals of all the rows.
 
     Args:
@@ -82,13 +87,13 @@ class Related(Strategy):
 
     def __init__(self, measure: Measure, rows: Rows, inference: Inference, **options: Any) -> None:
         self.integrated, self.rows, self.inference = measure, rows, inference
-        self.measure, self._charted = rows.joint(measure), rows.charted()
-        check_inputs(self.measure)
+        joint, self._charted = rows.joint(measure), rows.charted()
+        check_inputs(joint)
         if inference.output_range:
             raise ValueError("Related integrals take no output_range. Clip the intervals instead.")
         labels = rows.labels is not None
-        self.inner = on_region(_OnRows(self._charted.joint(measure), labels, inference, **options))
-        self.seed, self.costs = self.inner.seed, self.inner.costs
+        inner = _OnRows(self._charted.joint(measure), labels, inference, **options)
+        super().__init__(on_region(inner), joint)
         self.node_precision = options.get("node_precision", EPS)
         # A node holds only the index of its label, so a journal must know the labels by this.
         text = "\n".join(map(str, rows.labels or ()))
@@ -103,21 +108,6 @@ class Related(Strategy):
     def from_form(cls, measure: Measure, inference: Inference, form: dict[str, Any]) -> Related:
         rows = Rows.from_form(form["rows"])
         return cls(measure, rows, inference, node_precision=form["node_precision"])
-
-    @property
-    def adaptive(self) -> bool:
-        return self.inner.adaptive
-
-    @property
-    def noisy(self) -> bool:
-        return self.inference.learn_noise
-
-    @property
-    def takes_gradients(self) -> bool:
-        return self.rows.labels is None and not is_sphere(self.integrated)
-
-    def margin(self, count: int) -> float:
-        return early_margin(count)
 
     def _in_chart(self, history: History) -> History:
         done, pending, failed = (
@@ -175,6 +165,17 @@ class _OnRows(Strategy):
     @property
     def tolerated_risk(self) -> float:
         return RISK
+
+    @property
+    def noisy(self) -> bool:
+        return self.inference.learn_noise
+
+    @property
+    def takes_gradients(self) -> bool:
+        return not (self.labels or is_sphere(split(self.measure)[0]))
+
+    def margin(self, count: int) -> float:
+        return early_margin(count)
 
     def repeats(self, history: History, remaining: float | None) -> Tensor:
         n = len(history.taken.X)
@@ -272,8 +273,8 @@ class _OnRows(Strategy):
 
     def _fit(self, history: History) -> tuple[Table, TableFit]:
         """The table and its fit. A look at the tolerance and a stage share them."""
-        X, Y, Yvar = map_tensors((history.done.X, history.Y, history.Yvar), Tensor.detach)
-        table = Table(X, Y, Yvar, history.precision, self.node_precision, history.gradients)
+        table = history.table.map(Tensor.detach)
+        table = table._replace(node_precision=self.node_precision, gradients=history.gradients)
         options, (table,) = with_repeats(self.inference, table)
         if not (self._fits and _same(self._fits[0][0], table)):
             long, charts = len(table.X) > DENSE, self._fits[0][1].charts if self._fits else None

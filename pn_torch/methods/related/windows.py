@@ -7,6 +7,7 @@ scale, residuals and tails, so the time and the memory are linear in the number 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +27,7 @@ from pn_torch.measures import Empirical, Product
 from pn_torch.methods.dense import TableFit
 from pn_torch.methods.dense.data import distinct_rows, known_errors
 from pn_torch.methods.related.rows import halves, nearest_row, scaled, split
-from pn_torch.tensors import map_tensors, on_host
+from pn_torch.tensors import on_host
 
 #: The most values for one fit.
 DENSE = 3072
@@ -49,11 +50,7 @@ def pilot(table: Table) -> Table:
     indices = torch.arange(len(table.X)).to(table.Y).unsqueeze(-1)
     rows = subset(Data(Evaluation(table.X), table.Y, indices), _PILOT).error
     assert rows is not None
-    return _rows(table, rows[:, 0].long())
-
-
-def _rows(table: Table, rows: Tensor) -> Table:
-    return Table(*map_tensors(tuple(table), lambda t: t[rows]))
+    return table.map(lambda t: t[rows[:, 0].long()])
 
 
 def windows(fit: TableFit, table: Table) -> Iterator[Part]:
@@ -71,8 +68,7 @@ def windows(fit: TableFit, table: Table) -> Iterator[Part]:
     best = max(plains, key=lambda own: marginal_likelihood(own).mean().item())
     for rows, nodes in _neighbourhoods(table.X[:, -columns.shape[-1] :], columns):
         if not fit.options.learn_noise:
-            own = _rows(table, nodes)
-            nodes = nodes[distinct_rows(own, lengthscale)]
+            nodes = nodes[distinct_rows(table.map(itemgetter(nodes)), lengthscale)]
         candidate = _like(best, data(table.X[nodes], table.Y[nodes], errors[nodes]))
         member = Member(candidate, errors.new_ones(len(outputs)))
         fitted = Fitted([member], LocalAllowance, best, [(best.family, best.theta)])
