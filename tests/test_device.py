@@ -77,6 +77,15 @@ def moved_model(t):
     return everything(pn.integrate_model(pn.FunctionalGP(X.cpu(), y.cpu()).to(X), square(t)))
 
 
+def moved_result(t):
+    X, y = data(t)
+    model = pn.integrate_data(X.cpu(), y.cpu(), square(t).to("cpu")).model.to(X)
+    points = (X[:2] / 2).requires_grad_()
+    variance = model.condition_on_observations(X[:1] / 3, y[:1]).posterior(points).variance
+    slopes = torch.autograd.grad(variance.log().sum(), points)[0]
+    return variance.log(), slopes, pn.integrate_model(model, square(t)).variance.log()
+
+
 def outputs(t):
     X, y = data(t)
     B, long = [[1, 0.5], [0.5, 1]], torch.cat([X, (X[:, :1] > 0.5).double()], -1)
@@ -231,7 +240,7 @@ def decisions(t):
     return result.best.round(decimals=1), result.at(t([0.5])).mean.round(decimals=2)
 
 
-QUICK = distributions, model, moved_model, outputs, lattice_model, criteria
+QUICK = distributions, model, moved_model, moved_result, outputs, lattice_model, criteria
 SLOW = embeddings, stock_model, design, default_inference, lattice_path, other_measures
 SLOW += chain_draws, adaptive_nodes, levels, pde, evidence, expectation, quantities
 SLOW += long_table, related, observed_gradients, curves, labels
@@ -261,6 +270,16 @@ def test_results_follow_the_inputs(case, device):
     for ours, expected in zip(found, case(tensors_on("cpu")), strict=True):
         # Optimisers magnify differences in rounding.
         torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_cast_keeps_the_belief_of_a_results_model(dtype):
+    def t(values):
+        return torch.tensor(values, dtype=torch.float64)
+
+    result = pn.integrate_data(*data(t), square(t))
+    found = pn.integrate_model(result.model.to(dtype), square(t))
+    torch.testing.assert_close(found.stddev, result.stddev, rtol=1e-4, atol=0)
 
 
 def test_the_simulated_device_refuses_what_cuda_refuses():

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from botorch.utils.transforms import is_ensemble
 from torch import Tensor
 
-from pn_torch.functionals import Evaluation
+from pn_torch.functionals import Evaluation, Functional
 from pn_torch.gp.conditioned import Observation, condition
-from pn_torch.gp.process import Process
+from pn_torch.gp.process import Marginal, Process
 from pn_torch.inference.calibrated import Calibrated
 from pn_torch.inference.distribution import Distribution
 from pn_torch.inference.errors import Belief, Error
@@ -26,7 +26,7 @@ class CalibratedGP(FunctionalGP):
     """The model that a result hands out: one output of its posterior, allowance included.
 
     ``covar_module`` and ``mean_module`` are those of the most probable ordinary GP. Changing or
-    refitting them makes this model that GP, with no allowance.
+    refitting them makes this model that GP, with no allowance. Moving or casting them does not.
     """
 
     _belief: Callable[[Tensor, Process], Process] | None = None
@@ -39,24 +39,63 @@ class CalibratedGP(FunctionalGP):
     def stand_for(self, belief: Callable[[Tensor, Process], Process]) -> None:
         """Likewise for any ``belief``, made from the noise and the GP on the data so far."""
         self._belief, self._last, self._cache = belief, len(self.observations) - 1, None
-        self._fitted = self._hyperparameters(), self.train_X.device
+        self._fitted, self._home = self._hyperparameters(), self.train_X.device
 
     def _hyperparameters(self) -> Tensor:
         own = (p for name, p in self.named_parameters() if not name.startswith("input_transform."))
         values = [p.detach().flatten().double().cpu() for p in own]
         return torch.cat(values) if values else torch.zeros(0)
 
+    def _is_calibrated(self) -> bool:
+        if self._belief is None:
+            return False
+        fitted, now = self._fitted, self._hyperparameters()
+        return fitted.shape == now.shape and fitted.allclose(now, rtol=1e-6, atol=1e-6)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        calibrated = self._is_calibrated()
+        super()._apply(fn, recurse)
+        if calibrated:  # a cast may have rounded them
+            self._fitted = self._hyperparameters()
+        return self
+
     def _condition(self, process: Process, observation: Observation) -> Process:
-        process = condition(process, observation)
-        if not self._belief or self.training or observation is not self.observations[self._last]:
+        process, belief = condition(process, observation), self._belief
+        if not belief or self.training or observation is not self.observations[self._last]:
             return process
-        (fitted, device), now = self._fitted, self._hyperparameters()
-        same = fitted.shape == now.shape and fitted.allclose(now, rtol=1e-6, atol=1e-6)
-        return (
-            self._belief(process.noise, process)
-            if same and device == self.train_X.device
-            else process
-        )
+        if not self._is_calibrated():
+            return process
+        if self.train_X.device == self._home:
+            return belief(process.noise, process)
+        plain = _Moved(process, self._home)
+        return _Moved(belief(plain.noise, plain), self.train_X.device)
+
+
+class _Moved(Process):
+    """A process that computes on its own device, and answers on another."""
+
+    def __init__(self, inner: Process, device: torch.device) -> None:
+        self.inner, self.noise = inner, inner.noise.to(device)
+        self.dim, self.num_outputs = inner.dim, inner.num_outputs
+
+    def __call__(self, functional: Functional) -> Marginal:
+        return _MovedMarginal(self, self.inner(functional.to(self.inner.noise.device)))
+
+
+def _moved(name: str) -> Any:
+    return property(lambda self: getattr(self.inner, name).to(self.process.noise.device))
+
+
+class _MovedMarginal(Marginal):
+    mean, basis, prior_variance = _moved("mean"), _moved("basis"), _moved("prior_variance")
+    weights, sampling_error = _moved("weights"), _moved("sampling_error")
+
+    def __init__(self, process: _Moved, inner: Marginal) -> None:
+        super().__init__(process, inner.functional.to(process.noise.device), inner.method)
+        self.inner = inner
+
+    def cross(self, other: Any) -> Tensor:
+        return self.inner.cross(other and other.inner).to(self.process.noise.device)
 
 
 class ModelPosterior(Posterior):
