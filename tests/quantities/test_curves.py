@@ -248,3 +248,14 @@ def test_a_plateau_does_not_run_away_with_the_logarithms_of_its_front():
     found = result.estimate(Q.StdDev(), progress=False)
     assert result.posterior.signed.all() and covered(found, truth) > 0.9
     assert (found.mean / truth - 1)[8:].abs().max() < 0.1
+
+
+def test_poles_among_hundreds_of_unrelated_outputs_are_each_allowed_for():
+    rates = 1 + 8 * torch.rand(4, 300, generator=torch.Generator().manual_seed(0)).double()
+    X = pn.Uniform([0] * 4, 1).sample(64, seed=1, method="sobol")
+    X[[0, 1, 2], [0, 1, 2]] = X.new_tensor([1e-5, 2e-4, 3e-4])
+    X[[3, 4, 5], [0, 1, 2]] = X.new_tensor([1e-3, 2e-3, 3e-3])
+    Y = torch.cat([(X @ rates).sin(), X[:, :3] ** -X.new_tensor([0.6, 1.1, 1.2])], -1)
+    result = pn.integrate_data(X, Y, pn.Uniform([0] * 4, 1))
+    assert result.stddev.isinf().nonzero()[:, 0].tolist() == [301, 302]
+    assert abs(result.mean[300] - 2.5) < 2 * result.stddev[300] < 0.25

@@ -19,6 +19,9 @@ from pn_torch.tensors import EPS, TINY
 # The outputs in a skeleton: as a rule, and while another has the last share of its spread left.
 _USUAL, _MOST, _UNEXPLAINED = 8, 48, 0.25
 
+# A value is outlying from so many times its output's spread.
+_OUTLYING = 3.5
+
 # A remainder below this share of an output's spread is not worth another output.
 _ENOUGH = 1e-4
 
@@ -93,6 +96,9 @@ def spans(
                 return [Span(outputs, list(map(fit, kept)), partial(Related, Y=own))]
     if len(outputs) <= SEPARATE:
         return [Span(each, [fit(each)]) for each in groups(Y, errors, outputs)]
+    if not related and n > _SPARE and (apart := _are_singular(own)).any():
+        parts = outputs[~apart], outputs[apart]
+        return [span for part in parts for span in spans(Y, errors, part, fit, has_noise)]
     found = []
     for each in [outputs] if related else groups(Y, errors, outputs):
         columns = skeleton(Y[:, each]) if len(each) > _USUAL and n > _SPARE else None
@@ -122,6 +128,21 @@ def skeleton(Y: Tensor) -> Tensor:
         if not (left.max() > _ENOUGH and (len(chosen) < _USUAL or more)):
             return torch.stack(chosen).sort().values
         chosen.append(left.amax(0).argmax())
+
+
+def _are_singular(Y: Tensor) -> Tensor:
+    """``m`` flags for the columns with an outlying value, as at a pole, that others do not explain.
+
+    Only a fit allows for what lies beyond it and sends nodes there, and a shared one suits it ill.
+    """
+    origin, unit = frame(Y)
+    Z = (Y - origin) / unit
+    outlying = Z.abs().amax(0) > _OUTLYING
+    if outlying.all() or not outlying.any():
+        return torch.zeros_like(outlying)
+    Q = torch.linalg.qr(Z[:, ~outlying][:, skeleton(Y[:, ~outlying])]).Q
+    unexplained = (Z - Q @ (Q.mT @ Z)).abs().amax(0) > _OUTLYING / 2
+    return outlying & unexplained
 
 
 def _basis(Z: Tensor, tolerance: Tensor, gap: float = 1.0, merit: Tensor | float = 1.0) -> Tensor:
