@@ -1,8 +1,9 @@
 """Importance sampling around an event, however rare, in the normal scores of the unit cube.
 
 Passes of the cross-entropy method move a mixture of normals to the event, and give them its shape.
-An event that the points have not yet reached is blurred until enough of them count. While the sum's
-own error matters, each sample trains the next, which is summed along rays. Source:
+An event that the points have not yet reached is blurred until enough of them count. Normals at the
+design points join it if it has lost a mode. While the sum's own error matters, each sample trains
+the next, which is summed along rays. Source:
 Papaioannou, Geyer and Straub (2019), *Improved Cross Entropy-Based Importance Sampling with a
 Flexible Mixture Model*.
 """
@@ -19,8 +20,10 @@ from torch.nn.functional import pad
 from torch.special import log_ndtr, ndtr
 
 from pn_torch.inference.rules import Rule
+from pn_torch.quantities.design_points import design_points
+from pn_torch.quantities.inputs import Inputs
 from pn_torch.quantities.output import FULL, Output
-from pn_torch.quantities.proposal import Proposal
+from pn_torch.quantities.proposal import Proposal, from_scores
 from pn_torch.quantities.rays import along_rays
 from pn_torch.quantities.sample import Sample
 from pn_torch.tensors import TINY
@@ -48,6 +51,9 @@ _PARTS = 64
 # The share of the last mixture in the next.
 _KEPT = 0.3
 
+# The shares that the design points may get.
+_SHARES = 0.0, 0.1, 0.3, 0.6, 0.9
+
 #: A point is in doubt within about this many of its standard deviations from the level.
 DOUBT = 1.5
 
@@ -65,32 +71,67 @@ def toward(
         ends: Maps values and weights to the two levels that bound the event or its complement.
         size: The number of points. Their weights sum to 1 only on average.
     """
-    proposal, doubt = _search(output, depth)
-    scores, rule = _whole(output, proposal, _LEFT_WATCHING).draw(output.inputs, size, 0)
+    inputs, (proposal, doubt) = output.inputs, _search(output, depth)
+    whole = _whole(output, proposal, _LEFT_WATCHING)
+    scores, rule = whole.draw(inputs, size, 0)
     best, depths, least = _summed(output, rule, depth)
     # Where each batch has its own draws of the measure, a ray has no one function.
-    rough = output.effort.size < FULL.size or output.inputs.standard.has_draws
-    for count in () if rough else _RAYS:
+    if output.effort.size < FULL.size or inputs.standard.has_draws:
+        return best
+
+    def event(sample: Sample) -> tuple[tuple[float, float], bool]:
+        """Its latent ends, and whether it lies between them."""
+        lower, upper = (float(output.latent(end)) for end in ends(sample.values, sample.weights))
+        latent = output.latent(sample.values)
+        between = ((lower < latent) & (latent < upper)) == (depth(sample) > 0)
+        return (lower, upper), bool(between.double().mean() > 0.5)
+
+    def latent(Z: Tensor) -> Tensor:
+        return output.latent(output.mean(Z))
+
+    (lower, upper), between = event(best)
+
+    def margin(scores: Tensor) -> Tensor:
+        values = latent(from_scores(inputs, scores)) if len(scores) else scores[:, 0]
+        return (values - lower).minimum(upper - values) * (2 * between - 1)
+
+    modes = design_points(inputs, margin, rule.weights @ (depths > 0).double())
+    if share := _needed(inputs, whole, modes, margin):
+        whole = _whole(output, proposal.mixed(modes, share), _LEFT_WATCHING)
+        scores, rule = whole.draw(inputs, size, 0)
+        best, depths, least = _summed(output, rule, depth)
+    for count in _RAYS:
         if least <= _TOLERANCE + _OF_DOUBT * doubt:
             break
         shares = _blurred(rule.weights, depths, _EFFECTIVE * _MORE * _POINTS).shares
         # Only the search has aimed at what is in doubt, so some of its mixture stays.
         kept = _KEPT * (_OF_DOUBT * doubt > _TOLERANCE)
         proposal = Proposal.fitted(scores, shares).mixed(proposal, kept)
-        lower, upper = (float(output.latent(end)) for end in ends(best.values, best.weights))
-        latent = output.latent(best.values)
-        between = ((lower < latent) & (latent < upper)) == (depth(best) > 0)
-        scores, rule = along_rays(
-            output.inputs,
-            _whole(output, proposal, _LEFT_WATCHING),
-            lambda Z: output.latent(output.mean(Z)),
-            (lower, upper),
-            bool(between.double().mean() > 0.5),
-            count,
-        )
+        share = _needed(inputs, _whole(output, proposal, _LEFT_WATCHING), modes, margin)
+        whole = _whole(output, proposal.mixed(modes, share), _LEFT_WATCHING)
+        scores, rule = along_rays(inputs, whole, latent, *event(best), count)
         sample, depths, error = _summed(output, rule, depth)
         best, least = (sample, error) if error < least else (best, least)
     return best
+
+
+def _needed(
+    inputs: Inputs, proposal: Proposal, modes: Proposal, margin: Callable[[Tensor], Tensor]
+) -> float:
+    """The share of the ``modes`` in q that minimises the event's integral of p^2 / q.
+
+    It is 0 unless it halves that, since the proposal also serves what is in doubt.
+    """
+    if not modes.normals:
+        return 0.0
+    scores, rule = proposal.mixed(modes, 0.5).draw(inputs, _MORE * _POINTS // 2, _PASSES + 1)
+    inside, shares = margin(scores) > 0, scores.new_tensor(_SHARES).unsqueeze(-1)
+    own, theirs = (
+        (q.log_density(scores[inside]) + scores[inside].square().sum(-1) / 2).exp()
+        for q in (proposal, modes)
+    )
+    moments = own.lerp(theirs, shares).reciprocal() @ rule.weights[inside]
+    return _SHARES[int(moments.argmin())] if 2 * moments.min() < moments[0] else 0.0
 
 
 def _whole(output: Output, proposal: Proposal, watching: float) -> Proposal:

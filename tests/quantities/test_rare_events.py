@@ -50,6 +50,13 @@ def test_a_shape(f, dim, limits, truth):
     check(known(f, dim).estimate(Q.Probability(above=limits[0], below=limits[1])), truth)
 
 
+def test_no_way_of_failing_is_lost_among_dozens():
+    turn = torch.as_tensor(stats.ortho_group.rvs(32, random_state=0))[:, :24]
+    slopes = torch.logspace(0, 1.5, 24).double()
+    result = known(lambda X: (slopes * ((X @ turn).abs() - 5)).amax(-1), 32)
+    check(result.estimate(Q.Probability(above=0)), 48 * normal.sf(5))
+
+
 def test_an_extreme_quantile_and_shortfall_of_a_ring():
     law, result = stats.chi2(6), known(lambda X: X.square().sum(-1), 6)
     check(result.estimate(Q.Quantile(1 - 1e-8)), level := law.isf(1e-8), 1e-3)
