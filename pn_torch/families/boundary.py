@@ -2,9 +2,9 @@
 
 With standardised inputs z, their relevances r of length 1, and u = r z, the kernel is
 
-    s (c + v_1 u.u' + v_2 (u.u')^2 + v_3 q(u) q(u') + v_4 Matérn-3/2(‖u - u'‖ / l) + v_5 [z = z']),
+    s (c + v_1 u.u' + v_2 (u.u')^2 + v_3 q(z) q(z') + v_4 Matérn-3/2(‖u - u'‖ / l) + v_5 [z = z']),
 
-for q = ‖u‖^2 - 1 over its deviation. The shares v add up to 1. They stand for a plane, a quadric, a
+for q = ‖z‖^2 - d over its deviation. The shares v add up to 1. They stand for a plane, a quadric, a
 ball, a boundary of any shape, and sides that the inputs do not explain. With only the last, the
 posterior of a side's mass is about the binomial one. All parameters maximise the evidence.
 """
@@ -61,7 +61,8 @@ class BoundaryKernel(Kernel):
         a, b, v = x1 * self.rates, x2 * self.rates, self.shares
         inner, left, right = a @ b.mT, a.square().sum(-1, True), b.square().sum(-1, True).mT
         r = (left + right - 2 * inner).clamp_min(1e-30).sqrt() / self.unit
-        radial = (left - 1) * (right - 1) * (v[2] / 2 / self.rates.pow(4).sum())
+        # With relevances of its own, a ball in many inputs could take in any few nodes.
+        radial = (x1.square() - 1).mean(-1, True) * (x2.square() - 1).sum(-1, True).mT * v[2] / 2
         total = _OFFSET + inner * (v[0] + v[1] * inner) + radial + v[3] * (1 + r) * (-r).exp()
         return self.scale * total
 

@@ -87,6 +87,7 @@ class Strategy(ABC):
         kind: What the values mean, such as ``"integral"`` or ``"log evidence"``.
         log_values: Whether each value is one logarithm, which may be minus infinity. Otherwise
             it is ``m`` finite numbers.
+        edge_share: The most of a stage that may move to the edge of a region where runs fail.
     """
 
     measure: Measure
@@ -94,6 +95,7 @@ class Strategy(ABC):
     costs: tuple[float, ...]
     kind: ClassVar[str] = "integral"
     log_values: ClassVar[bool] = False
+    edge_share: ClassVar[float] = 0.0
 
     @property
     def adaptive(self) -> bool:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import matplotlib.pyplot as plt
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -273,3 +274,22 @@ def test_a_long_table_knows_its_region_better_than_a_count_does():
     done, values = Nodes.of(X[~failed]), X[~failed, :1]
     lower, upper = learnt(SQUARE, done, values, Nodes.of(X[failed])).masses[[12, -13]]
     assert lower < 0.08 < upper and upper - lower < 4 * (0.08 * 0.92 / 1100) ** 0.5
+
+
+def test_stray_failures_and_noise_do_not_hide_a_small_region():
+    for seed in range(3):
+        random = np.random.default_rng(seed)
+
+        def f(X, random=random):
+            failed = (X.sum(-1) > 1.65) | (random.random(len(X)) < 0.1)
+            return np.where(failed, np.nan, X[:, 0] + 0.05 * random.normal(size=len(X)))
+
+        result = pn.integrate(f, SQUARE, 48, seed=seed, numpy=True, **CAUGHT)
+        assert holds(result, 0.5 - 0.8 * 0.35**2 / 2)  # were f about 0 there
+        assert result.failures.chance(SQUARE.bounds)[1] > 0.5
+
+
+def test_a_run_knows_its_region_better_than_a_count_of_sobol_points_does():
+    result = pn.integrate(lambda X: X.where(X < 1.28155, math.nan), pn.Gaussian(0, 1), **CAUGHT)
+    found = result.estimate(Q.Failure())
+    assert holds(found, 0.1) and half_width(found) < 0.5 / 64 and len(result.X) >= 48

@@ -49,6 +49,7 @@ class Deciding(Integration):
     problem: Problem = field(kw_only=True)
     q: int | None = field(default=None, kw_only=True)
     _normal: Normals = field(default_factory=lambda: Normals(None, 64), init=False, repr=False)
+    edge_share = 0.0
 
     def __post_init__(self) -> None:
         check_inputs(self.measure)

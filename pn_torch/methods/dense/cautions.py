@@ -12,6 +12,7 @@ from pn_torch.discrepancy.posterior import WithDiscrepancy
 from pn_torch.inference.mixing import Derived
 from pn_torch.measures import cautions_of
 from pn_torch.methods.dense.inference import TableFit
+from pn_torch.methods.dense.repeats import repeats_on_support
 from pn_torch.methods.dense.skeleton import Span
 
 # The share of the values' variance above which their residuals mean that nothing is resolved.
@@ -30,6 +31,10 @@ _EQUAL = (
     "All values are equal, so the integrand's scale is unknown. If it is not constant, add nodes "
     "where it differs, or integrate over that region."
 )
+_ONCE = (
+    "Each point of the measure has a value, so the sum is exact if the function is deterministic. "
+    "Too few were repeated to show that. If it is noisy, pass learn_noise=True or raise the budget."
+)
 
 
 def cautions(fit: TableFit) -> tuple[tuple[str, ...], list[int]]:
@@ -37,7 +42,7 @@ def cautions(fit: TableFit) -> tuple[tuple[str, ...], list[int]]:
     m = fit.Y.shape[-1]
     moments, found = [2] * m, defaultdict(list)
     if fit.exhausted:
-        return cautions_of(fit.measure), moments
+        return cautions_of(fit.measure) + (_ONCE,) * bool(len(repeats_on_support(fit))), moments
     for message in _of_table(fit):
         found[message] = list(range(m))
     if fit.groups:

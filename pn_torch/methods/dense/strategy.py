@@ -32,6 +32,7 @@ from pn_torch.methods.dense.nodes import default_nodes
 from pn_torch.methods.dense.options import Inference, check_inputs
 from pn_torch.methods.dense.probes import changes_regime, tail_probes
 from pn_torch.methods.dense.repeats import (
+    ON_SUPPORT,
     is_scattered,
     may_repeat,
     repeats,
@@ -86,6 +87,9 @@ class Integration(Strategy):
     _fits: list[TableFit] = field(default_factory=list, init=False, repr=False)
     _guides: list[tuple[Tensor, TableFit]] = field(default_factory=list, init=False, repr=False)
 
+    # Where runs fail, the region's mass rules the integral's error.
+    edge_share = 0.5
+
     def __post_init__(self) -> None:
         check_inputs(self.measure)
         if is_pool(self.measure) and self.acquisition is None:
@@ -114,8 +118,7 @@ class Integration(Strategy):
 
     def margin(self, count: int) -> float:
         # An exact sum must wait for its repeats.
-        waits = self.adapts and count == support_of(self.measure)
-        return math.inf if waits else early_margin(count)
+        return math.inf if count == support_of(self.measure) else early_margin(count)
 
     def _is_guided(self, history: History) -> bool:
         """Whether the values decide on the next stage. They do not while most are pending."""
@@ -130,7 +133,7 @@ class Integration(Strategy):
 
     def repeats(self, history: History, remaining: float | None) -> Tensor:
         tried, support = torch.cat([history.done.X, history.failed.X]), support_of(self.measure)
-        whole = self.adapts and support <= len(tried) <= ADAPTED and len(history.Y)
+        whole = support <= len(tried) and len(history.Y)
         if whole and may_repeat(history) and len(first_equal(tried).unique()) == support:
             return repeats_on_support(self._fit(history))
         if self.noisy or not (self._is_guided(history) and may_repeat(history)):
@@ -160,12 +163,9 @@ class Integration(Strategy):
             # Nodes that went after large noisy values would give those less weight.
             fit, end = self._guide(history, total), total if total and planned else n + count
             X = torch.cat([taken, representative(fit.probability, taken, end, self.seed)[:count]])
-            X = self._together(X, n + count, None)
-            if fit.options.learn_noise:  # then a finite support is worth visiting again
-                X = torch.cat([X, fit.probability.sample(n + count, self.seed, "sobol")[len(X) :]])
-            return Nodes.of(X[n:])
-        if not self._is_guided(history):
-            return Nodes.of(self._together(taken, n + count, total)[n:])
+            return self._revisited(history, self._together(X, n + count, None), count)
+        if n >= support_of(self.measure) or not self._is_guided(history):
+            return self._revisited(history, self._together(taken, n + count, total), count)
         fit, exploring = self._guide(history, total), int(EXPLORING * count)
         if total and planned and (grid := gauss_grid(fit, n, total)) is not None:
             return Nodes.of(grid[is_new(grid, taken)])
@@ -177,6 +177,18 @@ class Integration(Strategy):
         X, missing = torch.cat([X, adapted]), n + count - len(X) - len(adapted)
         rest = default_nodes(self.measure, X, missing, self.seed, polish=not len(adapted))
         return Nodes.of(torch.cat([X[n:], rest]))
+
+    def _revisited(self, history: History, X: Tensor, count: int) -> Nodes:
+        """The new nodes of ``X``. If a finite support has run out, some of its points come again.
+
+        With noise they fill the stage. A run that sees no values looks for noise with a few.
+        """
+        n, support = len(history.taken.X), support_of(self.measure)
+        if len(X) < n + count and math.isfinite(support):
+            few = min(int(support) + ON_SUPPORT, n + count) * (not self.adapts)
+            if (end := n + count if self._table(history)[0].learn_noise else few) > len(X):
+                X = torch.cat([X, self.measure.sample(end, self.seed, "sobol")[len(X) :].detach()])
+        return Nodes.of(X[n:])
 
     def _is_planned(self, total: int) -> bool:
         """Whether all nodes of a budget are placed together at the start, and come in stages."""

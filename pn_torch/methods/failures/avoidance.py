@@ -12,9 +12,7 @@ from pn_torch.design.acquisition.space import nearest
 from pn_torch.families.setting import typical_lengthscale
 from pn_torch.gp.repeats import first_equal, is_new
 from pn_torch.inference.failures import Failures
-from pn_torch.inference.stages import (
-    ADAPTED,
-)
+from pn_torch.inference.stages import ADAPTED
 from pn_torch.inference.strategy import History, Nodes, Strategy
 from pn_torch.measures import Measure
 from pn_torch.methods.dense.data import support_of
@@ -30,17 +28,17 @@ _USED, _LEAST = 0.75, 1 / 3
 _STEPS, _POOL = 16, 1024
 
 # A node is not worth a run within this share of the usual distance between neighbours.
-_CROWDED = 0.25
+_CROWDED = 0.5
 
 # A label is given up only after so many runs, with their repeats, have all failed.
 _TRIES = 6
 
 
 def propose(strategy: Strategy, history: History, least: int, remaining: float | None) -> Nodes:
-    """The strategy's next stage, after any repeats of runs that may have failed by chance.
+    """Repeats of runs that may have failed by chance, or else the strategy's next stage.
 
-    A node that is more likely to fail than the strategy tolerates moves towards the nearest success
-    until it is not. There it says most about the function in the region, and about its edge.
+    While few runs are lost, its riskiest nodes go to the region's edge. Any other that is more
+    likely to fail than the strategy tolerates moves towards the nearest success until it is not.
     """
     risk, taken = strategy.tolerated_risk, history.taken
     if risk is None or not (strategy.adaptive and len(history.Y) and len(taken.X) < ADAPTED):
@@ -49,29 +47,21 @@ def propose(strategy: Strategy, history: History, least: int, remaining: float |
     if failures is None:
         return strategy.propose(history, least, remaining)
     measure = map_tensors(strategy.measure, Tensor.detach).normalized()
-    repeats, seen = _repeats(failures, measure, history), replace(history, failures=failures)
-    holes, unit = repeats[:0], typical_lengthscale(measure)
-    if failures.region is None and len(strategy.costs) == 1:
-        # A stray failure leaves a hole, unless its node has failed twice or has no neighbour.
-        X = history.failed.X
-        once = (distances(X, X, unit) < 2 * REPEAT).sum(-1) == 1
-        is_open = once & is_new(_beside(failures, measure, X), taken.X)
-        holes, seen = X[is_open], replace(seen, failed=Nodes.of(torch.cat([X[~is_open], repeats])))
-    X, fidelity = strategy.propose(seen, least, remaining)
+    if len(again := _repeats(failures, measure, history)):
+        return Nodes(again, Nodes.of(again).fidelity + failures.fidelity)
+    X, fidelity = strategy.propose(replace(history, failures=failures), least, remaining)
     if not len(X) and len(again := _on_support(measure, history)):
         return Nodes.of(again)
-    if not 0 < len(X) <= ADAPTED:
-        return strategy.propose(history, least, remaining) if len(holes) else Nodes(X, fidelity)
-    lost, runs = len(history.failed.X) - failures.stray, len(taken.X) + len(X)
-    risk = min(max((_USED * risk * runs - lost) / len(X), _LEAST * risk), risk)
+    if failures.region is None or not 0 < len(X) <= ADAPTED:
+        return Nodes(X, fidelity)
+    spare = _USED * risk * (len(taken.X) + len(X)) - len(history.failed.X) + failures.stray
+    # Every other node at the edge fails.
+    edges = max(int(min(2 * spare, strategy.edge_share * len(X))), 0)
+    risk = min(max((spare - edges / 2) / len(X), _LEAST * risk), risk)
     with torch.no_grad():
         # Simulators that share a node go on sharing it.
         rows, copies = first_equal(X).unique(return_inverse=True)
-        X = _kept_out(failures, measure, X[rows], taken.X, risk)[copies]
-        again = (distances(X, holes, unit) == 0).any(-1)
-        X = _beside(failures, measure, X).where(again[:, None], X)
-    levels = fidelity.new_full((len(repeats),), failures.fidelity)
-    return Nodes(torch.cat([repeats, X]), torch.cat([levels, fidelity]))
+        return Nodes(_kept_out(failures, measure, X[rows], taken.X, risk, edges)[copies], fidelity)
 
 
 def at_edge(failures: Failures, measure: Measure, taken: Tensor, count: int) -> Tensor:
@@ -82,10 +72,17 @@ def at_edge(failures: Failures, measure: Measure, taken: Tensor, count: int) -> 
 
 
 def _repeats(failures: Failures, measure: Measure, history: History) -> Tensor:
-    X, unit = failures.doubtful, typical_lengthscale(measure)
-    if X is None or (distances(history.failed.X, history.pending.X, unit) < 2 * REPEAT).any():
-        return history.failed.X[:0]
-    X = _beside(failures, measure, X)
+    """Practically the nodes of the doubtful failures, unless some repeat is still pending."""
+    X, failed, unit = failures.doubtful, history.failed.X, typical_lengthscale(measure)
+    if X is None or (distances(failed, history.pending.X, unit) < 2 * REPEAT).any():
+        return failed[:0]
+    towards, tries = (
+        failures.succeeded.mean(0) - X,
+        (distances(X, failed, unit) < 2 * REPEAT).sum(-1),
+    )
+    X = nearest(
+        measure, X + REPEAT * towards / ((towards / unit).norm(dim=-1) * tries + TINY)[:, None]
+    )
     return X[is_new(X, history.taken.X)]
 
 
@@ -98,23 +95,20 @@ def _on_support(measure: Measure, history: History) -> Tensor:
     return X[tries.argsort(stable=True)[: int((tries - 1).sum() < ON_SUPPORT)]]
 
 
-def _beside(failures: Failures, measure: Measure, X: Tensor) -> Tensor:
-    """Practically the same nodes."""
-    towards, unit = failures.succeeded.mean(0) - X, typical_lengthscale(measure)
-    return nearest(measure, X + REPEAT * towards / ((towards / unit).norm(dim=-1)[:, None] + TINY))
-
-
 def _kept_out(
-    failures: Failures, measure: Measure, X: Tensor, taken: Tensor, risk: float
+    failures: Failures, measure: Measure, X: Tensor, taken: Tensor, risk: float, edges: int
 ) -> Tensor:
-    """``X``, with each node that is too likely to fail replaced, if there is another."""
-    risky = failures.chance(X) > risk
+    """``X``, with the riskiest at the edge, and any other that is too likely to fail replaced."""
+    chance = failures.chance(X)
     for i in measure.categories:  # a label without a success leaves the integral unknown
         tries = (X[:, i, None] == taken[:, i]).sum(-1)
-        risky &= torch.isin(X[:, i], failures.succeeded[:, i]) | (tries >= _TRIES)
-    if not risky.any():
+        chance[~torch.isin(X[:, i], failures.succeeded[:, i]) & (tries < _TRIES)] = -1
+    order = chance.argsort(descending=True, stable=True)
+    new = at_edge(failures, measure, torch.cat([taken, X]), min(edges, int((chance >= 0).sum())))
+    X, risky = X.index_copy(0, order[: len(new)], new), chance > risk
+    if not risky.index_fill_(0, order[: len(new)], False).any():
         return X
-    unit, safe, X = typical_lengthscale(measure), failures.succeeded, X.clone()
+    unit, safe = typical_lengthscale(measure), failures.succeeded
     starts = safe[distances(X[risky], safe, unit).argmin(-1)]
     steps = torch.linspace(0, 1, _STEPS + 1).to(X)[:, None]
     ways = starts[:, None] + steps * (X[risky] - starts)[:, None]

@@ -30,8 +30,8 @@ REPEAT = 1e-4
 # beyond the second number. So while none is known to be stray, k of them need only 2^(-4 k / d).
 _SIGNIFICANT, _FEW_INPUTS = 0.01, 4
 
-# The failures that are repeated in one stage, while their kind is in doubt.
-_REPEATED = 2
+# The most runs at one node, while it is in doubt whether there is a region.
+_ATTEMPTS = 4
 
 # The most failures among which repeats are sought.
 _PAIRED = 512
@@ -64,7 +64,7 @@ def distances(A: Tensor, B: Tensor, unit: Tensor) -> Tensor:
 def _of_one(measure: Measure, X: Tensor, Y: Tensor, failed: Tensor, level: int) -> Failures:
     if not len(X):
         return Failures(X, len(failed), fidelity=level)
-    unit, rate = typical_lengthscale(measure), len(failed) / (len(X) + len(failed))
+    unit = typical_lengthscale(measure)
     stray, attempts = 0, failed.new_ones(len(failed))
     if len(failed) <= _PAIRED:
         near = [(distances(failed, part, unit) < 2 * REPEAT).any(-1) for part in X.split(4096)]
@@ -78,20 +78,23 @@ def _of_one(measure: Measure, X: Tensor, Y: Tensor, failed: Tensor, level: int) 
 
     chart = Chart(scored(measure), "normal scores")
     scores = (chart(own).clamp(-_FARTHEST, _FARTHEST) for own in (X, failed))
-    p, again = p_value(*scores, Y), int((attempts > 1).sum())  # type: ignore[call-arg]
-    if again:  # Fisher's combination with the chance that so many stray failures would recur
+    p, again = p_value(*scores, Y), int((attempts - 1).sum())  # type: ignore[call-arg]
+    if again:  # Fisher's combination with the chance that so many repeats would fail as others do
+        rate = (stray + len(failed)) / (stray + len(failed) + len(X))
         both = p * bdtrc(again - 1, again + stray, rate) + TINY
         p = min(p, both * (1 - math.log(both)))
-    doubtful = failed[:0]
+    doubtful, unsure = failed[:0], p >= _SIGNIFICANT
     if len(failed) <= _PAIRED:
         # A stray failure is likely to lie far from the others.
         gaps = distances(failed, failed, unit).fill_diagonal_(torch.inf).amin(-1)
-        count = _REPEATED if p >= _SIGNIFICANT else min(1 + 2 * stray - again, _REPEATED)
         order = gaps.argsort(descending=True, stable=True)
-        doubtful = failed[order[attempts[order] == 1][: max(count, 0)]]
-    suspect = again or p < 0.5 ** (len(failed) * min(_FEW_INPUTS / measure.dim, 1))
-    if p >= _SIGNIFICANT and (stray or not suspect):
-        return Failures(X, stray + int(attempts.sum()), doubtful=doubtful, fidelity=level)
+        order = order[attempts[order].argsort(stable=True)]
+        # Each repeat that succeeds pays for one that fails, and so does a lack of any pattern.
+        count = math.isqrt(len(failed)) + stray + unsure - again
+        doubtful = failed[order[attempts[order] < (_ATTEMPTS if unsure else 2)][: max(count, 0)]]
+    few = not stray and p < 0.5 ** (len(failed) * min(_FEW_INPUTS / measure.dim, 1))
+    if unsure and not (again or few):
+        return Failures(X, stray + len(failed), doubtful=doubtful, fidelity=level)
     fit = _fit_of_flag(measure, *_telling(measure, X, failed))
     return Failures(X, stray, fit.posterior, integral_of(fit).distribution, doubtful, level)
 

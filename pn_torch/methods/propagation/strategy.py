@@ -53,6 +53,7 @@ class Propagation(Integration):
     """
 
     quantities: tuple[Quantity, ...] = field(kw_only=True)
+    edge_share = 0.0
 
     def __post_init__(self) -> None:
         checked_inputs(self.measure, self.quantities)

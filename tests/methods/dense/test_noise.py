@@ -205,3 +205,20 @@ def test_a_share_that_agrees_by_chance_is_repeated_again():
     shares = itertools.cycle([0.25, 0.75, 0.25, 0.5, 1.0])
     result = pn.integrate(lambda x: next(shares), pn.Empirical([0, 1]), 12, pointwise=True)
     assert result.stddev > 0.02
+
+
+@pytest.mark.parametrize("noise", [0, 1])
+def test_fixed_nodes_repeat_some_points_of_a_small_support(noise):
+    random, points = np.random.default_rng(0), pn.Empirical([0, 1, 2, 3, 4])
+    result = pn.integrate(
+        lambda X: X[:, 0] + noise * random.normal(size=len(X)), points, numpy=True, adaptive=False
+    )
+    assert len(result.X) == 13 and result.mean == pytest.approx(2, abs=1e-9 + noise)
+    assert covers(result, 2) and (result.stddev > 0.1 if noise else not result.flags)
+
+
+def test_a_sum_that_no_repeat_has_checked_says_what_it_assumes():
+    points = pn.Empirical([0, 1, 2, 3, 4])
+    once, checked = (pn.integrate(torch.cos, points, budget) for budget in (5, 6))
+    assert once.stddev < 1e-6 and "if the function is deterministic" in str(once)
+    assert checked.mean == once.mean and not checked.flags
