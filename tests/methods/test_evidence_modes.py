@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributions as td
+from problems import statistical_models
 from scipy import integrate, special, stats
 
 import pn_torch as pn
@@ -69,6 +70,19 @@ def test_the_lynx_and_the_hare_from_a_start():
 def test_the_lynx_and_the_hare_without_one():
     result = lynx_and_hare()
     assert covers(result, -16.668) and (result.flags or covers(result, -16.668, 0.5))
+
+
+@pytest.mark.parametrize("seed", [11, 21])
+def test_a_smooth_local_peak_of_theirs_does_not_pass_for_the_highest(seed):
+    """With a known noise, only the transects can tell. Sampling gives -14.55."""
+    model = statistical_models.lynx_and_hare()
+
+    def log_likelihood(X):
+        with np.errstate(all="ignore"):
+            return model.log_likelihood(np.c_[X, np.full(len(X), 0.25)])
+
+    prior = pn.Product(*model.priors[:6])
+    assert covers(log_evidence(log_likelihood, prior, seed=seed, numpy=True), -14.55)
 
 
 def test_a_low_peak_of_a_rugged_likelihood_is_only_a_lower_bound():

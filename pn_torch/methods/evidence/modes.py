@@ -92,9 +92,10 @@ class ModeSearch:
         if self.nodes.dim == 1:
             return self._on_line() if self._is_rugged_line and n < last * total else self.none
         if not self.is_open:
-            d, Z = self.nodes.dim, self.rays.ripples[1]
-            shape = TUNING.spare * (d + 1) * (d + 2) / 2
-            return Z if n + len(Z) <= min(late * total, total - shape) else self.none
+            d, (number, excess, Z) = self.nodes.dim, self.rays.ripples
+            room = min(late * total, total - TUNING.spare * (d + 1) * (d + 2) / 2)
+            room = _MODES.undecided * total if number and excess >= 0 else room
+            return Z if n + len(Z) <= room else self.none
         wanted = self.climbs[-1].wanted if n < last * total else None
         return self.none if wanted is None else wanted
 
@@ -280,13 +281,14 @@ class ModeSearch:
             return True
         # Whatever called for a climb still holds once that climb has found a higher peak.
         required = self._is_poor or any(len(own.rows) and not own.led for own in self.climbs)
-        poor, rippled = _MODES.repeats
-        return again < added + max(poor * required, rippled * self.rays.ripples[0])
+        rippled = self.rays.ripples.excess >= _MODES.decisive
+        return again < added + (_MODES.repeats[1] if rippled else _MODES.repeats[0] * required)
 
     @property
     def is_cut_short(self) -> bool:
-        """Whether another mode shows, and the transects that would tell of more were left out."""
-        return self.other_mode is not None and bool(len(self.rays.ripples[1]))
+        """Whether ripples or another mode may show, and the transects that would tell ran out."""
+        _, excess, unasked = self.rays.ripples
+        return bool(len(unasked)) and (excess > 0 or self.other_mode is not None)
 
     @property
     def chance(self) -> float:

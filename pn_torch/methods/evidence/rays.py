@@ -27,12 +27,22 @@ class Seen(NamedTuple):
         valleys: How many fall and then rise again.
         polynomial: Whether the first is a quartic, as for a linear model with random effects.
         fall: How far the peak stands above the higher draws at their ends.
+        concave: Whether all fall ever more steeply, as for a generalised linear model.
     """
 
     number: int = 0
     valleys: int = 0
     polynomial: bool = False
     fall: float = 0.0
+    concave: bool = False
+
+
+class Ripples(NamedTuple):
+    """A ``number`` of transects, their ``excess`` of inflections over 2 each, and the next one."""
+
+    number: int
+    excess: int
+    unasked: Tensor
 
 
 class Rays:
@@ -100,7 +110,9 @@ class Rays:
         rises = (falls.cummax(-1).values - falls).minimum(joint.cummax(-1).values - joint)
         end = joint[:, -1].nan_to_num(torch.inf).sort().values[(len(rows) - 1) // 3]
         valleys = int((rises > _MODES.valley + nodes.blur).any(-1).sum())
-        return Seen(len(rows), valleys, self._is_polynomial(rows[0]), end.item())
+        slopes = falls.diff() / falls.new_tensor([0, *_MODES.places]).diff()
+        concave = not (slopes.diff() < -_MODES.valley - 10 * nodes.blur).any()
+        return Seen(len(rows), valleys, self._is_polynomial(rows[0]), end.item(), concave)
 
     def _is_polynomial(self, rows: Tensor) -> bool:
         """Whether the quartic through the origin and a ray's values predicts one more."""
@@ -126,27 +138,23 @@ class Rays:
         return Z[(nodes.scores.fold(X) == X).all(-1).cumprod(0).bool()]
 
     @cached_property
-    def ripples(self) -> tuple[bool, Tensor]:
-        """Whether the transects show any, and the coordinates of the next if they leave it open.
+    def ripples(self) -> Ripples:
+        """A sequential test on the inflections of the depth's logarithm.
 
-        They count the inflections of the depth's logarithm. A curve that steepens and levels off
-        has one or two.
+        A curve that steepens and levels off has one or two.
         """
-        counts = []
-        for index in range(3 * bool(self.seen.number and not self.seen.polynomial)):
-            rows, unasked = self.nodes.values_at(self._transect(index))
+        number = excess = 0
+        while self.seen.number and not self.seen.polynomial and number < _MODES.transects:
+            rows, unasked = self.nodes.values_at(self._transect(number))
             if rows is None:
-                return False, unasked
+                return Ripples(number, excess, unasked)
             falls = self._falls(rows[None])[0][0]
             falls = falls[falls.isfinite()]
             sizes = falls - falls.min() + falls.abs().median() / 10 + 1
             bends, blur = sizes.log().diff(n=2), self.nodes.blur * 6**0.5
             signs = bends[bends.abs() > _MODES.bend + blur / sizes[1:-1]].sign()
-            counts.append(int((signs.diff() != 0).sum()))
-            doubtful = counts.count(_MODES.inflections)
-            if counts[-1] > _MODES.inflections or doubtful + bool(self.seen.valleys) > 1:
-                return True, self.none
-            concave = (falls.diff(n=2) > -_MODES.valley - blur).all()
-            if not doubtful and (index or (concave and not self.seen.valleys)):
+            number, excess = number + 1, excess + int((signs.diff() != 0).sum()) - 2
+            concave = (falls.diff(n=2) > -_MODES.valley - blur).all() and self.seen.concave
+            if abs(excess) >= _MODES.decisive or (concave and excess < 0):
                 break
-        return False, self.none
+        return Ripples(number, excess, self.none)

@@ -88,11 +88,12 @@ class Modes(NamedTuple):
     #: The share of the rays with a valley that makes a low peak part of a rough plateau.
     rugged: float = 0.33
     #: A transect's length in normal scores, its nodes, the least second difference of the depth's
-    #: logarithm that counts, and the inflections that are ripples if two transects have them.
+    #: logarithm that counts, the most transects, and the excess of inflections that ends them.
     length: float = 5.5
     nodes: int = 12
     bend: float = 1 / 300
-    inflections: int = 3
+    transects: int = 4
+    decisive: int = 2
     #: So many climbs must meet a known mode: if the fit is poor, and if there are ripples.
     repeats: tuple[int, int] = (2, 4)
     #: A point lies on a peak within so many times its best nodes' spread. Two climbs have met if
@@ -101,6 +102,8 @@ class Modes(NamedTuple):
     met: float = 0.3
     #: This search begins at the first share. Transects end at the second, and climbs at the third.
     shares: tuple[float, float, float] = (0.36, 0.72, 0.8)
+    #: Transects go on to this share while they lean to ripples.
+    undecided: float = 0.9
     #: With so many nodes for each input, unlikely mirrors are tried although nothing hints at one.
     ample: float = 40.0
     #: A node on another mode's flank counts down to so many bulk depths, and so many with a start.
