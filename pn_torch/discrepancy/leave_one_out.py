@@ -88,8 +88,8 @@ class LeftOut:
         if exact is None or points_in(self.quadrature.measure) > 4 * size:
             rule = self.quadrature.rule.first(size)
             weights = rule.weights
-            if self.fitted.signed.any():
-                shape = self.quadrature.values[:, : len(weights)].abs()
+            if self.fitted.logarithm:
+                shape = (self.quadrature.values - self.quadrature.base)[:, : len(weights)].abs()
                 weights = weights * (shape / shape.amax(-1, keepdim=True)).mean(0)
             kept = weights.topk(min(2 * size, len(weights))).indices
             exact = candidate.process(family.sum_over(rule.points[kept], weights[kept]))

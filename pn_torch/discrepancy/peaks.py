@@ -123,7 +123,7 @@ def second_peak(fitted: Fitted, measure: Measure, column: int) -> int | None:
     """
     X, logs, errors = fitted.data.X, fitted.best.hypothesis.values[column], fitted.errors
     depth, top = logs.max() - logs, X[logs.argmax()]
-    if not fitted.signed[column] or depth.quantile(0.75) < _FLANK[1] / 2 or are_outer(measure, top):
+    if not fitted.logarithm or depth.quantile(0.75) < _FLANK[1] / 2 or are_outer(measure, top):
         return None
     ways = X.lerp(top, X.new_tensor([0.25, 0.5])[:, None, None]).flatten(0, 1)
     valleys = fitted.warp.latent(fitted.mean(ways))[:, column].view(2, -1).amin(0)

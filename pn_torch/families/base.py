@@ -316,7 +316,8 @@ class Family(ProcessFamily):
         return self.over(Empirical(self.coordinates(X), weights))
 
     def warp(self, Y: Tensor) -> Warp:
-        return Logarithm(Y) if self.logarithm else Warp(Y, self.setting.origin)
+        setting = self.setting
+        return Logarithm(Y, not setting.signed) if self.logarithm else Warp(Y, setting.origin)
 
     def roughest(self, theta: Tensor) -> tuple[ProcessFamily, Tensor]:
         return self if self.nu == 0.5 else replace(self, nu=0.5), theta

@@ -27,6 +27,10 @@ _SUMMED = 2048
 # Values whose sizes differ by less than this factor gain nothing from a logarithm.
 _LEAST_RATIO = 1.3
 
+# A peak towers if it lies so many times further from the median than the other extreme. The lowest
+# quarter of the values must differ by this share of their size, which is more than rounding.
+_TOWERS, _RESOLVED = 10.0, 1e-12
+
 # The span behind a typical lengthscale, for a standard normal.
 _NORMAL_SPAN = 3.65
 
@@ -167,6 +171,7 @@ class Setting:
         noisy: Whether the values have noise, known or not.
         plain: Whether the fit wants bounded families with closed forms.
         linear: Whether it must be linear in the values, as where outputs differ by a constant.
+        may_shift: Whether a logarithm may be taken from another origin than 0.
         only_values: Whether nothing else is observed. A derivative has no constant to take out.
         gradients: ``n x k x d`` derivatives in the user's coordinates, with NaN for those that are
             not known. They may be wrong, so only a family that wins by the values can use them.
@@ -183,6 +188,7 @@ class Setting:
     linear: bool = False
     only_values: bool = True
     gradients: Tensor | None = None
+    may_shift: bool = False
 
     @property
     def may_sum(self) -> bool:
@@ -195,13 +201,28 @@ class Setting:
 
     @cached_property
     def logarithms(self) -> tuple[bool, ...]:
-        """``False``, and ``True`` if ``log |f|`` is worth a model too."""
+        """``False``, and ``True`` if ``log |f - floor|`` is worth a model too."""
         # A logarithm would turn noise into a bias, and so what a pool's features leave unexplained.
         exact = self.may_sum and not (self.noisy or self.linear or is_pool(self.charts.measure))
         exact &= self.only_values
+        return (False, True) if exact and (self.signed or self._towers) else (False,)
+
+    @cached_property
+    def signed(self) -> bool:
+        """Whether each output keeps one sign, and varies in size."""
         signed, sizes = (self.Y > 0).all(0) | (self.Y < 0).all(0), self.Y.abs()
-        varied = (signed & (sizes.amax(0) > _LEAST_RATIO * sizes.amin(0))).all()
-        return (False, True) if exact and varied else (False,)
+        return bool((signed & (sizes.amax(0) > _LEAST_RATIO * sizes.amin(0))).all())
+
+    @property
+    def _towers(self) -> bool:
+        """Whether a peak towers over the other values, whose own zero is then of no account."""
+        if not self.may_shift or self.Y.shape[-1] > 1:
+            return False
+        y = self.Y[:, 0] - self.Y.median()
+        y = (y * (y.max() + y.min()).sign()).sort().values
+        return bool(
+            y[-1] > -_TOWERS * y[0] and y[len(y) // 4] - y[0] > _RESOLVED * self.Y.abs().min()
+        )
 
     @cached_property
     def unexplained(self) -> Tensor:

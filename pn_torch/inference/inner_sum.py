@@ -6,6 +6,7 @@ A control variate comes first, and then more points.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -67,7 +68,7 @@ def sharpened(
     rule: Rule,
     controls: Iterable[Control],
     finer: Callable[[int], Rule],
-    sizes: tuple[int, int],
+    sizes: tuple[int, float],
     rest: Tensor,
 ) -> Sum:
     """The best estimates of the integrals of ``function``, which has ``values`` on ``rule``.
@@ -79,15 +80,20 @@ def sharpened(
         controls: Tried in turn.
         finer: Gives a rule with so many points.
         sizes: The usual number of points, and the most that are affordable.
-        rest: The ``k`` other variances of the result. The most are taken if the sum's is larger.
+        rest: The ``k`` other variances of the result. More points are taken if the sum's is larger.
     """
     best, chosen, controls = Sum.of(values, rule), None, iter(controls)
     while (best.variance > _NEGLIGIBLE * rest).any() and (control := next(controls, None)):
         found = Sum.of(values, rule, control)
         chosen = control if (found.variance / best.variance).median() < 1 else chosen
         best = best.or_better(found)
-    for size, share in zip(sizes, (_NEGLIGIBLE, 1.0)):
-        if size > len(rule.points) and (best.variance > share * rest).any():
+    for share in (_NEGLIGIBLE, 1.0):
+        # The error falls about as the number of points grows.
+        needed = (
+            len(rule.points) * (best.variance / (share * rest)).nan_to_num(0).max().item() ** 0.5
+        )
+        size = 2 ** int(math.log2(min(4 * needed + 1, sizes[1]))) if share == 1 else sizes[0]
+        if needed > len(rule.points) < size:
             values = function((rule := finer(size)).points)
             best = Sum.of(values, rule).or_better(Sum.of(values, rule, chosen)).or_better(best)
     return best

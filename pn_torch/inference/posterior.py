@@ -19,6 +19,7 @@ from pn_torch.inference.distribution import Band, Distribution
 from pn_torch.inference.errors import Belief, Error
 from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.paths import draw
+from pn_torch.inference.warps import Logarithm
 from pn_torch.measures import Measure
 from pn_torch.tensors import EPS, TINY, as_count, sum_of
 
@@ -153,6 +154,7 @@ class Fitted(Posterior):
         members: The processes, the most probable first. They share their warp.
         best: The first one's candidate.
         ranking: Every family that was fitted, with its theta, the highest score first.
+        logarithm: Whether that warp is one.
         errors: The allowance.
     """
 
@@ -167,6 +169,7 @@ class Fitted(Posterior):
         self.data, self.warp = self.best.hypothesis.data, self.best.hypothesis.warp
         self.dim, self.size = self.data.functional.dim, len(self.data.Y)
         self.signed, self.ranking = self.warp.sign != 0, ranking
+        self.logarithm = isinstance(self.warp, Logarithm)
         self.errors: Any = allowance and allowance(self)
 
     @property
@@ -184,7 +187,7 @@ class Fitted(Posterior):
 
     def values(self, latent: Tensor) -> Tensor:
         """The function's values, for ``... x k`` means of the process."""
-        return self.warp.values(latent.minimum(self._ceiling) if self.signed.any() else latent)
+        return self.warp.values(latent.minimum(self._ceiling) if self.logarithm else latent)
 
     @cached_property
     @torch.no_grad()
@@ -229,7 +232,7 @@ class Fitted(Posterior):
         # A shape in space is linear in the values, so all outputs share its variable.
         loadings, one = self.errors.loadings, torch.ones_like(self.errors.loadings[:, :1])
         at = Belief(latent, [e._replace(loadings=loadings if e.marginal else one) for e in errors])
-        if self.signed.any():  # the mean of a log-normal exceeds the median, which is the estimate
+        if self.logarithm:  # the mean of a log-normal exceeds the median, which is the estimate
             stddev = at.stddev()
             most = stddev.clamp_max(1e3)  # the lesser of the variance and its root, without a kink
             at = at.plus(

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -21,6 +20,7 @@ from pn_torch.inference.jackknife import weights_of_sum
 from pn_torch.inference.over_draws import over_points, over_rules
 from pn_torch.inference.posterior import CHUNK, Fitted
 from pn_torch.inference.rules import Rule, inner_rule
+from pn_torch.inference.warps import Logarithm
 from pn_torch.measures import BATCHES, Empirical, Measure, Mixture, Product
 from pn_torch.measures.scores import scored
 from pn_torch.tensors import EPS, TINY, root_sum_of_squares, sum_of
@@ -35,7 +35,8 @@ _OUTLYING, _NEAR_FACE = 20.0, 2.3
 _FEW_NODES = 96
 
 # The most points in a finer sum, and its most work. A kernel's entry costs its inputs and so many.
-_FINEST, _AFFORDABLE, _OVERHEAD = 2**17, 2**28, 4
+# Beyond the last number of nodes the work grows as the fit's own, or the error would rise with them.
+_FINEST, _AFFORDABLE, _OVERHEAD, _MANY_NODES = 2**18, 2**28, 4, 256
 
 
 def points_in(measure: Measure) -> int:
@@ -83,6 +84,7 @@ class Quadrature:
         slope: Their average.
         offsets: For each member, the ``k x 1`` parts of its latent integral that are no such sum.
         origin: The ``k x 1`` typical values.
+        base: The same, or the floors of a logarithm.
         unit: The ``k`` units of the slopes and of variances.
         inner_variance: The ``k`` variances of the inner sum.
         draws_error: A ``k x BATCHES`` root of the error of draws that stand for the measure.
@@ -94,8 +96,9 @@ class Quadrature:
     def __init__(self, fitted: Fitted, measure: Measure, plain: Candidate, own: bool) -> None:
         self.fitted, self.measure, self.plain, self.own = fitted, measure, plain, own
         Y = fitted.data.Y.mT
-        self.linear = not fitted.signed.any()
-        self.origin = (fitted.warp.origin if self.linear else Y.median(-1).values).unsqueeze(-1)
+        self.linear, warp = not fitted.logarithm, cast(Logarithm, fitted.warp)
+        self.origin = (warp.origin if self.linear else Y.median(-1).values).unsqueeze(-1)
+        self.base = self.origin if self.linear else warp.floor.unsqueeze(-1)
         self.unit = root_sum_of_squares(Y - self.origin, -1).clamp_min(TINY) / len(Y.mT) ** 0.5
         self.scaled = (Y - self.origin) / self.unit.unsqueeze(-1)
         self.visited, self._unvisited = _visits(measure, fitted)
@@ -160,8 +163,7 @@ class Quadrature:
         """For a logarithm or a peak, the map from points to sizes that a rule should follow."""
         if self.linear and self.fitted.best.focus.peak is None:
             return None
-        origin = self.origin[:, 0] * self.linear
-        return lambda X: ((self.fitted.mean(X) - origin) / self.unit).abs().mean(-1)
+        return lambda X: ((self.fitted.mean(X) - self.base.mT) / self.unit).abs().mean(-1)
 
     def _on_rule(self, candidate: Candidate) -> list[ConditionedMarginal]:
         """The candidate at the rule's points, in chunks."""
@@ -184,7 +186,7 @@ class Quadrature:
     def _loadings(self) -> Tensor:
         """The ``(k or 1) x N`` derivatives of the rule's sum in the latent process, in units."""
         weights = self.rule.weights.unsqueeze(0)
-        return weights if self.linear else weights * self.values / self.unit.unsqueeze(-1)
+        return weights if self.linear else weights * (self.values - self.base) / self.unit[:, None]
 
     def _estimate(self) -> None:
         """Set the mean and the weights."""
@@ -194,11 +196,13 @@ class Quadrature:
             self.weights, relative = self.slope, (self.slope * self.scaled).sum(-1)
             relative = relative + fitted.average(self.offsets)[:, 0]
         else:
-            self.weights = self.slope * unit / fitted.data.Y.mT
+            self.weights = self.slope * unit / (fitted.data.Y.mT - self.base)
             relative = (self.values - self.origin) / unit @ self.rule.weights
         self.weights = self.weights + self.visited
         self.mean = self.origin[:, 0] + self.unit * (relative + self.scaled @ self.visited)
         if not self.linear:  # an integral far below the median value keeps its digits
+            rest, warp = 1 - self.weights.sum(-1, keepdim=True), cast(Logarithm, fitted.warp)
+            self.weights = self.weights + rest * warp.floor_weights.mT
             self.mean = (self.weights * fitted.data.Y.mT).sum(-1)
 
     def sharpen(self, others: Tensor) -> None:
@@ -208,7 +212,7 @@ class Quadrature:
             return
         share = sum_of(shares)
         fitted, unit, X = self.fitted, self.unit.unsqueeze(-1), self.fitted.data.X
-        origin = self.origin * self.linear
+        origin = self.base
 
         def function(X: Tensor) -> Tensor:
             return (fitted.mean(X).mT - origin) / unit
@@ -222,8 +226,8 @@ class Quadrature:
                 yield Control(self._plain_mean, exact.mean[:, 0], EPS * terms.abs().sum((-2, -1)))
 
         each = fitted.size * len(fitted.members) * (X.shape[-1] + _OVERHEAD) + _OVERHEAD * len(unit)
-        finest = 2 ** int(math.log2(min(_AFFORDABLE / each, _FINEST)))
-        sizes = self._size, finest if finest >= 4 * self._size else 0
+        work = _AFFORDABLE * max(fitted.size / _MANY_NODES, 1) ** 2
+        sizes = self._size, min(work / each, _FINEST)
         values = (self.values - origin) / unit
         rest = others / share.square()
         found = sharpened(function, values, self.rule, controls(), self._rule, sizes, rest)

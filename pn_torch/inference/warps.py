@@ -41,16 +41,33 @@ class Warp:
 
 
 class Logarithm(Warp):
-    """y = sign exp(origin + g), for outputs that each keep one sign."""
+    """y = floor + side exp(origin + g). The floor is 0 for outputs that each keep one sign.
 
-    def __init__(self, Y: Tensor) -> None:
-        self.sign, self.origin = Y[0].sign(), Y.abs().log().median(0).values
+    Args:
+        Y: ``n x k`` values.
+        towering: ``N x k`` values with a peak, among which those are. The floor then lies beyond
+            their other extreme, by twice its distance from its quartile.
+
+    Attributes:
+        floor_weights: ``N x k`` weights, whose products with those values are the floors.
+    """
+
+    def __init__(self, Y: Tensor, towering: Tensor | None = None) -> None:
+        self.sign = self.side = Y[0].sign()
+        self.floor, self.floor_weights = 0 * Y[0], torch.zeros_like(Y)
+        if (T := towering) is not None:
+            self.sign, self.side = 0 * Y[0], (T.amax(0) + T.amin(0) - 2 * T.median(0).values).sign()
+            lowest, quartile = (self.side * T).argsort(0)[[0, len(T) // 4], None]
+            self.floor_weights = (0 * T).scatter(0, lowest, 3).scatter(0, quartile, -2)
+            self.floor = (self.floor_weights * T).sum(0)
+        self.origin = self.slope(Y).abs().log().median(0).values
 
     def latent(self, Y: Tensor) -> Tensor:
-        return Y.abs().log() - self.origin
+        return self.slope(Y).abs().log() - self.origin
 
     def values(self, latent: Tensor) -> Tensor:
-        return self.sign * (self.origin + latent).clamp(-LARGEST_LOG, LARGEST_LOG).exp()
+        sizes = (self.origin + latent).clamp(-LARGEST_LOG, LARGEST_LOG).exp()
+        return self.floor + self.side * sizes
 
     def slope(self, Y: Tensor) -> Tensor:
-        return Y
+        return Y - self.floor

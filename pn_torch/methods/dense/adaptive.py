@@ -189,5 +189,5 @@ def _greedy(
 
 def _largest_error(fitted: Fitted, column: int) -> float:
     """The most that a standard deviation counts. A logarithm's may explode beyond the nodes."""
-    largest = fitted.data.Y[:, column].abs().max().item()
-    return _EXPLODED * largest if fitted.signed[column] else torch.inf
+    largest = fitted.warp.slope(fitted.data.Y)[:, column].abs().max().item()
+    return _EXPLODED * largest if fitted.logarithm else torch.inf

@@ -108,13 +108,16 @@ def _jackknife(candidate: Candidate, rule: Rule) -> Tensor:
     residuals, variances = candidate.left_out
     # On a plateau the residuals vanish, though the family's own scale stays in its errors.
     expected = (family.own_scale * candidate.scale.unsqueeze(-1) * variances).sqrt()
-    changes = weights_of_sum([marginal], loadings) * residuals.hypot(expected)
+    weights = weights_of_sum([marginal], loadings)
+    if family.follows_tails:  # much of its integral may lie beyond the rule's points
+        weights = warp.unit.unsqueeze(-1) * candidate.process(family.integral()).weights
+    changes = weights * residuals.hypot(expected)
     if family.logarithm:
         # The exponential of a mean logarithm is too low for what is unresolved, such as noise. A
         # value e^r times its prediction shows a bias of e^r - 1 - r times that prediction, and
         # those below their predictions add as much.
         r, masses = residuals.relu(), weights_of_sum([marginal], rule.weights.unsqueeze(0))
-        lost = masses * candidate.hypothesis.data.Y.mT * (1 - (-r).exp() * (1 + r))
+        lost = masses * warp.slope(candidate.hypothesis.data.Y).mT * (1 - (-r).exp() * (1 + r))
         # A lone surprise, as beside a pole, is no such habit.
         lost = lost.scatter(-1, lost.abs().argmax(-1, keepdim=True), 0)
         changes = torch.cat([changes, 2 * lost.sum(-1, keepdim=True)], -1)

@@ -236,6 +236,7 @@ class TableFit:
             plain=options.for_control or self.thinned,
             linear=are_shifted(data.Y),
             gradients=None if gradients is None else gradients[self.kept][:, outputs],
+            may_shift=gradients is None and self.Y.shape[-1] <= SEPARATE,
         )
         # A flag has a classifier, so its ordinary fit only guides the search for other features.
         families = options.families
