@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pn_torch.discrepancy.regimes import are_outer
 from pn_torch.discrepancy.tail_index import DIVERGENT, TailIndex, spread_below, tail_index
 from pn_torch.inference.posterior import Fitted
 from pn_torch.inference.rules import around
@@ -31,11 +30,6 @@ _SPIKE, _OVER_NEIGHBOURS = 20.0, 4.0
 # A drop to this share of a value is sheer.
 _SHEER = 0.1
 
-# The flank of a second peak lies so many nats below the top. Any higher one is a peak of its own.
-_FLANK = 2.0, 14.0
-
-# A residual of more standard deviations is not chance.
-_UNFORESEEN = 4.0
 
 #: On a line, a peak is resolved once more than so many values exceed half of it.
 CROWD = 8
@@ -113,24 +107,6 @@ def peaks(fitted: Fitted, measure: Measure, allowed: Tensor) -> Iterator[Peak]:
                 yield Peak(
                     column, high, index._replace(level=level), flank, volume + levels[-1] * bulk
                 )
-
-
-def second_peak(fitted: Fitted, measure: Measure, column: int) -> int | None:
-    """The row of a low value that may lie on the flank of a second peak, which no node has climbed.
-
-    Beside a narrow peak, such a flank shows only in the logarithm: as a value that a valley parts
-    from the top, or that lies far above what the others predict.
-    """
-    X, logs, errors = fitted.data.X, fitted.best.hypothesis.values[column], fitted.errors
-    depth, top = logs.max() - logs, X[logs.argmax()]
-    if not fitted.logarithm or depth.quantile(0.75) < _FLANK[1] / 2 or are_outer(measure, top):
-        return None
-    ways = X.lerp(top, X.new_tensor([0.25, 0.5])[:, None, None]).flatten(0, 1)
-    valleys = fitted.warp.latent(fitted.mean(ways))[:, column].view(2, -1).amin(0)
-    unforeseen = (errors.residuals[column] > 1) & (errors.standardized[column] > _UNFORESEEN)
-    least, row = depth.where((valleys < logs - 1) | unforeseen, torch.inf).min(0)
-    climbed = ((valleys < logs - 1) & (depth < least + 1)).sum() > X.shape[-1]
-    return int(row) if _FLANK[0] < least < _FLANK[1] and not climbed else None
 
 
 def spike(z: Tensor, y: Tensor) -> int | None:

@@ -19,8 +19,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from pn_torch.discrepancy.continuation import continuation_error, truncation_error
+from pn_torch.discrepancy.flanks import Flank, flank
 from pn_torch.discrepancy.leave_one_out import LeftOut
-from pn_torch.discrepancy.peaks import second_peak
 from pn_torch.discrepancy.regimes import are_outer, regime_changes, regime_error
 from pn_torch.discrepancy.residuals import LocalAllowance
 from pn_torch.discrepancy.sums import ErrorSums
@@ -210,6 +210,12 @@ class WithDiscrepancy(Wrapped):
 
     @cached_property
     @torch.no_grad()
+    def flanks(self) -> list[Flank | None]:
+        """For each output, that of any peak which no node has climbed."""
+        return [flank(self.fitted, self.plain, self.measure, j) for j in range(len(self.signed))]
+
+    @cached_property
+    @torch.no_grad()
     def unseen(self) -> Tensor:
         """The ``k`` standard deviations of what no node has seen of the integrals."""
         fitted, measure, X = self.fitted, self.measure, self.fitted.data.X
@@ -227,9 +233,10 @@ class WithDiscrepancy(Wrapped):
             masses = own.rule.weights * are_outer(measure, own.rule.points)
             outer = (own.values - middle.unsqueeze(-1)).abs() @ masses
             total = total.hypot(regime_error(found, outer, X.shape[-1]))
-        # A second peak is taken to be of the size of what is known.
-        hidden = [second_peak(fitted, measure, j) is not None for j in range(len(total))]
-        total = total.hypot(total.new_tensor(hidden) * self.left_out.quadrature.mean / 2)
+        for j, own_flank in enumerate(self.flanks):
+            if own_flank:  # a second peak is taken to be of the size of what is known
+                known = self.left_out.quadrature.mean - self.left_out.quadrature.base[:, 0]
+                total[j] = total[j].hypot(own_flank.size or known[j] / 2)
         return total.where(self.left_out.quadrature.visited.sum() < 1 - 4 * self.size * EPS, 0)
 
     @cached_property

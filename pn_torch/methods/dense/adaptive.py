@@ -36,8 +36,9 @@ _DISTRUST = 0.05
 # The error is even if, at so many points, its mean is at least this share of its root mean square.
 _PROBES, _EVEN = 512, 0.6
 
-# The nodes for each parameter of a direction, from which the next ones may follow it.
-_PER_PARAMETER = 3
+# The nodes for each parameter of a direction, from which the next ones may follow it. Fewer do
+# if they typically miss by less than this share of the values' spread.
+_PER_PARAMETER, _LEFT = 3, 0.1
 
 # An error of over so many times the largest value is an exponential that has run away.
 _EXPLODED = 10.0
@@ -72,17 +73,22 @@ def is_even(fit: TableFit) -> bool:
 
 def _is_even(fit: TableFit) -> bool:
     outputs = _in_doubt(fit)[:_TURNS]
+    if any(any(belief.flanks) for belief in fit.beliefs):
+        return False
     if outputs and (fit.measure.dim == 1 or any(f.best.family.is_local for f, _ in outputs)):
         return False
     # Nodes that follow directions which are still in doubt would only leave the bulk emptier.
-    outputs = [
-        (f, j)
-        for f, j in outputs
-        if f.size >= _PER_PARAMETER * len(f.best.theta[f.best.family.flat])
-    ]
+    outputs = [(fitted, column) for fitted, column in outputs if _is_fixed(fitted, column)]
     points = fit.probability.sample(_PROBES, seed=1, method="sobol")
     stddevs = (_pooled(f, column, fit.guide(f).predict(points).scale) for f, column in outputs)
     return not any(s.mean() * _PROBES**0.5 < _EVEN * root_sum_of_squares(s, 0) for s in stddevs)
+
+
+def _is_fixed(fitted: Fitted, column: int) -> bool:
+    """Whether the values fix any directions: by their number, or by how little they leave."""
+    best, miss = fitted.best, fitted.errors.residuals[column].abs().median()
+    spread = best.hypothesis.values[column].abs().median()
+    return fitted.size >= _PER_PARAMETER * len(best.theta[best.family.flat]) or miss < _LEFT * spread
 
 
 @torch.no_grad()

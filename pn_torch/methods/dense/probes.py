@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from pn_torch.design.acquisition.space import nearest
-from pn_torch.discrepancy.peaks import CROWD, crowd, second_peak
+from pn_torch.discrepancy.peaks import CROWD, crowd
 from pn_torch.discrepancy.regimes import FAR, NEAR_ENOUGH, are_outer, regime_changes
 from pn_torch.discrepancy.tail_index import Ends, Lines
 from pn_torch.gp.repeats import is_new
@@ -143,14 +143,15 @@ def _at_extremes(fit: TableFit, seed: int) -> Tensor:
 def _up_peak(fit: TableFit, count: int, seed: int) -> Tensor:
     """Probes towards the top of the highest peak, while few values reach half of it."""
     chart = scored(fit.probability)
-    for _, fitted, _ in fit.groups if chart.dim > 1 and count and not fit.noisy else ():
+    for belief in fit.beliefs if chart.dim > 1 and count and not fit.noisy else ():
+        fitted = belief.fitted
         Y, focus = fitted.data.Y, fitted.best.focus
         sizes = (Y - Y.median(0).values).abs()
         tops, rows = sizes.max(0)
-        if (row := second_peak(fitted, fit.probability, 0)) is not None:
-            Z, depth = Scores(fit.probability)(fit.X), -fitted.best.hypothesis.values[0]
-            steps = climb(Z, depth - depth[row], 0 * depth, row, count, seed)
-            return Scores(fit.probability).points(steps)
+        if flank := next(filter(None, belief.flanks), None):
+            steps = _steps(flank.center, 2 * count, seed) * normal_inputs(chart)
+            radii = flank.radius * torch.linspace(_NEARER[0], 1, len(steps)).to(steps)
+            return chart.unstandardize(flank.center + radii.unsqueeze(-1) * steps)
         misses = (fitted.errors.residuals.mT * fitted.warp.slope(Y)).abs().gather(0, rows[None])[0]
         unresolved = (tops > _OUTLYING * sizes.quantile(0.75, 0)) & (focus.along is None)
         unresolved &= (sizes > tops / 2).sum(0) <= crowd(chart.dim)
@@ -179,11 +180,14 @@ def _climbed(scores: Scores, X: Tensor, y: Tensor, focus: Focus, count: int, see
         return scores.points(steps.clamp(Z[top] - _TOWARDS, Z[top] + _TOWARDS))
     center, beside = scores(focus.peak)
     widths = (beside - center).abs() + EPS
-    steps = normalize(
-        Z.new_tensor(default_rng(seed).normal(size=(min(count, CROWD + 1), len(center))))
-    )
+    steps = _steps(center, min(count, CROWD + 1), seed)
     radii = ((Z[top] - center) / widths).norm() * torch.linspace(*_NEARER, len(steps)).to(Z)
     return scores.points(center + widths * radii.unsqueeze(-1) * steps)
+
+
+def _steps(like: Tensor, count: int, seed: int) -> Tensor:
+    """``count`` random unit vectors."""
+    return normalize(like.new_tensor(default_rng(seed).normal(size=(count, len(like)))))
 
 
 def _in_tails(fit: TableFit, taken: Tensor, count: int, seed: int) -> Tensor:
