@@ -94,7 +94,7 @@ def _beside_peak(fitted: Fitted, measure: Measure, column: int) -> int | None:
 
 
 def _over_background(fitted: Fitted, plain: Candidate, measure: Measure) -> Tensor | None:
-    """``n`` heights over a stationary fit that leaves out the worst rows, and is 0 off the flank."""
+    """``n`` heights over a stationary fit without the worst rows. Off the flank they are 0."""
     X, Y, error, chart = fitted.data.X, fitted.data.Y, fitted.data.error, scored(measure)
     families: list[Any] = [family for family, _ in fitted.ranking]
     simple = [family for family in families if not (family.label or family.logarithm)]

@@ -316,8 +316,9 @@ class Family(ProcessFamily):
         return self.over(Empirical(self.coordinates(X), weights))
 
     def warp(self, Y: Tensor) -> Warp:
-        setting = self.setting
-        return Logarithm(Y, not setting.signed) if self.logarithm else Warp(Y, setting.origin)
+        if not self.logarithm:
+            return Warp(Y, self.setting.origin)
+        return Logarithm(Y, None if self.setting.signed else self.setting.Y)
 
     def roughest(self, theta: Tensor) -> tuple[ProcessFamily, Tensor]:
         return self if self.nu == 0.5 else replace(self, nu=0.5), theta

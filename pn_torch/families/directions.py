@@ -16,7 +16,7 @@ import numpy as np
 from torch import Tensor
 
 from pn_torch.families.base import Family
-from pn_torch.families.reduced import SMOOTHNESS, Reduced
+from pn_torch.families.reduced import SMOOTHNESS, Reduced, most_parameters
 from pn_torch.families.setting import Setting
 from pn_torch.functionals import Evaluation
 from pn_torch.inference.candidate import Hypothesis
@@ -35,6 +35,11 @@ _ROWS, _ROUNDS, _RIDGE = 256, 6, 0.01
 _RATE, _TURNING = -0.5, 0.05
 
 
+def most_directions(nodes: int, dim: int) -> int:
+    """The most that are looked for."""
+    return min(dim - 1, _MOST_DIRECTIONS, int(most_parameters(nodes) / dim))
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Directions(Reduced):
     """t_j = u_j . z / ‖u_j‖, for ``rank`` vectors u_j."""
@@ -46,7 +51,7 @@ class Directions(Reduced):
     @classmethod
     def variants(cls, setting: Setting) -> Iterator[Family]:
         d = setting.chart.space.dim
-        for rank in range(1, min(d - 1, _MOST_DIRECTIONS) + 1):
+        for rank in range(1, most_directions(len(setting.X), d) + 1):
             for log in setting.logarithms if cls.may_reduce(setting, rank * d) else ():
                 for chart in dict.fromkeys([setting.chart, setting.charts.own]):
                     yield from (cls(setting, chart, nu, log, rank=rank) for nu in SMOOTHNESS)

@@ -53,6 +53,11 @@ _LEAST_ROUGH, _LONGEST = -23.0, 3.0
 _NODES_PER_PARAMETER = 1.4
 
 
+def most_parameters(nodes: int) -> float:
+    """The most parameters of the coordinates that so many nodes can fix."""
+    return (nodes - 8) / _NODES_PER_PARAMETER
+
+
 class ReducedKernel(Kernel):
     """That kernel.
 
@@ -122,7 +127,7 @@ class Reduced(Family):
     @staticmethod
     def may_reduce(setting: Setting, parameters: int) -> bool:
         """Whether the table can fix so many parameters."""
-        enough = len(setting.X) >= _NODES_PER_PARAMETER * parameters + 8
+        enough = parameters <= most_parameters(len(setting.X))
         measure = setting.charts.measure
         applies = setting.may_sum and setting.only_values and measure.dim > 1
         return enough and applies and not (setting.on_sphere or is_pool(measure))

@@ -35,7 +35,7 @@ _OUTLYING, _NEAR_FACE = 20.0, 2.3
 _FEW_NODES = 96
 
 # The most points in a finer sum, and its most work. A kernel's entry costs its inputs and so many.
-# Beyond the last number of nodes the work grows as the fit's own, or the error would rise with them.
+# Past the last number of nodes the work grows as the fit's own, or the error would rise with them.
 _FINEST, _AFFORDABLE, _OVERHEAD, _MANY_NODES = 2**18, 2**28, 4, 256
 
 

@@ -86,9 +86,12 @@ def _is_even(fit: TableFit) -> bool:
 
 def _is_fixed(fitted: Fitted, column: int) -> bool:
     """Whether the values fix any directions: by their number, or by how little they leave."""
-    best, miss = fitted.best, fitted.errors.residuals[column].abs().median()
-    spread = best.hypothesis.values[column].abs().median()
-    return fitted.size >= _PER_PARAMETER * len(best.theta[best.family.flat]) or miss < _LEFT * spread
+    best = fitted.best
+    miss, spread = (
+        t[column].abs().median() for t in (fitted.errors.residuals, best.hypothesis.values)
+    )
+    enough = fitted.size >= _PER_PARAMETER * len(best.theta[best.family.flat])
+    return enough or bool(miss < _LEFT * spread)
 
 
 @torch.no_grad()

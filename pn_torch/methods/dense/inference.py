@@ -35,7 +35,7 @@ from pn_torch.inference.candidate import (
     cross_validation,
     marginal_likelihood,
 )
-from pn_torch.inference.censored import Censored, Latent
+from pn_torch.inference.censored import Censored
 from pn_torch.inference.combined import Constant
 from pn_torch.inference.data import Data, subset
 from pn_torch.inference.family import ProcessFamily
@@ -44,7 +44,6 @@ from pn_torch.inference.limited import limited
 from pn_torch.inference.mixing import Joined
 from pn_torch.inference.posterior import Fitted, Posterior
 from pn_torch.inference.record import Fitter
-from pn_torch.inference.rules import Focus
 from pn_torch.inference.table import Table
 from pn_torch.measures import Measure, draws_in
 from pn_torch.measures.scores import normal_inputs, scored
@@ -59,11 +58,10 @@ from pn_torch.methods.dense.data import (
     exhausts,
     groups,
     known_errors,
-    support_of,
     varying,
     without_underflow,
 )
-from pn_torch.methods.dense.latent import Classified, NoisyFlag, censored_fit, flickers, unmet
+from pn_torch.methods.dense.latent import NoisyFlag, has_latent, latent_belief, unmet
 from pn_torch.methods.dense.options import Inference, check_inputs
 from pn_torch.methods.dense.regression import Regression
 from pn_torch.methods.dense.skeleton import Span, spans
@@ -79,12 +77,6 @@ _SOLVED, _CENTRES = 8192, 2048
 
 # So is one of so many times the second, if it has values that would spoil a dense fit.
 _SCREENED = 9 / 8
-
-# The most nodes for a latent function, and the most steps.
-_LATENT, _LEVELS = 1024, 40
-
-# Families are chosen for a clipped function from so many exact values for each input, and two more.
-_PER_INPUT = 1.5
 
 # A fit whose residuals are below this share of the values is exact.
 _EXACT = 1e-5
@@ -286,68 +278,26 @@ class TableFit:
 
     def _has_latent(self, outputs: Tensor, atoms: Atoms) -> bool:
         """Whether these are one output, with a function behind its plateaus that is worth a fit."""
-        options, own = self.options, atoms.of(outputs)
-        if len(outputs) > 1 or not (own.plateaus.any() or own.steps[0].any()):
-            return False
+        options = self.options
         special = self.control or options.for_control or options.degree or self.exhausted
-        if special or len(self.X) > _LATENT or self.Y.shape[-1] > SEPARATE or self.thinned:
+        if len(outputs) > 1 or special or self.Y.shape[-1] > SEPARATE or self.thinned:
             return False
-        # A classifier takes a node's value for certain, which a noisy one of much mass is not.
-        if self.noisy and support_of(self.probability) <= 2 * len(self.X):
-            return False
-        y = self.Y[:, outputs[0]]
-        if own.is_flag.all():  # on a line, breaks that the nodes resolve are the better model
-            unresolved = self.noisy or self.measure.dim > 1 or flickers(self.X[:, 0], y)
-            return TwoSided in options.families and unresolved
-        if own.steps[0].any():
-            few = (y.max() - y.min()) * own.steps[1] <= _LEVELS * own.steps[0]
-            return bool(few) and TwoSided in options.families and self.measure.dim > 1 > self.noisy
-        return not self.noisy and self.table.gradients is None
+        gradients, y = self.table.gradients is not None, self.Y[:, outputs[0]]
+        known = self.noisy, gradients, TwoSided in options.families
+        return has_latent(self.probability, self.X, y, atoms.of(outputs), *known)
 
     @cached_property
     @torch.no_grad()
     def censored(self) -> dict[Fitted, Censored]:
         """For each fit that a latent function improves on, the belief that comes from that."""
+        families = [each for each in self.options.families if each is not Average]
         found = {}
-        for i, group in enumerate(self.groups):
-            errors = group.fitted.errors
-            if errors.doubt.max() < _EXACT or not self._has_latent(group.outputs, self.atoms):
-                continue
-            ordinary = self.beliefs[i]
-            own, X = self._censored(group, ordinary), self.probability.sample(256, 1, "sobol")
-            # Only a latent function puts a clip's edge in its place, but a jump is no clip.
-            needed = own.is_flag or own.clips and not errors.breaks.any()
-            # Errors above a step are not those of rounding, and need the ordinary fit's allowance.
-            step = math.inf if own.clips else float(own.atoms.steps[0] / own.atoms.steps[1])
-            if needed or own.predict(X).scale.mean() < ordinary.predict(X).scale.mean().clamp_max(
-                step
-            ):
-                found[group.fitted] = own
-        return found
-
-    def _censored(self, group: Group, ordinary: Posterior) -> Censored:
-        (outputs, fitted, _), atoms = group, self.atoms.of(group.outputs)
-        setting: Setting = fitted.best.family.setting  # type: ignore[attr-defined]
-        stepped = atoms.is_flag.all() or atoms.steps[0].any()
-        atoms = atoms if stepped else atoms._replace(margins=0 * atoms.margins)
-        exact = atoms.bounds(fitted.data.Y[:, 0]).isfinite().all(0)
-        if stepped or exact.sum() < _PER_INPUT * (self.measure.dim + 2):
-            inner: Posterior = Classified(setting.chart, fitted.data, atoms)
-            return Censored(Latent(inner, fitted, atoms), atoms, ordinary, fitted, Focus())
-        own = Setting(self.X[exact], fitted.data.Y[exact], self.charts, linear=True)
-        families, plains = [each for each in self.options.families if each is not Average], []
-
-        def fit(data: Data) -> Fitted:
-            plains.append((found := self._among(families, outputs, data, own)).plain)
-            return found.fitted
-
-        latent = censored_fit(setting.chart, fitted.data, atoms, fit)
-        known = int(exact.sum()) - 1, self.table.precision
-        inner = WithDiscrepancy(latent, self.probability, plains[0], *known, [])
-        # A plane needs no direction, but the sum across its edge does.
-        focus = latent.best.focus
-        focus = focus._replace(along=focus.along or fitted.best.focus.along)
-        return Censored(Latent(inner, fitted, atoms), atoms, ordinary, fitted, focus)
+        for group, ordinary in zip(self.groups, self.beliefs):
+            outputs, fitted, _ = group
+            if fitted.errors.doubt.max() >= _EXACT and self._has_latent(outputs, self.atoms):
+                fit = partial(self._among, families, outputs)
+                found[fitted] = latent_belief(ordinary, self.atoms.of(outputs), fit)
+        return {fitted: own for fitted, own in found.items() if own}
 
     def guide(self, fitted: Fitted) -> Posterior:
         """The belief about a fit's outputs by whose errors nodes are chosen."""

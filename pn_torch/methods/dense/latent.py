@@ -6,35 +6,107 @@ noisy value, which the ordinary fit takes with the values off the plateau.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pn_torch.discrepancy.posterior import WithDiscrepancy
 from pn_torch.families.boundary import Boundary
-from pn_torch.families.setting import Chart
+from pn_torch.families.setting import Chart, Setting
 from pn_torch.functionals import Evaluation
 from pn_torch.gp.classifier import Sites, propagate
 from pn_torch.inference.atoms import Atoms
 from pn_torch.inference.average import Member
 from pn_torch.inference.candidate import Candidate, Hypothesis
-from pn_torch.inference.censored import white
+from pn_torch.inference.censored import Censored, Latent, white
 from pn_torch.inference.data import Data
 from pn_torch.inference.distribution import half_width_factor, t_factor
 from pn_torch.inference.errors import Belief, Error
 from pn_torch.inference.posterior import Fitted, Posterior, Wrapped
+from pn_torch.inference.rules import Focus
 from pn_torch.measures import Measure
+from pn_torch.methods.dense.data import support_of
 from pn_torch.tensors import TINY, on_host
 
 # A bound that takes less than this share of its node's variance is left out of the fit.
 _ACTIVE = 0.02
 
+# The most nodes for a latent function, and the most steps.
+_NODES, _LEVELS = 1024, 40
+
+# Families are chosen for a clipped function from so many exact values for each input, and two more.
+_PER_INPUT = 1.5
+
+#: Chooses among the families, for data and their setting: the outputs, the fit and an ordinary GP.
+Refit: TypeAlias = Callable[..., tuple[Tensor, Fitted, Candidate]]
+
 # Fewer nodes that differ from both neighbours may each have hit a narrow interval.
 _LONE = 3
 
 
-def flickers(x: Tensor, flags: Tensor) -> bool:
+def has_latent(
+    measure: Measure, X: Tensor, y: Tensor, atoms: Atoms, noisy: bool, gradients: bool, sides: bool
+) -> bool:
+    """Whether the function behind one output's ``n`` values is worth a fit.
+
+    Args:
+        measure: The probability measure.
+        X: The nodes.
+        y: The values.
+        atoms: What they show.
+        noisy: Whether they have noise,
+        gradients: and whether they come with gradients.
+        sides: Whether the user's families include a function with two sides.
+    """
+    if not (atoms.plateaus.any() or atoms.steps[0].any()) or len(X) > _NODES:
+        return False
+    # A classifier takes a node's value for certain, which a noisy one of much mass is not.
+    if noisy and support_of(measure) <= 2 * len(X):
+        return False
+    if atoms.is_flag.all():  # on a line, breaks that the nodes resolve are the better model
+        return sides and (noisy or measure.dim > 1 or _flickers(X[:, 0], y))
+    if atoms.steps[0].any():
+        few = (y.max() - y.min()) * atoms.steps[1] <= _LEVELS * atoms.steps[0]
+        return bool(few) and sides and measure.dim > 1 > noisy
+    return not (noisy or gradients)
+
+
+def latent_belief(ordinary: WithDiscrepancy, atoms: Atoms, fit: Refit) -> Censored | None:
+    """The belief about one output from its latent function, if that beats the ``ordinary``."""
+    own, X = _censored(ordinary, atoms, fit), ordinary.measure.sample(256, 1, "sobol")
+    # Only a latent function puts a clip's edge in its place, but a jump is no clip.
+    if own.is_flag or own.clips and not ordinary.fitted.errors.breaks.any():
+        return own
+    # Errors above a step are not those of rounding, and need the ordinary fit's allowance.
+    step = math.inf if own.clips else float(own.atoms.steps[0] / own.atoms.steps[1])
+    errors = (belief.predict(X).scale.mean() for belief in (own, ordinary))
+    return own if next(errors) < next(errors).clamp_max(step) else None
+
+
+def _censored(ordinary: WithDiscrepancy, atoms: Atoms, fit: Refit) -> Censored:
+    fitted, measure = ordinary.fitted, ordinary.measure
+    setting: Setting = fitted.best.family.setting  # type: ignore[attr-defined]
+    stepped = atoms.is_flag.all() or atoms.steps[0].any()
+    atoms = atoms if stepped else atoms._replace(margins=0 * atoms.margins)
+    exact = atoms.bounds(fitted.data.Y[:, 0]).isfinite().all(0)
+    if stepped or exact.sum() < _PER_INPUT * (measure.dim + 2):
+        inner: Posterior = Classified(setting.chart, fitted.data, atoms)
+        return Censored(Latent(inner, fitted, atoms), atoms, ordinary, fitted, Focus())
+    own = Setting(fitted.data.X[exact], fitted.data.Y[exact], setting.charts, linear=True)
+    latent, plain = _censored_fit(setting.chart, fitted.data, atoms, partial(fit, setting=own))
+    inner = WithDiscrepancy(latent, measure, plain, int(exact.sum()) - 1, ordinary.precision, [])
+    # A plane needs no direction, but the sum across its edge does.
+    focus = latent.best.focus
+    focus = focus._replace(along=focus.along or fitted.best.focus.along)
+    return Censored(Latent(inner, fitted, atoms), atoms, ordinary, fitted, focus)
+
+
+def _flickers(x: Tensor, flags: Tensor) -> bool:
     """Whether ``n`` flags on a line change faster than their nodes resolve, as labels do."""
     changes = flags[x.argsort()].diff() != 0
     return bool((changes[1:] & changes[:-1]).sum() >= _LONE)
@@ -87,8 +159,8 @@ class NoisyFlag(Wrapped):
         return found and found.times(half_width_factor(3) / t_factor(torch.inf))
 
 
-def censored_fit(chart: Chart, data: Data, atoms: Atoms, fit: Callable[[Data], Fitted]) -> Fitted:
-    """The ``fit`` of the function that one output clips.
+def _censored_fit(chart: Chart, data: Data, atoms: Atoms, fit: Refit) -> tuple[Fitted, Candidate]:
+    """The ``fit`` of the function that one output clips, and an ordinary GP beside it.
 
     The bounds are first read under the boundary's kernel, which needs few exact values. The family
     that wins with those noisy values then reads them again.
@@ -98,7 +170,7 @@ def censored_fit(chart: Chart, data: Data, atoms: Atoms, fit: Callable[[Data], F
     unit, rows = (data.Y[~flat] - origin).abs().mean(), flat.nonzero()[:, 0].tolist()
     sites = Boundary(chart, data.X, (bounds - origin) / unit).sites
     first = _with_sites(data, flat, origin, unit, *(part[rows] for part in sites[:3]))
-    fitted = fit(first)
+    _, fitted, plain = fit(first)
 
     exact = _moved(fitted.best, _rows(data, ~flat))
     marginal, warp = exact(Evaluation(data.X[flat])), exact.hypothesis.warp
@@ -106,7 +178,7 @@ def censored_fit(chart: Chart, data: Data, atoms: Atoms, fit: Callable[[Data], F
     sites = _propagated(marginal.cross(marginal), (bounds[:, flat] - mean) / unit)
     second = _with_sites(data, flat, mean, unit, *sites[:3])
     members = [Member(_moved(own, second), share) for own, share in fitted.members]
-    return Fitted(members, type(fitted.errors), members[0].candidate, fitted.ranking)
+    return Fitted(members, type(fitted.errors), members[0].candidate, fitted.ranking), plain
 
 
 def _propagated(covariance: Tensor, bounds: Tensor) -> Sites:

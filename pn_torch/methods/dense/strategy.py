@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.design.acquisition import optimal_design, qBayesRisk, qBPN
+from pn_torch.families.directions import most_directions
 from pn_torch.gp.repeats import first_close, first_equal, is_new
 from pn_torch.gp.solvers.cholesky import check_size
 from pn_torch.inference.result import Result
@@ -242,13 +243,15 @@ class Integration(Strategy):
         """The fit that decides on the next stage.
 
         In many inputs, more values seldom change the verdict that the error is even. So the first
-        stage's fit serves again for as long as it foresees them.
+        stage's fit serves again for as long as it foresees them, and they could show no further
+        direction.
         """
         if self._guides and self._guides[0][0] is history.Y:
             return self._guides[0][1]
         first, fit = self._stage_end(0, total), None
         planned = self.measure.dim > _REFITTED and self._by_risk and not self.staged
-        if planned and first < len(history.Y) <= _REUSED * first:
+        ranks = {most_directions(n, self.measure.dim) for n in (first, len(history.Y))}
+        if planned and first < len(history.Y) <= _REUSED * first and len(ranks) == 1:
             early, later = self._fit(history, first), (history.done.X[first:], history.Y[first:])
             fit = early if early.foresees(*later) and is_even(early) else None
         self._guides[:] = [(history.Y, fit or self._latest(history))]
