@@ -97,7 +97,7 @@ def ridge():
 def test_a_run_on_that_link(ridge):
     results = [ridge, *(pn.integrate(ramp, normal(20), seed=seed) for seed in range(1, 8))]
     assert all(covers(result, RAMP) for result in results)
-    assert rms_error(results) < 0.063 / 10  # Sobol's is 0.063
+    assert rms_error(results) < 0.063 / 25  # Sobol's is 0.063
 
 
 def test_the_direction_is_reported_by_name_and_survives_saving(ridge, tmp_path):
@@ -313,3 +313,45 @@ def test_a_loss_around_its_minimum_has_no_direction():
         lower, upper = result.predict(points).interval()
         assert ((lower[:, 0] < loss(points)) & (loss(points) < upper[:, 0])).double().mean() > 0.87
         assert not any("direction" in name for name in result.diagnostics["kernels"][0])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_peak_is_climbed_from_a_trace_that_a_slope_hides(seed):
+    volume = 1000 * (0.07 * math.sqrt(2 * math.pi)) ** 5
+    result = pn.integrate(
+        lambda X: 1000 * bell(X, 0.4, 0.07) + 3 * X[:, 0], pn.Uniform([0] * 5, 1), 128, seed=seed
+    )
+    assert result.Y.max() > 300 and covers(result, 1.5 + volume)
+
+
+def test_a_lone_trace_over_a_slope_widens_a_table():
+    box, volume = pn.Uniform([0] * 5, 1), 100 * (0.07 * math.sqrt(2 * math.pi)) ** 5
+    X = box.sample(400, 0, "sobol")
+    X = X[100 * bell(X, 0.4, 0.07) < 0.05]
+    X = X[[*range(63), int(bell(X[63:], 0.4, 0.07).argmax()) + 63]]
+    assert covers(pn.integrate_data(X, 100 * bell(X, 0.4, 0.07) + X[:, 0], box), 0.5 + volume)
+
+
+@pytest.mark.parametrize("side", [1, -1])
+def test_a_pole_has_a_logarithm_wherever_the_zero_of_its_unit_lies(side):
+    def pole(X):
+        return side * (X.norm(dim=-1) ** -1.8 - 3)
+
+    # Each face of the cube is the base of a pyramid, along whose rays the power has a closed form.
+    x, w = np.polynomial.legendre.leggauss(24)
+    truth = side * (3 / 1.2 * w @ (1 + x[:, None] ** 2 + x**2) ** -0.9 @ w / 4 - 3)
+    result = pn.integrate(pole, pn.Uniform([-1] * 3, 1), 64)
+    assert covers(result, truth) and result.mean.item() == pytest.approx(truth, abs=0.05)
+    assert all("logarithm" in name for name in result.diagnostics["kernels"][0])
+    assert (result.predict([[0.9, 0.9, 0.9]]).mean * side < 0).all()
+    X = pn.Uniform([-1] * 3, 1).sample(400, 0, "sobol")[:64]
+    table = pn.integrate_data(X, Y := pole(X).requires_grad_(), pn.Uniform([-1] * 3, 1))
+    (weights,) = torch.autograd.grad(table.mean.sum(), Y)
+    assert weights.sum().item() == pytest.approx(1) and covers(table, truth)
+
+
+def test_more_nodes_do_not_starve_the_inner_sum():
+    box, slopes = pn.Uniform([-1] * 12, 1), torch.linspace(0.2, 0.7, 12, dtype=torch.float64)
+    X = box.sample(600, 0)
+    result = pn.integrate_data(X, (X @ slopes).cos(), box, families=[Directions])
+    assert abs(result.mean - (slopes.sin() / slopes).prod()) < 5e-5
