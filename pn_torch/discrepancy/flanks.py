@@ -22,14 +22,16 @@ from pn_torch.inference.candidate import Candidate
 from pn_torch.inference.data import Data
 from pn_torch.inference.fit import fit
 from pn_torch.inference.posterior import Fitted
+from pn_torch.inference.stages import ADAPTED
 from pn_torch.measures import Measure
 from pn_torch.measures.scores import normal_inputs, scored
+from pn_torch.tensors import EPS
 
 # The flank of a second peak lies so many nats below the top. Any higher one is a peak of its own.
 _FLANK = 2.0, 14.0
 
 # A residual of more standard deviations is not chance, nor is one of so many times the median.
-_UNFORESEEN, _SUSPECT = 4.0, 7.0
+_UNFORESEEN, _SUSPECT = 4.0, 8.0
 
 # The background is fitted to at most so many of the first rows, without this share of them.
 _ROWS, _TRIMMED = 96, 1 / 8
@@ -103,26 +105,30 @@ def _over_background(fitted: Fitted, plain: Candidate, measure: Measure) -> Tens
         return None
     misses = plain.left_out.values[0].abs() * plain.hypothesis.warp.unit
     own = (fitted.errors.residuals[0] * fitted.warp.slope(Y)[:, 0]).abs()
-    miss, suspect = (misses * ~are_outer(measure, X)).max(0)
-    if miss > _TOWERING * own[suspect] or are_outer(chart, X[suspect], _CENTRAL):
-        return None
     Z, first = chart.standardize(X), slice(_ROWS)
     spacing = torch.cdist(Z[first], Z[first]).topk(2, largest=False).values[:, 1].quantile(0.75)
-    distances = (Z - Z[suspect]).norm(dim=-1) / spacing
-    # Probes on a flank vouch for each other, so their misses count together.
-    if not (misses / misses.median() - 1)[distances < 0.5].sum() > _SUSPECT:
+    # Probes on a flank vouch for each other, so a crowd of them is suspect too.
+    probes = (torch.cdist(Z, Z[:ADAPTED]) < (spacing / 4).clamp_max(_NEAR)).sum(-1) - 1
+    doubts = (misses / misses.median() / _SUSPECT).maximum(probes / (measure.dim + 1) * 2)
+    doubt, suspect = (doubts * ~are_outer(measure, X)).max(0)
+    explained = misses[suspect] > _TOWERING * own[suspect]
+    if not doubt > 1 or explained or are_outer(chart, X[suspect], _CENTRAL):
         return None
+    distances = (Z - Z[suspect]).norm(dim=-1) / spacing
     kept = ((distances > 1) & (misses <= misses.quantile(1 - _TRIMMED))).nonzero()[first, 0]
     if len(kept) < crowd(measure.dim):
         return None
     data = Data(Evaluation(X[kept]), Y[kept], None if error is None else error[kept])
     smooth = fit([replace(simple[0], nu=nu) for nu in (2.5, math.inf)], data, average=best_only)
+    best, unit = smooth.best, smooth.warp.unit[0]
+    # The error grows away from the rows that are kept, and a fitted scale may flatter it.
+    spread = (best.left_out.values[0] * best.left_out.variances.rsqrt()).abs().quantile(0.75)
+    errors = unit * spread * best(Evaluation(X)).variance[0].clamp_min(EPS).sqrt()
     heights = (Y - smooth.mean(X))[:, 0] * (distances < 2)
-    usual = smooth.best.left_out.values.abs().quantile(0.75) * smooth.warp.unit[0]
     heights = heights * heights[row := heights.abs().argmax()].sign()
-    if heights[row] < _TOWERING * usual or are_outer(chart, X[row], _CENTRAL):
+    if heights[row] < _TOWERING * errors[row] or are_outer(chart, X[row], _CENTRAL):
         return None
-    return heights.where(heights > _FOOT * usual, 0)
+    return heights.where(heights > _FOOT * errors, 0)
 
 
 def _gaussian(Z: Tensor, logs: Tensor, free: Tensor) -> Flank | None:

@@ -25,6 +25,9 @@ _PANELS, _GAUSS = 128, np.polynomial.legendre.leggauss(4)
 # Controls and the usual points are tried while the sum's variance is over this share of the rest.
 _NEGLIGIBLE = 0.05
 
+# A finer sum has up to so many times the points that it seems to need.
+_AMPLE = 4
+
 # A control's sum may miss its integral by so many standard errors.
 _REACH = 4.0
 
@@ -80,20 +83,18 @@ def sharpened(
         controls: Tried in turn.
         finer: Gives a rule with so many points.
         sizes: The usual number of points, and the most that are affordable.
-        rest: The ``k`` other variances of the result. More points are taken if the sum's is larger.
+        rest: The ``k`` other variances of the result. A larger one of the sum's needs more points.
     """
     best, chosen, controls = Sum.of(values, rule), None, iter(controls)
     while (best.variance > _NEGLIGIBLE * rest).any() and (control := next(controls, None)):
         found = Sum.of(values, rule, control)
         chosen = control if (found.variance / best.variance).median() < 1 else chosen
         best = best.or_better(found)
-    for share in (_NEGLIGIBLE, 1.0):
+    for most, share in zip(sizes, (_NEGLIGIBLE, 1.0)):
         # The error falls about as the number of points grows.
-        needed = (
-            len(rule.points) * (best.variance / (share * rest)).nan_to_num(0).max().item() ** 0.5
-        )
-        size = 2 ** int(math.log2(min(4 * needed + 1, sizes[1]))) if share == 1 else sizes[0]
-        if needed > len(rule.points) < size:
+        excess = (best.variance / (share * rest)).nan_to_num(0).max().item() ** 0.5
+        size = 2 ** math.frexp(min(_AMPLE * excess * len(rule.points), most) / 2)[1]
+        if excess > 1 and size > len(rule.points):
             values = function((rule := finer(size)).points)
             best = Sum.of(values, rule).or_better(Sum.of(values, rule, chosen)).or_better(best)
     return best
