@@ -69,7 +69,7 @@ def flank(fitted: Fitted, plain: Candidate, measure: Measure, column: int) -> Fl
     if (row := _beside_peak(fitted, measure, column)) is not None:
         Z, logs = chart.standardize(X), fitted.best.hypothesis.values[column]
         near = (Z - Z[row]).norm(dim=-1) < 2 * _NEAR
-        found = _gaussian(Z[near], logs[near], normal_inputs(chart))
+        found = _gaussian(Z, near, logs[near], normal_inputs(chart))
         return Flank(Z[row], _NEAR, None) if found is None else found._replace(size=None)
     if (heights := _over_background(fitted, plain, measure)) is None:
         return None
@@ -77,7 +77,7 @@ def flank(fitted: Fitted, plain: Candidate, measure: Measure, column: int) -> Fl
     rows = heights.topk(min(int(heights.count_nonzero()), 2 * crowd(measure.dim))).indices
     if len(rows) < measure.dim + 2:
         return Flank(Z[rows[0]], _NEAR, top.minimum(usual))
-    found = _gaussian(Z[rows], heights[rows].log(), normal_inputs(chart))
+    found = _gaussian(Z, rows, heights[rows].log(), normal_inputs(chart))
     return found and found._replace(size=found.size.minimum(top.maximum(usual)))
 
 
@@ -131,14 +131,14 @@ def _over_background(fitted: Fitted, plain: Candidate, measure: Measure) -> Tens
     return heights.where(heights > _FOOT * errors, 0)
 
 
-def _gaussian(Z: Tensor, logs: Tensor, free: Tensor) -> Flank | None:
-    """The bell through ``n`` log heights, if its top is at least twice the highest of them.
+def _gaussian(Z: Tensor, rows: Tensor, logs: Tensor, free: Tensor) -> Flank | None:
+    """The bell through the log heights at some ``rows``, if its top is twice as high as any node's.
 
     That is h exp(-sum_i (z_i - c_i)^2 / 2 w_i^2), with nearly equal w_i, in the ``free`` scores.
     A pole or a plateau tops its own bell.
     """
-    top = Z[logs.argmax()]
-    U, d = (Z - top)[:, free], int(free.sum())
+    top = Z[rows][logs.argmax()]
+    U, d = (Z[rows] - top)[:, free], int(free.sum())
     if len(U) < d + 2:
         return None
     unit = U.norm(dim=-1).median()
@@ -151,9 +151,10 @@ def _gaussian(Z: Tensor, logs: Tensor, free: Tensor) -> Flank | None:
     # Where the values show no curvature, they rise for as long a step as is allowed.
     rates = (-2 * (own + shared)).maximum(slope.norm() * unit / _STEP)
     rise = level + (slope.square() / rates).sum() / 2
-    if not rise > math.log(2):
-        return None
     center, widths = top.masked_scatter(free, top[free] + unit * slope / rates), unit / rates.sqrt()
+    highest = rise - ((Z - center)[:, free] / widths).square().sum(-1).min() / 2
+    if not rise > math.log(2) > highest:
+        return None
     shrunk = 1 + widths.square()
     mass = (widths.log() - shrunk.log() / 2 - center[free].square() / shrunk / 2).sum()
     radius = widths.mean() * rise.sqrt().clamp_max(2)

@@ -36,7 +36,7 @@ _FEW_NODES = 96
 
 # The most points in a finer sum, and its most work. A kernel's entry costs its inputs and so many.
 # Past the last number of nodes the work grows as the fit's own, or the error would rise with them.
-_FINEST, _AFFORDABLE, _OVERHEAD, _MANY_NODES = 2**18, 2**28, 4, 256
+_FINEST, _AFFORDABLE, _OVERHEAD, _MANY_NODES = 2**17, 2**28, 4, 256
 
 
 def points_in(measure: Measure) -> int:
@@ -226,8 +226,8 @@ class Quadrature:
                 yield Control(self._plain_mean, exact.mean[:, 0], EPS * terms.abs().sum((-2, -1)))
 
         each = fitted.size * len(fitted.members) * (X.shape[-1] + _OVERHEAD) + _OVERHEAD * len(unit)
-        work = _AFFORDABLE * max(fitted.size / _MANY_NODES, 1) ** 2
-        sizes = self._size, min(work / each, _FINEST)
+        more = max(fitted.size / _MANY_NODES, 1)
+        sizes = self._size, more * min(more * _AFFORDABLE / each, _FINEST)
         values = (self.values - origin) / unit
         rest = others / share.square()
         found = sharpened(function, values, self.rule, controls(), self._rule, sizes, rest)
