@@ -214,7 +214,7 @@ class qQuantityKnowledgeGradient(AcquisitionFunction):
                 raise ValueError("The data do not determine the model's unknown mean. Add some.")
             names = outputs_of(model)
             scores = scores_of(problem, posterior, X, posterior.mean(X), names, seed)
-            shortlist = Shortlist(scores, X, seed, starts=2)
+            shortlist = Shortlist(scores, X, seed)
         noises = [
             variances[output_index(goal.output, names, len(own))]
             * (goal.quantity.transform is None)

@@ -32,8 +32,8 @@ from pn_torch.quantities.draws import Sampled
 from pn_torch.quantities.summary import summarize
 from pn_torch.tensors import ArrayLike
 
-# The local searches for the best decision, and the points and the evaluations of the last.
-_STARTS, _POINTS, _EVALUATIONS = 3, 1024, 6
+# The points and the evaluations of the last search for the best decision.
+_POINTS, _EVALUATIONS = 1024, 6
 
 # The objective counts less so many standard deviations, so that no wild guess is recommended.
 _CAUTION = 0.5
@@ -148,7 +148,7 @@ def decided(problem: Problem, fit: TableFit, history: History, seed: int) -> Dec
         raise ValueError("A decision needs at least one value of f.")
     whole: Any = admitted(replace(integral_of(fit), outputs=history.outputs), history.failures)
     scores = scores_of(problem, whole.posterior, fit.X, fit.Y, whole.outputs, seed, history)
-    shortlist = Shortlist(scores, fit.X, seed, _STARTS, _CAUTION)
+    shortlist = Shortlist(scores, fit.X, seed, _CAUTION)
     best, source, found, broken = _verified(shortlist, partial(_source, problem, fit, whole))
     keys = [(each.quantity, each.output) for each in problem.constraints]
     shortlist.best = best

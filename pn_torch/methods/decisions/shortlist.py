@@ -41,10 +41,9 @@ _COARSE, _FINE = (32, 10), (128, 24)
 # A limit is taken to hold if it is so many standard deviations away.
 _SURE = 2.4
 
-# In standard coordinates: the step of a finite difference, and the distance between two starts.
-_STEP, _APART = 1e-3, 0.15
-
-# The evaluations of a stage's local search. One of several, for a recommendation, takes twice that.
+# In standard coordinates: the step of a finite difference, and the width of a peak.
+_STEP, _PEAK = 1e-3, 0.15
+# The evaluations of the local search.
 _EVALUATIONS = 5
 
 # Where a local search has gone too far, these shares of its way are tried.
@@ -104,7 +103,6 @@ class Shortlist:
         scores: The objective, and then the limits.
         nodes: The ``n x d`` inputs at which f is known.
         seed: Fixes the decisions that are tried.
-        starts: The number of local searches.
         caution: The objective counts less so many of its standard deviations.
 
     Attributes:
@@ -113,7 +111,7 @@ class Shortlist:
 
     @torch.no_grad()
     def __init__(
-        self, scores: Sequence[Score], nodes: Tensor, seed: int, starts: int = 1, caution: float = 0
+        self, scores: Sequence[Score], nodes: Tensor, seed: int, caution: float = 0
     ) -> None:
         self.scores, self.space = scores, scores[0].problem.choices
         self.factors = [caution] + [_SURE] * (len(scores) - 1)
@@ -124,11 +122,7 @@ class Shortlist:
             pool = torch.cat([nearest(space, stretched(even)), scores[0].problem.decisions(known)])
         self.pool = self.screen(pool[is_new(pool, pool[:0])])
         self.unit = self.pool.mean.std(-1).maximum(self.pool.stddev.median(-1).values) + TINY**0.25
-        ranked, ends = self._ranked(), list[Tensor]()
-        while len(ranked) and len(ends) < starts:
-            ends.append(self.improved(ranked[:1], _FINE[0] // 2, _EVALUATIONS * min(starts, 2)))
-            ranked = ranked[self._distances(ranked, ranked[:1]) > _APART]
-        best = self.best_of(torch.cat(ends), _FINE[0]) if starts > 1 else ends[0]
+        best = self.improved(self._ranked()[:1], _FINE[0] // 2, _EVALUATIONS)
         if not whole and len(near := self._near(best, even[: _NEAR // 3])):
             self.pool = self.pool.join(self.screen(near))
         self.best = self.best_of(torch.cat([best, self._ranked()[: 8 if whole else 3]]), _FINE[0])
@@ -146,9 +140,6 @@ class Shortlist:
         near = around(self.space, x, _NEAR - len(mixed), self.random)
         near = nearest(self.space, torch.cat([near, mixed]))
         return near[is_new(near, self.pool.x)]
-
-    def _distances(self, x: Tensor, other: Tensor) -> Tensor:
-        return (self.space.standardize(x) - self.space.standardize(other)).norm(dim=-1)
 
     def screen(self, x: Tensor, sizes: tuple[int, int] = _COARSE) -> Screened:
         lines = [score.lines(x, *sizes) for score in self.scores]
@@ -219,7 +210,7 @@ class Shortlist:
 
         # SLSQP's first step is the gradient itself, which would leave the start's own peak.
         first = on_host(origin[0])
-        scale = _APART / 2 / max(float(np.linalg.norm(at(first)[1][0])), _APART)
+        scale = _PEAK / 2 / max(float(np.linalg.norm(at(first)[1][0])), _PEAK)
         limits = {"type": "ineq", "fun": lambda z: at(z)[0][1:], "jac": lambda z: at(z)[1][1:]}
         with suppress(StopIteration):
             scipy.optimize.minimize(
@@ -231,11 +222,8 @@ class Shortlist:
                 constraints=[limits] * (len(self.scores) > 1),
                 options={"ftol": scale * 0.1 / size**1.5},
             )
-        shares = start.new_tensor(_RETREATS if len(self.scores) > 1 else (1.0, 0.0))[:, None]
-        # The last point may be a trial that went too far.
-        top = max(seen, key=lambda key: (min([0.0, *seen[key][0][1:]]), seen[key][0][0]))
-        tried = start.new_tensor(np.frombuffer(top).copy())[None]
-        return self.best_of(decisions(torch.cat([origin.lerp(last[0], shares), tried])), size)
+        shares = start.new_tensor(_RETREATS)[:, None]
+        return self.best_of(decisions(origin.lerp(last[0], shares)), size)
 
     @cached_property
     def floor(self) -> Tensor:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pn_torch.functionals import Atom, Evaluation, Functional
+from pn_torch.functionals import Functional
 from pn_torch.functionals.terms import block_rows
 from pn_torch.gp.repeats import first_equal
 from pn_torch.inference.data import Data
@@ -77,20 +76,6 @@ class Collocation(Data):
         ones = coefficients(self.functional, (0,) * self.functional.dim)
         misses = self.values - ones * (self.values @ ones / (ones @ ones))
         return bool((misses.abs() <= 16 * EPS * self.values.abs()).all())
-
-    @cached_property
-    def trial(self) -> tuple[Tensor, Tensor, Tensor]:
-        """A known solution, prod_i (1 - z_i^2) for z in [-1, 1]^d: points, its rows, its values."""
-        scale, points = 2 / self.widths, self.probes[:: 1 + len(self.probes) // 32]
-
-        def bubble(atom: Atom, _: Tensor) -> Tensor:
-            z = (atom.X - self.bounds.mean(0)) * scale
-            slopes = [1 - z * z, -2 * z * scale, -2 * scale.expand_as(z) ** 2, 0 * z]
-            factors = [slopes[min(p, 3)][:, i] for i, p in enumerate(atom.order)]
-            return torch.stack(factors).prod(0)[:, None, None]
-
-        rows, values = (f.apply(bubble, 1)[:, 0] for f in (self.functional, Evaluation(points)))
-        return points, rows.detach(), values
 
     def lines(self) -> Iterator[list[Tensor]]:
         """For each input along which the equation's nodes form a grid, the rows of each line."""

@@ -53,18 +53,13 @@ class Criterion:
         return score - (stretch**16).log1p()
 
     def error(self, candidate: Candidate) -> Tensor:
-        """The log of the solution's error as the residuals suggest it, plus two steep penalties."""
+        """The log of the solution's error as the residuals suggest it, plus a steep penalty."""
         data: Any = candidate.hypothesis.data
         (importance, variance), process = self.influences[data], candidate.process
         # A kernel that is far too smooth can pass the data off as its own rounding errors.
         jitter = EPS * len(importance) * process.observed.prior_variance
         ignored = importance @ (jitter * process.fit.dual[0, :, 0]).square() / variance
-        # One that is too short, even in one input, satisfies the equation at the nodes by wiggles.
-        points, rows, truth = data.trial
-        found = candidate(Evaluation(points)).weights @ rows
-        missed = (found - truth).square().mean() / truth.var()
         penalty = ((ignored / TUNING.interpolation**2) ** 2).log1p()
-        penalty = penalty + ((missed / TUNING.consistency**2) ** 4).log1p()
         return (importance @ candidate.left_out.values[0].square() + TINY).log() / 2 + penalty
 
     def choose(self, candidates: Sequence[Candidate], scores: Tensor) -> list[Member]:

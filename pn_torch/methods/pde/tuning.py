@@ -21,7 +21,6 @@ class Tuning(NamedTuple):
         degree: The largest degree of a polynomial mean.
         rows_per_coefficient: The fewest rows for each of its coefficients.
         interpolation: A fit may miss its own data by this share of the solution's variation.
-        consistency: It may miss a known smooth solution by this share of that one's.
         anisotropy: On a grid, the lengthscales may differ by about this factor.
         leverage: Without a node that the problem cannot do without, such as an end of an interval,
             the variance explodes. That weights nothing about the full solution, so one node may add
@@ -44,7 +43,6 @@ class Tuning(NamedTuple):
     degree: int = 8
     rows_per_coefficient: int = 3
     interpolation: float = 1e-5
-    consistency: float = 0.2
     anisotropy: float = 2.5
     leverage: float = 12.0
     few: float = 8.0
