@@ -1,4 +1,4 @@
-"""A belief about f(x, w), or about f(x + w), as one about w alone."""
+"""A belief about f in other inputs: in w alone for f(x, w) or f(x + w), or in a chart."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Slice(Wrapped):
         inner: That about f.
         dim: The number of inputs in w.
         points: Maps ``... x dim`` values of w to the inputs of f.
-        law: Maps a measure for w to the law of those inputs.
+        law: Maps a measure for w to the law of those inputs, if that is known.
     """
 
     def __init__(
@@ -28,7 +28,7 @@ class Slice(Wrapped):
         inner: Posterior,
         dim: int,
         points: Callable[[Tensor], Tensor],
-        law: Callable[[Measure], Measure],
+        law: Callable[[Measure], Measure] | None = None,
     ) -> None:
         super().__init__(inner)
         self.dim, self.points, self.law = dim, points, law
@@ -58,4 +58,4 @@ class Slice(Wrapped):
         return self.inner.paths(self.points(X), *args, **options)
 
     def integral(self, measure: Measure) -> Belief | None:
-        return self.inner.integral(self.law(measure))
+        return self.inner.integral(self.law(measure)) if self.law else None

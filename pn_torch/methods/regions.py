@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.autograd import refusing
-from pn_torch.gp.repeats import first_equal
+from pn_torch.gp.repeats import is_new
 from pn_torch.inference.distribution import Distribution
 from pn_torch.inference.errors import Belief
 from pn_torch.inference.model import frozen_model
@@ -174,8 +174,7 @@ class Substituted(Around):
             # Lattices cannot move, and nodes that ignore the values must allow for any tail.
             held = self.adaptive and len(taken) < self._switch
             X = change.points(_within_reach(Z, plain, change) if held else Z)
-            first = first_equal(torch.cat([taken, torch.column_stack([X, fidelity])]))[len(taken) :]
-            new = first == len(taken) + torch.arange(len(X), device=X.device)
+            new = is_new(torch.column_stack([X, fidelity]), taken)
             if new.any() or not len(X):
                 return Nodes(X[new], fidelity[new])
             # The way there and back rounds, so the method did not know these nodes for its own.

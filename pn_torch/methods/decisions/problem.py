@@ -21,7 +21,7 @@ from pn_torch.quantities import Mean, Quantity
 from pn_torch.quantities.base import as_quantities, checked_inputs
 from pn_torch.quantities.inputs import Inputs
 from pn_torch.quantities.transformed import name_of
-from pn_torch.tensors import as_tensor, map_tensors
+from pn_torch.tensors import as_number, map_tensors
 
 # The box of the points x + w leaves out this much of the noise on each side.
 _LEFT_OUT = 0.1
@@ -55,13 +55,12 @@ class Constraint:
             raise ValueError("A constraint needs a limit: give at_most=, at_least=, or both.")
         lower, upper = self.quantity.bounds
         for name, limit in self.limits.items():
-            number = as_tensor(limit, name)
-            if number.numel() != 1 or not lower < number.item() < upper:
+            if not lower < (number := as_number(limit, name)) < upper:
                 raise ValueError(
                     f"{name} must be one number strictly between {lower:g} and {upper:g} for the "
                     f"quantity {self.quantity.name!r}, but is {limit!r}."
                 )
-            vars(self)[name] = number.item()
+            vars(self)[name] = number
         if self.limits.get("at_least", -math.inf) >= self.limits.get("at_most", math.inf):
             raise ValueError(f"at_least must be below at_most, but the constraint is: {self}.")
 

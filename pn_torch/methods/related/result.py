@@ -18,8 +18,8 @@ from pn_torch.gp.solvers.cholesky import check_size
 from pn_torch.inference.distribution import Distribution, half_width_factor, t_factor
 from pn_torch.inference.errors import Belief
 from pn_torch.inference.model import frozen_model
-from pn_torch.inference.posterior import Posterior, Wrapped
 from pn_torch.inference.result import Result, rounded
+from pn_torch.inference.sliced import Slice
 from pn_torch.inference.table import Table
 from pn_torch.measures import Measure, cautions_of, draws_in
 from pn_torch.methods.dense import TableFit
@@ -314,27 +314,10 @@ def _unknown(fit: TableFit, table: Table, labels: bool) -> tuple[Tensor, list[st
     return unknown, flags
 
 
-class _Charted(Wrapped):
-    """A posterior on the fit's coordinates, asked in the user's."""
-
-    def __init__(self, inner: Posterior, rows: Rows) -> None:
-        super().__init__(inner)
-        self.rows = rows
-
-    def peak(self, output: int) -> None:
-        """The chart has no inverse."""
-
-    def mean(self, X: Tensor) -> Tensor:
-        return self.inner.mean(self.rows.chart(X))
-
-    def at(self, X: Tensor) -> Belief:
-        return self.inner.at(self.rows.chart(X))
-
-
 def for_user(result: Result, X: Tensor, measure: Measure, rows: Rows) -> RelatedResult:
     """A result on the fit's coordinates as that for the user's nodes ``X``."""
     assert result.posterior is not None and result.Y is not None
-    posterior = _Charted(result.posterior, rows)
+    posterior = Slice(result.posterior, result.posterior.dim, rows.chart)
     model = frozen_model(posterior, X, posterior.noise.to(X))
     kept = {field.name: getattr(result, field.name) for field in fields(Result)}
     kept |= {"X": X, "posterior": posterior, "model": model, "measure": None}
