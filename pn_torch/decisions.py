@@ -13,15 +13,15 @@ from pn_torch.measures import MeasureLike
 from pn_torch.methods.decisions import Constraint, Deciding, Decision, Problem
 from pn_torch.methods.decisions.problem import Goal
 from pn_torch.methods.dense import Inference
-from pn_torch.methods.dense.options import OPTIONS
 from pn_torch.quantities import Quantity
 from pn_torch.study import Study
 from pn_torch.study.header import seed_of
+from pn_torch.study.strategies import planning
 from pn_torch.tensors import as_count
 
 __all__ = ["Constraint", "Decision", "DecisionStudy", "maximize", "minimize"]
 
-_PLANNING = ("output", "constraints", "perturb", "q", "path", "adaptive")
+_PLANNING = ("output", "constraints", "perturb", "q", "path")
 
 # The keywords of other entry points that a decision has no use for, and why.
 _REFUSED = {
@@ -161,9 +161,6 @@ def _run(
     maximize: bool,
     options: dict[str, Any],
 ) -> Any:
-    names = *_PLANNING, *_REFUSED, *OPTIONS
-    planning = {name: options.pop(name) for name in names if name in options}
-    study = DecisionStudy(
-        bounds, measure, quantity, budget, seed=seed, maximize=maximize, **planning
-    )
+    own = planning(options, *_PLANNING, *_REFUSED)
+    study = DecisionStudy(bounds, measure, quantity, budget, seed=seed, maximize=maximize, **own)
     return study.run(f, executor, **options)

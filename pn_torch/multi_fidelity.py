@@ -19,6 +19,7 @@ from pn_torch.saving import Recipe, of_tables
 from pn_torch.study import Study
 from pn_torch.study.gradients import guarded
 from pn_torch.study.identity import origin
+from pn_torch.study.strategies import planning
 from pn_torch.tensors import ArrayLike
 
 __all__ = ["integrate_multi_fidelity", "integrate_multi_fidelity_data", "integrate_multilevel"]
@@ -36,14 +37,6 @@ def integrate_multi_fidelity(
     *,
     step_sizes: Sequence[float] | None = None,
     path: str | os.PathLike[str] | None = None,
-    resume: Result | None = None,
-    adaptive: bool = True,
-    acquisition: type | None = None,
-    learn_noise: bool = False,
-    calibration: str = "average",
-    degree: int = 0,
-    output_range: Any = None,
-    families: Sequence[Any] | None = None,
     **options: Any,
 ) -> Result:
     """The integral of the last simulator, for a total cost of at most ``budget``.
@@ -59,8 +52,8 @@ def integrate_multi_fidelity(
         budget: The total cost.
         step_sizes: The mesh width or time step of each, in any unit. The result is then that of
             their limit at step size 0. It takes three simulators to learn the order.
-        **options: For :meth:`Study.run`, such as ``keywords``, ``recheck`` and ``version``, which
-            may be a list of one for each simulator.
+        **options: Any other keyword of :func:`~pn_torch.integrate`, such as ``resume`` or
+            ``learn_noise``. A ``version`` may be a list of one for each simulator.
 
     Example:
         >>> low, high = pn.test_functions.forrester_pair()
@@ -68,18 +61,9 @@ def integrate_multi_fidelity(
         >>> round(result.mean.item(), 2), round(high.integral, 2)
         (0.45, 0.45)
     """
-    planning: dict[str, Any] = {
-        "step_sizes": step_sizes,
-        "adaptive": adaptive,
-        "acquisition": acquisition,
-        "learn_noise": learn_noise,
-        "calibration": calibration,
-        "degree": degree,
-        "output_range": output_range,
-        "families": families,
-    }
-    study = Study(measure, budget, path, seed, rtol=rtol, atol=atol, costs=costs, **planning)
-    return study.run(list(simulators), executor, resume=resume, **options)
+    own: dict[str, Any] = planning(options) | {"costs": costs, "step_sizes": step_sizes}
+    study = Study(measure, budget, path, seed, rtol=rtol, atol=atol, **own)
+    return study.run(list(simulators), executor, **options)
 
 
 @any_grad_mode

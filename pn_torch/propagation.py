@@ -9,14 +9,12 @@ from typing import Any
 
 from pn_torch.inference.result import Result
 from pn_torch.measures import MeasureLike
-from pn_torch.methods.dense.options import OPTIONS
 from pn_torch.quantities import Quantity
 from pn_torch.quantities.base import as_quantities
 from pn_torch.study import Study
+from pn_torch.study.strategies import planning
 
 __all__ = ["propagate"]
-
-_PLANNING = ("adaptive", "acquisition", "costs", "step_sizes", *OPTIONS)
 
 
 def propagate(
@@ -61,9 +59,8 @@ def propagate(
         >>> f"{result.mean.item():.1e}"
         '3.2e-05'
     """
-    planning = {name: options.pop(name) for name in _PLANNING if name in options}
-    quantities = as_quantities(quantity)
-    study = Study(
-        measure, budget, path, seed, rtol=rtol, atol=atol, quantity=quantities, **planning
-    )
+    own: dict[str, Any] = planning(options, "costs", "step_sizes") | {
+        "quantity": as_quantities(quantity)
+    }
+    study = Study(measure, budget, path, seed, rtol=rtol, atol=atol, **own)
     return study.run(f, executor, **options)

@@ -32,9 +32,9 @@ from pn_torch.saving import estimated
 from pn_torch.study import IntegrandError, Study, Trial
 from pn_torch.study.gradients import guarded
 from pn_torch.study.header import seed_of
-from pn_torch.study.identity import Version, origin
+from pn_torch.study.identity import origin
 from pn_torch.study.keywords import Argument, ByName, arguments_of
-from pn_torch.study.loop import Exceptions
+from pn_torch.study.strategies import planning
 from pn_torch.tensors import ArrayLike, as_tensor
 
 __all__ = ["RelatedResult", "RelatedStudy", "integrate_related", "integrate_related_data"]
@@ -51,21 +51,7 @@ def integrate_related(
     executor: Executor | None = None,
     *,
     path: str | os.PathLike[str] | None = None,
-    resume: Result | None = None,
-    version: Version = None,
-    recheck: int | None = None,
-    keywords: bool = False,
-    pointwise: bool = False,
-    numpy: bool = False,
-    gradients: bool = False,
-    batch_size: int | None = None,
-    workers: int | None = None,
-    asynchronous: bool | None = None,
-    catch: Exceptions = (),
-    progress: bool = True,
-    adaptive: bool = True,
-    acquisition: type | None = None,
-    **inference: Any,
+    **options: Any,
 ) -> RelatedResult:
     r"""The integrals :math:`\int f(x, t) \, d\mu(x)` for all rows t of ``at``, from one budget.
 
@@ -87,25 +73,17 @@ def integrate_related(
         seed: Fixes the nodes, and so the result.
         executor: A ``concurrent.futures.Executor`` that runs the evaluations in parallel.
         path: A journal that saves each value as it comes. The same call resumes from it.
-        resume: The result of an earlier call with the same ``f``. ``at`` may have other rows.
-        version: As in :func:`integrate`.
-        recheck: As in :func:`integrate`.
-        keywords: Whether to call ``f(**point)`` as :func:`integrate` does, with the columns of
-            ``at`` among the keywords. It must then be a table, such as ``{"rate": [1, 2, 3]}``.
-            Gradients that ``f`` returns go in a dict by the inputs' names.
-        pointwise: Whether ``f`` takes one point of length ``d``, and its features or its label.
-        numpy: Whether ``f`` takes NumPy arrays rather than tensors.
-        gradients: Whether to observe the gradient of ``f`` too, for rows with features. It comes
-            from autograd, unless ``f`` returns a tuple of its values and their gradients in x.
-        batch_size: As in :func:`integrate`.
-        workers: As in :func:`integrate`.
-        asynchronous: As in :func:`integrate`.
-        catch: As in :func:`integrate`.
-        progress: Whether a run that lasts shows a bar.
-        adaptive: Whether later nodes follow the values. ``False`` plans all nodes at once.
-        acquisition: A class such as :class:`~pn_torch.qDOptimality`, in place of the Bayes risk.
-        **inference: ``learn_noise``, ``calibration``, ``degree`` and ``families``, as in
-            :func:`integrate_related_data`.
+        **options: Any other keyword of :func:`integrate`, but for ``output_range``.
+
+    Some of those keywords have more to them here:
+
+    - ``resume`` may be a result for other rows.
+    - With ``keywords``, the columns of ``at`` are among the keywords of ``f``. It must then be a
+      table, such as ``{"rate": [1, 2, 3]}``. Gradients that ``f`` returns go in a dict by name.
+    - With ``pointwise``, ``f`` takes one point of length ``d``, and its features or its label.
+    - ``gradients`` are those in x, and need rows with features.
+    - An ``acquisition`` such as :class:`~pn_torch.qDOptimality` takes the place of the Bayes risk.
+    - ``families`` are as in :func:`integrate_related_data`.
 
     Example:
         >>> rates = torch.linspace(1, 3, 101, dtype=torch.float64)
@@ -113,23 +91,8 @@ def integrate_related(
         >>> result.mean[[0, 50, 100]].round(decimals=3).tolist()
         [0.632, 0.432, 0.317]
     """
-    inference |= {"rtol": rtol, "atol": atol, "adaptive": adaptive, "acquisition": acquisition}
-    return RelatedStudy(measure, at, budget, path, seed, **inference).run(
-        f,
-        executor,
-        keywords=keywords,
-        pointwise=pointwise,
-        numpy=numpy,
-        gradients=gradients,
-        batch_size=batch_size,
-        workers=workers,
-        asynchronous=asynchronous,
-        catch=catch,
-        progress=progress,
-        resume=resume,
-        version=version,
-        recheck=recheck,
-    )
+    study = RelatedStudy(measure, at, budget, path, seed, rtol=rtol, atol=atol, **planning(options))
+    return study.run(f, executor, **options)
 
 
 @any_grad_mode

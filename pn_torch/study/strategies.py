@@ -16,6 +16,14 @@ from pn_torch.methods.propagation import Propagation
 from pn_torch.methods.regions import on_region
 from pn_torch.quantities.base import Quantity, as_quantities
 
+_OF_FIT = "learn_noise", "calibration", "degree", "families", "output_range"
+
+
+def planning(options: dict[str, Any], *others: str) -> dict[str, Any]:
+    """Take from an entry point's ``options`` those that make a study. The rest are for its run."""
+    names = "adaptive", "acquisition", *_OF_FIT, *others
+    return {name: options.pop(name) for name in names if name in options}
+
 
 def strategy_for(
     measure: Measure,

@@ -47,10 +47,6 @@ class Inference:
             )
 
 
-#: The keywords by which a user sets them.
-OPTIONS = ("learn_noise", "calibration", "degree", "families", "output_range")
-
-
 def check_inputs(measure: Measure) -> None:
     """Refuse a measure with so many inputs that a fit would take very long and gain nothing."""
     if (count := len(Corners(measure).inputs)) > MAX_INPUTS:
