@@ -123,6 +123,13 @@ def as_weights(weights: ArrayLike, count: int) -> Tensor:
     return weights / weights.sum()
 
 
+def resampled(weights: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """At most ``size`` rows and new weights for them, by systematic resampling."""
+    positions = (torch.arange(size).to(weights) + 0.5) / size
+    rows, counts = choose(weights.abs(), positions).unique(return_counts=True)
+    return rows, weights[rows].sign() * weights.abs().sum() * counts / size
+
+
 def choose(weights: Tensor, u: Tensor) -> Tensor:
     """The quantile function of a categorical distribution."""
     cumulative = weights.detach().cumsum(0)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.inference.rules import Rule
-from pn_torch.measures.empirical import choose
+from pn_torch.measures.empirical import choose, resampled
 from pn_torch.measures.scores import tail_mass
 from pn_torch.quantities.inputs import Inputs
 from pn_torch.tensors import EPS, TINY
@@ -80,9 +80,8 @@ class Proposal(NamedTuple):
     @classmethod
     def fitted(cls, scores: Tensor, weights: Tensor) -> Proposal:
         """One that suits ``N x D`` scores with ``N`` weights: one normal, and several."""
-        places = (torch.arange(_POINTS).to(weights) + 0.5) / _POINTS
-        rows, counts = choose(weights / weights.sum(), places).unique(return_counts=True)
-        weights, scores = counts.to(weights) / _POINTS, scores[rows]
+        rows, weights = resampled(weights / weights.sum(), _POINTS)
+        scores = scores[rows]
         effective = float(1 / weights.square().sum())
         one = _normals(scores, weights.unsqueeze(-1))
         most = min(int(effective / _PER_NORMAL) + 2, _NORMALS)

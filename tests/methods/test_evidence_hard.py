@@ -169,6 +169,11 @@ def test_a_jump():
     assert sorted(map(half_width, results))[3] < 0.3
 
 
+def test_a_cliff_is_a_boundary_and_no_misfit():
+    result = log_evidence(lambda X: -2 * X.square().sum(-1) - 1e3 * (X[:, 0] > 0.2), PLANE, 48)
+    check(result, math.log(stats.norm.cdf(0.2 * 5**0.5) / 5), 0.1)
+
+
 def test_errors_that_do_not_average_away_stay_in_the_interval():
     X = 0.5 * PLANE.sample(128, 1, "sobol")
     result = from_data(X, -4 * X.square().sum(-1) + (300 * X.sum(-1)).sin(), PLANE)

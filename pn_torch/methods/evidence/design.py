@@ -16,20 +16,21 @@ from pn_torch.design.acquisition.greedy import rank_one_greedy
 from pn_torch.design.acquisition.risk import qBayesRisk
 from pn_torch.gp.conditioned import Conditioned
 from pn_torch.gp.repeats import is_new
+from pn_torch.measures.empirical import resampled
 from pn_torch.methods.evidence import LogGP, WarpedGP
 from pn_torch.methods.evidence.depth import bulk_depth
-from pn_torch.methods.evidence.importance import concentrate, thin, weighted
+from pn_torch.methods.evidence.importance import concentrate, weighted
 from pn_torch.methods.evidence.space import Scores, limits
 from pn_torch.methods.evidence.tuning import TUNING
-from pn_torch.methods.evidence.unseen import Unseen
+from pn_torch.methods.evidence.unseen import UnseenModes
 from pn_torch.methods.evidence.warped import latent_at
 from pn_torch.models import FunctionalGP
 
 _PARTICLES, _TARGET, _STAGES = 2048, 256, 4
 
 
-class Aim(NamedTuple):
-    """Lower the variance of the integral of a latent GP, under weights that :class:`Aims` gives.
+class Objective(NamedTuple):
+    """Lower the variance of the integral of a latent GP, under the weights of its objectives.
 
     Attributes:
         model: The latent GP.
@@ -40,15 +41,15 @@ class Aim(NamedTuple):
     noise: Callable[[Tensor], Tensor] | float = 0.0
 
 
-class Aims(NamedTuple):
-    """``F`` aims, their ``N x F`` log weights at ``N x d`` points, and their order of turns.
+class Objectives(NamedTuple):
+    """``F`` objectives, their ``N x F`` log weights at ``N x d`` points, and their order of turns.
 
     Attributes:
-        posterior: The aim whose weights are most like the posterior's.
+        posterior: The one whose weights are most like the posterior's.
         left_out: The best nodes' leave-one-out standard deviation, unless f has a boundary.
     """
 
-    each: Sequence[Aim]
+    each: Sequence[Objective]
     log_weights: Callable[[Tensor], Tensor]
     turns: Sequence[int]
     posterior: int = 0
@@ -65,7 +66,7 @@ def peak_design(
     pending: Tensor,
     seed: int,
 ) -> Tensor:
-    """At most ``n`` new nodes: some look for other modes, and the rest take turns among the aims.
+    """At most ``n`` new nodes: some look for other modes, and the objectives share the rest.
 
     The linearised variance alone would never leave the first peak that it finds. Fewer nodes
     come if a finite support has no more where the weights are.
@@ -79,12 +80,12 @@ def peak_design(
         pending: Nodes that have no value.
         seed: Fixes the batch.
     """
-    aims, first = _aims(model), len(model.train_X) + len(pending)
+    objectives, first = _objectives(model), len(model.train_X) + len(pending)
     farthest = limits(scores(model.train_X)[depth.argmin()])
 
     def log_weights(X: Tensor) -> Tensor:
         within = (scores(X).abs() <= farthest).all(-1, keepdim=True)
-        return aims.log_weights(X).where(within, -torch.inf)
+        return objectives.log_weights(X).where(within, -torch.inf)
 
     particles = concentrate(
         scores.measure, log_weights, _PARTICLES, seed, model.best_nodes(), _STAGES
@@ -93,14 +94,20 @@ def peak_design(
 
     taken = torch.cat([model.train_X, pending])
     depth = torch.nn.functional.pad(depth, (0, len(pending)), value=torch.inf)
-    unseen = Unseen(scores, taken, depth, particles.X, shares[:, aims.posterior], seed)
+    unseen = UnseenModes(scores, taken, depth, particles.X, shares[:, objectives.posterior], seed)
     share = chance * unseen.share
-    rate = (share / (share + TUNING.exploitation * aims.left_out)).clamp(*TUNING.exploration).item()
+    rate = (
+        (share / (share + TUNING.exploitation * objectives.left_out))
+        .clamp(*TUNING.exploration)
+        .item()
+    )
     exploring = unseen.explore(int((first + n) * rate) - int(first * rate))
     X, n = torch.cat([pending, exploring]), n - len(exploring)
-    for k, count in Counter(aims.turns[(first + i) % len(aims.turns)] for i in range(n)).items():
-        rows, weights = thin(shares[:, k], max(_TARGET, 4 * count))
-        target, (latent, noise) = weighted(particles.X[rows], weights), aims.each[k]
+    for k, count in Counter(
+        objectives.turns[(first + i) % len(objectives.turns)] for i in range(n)
+    ).items():
+        rows, weights = resampled(shares[:, k], max(_TARGET, 4 * count))
+        target, (latent, noise) = weighted(particles.X[rows], weights), objectives.each[k]
         pool = target.points[is_new(target.points, torch.cat([model.train_X, X]))]
         if len(pool):
             acqf = qBayesRisk(latent, target, X_pending=X, noise=noise)
@@ -109,26 +116,23 @@ def peak_design(
 
 
 @singledispatch
-def _aims(model: WarpedGP) -> Aims:
+def _objectives(model: WarpedGP) -> Objectives:
     """For the square root: the integral's own weights |g|, and their upper bound."""
 
     def log_weights(X: Tensor) -> Tensor:
         mean, stddev = latent_at(model.base, X)
         return torch.stack([mean.abs(), mean.abs() + TUNING.optimism * stddev], dim=-1).log()
 
-    return Aims([Aim(model.base)] * 2, log_weights, (1, 0))
+    return Objectives([Objective(model.base)] * 2, log_weights, (1, 0))
 
 
-@_aims.register
-def _log_aims(model: LogGP) -> Aims:
+@_objectives.register
+def _log_objectives(model: LogGP) -> Objectives:
     """Where f may be large, where it surely is, its wider surroundings, and its boundary."""
-    # Until the model knows its best nodes to a nat, tempering keeps a batch from clumping.
     process = model.base.process()
     assert isinstance(process, Conditioned) and model.base.train_Yvar is not None
     best = model.base.train_Y[:, 0].argsort(descending=True)[: 2 * process.dim + 2]
     left_out = process.leave_one_out().variances[best].median().sqrt().item()
-    cooling = max(bulk_depth(process.dim) / model.bulk, min(1 / left_out, 1.0))
-
     heat = process.dim / (2 * TUNING.surroundings * bulk_depth(process.dim))
 
     def log_weights(X: Tensor) -> Tensor:
@@ -142,21 +146,21 @@ def _log_aims(model: LogGP) -> Aims:
         high, middle, low = logs.clamp_max(0) + TUNING.rise * (logs.relu() / TUNING.rise).log1p()
         ceiling = low.clamp_min(0) + TUNING.ceiling * model.bulk
         columns = [
-            cooling**0.5 * high.clamp_max(ceiling) + width,
-            cooling * low,
-            cooling * heat * middle.minimum(low.clamp_min(0)),
+            high.clamp_max(ceiling) + width,
+            low,
+            heat * middle.minimum(low.clamp_min(0)),
         ]
         if model.support is not None:
-            columns.append(cooling * middle.minimum(low.clamp_min(0)) + model.log_edge_error(X))
+            columns.append(middle.minimum(low.clamp_min(0)) + model.log_edge_error(X))
         return (torch.stack(columns) + possible - model.remoteness(X)).mT
 
     noise = model.base.train_Yvar[best].median().item()
-    each = [Aim(model.base, noise)] * 3
+    each = [Objective(model.base, noise)] * 3
     turns = (1, 0, 1, 2) if left_out > TUNING.known else (0, 1, 0, 2)
     if model.support is None:
-        return Aims(each, log_weights, turns, 1, left_out)
-    boundary = Aim(model.support, partial(_sign_noise, model.support))
-    return Aims([*each, boundary], log_weights, [k for turn in turns for k in (turn, 3)], 1)
+        return Objectives(each, log_weights, turns, 1, left_out)
+    boundary = Objective(model.support, partial(_sign_noise, model.support))
+    return Objectives([*each, boundary], log_weights, [k for turn in turns for k in (turn, 3)], 1)
 
 
 def _sign_noise(model: FunctionalGP, X: Tensor) -> Tensor:

@@ -14,8 +14,8 @@ from pn_torch.methods.evidence.depth import FLOOR, bulk_depth
 from pn_torch.methods.evidence.modes import ModeSearch
 from pn_torch.methods.evidence.search import is_quadratic
 from pn_torch.methods.evidence.tuning import TUNING
-from pn_torch.methods.evidence.unseen import Unseen
-from pn_torch.methods.evidence.warped import Tangent, WarpedGP, latent_at
+from pn_torch.methods.evidence.unseen import UnseenModes
+from pn_torch.methods.evidence.warped import Linearization, WarpedGP, latent_at
 
 _CAUTIONS = {
     "peak not reached": "The nodes have not reached the likelihood's peak; raise the budget.",
@@ -29,7 +29,7 @@ _CAUTIONS = {
 
 
 def error_budget(
-    model: WarpedGP, tangent: Tangent, modes: ModeSearch, seed: int
+    model: WarpedGP, tangent: Linearization, modes: ModeSearch, seed: int
 ) -> dict[str, Tensor]:
     """The standard deviations of independent errors.
 
@@ -46,7 +46,7 @@ def error_budget(
     pointwise = rule.weights.abs() @ latent_at(model.base, rule.points)[1]
     # A peak is found once d + 1 nodes lie in its bulk, and little of it above the best of them.
     shortfall = depth[depth.isfinite()].sort().values[: d + 1][-1] - bulk_depth(d)
-    supposed = Unseen(nodes.scores, X, depth, tangent.particles.X, tangent.shares, seed)
+    supposed = UnseenModes(nodes.scores, X, depth, tangent.particles.X, tangent.shares, seed)
     unseen = modes.chance * supposed.share
     gaps = d == 1 or supposed.open > TUNING.modes.open
     elsewhere = gaps and (modes.is_open or modes.is_cut_short)
@@ -56,7 +56,7 @@ def error_budget(
         "common bias": (TUNING.common * pointwise).maximum(
             TUNING.common_residual * changes.abs().sum()
         ),
-        "too few nodes": _freedom(depth, d) * (not is_quadratic(Z, depth)),
+        "too few nodes": _underdetermined(depth, d) * (not is_quadratic(Z, depth)),
         "peak not reached": shortfall.relu() + _rise(depth, tangent.level, changes.norm(), d),
         "other modes": unseen + TUNING.other_mode * (modes.other_mode is not None),
         "peak elsewhere": unseen.new_tensor(math.inf if elsewhere else 0.0),
@@ -76,7 +76,7 @@ def _rise(depth: Tensor, level: Tensor, jackknife: Tensor, d: int) -> Tensor:
     return rise.where((rise * lost < bulk_depth(d)) | (earlier == 0), torch.inf)
 
 
-def _freedom(depth: Tensor, d: int) -> Tensor:
+def _underdetermined(depth: Tensor, d: int) -> Tensor:
     """A fit passes through nodes that are fewer than a quadratic's coefficients, right or wrong."""
     near = (1 / (1 + (depth / (TUNING.near * bulk_depth(d))) ** 2)).sum()
     missing = 1 - near / (TUNING.spare * (d + 1) * (d + 2) / 2)

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from pn_torch.gp.solvers.cholesky import MAX_TRIES, cholesky
-from pn_torch.measures.base import BATCHES, Measure, unit_points
+from pn_torch.measures.base import BATCHES, Measure, batch_error, unit_points
 from pn_torch.measures.bijected import Bijected
 from pn_torch.measures.composite import Product
-from pn_torch.measures.empirical import Empirical, choose
+from pn_torch.measures.empirical import Empirical, choose, resampled
 from pn_torch.measures.gaussian import Gaussian
-from pn_torch.measures.scores import normal_inputs, scored
+from pn_torch.measures.scores import normal_inputs, scored, tail_mass
 from pn_torch.tensors import EPS
 
 _STAGE_SIZE, _ELITE, _MAX_STAGES, _COMPONENTS, _COARSE = 1024, 64, 40, 8, 2048
@@ -53,8 +53,7 @@ class Particles(NamedTuple):
             return shares.new_zeros(())
         parts = torch.stack([part.sum() for part in shares.tensor_split(BATCHES)])
         lost = shares.new_zeros(()) if self.beyond is None else shares[self.beyond].sum()
-        # Twice the variance of Student's t: the parts are few, and their weights are skewed.
-        spread = 2 * parts.var() * BATCHES * (BATCHES - 1) / (BATCHES - 3)
+        spread = 2 * batch_error(BATCHES * parts, 0).square().sum()  # twice, as weights are skewed
         return spread + torch.where(lost < _MOST_LOST, lost.square(), torch.inf)
 
     def coarse(self, weights: Tensor) -> Empirical:
@@ -62,7 +61,7 @@ class Particles(NamedTuple):
         if len(weights) <= _COARSE:
             return weighted(self.X, weights)
         if self.beyond is None:
-            rows, weights = thin(weights, _COARSE)
+            rows, weights = resampled(weights, _COARSE)
             return weighted(self.X[rows], weights)
         # The start of a Sobol sequence is far more even than a resample.
         return weighted(self.X[:_COARSE], weights[:_COARSE] * len(weights) / _COARSE)
@@ -156,13 +155,6 @@ def weighted(X: Tensor, weights: Tensor) -> Empirical:
     return Empirical(X).reweighted(slice(None), weights)
 
 
-def thin(weights: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """At most ``size`` rows and new weights for them, by systematic resampling."""
-    positions = (torch.arange(size).to(weights) + 0.5) / size
-    rows, counts = choose(weights.abs(), positions).unique(return_counts=True)
-    return rows, weights[rows].sign() * weights.abs().sum() * counts / size
-
-
 def _from_normal(measure: Measure, G: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Draws from standard normal ones, flags for any that fall short, and their log weights."""
     zeros = torch.zeros_like(G[:, 0])
@@ -174,13 +166,13 @@ def _from_normal(measure: Measure, G: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         columns = G.split([factor.unit_dim for factor in measure.factors], dim=-1)
         X, beyond, ratios = zip(*map(_from_normal, measure.factors, columns))
         return torch.cat(X, dim=-1), torch.stack(beyond).any(0), torch.stack(ratios).sum(0)
-    U = (torch.erfc(-G / math.sqrt(2)) / 2).clamp(EPS, 1 - EPS)
+    U = tail_mass(-G).clamp(EPS, 1 - EPS)
     return measure.from_unit(U), (G.abs() > _FARTHEST).any(-1), zeros
 
 
 def _fitted(G: Tensor, weights: Tensor, stretch: Tensor) -> _Proposal:
     """A few steps of expectation-maximisation, with covariances shrunk towards their average."""
-    rows, weights = thin(weights, 512)
+    rows, weights = resampled(weights, 512)
     G, identity = G[rows], torch.eye(G.shape[-1]).to(G)
     seeds = G[choose(weights, (torch.arange(_COMPONENTS).to(G) + 0.5) / _COMPONENTS)]
     belonging = torch.eye(_COMPONENTS).to(G)[:, (G - seeds[:, None]).norm(dim=-1).argmin(0)]

@@ -27,7 +27,7 @@ from pn_torch.methods.evidence.importance import Particles
 from pn_torch.methods.evidence.kernel import ChartedKernel
 from pn_torch.methods.evidence.symmetry import Symmetry
 from pn_torch.methods.evidence.tuning import TUNING
-from pn_torch.methods.evidence.warped import Tangent, WarpedGP, as_scalar_data, latent_at
+from pn_torch.methods.evidence.warped import Linearization, WarpedGP, as_scalar_data, latent_at
 from pn_torch.models.functional_gp import FunctionalGP
 from pn_torch.tensors import ArrayLike, as_count, precision_of
 
@@ -180,7 +180,7 @@ class LogGP(WarpedGP):
         return (log_ndtr(-mean / stddev) - log_ndtr(mean / stddev)) / 2 - stddev.log()
 
     @torch.no_grad()
-    def tangent(self, measure: Measure, seed: int = 0) -> Tangent:
+    def tangent(self, measure: Measure, seed: int = 0) -> Linearization:
         tangent = super().tangent(measure, seed)
         if self.support is None:
             return tangent

@@ -28,7 +28,7 @@ from pn_torch.tensors import on_host
 _MODES = TUNING.modes
 
 
-class Climb(NamedTuple):
+class LocalSearch(NamedTuple):
     """A climb beside the first.
 
     Attributes:
@@ -74,20 +74,14 @@ class ModeSearch:
         """The coordinates that the search needs at a peak, in a run of ``total`` nodes."""
         n, (early, late, last) = len(self.nodes.raw), _MODES.shares
         if n < early * total:
-            return self._leads[1]
-        # A peak that was reached late keeps most of what is left for its shape.
-        spare = _MODES.rest * (total - n)
-        most = min(_MODES.ray * total, max(spare / len(_MODES.places), 1))
-        usual = 0 if quadratic else min(_MODES.rays, int(most))
-        images = int(min(_MODES.mirrors * total, max(spare, 1)))
-        if self._explores and not self.rays.seen.valleys and total < _MODES.ample * self.nodes.dim:
-            images = min(images, self.nodes.dim + 2)
-        if len(Z := self._images(images)):
+            return self._restarts[1]
+        usual = 0 if quadratic else min(_MODES.rays, int(_MODES.ray * total))
+        if len(Z := self._images(int(_MODES.mirrors * total))):
             return Z
         suspect = (self.rays.seen.valleys and self._is_low) or self._is_poor
         if len(Z := self.rays.missing(2 * usual if suspect else usual)):
             return Z
-        if len(Z := self._leads[1]):
+        if len(Z := self._restarts[1]):
             return Z
         if self.nodes.dim == 1:
             return self._on_line() if self._is_rugged_line and n < last * total else self.none
@@ -140,7 +134,7 @@ class ModeSearch:
     # Further climbs.
 
     @cached_property
-    def _leads(self) -> tuple[list[int], Tensor]:
+    def _restarts(self) -> tuple[list[int], Tensor]:
         """The starts and the high images that a valley parts from the peak; and points to ask."""
         nodes, n, pairs = self.nodes, len(self.nodes.X), []
         if self.starts is not None:
@@ -170,7 +164,7 @@ class ModeSearch:
         return leads, torch.cat(missing)
 
     @cached_property
-    def climbs(self) -> list[Climb]:
+    def climbs(self) -> list[LocalSearch]:
         """Those that have ended, and then the next."""
         found = []
         for own in self._climbs():
@@ -179,31 +173,31 @@ class ModeSearch:
                 break
         return found
 
-    def _climbs(self) -> Iterator[Climb]:
+    def _climbs(self) -> Iterator[LocalSearch]:
         nodes = self.nodes
-        for row in self._leads[0]:
+        for row in self._restarts[0]:
             yield self._followed(row, True)
         for k in count(4) if self._explores else ():
             draws = nodes.plain.measure.sample(nodes.dim + 3, self.seed + k, "sobol")
             rows, unasked = nodes.values_at(nodes.plain(draws))
             if rows is None:
-                yield Climb(self._bulk[:0], unasked, False)
+                yield LocalSearch(self._bulk[:0], unasked, False)
             elif (nodes.depth[rows] < FLOOR).any():
                 yield self._followed(int(rows[nodes.heights(rows).argmax()]), False)
 
-    def _followed(self, row: int, led: bool) -> Climb:
+    def _followed(self, row: int, led: bool) -> LocalSearch:
         """The climb from a node, which heeds only its own values."""
         nodes = self.nodes
         rows, wanted = self._bulk.new_tensor([row]), nodes.around(row)
         while True:
             new, unasked = nodes.values_at(wanted)
             if new is None:
-                return Climb(rows, unasked, led)
+                return LocalSearch(rows, unasked, led)
             new = new[~torch.isin(new, rows)]
             rows = torch.cat([rows, new])
             heights = nodes.heights(rows)
             if not len(new) or is_reached(heights.max() - heights, nodes.dim):
-                return Climb(rows, None, led)
+                return LocalSearch(rows, None, led)
             wanted = nodes.step(nodes.raw, rows, batch_size(nodes.dim), len(rows))
 
     # One parameter.

@@ -14,7 +14,7 @@ from pn_torch.gp.conditioned import Conditioned
 from pn_torch.measures import BATCHES, Draws, Measure
 from pn_torch.measures.empirical import choose
 from pn_torch.methods.evidence.tuning import TUNING
-from pn_torch.methods.evidence.warped import Tangent, WarpedGP
+from pn_torch.methods.evidence.warped import Linearization, WarpedGP
 
 # The draws in each batch, and the most nats by which an error may move a draw's weight.
 _DRAWS, _MOST_TILT = 2048, 4.0
@@ -70,7 +70,7 @@ def _factors(errors: Tensor) -> Tensor:
 
 
 def parameters(
-    model: WarpedGP, tangent: Tangent, prior: Measure, cautions: tuple[str, ...], seed: int
+    model: WarpedGP, tangent: Linearization, prior: Measure, cautions: tuple[str, ...], seed: int
 ) -> Parameters:
     """Likelihood times prior, normalised: the summed points, resampled by their shares."""
     X, shares, size = tangent.particles.X, tangent.shares, BATCHES * _DRAWS

@@ -20,7 +20,7 @@ from pn_torch.methods.evidence.tuning import TUNING
 _MODES = TUNING.modes
 
 
-class Seen(NamedTuple):
+class RayStatistics(NamedTuple):
     """What a ``number`` of rays have shown.
 
     Attributes:
@@ -98,21 +98,21 @@ class Rays:
         return falls, falls + prior[:, :1] - prior
 
     @cached_property
-    def seen(self) -> Seen:
+    def seen(self) -> RayStatistics:
         if not len(self._origin):
-            return Seen()
+            return RayStatistics()
         nodes, points = self.nodes, self._points(self._origin, _MODES.places, 2 * _MODES.rays)[0]
         rows = nodes.find(points.flatten(end_dim=-2)).view(len(points), -1)
         rows = rows[((rows >= 0) & (rows < len(nodes.X))).all(-1)]
         if not len(rows):
-            return Seen()
+            return RayStatistics()
         falls, joint = self._falls(rows)
         rises = (falls.cummax(-1).values - falls).minimum(joint.cummax(-1).values - joint)
         end = joint[:, -1].nan_to_num(torch.inf).sort().values[(len(rows) - 1) // 3]
         valleys = int((rises > _MODES.valley + nodes.blur).any(-1).sum())
         slopes = falls.diff() / falls.new_tensor([0, *_MODES.places]).diff()
         concave = not (slopes.diff() < -_MODES.valley - 10 * nodes.blur).any()
-        return Seen(len(rows), valleys, self._is_polynomial(rows[0]), end.item(), concave)
+        return RayStatistics(len(rows), valleys, self._is_polynomial(rows[0]), end.item(), concave)
 
     def _is_polynomial(self, rows: Tensor) -> bool:
         """Whether the quartic through the origin and a ray's values predicts one more."""

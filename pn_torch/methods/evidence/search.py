@@ -142,7 +142,7 @@ def climb(Z: Tensor, depth: Tensor, noise: Tensor, start: int, count: int, seed:
     lower = depth >= depth[start]
     below = (depth - depth[start]).clamp_max(FLOOR)
     nodes = on_host((Z - best)[lower]), on_host(below[lower]), on_host(noise[lower])
-    wall = _wall(on_host(Z - best), on_host(depth) < FLOOR)
+    wall = _separating_plane(on_host(Z - best), on_host(depth) < FLOOR)
     if wall is not None and (possible := nodes[1] < FLOOR).sum() > d:
         # The wall explains the impossible nodes, so they do not shrink the region.
         nodes = nodes[0][possible], nodes[1][possible], nodes[2][possible]
@@ -169,7 +169,7 @@ def climb(Z: Tensor, depth: Tensor, noise: Tensor, start: int, count: int, seed:
     return (best + best.new_tensor(U[:count] @ back)).clamp(-limits(best), limits(best))
 
 
-def _wall(Z: Array, possible: Array) -> tuple[Array, float, float] | None:
+def _separating_plane(Z: Array, possible: Array) -> tuple[Array, float, float] | None:
     """n, a and b > a, with n.z <= a at the possible nodes and n.z >= b at the others, if any do.
 
     n is an axis, as for a bound on one parameter, if that parts them and d impossible nodes show

@@ -14,7 +14,7 @@ from torch import Tensor
 from pn_torch.inference.distribution import Distribution
 from pn_torch.inference.result import Result, rounded
 from pn_torch.measures import BATCHES
-from pn_torch.quantities import Mean, Quantile, Quantity
+from pn_torch.quantities import Mean, Quantile, Quantity, StdDev
 from pn_torch.quantities.base import as_quantities
 from pn_torch.quantities.summary import Row, Summary
 
@@ -24,14 +24,7 @@ _READING = (
 )
 
 
-class _Spread(Quantity):
-    name = "Standard deviation"
-
-    def of(self, values: Tensor, weights: Tensor) -> Tensor:
-        return ((values - (values @ weights).unsqueeze(-1)).square() @ weights).sqrt()
-
-
-_USUAL = Mean(), _Spread(), Quantile(0.05), Quantile(0.5), Quantile(0.95)
+_USUAL = Mean(), StdDev(), Quantile(0.05), Quantile(0.5), Quantile(0.95)
 
 
 class ParameterSummary(Summary):
@@ -88,8 +81,6 @@ def summarize(result: Result, others: Sequence[Quantity], level: float) -> Summa
 
 
 def _statistic(quantity: Quantity, values: Tensor, weights: Tensor) -> Tensor:
-    if quantity.name == _USUAL[1].name:
-        quantity = _USUAL[1]
     if type(quantity).of is Quantity.of:
         raise ValueError(f"{quantity.name} is no quantity of one parameter.")
     return quantity.of(values, weights).reshape(-1)

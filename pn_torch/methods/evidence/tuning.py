@@ -73,8 +73,6 @@ class Modes(NamedTuple):
     mirrors: float = 1 / 10
     ray: float = 1 / 32
     rays: int = 2
-    #: The most share of what is left of the budget for either.
-    rest: float = 0.25
     #: Where a ray's nodes lie, from the peak to a draw from the prior; and one more on the first.
     places: tuple[float, ...] = (0.18, 0.38, 0.65, 1.0)
     check: float = 0.82
@@ -104,8 +102,6 @@ class Modes(NamedTuple):
     shares: tuple[float, float, float] = (0.36, 0.72, 0.8)
     #: Transects go on to this share while they lean to ripples.
     undecided: float = 0.9
-    #: With so many nodes for each input, unlikely mirrors are tried although nothing hints at one.
-    ample: float = 40.0
     #: A node on another mode's flank counts down to so many bulk depths, and so many with a start.
     deepest: tuple[float, float] = (4.0, 2.0)
     #: The most starts, and the most high mirror images, that are each followed up.

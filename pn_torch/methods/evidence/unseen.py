@@ -12,7 +12,7 @@ from pn_torch.methods.evidence.tuning import TUNING
 _PLACES = 512
 
 
-class Unseen:
+class UnseenModes:
     """Supposed modes: copies of the known peak, as high and up to 16 times narrower, anywhere.
 
     One is ruled out if it would have raised the value at some node, and to a level that shows.

@@ -26,7 +26,7 @@ from pn_torch.tensors import ArrayLike, as_points, as_tensor, as_variances, join
 _WORK, _LEAST, _MOST, _CHUNK = 2**23, 2**15, 2**17, 2048
 
 
-class Tangent(NamedTuple):
+class Linearization(NamedTuple):
     """The logarithm of the integral of exp(l(g)), to first order in the latent GP g.
 
     It is ``value`` plus the integral of g - E[g] against ``rule``, plus an independent error.
@@ -105,7 +105,7 @@ class WarpedGP(ProcessModel):
         return logs, slopes, logs
 
     @torch.no_grad()
-    def tangent(self, measure: Measure, seed: int = 0) -> Tangent:
+    def tangent(self, measure: Measure, seed: int = 0) -> Linearization:
         """The linearised logarithm of the integral of exp(l) against ``measure``."""
 
         def summands(X: Tensor) -> list[Tensor]:
@@ -123,7 +123,7 @@ class WarpedGP(ProcessModel):
         value, shares = terms.logsumexp(0), terms.softmax(0)
         unexplored = (instead + particles.log_weights).logsumexp(0) - value
         rule, error = particles.coarse(shares * slopes), particles.error(shares) + unexplored**2
-        return Tangent(value, rule, error, particles, shares, shares @ logs)
+        return Linearization(value, rule, error, particles, shares, shares @ logs)
 
 
 def latent_at(model: FunctionalGP, X: Tensor) -> tuple[Tensor, Tensor]:
