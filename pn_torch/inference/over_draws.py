@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from pn_torch.inference.inner_sum import Function
 from pn_torch.inference.rules import Rule
-from pn_torch.measures import BATCHES, Empirical, Measure, batch_error, widening_of
+from pn_torch.measures import BATCHES, Draws, Empirical, Measure, batch_error, widening_of
 
 
 class Average(NamedTuple):
@@ -27,8 +28,11 @@ class Average(NamedTuple):
 
 
 def over_points(function: Function, measure: Empirical) -> Average:
-    """That of ``function`` at every draw, with any control variates."""
+    """That of ``function`` at every draw, with any control variates that lower its error."""
     values, batches = function(measure.points), []
+    if isinstance(measure, Draws) and measure.degree and measure.sampling_error:
+        # A polynomial of a high degree follows a peak or a jump badly, and runs away beside it.
+        return reduce(Average.or_better, (Average(*own) for own in measure.averages(values)))
     for index in range(BATCHES):
         batch = measure.batch(index)
         assert isinstance(batch, Empirical)

@@ -62,6 +62,17 @@ def test_without_scores_the_chains_error_rules(result):
     assert covers(result, TRUTH, 1e-4) and not result.flags
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_scores_never_widen_the_interval_of_a_narrow_peak(seed):
+    samples = chain(seed, 0.5, (4, 1000, 1))
+    X = torch.linspace(-4, 4, 64).double()
+    found, alone = (
+        pn.integrate_data(X, (-8 * X**2).exp(), pn.Draws(samples, log_prob))
+        for log_prob in (standard, None)
+    )
+    assert covers(found, 17**-0.5, 0.03) and found.stddev < 1.01 * alone.stddev
+
+
 def test_all_routes_agree(draws, result):
     for other in (
         pn.integrate_data(result.X, result.Y, draws),

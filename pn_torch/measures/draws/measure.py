@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -184,6 +184,13 @@ class Draws(Empirical):
         without = [statistic(weights).reshape(-1) for weights in self._rules[int(not smooth), 1:]]
         factor = (BATCHES - 1) * self.widening * (self.shortfall if smooth else _ON_STEPS)
         return factor * batch_error(torch.stack(without, -1), -1)
+
+    def averages(self, values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Those of ``k x N`` values and their errors: by either weights, and by equal ones."""
+        for smooth in (True, False):
+            yield values @ self.weights_for(smooth), self.error_of(values.matmul, smooth)
+        without = values @ values.new_tensor(Weights.equal(self._labels).without).mT
+        yield values.mean(-1), (BATCHES - 1) * self.widening * batch_error(without, -1)
 
     def _pseudo_values(self, without: Tensor) -> Tensor:
         """Weights whose sums vary as a batch's mean would, from those ``without`` that batch."""
