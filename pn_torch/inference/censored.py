@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -28,10 +28,11 @@ from pn_torch.inference.distribution import half_width_factor, t_factor
 from pn_torch.inference.errors import Belief, Error
 from pn_torch.inference.inner_sum import Sum, sharpened
 from pn_torch.inference.mixing import weights_for
+from pn_torch.inference.over_draws import over_points, over_rules
 from pn_torch.inference.posterior import Fitted, Posterior, Wrapped
 from pn_torch.inference.rules import Focus, Rule, inner_rule, is_same
 from pn_torch.kernels.distance import squared_distance
-from pn_torch.measures import Empirical, Measure
+from pn_torch.measures import Empirical, Measure, draws_in
 from pn_torch.measures.scores import tail_mass
 from pn_torch.tensors import TINY
 
@@ -157,7 +158,7 @@ class Censored(Posterior):
     Args:
         latent: That about h.
         atoms: g, which clips h, or has steps.
-        ordinary: The ordinary belief about y. But for a flag, the more certain integral is taken.
+        ordinary: The ordinary belief about y, whose weights stand in for an integral's derivatives.
         fitted: Its fit.
         focus: Where h varies.
     """
@@ -166,20 +167,15 @@ class Censored(Posterior):
         self, latent: Latent, atoms: Atoms, ordinary: Posterior, fitted: Fitted, focus: Focus
     ) -> None:
         self.latent, self.atoms, self.ordinary, self.fitted = latent, atoms, ordinary, fitted
-        self.dim, self.size, self.signed, self.focus = (
-            ordinary.dim,
-            ordinary.size,
-            latent.signed,
-            focus,
-        )
+        self.dim, self.size, self.signed = ordinary.dim, ordinary.size, latent.signed
+        self.focus = focus
         self.is_flag, self.clips = bool(atoms.is_flag), not (atoms.is_flag | (atoms.steps[0] > 0))
         self._has_allowance = isinstance(latent.inner, Wrapped)
         self._integrals: deque[tuple[Measure, Belief]] = deque(maxlen=8)
 
     def _mean(self, mean: Tensor, stddev: Tensor) -> Tensor:
-        return expansion(self.atoms, mean, stddev * (_TYPICAL if self._has_allowance else 1), 1)[0][
-            0
-        ]
+        stddev = stddev * _TYPICAL if self._has_allowance else stddev
+        return expansion(self.atoms, mean, stddev, 1)[0][0]
 
     def at(self, X: Tensor) -> Belief:
         at = self.latent.at(X)
@@ -194,14 +190,9 @@ class Censored(Posterior):
         for known, belief in self._integrals:
             if is_same(known, measure):
                 return belief
-        ordinary: Any = self.ordinary.integral(measure)
-        found = ordinary if measure.has_draws else self._integrate(measure)
-        gain = found.stddev() <= ordinary.stddev()
-        if found is ordinary or not (self.is_flag or gain):
-            found = ordinary
-        else:
-            weights = weights_for(found.mean[:, 0], self.fitted.data.Y, ordinary.weights)
-            found = replace(found, weights=weights)
+        found, ordinary = self._integrate(measure), cast(Belief, self.ordinary.integral(measure))
+        weights = weights_for(found.mean[:, 0], self.fitted.data.Y, cast(Tensor, ordinary.weights))
+        found = replace(found, weights=weights)
         self._integrals.append((measure, found))
         return found
 
@@ -224,7 +215,10 @@ class Censored(Posterior):
             errors = [self._widened(errors[0], values @ rule.weights)]
         rest = (Belief(Y[:1], errors).stddev()[0] / unit).square()
         total = Sum.of((values[None] - origin) / unit, rule)
-        if rule.sampled and total.variance > rest / 16:
+        if measure.has_draws:
+            total, drawn = self._over_draws(measure, origin, unit)
+            errors.append(Error(drawn, None, "draws", loadings))
+        elif rule.sampled and total.variance > rest / 16:
 
             def best(X: Tensor) -> Tensor:
                 return (self.atoms(self.latent.mean(X)).mT - origin) / unit
@@ -242,6 +236,22 @@ class Censored(Posterior):
         errors.append(Error(inner, None, "inner sum", loadings))
         errors.append(Error(1e-10 * center.abs(), None, "rounding", loadings))
         return Belief(center, errors, method=Method.DISCRETIZED)
+
+    def _over_draws(self, measure: Measure, origin: Tensor, unit: Tensor) -> tuple[Sum, Tensor]:
+        """The sum under a measure of draws, and their error, which holds that of the sum."""
+
+        def function(X: Tensor) -> Tensor:
+            band = self.latent.predict(X)
+            return (self._mean(band.center, band.scale).mT - origin) / unit
+
+        def rule(batch: Measure, seed: int) -> Rule:
+            return inner_rule(batch, self.fitted.data.X, _POINTS // 2, seed=seed)
+
+        whole = over_points(function, measure) if isinstance(measure, Empirical) else None
+        mean, root = whole or over_rules(function, measure, rule, None)
+        size = unit * root.norm(dim=-1, keepdim=True) * _to_half_width(self.size - 1)
+        converged = all(part.converged for part in draws_in(measure))
+        return Sum(mean, 0 * mean), size if converged else size + math.inf
 
     def _across_edges(self, line: Measure, rule: Rule) -> tuple[Rule, Tensor]:
         """Gauss rules whose panels end where h passes an edge, and how far that last moved y's."""

@@ -48,8 +48,7 @@ def cautions(fit: TableFit) -> tuple[tuple[str, ...], list[int]]:
     if fit.groups:
         found[_EQUAL] += fit.constant.tolist()
     for (outputs, *_), belief in zip(fit.groups, fit.beliefs):
-        own = fit.censored.get(belief.fitted)
-        if own and own.integral(fit.probability) is not belief.integral(fit.probability):
+        if belief.fitted in fit.censored:
             continue  # the answer does not rest on this fit
         for column, output in enumerate(outputs.tolist()):
             # Beside gaps, a divergence would pass for the only reason why the mean is unknown.

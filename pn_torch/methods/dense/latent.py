@@ -39,6 +39,9 @@ _ACTIVE = 0.02
 # The most nodes for a latent function, and the most steps.
 _NODES, _LEVELS = 1024, 40
 
+# A latent function may give the integral so many times the ordinary fit's error.
+_WIDER = 3.0
+
 # Families are chosen for a clipped function from so many exact values for each input, and two more.
 _PER_INPUT = 1.5
 
@@ -47,6 +50,10 @@ Refit: TypeAlias = Callable[..., tuple[Tensor, Fitted, Candidate]]
 
 # Fewer nodes that differ from both neighbours may each have hit a narrow interval.
 _LONE = 3
+
+# Of more flags, so many of each kind show which say most. Each is chosen in proportion to its
+# variance plus the second number.
+_GUIDING, _ANYWHERE = 128, 0.005
 
 
 def has_latent(
@@ -63,7 +70,9 @@ def has_latent(
         gradients: and whether they come with gradients.
         sides: Whether the user's families include a function with two sides.
     """
-    if not (atoms.plateaus.any() or atoms.steps[0].any()) or len(X) > _NODES:
+    if not (atoms.plateaus.any() or atoms.steps[0].any()):
+        return False
+    if len(X) > _NODES and (noisy or not atoms.is_flag.all()):
         return False
     # A classifier takes a node's value for certain, which a noisy one of much mass is not.
     if noisy and support_of(measure) <= 2 * len(X):
@@ -79,6 +88,11 @@ def has_latent(
 def latent_belief(ordinary: WithDiscrepancy, atoms: Atoms, fit: Refit) -> Censored | None:
     """The belief about one output from its latent function, if that beats the ``ordinary``."""
     own, X = _censored(ordinary, atoms, fit), ordinary.measure.sample(256, 1, "sobol")
+    # Whichever is taken answers every question.
+    most = 1 if ordinary.size > _NODES else math.inf if own.is_flag else _WIDER
+    integrals = (belief.integral(ordinary.measure).stddev() for belief in (own, ordinary))
+    if math.isfinite(most) and next(integrals) > most * next(integrals):
+        return None
     # Only a latent function puts a clip's edge in its place, but a jump is no clip.
     if own.is_flag or own.clips and not ordinary.fitted.errors.breaks.any():
         return own
@@ -125,14 +139,33 @@ def unmet(chart: Chart, X: Tensor) -> float:
     return 3 * masses.square().sum().item() / half_width_factor(3)
 
 
+def telling(chart: Chart, X: Tensor, flags: Tensor) -> Tensor:
+    """As many rows of ``n`` flags as a classifier takes, mostly where a first one is unsure.
+
+    They are chosen by their places and not by their flags, which leaves the likelihood as it is.
+    """
+    if len(X) <= _NODES:
+        return torch.arange(len(X), device=X.device)
+    chances = X.new_tensor(1 - np.random.default_rng(0).random(len(X)))
+    order = chances.argsort()
+    few = torch.cat([order[side[order]][:_GUIDING] for side in (flags, ~flags)])
+    sides = X.new_tensor([[-torch.inf, 0], [0, torch.inf]])
+    first = Boundary(chart, X[few], sides[:, flags[few].long()])
+    scores = [at.mean / (at.floored + first.nugget).sqrt() for at in map(first, X.split(4096))]
+    chance = torch.special.ndtr(torch.cat(scores))
+    priority = (chance * (1 - chance) + _ANYWHERE) / chances
+    return priority.index_fill(0, few[[0, -1]], torch.inf).topk(_NODES).indices.sort().values
+
+
 class Classified(Posterior):
     """The function behind a flag, a count, or a plateau that hardly any value leaves."""
 
     def __init__(self, chart: Chart, data: Data, atoms: Atoms) -> None:
         bounds = atoms.bounds(y := data.Y[:, 0])
         self.middle, self.unit = bounds[bounds.isfinite()].mean(), (y.max() - y.min()) / 3
-        self.boundary = Boundary(chart, data.X, (bounds - self.middle) / self.unit)
-        self.dim, self.size, self.signed = len(data.X.mT), len(y), atoms.is_flag & False
+        rows = telling(chart, data.X, y > self.middle)
+        self.boundary = Boundary(chart, data.X[rows], (bounds[:, rows] - self.middle) / self.unit)
+        self.dim, self.size, self.signed = len(data.X.mT), len(rows), atoms.is_flag & False
 
     def mean(self, X: Tensor) -> Tensor:
         means = [self.boundary(part).mean for part in self.chunks(X)]

@@ -8,18 +8,18 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
 import torch
 from scipy.special import bdtrc
 from torch import Tensor
 
-from pn_torch.families.setting import Chart, typical_lengthscale
+from pn_torch.families.setting import Chart, Charts, typical_lengthscale
 from pn_torch.inference.failures import Failures
 from pn_torch.inference.strategy import Nodes
 from pn_torch.inference.table import Table
 from pn_torch.measures import Measure
 from pn_torch.measures.scores import scored
 from pn_torch.methods.dense import Inference, TableFit, integral_of
+from pn_torch.methods.dense.latent import telling
 from pn_torch.methods.failures.pattern import p_value
 from pn_torch.tensors import EPS, TINY, map_tensors
 
@@ -35,12 +35,6 @@ _ATTEMPTS = 4
 
 # The most failures among which repeats are sought.
 _PAIRED = 512
-
-# The most runs whose flags are fitted, and those of each kind that show which say most.
-_FITTED, _GUIDING = 1024, 128
-
-# A run is chosen in proportion to the variance of its flag, plus this.
-_ANYWHERE = 0.005
 
 # A node counts as at most so many normal scores out.
 _FARTHEST = 5.0
@@ -95,26 +89,9 @@ def _of_one(measure: Measure, X: Tensor, Y: Tensor, failed: Tensor, level: int) 
     few = not stray and p < 0.5 ** (len(failed) * min(_FEW_INPUTS / measure.dim, 1))
     if unsure and not (again or few):
         return Failures(X, stray + len(failed), doubtful=doubtful, fidelity=level)
-    fit = _fit_of_flag(measure, *_telling(measure, X, failed))
+    nodes = torch.cat([X, failed])
+    flags = torch.arange(len(nodes), device=X.device) >= len(X)
+    rows = telling((charts := Charts(measure)).own, nodes, flags)
+    table = Table(nodes[rows], flags[rows, None].to(X), None, EPS)
+    fit = TableFit(Inference(), table, measure, charts=charts)
     return Failures(X, stray, fit.posterior, integral_of(fit).distribution, doubtful, level)
-
-
-def _fit_of_flag(measure: Measure, X: Tensor, failed: Tensor) -> TableFit:
-    flags = torch.cat([torch.zeros_like(X[:, :1]), torch.ones_like(failed[:, :1])])
-    return TableFit(Inference(), Table(torch.cat([X, failed]), flags, None, EPS), measure)
-
-
-def _telling(measure: Measure, X: Tensor, failed: Tensor) -> tuple[Tensor, Tensor]:
-    """As many of both kinds of nodes as a classifier takes, mostly where a first one is unsure.
-
-    They are chosen by their places and not by their flags, which leaves the likelihood as it is.
-    """
-    if len(X) + len(failed) <= _FITTED:
-        return X, failed
-    random, nodes = np.random.default_rng(0), torch.cat([X, failed])
-    few = (own[random.permutation(len(own))[:_GUIDING].tolist()] for own in (X, failed))
-    chance = _fit_of_flag(measure, *few).posterior.mean(nodes)[:, 0].clamp(0, 1)
-    priority = (chance * (1 - chance) + _ANYWHERE) / X.new_tensor(1 - random.random(len(nodes)))
-    rows = priority.topk(_FITTED).indices.sort().values
-    kept = nodes[rows[rows < len(X)]], nodes[rows[rows >= len(X)]]
-    return kept if all(map(len, kept)) else (X, failed)

@@ -247,3 +247,18 @@ def test_the_chance_that_a_tank_is_not_yet_empty():
     result = pn.integrate(level, normal(3), 48, seed=2)
     lower, upper = result.estimate(Q.Probability(above=0)).interval()
     assert ((lower - 1e-4 <= truth) & (truth <= upper + 1e-4)).sum() >= 27
+
+
+def test_a_long_table_of_flags_knows_its_mean_better_than_a_count_does():
+    X = (normal := pn.Gaussian([0] * 3, 1)).sample(1100, 0)
+    lower, upper = pn.integrate_data(X, 1.0 * (X.sum(-1) > 3**0.5), normal).interval()
+    assert lower < st.norm.sf(1) < upper and upper - lower < 2 * (0.133 / 1100) ** 0.5
+
+
+@pytest.mark.parametrize("rate", [0.5, 3])
+def test_the_mean_of_a_clipped_output_is_that_of_its_own_predictions(rate):
+    normal = pn.Gaussian([0, 0], 1)
+    result = pn.integrate(lambda X: (2 - (rate * X[:, 0]).exp() - X[:, 1]).relu(), normal, 48)
+    sums = result.paths(normal.sample(2048, 0, "sobol"), 128).mean(1)
+    assert (sums.mean() - result.mean).abs() < 2 * result.stddev + 1e-3
+    assert result.stddev < 0.1 and sums.std() < 2 * result.stddev + 1e-4
