@@ -82,6 +82,14 @@ def test_one_row_does_not_vouch_for_the_shape_of_its_label():
     assert result.diagnostics["errors"]["labels"] > 0.5
 
 
+def test_two_rows_close_together_do_not_vouch_for_each_other():
+    measure = pn.Product(pn.Categorical({"a": 0.4, "b": 0.4, "c": 0.2}), pn.Uniform(0, 1))
+    X = measure.sample(26, 0)
+    X[:, 0], X[:2] = torch.arange(26) % 2, torch.tensor([[2, 0.05], [2, 0.15]])
+    Y = (2 * X[:, 1]).sin() + X[:, 0] + (X[:, 0] == 2) * 2 * X[:, 1] ** 2
+    assert covers(pn.integrate_data(X, Y, measure), (1 - math.cos(2)) / 2 + 0.8 + 0.4 / 3)
+
+
 def test_a_rare_label_is_seen_at_once_and_counts_in_every_sum():
     measure = {"k": pn.Categorical({"a": 0.6, "b": 0.4 - 1e-6, "c": 1e-6}), "x": pn.Uniform(0, 1)}
     assert {trial.inputs["k"] for trial in pn.Study(measure, 32).ask(3)} == {"a", "b", "c"}
