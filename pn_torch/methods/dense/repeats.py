@@ -28,6 +28,9 @@ from pn_torch.methods.dense.pool import balanced_subset
 # at most one derivative have this share of the fit.
 _RESOLVED, _ROUGH = 16.0, 0.3
 
+# Or, under any family, if they exceed this share of it for each input.
+_PER_INPUT = 0.025
+
 # Counts agree by chance, so they get two repeats, and one more for each doubling of so many values.
 _CHANCE_ROWS = 32
 
@@ -136,11 +139,12 @@ def _rough(fit: TableFit, last: bool) -> Iterator[tuple[Group, int]]:
         share = sum(own * (f.nu <= 1.5 or isinstance(f, Nugget)) for f, own in families)
         misses, resolved = _misses(fitted), _RESOLVED / fitted.size**2
         rough = (share > _ROUGH) & (misses > resolved)
-        # With short lengthscales a smooth kernel passes through noise too, but predicts none.
-        rough |= last & (misses > 2 * max(_SCATTERED, 2 * resolved))
         # The next stage would chase noise that passes for a peak or a jump.
         best = fitted.best.family
-        rough &= last or fit.exhausted or best.is_local or best.is_floor or isinstance(best, Nugget)
+        now = last or fit.exhausted or best.is_local or best.is_floor or isinstance(best, Nugget)
+        # With short lengthscales a smooth kernel passes through noise too, but predicts none.
+        most = min(_PER_INPUT * fitted.dim, 2 * _SCATTERED) if last else _UNEXPLAINED**0.5
+        rough = rough & now | (misses > max(most, 4 * resolved))
         yield from (
             (group, j) for j in (rough | (fitted.errors.breaks > 0)).nonzero()[:, 0].tolist()
         )

@@ -222,3 +222,14 @@ def test_a_sum_that_no_repeat_has_checked_says_what_it_assumes():
     once, checked = (pn.integrate(torch.cos, points, budget) for budget in (5, 6))
     assert once.stddev < 1e-6 and "if the function is deterministic" in str(once)
     assert checked.mean == once.mean and not checked.flags
+
+
+def test_noise_of_a_tenth_of_the_spread_is_found_in_two_inputs():
+    for seed in range(3):
+        random = np.random.default_rng(seed)
+
+        def f(X, random=random):
+            gain = 1 / np.hypot(1 - (0.7 + 0.6 * X[:, 0]) ** 2, 0.3 + 0.4 * X[:, 1])
+            return gain + 0.08 * random.normal(size=len(X))
+
+        assert repeated(pn.integrate(f, SQUARE, seed=seed + 3, numpy=True)) == 1
