@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -58,18 +59,19 @@ class Sampled(Distribution):
 def around(center: Tensor, deviations: Tensor, relative: bool) -> Tensor:
     """Draws of a quantity whose best guess, ``k`` values, is off by ``S x k`` ``deviations``.
 
-    Each deviation counts with both signs. Their median b says that a drawn function is rougher than
-    the mean, which is so only as far as the posterior is no wider than it need be. So the draws
-    move by up to b / 2, as b outgrows their scatter: the interval then reaches from -b / 2 to
-    3 b / 2. A ``relative`` quantity is positive, and falls by the factor by which it rose.
+    Each deviation counts with both signs, around their median b. That says that a drawn function is
+    rougher than the mean, and is in proportion to the posterior's variance, which is in doubt. So
+    half of the draws lack b, as if the posterior were far too wide, and the others have between 0
+    and 2 b. A ``relative`` quantity is positive, and falls by the factor by which it rose.
     """
     largest = _LARGEST * deviations.abs().quantile(0.95, 0)
     deviations = deviations.clamp(-largest, largest)
     bias = deviations.median(0).values
-    share = (bias / bias.hypot(deviations.std(0)).clamp_min(TINY)).square() / 2
-    both, center = torch.cat([deviations, -deviations]), center + share * bias
+    shares = (np.random.default_rng(0).permutation(len(deviations)) + 0.5) / len(deviations)
+    centered = deviations - bias
+    moved = centered + 2 * bias * bias.new_tensor(shares).unsqueeze(-1)
+    both = torch.cat([moved, -centered])
     if not relative:
         return center + both
-    factors = (1 + deviations / center.clamp_min(TINY)).clamp(EPS, 1 / EPS)
-    lower = center * factors.minimum(1 / factors).repeat(2, 1)
-    return torch.where(both > 0, center + both, lower)
+    factors = (1 + torch.cat([moved, centered]) / center.clamp_min(TINY)).clamp(EPS, 1 / EPS)
+    return torch.where(both > 0, center + both, center * factors.minimum(1 / factors))

@@ -14,13 +14,12 @@ from torch import Tensor
 
 from pn_torch.inference.rules import inner_rule
 from pn_torch.measures import BATCHES, Product, batch_error
-from pn_torch.quantities.base import Plan, Quantity
+from pn_torch.quantities.base import Plan, WithOptions
 from pn_torch.quantities.inputs import Inputs
 from pn_torch.quantities.moments import summed_variances, variance_with
 from pn_torch.quantities.output import Output
 from pn_torch.quantities.outputs import SCRAMBLES, Outputs, Pass, Summed
 from pn_torch.quantities.sample import Sample, frame_of, heaviness_of
-from pn_torch.quantities.transformed import Transform
 from pn_torch.tensors import TINY
 
 # The pairs of points for draws of the function, and the least for its mean.
@@ -33,7 +32,7 @@ _NAMES = {"first": "First-order index", "second": "Second-order index", "total":
 
 
 @dataclass(frozen=True)
-class SobolIndices(Quantity):
+class SobolIndices(WithOptions):
     """Each input's share of the variance of f(X), or each pair's (Sobol, 2001).
 
     The first-order index of input i is S_i = Var E[f | X_i] / Var f: the share that knowing it
@@ -59,9 +58,6 @@ class SobolIndices(Quantity):
     groups: Any = None
     #: What to call the groups, if they came in a dict.
     names: tuple[str, ...] | None = field(default=None, kw_only=True, repr=False)
-    transform: Transform | None = field(default=None, kw_only=True, repr=False)
-    given_success: bool = field(default=False, kw_only=True, repr=False)
-    failed_as: float | None = field(default=None, kw_only=True, repr=False)
     bounds = (0.0, 1.0)
     of_inputs = True
 
@@ -151,7 +147,10 @@ class SobolIndices(Quantity):
         left = sample._replace(values=output.scaled(sample.values) - parts[-1])
         share = frame_of(left.values, left.weights)[1] ** 2 * heaviness_of(left) * sample.sampled
         unseen = share * swaps.shares(self.kind, slice(None), swaps.values) / 2
-        error = torch.cat([error, unseen.unsqueeze(-1)], -1)
+        # Steps too fine for n noisy values pass for noise, and would add to the interactions.
+        fine = (output.noise / output.frame[1] ** 2).clamp_max(output.posterior.size**-0.5)
+        own = {"first": 0, "second": 1 / len(center), "total": 1}[self.kind]
+        error = torch.column_stack([error, unseen, fine * (own - center) / 2])
         if output.at_peak:  # too few of the swaps hit the peak for their batches to show an error
             center, error = center.clamp(0, 1), torch.eye(len(center)).to(center)
         return Plan(output, center, error, [drawn, swaps.drawn], of)

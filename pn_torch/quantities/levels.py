@@ -31,6 +31,10 @@ SMOOTHED = 6
 #: Among many outputs, one whose event has fewer of the shared points needs points of its own.
 HITS = 24
 
+# Noise below this share of the values' spread hides nothing. Else two bands of so many standard
+# deviations are compared.
+_FAINT, _BANDS = 1e-4, (1.5, 4.5)
+
 
 class Level(WithOptions):
     """A quantity of an event, lower < f(X) < upper, whose ends may depend on the distribution."""
@@ -104,7 +108,7 @@ class Level(WithOptions):
     def plan(self, output: Output) -> Plan:
         output = self.belief(output)
         sample = self.sample(output)
-        drawn = self.focus(output, sample)[0]
+        drawn, scores = self.focus(output, sample)
         values = output.shown(sample.values)
         center = self.of(values, output.weights(sample, smooth=False))
         error = output.error(sample, lambda rows, w: self.of(values[rows], w), smooth=False)
@@ -112,7 +116,24 @@ class Level(WithOptions):
         def of(draws: Tensor) -> Tensor:
             return self.on_draws(drawn, output.shown(draws)).unsqueeze(-1)
 
+        if output.noise.sqrt() > _FAINT * drawn.values.std():
+            up, down = of(self._ripples(output, drawn, scores))
+            error = torch.cat([error, (up - down).unsqueeze(-1) / 2], -1)
         return Plan(output, center.reshape(1), error, [drawn], of)
+
+    def _ripples(self, output: Output, drawn: Sample, scores: Tensor) -> Tensor:
+        """``2 x N`` values, moved together to either side as far as f may be flat at the level.
+
+        Noise hides a plateau or a ridge, and no draw has one. It shows as more mass within a narrow
+        band than a wider band accounts for, and that excess may all lie on one side.
+        """
+        values, stddev = output.predict(drawn.points)
+        size = stddev.minimum(output.noise.sqrt() / (values.abs() if output.sign else 1))
+        narrow, wide = (
+            drawn.weights @ (scores.abs() * stddev < b * size).double() / b for b in _BANDS
+        )
+        share = (narrow - wide).relu() / narrow.clamp_min(TINY) / (1 - _BANDS[0] / _BANDS[1])
+        return output.from_latent(output.latent(values) + share * torch.stack([size, -size]))
 
     def target(self, output: Output) -> Target:
         output = self.belief(output)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.autograd import any_grad_mode
-from pn_torch.inference.atoms import as_range, recognised
+from pn_torch.inference.atoms import Atoms, Range, as_range, recognised
 from pn_torch.inference.limited import Limited
 from pn_torch.inference.posterior import Wrapped
 from pn_torch.inference.rules import Rule
@@ -120,6 +120,13 @@ def _table(integral: Any, dim: int) -> tuple[Tensor, Tensor, Tensor, Tensor] | N
     return X, Y, mean, residuals.where(residuals.isfinite(), Y - mean)
 
 
+def atoms_of_runs(Y: Tensor, declared: Range | None = None) -> Atoms:
+    """The steps and the limits of ``n x m`` noisy values, whose law has any plateau already."""
+    single = torch.finfo(torch.float32).eps * bool((Y.float() == Y).all())
+    atoms = recognised(Y[:, :0], Y, max(single, EPS), declared)
+    return atoms._replace(margins=atoms.margins * atoms.is_flag)
+
+
 class _Runs:
     """Future runs of one ``source``, which is an output's index or a transform."""
 
@@ -148,8 +155,7 @@ class _Runs:
             whole = whole.inner
         if isinstance(whole, Limited) and not callable(source):
             declared = as_range(whole.atoms.limits[:, source])
-        single = torch.finfo(torch.float32).eps * bool((self.y.float() == self.y).all())
-        self.atoms = recognised(X[:, :0], self.y.unsqueeze(-1), max(single, EPS), declared)
+        self.atoms = atoms_of_runs(self.y.unsqueeze(-1), declared)
         # Flags that have never changed say nothing of whether noise can change them.
         if callable(source) and not self.y.diff().any():
             self.is_faint = bool(_are_faint(Y, residuals).all())
@@ -164,11 +170,6 @@ class _Runs:
         Z = inputs.from_unit(inputs.sobol(2 * self.size, inputs.standard.unit_dim, seed))
         Z = Z.unflatten(0, (BATCHES, -1))[random.permutation(BATCHES)[::2].tolist()].flatten(0, 1)
         return Rule(Z, torch.ones_like(Z[:, 0]), True)
-
-    def _held(self, y: Tensor) -> Tensor:
-        """``y`` at the values' steps and within their limits. T has already made any plateau."""
-        atoms = self.atoms._replace(margins=self.atoms.margins * self.atoms.is_flag)
-        return atoms(y.unsqueeze(-1))[..., 0]
 
     def draws(self, quantities: Sequence[Any]) -> Tensor:
         """``S x K`` draws of the quantities' components."""
@@ -196,7 +197,7 @@ class _Runs:
         @cache
         def values(signed: bool) -> list[Tensor]:
             matched = (scatter.matched(model, own, signed) for model, own, _ in parts)
-            return [self._held(y) for y in matched]
+            return [self.atoms(y.unsqueeze(-1))[..., 0] for y in matched]
 
         def of(quantity: Any, signed: bool) -> Tensor:
             pairs = zip(values(signed), parts)

@@ -43,8 +43,8 @@ _TIE_BREAK = 0.01
 def interpolated(x: Tensor, knots: Tensor, levels: Tensor) -> Tensor:
     """At ``[S] x N`` points, the broken line through ``[S] x n`` knots, level beyond its ends."""
     right = torch.searchsorted(knots, x.contiguous()).clamp_(1, len(levels) - 1)
-    a, b = knots.gather(-1, right - 1), knots.gather(-1, right)
-    return levels[right - 1].lerp(levels[right], ((x - a) / (b - a + TINY)).clamp_(0, 1))
+    a, b = (knots.expand(*x.shape[:-1], -1).gather(-1, i) for i in (right - 1, right))
+    return levels[right - 1].lerp(levels[right], ((x - a) / (b - a + TINY**0.5)).clamp(0, 1))
 
 
 class Scatter:

@@ -28,6 +28,7 @@ from pn_torch.measures import BATCHES, Empirical
 from pn_torch.quantities.draws import Sampled
 from pn_torch.quantities.inputs import Inputs, thinned
 from pn_torch.quantities.joint import FEW
+from pn_torch.quantities.noise import atoms_of_runs
 from pn_torch.quantities.output import Effort, Output
 from pn_torch.quantities.outputs import Outputs
 from pn_torch.quantities.proposal import Proposal
@@ -73,6 +74,11 @@ def check_options(quantity: Quantity) -> None:
     if value is not None and math.isinf(value) and quantity.moments > 0:
         raise ValueError(
             f"{name} needs a finite failed_as. An infinite one suits a Probability or a Quantile."
+        )
+    if quantity.with_noise and quantity.of_inputs:
+        raise ValueError(
+            f"{name} shares the variance of the mean value among the inputs, and takes no "
+            "with_noise. For the noise's share, compare StdDev() with StdDev(with_noise=True)."
         )
     if quantity.given_success and quantity.of_inputs:
         raise ValueError(
@@ -217,12 +223,32 @@ class _Success:
         middle = drawn.median(0).values
         errors = _repeated(found.draws) + _MISSHAPEN * _mirrored(drawn - middle) - drawn
         draws = (drawn + errors.where(errors.abs() < _LARGE, 0)).clamp(*found.bounds)
+        widths = [k * (1 if q.transform else len(self.outputs)) for q, k in zip(asked, counts)]
+        draws = torch.cat(
+            list(map(partial(self._held, integral), asked, draws.split(widths, 1))), 1
+        )
+        noisy = [q.with_noise and not q.is_linear for q, k in zip(asked, widths) for _ in range(k)]
         endless = draws.abs() > _LARGE
         found = Sampled.of(draws, found.bounds, found.spread.isfinite())
         draws = draws.where(~endless, draws * math.inf)
-        center = found.center.where(~endless.any(0), draws.median(0).values)
+        center = draws.median(0).values.where(
+            endless.any(0) | endless.new_tensor(noisy), found.center
+        )
         unit = found.unit.masked_fill(endless.any(0), math.inf)  # type: ignore[union-attr]
         return replace(found, center=center, unit=unit, draws=draws), counts, moments
+
+    def _held(self, integral: Any, quantity: Quantity, draws: Tensor) -> Tensor:
+        """A quantity's ``S x k m`` draws, back on the outputs' steps and within their limits."""
+        limited = isinstance(integral.posterior, Limited)
+        if (
+            quantity.transform
+            or quantity.failed_as is not None
+            or not (limited or quantity.with_noise)
+        ):
+            return draws
+        atoms = atoms_of_runs(integral.Y) if quantity.with_noise else integral.posterior.atoms
+        draws = draws.unflatten(1, (-1, len(self.outputs)))
+        return quantity.within(draws, atoms.of(self.outputs)).flatten(1)
 
     def _on(self, integral: Any, quantity: Quantity) -> Tensor:
         """The quantity of the fit's mean at the few points, on each draw of the region."""

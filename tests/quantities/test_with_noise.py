@@ -108,3 +108,32 @@ def test_propagate_finds_the_noise_and_the_result_is_saved(tmp_path):
 def test_a_decision_refuses_it_before_any_run():
     with pytest.raises(ValueError, match=r"decision.*with_noise"):
         pn.maximize(pytest.fail, [[0.0], [1.0]], LINE, quantity=Q.Quantile(0.1, **OWN))
+
+
+def test_noise_may_hide_a_plateau_just_below_a_level():
+    asked, held = [Q.Probability(above=1e-4), Q.Probability(above=0.15)], 0
+    for noise in 0.02 * np.random.default_rng(1).normal(size=(4, 96)):
+        found = table(lambda x, _, noise=noise: (x - 0.7).clip(0) + noise, LINE).estimate(asked)
+        lower, upper = found.interval()
+        held += bool(lower[0] < 0.3 < upper[0])
+        assert upper[1] - lower[1] < 0.1  # a level on the slope stays sharp
+    assert held >= 3
+
+
+def test_steps_that_pass_for_noise_may_be_an_interaction():
+    square = pn.Uniform([0, 0], 1)
+    X = square.sample(64, 0, "sobol")
+    Y = (2 * X.sum(-1)).floor() + 0.05 * pn.Gaussian(0, 1).sample(64, 1)[:, 0]
+    result = pn.integrate_data(X, Y, square, learn_noise=True)
+    check(result.estimate(Q.SobolIndices("second")), [1 / 9], [0.3])
+    with pytest.raises(ValueError, match="takes no with_noise"):
+        result.estimate(Q.SobolIndices(**OWN))
+
+
+def test_counts_stay_whole_given_success():
+    def f(x, random):
+        return np.where(x < 0.8, random.poisson(10 * x), np.nan)
+
+    result = table(f, LINE, 48, nan_is_failure=True)
+    found = result.estimate([Q.Quantile(p, given_success=True, **OWN) for p in (0.5, 0.9)])
+    assert (torch.cat([found.mean, *found.interval()]) % 1 == 0).all()

@@ -27,6 +27,7 @@ from pn_torch.measures import Measure
 from pn_torch.methods.dense.centres import outlying
 from pn_torch.methods.dense.neighbours import Nearest, Neighbours
 from pn_torch.methods.dense.regression import Regression, Weights
+from pn_torch.quantities.scatter import interpolated
 from pn_torch.tensors import TINY, sum_of
 
 # The errors of an integral that more rows between the same outermost nodes lower.
@@ -38,6 +39,9 @@ _WORSE = 1.5
 
 # The points that stand for a measure without a closed form, and the rules that are remembered.
 _SUMMED, _REMEMBERED = 8192, 8
+
+# The rows in the outermost class of fitted values. Each class further in has twice as many.
+_OUTERMOST = 32
 
 # Points at a time, for a mean.
 _CHUNK = 512
@@ -164,6 +168,22 @@ class AllRows(Wrapped):
         return (squares / expected).clamp_min(1)
 
     @cached_property
+    def _biases(self) -> tuple[Tensor, Tensor]:
+        """The ``k x c`` middles of classes of the smooth values, and how far off each may be.
+
+        Smoothing lowers every peak and fills every trough, so those errors do not average out along
+        a level. Their size is the class's mean residual, with its standard error.
+        """
+        n, neighbours = len(self.regression.X), self._neighbours
+        smooth, order = (self.regression.values - self._residuals[1]).sort(0)
+        ends = [_OUTERMOST * (2**i - 1) for i in range(1, (n // (3 * _OUTERMOST)).bit_length())]
+        ends += [n // 2, *(n - end for end in ends[::-1])]
+        levels = torch.stack([part.mean(0) for part in smooth.tensor_split(ends)], -1)
+        parts = (neighbours.residuals.gather(0, order) * neighbours.left).tensor_split(ends)
+        sizes = torch.stack([own.mean(0).hypot(own.norm(dim=0) / len(own)) for own in parts], -1)
+        return levels, sizes * (levels - smooth[n // 2, :, None]).sign()
+
+    @cached_property
     def _rough(self) -> Prior:
         """The shape of the neighbours' error: it is correlated within a neighbourhood."""
         radius = self._nearest.radius
@@ -195,5 +215,8 @@ class AllRows(Wrapped):
         rough = self._rough(Evaluation(Z.unflatten(0, X.shape[:-1]).unsqueeze(-3)))
         left = self._error(unit * (variance + TINY).sqrt(), rough, "rows")
         edges = self._error(unit * edge, None, "edges")
-        mean = self.warp.values((self._smooth(at) + mean).mT).mT
-        return Belief(mean, [*(error.times(ratio) for error in errors), left, edges])
+        smooth = self._smooth(at)
+        biases = torch.stack(list(map(interpolated, smooth.unbind(-2), *self._biases)), -2)
+        errors = [*(error.times(ratio) for error in errors), left, edges]
+        errors.append(self._error(unit * biases, None, "smoothing"))
+        return Belief(self.warp.values((smooth + mean).mT).mT, errors)

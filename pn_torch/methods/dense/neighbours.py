@@ -110,6 +110,9 @@ class Neighbours:
         noise: The ``n`` variances of their noise.
         noisy: Whether that is more than rounding.
         learnt: Whether it was learnt, and so may be larger in places.
+
+    Attributes:
+        left: The ``k`` shares of the residuals' size that the other rows do not predict.
     """
 
     @torch.no_grad()
@@ -132,7 +135,11 @@ class Neighbours:
         for _ in range(_STEPS):  # expectation maximisation
             self.prior = self._shares(local).mean(1, keepdim=True).clamp_min(_LEAST_PRIOR)
         mean, variance = self._mixed(local)
-        scores = (self.residuals[probed] - mean).square() / (variance + noise[probed, None] + TINY)
+        squares = (self.residuals[probed] - mean).square()
+        self.left = (
+            (squares.sum(0) / (self.residuals[probed].square().sum(0) + TINY)).sqrt().clamp_max(1)
+        )
+        scores = squares / (variance + noise[probed, None] + TINY)
         # Left out, 95% of the rows lie within two standard deviations.
         self.factor = 1.0 if noisy else (scores.quantile(0.95, 0) / 4).clamp_min(1)
 

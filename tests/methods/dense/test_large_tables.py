@@ -196,3 +196,13 @@ def test_a_long_table_with_labels_predicts_and_has_quantities(early):
     result = pn.integrate_data(X, X[:, 0] + offsets[X[:, 1].long()], inputs)
     assert result.predict([[0.5, 1]]).mean.item() == pytest.approx(2.5, abs=1e-3)
     assert result.estimate(Q.Quantile(0.5)).mean.item() == pytest.approx(1.5, abs=0.02)
+
+
+def test_a_level_allows_for_what_smoothing_takes_from_a_peak(early):
+    def f(X):
+        return (-4 * (X - 0.5).abs().sum(-1)).exp()
+
+    X = (cube := pn.Uniform([0] * 3, 1)).sample(2000, seed=2)
+    Y = f(X) + 0.05 * pn.Gaussian(0, 1).sample(len(X), seed=11)[:, 0]
+    result, level = pn.integrate_data(X, Y, cube, Yvar=0.05**2), math.exp(-4 * 0.0075 ** (1 / 3))
+    assert covers(result.estimate(Q.Probability(above=level)), 0.01)  # an octahedron's volume
