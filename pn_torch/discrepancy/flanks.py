@@ -66,11 +66,8 @@ class Flank(NamedTuple):
 def flank(fitted: Fitted, plain: Candidate, measure: Measure, column: int) -> Flank | None:
     """That of one output of a fit, given an ordinary GP on the same data."""
     chart, X, Y = scored(measure), fitted.data.X, fitted.data.Y
-    if (row := _beside_peak(fitted, measure, column)) is not None:
-        Z, logs = chart.standardize(X), fitted.best.hypothesis.values[column]
-        near = (Z - Z[row]).norm(dim=-1) < 2 * _NEAR
-        found = _gaussian(Z, near, logs[near], normal_inputs(chart))
-        return Flank(Z[row], _NEAR, None) if found is None else found._replace(size=None)
+    if found := _beside_peak(fitted, measure, column):
+        return found
     if (heights := _over_background(fitted, plain, measure)) is None:
         return None
     Z, usual, top = chart.standardize(X), (Y - Y.median()).abs().quantile(0.75), heights.max()
@@ -81,8 +78,8 @@ def flank(fitted: Fitted, plain: Candidate, measure: Measure, column: int) -> Fl
     return found and found._replace(size=found.size.minimum(top.maximum(usual)))
 
 
-def _beside_peak(fitted: Fitted, measure: Measure, column: int) -> int | None:
-    """The row of a value that a valley parts from the top, or whose logarithm is unforeseen."""
+def _beside_peak(fitted: Fitted, measure: Measure, column: int) -> Flank | None:
+    """That of values which a valley parts from the top, or whose logarithm is unforeseen."""
     X, logs, errors = fitted.data.X, fitted.best.hypothesis.values[column], fitted.errors
     depth, top = logs.max() - logs, X[logs.argmax()]
     if not fitted.logarithm or depth.quantile(0.75) < _FLANK[1] / 2 or are_outer(measure, top):
@@ -90,9 +87,17 @@ def _beside_peak(fitted: Fitted, measure: Measure, column: int) -> int | None:
     ways = X.lerp(top, X.new_tensor([0.25, 0.5])[:, None, None]).flatten(0, 1)
     valleys = fitted.warp.latent(fitted.mean(ways))[:, column].view(2, -1).amin(0)
     unforeseen = (errors.residuals[column] > 1) & (errors.standardized[column] > _UNFORESEEN)
-    least, row = depth.where((valleys < logs - 1) | unforeseen, torch.inf).min(0)
-    climbed = ((valleys < logs - 1) & (depth < least + 1)).sum() > X.shape[-1]
-    return int(row) if _FLANK[0] < least < _FLANK[1] and not climbed else None
+    parted, chart = (valleys < logs - 1) | unforeseen, scored(measure)
+    least, rows = depth.where(parted, torch.inf).sort()
+    Z, rows = chart.standardize(X), rows[least < _FLANK[1]][: 2 * crowd(measure.dim)]
+    if not len(rows):
+        return None
+    # The rows of one flank lie nearer to its highest than to the top.
+    rows = rows[(Z[rows] - Z[rows[0]]).norm(dim=-1) < (Z[rows] - Z[logs.argmax()]).norm(dim=-1)]
+    if found := _gaussian(Z, rows, logs[rows], normal_inputs(chart)):
+        return found._replace(size=None)
+    lone = least[0] > _FLANK[0] and len(rows) < measure.dim + 2
+    return Flank(Z[rows[0]], _NEAR, None) if lone else None
 
 
 def _over_background(fitted: Fitted, plain: Candidate, measure: Measure) -> Tensor | None:
