@@ -29,8 +29,8 @@ from pn_torch.inference.posterior import Fitted
 from pn_torch.tensors import EPS, TINY
 
 # Shares of the degrees of freedom that fitted hyperparameters use up: from which any family's
-# fitted scale has the usual weight, and the most that counts.
-_MUCH_USED, _MOST_USED = 0.3, 0.5
+# fitted scale has the usual weight, the most that counts, and the least that is left.
+_MUCH_USED, _MOST_USED, _LEAST_LEFT = 0.3, 0.5, 0.1
 
 # The weight of the median residual in each node's scale, so that a lucky residual proves nothing.
 _TYPICAL = 0.3
@@ -85,7 +85,9 @@ class LocalAllowance:
         # The factor is Akaike's final prediction error, and the fitted scale also counts for more.
         dof = max(float(best.process.solver.dof), 1.0)
         used = min(fitted.curvature.parameters / dof, _MOST_USED)
-        inflation = best.family.optimism * (1 + used) / (1 - used)
+        # Among as many parameters as values, the fit also chose which to use. That costs as much.
+        chosen = min((len(best.theta) - len(best.theta[best.family.flat])) / dof, 1) ** 2
+        inflation = best.family.optimism * (1 + used) / max(1 - used * (1 + chosen), _LEAST_LEFT)
         if best.family.is_given:
             # A flexible kernel can tune its residuals away. This is the scale at which a kernel
             # with nothing to tune would have the same evidence.
