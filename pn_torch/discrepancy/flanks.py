@@ -75,7 +75,7 @@ def flank(fitted: Fitted, plain: Candidate, measure: Measure, column: int) -> Fl
     if len(rows) < measure.dim + 2:
         return Flank(Z[rows[0]], _NEAR, top.minimum(usual))
     found = _gaussian(Z, rows, heights[rows].log(), normal_inputs(chart))
-    return found and found._replace(size=found.size.minimum(top.maximum(usual)))
+    return found and found._replace(size=top.maximum(usual).clamp_max(found.size))
 
 
 def _beside_peak(fitted: Fitted, measure: Measure, column: int) -> Flank | None:

@@ -61,7 +61,7 @@ _NEARER = (0.25, 0.7)
 _CORNER, _TOWARDS = (0.8, 2.0), 0.6
 
 # From so many inputs on, a fit that misses no value by this share is probed at these ranked draws.
-_MANY, _LEARNT, _DRAWS, _RANKS = 3, 1e-3, 1024, [0, -1]
+_MANY, _LEARNT, _DRAWS, _RANKS = 3, 1e-3, 1024, [0, -1, 2, -3, 5, -6, 9, -10]
 
 # An end is open while this share of a typical value lies beyond it, and then gets a node that is
 # at least so many normal scores further out.
@@ -108,7 +108,10 @@ def guessed(fitted: Fitted, measure: Measure, column: int, X: Tensor, allowed: T
 
 @torch.no_grad()
 def tail_probes(fit: TableFit, taken: Tensor, count: int, seed: int) -> Tensor:
-    """At most ``count`` nodes: behind a change of regime, up a peak, and then in the tails."""
+    """At most ``count`` nodes: behind a change of regime, up a peak, and then in the tails.
+
+    A fit that has little else to learn gets as many again at its extremes.
+    """
     measure, X = fit.probability, taken
     for group in fit.groups:
         found = [each for each in regime_changes(group.fitted, measure, X) if each.is_open]
@@ -118,11 +121,9 @@ def tail_probes(fit: TableFit, taken: Tensor, count: int, seed: int) -> Tensor:
             z[i] = gap[0].lerp(gap[1], share)
         X = torch.cat([X, measure.unstandardize(Z)]) if found else X
     X = torch.cat([X, _up_peak(fit, count // 2, seed)])
-    X = torch.cat(
-        [X, _in_tails(fit, X, count + len(taken) - len(X), seed), _at_extremes(fit, seed)]
-    )
-    X = nearest(measure, X[len(taken) :])
-    return X[is_new(X, taken)][:count]
+    X = torch.cat([X, _in_tails(fit, X, count + len(taken) - len(X), seed)])[len(taken) :]
+    X = nearest(measure, torch.cat([X[:count], _at_extremes(fit, seed)[:count]]))
+    return X[is_new(X, taken)]
 
 
 def _at_extremes(fit: TableFit, seed: int) -> Tensor:
@@ -136,8 +137,10 @@ def _at_extremes(fit: TableFit, seed: int) -> Tensor:
     X = fit.probability.sample(_DRAWS, seed, "sobol")
     fitted = fit.groups[0].fitted
     values, order = (each[_RANKS] for each in fitted.mean(X)[:, 0].sort())
-    lowest, highest = fitted.data.Y[:, 0].aminmax()
-    return X[order[(values < lowest) | (values > highest)]]
+    below = (fitted.data.Y[:, :1] < values).sum(0)
+    # The outermost draws need no node beyond them, the next ones at most one, and so on.
+    beyond = below.minimum(fitted.size - below)
+    return X[order[beyond <= torch.arange(len(_RANKS)).to(beyond) // 2]]
 
 
 def _up_peak(fit: TableFit, count: int, seed: int) -> Tensor:
