@@ -34,9 +34,9 @@ _OUTLYING, _NEAR_FACE = 20.0, 2.3
 # The most nodes for a first sum with fewer points.
 _FEW_NODES = 96
 
-# The most points in a finer sum, and its most work. A kernel's entry costs its inputs and so many.
-# Past the last number of nodes the work grows as the fit's own, or the error would rise with them.
-_FINEST, _AFFORDABLE, _OVERHEAD, _MANY_NODES = 2**17, 2**28, 4, 256
+# The most points in a finer sum for each node, and its most work. An entry costs its inputs and so
+# many. Past the last number of nodes the work grows as the fit's, or the error would rise.
+_PER_NODE, _AFFORDABLE, _OVERHEAD, _MANY_NODES = 1024, 2**28, 4, 256
 
 
 def points_in(measure: Measure) -> int:
@@ -226,8 +226,8 @@ class Quadrature:
                 yield Control(self._plain_mean, exact.mean[:, 0], EPS * terms.abs().sum((-2, -1)))
 
         each = fitted.size * len(fitted.members) * (X.shape[-1] + _OVERHEAD) + _OVERHEAD * len(unit)
-        more = max(fitted.size / _MANY_NODES, 1)
-        sizes = self._size, more * min(more * _AFFORDABLE / each, _FINEST)
+        work = _AFFORDABLE * max(fitted.size / _MANY_NODES, 1) ** 2
+        sizes = self._size, min(work / each, _PER_NODE * fitted.size)
         values = (self.values - origin) / unit
         rest = others / share.square()
         found = sharpened(function, values, self.rule, controls(), self._rule, sizes, rest)
