@@ -66,6 +66,8 @@ class Flank(NamedTuple):
 def flank(fitted: Fitted, plain: Candidate, measure: Measure, column: int) -> Flank | None:
     """That of one output of a fit, given an ordinary GP on the same data."""
     chart, X, Y = scored(measure), fitted.data.X, fitted.data.Y
+    if not normal_inputs(chart).any():  # a finite support has no place between its points
+        return None
     if found := _beside_peak(fitted, measure, column):
         return found
     if (heights := _over_background(fitted, plain, measure)) is None:
@@ -87,13 +89,13 @@ def _beside_peak(fitted: Fitted, measure: Measure, column: int) -> Flank | None:
     ways = X.lerp(top, X.new_tensor([0.25, 0.5])[:, None, None]).flatten(0, 1)
     valleys = fitted.warp.latent(fitted.mean(ways))[:, column].view(2, -1).amin(0)
     unforeseen = (errors.residuals[column] > 1) & (errors.standardized[column] > _UNFORESEEN)
-    parted, chart = (valleys < logs - 1) | unforeseen, scored(measure)
+    parted, chart = ((valleys < logs - 1) | unforeseen) & (depth > 0), scored(measure)
     least, rows = depth.where(parted, torch.inf).sort()
     Z, rows = chart.standardize(X), rows[least < _FLANK[1]][: 2 * crowd(measure.dim)]
     if not len(rows):
         return None
     # The rows of one flank lie nearer to its highest than to the top.
-    rows = rows[(Z[rows] - Z[rows[0]]).norm(dim=-1) < (Z[rows] - Z[logs.argmax()]).norm(dim=-1)]
+    rows = rows[(Z[rows] - Z[rows[0]]).norm(dim=-1) <= (Z[rows] - Z[logs.argmax()]).norm(dim=-1)]
     if found := _gaussian(Z, rows, logs[rows], normal_inputs(chart)):
         return found._replace(size=None)
     lone = least[0] > _FLANK[0] and len(rows) < measure.dim + 2
@@ -146,7 +148,7 @@ def _gaussian(Z: Tensor, rows: Tensor, logs: Tensor, free: Tensor) -> Flank | No
     U, d = (Z[rows] - top)[:, free], int(free.sum())
     if len(U) < d + 2:
         return None
-    unit = U.norm(dim=-1).median()
+    unit = U.norm(dim=-1).median() + EPS
     U, weights = U / unit, 1 / (1 + (logs.max() - logs) / 4).unsqueeze(-1)
     squares = U.square()
     basis = weights * torch.cat([squares, U, squares.sum(-1, True), U[:, :1] * 0 + 1], -1)
