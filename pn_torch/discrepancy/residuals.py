@@ -92,6 +92,12 @@ class LocalAllowance:
             # A flexible kernel can tune its residuals away. This is the scale at which a kernel
             # with nothing to tune would have the same evidence.
             inflation = max(inflation, (-2 * fitted.curvature.log_occam / dof).exp().item())
+        self._owed = None
+        if best.family.is_flexible:
+            # It may spend its parameters on a few nodes, and be wrong between them. A node of
+            # leverage 1 has one to itself, and owes that one's whole part of the Occam factor.
+            leverage = best.leverage().clamp(TINY, 1).unsqueeze(0)
+            self._owed = -2 * fitted.curvature.log_occam * leverage.square() / leverage.sum()
         own_scale = max(
             best.family.own_scale, ProcessFamily.own_scale * min(used / _MUCH_USED, 1) ** 2
         )
@@ -160,6 +166,9 @@ class LocalAllowance:
         ).square()
         capped = squares * (1 + ratios.square()).rsqrt().sqrt()
         extra = (self.excess.square() / self.rough.left_out.variances) @ capped
+        if self._owed is not None:  # averaged as a logarithm, so that it stays near those nodes
+            factor = (self._owed @ squares).exp()
+            own, extra = factor * own, factor * extra
         errors = [
             Error((own + TINY).sqrt(), best, "model"),
             Error((extra + TINY).sqrt(), rough, "allowance"),

@@ -197,11 +197,13 @@ class Candidate:
     @cached_property
     def freedom(self) -> Tensor | None:
         """1 less the ``n`` leverages of the values on the entries with a flat prior, if any."""
-        if not self.family.flat.stop:
-            return None
+        flat = self.family.flat
+        return (1 - self.leverage(flat)).clamp(_LEAST_FREEDOM, 1) if flat.stop else None
+
+    def leverage(self, entries: slice = slice(None)) -> Tensor:
+        """That of each of the ``n`` values on some of the family's parameters."""
         with np.errstate(all="ignore"):
-            leverage = self._likelihood().leverage()
-        return (1 - self.theta.new_tensor(leverage).nan_to_num(1)).clamp(_LEAST_FREEDOM, 1)
+            return self.theta.new_tensor(self._likelihood().leverage(entries)).nan_to_num(1)
 
     @cached_property
     def jackknife(self) -> Jackknife:

@@ -94,15 +94,15 @@ class Likelihood:
         """``P x P``, without the prior's."""
         return self._information(self.gram.changes(self._dual[:, :_INFORMATIVE]))
 
-    def leverage(self) -> Array:
-        """The ``n`` shares by which fitting the flat entries has shrunk each left-out residual.
+    def leverage(self, entries: slice) -> Array:
+        """The ``n`` shares by which fitting K's ``entries`` has shrunk each left-out residual.
 
         To first order they are coefficients on the columns v_p, so they take
         P V (V^T P V + precision)^-1 V^T P from P, whose diagonal divides those residuals.
         """
-        whitener, dual, flat = self.misfit.whitener(), self._dual, self.model.flat
-        V = whitener @ self.gram.changes(dual[:, :1])[flat, :, 0].T
-        solved = np.linalg.solve(V.T @ V + self.model.precision[flat, flat], V.T @ whitener)
+        whitener, dual = self.misfit.whitener(), self._dual
+        V = whitener @ self.gram.changes(dual[:, :1])[entries, :, 0].T
+        solved = np.linalg.solve(V.T @ V + self.model.precision[entries, entries], V.T @ whitener)
         return (solved * (V.T @ whitener)).sum(0) / (np.square(whitener).sum(0) + TINY)
 
     def derivatives(self) -> tuple[Array, Array]:

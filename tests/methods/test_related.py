@@ -78,6 +78,24 @@ def test_a_learnt_phase_follows_a_fast_wave():
     check(result, at.sin() / at, 1e-3)
 
 
+def test_a_phase_that_suits_the_first_rows_nodes_does_not_vouch_for_those_rows():
+    def factors(X, T):
+        absorbed, cleared = (0.4 + 0.25 * X[..., :1]).exp(), (-1.6 + 0.25 * X[..., 1:2]).exp()
+        return -(-absorbed * T).expm1(), (-cleared * T).exp(), (-0.2 * X[..., 2:]).exp()
+
+    def concentration(X, T):
+        return math.prod(factors(X, T))
+
+    times = torch.linspace(0.1, 16, 200, dtype=torch.float64)
+    x, w = map(torch.tensor, np.polynomial.hermite_e.hermegauss(24))
+    truth = math.prod(w @ each / w.sum() for each in factors(x[:, None].expand(-1, 3), times))
+    result = pn.integrate_related(concentration, pn.Gaussian([0] * 3, 1), times, 96, seed=77)
+    lower, upper = result.interval()
+    assert "phase" in next(iter(result.diagnostics["kernels"][0]))
+    assert ((result.mean - truth).abs() < upper - lower).all()
+    assert (upper - lower).median() < 0.02
+
+
 def test_a_kink_that_moves_with_the_row():
     strikes = RATES - 2
     normal, (U, T) = pn.Gaussian(0, 1), table(96)

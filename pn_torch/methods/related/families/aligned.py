@@ -116,7 +116,7 @@ class Aligned(Family):
 
     optional = True
     has_embeddings = False
-    is_given = True  # so many parameters can tune the residuals away
+    is_given = is_flexible = True  # so many parameters can tune the residuals away
 
     @classmethod
     def variants(cls, setting: Setting) -> Iterator[Family]:
