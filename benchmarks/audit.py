@@ -184,10 +184,10 @@ def fitted(row, f, gradient, measure, Yvar, quantity, seed):
     return pn.integrate(both, measure, budget, **options)
 
 
-def reloaded(result, families):
+def reloaded(result, families, quantity):
     with tempfile.TemporaryDirectory() as folder:
         result.save(Path(folder, "result"))
-        return pn.load(Path(folder, "result"), families=families)
+        return pn.load(Path(folder, "result"), families=families, quantity=quantity)
 
 
 def answer(row, result, measure, quantity, seed):
@@ -259,7 +259,9 @@ def run(row, seed, number):
         result = fitted(row, f, gradients(row, found, rng), measure, Yvar, quantity, seed)
     except ValueError as error:
         raise error if calls else Refused(error) from None
-    result = reloaded(result, families(row, measure)) if row["saved"] == "yes" else result
+    if row["saved"] == "yes":
+        own = row["entry"] == "propagate" and row["question"] == "own mean"
+        result = reloaded(result, families(row, measure), quantity if own else None)
     center, lower, upper = (
         t.detach().numpy() for t in answer(row, result, measure, quantity, seed)
     )

@@ -27,10 +27,6 @@ _OUTLYING, _MOST_PEAKS = 2.0, 4
 # A spike is so many times the median size, and its neighbours.
 _SPIKE, _OVER_NEIGHBOURS = 20.0, 4.0
 
-# A drop to this share of a value is sheer.
-_SHEER = 0.1
-
-
 #: On a line, a peak is resolved once more than so many values exceed half of it.
 CROWD = 8
 
@@ -73,9 +69,7 @@ def peaks(fitted: Fitted, measure: Measure, allowed: Tensor) -> Iterator[Peak]:
             high = (cells == i) & (size > size[row] / 2)
             high[row] = True
             second = size.where(cells == i, 0).topk(2).values[1]
-            # Several values alike, with a sheer drop around them, are a plateau and no pole.
-            sheer = (size > _SHEER * size[row]).sum() == (size > size[row] / 2).sum() > 2
-            if allowed[row] and high.sum() <= crowd(X.shape[-1]) and not sheer:
+            if allowed[row] and high.sum() <= crowd(X.shape[-1]):
                 found.setdefault(row, []).append((column, cells == i, high, second, rows))
     for row in sorted(found, key=lambda row: -len(found[row]))[: 2 * _MOST_PEAKS]:
         near, weights = _around(U, row)

@@ -16,6 +16,7 @@ from __future__ import annotations
 from functools import cached_property
 
 import torch
+from torch import Tensor
 
 from pn_torch.discrepancy.labels import lone_errors, lone_labels
 from pn_torch.functionals import Functional
@@ -49,6 +50,26 @@ _BLUR, _BLURRED_NODES = 1.0, 512
 
 # A residual within this many standard deviations of the noise is no sign of a wrong model.
 _NOISE_REACH = 2.0
+
+# A search for directions can bring residuals down to this share of the values, by chance alone.
+_BY_CHANCE = 0.02
+
+
+def _lined_up(best: Candidate, exact: Tensor) -> Tensor:
+    """The ``k x n`` errors that directions may hide, where the values are ``exact`` by these shares.
+
+    Among many inputs, some direction lines up the few large values of almost any function. So a
+    value of leverage h counts as missed by h^2 of its size, or by the mean of h^2 if that is more,
+    unless the fit is too good for chance.
+    """
+    assert best.freedom is not None
+    values, leverage = best.hypothesis.values, 1 - best.freedom
+    sizes = (values - values.median(-1, keepdim=True).values).abs()
+    shares = best.left_out.values.abs() / sizes.hypot(values.std(-1, keepdim=True) / 2) + TINY
+    checks = leverage * best.freedom * exact + TINY
+    typical = ((checks * shares.log()).sum(-1) / checks.sum(-1)).exp().unsqueeze(-1)
+    spent = leverage.square().clamp_min(leverage.square().mean())
+    return (typical / _BY_CHANCE).clamp_max(1).square() * exact * spent * sizes
 
 
 class LocalAllowance:
@@ -107,7 +128,10 @@ class LocalAllowance:
         local = local.lerp(torch.ones_like(local), noisy.clamp_min(own_scale))
         self.scales = inflation * scale * local
         unexpected = (squares - 1 - (_NOISE_REACH**2 - 1) * noisy).clamp_min(0)
-        self.excess = self.residuals.sign() * (inflation * unexpected * scale * variances).sqrt()
+        excess = (inflation * unexpected * scale * variances).sqrt()
+        if best.focus.along is not None:
+            excess = excess.maximum(_lined_up(best, 1 - noisy))
+        self.excess = self.residuals.sign() * excess
 
     def rough_on(self, data: Data) -> Candidate:
         """The roughest kernel of the best family, at the best parameters, given ``data``."""

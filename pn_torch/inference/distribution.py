@@ -196,7 +196,8 @@ class Band(Distribution):
         return torch.where(self.signed & self.spread.isfinite(), self.center * ratio, normal)
 
     def mean(self) -> Tensor:
-        return self._either((self._log_scale**2 / 2).exp(), self.center)
+        # Past a nat, a log-normal's mean lies far above any value that the fit believes in.
+        return self._either((self._log_scale.clamp_max(1) ** 2 / 2).exp(), self.center)
 
     def stddev(self) -> Tensor:
         squared = self._log_scale**2

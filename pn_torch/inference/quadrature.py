@@ -20,9 +20,10 @@ from pn_torch.inference.jackknife import weights_of_sum
 from pn_torch.inference.over_draws import over_points, over_rules
 from pn_torch.inference.posterior import CHUNK, Fitted
 from pn_torch.inference.rules import Rule, inner_rule
+from pn_torch.inference.subspace import active
 from pn_torch.inference.warps import Logarithm
 from pn_torch.measures import BATCHES, Empirical, Measure, Mixture, Product
-from pn_torch.measures.scores import scored
+from pn_torch.measures.scores import normal_inputs, scored
 from pn_torch.tensors import EPS, TINY, root_sum_of_squares, sum_of
 
 # The points in a single sum over the measure: in few inputs, and otherwise.
@@ -156,6 +157,13 @@ class Quadrature:
             chart = scored(self.measure)
             if (chart.standardize(top).abs() > _NEAR_FACE).any():
                 return inner_rule(chart, X, size, self.magnitude, past=top)
+        if (
+            size > self._size
+            and all(part is None for part in focus)
+            and normal_inputs(self.measure).any()
+        ):
+            # A family that learns no directions may still have found a function of a few.
+            focus = active(self.fitted, self.measure)
         return inner_rule(self.measure, X, size, self.magnitude, focus=focus)
 
     @property

@@ -324,7 +324,8 @@ class Result:
         if count > shown:
             lines.append(f"... and {count - shown:,} more")
         nodes = 0 if self.X is None else self.X.shape[-2]  # a PDE's solution has seen no values
-        details = [f"{nodes:,} evaluations"] if nodes else []
+        failed = " that succeeded" * bool(len(self.diagnostics.get("failed", ())))
+        details = [f"{nodes:,} evaluations{failed}"] if nodes else []
         lines.append("; ".join([*details, self.method, *filter(None, [self.reason])]))
         return "\n".join([*lines, *(f"Caution: {flag}" for flag in self.flags)])
 

@@ -22,6 +22,9 @@ _POINTS, _STEP = 256, 0.05
 # A direction is listed if it has this share of the mean squared gradient.
 _LEAST_SHARE = 0.02
 
+# A sum is turned along up to so many directions, if they have this share.
+_FEW, _NEARLY_ALL = 3, 0.99
+
 # The most inputs that a direction prints.
 _PRINTED = 6
 
@@ -91,3 +94,11 @@ def directions(posterior: Posterior, measure: Measure, output: int) -> list[Dire
         for vector, share in zip(vectors, shares.tolist())
         if share >= _LEAST_SHARE
     ]
+
+
+def active(posterior: Posterior, measure: Measure) -> Focus:
+    """The first output's directions, if it has more inputs and hardly varies across them."""
+    found = directions(posterior, measure, 0)[:_FEW] if measure.dim > _FEW else []
+    if sum(own.share for own in found) < _NEARLY_ALL:
+        return Focus()
+    return Focus(along=lambda X: torch.stack([own(X) for own in found], -1))

@@ -114,7 +114,9 @@ def _table(integral: Any, dim: int) -> tuple[Tensor, Tensor, Tensor, Tensor] | N
         )
     if residuals.shape != Y.shape:  # so many values hardly move their own fit
         residuals = torch.full_like(Y, math.nan)
-    rows = np.random.default_rng(0).permutation(len(X))[:_ROWS].tolist()
+    known = residuals.isfinite().any(-1)
+    rows = (known | ~known.any()).nonzero()[:, 0]
+    rows = rows[np.random.default_rng(0).permutation(len(rows))[:_ROWS].tolist()]
     X, Y, residuals = X[rows], Y[rows], residuals[rows]
     mean = integral.posterior.mean(X)
     return X, Y, mean, residuals.where(residuals.isfinite(), Y - mean)

@@ -101,7 +101,8 @@ def test_nodes_follow_it():
     check(result, [stats.norm.sf(3.5)], 0.05)
     assert ((result.X[16:, 0] - 3.5).abs() < 0.4).sum() >= 6
     X = torch.tensor([[[3.5, 0.3]], [[-1.0, 0.3]]], dtype=torch.float64, requires_grad=True)
-    values = pn.qQuantityRisk(result, failure)(X)
+    # By the end no point is in doubt, so the criterion is that of the first stage.
+    values = pn.qQuantityRisk(pn.integrate_data(result.X[:16], result.Y[:16], PLANE), failure)(X)
     assert values[0] > values[1] and torch.autograd.grad(values.sum(), X)[0].isfinite().all()
 
 

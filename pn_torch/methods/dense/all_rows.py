@@ -160,6 +160,10 @@ class AllRows(Wrapped):
             setting.learn_noise,
         )
 
+    def left_out(self) -> tuple[list[int], Tensor]:
+        """``t`` random rows, and their ``t x k`` values less what the others predict."""
+        return self._nearest.probed, self._neighbours.left_out * self.warp.unit
+
     @cached_property
     def _excess(self) -> Tensor:
         """The ``k x 1`` variances of the residuals, over those that the regression expects."""

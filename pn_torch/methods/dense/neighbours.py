@@ -112,6 +112,7 @@ class Neighbours:
         learnt: Whether it was learnt, and so may be larger in places.
 
     Attributes:
+        left_out: ``t x k``: what the other rows do not predict, at those that ``nearest`` probed.
         left: The ``k`` shares of the residuals' size that the other rows do not predict.
     """
 
@@ -135,6 +136,7 @@ class Neighbours:
         for _ in range(_STEPS):  # expectation maximisation
             self.prior = self._shares(local).mean(1, keepdim=True).clamp_min(_LEAST_PRIOR)
         mean, variance = self._mixed(local)
+        self.left_out = residuals[probed] - mean
         squares = (self.residuals[probed] - mean).square()
         self.left = (
             (squares.sum(0) / (self.residuals[probed].square().sum(0) + TINY)).sqrt().clamp_max(1)

@@ -57,8 +57,8 @@ _CENTRAL = 1.6
 # Probes on a fitted peak lie at these shares of the highest node's distance.
 _NEARER = (0.25, 0.7)
 
-# A corner is approached from between these normal scores. No step upwards is longer than the last.
-_CORNER, _TOWARDS = (0.8, 2.0), 0.6
+# A top beyond this normal score in each input of a box is at a corner. No step exceeds the second.
+_CORNER, _TOWARDS = 0.8, 0.6
 
 # From so many inputs on, a fit that misses no value by this share is probed at these ranked draws.
 _MANY, _LEARNT, _DRAWS, _RANKS = 3, 1e-3, 1024, [0, -1, 2, -3, 5, -6, 9, -10]
@@ -160,16 +160,14 @@ def _up_peak(fit: TableFit, count: int, seed: int) -> Tensor:
         unresolved &= (sizes > tops / 2).sum(0) <= crowd(chart.dim)
         unresolved &= (misses > _MISSED * tops) | (focus.peak is not None)
         for column, top in zip(unresolved.nonzero()[:, 0].tolist(), rows[unresolved].tolist()):
-            # On a box, the top may be a corner. A step at a time keeps off a pole there.
+            # On a box, the top may be a corner, which the Bayes risk approaches by itself.
             Z = chart.standardize(fit.X[top])
-            near = normal_inputs(chart) & ~normal_inputs(fit.probability) & (Z.abs() > _CORNER[0])
+            near = normal_inputs(chart) & ~normal_inputs(fit.probability) & (Z.abs() > _CORNER)
             highest = fit.X[top] if focus.peak is None else focus.peak[0]
             if not (near.all() or are_outer(chart, highest, _CENTRAL)):
                 # A peak that is fitted to a lone value sits on that value, wherever the top is.
                 own = focus if misses[column] < _FORETOLD * tops[column] else Focus()
                 return _climbed(Scores(fit.probability), fit.X, Y[:, column], own, count, seed)
-            if near.sum() > 1 and Z[near].abs().min() < _CORNER[1]:
-                return chart.unstandardize(Z + _TOWARDS * near * Z.sign()).unsqueeze(0)
     return fit.X[:0]
 
 

@@ -20,6 +20,7 @@ from pn_torch.inference.strategy import History
 from pn_torch.inference.table import Table
 from pn_torch.measures import Draws, Empirical, Measure
 from pn_torch.measures.scores import scored
+from pn_torch.methods.dense.all_rows import AllRows
 from pn_torch.methods.dense.inference import Group, TableFit
 from pn_torch.methods.dense.options import Inference
 from pn_torch.methods.dense.pool import balanced_subset
@@ -169,15 +170,19 @@ def _is_table(measure: Measure) -> bool:
 def scatter_of(fit: TableFit) -> dict[str, Tensor]:
     """If the values may be noisy, a diagnostic with their ``n x m`` leave-one-out residuals.
 
-    They may be if they look it and no repeat has agreed. What was not fitted has NaN.
+    They may be if they look it and no repeat has agreed. What was not left out has NaN.
     """
     unsettled = _rough(fit, True) if fit.distinct.all() and not fit.exhausted else ()
     if not (fit.noisy or any(_misses(g.fitted)[j] > _SCATTERED for g, j in unsettled)):
         return {}
     residuals = torch.full_like(fit.table.Y.detach(), torch.nan)
-    for outputs, fitted, _ in fit.groups:
-        latent = (fitted.best.hypothesis.values - fitted.errors.residuals).mT
-        residuals[fit.kept.nonzero(), outputs] = fitted.data.Y - fitted.values(latent)
+    for (outputs, fitted, _), part in zip(fit.groups, fit.parts):
+        if not fit.thinned:
+            latent = (fitted.best.hypothesis.values - fitted.errors.residuals).mT
+            residuals[fit.kept.nonzero(), outputs] = fitted.data.Y - fitted.values(latent)
+        elif isinstance(part, AllRows) and not fit.noisy:  # its mean passes through every row
+            rows, own = part.left_out()
+            residuals[fit.distinct.nonzero()[rows], outputs] = own
     return {"scatter": residuals}
 
 
