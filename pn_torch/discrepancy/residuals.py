@@ -56,7 +56,7 @@ _BY_CHANCE = 0.02
 
 
 def _lined_up(best: Candidate, exact: Tensor) -> Tensor:
-    """The ``k x n`` errors that directions may hide, where the values are ``exact`` by these shares.
+    """The ``k x n`` errors that directions may hide, for values that are ``exact`` in part.
 
     Among many inputs, some direction lines up the few large values of almost any function. So a
     value of leverage h counts as missed by h^2 of its size, or by the mean of h^2 if that is more,

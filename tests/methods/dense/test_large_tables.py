@@ -206,3 +206,12 @@ def test_a_level_allows_for_what_smoothing_takes_from_a_peak(early):
     Y = f(X) + 0.05 * pn.Gaussian(0, 1).sample(len(X), seed=11)[:, 0]
     result, level = pn.integrate_data(X, Y, cube, Yvar=0.05**2), math.exp(-4 * 0.0075 ** (1 / 3))
     assert covers(result.estimate(Q.Probability(above=level)), 0.01)  # an octahedron's volume
+
+
+def test_a_long_table_gives_a_runs_own_quantile_though_no_noise_was_declared(early):
+    X, law = SQUARE.sample(1500, seed=0), torch.distributions.Exponential(torch.ones(()).double())
+    Y = (1 + X[:, 0]) * law.icdf(pn.Uniform(0, 1).sample(len(X), seed=5)[:, 0])
+    found = pn.integrate_data(X, Y, SQUARE).estimate(Q.Quantile(0.1, with_noise=True))
+    scales = torch.linspace(1, 2, 1001, dtype=torch.float64)
+    lower, upper = (law.cdf(end / scales).mean() for end in found.interval())
+    assert 0.05 < lower < 0.1 < upper < 0.15

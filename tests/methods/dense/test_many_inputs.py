@@ -12,6 +12,7 @@ from pn_torch.families import Average, Directions, Peak, Stationary
 from pn_torch.families.setting import Charts, Setting
 from pn_torch.inference.candidate import Hypothesis
 from pn_torch.inference.data import Data, subset
+from pn_torch.inference.distribution import Band
 from pn_torch.inference.fit import Effort, fit
 from pn_torch.inference.gram import AutogradGram
 from pn_torch.inference.likelihood import Likelihood
@@ -355,3 +356,40 @@ def test_more_nodes_do_not_starve_the_inner_sum():
     X = box.sample(600, 0)
     result = pn.integrate_data(X, (X @ slopes).cos(), box, families=[Directions])
     assert abs(result.mean - (slopes.sin() / slopes).prod()) < 5e-5
+
+
+def test_a_direction_that_only_lines_up_the_largest_values_does_not_vouch_for_them():
+    def link(T):
+        return softplus(2 * T[:, 0] - 2.5 + 0.6 * (T[:, 1].abs() - T[:, 2].abs()))
+
+    values, Q, missed = link(normal(3).sample(2**17, 0, "sobol")), pn.quantities, 0
+    truth = torch.stack([values.std(), values.quantile(0.95), (values > 0.7).double().mean()])
+    for seed in range(6):
+        turn, X = torch.linalg.qr(normal(3).sample(20, seed))[0], normal(20).sample(64, seed)
+        result = pn.integrate_data(X, link(X @ turn), normal(20))
+        found = result.estimate([Q.StdDev(), Q.Quantile(0.95), Q.Probability(above=0.7)])
+        lower, upper = found.interval()
+        missed += int(((truth < lower) | (upper < truth)).sum())
+    assert missed <= 2
+
+
+def test_a_long_sum_turns_along_directions_that_the_family_did_not_learn():
+    turn, X = torch.linalg.qr(normal(2).sample(12, 0))[0], normal(12).sample(256, 0, "sobol")
+    Y = (-2 * (X @ turn - 0.5).square().sum(-1)).exp()
+    result = pn.integrate_data(X, Y, normal(12), families=[Stationary])
+    assert covers(result, math.exp(-0.2) / 5) and abs(result.mean - math.exp(-0.2) / 5) < 3e-5
+
+
+def test_an_analytic_function_of_two_normals_gets_hermites_nodes():
+    result = pn.integrate(lambda X: (X[:, 0] + 0.7 * X[:, 1]).cos() + X[:, 0] ** 2, normal(2), 256)
+    on_grid = torch.cdist(
+        result.X.view(-1, 1), torch.tensor(special.roots_hermitenorm(10)[0])[:, None]
+    )
+    assert (on_grid.amin(-1) < 1e-6).view(-1, 2).all(-1).sum() == 100
+    assert covers(result, 1 + math.exp(-1.49 / 2))
+
+
+def test_a_band_on_the_logarithm_has_a_mean_near_its_median():
+    ones, signed = torch.ones(3, 1, dtype=torch.float64), torch.tensor([True])
+    band = Band(ones, ones, unit=ones * torch.tensor([[0.2], [1], [6]]), signed=signed)
+    assert band.mean()[:, 0].tolist() == pytest.approx(np.exp([0.02, 0.5, 0.5]))

@@ -48,11 +48,13 @@ def test_a_rise_beyond_every_planned_node_is_found():
 
 
 def test_each_tail_of_a_smooth_function_gets_one_probe_and_the_plan_goes_on():
-    X = pn.integrate(smooth, NORMAL, seed=1).X
+    def waves(X):  # which are not learnt so well that their extremes get probes too
+        return X.sin().sum(-1) + (X[:, 0] - X[:, 1]).cos() / 2
+
+    X = pn.integrate(waves, NORMAL, seed=1).X
     assert (X > 3.9).sum(0).tolist() == (X < -3.9).sum(0).tolist() == [1, 1, 1]
-    planned = pn.integrate(smooth, NORMAL, adaptive=False, seed=1).X
-    # Six nodes probe the tails, and at most four the lowest and highest values.
-    assert 54 <= (torch.cdist(X, planned).amin(-1) < 1e-6).sum() <= 58
+    planned = pn.integrate(waves, NORMAL, adaptive=False, seed=1).X
+    assert (torch.cdist(X, planned).amin(-1) < 1e-6).sum() == 58
 
 
 def test_a_probe_does_not_take_an_input_past_zero():
