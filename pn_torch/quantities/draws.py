@@ -35,6 +35,8 @@ class Sampled(Distribution):
         """From ``S x m`` draws, of which only the ``known`` columns say more than their mean."""
         center = draws[0] + (draws - draws[0]).mean(0)
         unit = root_sum_of_squares(draws - center, 0) / len(draws) ** 0.5
+        if (whole := (draws % 1 == 0).all(0)).any():  # a count's quantile is a count
+            center = draws.median(0).values.where(whole, center)
         spread = torch.where(known, 1.0, math.inf).to(center)
         return cls(center, spread, unit=unit.where(known, 1.0), draws=draws, bounds=bounds)
 

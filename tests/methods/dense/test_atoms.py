@@ -81,6 +81,12 @@ def test_above_is_strict_for_a_sum_of_counts():
     assert covers(found, [truth, 9]) and width(found).max() < 2e-3
 
 
+def test_a_quantile_of_a_count_is_whole_though_it_is_in_doubt():
+    X = normal(2).sample(24, 0, "sobol")
+    found = pn.integrate_data(X, (2 * X.sum(-1)).floor(), normal(2)).estimate(Q.Quantile(0.85))
+    assert covers(found, 2) and width(found) > 0 and found.mean % 1 == 0
+
+
 def test_values_that_are_rounded_down_stay_whole():
     X = normal(2).sample(64, 0, "sobol")
     result = pn.integrate_data(X, X.sum(-1).floor(), normal(2))
