@@ -64,7 +64,7 @@ def _lined_up(best: Candidate, exact: Tensor) -> Tensor:
     """
     assert best.freedom is not None
     values, leverage = best.hypothesis.values, 1 - best.freedom
-    sizes = (values - values.median(-1, keepdim=True).values).abs()
+    sizes = (values - values.quantile(0.5, -1, keepdim=True)).abs()
     shares = best.left_out.values.abs() / sizes.hypot(values.std(-1, keepdim=True) / 2) + TINY
     checks = leverage * best.freedom * exact + TINY
     typical = ((checks * shares.log()).sum(-1) / checks.sum(-1)).exp().unsqueeze(-1)

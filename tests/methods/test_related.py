@@ -361,3 +361,18 @@ def test_plots(sines, grains):
 def test_bad_rows_are_refused(T, at, message):
     with pytest.raises(ValueError, match=message):
         pn.integrate_related_data([0.2, 0.7], T, [1.0, 2.0], LINE, at)
+
+
+def test_a_broad_peak_in_many_inputs_does_not_draw_the_rows_points_together():
+    normal, rows = pn.Gaussian([0] * 16, 1), torch.linspace(0.5, 1, 5, dtype=torch.float64)
+    rates = torch.arange(1.0, 17, dtype=torch.float64) ** -1.5
+
+    def f(X, T):
+        return (1 + T[:, 0] * ((X - 0.3).square() @ rates)) ** -2
+
+    X, many = normal.sample(125, 0, "sobol"), normal.sample(2**16, 1, "sobol")
+    truth = torch.stack([f(many, t.view(1, 1)).mean() for t in rows])
+    T = rows.repeat(25)
+    result = pn.integrate_related_data(X, T, f(X, T[:, None]), normal, rows)
+    assert "peak" in next(iter(result.diagnostics["kernels"][0]))
+    assert (result.mean.flatten() / truth - 1).abs().max() < 0.03

@@ -237,9 +237,16 @@ class RowIntegrals:
         own = hidden.unsqueeze(-1) * shares, tail_errors(fitted, self.measure, self.columns)
         return [Error(size, cause="unseen") for size in own]
 
+    def _magnitude(self, X: Tensor) -> Tensor:
+        """The sizes in the middle row, which say how closely points should gather at a peak."""
+        values = self.fitted.mean(crossed(X, self.columns.median(0, True).values)[0])
+        return ((values - self.fitted.data.Y.median(0).values) / self.unit.mT).abs().mean(-1)
+
     def _average(self, size: int, function: Callable[[Tensor], Tensor]) -> Average:
         """The ``k x D`` means over ``size`` points of a map from nodes to ``t x k`` values."""
-        average, k = row_average(self.measure, self.nodes, size, self.focus), len(self.unit)
+        magnitude = None if self.focus.peak is None else self._magnitude
+        average = row_average(self.measure, self.nodes, size, self.focus, magnitude)
+        k = len(self.unit)
 
         def in_rows(columns: Tensor, X: Tensor) -> Tensor:
             values = function(crossed(X, columns).flatten(0, 1))

@@ -38,10 +38,12 @@ def focus_in_x(focus: Focus, columns: Tensor) -> Focus:
     return Focus(along and in_the_middle_row, None if peak is None else peak[:, :-p])
 
 
-def _points(measure: Measure, nodes: Tensor, size: int, focus: Focus, seed: int = 0) -> Rule:
+def _points(
+    measure: Measure, nodes: Tensor, size: int, focus: Focus, seed: int = 0, magnitude: Any = None
+) -> Rule:
     """Gauss rules on a line, and otherwise Sobol points with their importance weights."""
     if measure.dim > 1:
-        return inner_rule(measure, nodes, size, seed=seed, focus=focus)
+        return inner_rule(measure, nodes, size, magnitude, seed, focus=focus)
     ranks = torch.linspace(0, len(nodes) - 1, size // _PER_PANEL, device=nodes.device)
     edges = nodes.sort(0).values[ranks.round().long()] if len(nodes) else nodes
     edges = edges if focus.peak is None else torch.cat([edges, focus.peak])
@@ -78,24 +80,25 @@ def row_rule(
 
 @torch.no_grad()
 def row_average(
-    measure: Measure, nodes: Tensor, size: int, focus: Focus
+    measure: Measure, nodes: Tensor, size: int, focus: Focus, magnitude: Any = None
 ) -> Callable[[Function], Average]:
     """Maps a function to its means over about ``size`` points, and a root of their errors.
 
     Each quarter of a Sobol sequence is a rule too, and the error is the root mean square distance
     of their means from that of the whole. The points' own weights compete with a kernel's, which
     on a smooth function are worth many times more points. Draws have the error of their batches.
+    ``magnitude`` is as for :func:`~pn_torch.inference.rules.inner_rule`.
     """
     if measure.has_draws:
         if isinstance(measure, Empirical) and len(measure.points) <= size:
             return partial(over_points, measure=measure)
 
         def of_batch(batch: Measure, index: int) -> Rule:
-            return _points(batch, nodes, size // BATCHES, focus, index)
+            return _points(batch, nodes, size // BATCHES, focus, index, magnitude)
 
         return partial(over_rules, measure=measure, rule=of_batch, control=None)
 
-    X, weights, sampled = rule = _points(measure, nodes, size, focus)
+    X, weights, sampled = rule = _points(measure, nodes, size, focus, 0, magnitude)
     if not sampled:
         finite = isinstance(measure, Empirical)
         return partial(
