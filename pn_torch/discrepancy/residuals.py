@@ -13,6 +13,7 @@ averaged with the rough process's weights, which are local whatever the coordina
 
 from __future__ import annotations
 
+import copy
 from functools import cached_property
 
 import torch
@@ -128,10 +129,16 @@ class LocalAllowance:
         local = local.lerp(torch.ones_like(local), noisy.clamp_min(own_scale))
         self.scales = inflation * scale * local
         unexpected = (squares - 1 - (_NOISE_REACH**2 - 1) * noisy).clamp_min(0)
-        excess = (inflation * unexpected * scale * variances).sqrt()
+        self.excess = self._shown = (inflation * unexpected * scale * variances).sqrt()
         if best.focus.along is not None:
-            excess = excess.maximum(_lined_up(best, 1 - noisy))
-        self.excess = self.residuals.sign() * excess
+            self.excess = self.excess.maximum(_lined_up(best, 1 - noisy))
+        self.excess = self.residuals.sign() * self.excess
+
+    def as_shown(self) -> LocalAllowance:
+        """The same without what directions may hide, which no residual places."""
+        own = copy.copy(self)
+        own.excess, own.rough = self.residuals.sign() * self._shown, self.rough
+        return own
 
     def rough_on(self, data: Data) -> Candidate:
         """The roughest kernel of the best family, at the best parameters, given ``data``."""

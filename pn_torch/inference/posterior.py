@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -184,6 +185,15 @@ class Fitted(Posterior):
 
     def peak(self, output: int) -> Tensor | None:
         return self.best.focus.peak
+
+    @cached_property
+    def guide(self) -> Fitted:
+        """The fit by whose errors nodes are chosen. They do not follow directions in doubt."""
+        if self.best.focus.along is None:
+            return self
+        own = copy.copy(self)
+        own.errors = self.errors.as_shown()
+        return own
 
     def values(self, latent: Tensor) -> Tensor:
         """The function's values, for ``... x k`` means of the process."""

@@ -301,11 +301,11 @@ class TableFit:
 
     def guide(self, fitted: Fitted) -> Posterior:
         """The belief about a fit's outputs by whose errors nodes are chosen."""
-        return fitted if self.noisy else self.censored.get(fitted, fitted)
+        return fitted.guide if self.noisy else self.censored.get(fitted, fitted.guide)
 
     def foresees(self, X: Tensor, Y: Tensor) -> bool:
         """Whether ``t x m`` new values lie within a few standard deviations of the fit."""
-        bands = [(Y[:, outputs], fitted.predict(X)) for outputs, fitted, _ in self.groups]
+        bands = [(Y[:, outputs], fitted.guide.predict(X)) for outputs, fitted, _ in self.groups]
         held = [((y - band.center).abs() < _FORESEEN * band.scale).all() for y, band in bands]
         return bool(held and all(held) and (Y == self.Y[0])[:, self.constant].all())
 
