@@ -36,12 +36,13 @@ class Table:
     def __init__(self):
         self.rows = defaultdict(list)
 
-    def add(self, labels, problem, budget, seed, mean, lower, upper, unit=None):
-        """Errors are relative, unless a ``unit`` is given."""
+    def add(self, labels, problem, budget, seed, mean, lower, upper, unit=None, doubt=0):
+        """Errors are relative, unless a ``unit`` is given. The truth has the error ``doubt``."""
         truth, unit = problem.integral, unit or abs(problem.integral)
         nodes = (problem.measure.sample(budget, 10 * seed + i, "sobol") for i in range(10))
         sobol = typical([abs(problem(X).mean().item() - truth) / unit for X in nodes])
-        run = abs(mean - truth) / unit, sobol, lower <= truth <= upper, (upper - lower) / 2 / unit
+        covered = lower - 2 * doubt <= truth <= upper + 2 * doubt
+        run = max(abs(mean - truth), doubt) / unit, sobol, covered, (upper - lower) / 2 / unit
         for label in labels:
             self.rows[label].append(run)
 
@@ -116,10 +117,11 @@ def run_tolerance(table, seeds, _):
 def run_few(table, seeds, _):
     """Each seed gives 100 problems. Errors are in standard deviations of the values."""
     for seed in (100 * own + i for own in seeds for i in range(100)):
-        problem, stddev = composition(seed)
+        problem, stddev, doubt = composition(seed)
         for budget in (8, 12, 16, 24, 32) if stddev else ():
             result = pn.integrate(problem, problem.measure, budget, seed=seed, progress=False)
-            table.add(["All", f"Budget {budget}"], problem, budget, seed, *numbers(result), stddev)
+            labels = ["All", f"Budget {budget}"]
+            table.add(labels, problem, budget, seed, *numbers(result), stddev, doubt)
 
 
 if __name__ == "__main__":

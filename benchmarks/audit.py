@@ -1,6 +1,6 @@
 """Coverage, error and time of the defaults, on problems that cross every factor.
 
-python benchmarks/audit.py --seed 5 [--count 160] [--verbose]
+python benchmarks/audit.py --seed 5 [6 ...] [--count 160] [--verbose]
 
 Each level of each factor gets a row. A run's answer is one number for each output, or for a band
 one at each of 200 points. A number is covered if its 95% interval comes within two standard errors
@@ -228,7 +228,7 @@ def reference(row, found, quantity, of, with_noise, seed):
         asked = replace(found, weights=kept / kept.sum(1, keepdims=True))
     if of is None:
         each = [index(quantity, found.f, measure, _PAIRS, seed + i) for i in range(_SETS)]
-        truth, doubt = np.mean(each, 0), stats.sem(each)
+        truth, doubt = np.mean(each, 0).clip(0, 1), stats.sem(each)
     else:
         truth, doubt = asked.reference(of)
     errors = np.abs([on_sobol(size, seed + i, f) - truth for i in range(_SETS)])
@@ -306,17 +306,19 @@ def table(rows, runs):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, nargs="+", default=[0], help="several are pooled")
     parser.add_argument("--count", type=int, default=160)
     parser.add_argument("--only", type=int, nargs="+", help="the indices of the runs to make")
     parser.add_argument("--verbose", action="store_true", help="print each run")
     parser.add_argument("--least", type=float, default=0, help="fail below this coverage")
     arguments = parser.parse_args()
-    rows, runs = dict(enumerate(levels(arguments.seed, arguments.count))), []
-    rows = {number: rows[number] for number in arguments.only or rows}
-    for number, row in rows.items():
+    rows, runs = {}, []
+    for seed in arguments.seed:
+        own = dict(enumerate(levels(seed, arguments.count)))
+        rows |= {(seed, number): own[number] for number in arguments.only or own}
+    for (seed, number), row in rows.items():
         try:
-            runs.append(run(row, arguments.seed, number))
+            runs.append(run(row, seed, number))
             notes = [f"{x:.2g}" for x in runs[-1]]
         except Refused as refusal:
             runs.append("refused")

@@ -46,10 +46,11 @@ def _laws(rng, dim):
     return [rng.choice(kinds[:2])()] * dim
 
 
-def composition(seed: int) -> tuple[Problem, float]:
-    """Two ridge functions, added, multiplied or compared, in 1 to 8 inputs; and its deviation.
+def composition(seed: int) -> tuple[Problem, float, float]:
+    """Two ridge functions, added, multiplied or compared, in 1 to 8 inputs.
 
-    The reference is a composite Gauss rule on a line, and otherwise 2^18 Sobol points.
+    Also its standard deviation, and the standard error of its reference. That is the mean of eight
+    scrambles of 2^15 Sobol points.
     """
     rng = np.random.default_rng([seed, 6])
     dim = int(rng.choice([1, 1, 2, 2, 3, 3, 4, 5, 6, 8]))
@@ -73,16 +74,12 @@ def composition(seed: int) -> tuple[Problem, float]:
             lambda X: np.maximum(g(X), c * h(X)),
         ]
     )
-    if dim == 1:
-        nodes, weights = special.roots_sh_legendre(4)
-        U = (np.arange(2**16)[:, None] + nodes).reshape(-1, 1) / 2**16
-        weights = np.tile(weights, 2**16)
-    else:
-        U, weights = stats.qmc.Sobol(dim, seed=seed).random(2**18), None
+    scrambles = (stats.qmc.Sobol(dim, seed=rng).random(2**15) for _ in range(8))
+    U = np.concatenate([*scrambles]).clip(1e-12, 1 - 1e-12)
     values = formula(np.stack([law.ppf(u) for law, u in zip(laws, U.T)], -1))
     measure = pn.Product(*laws) if dim > 1 else pn.as_measure(laws[0])
-    integral = float(np.average(values, weights=weights))
-    return Problem(" and ".join(names), _on_tensors(formula), measure, integral), values.std()
+    problem = Problem(" and ".join(names), _on_tensors(formula), measure, float(values.mean()))
+    return problem, values.std(), stats.sem(values.reshape(8, -1).mean(1))
 
 
 def point_poles(seed: int, power: float | None = None) -> list[Problem]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -77,7 +77,7 @@ def flank(fitted: Fitted, plain: Candidate, measure: Measure, column: int) -> Fl
     if len(rows) < measure.dim + 2:
         return Flank(Z[rows[0]], _NEAR, top.minimum(usual))
     found = _gaussian(Z, rows, heights[rows].log(), normal_inputs(chart))
-    return found and found._replace(size=top.maximum(usual).clamp_max(found.size))
+    return found and found._replace(size=top.maximum(usual).clamp_max(cast(Tensor, found.size)))
 
 
 def _beside_peak(fitted: Fitted, measure: Measure, column: int) -> Flank | None:

@@ -181,7 +181,7 @@ def test_a_pole_that_diverges_as_a_logarithm(center):
 
 def test_a_switch_at_the_lowest_values_is_found():
     # The larger of an exponential and a sine, of which the sine is so on under 1% of the mass.
-    problem, _ = composition(9106)
+    problem, *_ = composition(9106)
     for seed in (0, 9106):
         result = pn.integrate(problem, problem.measure, 48, seed=seed, progress=False)
         lower, upper = result.interval()

@@ -364,8 +364,8 @@ def test_bad_rows_are_refused(T, at, message):
 
 
 def test_a_broad_peak_in_many_inputs_does_not_draw_the_rows_points_together():
-    normal, rows = pn.Gaussian([0] * 16, 1), torch.linspace(0.5, 1, 5, dtype=torch.float64)
-    rates = torch.arange(1.0, 17, dtype=torch.float64) ** -1.5
+    normal, rows = pn.Gaussian([0] * 20, 1), torch.linspace(0.5, 1, 5, dtype=torch.float64)
+    rates = 3 * torch.arange(1.0, 21, dtype=torch.float64) ** -0.6
 
     def f(X, T):
         return (1 + T[:, 0] * ((X - 0.3).square() @ rates)) ** -2
@@ -376,4 +376,4 @@ def test_a_broad_peak_in_many_inputs_does_not_draw_the_rows_points_together():
     result = pn.integrate_related_data(
         X, T, f(X, T[:, None]), normal, rows, families=[pn.families.Peak]
     )
-    assert (result.mean.flatten() / truth - 1).abs().max() < 0.03
+    assert (result.mean.flatten() / truth - 1).abs().max() < 0.01
