@@ -107,10 +107,10 @@ def guessed(fitted: Fitted, measure: Measure, column: int, X: Tensor, allowed: T
 
 
 @torch.no_grad()
-def tail_probes(fit: TableFit, taken: Tensor, count: int, seed: int) -> Tensor:
+def tail_probes(fit: TableFit, taken: Tensor, count: int, seed: int, spare: int = 0) -> Tensor:
     """At most ``count`` nodes: behind a change of regime, up a peak, and then in the tails.
 
-    A fit that has little else to learn gets as many again at its extremes.
+    A fit that has little else to learn gets the rest at its extremes, and up to ``spare`` more.
     """
     measure, X = fit.probability, taken
     for group in fit.groups:
@@ -122,7 +122,7 @@ def tail_probes(fit: TableFit, taken: Tensor, count: int, seed: int) -> Tensor:
         X = torch.cat([X, measure.unstandardize(Z)]) if found else X
     X = torch.cat([X, _up_peak(fit, count // 2, seed)])
     X = torch.cat([X, _in_tails(fit, X, count + len(taken) - len(X), seed)])[len(taken) :]
-    X = nearest(measure, torch.cat([X[:count], _at_extremes(fit, seed)[:count]]))
+    X = nearest(measure, torch.cat([X[:count], _at_extremes(fit, seed)[:count]])[: count + spare])
     return X[is_new(X, taken)]
 
 

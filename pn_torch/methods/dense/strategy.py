@@ -171,7 +171,7 @@ class Integration(Strategy):
         if total and planned and (grid := gauss_grid(fit, n, total)) is not None:
             return Nodes.of(grid[is_new(grid, taken)])
         probes = min(count // 2, max(exploring, int(_PROBED * (total or n))))
-        X = torch.cat([taken, tail_probes(fit, taken, probes, self.seed + n)])
+        X = torch.cat([taken, tail_probes(fit, taken, probes, self.seed + n, spare=probes)])
         if self._by_risk and not changes_regime(fit) and is_even(fit):
             return Nodes.of(self._together(X, n + count, total)[n:])
         adapted = self._adapted(history, X, count - max(exploring, len(X) - n))

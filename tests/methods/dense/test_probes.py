@@ -14,6 +14,7 @@ from pn_torch.inference.data import Data
 from pn_torch.inference.fit import fit
 from pn_torch.inference.table import Table
 from pn_torch.methods.dense import Inference, TableFit
+from pn_torch.methods.dense.probes import tail_probes
 
 NORMAL = pn.Gaussian([0, 0, 0], 1)
 
@@ -93,3 +94,9 @@ def test_an_exponential_does_not_run_away_from_a_lone_large_value():
     beyond, largest = X[-1] * torch.linspace(1, 2, 9).unsqueeze(-1), f(X).max()
     assert posterior.warp.values(posterior.best(pn.Evaluation(beyond)).mean).max() > 1e4 * largest
     assert posterior.mean(beyond).max() < 100 * largest
+
+
+def test_probes_keep_to_their_count_though_a_learnt_fit_has_extremes():
+    X = NORMAL.sample(32, 0, "sobol")
+    fit = TableFit(Inference(), Table(X, smooth(X).unsqueeze(-1), None, 1e-16), NORMAL)
+    assert len(tail_probes(fit, X, 4, 0)) == 4 < len(tail_probes(fit, X, 4, 0, spare=4))
