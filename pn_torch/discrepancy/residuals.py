@@ -70,7 +70,8 @@ def _lined_up(best: Candidate, exact: Tensor) -> Tensor:
     checks = leverage * best.freedom * exact + TINY
     typical = ((checks * shares.log()).sum(-1) / checks.sum(-1)).exp().unsqueeze(-1)
     spent = leverage.square().clamp_min(leverage.square().mean())
-    return (typical / _BY_CHANCE).clamp_max(1).square() * exact * spent * sizes
+    chance = (typical / _BY_CHANCE + best.family.is_underdetermined).clamp_max(1)
+    return chance.square() * exact * spent * sizes
 
 
 class LocalAllowance:

@@ -132,6 +132,11 @@ class Reduced(Family):
         applies = setting.may_sum and setting.only_values and measure.dim > 1
         return enough and applies and not (setting.on_sphere or is_pool(measure))
 
+    @cached_property
+    def is_underdetermined(self) -> bool:  # type: ignore[override]
+        """A node on a plateau only bounds the coordinates, so equal values count once."""
+        return self.rank * self.size > most_parameters(len(self.setting.Y.unique(dim=0)))
+
     def extra_root(self) -> Tensor:
         widths = [*_WIDTHS, *[_RATE_WIDTH] * self.rank, *[self.span] * (self.rank * self.size)]
         return self.lengthscale.new_tensor(widths).diag()

@@ -40,6 +40,7 @@ class ProcessFamily(ABC):
         follows_tails: Whether it goes on growing beyond the nodes, so that they should follow.
         largest_break: The ``k`` sizes of its jumps, in latent units, which no residual shows.
         is_given: Whether it is a user's, whose parameters may be many, or fixed to many digits.
+        is_underdetermined: Whether too few values differ to fix its entries with a flat prior.
         is_flexible: Whether it has parameters enough to suit a few nodes one by one.
         is_linear: Whether its mean is a weighted sum of the latent values, and of nothing else.
         is_refuted: Whether the data rule it out, whatever its score.
@@ -66,7 +67,7 @@ class ProcessFamily(ABC):
     own_scale = 0.5
     optimism = 1.0
     is_given = False
-    is_flexible = False
+    is_underdetermined = is_flexible = False
     is_linear = True
     is_refuted = False
     state: Tensor | None = None

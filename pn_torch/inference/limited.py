@@ -43,7 +43,10 @@ class Mapped(Distribution):
         return torch.diag_embed(self.variance())
 
     def quantile(self, p: float) -> Tensor:
-        return self.factor * self.g(self.latent.quantile(p))
+        # A value within a margin may be a ripple on the plateau, or truly there. A band holds both.
+        h, bare = self.latent.quantile(p), self.g._replace(margins=self.g.margins * self.g.is_flag)
+        outer = torch.maximum if p > 0.5 else torch.minimum
+        return self.factor * outer(self.g(h), bare(h))
 
     def rsample(self, shape: Sequence[int]) -> Tensor:
         return self.factor * self.g(self.latent.rsample(shape))

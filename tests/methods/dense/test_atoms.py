@@ -268,3 +268,17 @@ def test_the_mean_of_a_clipped_output_is_that_of_its_own_predictions(rate):
     sums = result.paths(normal.sample(2048, 0, "sobol"), 128).mean(1)
     assert (sums.mean() - result.mean).abs() < 2 * result.stddev + 1e-3
     assert result.stddev < 0.1 and sums.std() < 2 * result.stddev + 1e-4
+
+
+def test_a_direction_with_more_parameters_than_values_off_a_plateau_is_not_believed():
+    box, slopes = (
+        pn.Uniform([-1] * 20, 1),
+        normal(20).sample(1, 5)[0] * torch.arange(1.0, 21) ** -0.7,
+    )
+
+    def f(X):
+        return (3**0.5 * X @ slopes / slopes.norm() - 0.2).clamp(0, 1)
+
+    X, points = box.sample(64, 5), box.sample(300, 99)
+    lower, upper = pn.integrate_data(X, f(X), box).predict(points).interval()
+    assert ((lower[:, 0] <= f(points)) & (f(points) <= upper[:, 0])).double().mean() > 0.9
