@@ -377,3 +377,20 @@ def test_a_broad_peak_in_many_inputs_does_not_draw_the_rows_points_together():
         X, T, f(X, T[:, None]), normal, rows, families=[pn.families.Peak]
     )
     assert (result.mean.flatten() / truth - 1).abs().max() < 0.01
+
+
+def test_rows_allow_for_a_corner_that_only_the_nodes_of_other_rows_have_met():
+    cube, rows = pn.Uniform([0] * 3, 1), torch.linspace(0, 1, 11, dtype=torch.float64)
+
+    def f(X, T):
+        return (X.sum(-1) < 0.9 - 0.5 * T).double() + 0.3 * (X @ X.new_tensor([1, -1, 1])).cos()
+
+    many = cube.sample(2**16, 0, "sobol")
+    truth, misses = torch.stack([f(many, t).mean() for t in rows]), []
+    for seed in range(4):
+        X, T = cube.sample(66, seed), rows.repeat(6)
+        if f(X, T).max() <= 0.3:  # no node has met the corner
+            continue
+        result = pn.integrate_related_data(X, T, f(X, T), cube, rows, families=[pn.families.Peak])
+        misses.append(((result.mean - truth) / (result.interval()[1] - result.mean)).abs().max())
+    assert len(misses) >= 3 and max(misses) < 1

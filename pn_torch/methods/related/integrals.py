@@ -132,6 +132,10 @@ class RowIntegrals:
         else:
             short = sum_of(parts.values()) - sum_of((size / unit).square() for size in seen)
             errors.append(Error(short.relu().sqrt() * unit, cause="bias"))
+        if self.focus.peak is not None and not fitted.logarithm:
+            # The few nodes on a peak or a ball hardly show how far it reaches into other rows.
+            own = sum_of((error.scale / unit).square() for error in errors + shapes)
+            errors.append(Error((own.mean(-1, True) - own).relu().sqrt() * unit, cause="bias"))
         shapes += self._unseen(whole, best.weights)
         others = root_sum_of_squares(torch.stack([e.scale for e in errors + shapes]), 0)
         mean, inner, draws = self._mean(others)
