@@ -133,7 +133,7 @@ def _over_background(fitted: Fitted, plain: Candidate, measure: Measure) -> Tens
     errors = unit * spread * best(Evaluation(X)).variance[0].clamp_min(EPS).sqrt()
     heights = (Y - smooth.mean(X))[:, 0] * (distances < 2)
     heights = heights * heights[row := heights.abs().argmax()].sign()
-    if heights[row] < _TOWERING * errors[row] or are_outer(chart, X[row], _CENTRAL):
+    if heights[row] <= _TOWERING * errors[row] or are_outer(chart, X[row], _CENTRAL):
         return None
     return heights.where(heights > _FOOT * errors, 0)
 

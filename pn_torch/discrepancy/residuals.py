@@ -20,9 +20,11 @@ import torch
 from torch import Tensor
 
 from pn_torch.discrepancy.labels import lone_errors, lone_labels
+from pn_torch.discrepancy.lack_of_fit import recurring_share
 from pn_torch.functionals import Functional
 from pn_torch.gp.conditioned import ConditionedMarginal
 from pn_torch.gp.process import Marginal
+from pn_torch.gp.white import white
 from pn_torch.inference.candidate import Candidate, Hypothesis
 from pn_torch.inference.data import Data
 from pn_torch.inference.errors import Error
@@ -89,6 +91,8 @@ class LocalAllowance:
         doubt: ``k`` measures of how much is left to learn, relative to the values.
         scales: ``k x n`` values of a^2.
         excess: ``k x n`` parts of the residuals that the best member does not expect.
+        scatter: ``k x n`` standardised residuals, as far as they pass for noise.
+        recurring: The ``k`` shares of a learnt noise that are the function's own.
     """
 
     def __init__(self, fitted: Fitted) -> None:
@@ -103,6 +107,10 @@ class LocalAllowance:
 
         noisy = (best.noise / variances).clamp_max(1)
         self.unexplained = self.residuals * (1 - noisy)
+        self.scatter = self.standardized * noisy.sqrt()
+        self.recurring = torch.zeros_like(self.doubt)
+        if best.process.noise.any():
+            self.recurring = recurring_share(fitted.data.X, self.standardized)
         self.loadings = torch.nn.functional.normalize(self.standardized + TINY**0.25, eps=TINY)
         # Hyperparameters were fitted to the values that are left out, which flatters the residuals.
         # The factor is Akaike's final prediction error, and the fitted scale also counts for more.
@@ -205,7 +213,11 @@ class LocalAllowance:
             Error((own + TINY).sqrt(), best, "model"),
             Error((extra + TINY).sqrt(), rough, "allowance"),
         ]
+        X = next(functional.terms()).atom.X
+        if self.recurring.any() and functional.is_values:
+            variance = self.recurring * self.best.scale * self.best.process.noise
+            size = variance.sqrt().unsqueeze(-1).expand_as(own)
+            errors.append(Error(size, white(X.squeeze(-3)), "lack of fit"))
         if self._lone:
-            X = next(functional.terms()).atom.X
             errors += lone_errors(self.best, self.residuals, self._lone, X)
         return errors

@@ -145,9 +145,14 @@ def ends(Z: Tensor, Y: Tensor, blurred: bool = False) -> TailIndex:
 
 
 def spread_below(Y: Tensor, signs: Tensor) -> Tensor:
-    """From the medians of ``n x k`` values to their deciles, against ``... x k`` signs."""
-    lower, upper = (Y - Y.median(0).values).sort(0).values[[len(Y) // 10, -1 - len(Y) // 10]]
-    return upper.where(signs < 0, -lower)
+    """From the medians of ``n x k`` values to their deciles, against ``... x k`` signs.
+
+    A plateau hides that side, and the median distance of the other values stands for it.
+    """
+    sizes = Y - Y.median(0).values
+    lower, upper = sizes.sort(0).values[[len(Y) // 10, -1 - len(Y) // 10]]
+    spread, others = upper.where(signs < 0, -lower), sizes.abs().where(sizes != 0, torch.nan)
+    return spread.where(spread > 0, others.nanquantile(0.5, 0).nan_to_num(0))
 
 
 class Lines(NamedTuple):

@@ -11,6 +11,7 @@ from torch import Tensor
 from pn_torch.families.base import Family
 from pn_torch.families.nugget import NuggetKernel
 from pn_torch.families.setting import Setting
+from pn_torch.gp.repeats import is_new
 from pn_torch.inference.family import ProcessFamily
 
 # The nugget, over the variance of the smooth part.
@@ -31,7 +32,9 @@ class Average(Family):
     @classmethod
     def variants(cls, setting: Setting) -> Iterator[Family]:
         # On a line the roughest kernel is the trapezoidal rule, which does no worse.
-        if setting.may_sum and setting.only_values and setting.X.shape[-1] > 1 and follows(setting):
+        X, applies = setting.X, setting.may_sum and setting.only_values and setting.X.shape[-1] > 1
+        # A noisy repeat would refute a nugget, or prove it by chance.
+        if applies and (not setting.learn_noise or is_new(X, X[:0]).all()) and follows(setting):
             yield cls(setting, setting.chart, 0.5)
 
     @property

@@ -122,7 +122,8 @@ class Family(ProcessFamily):
         """The family at each smoothness. An optional one needs nodes for its extra parameters."""
         rungs = [cls(setting, chart, nu, logarithm, **fields) for nu in nus]
         extra = len(rungs[0].extra_root()) * cls.optional
-        yield from rungs if not extra or len(setting.X) >= _NODES_PER_EXTRA * (extra + 1) else ()
+        if not extra or setting.informative >= _NODES_PER_EXTRA * (extra + 1):
+            yield from rungs
 
     def trend(self, X: Tensor, parameters: Tensor) -> Tensor | None:
         """``... x p`` functions of ``... x d`` points, whose unknown multiples f may hold."""

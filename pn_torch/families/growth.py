@@ -159,7 +159,7 @@ class Growth(Family):
         if setting.control and is_mostly_exact(setting.control(X), Y):  # no power is 0 in the bulk
             return
         # On a plateau any envelope would explain the missing residuals, and get huge weights.
-        if recognised(X[:, :0], Y, EPS).plateaus.any(0).all():
+        if recognised(X[:, :0], Y, EPS).plateaus.any():
             return
         charts, limits = setting.charts, None
         ordered = X[:, [i for i in range(d) if i not in charts.measure.categories] or [0]]

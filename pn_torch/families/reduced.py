@@ -128,6 +128,8 @@ class Reduced(Family):
     def may_reduce(setting: Setting, parameters: int) -> bool:
         """Whether the table can fix so many parameters."""
         enough = parameters <= most_parameters(len(setting.X))
+        # On a plateau, some direction or some narrow peak passes through any few other values.
+        enough &= _NODES_PER_PARAMETER * parameters <= setting.informative
         measure = setting.charts.measure
         applies = setting.may_sum and setting.only_values and measure.dim > 1
         return enough and applies and not (setting.on_sphere or is_pool(measure))

@@ -15,6 +15,7 @@ from pn_torch.discrepancy.controls import left_by
 from pn_torch.discrepancy.tail_index import bulk_of
 from pn_torch.functionals import Atom
 from pn_torch.gp.means import PolynomialMean
+from pn_torch.gp.repeats import first_equal
 from pn_torch.inference.rules import is_pool
 from pn_torch.measures import Draws, Gaussian, Measure, NoExactRule, Uniform, UniformSphere
 from pn_torch.measures.categorical import Corners
@@ -198,6 +199,11 @@ class Setting:
     @property
     def on_sphere(self) -> bool:
         return isinstance(self.charts.measure, UniformSphere) and self.X.shape[-1] == 3
+
+    @cached_property
+    def informative(self) -> int:
+        """The number of nodes, of which those on the largest plateau count as one."""
+        return len(self.Y) + 1 - int(first_equal(self.Y).bincount(minlength=1).max())
 
     @cached_property
     def logarithms(self) -> tuple[bool, ...]:

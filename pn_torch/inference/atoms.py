@@ -19,8 +19,8 @@ from pn_torch.tensors import Array, on_host
 #: The lower and the upper limits: one for all outputs or one for each, with ``None`` for no limit.
 Range: TypeAlias = tuple[tuple[float | None, ...], tuple[float | None, ...]]
 
-# An extreme value is a plateau if so many nodes have it, and this many times more than any other.
-_TIES, _MORE = 3, 1.5
+#: An extreme value is a plateau if so many nodes have it, and this many times more than any other.
+TIES, _MORE = 3, 1.5
 
 # A value within this share of the range from a plateau shows that it is only an underflow.
 _UNDERFLOW = 1e-10
@@ -182,7 +182,7 @@ def recognised(
         smooth: The outputs that a smooth function fits exactly, so that their ties are its own.
     """
     atoms = declared_atoms(declared, Y)
-    if len(Y) < _TIES + 1:
+    if len(Y) < TIES + 1:
         return atoms
     ordered, (limits, margins, steps, plateaus, zones) = np.sort(on_host(Y), 0), _on_host(atoms)
     ties = ordered[1:] == ordered[:-1]
@@ -192,10 +192,10 @@ def recognised(
         ends, span = levels[[0, -1]], levels[-1] - levels[0]
         gaps = np.array([levels[1] - ends[0], ends[1] - levels[-2]])
         step, inner = _step(levels, len(Y), precision), np.sort(counts[1:-1])
-        stands_out = len(inner) >= _TIES and inner[-1] >= max(_TIES, _MORE * inner[-2])
+        stands_out = len(inner) >= TIES and inner[-1] >= max(TIES, _MORE * inner[-2])
         if stands_out and not step and not _are_round(on_host(X)):
             zones[0, j], inner = levels[1 + counts[1:-1].argmax()], inner[:-1]
-        repeated = counts[[0, -1]] >= max(_TIES, _MORE * inner.max(initial=1))
+        repeated = counts[[0, -1]] >= max(TIES, _MORE * inner.max(initial=1))
         apart = gaps > _UNDERFLOW * span + 16 * precision * np.abs(ends)
         held = (
             (repeated | (ends == limits[:, j]) & (counts[[0, -1]] > 1)) & apart & (j not in smooth)
@@ -203,12 +203,14 @@ def recognised(
         if len(levels) == 2 and held.any() and _is_flag(ends, counts, limits[:, j]):
             limits[:, j], margins[:, j], plateaus[:, j] = ends, span / 2, True
             continue
-        limits[:, j], plateaus[:, j] = np.where(held, ends, limits[:, j]), held
-        margins[:, j] = held * np.minimum(0.9 * gaps, abs(np.median(levels) - ends) / 2)
         if step and not _are_round(on_host(X)):
-            steps[:, j], margins[:, j] = step, 0
-            limits[0, j] = max(limits[0, j], 0) if ends[0] >= 0 else limits[0, j]
+            # Steps tie anyway, so the last one seen is no limit. Only 0 and a share's 1 are.
+            natural = 0 if ends[0] >= 0 else -math.inf, 1 if step[1] > 1 >= ends[1] else math.inf
+            steps[:, j], limits[:, j] = step, limits[:, j].clip(*natural)
             plateaus[:, j] = ends == limits[:, j]
+        else:
+            limits[:, j], plateaus[:, j] = np.where(held, ends, limits[:, j]), held
+            margins[:, j] = held * np.minimum(0.9 * gaps, abs(np.median(levels) - ends) / 2)
     found = Atoms(*map(Y.new_tensor, (limits, margins, steps, plateaus, zones)))
     return found._replace(plateaus=found.plateaus.bool())
 
@@ -232,7 +234,7 @@ def _step(levels: Array, count: int, precision: float) -> tuple[float, float] | 
     exact = np.allclose(levels * per, numbers, 16 * precision, 0)
     if not exact or np.abs(numbers).max() > 1 / precision**0.75:
         return None
-    size = float(np.gcd.reduce(numbers.astype(np.int64))) if len(levels) > _TIES else 1.0
+    size = float(np.gcd.reduce(numbers.astype(np.int64))) if len(levels) > TIES else 1.0
     return (size, per) if numbers[-1] - numbers[0] <= _MOST_STEPS * size else None
 
 

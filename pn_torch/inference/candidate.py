@@ -213,7 +213,7 @@ class Candidate:
     def doubt(self) -> Tensor:
         """The ``k`` largest leave-one-out residuals, each over its value plus a typical one."""
         sizes = self.hypothesis.values.abs()
-        sizes = sizes + sizes.quantile(0.75, dim=-1, keepdim=True) + TINY
+        sizes = sizes + sizes.quantile(0.75, dim=-1, keepdim=True) + TINY**0.5
         return (self.left_out.values.abs() / sizes).amax(-1)
 
     def __call__(self, functional: Functional) -> ConditionedMarginal:

@@ -10,19 +10,15 @@ from __future__ import annotations
 import math
 from collections import deque
 from dataclasses import replace
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
-from gpytorch.kernels import Kernel
-from gpytorch.means import ZeroMean
 from torch import Tensor
 
 from pn_torch.embeddings import Method
-from pn_torch.functionals import Evaluation
-from pn_torch.gp.prior import Prior
-from pn_torch.gp.process import Marginal
 from pn_torch.gp.repeats import first_equal
+from pn_torch.gp.white import white
 from pn_torch.inference.atoms import Atoms
 from pn_torch.inference.distribution import half_width_factor, t_factor
 from pn_torch.inference.errors import Belief, Error
@@ -31,7 +27,6 @@ from pn_torch.inference.mixing import weights_for
 from pn_torch.inference.over_draws import over_points, over_rules
 from pn_torch.inference.posterior import Fitted, Posterior, Wrapped
 from pn_torch.inference.rules import Focus, Rule, inner_rule, is_same
-from pn_torch.kernels.distance import squared_distance
 from pn_torch.measures import Empirical, Measure, draws_in
 from pn_torch.measures.scores import tail_mass
 from pn_torch.tensors import TINY
@@ -57,16 +52,6 @@ _TYPICAL = 0.5
 # The factor on the deviation of an integral whose latent kernel was fitted, with no allowance:
 # for a flag, and for values that fix the kernel's scale too.
 _OF_FLAG, _OPTIMISM = 1.25, 2.0
-
-
-class _White(Kernel):
-    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
-        return (squared_distance(x1.detach(), x2.detach(), 1.0, False) == 0).to(x1)
-
-
-def white(X: Tensor) -> Marginal:
-    """Independent standard normal values at ``[batch] x t x d`` points."""
-    return Prior(_White(), ZeroMean(), X.shape[-1], X.new_zeros(1))(Evaluation(X.unsqueeze(-3)))
 
 
 class Latent(Wrapped):

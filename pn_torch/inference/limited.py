@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -59,7 +59,13 @@ class Limited(Wrapped):
         inner: The belief about y that has its means, its errors and its integrals.
         latent: That about h. Where no h was fitted, the former stands for it.
         atoms: g.
+
+    Attributes:
+        refit: Maps ``n x 1`` other values at the table's rows to their own belief, if that is
+            better than what follows from this one.
     """
+
+    refit: Callable[[Tensor], Posterior] | None = None
 
     def __init__(self, inner: Posterior, latent: Posterior, atoms: Atoms) -> None:
         super().__init__(inner)

@@ -122,6 +122,9 @@ def joint(
                 view = views[source]
                 output = Output(view, integral.X, inputs, 0, effort, Y=view.values)
                 counts[source] = moments = _moments_of(output, most, integral.constant)
+                if refit := getattr(integral.posterior, "refit", None):
+                    own_fit = refit(view.values.unsqueeze(-1))
+                    output = Output(own_fit, integral.X, inputs, 0, effort, Y=view.values)
             else:
                 index, least = rows[place], QUICK if many else effort
                 Y = None if integral.Y is None else integral.Y[:, index]

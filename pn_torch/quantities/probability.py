@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pn_torch.inference.atoms import Atoms
+from pn_torch.inference.atoms import TIES, Atoms
 from pn_torch.inference.limited import Limited
 from pn_torch.inference.posterior import Posterior
 from pn_torch.quantities.base import Plan
@@ -94,9 +94,15 @@ class Probability(Level):
         in which each point takes its nearest node's value, of ``n x m``. It is held within that
         answer's binomial error, and errs by as much as the two differed.
         """
-        ends = zip(self.crossings(atoms), self._ends)
-        moved = torch.stack([own != end for own, end in ends if math.isfinite(end)]).any(0)
-        if not (moved := moved & ~atoms.is_flag & (atoms.steps[0] == 0)).any():
+        size, extremes = atoms.steps[0] / atoms.steps[1], torch.stack(Y.aminmax(dim=0))
+        piled = (Y == extremes.unsqueeze(1)).sum(1) >= TIES
+        # Of steps, only the first and the last may hide a limit.
+        ends = [
+            (own != end).where(size == 0, (piled & ((own - extremes).abs() < size)).any(0))
+            for own, end in zip(self.crossings(atoms), self._ends)
+            if math.isfinite(end)
+        ]
+        if not (moved := torch.stack(ends).any(0) & ~atoms.is_flag).any():
             return center, center[:, None][:, :0]
         rows, weights = thinned(sample.weights, 1 + 0 * sample.weights, _BY_NEAREST, sample.sampled)
         nearest = torch.cdist(sample.points[rows], nodes).argmin(-1)

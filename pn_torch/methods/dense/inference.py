@@ -22,6 +22,7 @@ from pn_torch.families import (
     Stationary,
     TwoSided,
     WithGradients,
+    default,
     variants,
 )
 from pn_torch.families.setting import Charts, Setting
@@ -40,7 +41,7 @@ from pn_torch.inference.combined import Constant
 from pn_torch.inference.data import Data, subset
 from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.fit import Effort
-from pn_torch.inference.limited import limited
+from pn_torch.inference.limited import Limited, limited
 from pn_torch.inference.mixing import Joined
 from pn_torch.inference.posterior import Fitted, Posterior
 from pn_torch.inference.record import Fitter
@@ -230,10 +231,11 @@ class TableFit:
             gradients=None if gradients is None else gradients[self.kept][:, outputs],
             may_shift=gradients is None and self.Y.shape[-1] <= SEPARATE,
         )
-        # A flag has a classifier, so its ordinary fit only guides the search for other features.
-        families = options.families
-        if self._has_latent(outputs, self._seen) and self._seen.is_flag[outputs].all():
-            families = [each for each in families if each in (*_SIMPLEST, Nugget, Average)]
+        # Flags are too few values for more parameters. One alone has a classifier for its edge.
+        families, many = options.families, self.Y.shape[-1] > SEPARATE and self.measure.dim > 1
+        if self._seen.is_flag[outputs].all() and (many or self._has_latent(outputs, self._seen)):
+            richer = set(default()) - {*_SIMPLEST, Nugget, Average}
+            families = [each for each in families if each not in richer]
         return self._among(families, outputs, data, setting)
 
     def _among(self, families: Any, outputs: Tensor, data: Data, setting: Setting) -> Group:
@@ -371,7 +373,16 @@ class TableFit:
             if isinstance(part, Censored):
                 margins[:, span.outputs] = part.atoms.margins
         latent = self._joined(latents) if latents != self.spanned else whole
-        return limited(whole, atoms._replace(margins=margins), self.probability, latent)
+        found = limited(whole, atoms._replace(margins=margins), self.probability, latent)
+        # A shared fit draws flags towards their means, and over many that bias does not cancel.
+        if isinstance(found, Limited) and atoms.is_flag.sum() > SEPARATE:
+            found.refit = self._refit
+        return found
+
+    def _refit(self, Y: Tensor) -> Posterior:
+        options = replace(self.options, records=None, output_range=None)
+        table = self.table._replace(Y=Y, Yvar=None, gradients=None)
+        return TableFit(options, table, self.measure, charts=self.charts).posterior
 
     def _joined(self, spanned: list[Posterior]) -> Posterior:
         parts = [(span.outputs, part) for span, part in zip(self.spans, spanned)]

@@ -20,10 +20,11 @@ from pn_torch.families.boundary import Boundary
 from pn_torch.families.setting import Chart, Setting
 from pn_torch.functionals import Evaluation
 from pn_torch.gp.classifier import Sites, propagate
+from pn_torch.gp.white import white
 from pn_torch.inference.atoms import Atoms
 from pn_torch.inference.average import Member
 from pn_torch.inference.candidate import Candidate, Hypothesis
-from pn_torch.inference.censored import Censored, Latent, white
+from pn_torch.inference.censored import Censored, Latent
 from pn_torch.inference.data import Data
 from pn_torch.inference.distribution import half_width_factor, t_factor
 from pn_torch.inference.errors import Belief, Error

@@ -67,6 +67,9 @@ _MANY, _LEARNT, _DRAWS, _RANKS = 3, 1e-3, 1024, [0, -1, 2, -3, 5, -6, 9, -10]
 # at least so many normal scores further out.
 _OPEN, _PAST = 1e-6, 0.2
 
+# A value dwarfs another from this factor on.
+_DWARFS = 100.0
+
 
 def changes_regime(fit: TableFit) -> bool:
     """Whether the function is of another kind far out than in the bulk."""
@@ -74,10 +77,15 @@ def changes_regime(fit: TableFit) -> bool:
 
 
 def open_ends(fitted: Fitted, measure: Measure, column: int) -> list[tuple[int, float]]:
-    """The inputs and sides beyond which a family that follows them has much of the integral."""
+    """The inputs and sides beyond which a family that follows them has much of the integral.
+
+    So is the end of a line whose last value dwarfs the others, and leaves a fit nothing to follow.
+    """
+    x, y = fitted.data.X[:, 0], fitted.data.Y[:, column]
     if not fitted.best.family.follows_tails:
-        return []
-    y = fitted.data.Y[:, column]
+        (top, second), (row, _) = (y - y.median()).abs().topk(2)
+        lone = measure.dim == 1 and top > _DWARFS * second and normal_inputs(scored(measure)).all()
+        return [(0, side) for side in (-1.0, 1.0) if lone and (side * x).argmax() == row]
     ends = Ends.of(measure, fitted.data.X, fitted.data.Y)
     beyond = ends.fitted(Lines(measure, fitted.data.X, fitted.data.Y, fitted.mean))[:, column]
     is_open = beyond > _OPEN * (y - y.median()).abs().median()

@@ -35,6 +35,12 @@ _PER_INPUT = 0.025
 # Counts agree by chance, so they get two repeats, and one more for each doubling of so many values.
 _CHANCE_ROWS = 32
 
+# The most repeats that part noise from roughness, and the values that each of them needs.
+_CHECKS, _PER_CHECK = 3, 8
+
+# Outside these shares of the noise that recur, one repeat is enough.
+_SETTLED = 0.05, 0.7
+
 #: A sum over a finite support claims no error at all, so there flags get so many, counts half.
 ON_SUPPORT = 8
 
@@ -83,6 +89,7 @@ def repeats(fit: TableFit, others: Tensor, last: bool = True) -> Tensor:
     """The rows of the fit's table to evaluate again; none unless an output looks rough.
 
     They are those that an ordinary GP foresees worst, where noise is the least likely to recur.
+    Once there is noise, they show whether it explains all that the fit takes for it.
 
     Args:
         fit: That of the first rows of a run.
@@ -90,7 +97,9 @@ def repeats(fit: TableFit, others: Tensor, last: bool = True) -> Tensor:
         last: Whether no later stage can wait to see if more nodes resolve the function.
     """
     X, rows = fit.table.X, fit.kept.nonzero()[:, 0]
-    for group, column in () if fit.noisy else _rough(fit, last):
+    if fit.noisy:
+        return _of_noise(fit, others) if last else rows[:0]
+    for group, column in _rough(fit, last):
         y = group.fitted.data.Y[:, column]
         again = first_equal(torch.cat([X, others])).bincount()[rows] > 1
         _, labels, counts = y.unique(return_inverse=True, return_counts=True)
@@ -106,6 +115,20 @@ def repeats(fit: TableFit, others: Tensor, last: bool = True) -> Tensor:
             return rows[order[:1]]
         # A plateau's value may be one of a noisy few, and any other value settles the rest.
         return rows[torch.cat([order[:1], order[1:][tied[order[1:]].argsort(stable=True)]])[:left]]
+    return rows[:0]
+
+
+def _of_noise(fit: TableFit, others: Tensor) -> Tensor:
+    """The row whose noise looks largest; then the next ones, if it is open how much would recur."""
+    rows, nodes = fit.kept.nonzero()[:, 0], first_equal(torch.cat([fit.table.X, others]))
+    again, made = nodes.bincount()[nodes[rows]] > 1, len(nodes) - len(nodes.unique())
+    count = min(_CHECKS if made else 1, len(rows) // _PER_CHECK) - made
+    for _, fitted, _ in fit.groups if count > 0 else ():
+        share = fitted.errors.recurring.unsqueeze(-1)
+        is_open = (_SETTLED[0] < share) & (share < _SETTLED[1]) | (not made)
+        sizes, order = (fitted.errors.scatter.abs() * ~again * is_open).amax(0).topk(count)
+        if sizes[0] > 1:
+            return rows[order[sizes > 1]]
     return rows[:0]
 
 

@@ -137,7 +137,7 @@ class Integration(Strategy):
         whole = support <= len(tried) and len(history.Y)
         if whole and may_repeat(history) and len(first_equal(tried).unique()) == support:
             return repeats_on_support(self._fit(history))
-        if self.noisy or not (self._is_guided(history) and may_repeat(history)):
+        if not (self._is_guided(history) and may_repeat(history)):
             return super().repeats(history, remaining)
         n = len(history.taken.X)
         if n < min(_FEWEST, support_of(self.measure)):  # so few values of anything look rough

@@ -282,3 +282,48 @@ def test_a_direction_with_more_parameters_than_values_off_a_plateau_is_not_belie
     X, points = box.sample(64, 5), box.sample(300, 99)
     lower, upper = pn.integrate_data(X, f(X), box).predict(points).interval()
     assert ((lower[:, 0] <= f(points)) & (f(points) <= upper[:, 0])).double().mean() > 0.9
+
+
+@pytest.mark.parametrize("kind", ["flag", "hinge", "count"])
+@pytest.mark.parametrize("seed", range(3))
+def test_many_outputs_that_one_node_lifts_off_a_plateau_keep_that_nodes_weight(kind, seed):
+    X = SQUARE.sample(24, seed, "sobol")
+    top, second = X.sum(-1).topk(2).values
+    heights = (X.sum(-1, True) - second.lerp(top, torch.linspace(0.1, 0.5, 12).double())).relu()
+    Y = {"flag": 1.0 * (heights > 0), "hinge": heights, "count": (heights > 0) * 2.0}[kind]
+    result = pn.integrate_data(X, Y, SQUARE)
+    assert (result.mean > Y.mean(0) / 3).all() and (result.interval()[1] > 2 * Y.mean(0)).all()
+
+
+def test_a_map_of_depths_on_a_box_has_no_poles():
+    x, y = torch.cartesian_prod(*[torch.linspace(-1, 1, 8).double()] * 2).mT
+    box, ground = pn.Uniform([0.5, 0.5, -0.2], [2.5, 1.5, 0.2]), 1.5 * x.abs() + 0.3 * (3 * y).sin()
+
+    def depth(X):
+        return ((X[:, :1] * X[:, 1:2]) ** 0.6 + X[:, 2:] * x - ground - 0.3).relu()
+
+    truth = depth(box.sample(2**14, 1, "sobol")).mean(0)
+    for seed in range(2):
+        result = pn.integrate(depth, box, seed=seed)
+        assert (result.mean - truth).abs().max() < 0.02
+        assert (width(result)[~result.constant] < 0.2).all()
+
+
+def test_the_last_step_that_was_seen_is_no_limit():
+    X = normal(2).sample(64, 0, "sobol")
+    Y = (6.05 * (-X.square().sum(-1) / 8).exp()).floor()
+    result = pn.integrate_data(X[Y < 6], Y[Y < 6], normal(2))
+    assert covers(result.estimate(Q.Probability(above=5.5)), 1 - (6 / 6.05) ** 4)
+
+
+def test_a_transform_of_many_flags_is_fitted_by_itself():
+    levels = torch.linspace(-2, 2, 30).double()
+
+    def share(Y):
+        return Y.mean(-1)
+
+    X = normal(3).sample(48, 0, "sobol")
+    Y = 1.0 * (X[:, :1] + 0.5 * X[:, 1:2] * levels.sin() + 0.3 * X[:, 2:] > levels).double()
+    found = pn.integrate_data(X, Y, normal(3)).estimate(Q.StdDev(transform=share))
+    alone = pn.integrate_data(X, share(Y), normal(3)).estimate(Q.StdDev())
+    torch.testing.assert_close(found.interval(), alone.interval())

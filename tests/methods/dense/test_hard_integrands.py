@@ -169,3 +169,9 @@ def test_the_mean_of_a_double_pareto_on_few_nodes(adaptive):
 def test_the_atoms_that_a_count_leaves_out_are_in_the_interval():
     lower, upper = pn.integrate(lambda X: X**4, stats.zipf(6), seed=3).interval()
     assert lower < 945 / (6 * math.pi**4) < upper < lower + 0.05  # zeta(2) / zeta(6)
+
+
+@pytest.mark.parametrize(("budget", "seed"), [(64, 0), (64, 1), (32, 2), (32, 3)])
+def test_a_run_follows_values_that_rise_from_underflow_to_an_end(budget, seed):
+    result = pn.integrate(lambda X: normal_density(X, 1.004, 0.003), UNIT, budget, seed=seed)
+    assert abs(result.mean.item() / stats.norm.cdf(1, 1.004, 0.003) - 1) < 0.02

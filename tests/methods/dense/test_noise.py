@@ -6,8 +6,10 @@ import math
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 
 import pn_torch as pn
+from pn_torch.discrepancy.lack_of_fit import recurring_share
 from pn_torch.inference import record
 
 SQUARE = pn.Uniform([0.0, 0.0], [1.0, 1.0])
@@ -232,4 +234,45 @@ def test_noise_of_a_tenth_of_the_spread_is_found_in_two_inputs():
             gain = 1 / np.hypot(1 - (0.7 + 0.6 * X[:, 0]) ** 2, 0.3 + 0.4 * X[:, 1])
             return gain + 0.08 * random.normal(size=len(X))
 
-        assert repeated(pn.integrate(f, SQUARE, seed=seed + 3, numpy=True)) == 1
+        result = pn.integrate(f, SQUARE, seed=seed + 3, numpy=True)
+        assert 1 <= repeated(result) <= 3 and is_noisy(result)
+
+
+def test_the_recurring_share_is_the_posterior_mean_under_dense_normals():
+    random = np.random.default_rng(0)
+    labels, z = np.array([0, 1, 1, 2, 3, 3, 3, 0]), random.normal(size=(3, 8))
+    z[1] = z[1, labels] + 0.3 * z[2]
+    shares, chances = np.array([0, 0.5, 0.75, 0.9]), np.array([0.85, 0.05, 0.05, 0.05])
+    matrices = [s * (labels == labels[:, None]) + (1 - s) * np.eye(8) for s in shares]
+    weights = chances[:, None] * [stats.multivariate_normal(cov=m).pdf(z) for m in matrices]
+    found = recurring_share(torch.tensor(1.0 * labels)[:, None], torch.tensor(z))
+    assert np.allclose(found, shares @ weights / weights.sum(0))
+
+
+@pytest.mark.parametrize("learn_noise", [False, True])
+@pytest.mark.parametrize("roughness", [0, 0.4])
+def test_a_band_holds_the_roughness_that_a_repeat_tells_from_noise(learn_noise, roughness):
+    random, X = np.random.default_rng(0), SQUARE.sample(200, seed=1)
+
+    def f(X):
+        return 3 * X.sum(-1).sin() + roughness * (300 * X[:, 0] + 200 * X[:, 1] ** 2).sin()
+
+    def run(X):
+        return f(X) + (0.02 if roughness else 0.28) * X.new_tensor(random.normal(size=len(X)))
+
+    lower, upper = pn.integrate(run, SQUARE, learn_noise=learn_noise).predict(X).interval()
+    assert ((lower[:, 0] < f(X)) & (f(X) < upper[:, 0])).double().mean() > 0.9
+    assert roughness or (upper - lower).mean() < 2 * 1.96 * 0.28 * 0.6
+
+
+def test_a_repeat_that_agrees_by_chance_leaves_many_noisy_flags_their_intervals():
+    random, levels = np.random.default_rng(0), torch.linspace(-1, 3, 20)
+
+    def chances(X):
+        return (levels - 3 * X[:, :1] + X[:, 1:] * levels.sin()).sigmoid()
+
+    X = SQUARE.sample(64, 0, "sobol")[[*range(64), 0]]
+    Y = chances(X) > X.new_tensor(random.random((65, 20)))
+    result = pn.integrate_data(X, Y, SQUARE, learn_noise=True)
+    (lower, upper), truth = result.interval(), chances(SQUARE.sample(4096, 1, "sobol")).mean(0)
+    assert (upper - lower).max() < 0.4 and ((lower < truth) & (truth < upper)).sum() >= 17
