@@ -311,9 +311,11 @@ def test_a_map_of_depths_on_a_box_has_no_poles():
 
 def test_the_last_step_that_was_seen_is_no_limit():
     X = normal(2).sample(64, 0, "sobol")
-    Y = (6.05 * (-X.square().sum(-1) / 8).exp()).floor()
-    result = pn.integrate_data(X[Y < 6], Y[Y < 6], normal(2))
-    assert covers(result.estimate(Q.Probability(above=5.5)), 1 - (6 / 6.05) ** 4)
+    counts = (9.9 * (-X.square().sum(-1, True) / 16).exp()).floor()
+    Y = torch.cat([counts, counts / 10], -1)
+    assert recognised(X, Y, EPS).limits.tolist() == [[0, 0], [math.inf, 1]]
+    chance = pn.integrate_data(X, counts, normal(2)).estimate(Q.Probability(above=9.5))
+    assert covers(chance, 0) and chance.interval()[1] > 0
 
 
 def test_a_transform_of_many_flags_is_fitted_by_itself():
