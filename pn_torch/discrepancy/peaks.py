@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pn_torch.discrepancy.regimes import are_outer
 from pn_torch.discrepancy.tail_index import DIVERGENT, TailIndex, spread_below, tail_index
 from pn_torch.inference.posterior import Fitted
 from pn_torch.inference.rules import around
@@ -26,6 +27,9 @@ _OUTLYING, _MOST_PEAKS = 2.0, 4
 
 # A spike is so many times the median size, and its neighbours.
 _SPIKE, _OVER_NEIGHBOURS = 20.0, 4.0
+
+# Values fall steeply if the first few span the first factor, and all of them the second.
+_STEEP, _VANISHED = 1e-2, 1e-9
 
 #: On a line, a peak is resolved once more than so many values exceed half of it.
 CROWD = 8
@@ -72,14 +76,9 @@ def peaks(fitted: Fitted, measure: Measure, allowed: Tensor) -> Iterator[Peak]:
             if allowed[row] and high.sum() <= crowd(X.shape[-1]):
                 found.setdefault(row, []).append((column, cells == i, high, second, rows))
     for row in sorted(found, key=lambda row: -len(found[row]))[: 2 * _MOST_PEAKS]:
-        near, weights = _around(U, row)
-        scores = chart.standard().sample(_POINTS, 1, "sobol")
-        # Beyond the nodes a fit may fall again, which the function need not.
-        scores[:, normal] = torch.special.ndtri(near).clamp(*Z[:, normal].aminmax(dim=0))
-        labels = list(measure.categories)  # a rare label's large values are no pole
-        scores[:, labels] = Z[row, labels]
+        points, near, weights = _around(chart, Z, row)
         signs = (Y[row] - middle).sign()
-        values = (fitted.mean(chart.unstandardize(scores)) - middle) * signs
+        values = (fitted.mean(points) - middle) * signs
         for column, cell, high, second, rows in found[row]:
             spread = spread_below(Y, signs)[column]
             own = values[:, column].where(rows[torch.cdist(near, U[rows]).argmin(-1)] == row, 0)
@@ -101,6 +100,30 @@ def peaks(fitted: Fitted, measure: Measure, allowed: Tensor) -> Iterator[Peak]:
                 yield Peak(
                     column, high, index._replace(level=level), flank, volume + levels[-1] * bulk
                 )
+
+
+def unclimbed(fitted: Fitted, measure: Measure) -> Iterator[tuple[int, int]]:
+    """The outputs and rows of largest values that may lie any number of nats below their peak.
+
+    Such values fall steeply towards 0, as a likelihood's do. Only a fit to their logarithm bounds
+    the top, if it predicts the largest within a nat, and stays under its own ceiling around them.
+    """
+    X, sizes, chart = fitted.data.X, fitted.data.Y.abs(), scored(measure)
+    least = sizes.where(sizes > 0, torch.inf).amin(0)
+    # Far out in a tail, a large value is growth.
+    tops, rows = (sizes * ~are_outer(measure, X)[:, None]).topk(min(measure.dim + 2, len(X)), 0)
+    steep = (tops[-1] < _STEEP * tops[0]) & (least < _VANISHED * tops[0])
+    if not steep.any() or fitted.best.family.follows_tails or not normal_inputs(chart).any():
+        return
+    for column in steep.nonzero()[:, 0].tolist():
+        row = int(rows[0, column])
+        if fitted.logarithm and fitted.errors.residuals[column, rows[:, column]].abs().max() < 1:
+            points, _, weights = _around(chart, chart.standardize(X), row)
+            values = fitted.mean(points)[:, column].abs()
+            capped = values >= fitted.values(torch.full_like(least, torch.inf))[column].abs()
+            if weights @ (values * capped) <= weights @ values / 2:
+                continue
+        yield column, row
 
 
 def spike(z: Tensor, y: Tensor) -> int | None:
@@ -131,8 +154,18 @@ def _local_maxima(U: Tensor, sizes: Tensor) -> Tensor:
     return rows[sizes[rows] >= sizes[near].amax(-1)][:_MOST_PEAKS] if len(rows) else rows
 
 
-def _around(U: Tensor, row: int) -> tuple[Tensor, Tensor]:
-    """Weighted points of the unit cube that gather at a node, down to its neighbours' spacing."""
+def _around(chart: Measure, Z: Tensor, row: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Points that gather at one of the nodes with scores ``Z``, down to its neighbours' spacing.
+
+    Also their places in the unit cube, and their weights.
+    """
+    U = tail_mass(-Z[:, (normal := normal_inputs(chart))])
     distances = (U - U[row]).abs().amax(-1)
     finest = distances.where(distances > 0, 1).min() / 4
-    return around(U[row], finest, Uniform(0 * U[row], 1).sample(_POINTS, 0, "sobol"))
+    near, weights = around(U[row], finest, Uniform(0 * U[row], 1).sample(_POINTS, 0, "sobol"))
+    scores = chart.standard().sample(_POINTS, 1, "sobol")
+    # Beyond the nodes a fit may fall again, which the function need not.
+    scores[:, normal] = torch.special.ndtri(near).clamp(*Z[:, normal].aminmax(dim=0))
+    labels = list(chart.categories)  # a rare label's large values are no pole
+    scores[:, labels] = Z[row, labels]
+    return chart.unstandardize(scores), near, weights

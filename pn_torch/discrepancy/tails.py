@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pn_torch.discrepancy.peaks import Peak, peaks, spike
+from pn_torch.discrepancy.peaks import Peak, peaks, spike, unclimbed
 from pn_torch.discrepancy.regimes import are_outer
 from pn_torch.discrepancy.tail_index import STEADY, Ends, Lines, unseen
 from pn_torch.inference.posterior import Fitted
@@ -140,6 +140,8 @@ class Tails:
             top = spike(self.measure.standardize(X)[:, 0], y) if found[column][0] else None
             if top is not None and missed[top, column] and not are_outer(self.measure, X)[top]:
                 found[column] = 0, top
+        for column, top in unclimbed(self.fitted, self.measure):
+            found[column] = 0, top
         counts = self.ends.moments(Y, self.measure.dim)
         for end, column in (counts < 2).nonzero().tolist():
             if counts[end, column] <= found[column][0]:

@@ -115,6 +115,10 @@ class LowRank(Derived):
     def _residuals(self, fitted: Tensor) -> Tensor:
         return (self.residuals * self.fitted.best.left_out.variances.rsqrt()).mT
 
+    def left_out(self, fitted: Tensor) -> Tensor:
+        misses = self.spread * self.residuals.mT
+        return self.Y * (-misses).exp() if self.logarithm else self.Y - misses
+
     @property
     def noise(self) -> Tensor:
         typical = (self.inner.noise / self.source[1] ** 2).median()

@@ -168,6 +168,10 @@ class Derived(Posterior):
     def _residuals(self, fitted: Tensor) -> Tensor:
         return fitted @ self.matrix.mT
 
+    def left_out(self, fitted: Tensor) -> Tensor:
+        """The ``n x m`` values as predicted from the others, given the ``n x r`` fitted ones."""
+        return self.combined(fitted)
+
     def expander(
         self, X: Tensor, draws: Tensor, seed: int, steep: bool
     ) -> Callable[[slice], Tensor]:

@@ -122,7 +122,8 @@ def joint(
                 view = views[source]
                 output = Output(view, integral.X, inputs, 0, effort, Y=view.values)
                 counts[source] = moments = _moments_of(output, most, integral.constant)
-                if refit := getattr(integral.posterior, "refit", None):
+                refit = getattr(whole := integral.posterior, "refit", None)
+                if refit and view.values.diff().any() and view.reads(whole.atoms.is_flag):
                     own_fit = refit(view.values.unsqueeze(-1))
                     output = Output(own_fit, integral.X, inputs, 0, effort, Y=view.values)
             else:

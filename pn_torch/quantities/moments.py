@@ -48,7 +48,7 @@ class Mean(WithOptions):
         """Whether it is the chance of an event, which may be too rare for the usual points."""
         if self.transform is None:
             return False
-        values = torch.cat([output.posterior.values, output.sample.values])
+        values = torch.cat([getattr(output.posterior, "values", output.Y), output.sample.values])
         return bool(((values == 0) | (values == 1)).all())
 
     def plan(self, output: Output) -> Plan:

@@ -185,6 +185,9 @@ class TableFit:
         outputs = (varying(self.Y, self.Yvar) & (self.dof > 0)).nonzero()[:, 0]
         self.families: list[list[Family]] = []
         self._seen = self._recognised()
+        # A few flags among many other outputs are worth their own classifiers.
+        flags = self._seen.is_flag
+        self._alone = flags & bool(flags.sum() <= SEPARATE < len(flags))
 
         def fit(own: Tensor) -> Group:
             return self._fit(own, Data(Evaluation(self.X), self.Y[:, own], errors[:, own]))
@@ -198,7 +201,8 @@ class TableFit:
                 for own in groups(self.Y, errors, some, math.inf if control else SEPARATE)
             ]
         else:
-            self.spans = spans(self.Y, errors, outputs, fit, has_noise)
+            parts = outputs[~self._alone[outputs]], outputs[self._alone[outputs]]
+            self.spans = [s for some in parts for s in spans(self.Y, errors, some, fit, has_noise)]
         self.groups: list[Group] = [group for span in self.spans for group in span.groups]
 
     def _distinct_table(self) -> Table:
@@ -282,7 +286,8 @@ class TableFit:
         """Whether these are one output, with a function behind its plateaus that is worth a fit."""
         options = self.options
         special = self.control or options.for_control or options.degree or self.exhausted
-        if len(outputs) > 1 or special or self.Y.shape[-1] > SEPARATE or self.thinned:
+        many = self.Y.shape[-1] > SEPARATE and not self._alone[outputs].all()
+        if len(outputs) > 1 or special or many or self.thinned:
             return False
         gradients, y = self.table.gradients is not None, self.Y[:, outputs[0]]
         known = self.noisy, gradients, TwoSided in options.families

@@ -15,6 +15,7 @@ from torch import Tensor
 from pn_torch.families import Nugget
 from pn_torch.gp.repeats import conflicts, first_equal, is_new
 from pn_torch.inference.data import spread_of
+from pn_torch.inference.mixing import Derived
 from pn_torch.inference.posterior import Fitted
 from pn_torch.inference.strategy import History
 from pn_torch.inference.table import Table
@@ -206,6 +207,11 @@ def scatter_of(fit: TableFit) -> dict[str, Tensor]:
         elif isinstance(part, AllRows) and not fit.noisy:  # its mean passes through every row
             rows, own = part.left_out()
             residuals[fit.distinct.nonzero()[rows], outputs] = own
+    rows = fit.kept.nonzero()
+    for span, whole in zip(fit.spans, fit.spanned):
+        if isinstance(whole, Derived):
+            predicted = whole.left_out(fit.Y[:, span.fitted] - residuals[rows, span.fitted])
+            residuals[rows, span.outputs] = whole.Y - predicted
     return {"scatter": residuals}
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pn_torch.discrepancy.leave_one_out import at_faces
 from pn_torch.discrepancy.posterior import WithDiscrepancy
 from pn_torch.discrepancy.regimes import are_outer, regime_changes, regime_error
 from pn_torch.embeddings import Method
@@ -224,6 +225,7 @@ class RowIntegrals:
             groupings = Jackknife(own.process, self.grids).by_groups(weights)
             sums = [sum_of(squares for squares, _ in groups) for groups in groupings]
             parts["grid"] = _EVEN_KAPPA * torch.stack(sums).amax(0)
+        parts |= at_faces(own.process, self.measure, self.nodes, weights)
         return {cause: part.mT for cause, part in parts.items()}
 
     def _unseen(self, whole: WithDiscrepancy, weights: Tensor) -> list[Error]:
