@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pn_torch.gp.conditioned import Conditioned, ConditionedMarginal
+from pn_torch.gp.conditioned import ConditionedMarginal
 from pn_torch.gp.process import ROUNDING_FLOOR
 from pn_torch.inference.candidate import Candidate
 from pn_torch.inference.data import subset
 from pn_torch.inference.jackknife import Jackknife
 from pn_torch.inference.quadrature import Quadrature, points_in
 from pn_torch.measures import Measure
-from pn_torch.measures.scores import normal_inputs, scored, tail_mass
+from pn_torch.measures.scores import to_faces
 from pn_torch.tensors import sum_of
 
 # The least and the most points on each side of a double sum. Between them there are 4 for a node.
@@ -30,27 +30,21 @@ _EVEN_KAPPA, _GRID_NODES = 1 / 6, 4096
 _STRIP, _MOST_LEFT_OUT = 2.5, 1 / 3
 
 
-def at_faces(
-    process: Conditioned, measure: Measure, X: Tensor, weights: Tensor
-) -> dict[str, Tensor]:
+def at_faces(best: Candidate, measure: Measure, X: Tensor, weights: Tensor) -> dict[str, Tensor]:
     """If the ``n`` nodes keep away from a face, a variance of estimates with ``... x n`` weights.
 
     Close nodes vouch for each other, but not for a gap that is wider than their spacing. So all in
     a strip beside it are left out together, which under a pole changes about as much as the gap
     hides. The face with the largest change counts.
     """
-    chart = scored(measure)
-    if not (bounded := normal_inputs(chart) & ~normal_inputs(measure)).any():
-        return {}
-    Z = chart.standardize(X)[:, bounded]
-    masses = tail_mass(torch.cat([Z, -Z], -1)).mT
+    masses = to_faces(measure, X).flatten(0, 1)
     gaps = masses.amin(-1, keepdim=True)
     strips = (masses <= _STRIP * gaps)[(len(X) * gaps[:, 0] > 1)]
     rows = [strip.nonzero()[:, 0] for strip in strips if strip.sum() <= _MOST_LEFT_OUT * len(X)]
     if not rows:
         return {}
-    (changes,) = Jackknife(process, [rows]).by_groups(weights)
-    return {"faces": torch.stack([squares for squares, _ in changes]).amax(0)}
+    (changes,) = Jackknife(best.process, [rows]).by_groups(weights)
+    return {"faces": best.family.optimism * torch.stack([squares for squares, _ in changes]).amax(0)}
 
 
 class LeftOut:
@@ -109,7 +103,7 @@ class LeftOut:
             groups = Jackknife(best.process, grids).by_groups(slopes[0])
             self.parts["grid"] = _EVEN_KAPPA * sum_of(s for own in groups for s, _ in own)
         if fitted.size <= _GRID_NODES:
-            self.parts |= at_faces(best.process, quadrature.measure, fitted.data.X, slopes[0])
+            self.parts |= at_faces(best, quadrature.measure, fitted.data.X, slopes[0])
         self.variance = sum_of(self.parts.values())
 
     def _kappa(self, candidate: Candidate, exact: ConditionedMarginal | None) -> Tensor:

@@ -25,6 +25,7 @@ from pn_torch.inference.family import ProcessFamily
 from pn_torch.inference.warps import Warp
 from pn_torch.measures import Empirical
 from pn_torch.measures.polynomials import Polynomials, inputs_of
+from pn_torch.measures.scores import to_faces
 from pn_torch.tensors import EPS, TINY, on_host
 
 # The most rows from which the terms are chosen.
@@ -32,6 +33,9 @@ _ROWS = 512
 
 # The polynomial must leave less than this share of the variance. A kernel alone does that well.
 _LEFT = 1e-8
+
+# Across a gap g at a face, degree k grows by 2 k sqrt(g) nats. With more, it would fit a pole too.
+_GROWTH = 6.5
 
 # Nodes within this share of a lengthscale are at one level.
 _SAME = 1e-6
@@ -100,6 +104,8 @@ class Polynomial(Family):
         degrees = np.minimum(
             chart.polynomials.degrees, on_host((ordered.diff(dim=0) > _SAME).sum(0)) // 2
         )
+        gaps = to_faces(chart.space, data.X).amin(-1).amax(0)
+        degrees = np.minimum(degrees, on_host(_GROWTH / 2 * gaps.rsqrt().nan_to_num(torch.inf)))
         warp, degrees = Warp(data.Y), degrees.astype(int)
         table = on_host(chart.polynomials.table(data.X, degrees.max()))
         rounding = on_host(EPS * (data.Y / warp.unit).norm(dim=0))

@@ -81,3 +81,12 @@ def normal_inputs(measure: Measure) -> Tensor:
         for part in factors_of(measure.standard())
     ]
     return torch.cat(flags)
+
+
+def to_faces(measure: Measure, X: Tensor) -> Tensor:
+    """The ``2 x d x n`` masses between points and each face of a box; 0 in any other input."""
+    chart = scored(measure)
+    if not (bounded := normal_inputs(chart) & ~normal_inputs(measure)).any():
+        return X.new_zeros(2, *X.mT.shape)
+    Z = chart.standardize(X).mT
+    return tail_mass(torch.stack([-Z, Z])).where(bounded.unsqueeze(-1), 0)

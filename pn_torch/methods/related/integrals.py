@@ -225,7 +225,7 @@ class RowIntegrals:
             groupings = Jackknife(own.process, self.grids).by_groups(weights)
             sums = [sum_of(squares for squares, _ in groups) for groups in groupings]
             parts["grid"] = _EVEN_KAPPA * torch.stack(sums).amax(0)
-        parts |= at_faces(own.process, self.measure, self.nodes, weights)
+        parts |= at_faces(own, self.measure, self.nodes, weights)
         return {cause: part.mT for cause, part in parts.items()}
 
     def _unseen(self, whole: WithDiscrepancy, weights: Tensor) -> list[Error]:

@@ -88,3 +88,13 @@ def test_a_node_goes_inside_a_ring_of_high_values():
     fit = TableFit(options, Table(X, Y, None, 0.0), SQUARE)
     nodes = risk_nodes(fit, X[:0], 2, seed=0)
     assert (nodes[0] - 0.5).norm() < 0.04 * math.cos(math.pi / 5)
+
+
+def test_a_pole_is_not_rounded_off_where_random_nodes_keep_away_from_its_face():
+    square, misses = pn.Uniform([0, 0], 1), []
+    for seed in range(12):
+        X = square.sample(n := (48, 100)[seed % 2], seed)
+        X[:, 0] = (2 / n + X[:, 0]) / (1 + 2 / n)
+        result = pn.integrate_data(X, X[:, 0] ** -0.3 * (0.5 + X[:, 1]), square)
+        misses.append((result.mean - 1 / 0.7).abs() / result.distribution.half_width)
+    assert (torch.cat(misses) > 1).sum() <= 2 and max(misses) < 3
