@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from pn_torch.discrepancy.faces import at_faces
 from pn_torch.gp.conditioned import ConditionedMarginal
 from pn_torch.gp.process import ROUNDING_FLOOR
 from pn_torch.inference.candidate import Candidate
 from pn_torch.inference.data import subset
 from pn_torch.inference.jackknife import Jackknife
 from pn_torch.inference.quadrature import Quadrature, points_in
-from pn_torch.measures import Measure
-from pn_torch.measures.scores import to_faces
 from pn_torch.tensors import sum_of
 
 # The least and the most points on each side of a double sum. Between them there are 4 for a node.
@@ -25,26 +23,6 @@ _REFERENCE_NODES = 1024
 
 # The rough process's ratio at even nodes on a line, and the most nodes for a grid's own check.
 _EVEN_KAPPA, _GRID_NODES = 1 / 6, 4096
-
-# A strip reaches so many times as far from a face as its gap, and has at most this share of nodes.
-_STRIP, _MOST_LEFT_OUT = 2.5, 1 / 3
-
-
-def at_faces(best: Candidate, measure: Measure, X: Tensor, weights: Tensor) -> dict[str, Tensor]:
-    """If the ``n`` nodes keep away from a face, a variance of estimates with ``... x n`` weights.
-
-    Close nodes vouch for each other, but not for a gap that is wider than their spacing. So all in
-    a strip beside it are left out together, which under a pole changes about as much as the gap
-    hides. The face with the largest change counts.
-    """
-    masses = to_faces(measure, X).flatten(0, 1)
-    gaps = masses.amin(-1, keepdim=True)
-    strips = (masses <= _STRIP * gaps)[(len(X) * gaps[:, 0] > 1)]
-    rows = [strip.nonzero()[:, 0] for strip in strips if strip.sum() <= _MOST_LEFT_OUT * len(X)]
-    if not rows:
-        return {}
-    (changes,) = Jackknife(best.process, [rows]).by_groups(weights)
-    return {"faces": best.family.optimism * torch.stack([squares for squares, _ in changes]).amax(0)}
 
 
 class LeftOut:

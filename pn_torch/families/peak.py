@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pn_torch.discrepancy.faces import strips
 from pn_torch.discrepancy.regimes import are_outer
 from pn_torch.families.base import Family
 from pn_torch.families.growth import EXTRAPOLATED
@@ -25,6 +26,9 @@ _OUTLYING = 3.0
 
 # Of more nodes than twice this, the first quarter show the usual values.
 _USUAL = 64
+
+# A gap at a face counts from this mass, over the number of nodes.
+_GAP = 0.7
 
 # The log widths that are tried first, in standard deviations.
 _WIDTHS = (-1.5, -0.5, 0.5)
@@ -63,6 +67,9 @@ class Peak(Reduced):
         tops, rows = sizes.max(0)
         # Far out in a tail, a large value is growth or a change of regime.
         inner = ~are_outer(setting.charts.measure, setting.X[rows])
+        # Beside a gap at a face, the largest two may as well lie on a pole there.
+        beside = strips(setting.charts.measure, setting.X, _GAP)
+        inner &= ~beside[:, sizes.topk(min(n, 2), 0).indices].all(1).any(0)
         if not (inner & (tops > _OUTLYING * sizes[early].quantile(0.75, 0))).all():
             return
         for tilted in (False, True)[: 1 + (d <= _TILTED)]:

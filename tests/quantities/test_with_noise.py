@@ -137,3 +137,13 @@ def test_counts_stay_whole_given_success():
     result = table(f, LINE, 48, nan_is_failure=True)
     found = result.estimate([Q.Quantile(p, given_success=True, **OWN) for p in (0.5, 0.9)])
     assert (torch.cat([found.mean, *found.interval()]) % 1 == 0).all()
+
+
+def test_outputs_outside_the_skeleton_have_their_own_left_out_residuals():
+    random, square = np.random.default_rng(0), pn.Uniform([0, 0], 1)
+    X = square.sample(32, 0, "sobol")
+    noise = 0.1 * X.new_tensor(random.normal(size=(32, 60)))
+    Y = (X[:, :1] * torch.linspace(1, 3, 60)).sin() + X[:, 1:] + noise
+    scatter = pn.integrate_data(X, Y, square, learn_noise=True).diagnostics["scatter"]
+    ratios = scatter.norm(dim=0) / noise.norm(dim=0)
+    assert ratios.min() > 0.8 and 1 < ratios.median() < 1.3

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pn_torch.discrepancy.leave_one_out import at_faces
+from pn_torch.discrepancy.faces import at_faces
 from pn_torch.discrepancy.posterior import WithDiscrepancy
 from pn_torch.discrepancy.regimes import are_outer, regime_changes, regime_error
 from pn_torch.embeddings import Method

@@ -326,6 +326,18 @@ def test_a_transform_of_many_flags_is_fitted_by_itself():
 
     X = normal(3).sample(48, 0, "sobol")
     Y = 1.0 * (X[:, :1] + 0.5 * X[:, 1:2] * levels.sin() + 0.3 * X[:, 2:] > levels).double()
-    found = pn.integrate_data(X, Y, normal(3)).estimate(Q.StdDev(transform=share))
-    alone = pn.integrate_data(X, share(Y), normal(3)).estimate(Q.StdDev())
-    torch.testing.assert_close(found.interval(), alone.interval())
+    result, alone = (pn.integrate_data(X, y, normal(3)) for y in (Y, share(Y)))
+    found = result.estimate(Q.StdDev(transform=share))
+    torch.testing.assert_close(found.interval(), alone.estimate(Q.StdDev()).interval())
+    assert covers(result.estimate(Q.Mean(transform=share)), alone.mean)
+
+
+def test_a_flag_among_many_other_outputs_has_its_own_classifier():
+    X = normal(2).sample(32, 0, "sobol")
+    flag = (X.sum(-1, True) > 1).double()
+    curve = (X[:, :1] * torch.linspace(0.2, 1, 12)).sin() + X[:, 1:]
+    among, alone = (
+        pn.integrate_data(X, y, normal(2)) for y in (torch.cat([flag, curve], -1), flag)
+    )
+    torch.testing.assert_close(width(among)[:1], width(alone), rtol=0.05, atol=0)
+    assert set(among.paths(X / 2, 4)[..., 0].unique().tolist()) == {0, 1}

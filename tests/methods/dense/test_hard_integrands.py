@@ -175,3 +175,15 @@ def test_the_atoms_that_a_count_leaves_out_are_in_the_interval():
 def test_a_run_follows_values_that_rise_from_underflow_to_an_end(budget, seed):
     result = pn.integrate(lambda X: normal_density(X, 1.004, 0.003), UNIT, budget, seed=seed)
     assert abs(result.mean.item() / stats.norm.cdf(1, 1.004, 0.003) - 1) < 0.02
+
+
+@pytest.mark.parametrize("others", [0, 12])
+def test_a_likelihood_whose_top_is_far_above_every_value_gets_no_upper_bound(others):
+    inputs = pn.Gaussian([0, 0, 0], 1)
+    X = inputs.sample(32, 0, "sobol")
+    squares = (X[:, :2] - 0.4).square().sum(-1, True)
+    X, squares = X[far := squares[:, 0] > 0.2], squares[far]
+    Y = torch.cat([(X[:, :1] * torch.arange(1, others + 1) / 5).sin(), (-200 * squares).exp()], -1)
+    result = pn.integrate_data(X, Y, inputs)
+    assert result.interval()[1][-1] > math.exp(-64 / 401) / 401
+    assert result.stddev[:-1].isfinite().all()
