@@ -48,7 +48,8 @@ class Mean(WithOptions):
         """Whether it is the chance of an event, which may be too rare for the usual points."""
         if self.transform is None:
             return False
-        values = torch.cat([getattr(output.posterior, "values", output.Y), output.sample.values])
+        seen = output.posterior.values if output.Y is None else output.Y
+        values = torch.cat([seen, output.sample.values])
         return bool(((values == 0) | (values == 1)).all())
 
     def plan(self, output: Output) -> Plan:

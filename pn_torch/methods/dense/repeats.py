@@ -207,11 +207,11 @@ def scatter_of(fit: TableFit) -> dict[str, Tensor]:
         elif isinstance(part, AllRows) and not fit.noisy:  # its mean passes through every row
             rows, own = part.left_out()
             residuals[fit.distinct.nonzero()[rows], outputs] = own
-    rows = fit.kept.nonzero()
+    kept = fit.kept.nonzero()
     for span, whole in zip(fit.spans, fit.spanned):
         if isinstance(whole, Derived):
-            predicted = whole.left_out(fit.Y[:, span.fitted] - residuals[rows, span.fitted])
-            residuals[rows, span.outputs] = whole.Y - predicted
+            predicted = whole.left_out(fit.Y[:, span.fitted] - residuals[kept, span.fitted])
+            residuals[kept, span.outputs] = whole.Y - predicted
     return {"scatter": residuals}
 
 
