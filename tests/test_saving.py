@@ -138,9 +138,10 @@ def test_a_loaded_result_is_the_first(case, again):
 
 
 def test_a_long_table_is_thinned_as_it_was(again, monkeypatch):
-    sizes = {"_FITTED": 24, "_RANKED": 48, "_CENTRES": 96, "_SOLVED": 512}
+    sizes = {"group._FITTED": 24, "group._RANKED": 48, "inference._CENTRES": 96}
+    sizes["inference._SOLVED"] = 512
     for name, size in sizes.items():
-        monkeypatch.setattr(f"pn_torch.methods.dense.inference.{name}", size)
+        monkeypatch.setattr(f"pn_torch.methods.dense.{name}", size)
     X = LINE.sample(1100, 0)
     result = pn.integrate_data(X, wave(X) + noise(1100), LINE, 1e-4)
     assert "regression" in result.method

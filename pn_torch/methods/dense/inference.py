@@ -6,41 +6,25 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pn_torch.discrepancy.posterior import WithDiscrepancy
-from pn_torch.discrepancy.residuals import LocalAllowance
 from pn_torch.discrepancy.unexplored import Coverage, Unexplored
 from pn_torch.families import (
     Average,
     Family,
-    Nugget,
-    Sphere,
-    Stationary,
     TwoSided,
-    WithGradients,
-    default,
-    variants,
 )
 from pn_torch.families.setting import Charts, Setting
 from pn_torch.functionals import Evaluation
 from pn_torch.gp.solvers.cholesky import MAX_DENSE
 from pn_torch.inference.atoms import Atoms, check_range, declared_atoms, recognised
-from pn_torch.inference.average import best_only, by_evidence, by_sampling
-from pn_torch.inference.candidate import (
-    Candidate,
-    Hypothesis,
-    cross_validation,
-    marginal_likelihood,
-)
 from pn_torch.inference.censored import Censored
 from pn_torch.inference.combined import Constant
-from pn_torch.inference.data import Data, subset
-from pn_torch.inference.family import ProcessFamily
-from pn_torch.inference.fit import Effort
+from pn_torch.inference.data import Data
 from pn_torch.inference.limited import Limited, limited
 from pn_torch.inference.mixing import Joined
 from pn_torch.inference.posterior import Fitted, Posterior
@@ -50,7 +34,6 @@ from pn_torch.measures import Measure, draws_in
 from pn_torch.measures.scores import normal_inputs, scored
 from pn_torch.methods.dense.all_rows import AllRows
 from pn_torch.methods.dense.centres import Screening
-from pn_torch.methods.dense.choice import checked
 from pn_torch.methods.dense.data import (
     SEPARATE,
     are_shifted,
@@ -62,16 +45,15 @@ from pn_torch.methods.dense.data import (
     varying,
     without_underflow,
 )
+from pn_torch.methods.dense.group import Group, chosen, for_flags, offered
 from pn_torch.methods.dense.latent import NoisyFlag, has_latent, latent_belief, unmet
 from pn_torch.methods.dense.options import Inference, check_inputs
 from pn_torch.methods.dense.regression import Regression
 from pn_torch.methods.dense.skeleton import Span, spans
 from pn_torch.tensors import TINY, map_tensors
 
-_SIMPLEST = Stationary, Sphere
-
-# The most nodes on which hyperparameters are fitted, families ranked, and several families solved.
-_FITTED, _RANKED, _AVERAGED = 256, 1024, 2048
+# The most nodes on which several families are solved.
+_AVERAGED = 2048
 
 # A table of more rows than the first number is thinned to the second.
 _SOLVED, _CENTRES = 8192, 2048
@@ -84,23 +66,6 @@ _EXACT = 1e-5
 
 # A value is foreseen within so many standard deviations.
 _FORESEEN = 3.0
-
-# Evidence overstates its case when every model is wrong, so it counts by this power.
-_TEMPERING = 0.5
-
-
-class Group(NamedTuple):
-    """Outputs that share their hyperparameters.
-
-    Attributes:
-        outputs: Their ``k`` indices.
-        fitted: Their posterior.
-        plain: The most probable ordinary GP: no warp, and closed forms.
-    """
-
-    outputs: Tensor
-    fitted: Fitted
-    plain: Candidate
 
 
 class TableFit:
@@ -235,40 +200,17 @@ class TableFit:
             gradients=None if gradients is None else gradients[self.kept][:, outputs],
             may_shift=gradients is None and self.Y.shape[-1] <= SEPARATE,
         )
-        # Flags are too few values for more parameters. One alone has a classifier for its edge.
+        # The ordinary fit of a flag with a classifier only guides the search for other features.
         families, many = options.families, self.Y.shape[-1] > SEPARATE and self.measure.dim > 1
         if self._seen.is_flag[outputs].all() and (many or self._has_latent(outputs, self._seen)):
-            richer = set(default()) - {*_SIMPLEST, Nugget, Average}
-            families = [each for each in families if each not in richer]
+            families = for_flags(families)
         return self._among(families, outputs, data, setting)
 
     def _among(self, families: Any, outputs: Tensor, data: Data, setting: Setting) -> Group:
-        options = self.options
-        # Where none of the user's choice applies, as with no break to find, the simplest does.
-        found = variants(families, setting)
-        if all(isinstance(family, WithGradients) for family in found):
-            found = variants(_SIMPLEST, setting) + found
-        self.families.append(found)
-        average: Any = {"marginal_likelihood": best_only, "cross_validation": best_only}
-        average["average"] = partial(by_evidence, power=_TEMPERING)
-        average["full_bayes"] = by_sampling
+        self.families.append(found := offered(families, setting))
+        found = found[:1] if self.exhausted else found
         alone = self.thinned or len(self.X) > _AVERAGED
-        fitted = self.fitter(
-            found[:1] if self.exhausted else found,
-            data,
-            LocalAllowance,
-            score=cross_validation
-            if options.calibration == "cross_validation"
-            else marginal_likelihood,
-            average=partial(
-                checked,
-                measure=self.probability,
-                average=best_only if alone else average[options.calibration],
-            ),
-            subsets=(subset(data, _FITTED), subset(data, _RANKED)),
-            effort=Effort(refined=2),
-        )
-        return Group(outputs, fitted, _plain(fitted, setting, self.fitter))
+        return chosen(self.fitter, found, outputs, data, self.options.calibration, alone)
 
     def _recognised(self, smooth: Any = ()) -> Atoms:
         if not self.has_limits:
@@ -426,20 +368,3 @@ class _Control:
 
     def __call__(self, X: Tensor) -> Tensor:
         return self.function(X)[..., self.output] / self.unit
-
-
-def _plain(fitted: Fitted, setting: Setting, fit: Fitter) -> Candidate:
-    """The most probable candidate that is an ordinary GP."""
-    for member in fitted.members:
-        if _is_plain(member.candidate.family):
-            return member.candidate
-    ranking = [pair for pair in fitted.ranking if _is_plain(pair[0])]
-    if not ranking:  # the user's families have none
-        few = subset(fitted.data, _FITTED)
-        simple = [family for family in variants(_SIMPLEST, setting) if family.integral()]
-        ranking = fit(simple, few, average=best_only).ranking
-    return Hypothesis(ranking[0][0], fitted.data).like(ranking[0][1])
-
-
-def _is_plain(family: ProcessFamily) -> bool:
-    return family.integral() is not None and not (family.is_exact or family.is_floor)

@@ -22,7 +22,8 @@ from pn_torch.inference.table import Table
 from pn_torch.measures import Draws, Empirical, Measure
 from pn_torch.measures.scores import scored
 from pn_torch.methods.dense.all_rows import AllRows
-from pn_torch.methods.dense.inference import Group, TableFit
+from pn_torch.methods.dense.group import Group
+from pn_torch.methods.dense.inference import TableFit
 from pn_torch.methods.dense.options import Inference
 from pn_torch.methods.dense.pool import balanced_subset
 

@@ -19,7 +19,8 @@ from pn_torch.inference.result import Result
 from pn_torch.methods.dense.cautions import cautions
 from pn_torch.methods.dense.data import SEPARATE
 from pn_torch.methods.dense.gradients import gradient_cautions
-from pn_torch.methods.dense.inference import Group, TableFit
+from pn_torch.methods.dense.group import Group
+from pn_torch.methods.dense.inference import TableFit
 from pn_torch.methods.dense.repeats import scatter_of
 from pn_torch.models import FunctionalGP
 from pn_torch.models.hyperparameters import scaled

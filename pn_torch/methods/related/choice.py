@@ -19,7 +19,8 @@ from pn_torch.inference.candidate import Candidate, Hypothesis
 from pn_torch.inference.data import Data, subset
 from pn_torch.inference.posterior import Fitted
 from pn_torch.measures import Measure
-from pn_torch.methods.dense.inference import Group, TableFit
+from pn_torch.methods.dense.group import Group
+from pn_torch.methods.dense.inference import TableFit
 from pn_torch.methods.related.families import Separable
 from pn_torch.methods.related.integrals import closed_form
 from pn_torch.methods.related.rows import split
