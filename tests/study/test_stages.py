@@ -64,9 +64,14 @@ def test_a_journal_that_ends_at_any_record_resumes_to_the_same_result(atol, tmp_
 
 
 def test_asynchronous_workers_get_nodes_while_others_are_pending():
-    strategy = Chasing()
+    strategy, delays = Chasing(), iter([0.5])
+
+    def first_is_slow(X):  # on a busy machine, all could else finish before the next proposal
+        time.sleep(next(delays, 0))
+        return wave(X)
+
     with ThreadPoolExecutor(8) as pool:
-        pn.Study(strategy, 23).run(wave, pool, asynchronous=True)
+        pn.Study(strategy, 23).run(first_is_slow, pool, asynchronous=True)
     assert any(len(seen.pending.X) for seen in strategy.seen)
 
 

@@ -69,6 +69,8 @@ def test_a_grid_is_checked_by_leaving_out_whole_levels():
     X = torch.cartesian_prod(ticks, ticks, ticks)
     result = pn.integrate_data(X, X.abs().sum(-1) + X[:, 0].exp(), pn.Uniform([-1] * 3, 1))
     assert covers(result, 1.5 + math.sinh(1)) and result.stddev < 0.3
+    parts = result.posterior.left_out.parts
+    assert parts["grid"] > 10 * parts["model"]
 
 
 def test_columns_that_sum_to_one():
