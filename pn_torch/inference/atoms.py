@@ -205,7 +205,8 @@ def recognised(
             continue
         if step and not _are_round(on_host(X)):
             # Steps tie anyway, so the last one seen is no limit. Only 0 and a share's 1 are.
-            natural = 0 if ends[0] >= 0 else -math.inf, 1 if step[1] > 1 >= ends[1] else math.inf
+            share = step[1] > 1 >= ends[1] and math.isinf(limits[1, j])
+            natural = 0 if ends[0] >= 0 else -math.inf, 1 if share else math.inf
             steps[:, j], limits[:, j] = step, limits[:, j].clip(*natural)
             plateaus[:, j] = ends == limits[:, j]
         else:

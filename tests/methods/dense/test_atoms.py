@@ -314,6 +314,7 @@ def test_the_last_step_that_was_seen_is_no_limit():
     counts = (9.9 * (-X.square().sum(-1, True) / 16).exp()).floor()
     Y = torch.cat([counts, counts / 10], -1)
     assert recognised(X, Y, EPS).limits.tolist() == [[0, 0], [math.inf, 1]]
+    assert recognised(X, Y[:, 1:], EPS, ((0,), (2,))).limits.tolist() == [[0], [2]]
     chance = pn.integrate_data(X, counts, normal(2)).estimate(Q.Probability(above=9.5))
     assert covers(chance, 0) and chance.interval()[1] > 0
 
