@@ -107,7 +107,7 @@ class Broken(InPieces):
     @classmethod
     def variants(cls, setting: Setting) -> Iterator[Family]:
         X, Y = setting.X, setting.Y
-        if setting.chart.space.dim == 1 and cls.may_break(setting):
+        if setting.chart.space.dim == 1 and cls.may_break(setting) and not setting.noisy:
             breaks = find_breaks(X[:, 0], Warp(Y).latent(setting.unexplained))
             if setting.control is not None and len(breaks.lower):
                 # The control's coefficient has taken up a part of each jump.

@@ -72,7 +72,7 @@ class InPieces(Family):
         """Whether a break would stand out among the values."""
         enough = len(setting.X) >= _NODES_PER_INPUT * setting.X.shape[-1]
         # Pieces are linear in the values, so a control can be left out of their sum.
-        return enough and replace(setting, control=None).may_sum and not setting.noisy
+        return enough and replace(setting, control=None).may_sum
 
     def extra_root(self) -> Tensor:
         return self.lengthscale.new_full((1, 1), _DECAY_WIDTH)

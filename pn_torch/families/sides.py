@@ -3,6 +3,8 @@
 The values say on which side each node lies, and a classifier carries that to other points as a
 probability p. It is the last coordinate, which blends the two pieces. Whether a point lies on the
 other side is an error of its own, with the variance (size of the jump)^2 p (1 - p).
+
+Noise alone can be split in two, so with noise the family pays the classifier's evidence for its sides.
 """
 
 from __future__ import annotations
@@ -22,7 +24,7 @@ from pn_torch.families.base import FEATURE_DIM, SMOOTHNESS, Family
 from pn_torch.families.boundary import Boundary
 from pn_torch.families.pieces import InPieces
 from pn_torch.families.setting import Chart, Setting
-from pn_torch.functionals import Evaluation
+from pn_torch.functionals import Evaluation, Functional
 from pn_torch.gp.prior import Prior
 from pn_torch.gp.process import Marginal
 from pn_torch.inference.atoms import recognised
@@ -33,10 +35,11 @@ from pn_torch.measures.scores import tail_mass
 from pn_torch.tensors import EPS, TINY
 
 # Every node must be this many times nearer to its own side's trend than the trends are apart.
-_SEPARATION = 3.0
+# With noise, the root mean square of those ratios counts, against the second.
+_SEPARATION, _NOISY_SEPARATION = 3.0, 4.0
 
-# The step must leave at most this share of the residuals of a trend without one.
-_LEFT = 0.5
+# The step must leave at most this share of the residuals of a trend without one, or with noise that.
+_LEFT, _NOISY_LEFT = 0.5, 0.65
 
 # The most rounds in which nodes change sides, and the penalty on a trend's squared coefficients.
 _ROUNDS, _RIDGE = 8, 0.03
@@ -70,12 +73,14 @@ class Jump:
 
     Attributes:
         upper: ``n`` flags for the nodes of one side.
+        sure: Those for the nodes whose values leave no doubt of it.
         is_clear: Whether the sides are far apart, beside the scatter about their trends, and do
             not meet between the nodes.
     """
 
-    def __init__(self, chart: Chart, X: Tensor, y: Tensor) -> None:
-        self.chart, self.X, self.center = chart, X, chart(X).mean(0)
+    def __init__(self, chart: Chart, X: Tensor, y: Tensor, noisy: bool = False) -> None:
+        self.chart, self.X, self.center, self.noisy = chart, X, chart(X).mean(0), noisy
+        self.sure = torch.ones_like(y, dtype=torch.bool)
         if (upper := _off_plateau(y)) is not None:
             self.upper, self.is_clear, linear = upper, True, self._linear(X[upper])
             penalty = y.new_tensor([1e-9, *[_RIDGE] * (linear.shape[-1] - 1)])
@@ -93,9 +98,10 @@ class Jump:
         trends = [_monomials(linear, degree) for degree in (2, 3)]
         trends = trends[: 1 + (len(y) >= _NODES_PER_TERM * trends[1].shape[-1])]
         found = [(*self._regress(y, upper, each), each) for each in trends for upper in starts]
-        scatter, self.upper, self._step, shared = min(found, key=lambda entry: entry[0])
-        self.is_clear = scatter < 1 / _SEPARATION and not self._sides_meet(y, shared)
-        self.sizes = (self._linear(X) @ self._step).abs()
+        scatter, self.upper, self._step, ratios, shared = min(found, key=lambda entry: entry[0])
+        most = 1 / (_NOISY_SEPARATION if noisy else _SEPARATION)
+        self.is_clear = scatter < most and not self._sides_meet(y, shared)
+        self.sizes, self.sure = (self._linear(X) @ self._step).abs(), ratios < 1 / _SEPARATION
 
     def scaled(self, X: Tensor) -> Tensor:
         """Points in typical lengthscales from the middle of the nodes."""
@@ -104,11 +110,11 @@ class Jump:
     def _linear(self, X: Tensor) -> Tensor:
         return torch.nn.functional.pad(self.scaled(X), (1, 0), value=1.0)
 
-    def _regress(self, y: Tensor, upper: Tensor, shared: Tensor) -> tuple[float, Tensor, Tensor]:
+    def _regress(self, y: Tensor, upper: Tensor, shared: Tensor) -> tuple[Any, ...]:
         """Fit the ``shared`` trend plus a linear step, and move each node to the nearer side.
 
         Returns:
-            The largest residual over the step there, the sides, and the step's coefficients.
+            The scatter, the sides, the step's coefficients, and the residuals over the step there.
         """
         linear, terms = self._linear(self.X), shared.shape[-1]
         # The two constants go free, so the penalty favours a jump over a steep trend.
@@ -123,10 +129,13 @@ class Jump:
                 break
         residuals = (rest - sizes * upper).abs()
         smooth = y - shared @ _ridge(shared, y, penalty[:terms])
+        ratios = residuals / sizes.abs().clamp_min(TINY)
         # One node apart is an outlier, and a step must explain what a trend alone cannot.
-        if not 2 <= upper.sum() <= len(y) - 2 or residuals.norm() > _LEFT * smooth.norm():
-            return math.inf, upper, step
-        return (residuals / sizes.abs().clamp_min(TINY)).max().item(), upper, step
+        left = (_NOISY_LEFT if self.noisy else _LEFT) * smooth.norm()
+        if not 2 <= upper.sum() <= len(y) - 2 or residuals.norm() > left:
+            return math.inf, upper, step, ratios
+        scatter = ratios.square().mean().sqrt() if self.noisy else ratios.max()
+        return scatter.item(), upper, step, ratios
 
     def _sides_meet(self, y: Tensor, shared: Tensor) -> bool:
         """Whether the step, with a free slope, passes 0 between the sides, as that of a kink does.
@@ -144,10 +153,25 @@ class Jump:
         """The ``... x t`` heights of the jump, were it at these points."""
         return (self._linear(X) @ self._step).abs().clamp(self.sizes.min(), self.sizes.max())
 
-    def classifier(self) -> Boundary:
-        """A GP that is positive on the upper side."""
-        far = self.X.new_tensor([[-math.inf], [math.inf]])
-        return Boundary(self.chart, self.X, far.where(torch.stack([~self.upper, self.upper]), 0))
+    def rises(self, X: Tensor) -> Tensor:
+        """``... x t`` signs: 1 where the values of the upper side are the larger."""
+        return (self._linear(X) @ self._step).sign()
+
+    def classifier(self) -> Boundary | None:
+        """A GP that is positive on the upper side, which then settles the sides in doubt.
+
+        None if the noise could have chosen the sides: if they follow no boundary, or follow a coin
+        as well.
+        """
+        X, upper = self.X[self.sure], self.upper[self.sure]
+        far = X.new_tensor([[-math.inf], [math.inf]])
+        found = Boundary(self.chart, X, far.where(torch.stack([~upper, upper]), 0))
+        if not self.noisy:
+            return found
+        self.upper, share = found(self.X).mean > 0, upper.double().mean()
+        entropy = len(X) * (torch.special.entr(share) + torch.special.entr(1 - share))
+        follows = self.upper[self.sure].equal(upper) and found.sites.log_evidence > -entropy
+        return found if follows else None
 
 
 def _off_plateau(y: Tensor) -> Tensor | None:
@@ -182,7 +206,7 @@ class TwoSided(InPieces):
     @classmethod
     def variants(cls, setting: Setting) -> Iterator[Family]:
         n, d, Y = len(setting.X), setting.chart.space.dim, setting.Y
-        if d == 1 or n > _CLASSIFIED or setting.noisy:
+        if d == 1 and not setting.noisy or n > _CLASSIFIED:
             return
         # A plateau shows the sides, however many inputs there are.
         shown = setting.may_sum and _off_plateau(Y[:, 0]) is not None
@@ -191,9 +215,16 @@ class TwoSided(InPieces):
             latent = Warp(Y).latent(setting.unexplained)
             if not (latent.abs() - latent[:, :1].abs()).allclose(0 * latent, atol=1e-6):
                 return
-            if (jump := Jump(setting.chart, setting.X, latent[:, 0])).is_clear:
-                fields = {"jump": jump, "classifier": jump.classifier()}
-                yield from cls.ladder(setting, setting.chart, False, SMOOTHNESS, **fields)
+            jump = Jump(setting.chart, setting.X, latent[:, 0], setting.noisy)
+            # Noisy counts step by themselves.
+            least = latent[:, 0].unique().diff().min() * setting.noisy
+            if jump.is_clear and jump.sizes.median() > _SEPARATION * least:
+                if (classifier := jump.classifier()) is not None:
+                    fields = {"jump": jump, "classifier": classifier}
+                    yield from cls.ladder(setting, setting.chart, False, SMOOTHNESS, **fields)
+
+    def log_density_of_mean(self, observed: Functional, values: Tensor) -> Tensor | float:
+        return self.classifier.sites.log_evidence if self.setting.noisy else 0.0
 
     @property
     def pieces(self) -> int:
@@ -226,7 +257,8 @@ class TwoSided(InPieces):
         )
         Z = self.jump.scaled(X)
         field = Prior(_Nearby(), ZeroMean(), Z.shape[-1], X.new_zeros(1))
+        side = (z * self.jump.rises(X)).squeeze(-2)
         return [
-            Error(_MISPLACED * size * linear, marginal, "boundary"),
-            Error(size * rest, field(Evaluation(Z)), "sides"),
+            Error(_MISPLACED * size * linear * self.jump.rises(X), marginal, "boundary", side=side),
+            Error(size * rest, field(Evaluation(Z)), "sides", side=side),
         ]

@@ -70,7 +70,7 @@ class Selected(Combined):
         return torch.cat([self.whole.mean(part)[:, self.kept] for part in self.chunks(X)])
 
     def combine(self, beliefs: list[Belief]) -> Belief:
-        errors = [Error(e.scale[..., self.kept, :], e.marginal, e.cause) for e in beliefs[0].errors]
+        errors = [e._replace(scale=e.scale[..., self.kept, :], loadings=None) for e in beliefs[0].errors]
         return Belief(beliefs[0].mean[..., self.kept, :], errors)
 
 

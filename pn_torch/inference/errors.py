@@ -29,12 +29,15 @@ class Error(NamedTuple):
         cause: What the diagnostics call it.
         loadings: ``m x r`` rows of length 1, or 0 for an output that it does not touch. ``None``
             stands for independent outputs.
+        side: ``[batch] x t`` normal scores of the chance that a point lies on the high side of a
+            jump. Errors that share them have a sum with two values, which only draws show.
     """
 
     scale: Tensor
     marginal: Marginal | None = None
     cause: str = ""
     loadings: Tensor | None = None
+    side: Tensor | None = None
 
     def stddev(self) -> Tensor:
         """``[batch] x m x t``."""

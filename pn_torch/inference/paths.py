@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.special import log_ndtr
 
 from pn_torch.gp.process import Marginal, check_proper, whitener
 from pn_torch.inference.distribution import Band
 from pn_torch.inference.errors import Belief, by_cause
-from pn_torch.tensors import TINY
+from pn_torch.tensors import TINY, sum_of
 
 # A draw follows the exponential of its logarithm's error up to so many nats, and then its tangent.
 _KNEE = 0.5
@@ -50,12 +52,21 @@ def draw(
         check_proper(stddev := at.stddev())
         unit = stddev.clamp_min(TINY)
         total, explained = unit.new_zeros(()), unit.new_zeros(())
+        jumps = defaultdict(list)
         for error, anchor, basis, z in zip(at.errors, anchors.errors, bases, shared):
             loading = unit.new_ones(unit.shape[-1], 1)
             if error.marginal is not None and basis is not None:
                 loading = error.marginal.cross(anchor.marginal)[0] @ basis
-            total = total + error.scale / unit * (z @ loading.mT)
-            explained = explained + (error.scale / unit * loading.norm(dim=-1)).square()
+            own = error.scale / unit * (z @ loading.mT)
+            variance = (error.scale / unit * loading.norm(dim=-1)).square()
+            if error.side is None:
+                total, explained = total + own, explained + variance
+            else:
+                jumps[error.side].append((own, variance, (error.stddev() / unit).square()))
+        for side, parts in jumps.items():
+            own, variance, whole = map(sum_of, zip(*parts))
+            own = own + (whole - variance).relu().sqrt() * normal(first, unit.shape[-1])
+            total, explained = total + _two_valued(own, whole.sqrt(), side), explained + whole
         total = total + (1 - explained).clamp_min(0).sqrt() * normal(first, unit.shape[-1])
         total = total / explained.clamp_min(1).sqrt()  # only rounding explains more than all
         band = Band(at.mean.mT, torch.ones_like(unit.mT), unit=unit.mT, signed=signed)
@@ -64,6 +75,13 @@ def draw(
             values = (band.center * tempered((values / band.center).log())).where(signed, values)
         draws.append(values)
     return torch.cat(draws, 1)
+
+
+def _two_valued(errors: Tensor, stddev: Tensor, side: Tensor) -> Tensor:
+    """Normal ``errors`` as jumps of the same variance, which rise with the chance Phi(``side``)."""
+    side = side.clamp(-8, 8)  # no draw goes further, and the odds would overflow
+    odds = (log_ndtr(side) - log_ndtr(-side)) / 2
+    return stddev * torch.where(errors > -side * stddev, (-odds).exp(), -odds.exp())
 
 
 def tempered(logs: Tensor) -> Tensor:

@@ -210,17 +210,21 @@ class Fitted(Posterior):
 
     def mean(self, X: Tensor) -> Tensor:
         def part(points: Evaluation) -> Tensor:
-            return self.average([member.candidate(points).mean for member in self.members]).mT
+            return self.average([marginal.mean for marginal in self._marginals(points)]).mT
 
         chunks = X.split(max(_CACHED // max(self.size, len(self.signed)), 256))
         return self.values(torch.cat([part(Evaluation(x)) for x in chunks]))
 
-    def at(self, X: Tensor) -> Belief:
-        points = Evaluation(X.unsqueeze(-3))
+    def _marginals(self, points: Evaluation) -> list[ConditionedMarginal]:
+        """Each member's. Coordinates can be dear, so those of the best serve where they can."""
         marginals = [self.best(points)]
         for own, _ in self.members[1:]:
             same = own.family.shares_coordinates(self.best.family)
             marginals.append(own.process(marginals[0].functional) if same else own(points))
+        return marginals
+
+    def at(self, X: Tensor) -> Belief:
+        marginals = self._marginals(points := Evaluation(X.unsqueeze(-3)))
         means = torch.stack([marginal.mean for marginal in marginals], -1)
         shares = torch.stack([member.share for member in self.members], -1).unsqueeze(-2)
         latent = (shares * means).sum(-1)

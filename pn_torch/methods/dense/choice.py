@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pn_torch.families.pieces import InPieces
 from pn_torch.inference.average import Average, Member
 from pn_torch.inference.candidate import Candidate
 from pn_torch.inference.jackknife import weights_of_sum
@@ -52,6 +53,11 @@ def checked(
     found: list[Any] = [candidate.family for candidate in candidates]
     noisy = found[0].setting.learn_noise
     credible = behind <= _MOST * len(X) / 2
+    if noisy:  # a jump's evidence has paid for its sides, which no jackknife sees
+        jumps = credible.new_tensor([isinstance(family, InPieces) for family in found])
+        if jumps[scores.mean(-1).argmax()]:
+            return average(candidates, scores)
+        credible &= ~jumps.unsqueeze(-1)
     rows = credible.any(-1).nonzero()[:, 0].tolist()
 
     def is_suspect(i: int) -> bool:
