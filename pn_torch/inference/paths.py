@@ -19,6 +19,9 @@ from pn_torch.tensors import TINY, sum_of
 # A draw follows the exponential of its logarithm's error up to so many nats, and then its tangent.
 _KNEE = 0.5
 
+# A jump's errors are widened, which two values can only show by changing sides more often.
+_MISPLACED = 1.4
+
 
 def draw(
     anchors: Belief, chunks: Iterable[Belief], signed: Tensor, count: int, seed: int, steep: bool
@@ -78,10 +81,10 @@ def draw(
 
 
 def _two_valued(errors: Tensor, stddev: Tensor, side: Tensor) -> Tensor:
-    """Normal ``errors`` as jumps of the same variance, which rise with the chance Phi(``side``)."""
+    """Normal ``errors`` as the two values that have their ``stddev`` at the chance Phi(``side``)."""
     side = side.clamp(-8, 8)  # no draw goes further, and the odds would overflow
     odds = (log_ndtr(side) - log_ndtr(-side)) / 2
-    return stddev * torch.where(errors > -side * stddev, (-odds).exp(), -odds.exp())
+    return stddev * torch.where(_MISPLACED * errors > -side * stddev, (-odds).exp(), -odds.exp())
 
 
 def tempered(logs: Tensor) -> Tensor:

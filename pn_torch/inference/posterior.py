@@ -6,7 +6,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, Protocol, Self, TypeAlias
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -37,6 +37,18 @@ _HEADROOM = 1.5
 ANCHORS = 1024
 
 
+class HeldOut(NamedTuple):
+    """``n x m`` values, each as the others predict it, and whether they are noisy."""
+
+    values: Tensor
+    predictions: Tensor
+    noisy: bool
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> HeldOut:
+        """That of a function of the outputs."""
+        return HeldOut(function(self.values), function(self.predictions), self.noisy)
+
+
 class Posterior(ABC):
     """A belief about a function with ``m`` outputs, including the doubt about its own model.
 
@@ -44,11 +56,13 @@ class Posterior(ABC):
         dim: The number of inputs.
         signed: ``m`` flags for outputs that keep one sign, and are normal in their logarithm.
         size: The number of observations behind it, which the cost of a point grows with.
+        held_out: Gives its own values with their predictions, if it has any.
     """
 
     dim: int
     signed: Tensor
     size: int
+    held_out: Callable[[], HeldOut] | None = None
 
     @abstractmethod
     def at(self, X: Tensor) -> Belief:

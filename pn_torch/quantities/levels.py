@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 from torch.special import ndtr
 
+from pn_torch.inference.posterior import HeldOut
 from pn_torch.quantities.base import Plan, Target, WithOptions
 from pn_torch.quantities.output import Output
+from pn_torch.quantities.outputs import Outputs, Summed
 from pn_torch.quantities.rare import DOUBT, toward
+from pn_torch.quantities.recalibration import recalibration
 from pn_torch.quantities.sample import Sample
 from pn_torch.quantities.screen import Screen
 from pn_torch.tensors import TINY
@@ -106,7 +109,7 @@ class Level(WithOptions):
         return output.hidden
 
     def plan(self, output: Output) -> Plan:
-        output = self.belief(output)
+        held, index, output = output.whole.held_out, output.index, self.belief(output)
         sample = self.sample(output)
         drawn, scores = self.focus(output, sample)
         values = output.shown(sample.values)
@@ -119,7 +122,22 @@ class Level(WithOptions):
         if output.noise.sqrt() > _FAINT * drawn.values.std():
             up, down = of(self._ripples(output, drawn, scores))
             error = torch.cat([error, (up - down).unsqueeze(-1) / 2], -1)
+        if held is not None:
+            own = held().mapped(lambda Y: Y[:, [index]])
+            move, doubt = self._recalibration(own, drawn._replace(values=output.shown(drawn.values)))
+            center, error = center + move, torch.cat([error, doubt.unsqueeze(-1)], -1)
         return Plan(output, center.reshape(1), error, [drawn], of)
+
+    def _recalibration(self, held: HeldOut, drawn: Sample) -> tuple[Tensor, Tensor]:
+        return recalibration(held, drawn, self.ends, self.of)
+
+    def recalibrated(self, found: Summed, outputs: Outputs, drawn: Sample) -> Summed:
+        """The same correction as in :meth:`plan`, for all outputs."""
+        if outputs.posterior.held_out is None:
+            return found
+        move, doubt = self._recalibration(outputs.posterior.held_out(), drawn)
+        error = torch.cat([found.error, doubt[:, None, None]], -1)
+        return found._replace(center=found.center + move[:, None], error=error)
 
     def _ripples(self, output: Output, drawn: Sample, scores: Tensor) -> Tensor:
         """``2 x N`` values, moved together to either side as far as f may be flat at the level.

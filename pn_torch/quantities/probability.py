@@ -136,6 +136,7 @@ class Probability(Level):
         return (output.either_sign if crosses else output).hidden
 
     def together(self, outputs: Outputs) -> Pass:
+        asked = outputs
         if self._crosses(outputs.posterior, outputs.drawn(True).values[:, 0].sign()):
             outputs = outputs.either_sign
         drawn, ends = outputs.drawn(True), list[Any](self._ends)
@@ -178,7 +179,7 @@ class Probability(Level):
             need = (hits + reach.relu()) * (hits < HITS) * is_open * (outputs.inputs.finite is None)
             return Summed(center, torch.cat([error, least[:, None, None]], -1), need)
 
-        return Pass(outputs, summed, drawn, of, steep=True)
+        return Pass(outputs, lambda: self.recalibrated(summed(), asked, drawn), drawn, of, True)
 
     def plan(self, output: Output) -> Plan:
         if (own := self.belief(output)).atoms and not self._is_open(

@@ -69,7 +69,10 @@ class _Tail(Level):
             beyond = sample.values > found.center if self._upper else sample.values < found.center
             return found._replace(need=(HITS - beyond.sum(-1)).relu().to(found.center))
 
-        return Pass(outputs, summed, drawn, lambda y: self._on_few(y, drawn.weights).unsqueeze(-1))
+        def of(values: Tensor) -> Tensor:
+            return self._on_few(values, drawn.weights).unsqueeze(-1)
+
+        return Pass(outputs, lambda: self.recalibrated(summed(), outputs, drawn), drawn, of)
 
     def _between(self, values: Tensor, weights: Tensor, start: float, stop: float) -> Tensor:
         """The mean of the values between two masses from the tail's end."""

@@ -26,8 +26,8 @@ from pn_torch.inference.censored import Censored
 from pn_torch.inference.combined import Constant
 from pn_torch.inference.data import Data
 from pn_torch.inference.limited import Limited, limited
-from pn_torch.inference.mixing import Joined
-from pn_torch.inference.posterior import Fitted, Posterior
+from pn_torch.inference.mixing import Derived, Joined
+from pn_torch.inference.posterior import Fitted, HeldOut, Posterior
 from pn_torch.inference.record import Fitter
 from pn_torch.inference.table import Table
 from pn_torch.measures import Measure, draws_in
@@ -324,7 +324,33 @@ class TableFit:
         # A shared fit draws flags towards their means, and over many that bias does not cancel.
         if isinstance(found, Limited) and atoms.is_flag.sum() > SEPARATE:
             found.refit = self._refit
+        found.held_out = None if self.thinned or self.exhausted else self._held_out
         return found
+
+    def residuals(self) -> Tensor:
+        """The table's ``n x m`` leave-one-out residuals. What was not left out has NaN."""
+        residuals, kept = torch.full_like(self.table.Y.detach(), torch.nan), self.kept.nonzero()
+        for (outputs, fitted, _), part in zip(self.groups, self.parts):
+            if not self.thinned:
+                latent = (fitted.best.hypothesis.values - fitted.errors.residuals).mT
+                residuals[kept, outputs] = fitted.data.Y - fitted.values(latent)
+            elif isinstance(part, AllRows) and not self.noisy:  # its mean passes through every row
+                rows, own = part.left_out()
+                residuals[self.distinct.nonzero()[rows], outputs] = own
+        for span, whole in zip(self.spans, self.spanned):
+            if isinstance(whole, Derived):
+                predicted = whole.left_out(self.Y[:, span.fitted] - residuals[kept, span.fitted])
+                residuals[kept, span.outputs] = whole.Y - predicted
+        return residuals
+
+    def _held_out(self) -> HeldOut:
+        residuals = self.residuals()[self.kept].nan_to_num(0, 0, 0)
+        for span, part in zip(self.spans, self.spanned):
+            if isinstance(part, Censored):  # they are those of the ordinary fit
+                residuals[:, span.outputs] = 0
+        whole, predictions = self.posterior, self.Y - residuals
+        shown = whole.atoms(predictions) if isinstance(whole, Limited) else predictions
+        return HeldOut(self.Y, shown.where(residuals != 0, self.Y), self.noisy)
 
     def _refit(self, Y: Tensor) -> Posterior:
         options = replace(self.options, records=None, output_range=None)

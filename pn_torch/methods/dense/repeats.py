@@ -15,13 +15,11 @@ from torch import Tensor
 from pn_torch.families import Nugget
 from pn_torch.gp.repeats import conflicts, first_equal, is_new
 from pn_torch.inference.data import spread_of
-from pn_torch.inference.mixing import Derived
 from pn_torch.inference.posterior import Fitted
 from pn_torch.inference.strategy import History
 from pn_torch.inference.table import Table
 from pn_torch.measures import Draws, Empirical, Measure
 from pn_torch.measures.scores import scored
-from pn_torch.methods.dense.all_rows import AllRows
 from pn_torch.methods.dense.group import Group
 from pn_torch.methods.dense.inference import TableFit
 from pn_torch.methods.dense.options import Inference
@@ -200,20 +198,7 @@ def scatter_of(fit: TableFit) -> dict[str, Tensor]:
     unsettled = _rough(fit, True) if fit.distinct.all() and not fit.exhausted else ()
     if not (fit.noisy or any(_misses(g.fitted)[j] > _SCATTERED for g, j in unsettled)):
         return {}
-    residuals = torch.full_like(fit.table.Y.detach(), torch.nan)
-    for (outputs, fitted, _), part in zip(fit.groups, fit.parts):
-        if not fit.thinned:
-            latent = (fitted.best.hypothesis.values - fitted.errors.residuals).mT
-            residuals[fit.kept.nonzero(), outputs] = fitted.data.Y - fitted.values(latent)
-        elif isinstance(part, AllRows) and not fit.noisy:  # its mean passes through every row
-            rows, own = part.left_out()
-            residuals[fit.distinct.nonzero()[rows], outputs] = own
-    kept = fit.kept.nonzero()
-    for span, whole in zip(fit.spans, fit.spanned):
-        if isinstance(whole, Derived):
-            predicted = whole.left_out(fit.Y[:, span.fitted] - residuals[kept, span.fitted])
-            residuals[kept, span.outputs] = whole.Y - predicted
-    return {"scatter": residuals}
+    return {"scatter": fit.residuals()}
 
 
 def representative(measure: Measure, taken: Tensor, total: int, seed: int) -> Tensor:
