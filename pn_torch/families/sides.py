@@ -4,7 +4,7 @@ The values say on which side each node lies, and a classifier carries that to ot
 probability p. It is the last coordinate, which blends the two pieces. Whether a point lies on the
 other side is an error of its own, with the variance (size of the jump)^2 p (1 - p).
 
-Noise alone can be split in two, so with noise the family pays the classifier's evidence for its sides.
+Noise alone can be split in two, so a noisy fit pays the classifier's evidence for its sides.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ from pn_torch.tensors import EPS, TINY
 # With noise, the root mean square of those ratios counts, against the second.
 _SEPARATION, _NOISY_SEPARATION = 3.0, 4.0
 
-# The step must leave at most this share of the residuals of a trend without one, or with noise that.
+# The most that a step may leave of the residuals of a trend without one: exact, and noisy.
 _LEFT, _NOISY_LEFT = 0.5, 0.65
 
 # The most rounds in which nodes change sides, and the penalty on a trend's squared coefficients.
@@ -97,6 +97,7 @@ class Jump:
         ]
         trends = [_monomials(linear, degree) for degree in (2, 3)]
         trends = trends[: 1 + (len(y) >= _NODES_PER_TERM * trends[1].shape[-1])]
+        trends += [linear] * noisy  # few noisy values can leave a quadric no need of a step
         found = [(*self._regress(y, upper, each), each) for each in trends for upper in starts]
         scatter, self.upper, self._step, ratios, shared = min(found, key=lambda entry: entry[0])
         most = 1 / (_NOISY_SEPARATION if noisy else _SEPARATION)

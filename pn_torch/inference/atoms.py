@@ -1,7 +1,7 @@
 """The values that an output can take: its limits, its plateaus and its steps.
 
 An output is y = g(h) for a function h without any of these. g rounds h to the nearest step, and
-is flat at each limit and on any dead zone between them.
+is flat at each limit and on any dead zone between them. Or it is the logistic curve between them.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pn_torch.tensors import Array, on_host
+from pn_torch.tensors import EPS, Array, on_host
 
 #: The lower and the upper limits: one for all outputs or one for each, with ``None`` for no limit.
 Range: TypeAlias = tuple[tuple[float | None, ...], tuple[float | None, ...]]
@@ -31,6 +31,9 @@ _FEWEST, _MOST_STEPS = 6, 1e5
 # Fractions are steps if each value occurs so many times on average.
 _REPEATED = 3
 
+# Values saturate at a limit if their median is this many times further from it than this share is.
+_SATURATED, _NEAREST = 100.0, 0.05
+
 
 class Atoms(NamedTuple):
     """The map g of ``m`` outputs.
@@ -41,6 +44,7 @@ class Atoms(NamedTuple):
         steps: ``2 x m`` numerators and denominators of the steps. A numerator of 0 means none.
         plateaus: ``2 x m`` flags for the limits at which nodes lie.
         zones: ``2 x m``. The value of a dead zone or NaN, and how far from it g takes that value.
+        logistic: ``1 x m`` flags for the outputs whose h is the logit of their place in the limits.
     """
 
     limits: Tensor
@@ -48,6 +52,7 @@ class Atoms(NamedTuple):
     steps: Tensor
     plateaus: Tensor
     zones: Tensor
+    logistic: Tensor
 
     def __call__(self, h: Tensor) -> Tensor:
         """g at ``... x m`` values."""
@@ -59,7 +64,15 @@ class Atoms(NamedTuple):
             y = self.zones[0].where((h - self.zones[0]).abs() <= self.zones[1], y)
         if self.margins.any():
             y = lower.where(h <= first, upper.where(h > last, y))
+        if self.logistic.any():
+            ends = self.limits.where(self.logistic, 0)
+            y = ends[0].lerp(ends[1], h.sigmoid()).where(self.logistic[0], y)
         return self.clip(y)
+
+    @property
+    def of_values(self) -> Atoms:
+        """The same for an h in the units of the values."""
+        return self._replace(logistic=self.logistic & False)
 
     def clip(self, y: Tensor) -> Tensor:
         """``... x m`` values, within the limits."""
@@ -73,7 +86,8 @@ class Atoms(NamedTuple):
         """That of the mean of noisy values, which takes any value between them."""
         steps = torch.stack([0 * self.steps[0], self.steps[1]])
         zones = torch.stack([math.nan * self.zones[0], 0 * self.zones[1]])
-        return Atoms(self.limits, 0 * self.margins, steps, self.plateaus & False, zones)
+        margins, plateaus = 0 * self.margins, self.plateaus & False
+        return self._replace(margins=margins, steps=steps, plateaus=plateaus, zones=zones)
 
     @property
     def edges(self) -> Tensor:
@@ -89,6 +103,11 @@ class Atoms(NamedTuple):
     def matter(self) -> Tensor:
         """``m`` flags for the outputs whose g changes anything."""
         return self.limits.isfinite().any(0) | (self.steps[0] > 0) | self.zones[0].isfinite()
+
+    def is_logistic(self, Y: Tensor) -> Tensor:
+        """``m`` flags for the outputs whose ``n x m`` values saturate between two limits."""
+        smooth = ~self.plateaus.any(0) & (self.steps[0] == 0) & self.limits.isfinite().all(0)
+        return smooth & _saturates(Y, self.limits) if smooth.any() else smooth
 
     def bounds(self, y: Tensor) -> Tensor:
         """For one output's ``n`` values, the ``2 x n`` ends of the h that g maps to them."""
@@ -106,7 +125,8 @@ class Atoms(NamedTuple):
         value, reach = self.zones
         edge = value + reach * (level - value).sign().where(value != level, side)
         found = edge.where((level - value).abs() <= reach, halfway.where(size > 0, level))
-        return found.clamp(*self.edges)
+        logit = ((level - self.limits[0]) / self.limits.diff(dim=0)[0]).clamp(0, 1).logit()
+        return logit.where(self.logistic[0], found.clamp(*self.edges))
 
 
 def as_range(given: Any) -> Range | None:
@@ -152,7 +172,7 @@ def declared_atoms(declared: Range | None, like: Tensor) -> Atoms:
     limits = like.new_tensor(_limits(declared, like.shape[-1]))
     zeros = torch.zeros_like(limits)
     steps, zones = zeros + like.new_tensor([[[0], [1]], [[math.nan], [0]]])
-    return Atoms(limits, zeros, steps, zeros.bool(), zones)
+    return Atoms(limits, zeros, steps, zeros.bool(), zones, zeros[:1].bool())
 
 
 def check_range(declared: Range | None, X: Tensor, Y: Tensor, precision: float) -> None:
@@ -185,6 +205,11 @@ def recognised(
     if len(Y) < TIES + 1:
         return atoms
     ordered, (limits, margins, steps, plateaus, zones) = np.sort(on_host(Y), 0), _on_host(atoms)
+    # Fractions that close in on 1 over decades, or that add up to it, are chances or shares.
+    shares = np.isinf(limits[1]) & (ordered[0] >= 0) & (ordered[-1] <= 1) & (limits[0] <= 0)
+    total = ((Y.sum(-1) - 1).abs().max() <= 16 * max(precision, EPS)) & bool(shares.all())
+    shares &= on_host((_saturates(Y, Y.new_ones(1, 1)) | total).double()) > 0
+    limits[:, shares] = [[0.0], [1.0]]
     ties = ordered[1:] == ordered[:-1]
     whole = (ordered == ordered.round()).all(0) | (ordered[[0, -1]] == limits).any(0)
     for j in np.flatnonzero((ties.any(0) | whole) & ~ties.all(0)):
@@ -212,12 +237,21 @@ def recognised(
         else:
             limits[:, j], plateaus[:, j] = np.where(held, ends, limits[:, j]), held
             margins[:, j] = held * np.minimum(0.9 * gaps, abs(np.median(levels) - ends) / 2)
-    found = Atoms(*map(Y.new_tensor, (limits, margins, steps, plateaus, zones)))
+    found = Atoms(*map(Y.new_tensor, (limits, margins, steps, plateaus, zones)), atoms.logistic)
     return found._replace(plateaus=found.plateaus.bool())
 
 
+def _saturates(Y: Tensor, limits: Tensor) -> Tensor:
+    """``m`` flags for the outputs whose ``n x m`` values close in on one of ``k x m`` limits."""
+    gaps = (Y - limits.unsqueeze(1)).abs().sort(1).values
+    near = gaps[:, min(max(TIES, int(_NEAREST * len(Y))), len(Y)) - 1]
+    # Values on a limit are a plateau, unless others come as close as rounding would leave them.
+    near = near.maximum(gaps.where(gaps > 0, math.inf).amin(1))
+    return (gaps[:, len(Y) // 2].maximum(gaps.mean(1)) > _SATURATED * near).any(0)
+
+
 def _on_host(atoms: Atoms) -> list[Array]:
-    return [on_host(part.double()).copy() for part in atoms]
+    return [on_host(part.double()).copy() for part in atoms[:-1]]
 
 
 def _is_flag(ends: Array, counts: Array, limits: Array) -> bool:

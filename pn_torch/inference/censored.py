@@ -1,4 +1,4 @@
-"""The belief about y = g(h) for a normal h, where g clips h or has a few steps.
+"""The belief about y = g(h) for a normal h, where g clips h, is logistic or has a few steps.
 
 In Hermite's orthonormal polynomials, y(x) = sum_k a_k(x) He_k(z(x)) / sqrt(k!) for h's normal score
 z. So a_0 is the mean, and two values have the covariance sum_k a_k(x) a_k(x') rho(x, x')^k. The
@@ -24,7 +24,7 @@ from pn_torch.inference.distribution import half_width_factor, t_factor
 from pn_torch.inference.errors import Belief, Error
 from pn_torch.inference.inner_sum import Sum, sharpened
 from pn_torch.inference.mixing import weights_for
-from pn_torch.inference.over_draws import over_points, over_rules
+from pn_torch.inference.over_draws import over_draws
 from pn_torch.inference.posterior import Fitted, Posterior, Wrapped
 from pn_torch.inference.rules import Focus, Rule, inner_rule, is_same
 from pn_torch.measures import Empirical, Measure, draws_in
@@ -36,6 +36,9 @@ _TERMS = 8
 
 # Steps count within so many standard deviations, but no more than so many on each side.
 _REACH, _THRESHOLDS = 4.0, 12
+
+# The normal scores of the trapezoidal rule for a logistic g. It errs by exp(-79 / h's deviation).
+_SCORES = np.linspace(-7, 7, 57)
 
 # The points of the sum for the mean, of a finite measure that is summed whole, and of a double sum.
 _POINTS, _FINITE, _DOUBLE = 2**12, 2**14, 640
@@ -72,6 +75,8 @@ class Latent(Wrapped):
 
     def _seen(self, X: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
         """``[batch] x 1 x t`` means with those at nodes in their bounds, and flags for these."""
+        if not len(self.X):
+            return mean, torch.zeros_like(mean, dtype=torch.bool)
         rows = first_equal(torch.cat([self.X, X.flatten(0, -2)]))[len(self.X) :].view_as(mean)
         seen, rows = rows < len(self.X), rows.clamp_max(len(self.X) - 1)
         return mean.clamp(*self.bounds[:, rows]).where(seen, mean), seen
@@ -104,6 +109,19 @@ def expansion(
             before, now = now, (u * now - (k - 1) ** 0.5 * before) / k**0.5
         return found
 
+    if atoms.logistic.all():
+        z, masses = mean.new_tensor(_SCORES), mean.new_tensor(-(_SCORES**2) / 2).softmax(0)
+        # Changes keep their digits on the lower half of the curve, so the upper is mirrored.
+        side = torch.where(mean > 0, -1.0, 1.0).to(mean).unsqueeze(-1)
+        low = side * mean.unsqueeze(-1)
+        moved = (low + side * stddev.unsqueeze(-1) * z).sigmoid()
+        changes = side * (upper - lower) * (moved - low.sigmoid())
+        found, before, now = [], 0 * z, z**0
+        for k in range(1, terms + 2):
+            found.append(changes @ (masses * now))
+            before, now = now, (z * now - (k - 1) ** 0.5 * before) / k**0.5
+        variance = (changes - found[0].unsqueeze(-1)).square() @ masses
+        return [atoms(mean.unsqueeze(-1))[..., 0] + found[0], *found[1:]], variance
     if atoms.is_flag[0]:
         u = ((atoms.edges[0, 0] - mean) / stddev).clamp(-37, 37)
         first, *rest = ((upper - lower) * each for each in of_step(u))
@@ -142,7 +160,7 @@ class Censored(Posterior):
 
     Args:
         latent: That about h.
-        atoms: g, which clips h, or has steps.
+        atoms: g.
         ordinary: The ordinary belief about y, whose weights stand in for an integral's derivatives.
         fitted: Its fit.
         focus: Where h varies.
@@ -190,7 +208,7 @@ class Censored(Posterior):
     def _integrate(self, measure: Measure) -> Belief:
         rule, loadings, Y = self._rule(measure, _POINTS), self.latent.loadings, self.fitted.data.Y
         moved = Y.new_zeros(())
-        if not rule.sampled and not isinstance(measure, Empirical):
+        if not (rule.sampled or isinstance(measure, Empirical) or self.atoms.logistic):
             rule, moved = self._across_edges(measure, rule)
         band = self.latent.predict(rule.points)
         mean, stddev = band.center[:, 0], band.scale[:, 0]
@@ -232,8 +250,7 @@ class Censored(Posterior):
         def rule(batch: Measure, seed: int) -> Rule:
             return inner_rule(batch, self.fitted.data.X, _POINTS // 2, seed=seed)
 
-        whole = over_points(function, measure) if isinstance(measure, Empirical) else None
-        mean, root = whole or over_rules(function, measure, rule, None)
+        mean, root = over_draws(function, measure, rule)
         size = unit * root.norm(dim=-1, keepdim=True) * _to_half_width(self.size - 1)
         converged = all(part.converged for part in draws_in(measure))
         return Sum(mean, 0 * mean), size if converged else size + math.inf

@@ -70,8 +70,9 @@ class Selected(Combined):
         return torch.cat([self.whole.mean(part)[:, self.kept] for part in self.chunks(X)])
 
     def combine(self, beliefs: list[Belief]) -> Belief:
-        errors = [e._replace(scale=e.scale[..., self.kept, :], loadings=None) for e in beliefs[0].errors]
-        return Belief(beliefs[0].mean[..., self.kept, :], errors)
+        (whole,) = beliefs
+        errors = [e._replace(scale=e.scale[..., self.kept, :], loadings=None) for e in whole.errors]
+        return Belief(whole.mean[..., self.kept, :], errors)
 
 
 class SideBySide(Combined):

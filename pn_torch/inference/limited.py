@@ -61,11 +61,12 @@ class Limited(Wrapped):
         atoms: g.
 
     Attributes:
-        refit: Maps ``n x 1`` other values at the table's rows to their own belief, if that is
-            better than what follows from this one.
+        refit: Maps ``n x 1`` values at the table's rows to the belief from a fit of their own.
+        apart: ``m`` flags for the outputs that need a latent function, and had no fit to give one.
     """
 
     refit: Callable[[Tensor], Posterior] | None = None
+    apart: Tensor | None = None
 
     def __init__(self, inner: Posterior, latent: Posterior, atoms: Atoms) -> None:
         super().__init__(inner)

@@ -81,7 +81,7 @@ def draw(
 
 
 def _two_valued(errors: Tensor, stddev: Tensor, side: Tensor) -> Tensor:
-    """Normal ``errors`` as the two values that have their ``stddev`` at the chance Phi(``side``)."""
+    """Normal ``errors`` as the two values that have this ``stddev`` at a chance Phi(side)."""
     side = side.clamp(-8, 8)  # no draw goes further, and the odds would overflow
     odds = (log_ndtr(side) - log_ndtr(-side)) / 2
     return stddev * torch.where(_MISPLACED * errors > -side * stddev, (-odds).exp(), -odds.exp())

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from torch import Tensor
 from pn_torch.autograd import any_grad_mode
 from pn_torch.inference.limited import Limited
 from pn_torch.inference.mixing import paths_in_parts
+from pn_torch.inference.posterior import Posterior
 from pn_torch.inference.result import Result
 from pn_torch.progress import Bar
 from pn_torch.quantities.draws import Sampled, around
@@ -122,14 +124,13 @@ def joint(
                 view = views[source]
                 output = Output(view, integral.X, inputs, 0, effort, Y=view.values)
                 counts[source] = moments = _moments_of(output, most, integral.constant)
-                refit = getattr(whole := integral.posterior, "refit", None)
-                if refit and view.values.diff().any() and view.reads(whole.atoms.is_flag):
-                    own_fit = refit(view.values.unsqueeze(-1))
-                    output = Output(own_fit, integral.X, inputs, 0, effort, Y=view.values)
+                output = _refitted(output, integral.posterior, view.reads)
             else:
                 index, least = rows[place], QUICK if many else effort
                 Y = None if integral.Y is None else integral.Y[:, index]
                 output = Output(integral.posterior, integral.X, inputs, index, least, Y=Y)
+                if not many:
+                    output = _refitted(output, integral.posterior, itemgetter(index))
                 moments = int(most[rows[place]])
             for i, own in zip(indices, _alone(asked, output, moments)):
                 own = shared.coupled(i, place, own) if shared else own
@@ -157,6 +158,16 @@ def joint(
     limits = torch.cat(bounds, -1)
     draws = [torch.cat(draws, -1).clamp_(*limits)]
     return Sampled.of(draws[0], limits, torch.cat(valid)), sizes, counts
+
+
+def _refitted(output: Output, whole: Posterior, reads: Callable[[Tensor], Any]) -> Output:
+    """The output by a fit of its own, if it ``reads`` any that the ``whole`` fit does not suit."""
+    if not (isinstance(whole, Limited) and whole.refit and whole.apart is not None):
+        return output
+    if output.Y is None or not (output.Y.diff().any() and whole.apart.any() and reads(whole.apart)):
+        return output
+    own = whole.refit(output.Y.unsqueeze(-1))
+    return Output(own, output.X, output.inputs, 0, output.effort, Y=output.Y)
 
 
 def _placed(block: Block | None, own: Block, place: int, count: int) -> Block:

@@ -124,7 +124,8 @@ class Level(WithOptions):
             error = torch.cat([error, (up - down).unsqueeze(-1) / 2], -1)
         if held is not None:
             own = held().mapped(lambda Y: Y[:, [index]])
-            move, doubt = self._recalibration(own, drawn._replace(values=output.shown(drawn.values)))
+            shown = drawn._replace(values=output.shown(drawn.values))
+            move, doubt = self._recalibration(own, shown)
             center, error = center + move, torch.cat([error, doubt.unsqueeze(-1)], -1)
         return Plan(output, center.reshape(1), error, [drawn], of)
 

@@ -99,7 +99,7 @@ class Probability(Level):
         # Of steps, only the first and the last may hide a limit.
         ends = [
             (own != end).where(size == 0, (piled & ((own - extremes).abs() < size)).any(0))
-            for own, end in zip(self.crossings(atoms), self._ends)
+            for own, end in zip(self.crossings(atoms.of_values), self._ends)
             if math.isfinite(end)
         ]
         if not (moved := torch.stack(ends).any(0) & ~atoms.is_flag).any():
@@ -142,8 +142,9 @@ class Probability(Level):
         drawn, ends = outputs.drawn(True), list[Any](self._ends)
         is_open: Any = True
         if isinstance(outputs.posterior, Limited):
-            ends = [end.unsqueeze(-1) for end in self.crossings(outputs.posterior.atoms)]
-            is_open = self._is_open(outputs.posterior.atoms, outputs.posterior.signed)
+            atoms = outputs.posterior.atoms.of_values
+            ends = [end.unsqueeze(-1) for end in self.crossings(atoms)]
+            is_open = self._is_open(atoms, outputs.posterior.signed)
 
         def depth(values: Tensor) -> Tensor:
             return torch.minimum(values - ends[0], ends[1] - values)

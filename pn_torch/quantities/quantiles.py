@@ -103,7 +103,7 @@ class Quantile(_Tail):
         return self._quantile(values, weights)
 
     def within(self, draws: Tensor, atoms: Atoms) -> Tensor:
-        return atoms(draws)
+        return atoms.of_values(draws)
 
     def _on_few(self, values: Tensor, weights: Tensor) -> Tensor:
         width = min(self._mass / 2, SMOOTHED / len(weights))

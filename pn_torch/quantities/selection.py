@@ -43,6 +43,8 @@ def _of_sum(posterior: Sum, index: int, signed: bool) -> Posterior:
 
 @one_output.register
 def _of_derived(posterior: Derived, index: int, signed: bool) -> Posterior:
+    if signed and len(posterior.signed) == 1:  # it was selected, so ``columns`` are not its own
+        return posterior
     if isinstance(posterior, Related) and index in posterior.columns:
         return one_output(posterior.inner, posterior.columns.tolist().index(index), signed)
     return (posterior if signed else unwarped(posterior)).select([index])

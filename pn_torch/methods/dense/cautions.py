@@ -47,10 +47,13 @@ def cautions(fit: TableFit) -> tuple[tuple[str, ...], list[int]]:
         found[message] = list(range(m))
     if fit.groups:
         found[_EQUAL] += fit.constant.tolist()
+    bounded = fit.atoms.limits.isfinite().all(0).tolist()
     for (outputs, *_), belief in zip(fit.groups, fit.beliefs):
         if belief.fitted in fit.censored:
             continue  # the answer does not rest on this fit
         for column, output in enumerate(outputs.tolist()):
+            if bounded[output] and belief.tails.moments(column) < 2:
+                continue  # its limits rule out what the fit fears
             # Beside gaps, a divergence would pass for the only reason why the mean is unknown.
             moments[output] = max(belief.tails.moments(column), bool(fit.coverage.gaps))
             for message in _of_output(fit, belief, column):

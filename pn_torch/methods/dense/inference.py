@@ -33,6 +33,7 @@ from pn_torch.inference.table import Table
 from pn_torch.measures import Measure, draws_in
 from pn_torch.measures.scores import normal_inputs, scored
 from pn_torch.methods.dense.all_rows import AllRows
+from pn_torch.methods.dense.bounded import capped, unmet
 from pn_torch.methods.dense.centres import Screening
 from pn_torch.methods.dense.data import (
     SEPARATE,
@@ -46,7 +47,7 @@ from pn_torch.methods.dense.data import (
     without_underflow,
 )
 from pn_torch.methods.dense.group import Group, chosen, for_flags, offered
-from pn_torch.methods.dense.latent import NoisyFlag, has_latent, latent_belief, unmet
+from pn_torch.methods.dense.latent import NoisyFlag, has_latent, latent_belief
 from pn_torch.methods.dense.options import Inference, check_inputs
 from pn_torch.methods.dense.regression import Regression
 from pn_torch.methods.dense.skeleton import Span, spans
@@ -314,16 +315,24 @@ class TableFit:
     def posterior(self) -> Posterior:
         """The belief about all outputs."""
         atoms = self.atoms.only_limits() if self.noisy else self.atoms
-        whole, margins, latents = self._joined(self.spanned), atoms.margins.clone(), []
+        whole, latents = self._joined(self.spanned), []
+        atoms = atoms._replace(margins=atoms.margins.clone(), logistic=atoms.logistic.clone())
         for span, part in zip(self.spans, self.spanned):
             latents.append(part.latent if isinstance(part, Censored) else part)
             if isinstance(part, Censored):
-                margins[:, span.outputs] = part.atoms.margins
+                atoms.margins[:, span.outputs] = part.atoms.margins
+                atoms.logistic[:, span.outputs] = part.atoms.logistic
         latent = self._joined(latents) if latents != self.spanned else whole
-        found = limited(whole, atoms._replace(margins=margins), self.probability, latent)
-        # A shared fit draws flags towards their means, and over many that bias does not cancel.
-        if isinstance(found, Limited) and atoms.is_flag.sum() > SEPARATE:
-            found.refit = self._refit
+        if self.integrates and self.groups and not (self.coverage.gaps or self.control):
+            whole = capped(whole, self.charts.own, self.X, self.Y, atoms.limits)
+        found = limited(whole, atoms, self.probability, latent)
+        if isinstance(found, Limited):
+            # A shared fit draws flags towards their means, and over many that bias does not cancel.
+            found.refit, found.apart = self._refit, atoms.is_flag & (atoms.is_flag.sum() > SEPARATE)
+            for span in self.spans if not (self.noisy or self.thinned) else ():
+                if span.derive or len(atoms.is_flag) > SEPARATE:
+                    own = atoms.of(span.outputs).is_logistic(self.Y[:, span.outputs])
+                    found.apart[span.outputs] |= own
         found.held_out = None if self.thinned or self.exhausted else self._held_out
         return found
 
@@ -331,9 +340,11 @@ class TableFit:
         """The table's ``n x m`` leave-one-out residuals. What was not left out has NaN."""
         residuals, kept = torch.full_like(self.table.Y.detach(), torch.nan), self.kept.nonzero()
         for (outputs, fitted, _), part in zip(self.groups, self.parts):
-            if not self.thinned:
-                latent = (fitted.best.hypothesis.values - fitted.errors.residuals).mT
-                residuals[kept, outputs] = fitted.data.Y - fitted.values(latent)
+            if isinstance(part, Censored) and part.atoms.logistic:
+                logits: Any = part.latent.inner
+                residuals[kept, outputs] = fitted.data.Y - part.atoms(_left_out(logits.fitted))
+            elif not self.thinned:
+                residuals[kept, outputs] = fitted.data.Y - _left_out(fitted)
             elif isinstance(part, AllRows) and not self.noisy:  # its mean passes through every row
                 rows, own = part.left_out()
                 residuals[self.distinct.nonzero()[rows], outputs] = own
@@ -345,11 +356,12 @@ class TableFit:
 
     def _held_out(self) -> HeldOut:
         residuals = self.residuals()[self.kept].nan_to_num(0, 0, 0)
-        for span, part in zip(self.spans, self.spanned):
-            if isinstance(part, Censored):  # they are those of the ordinary fit
+        for span in self.spans:  # behind a plateau, they are only those of the ordinary fit
+            latents = (self.censored.get(group.fitted) for group in span.groups)
+            if not self.noisy and any(own and not own.atoms.logistic for own in latents):
                 residuals[:, span.outputs] = 0
         whole, predictions = self.posterior, self.Y - residuals
-        shown = whole.atoms(predictions) if isinstance(whole, Limited) else predictions
+        shown = whole.atoms.of_values(predictions) if isinstance(whole, Limited) else predictions
         return HeldOut(self.Y, shown.where(residuals != 0, self.Y), self.noisy)
 
     def _refit(self, Y: Tensor) -> Posterior:
@@ -376,6 +388,11 @@ class TableFit:
     def coverage(self) -> Coverage:
         """What the nodes leave unexplored."""
         return Coverage(self.probability, self.X[: 0 if self.exhausted else None])
+
+
+def _left_out(fitted: Fitted) -> Tensor:
+    """The ``n x k`` values, each as the others predict it."""
+    return fitted.values((fitted.best.hypothesis.values - fitted.errors.residuals).mT)
 
 
 def atoms_of(table: Table, measure: Measure, declared: Any, smooth: Any = ()) -> Atoms:

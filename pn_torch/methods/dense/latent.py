@@ -1,4 +1,4 @@
-"""The function behind an output with a plateau, or with few values.
+"""The function behind an output with a plateau, with few values, or that saturates.
 
 A value on a plateau only bounds that function. Expectation propagation turns each bound into a
 noisy value, which the ordinary fit takes with the values off the plateau.
@@ -32,7 +32,7 @@ from pn_torch.inference.posterior import Fitted, Posterior, Wrapped
 from pn_torch.inference.rules import Focus
 from pn_torch.measures import Measure
 from pn_torch.methods.dense.data import support_of
-from pn_torch.tensors import TINY, on_host
+from pn_torch.tensors import EPS, TINY, on_host
 
 # A bound that takes less than this share of its node's variance is left out of the fit.
 _ACTIVE = 0.02
@@ -72,7 +72,7 @@ def has_latent(
         sides: Whether the user's families include a function with two sides.
     """
     if not (atoms.plateaus.any() or atoms.steps[0].any()):
-        return False
+        return len(X) <= _NODES and not (noisy or gradients) and bool(atoms.is_logistic(y[:, None]))
     if len(X) > _NODES and (noisy or not atoms.is_flag.all()):
         return False
     # A classifier takes a node's value for certain, which a noisy one of much mass is not.
@@ -108,6 +108,8 @@ def _censored(ordinary: WithDiscrepancy, atoms: Atoms, fit: Refit) -> Censored:
     setting: Setting = fitted.best.family.setting  # type: ignore[attr-defined]
     stepped = atoms.is_flag.all() or atoms.steps[0].any()
     atoms = atoms if stepped else atoms._replace(margins=0 * atoms.margins)
+    if not (stepped or atoms.plateaus.any()):
+        return _logistic(ordinary, atoms._replace(logistic=~atoms.logistic), setting, fit)
     exact = atoms.bounds(fitted.data.Y[:, 0]).isfinite().all(0)
     if stepped or exact.sum() < _PER_INPUT * (measure.dim + 2):
         inner: Posterior = Classified(setting.chart, fitted.data, atoms)
@@ -121,23 +123,22 @@ def _censored(ordinary: WithDiscrepancy, atoms: Atoms, fit: Refit) -> Censored:
     return Censored(Latent(inner, fitted, atoms), atoms, ordinary, fitted, focus)
 
 
+def _logistic(ordinary: WithDiscrepancy, atoms: Atoms, setting: Setting, fit: Refit) -> Censored:
+    """From a fit to the logits, which are noisy where rounding has taken their digits."""
+    fitted, (X, Y) = ordinary.fitted, (ordinary.fitted.data.X, ordinary.fitted.data.Y)
+    gaps, rounding = (Y - atoms.limits.unsqueeze(1)).abs(), max(ordinary.precision, EPS) * Y.abs()
+    gaps = gaps.maximum(gaps.where(gaps > 0, math.inf).amin(1, keepdim=True) / 2)
+    logits = -gaps.log().diff(dim=0)[0]
+    data = Data(fitted.data.functional, logits, (rounding / gaps).sum(0).clamp_max(1))
+    _, latent, plain = fit(data, setting=Setting(X, logits, setting.charts, linear=True))
+    inner = WithDiscrepancy(latent, ordinary.measure, plain, len(X) - 1, ordinary.precision, [])
+    return Censored(Latent(inner, fitted, atoms), atoms, ordinary, fitted, latent.best.focus)
+
+
 def _flickers(x: Tensor, flags: Tensor) -> bool:
     """Whether ``n`` flags on a line change faster than their nodes resolve, as labels do."""
     changes = flags[x.argsort()].diff() != 0
     return bool((changes[1:] & changes[:-1]).sum() >= _LONE)
-
-
-def unmet(chart: Chart, X: Tensor) -> float:
-    """The deviation whose 95% interval reaches to 3 / n, the most mass that n nodes may all miss.
-
-    Each node stands for the mass nearest to it, and n is their effective number (Kish's).
-    """
-    if not len(X):
-        return torch.inf
-    draws, nodes = ((Z - chart.draws[0]) / chart.lengthscale for Z in (chart.draws, chart(X)))
-    nearest = torch.cdist(draws, nodes).argmin(-1)
-    masses = nearest.bincount().to(X) / len(nearest)
-    return 3 * masses.square().sum().item() / half_width_factor(3)
 
 
 def telling(chart: Chart, X: Tensor, flags: Tensor) -> Tensor:
