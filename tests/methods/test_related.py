@@ -394,3 +394,16 @@ def test_rows_allow_for_a_corner_that_only_the_nodes_of_other_rows_have_met():
         result = pn.integrate_related_data(X, T, f(X, T), cube, rows, families=[pn.families.Peak])
         misses.append(((result.mean - truth) / (result.interval()[1] - result.mean)).abs().max())
     assert len(misses) >= 3 and max(misses) < 1
+
+
+def test_a_weak_pole_whose_last_node_lies_in_a_low_row():
+    rows, box, held = torch.linspace(0, 1, 30, dtype=torch.float64), pn.Uniform([0, 0], 1), []
+    for seed in range(10):
+        X = box.sample(100, seed)
+        t = rows[np.random.default_rng(seed).integers(30, size=100)]
+        t[X[:, 0].argmin()] = 0
+        Y = X[:, 0] ** -0.2 * (1 + t) + (3 * t).sin() + X[:, 1] - 0.5
+        lower, upper = pn.integrate_related_data(X, t, Y, box, at=rows).interval()
+        truth = (1 + rows) / 0.8 + (3 * rows).sin()
+        held.append(((lower.flatten() < truth) & (truth < upper.flatten())).double().mean())
+    assert np.mean(held) > 0.9

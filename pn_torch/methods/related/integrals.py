@@ -29,7 +29,7 @@ from pn_torch.inference.rules import Rule
 from pn_torch.measures import Empirical, Measure, NoExactRule
 from pn_torch.methods.related.rows import crossed
 from pn_torch.methods.related.rule import focus_in_x, row_average, row_rule
-from pn_torch.methods.related.tails import tail_errors
+from pn_torch.methods.related.tails import face_errors, tail_errors
 from pn_torch.tensors import EPS, TINY, root_sum_of_squares, sum_of
 
 # The points in each row for a double sum, and the most for a mean.
@@ -240,8 +240,8 @@ class RowIntegrals:
         top = (2 * sizes / tails.level().clamp_min(TINY).unsqueeze(-1) - 1).clamp(0, 1)
         shares = (weights * sizes * top).sum(-1).mT
         shares = shares / shares.mean(-1, keepdim=True).clamp_min(TINY)
-        own = hidden.unsqueeze(-1) * shares, tail_errors(fitted, self.measure, self.columns)
-        return [Error(size, cause="unseen") for size in own]
+        ends = (errors(fitted, self.measure, self.columns) for errors in (tail_errors, face_errors))
+        return [Error(size, cause="unseen") for size in (hidden.unsqueeze(-1) * shares, *ends)]
 
     def _magnitude(self, X: Tensor) -> Tensor:
         """The sizes in the middle row, which say how closely points should gather at a peak."""

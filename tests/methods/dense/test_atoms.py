@@ -342,3 +342,53 @@ def test_a_flag_among_many_other_outputs_has_its_own_classifier():
     )
     torch.testing.assert_close(width(among)[:1], width(alone), rtol=0.05, atol=0)
     assert set(among.paths(X / 2, 4)[..., 0].unique().tolist()) == {0, 1}
+
+
+def logistic_mean(mean, stddev, of=lambda y: y):
+    return st.norm(mean, stddev).expect(lambda h: of(st.logistic.cdf(h)))
+
+
+@pytest.mark.parametrize(("mean", "stddev"), [(0.3, 0.01), (-2, 1), (9, 4)])
+def test_the_moments_of_a_logistic_curve(mean, stddev):
+    atoms = declared_atoms(((0.0,), (1.0,)), torch.zeros(1, 1, dtype=torch.float64))
+    atoms = atoms._replace(logistic=~atoms.logistic)
+    h = torch.tensor([[mean], [stddev]], dtype=torch.float64)
+    (first, *terms), variance = expansion(atoms, *h, 1)
+    truth = logistic_mean(mean, stddev)
+    slope = stddev * logistic_mean(mean, stddev, lambda y: y * (1 - y))  # by Stein's lemma
+    expected = truth, slope, logistic_mean(mean, stddev, lambda y: (y - truth) ** 2)
+    assert torch.cat([first, *terms, variance]).tolist() == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_a_confidence_is_fitted_by_its_logit(dtype):
+    w = torch.tensor([3.0, -2, 2, 2, -2, 0], dtype=torch.float64)
+    result = pn.integrate(lambda X: (6 + X @ w).to(dtype).sigmoid(), normal(6), budget=48)
+    asked = [Q.Probability(above=0.99), Q.Quantile(0.5), Q.Probability(above=1)]
+    lower, upper = (found := result.estimate(asked)).interval()
+    assert covers(found, [st.norm(6, 5).sf(math.log(99)), st.logistic.cdf(6), 0])
+    assert (upper - lower < 0.01).all() and upper[2] == 0
+    assert covers(result, logistic_mean(6, 5)) and width(result) < 0.01
+
+
+def test_each_of_several_tied_outputs_has_its_own_quantiles():
+    def shares(X):
+        first, second = 0.2 + 0.1 * X[:, 0], 0.05 + 0.05 * X[:, 1] ** 2
+        return torch.stack([first, 1 - first - second, second], -1)
+
+    exact = shares(SQUARE.sample(2**16, 1, "sobol")).median(0).values
+    for order in ([0, 1, 2], [1, 0, 2], [2, 0, 1]):
+        result = pn.integrate(lambda X, j=order: shares(X)[:, j], SQUARE, budget=16)
+        assert torch.allclose(result.estimate(Q.Quantile(0.5)).mean, exact[order], atol=2e-3)
+
+
+def test_the_means_of_many_classes_are_not_far_more_in_doubt_than_a_sample_mean():
+    random = np.random.default_rng(0)
+    W, V = (torch.tensor(random.standard_normal(shape)) for shape in ((8, 12), (12, 10)))
+
+    def chances(X):
+        return (2 * (X @ W / 8**0.5).relu() @ V).softmax(-1)
+
+    result = pn.integrate(chances, normal(8), budget=48)
+    assert covers(result, chances(normal(8).sample(2**16, 1, "sobol")).mean(0))
+    assert result.stddev.max() < 0.2 and not any("diverge" in flag for flag in result.flags)

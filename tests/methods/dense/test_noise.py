@@ -276,3 +276,31 @@ def test_a_repeat_that_agrees_by_chance_leaves_many_noisy_flags_their_intervals(
     result = pn.integrate_data(X, Y, SQUARE, learn_noise=True)
     (lower, upper), truth = result.interval(), chances(SQUARE.sample(4096, 1, "sobol")).mean(0)
     assert (upper - lower).max() < 0.4 and ((lower < truth) & (truth < upper)).sum() >= 17
+
+
+def step(X):
+    return X[:, 0] + 2.0 * (X[:, 0] + 0.5 * X[:, -1] > 0.9)
+
+
+@pytest.mark.parametrize("dim", [1, 2])
+def test_a_noisy_jump_leaves_no_values_within_it(dim):
+    random, box, Q = np.random.default_rng(dim), pn.Uniform([0] * dim, 1), pn.quantities
+
+    def noisy(X):
+        return step(X) + 0.15 * X.new_tensor(random.standard_normal(len(X)))
+
+    result, exact = pn.integrate(noisy, box, budget=64), step(box.sample(2**16, 1, "sobol"))
+    level = (exact < 1).double().mean().item() + 0.04
+    lower, upper = result.estimate([Q.Probability(above=1, below=2), Q.Quantile(level)]).interval()
+    assert lower[0] < 1e-6 and upper[0] < 0.03
+    assert 2 < lower[1] < exact.quantile(level) < upper[1]
+
+
+@pytest.mark.parametrize("kind", ["outliers", "flags"])
+def test_noise_with_two_modes_is_no_jump(kind):
+    X, random = SQUARE.sample(80, 3, "sobol"), np.random.default_rng(0)
+    chance = 0.25 + 0 * X[:, 0] if kind == "outliers" else (25 * X[:, 0] - 12).sigmoid()
+    Y = (X.new_tensor(random.random(80)) < chance).double()
+    Y += (kind == "outliers") * 0.03 * X.new_tensor(random.standard_normal(80))
+    (kernels,) = pn.integrate_data(X, Y, SQUARE, learn_noise=True).diagnostics["kernels"]
+    assert not any("pieces" in name for name in kernels)
