@@ -101,7 +101,7 @@ class Jump:
         found = [(*self._regress(y, upper, each), each) for each in trends for upper in starts]
         scatter, self.upper, self._step, ratios, shared = min(found, key=lambda entry: entry[0])
         most = 1 / (_NOISY_SEPARATION if noisy else _SEPARATION)
-        self.is_clear = scatter < most and not self._sides_meet(y, shared)
+        self.is_clear = bool(scatter < most) and not self._sides_meet(y, shared)
         self.sizes, self.sure = (self._linear(X) @ self._step).abs(), ratios < 1 / _SEPARATION
 
     def scaled(self, X: Tensor) -> Tensor:
@@ -219,10 +219,10 @@ class TwoSided(InPieces):
             jump = Jump(setting.chart, setting.X, latent[:, 0], setting.noisy)
             # Noisy counts step by themselves.
             least = latent[:, 0].unique().diff().min() * setting.noisy
-            if jump.is_clear and jump.sizes.median() > _SEPARATION * least:
-                if (classifier := jump.classifier()) is not None:
-                    fields = {"jump": jump, "classifier": classifier}
-                    yield from cls.ladder(setting, setting.chart, False, SMOOTHNESS, **fields)
+            is_clear = jump.is_clear and jump.sizes.median() > _SEPARATION * least
+            if is_clear and (classifier := jump.classifier()) is not None:
+                fields = {"jump": jump, "classifier": classifier}
+                yield from cls.ladder(setting, setting.chart, False, SMOOTHNESS, **fields)
 
     def log_density_of_mean(self, observed: Functional, values: Tensor) -> Tensor | float:
         return self.classifier.sites.log_evidence if self.setting.noisy else 0.0

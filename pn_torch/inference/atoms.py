@@ -204,7 +204,8 @@ def recognised(
     atoms = declared_atoms(declared, Y)
     if len(Y) < TIES + 1:
         return atoms
-    ordered, (limits, margins, steps, plateaus, zones) = np.sort(on_host(Y), 0), _on_host(atoms)
+    limits, margins, steps, plateaus, zones, logistic = _on_host(atoms)
+    ordered = np.sort(on_host(Y), 0)
     # Fractions that close in on 1 over decades, or that add up to it, are chances or shares.
     shares = np.isinf(limits[1]) & (ordered[0] >= 0) & (ordered[-1] <= 1) & (limits[0] <= 0)
     total = ((Y.sum(-1) - 1).abs().max() <= 16 * max(precision, EPS)) & bool(shares.all())
@@ -237,8 +238,8 @@ def recognised(
         else:
             limits[:, j], plateaus[:, j] = np.where(held, ends, limits[:, j]), held
             margins[:, j] = held * np.minimum(0.9 * gaps, abs(np.median(levels) - ends) / 2)
-    found = Atoms(*map(Y.new_tensor, (limits, margins, steps, plateaus, zones)), atoms.logistic)
-    return found._replace(plateaus=found.plateaus.bool())
+    found = Atoms(*map(Y.new_tensor, (limits, margins, steps, plateaus, zones, logistic)))
+    return found._replace(plateaus=found.plateaus.bool(), logistic=atoms.logistic)
 
 
 def _saturates(Y: Tensor, limits: Tensor) -> Tensor:
@@ -251,7 +252,7 @@ def _saturates(Y: Tensor, limits: Tensor) -> Tensor:
 
 
 def _on_host(atoms: Atoms) -> list[Array]:
-    return [on_host(part.double()).copy() for part in atoms[:-1]]
+    return [on_host(part.double()).copy() for part in atoms]
 
 
 def _is_flag(ends: Array, counts: Array, limits: Array) -> bool:

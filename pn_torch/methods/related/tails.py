@@ -1,8 +1,8 @@
 """What a row's integral may miss beyond the last nodes near that row.
 
 The nodes of all rows together reach further into a tail than those of any few. So a fit may be
-held at one end of the rows, and let go of a trend at the other. At a face of a box, the last node of
-all may lie in a row whose values are too low for a pole to stand out.
+held at one end of the rows, and let go of a trend at the other. At a face of a box, the last node
+of all may lie in a row whose values are too low for a pole to stand out.
 """
 
 from __future__ import annotations

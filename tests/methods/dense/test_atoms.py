@@ -378,7 +378,8 @@ def test_each_of_several_tied_outputs_has_its_own_quantiles():
 
     exact = shares(SQUARE.sample(2**16, 1, "sobol")).median(0).values
     for order in ([0, 1, 2], [1, 0, 2], [2, 0, 1]):
-        result = pn.integrate(lambda X, j=order: shares(X)[:, j], SQUARE, budget=16)
+        X = SQUARE.sample(16, 0, "sobol")
+        result = pn.integrate_data(X, shares(X)[:, order], SQUARE, output_range=(0, 1))
         assert torch.allclose(result.estimate(Q.Quantile(0.5)).mean, exact[order], atol=2e-3)
 
 
