@@ -23,7 +23,7 @@ from pn_torch.discrepancy.flanks import Flank, flank
 from pn_torch.discrepancy.leave_one_out import LeftOut
 from pn_torch.discrepancy.regimes import are_outer, regime_changes, regime_error
 from pn_torch.discrepancy.residuals import LocalAllowance
-from pn_torch.discrepancy.sums import ErrorSums
+from pn_torch.discrepancy.sums import SUMMED_NODES, ErrorSums
 from pn_torch.discrepancy.tails import Tails
 from pn_torch.embeddings import Method
 from pn_torch.inference.average import Member
@@ -57,9 +57,6 @@ _NOTICED, _EVEN = 0.3, 1 / 8
 
 # A peak this many times the mean has most of the variance on few even points.
 _TOWERING = 300.0
-
-# With more nodes the jackknife stands for the sum of the errors, which would cost another solve.
-_SUMMED_NODES = 2048
 
 # Each output of a model asks for the same integrals, so the last few are kept.
 _REMEMBERED = 32
@@ -110,7 +107,7 @@ class WithDiscrepancy(Wrapped):
         if family.setting.learn_noise:  # a sample that lacks a long tail looks low and precise
             skews = normalize(fitted.errors.residuals, eps=TINY).pow(3).sum(-1)
             factor += _EDGEWORTH * skews.abs().mean().item()
-        self.widening = factor / self._unit
+        self.widening, self.draws_factor = factor / self._unit, t_factor(self.free) / self._unit
 
     def at(self, X: Tensor) -> Belief:
         at = self.fitted.at(X)
@@ -164,7 +161,7 @@ class WithDiscrepancy(Wrapped):
         }
         errors += [self._error(size.unsqueeze(-1), cause) for cause, size in numerical.items()]
         root = quadrature.draws_error
-        size = root.norm(dim=-1) * unit * t_factor(self.free) / self._unit
+        size = root.norm(dim=-1) * unit * self.draws_factor
         size = size if all(part.converged for part in draws_in(measure)) else size + math.inf
         errors.append(Error(size[:, None], None, "draws", normalize(root, eps=TINY)))
         mean = quadrature.mean.unsqueeze(-1)
@@ -197,7 +194,8 @@ class WithDiscrepancy(Wrapped):
     @cached_property
     @torch.no_grad()
     def _own_sums(self) -> ErrorSums | None:
-        return ErrorSums(self.left_out.quadrature) if self.size <= _SUMMED_NODES else None
+        """With many nodes the jackknife stands for them, since they would cost another solve."""
+        return ErrorSums(self.left_out.quadrature) if self.size <= SUMMED_NODES else None
 
     @property
     def _own_errors(self) -> list[Error]:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 
 from torch import Tensor
 
+from pn_torch.inference.data import subset
 from pn_torch.inference.errors import Belief, Error
+from pn_torch.inference.posterior import Fitted
 from pn_torch.inference.quadrature import Quadrature
 from pn_torch.inference.rules import Rule, inner_rule
 from pn_torch.tensors import TINY, sum_of
@@ -16,6 +19,9 @@ _POINTS = 512, 1024
 
 # If fewer than one in so many of them count, they are picked from half as many times more.
 _SURPLUS = 16
+
+#: With more nodes, a point's error costs too much to ask for it at every candidate.
+SUMMED_NODES = 2048
 
 
 class ErrorSums:
@@ -58,8 +64,15 @@ class ErrorSums:
         """One over the number of points that count (Kish's)."""
         return (rule.weights * _shares(self.sides[0][1].stddev(), rule)).square().sum()
 
+    @cached_property
+    def _guide(self) -> Fitted:
+        """What shows where the errors are large: the fit, or one with a node for each point."""
+        fitted = self.fitted
+        many = fitted.size > SUMMED_NODES
+        return fitted.given(subset(fitted.data, _POINTS[1])) if many else fitted
+
     def _thinned(self, rule: Rule, size: int) -> Rule:
-        return rule.thinned(_shares(self.fitted.predict(rule.points).scale.mT, rule), size)
+        return rule.thinned(_shares(self._guide.predict(rule.points).scale.mT, rule), size)
 
     def _summed(self, a: Error, b: Error) -> Error:
         left, right, unit = self.sides[0][0], self.sides[-1][0], self.quadrature.unit.unsqueeze(-1)

@@ -12,6 +12,8 @@ from __future__ import annotations
 import copy
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -19,15 +21,18 @@ import torch
 from torch import Tensor
 
 from pn_torch.functionals import Evaluation
+from pn_torch.inference.average import Member
 from pn_torch.inference.candidate import Candidate
 from pn_torch.inference.errors import Belief, Error
 from pn_torch.inference.jackknife import weights_of_sum
 from pn_torch.inference.mixing import POOLED, Derived, Mixing, frame, weights_for
+from pn_torch.inference.over_draws import Average, over_draws
 from pn_torch.inference.paths import tempered
 from pn_torch.inference.posterior import CHUNK, Fitted, Posterior, ceiling, headroom
-from pn_torch.inference.quadrature import points_in
+from pn_torch.inference.quadrature import Quadrature, points_in
 from pn_torch.inference.rules import Rule, inner_rule, is_same
-from pn_torch.measures import Measure
+from pn_torch.inference.warps import Warp
+from pn_torch.measures import BATCHES, Measure
 from pn_torch.tensors import EPS, TINY, root_sum_of_squares, sum_of
 
 # The ridges, in standard deviations of the regressors: for the values, and for the residuals.
@@ -43,7 +48,7 @@ _POINTS = 2**11, 2**14
 _MINOR = 0.01
 
 # The errors of an integral that no residual shows. They follow the values themselves.
-_OF_VALUES = "unseen", "inner sum", "rounding", "draws"
+_OF_VALUES = "unseen", "inner sum", "rounding"
 
 # exp of a larger number would soon overflow.
 _LARGEST_LOG = 690.0
@@ -60,7 +65,10 @@ class LowRank(Derived):
 
     Attributes:
         residuals: The ``m x n`` leave-one-out residuals of the standardised values or logarithms.
+        basis: The fit's processes, given the skeleton and the directions of the remainder.
     """
+
+    inner: Any
 
     def __init__(
         self, inner: Any, Y: Tensor, columns: Tensor, totals: Tensor | None = None
@@ -81,15 +89,15 @@ class LowRank(Derived):
         self.center, self.spread = frame(latent)
         self.inner_spread, Z = self.spread[columns], (latent - self.center) / self.spread
         A = _regression(Z, Z[:, columns], _RIDGE) if self.logarithm else self.matrix
-        self.remainder = Z - Z[:, columns] @ A.mT
-        U, S, Vt = torch.linalg.svd(self.remainder, full_matrices=False)
-        held = S > EPS * len(Y)
-        basis = torch.cat([Z[:, columns], U[:, held]], -1).mT
-        self.coefficients = torch.cat([A, (S[held, None] * Vt[held]).mT], -1)
+        U, S, Vt = torch.linalg.svd(Z - Z[:, columns] @ A.mT, full_matrices=False)
+        held, length = S > EPS * len(Y), len(Y) ** 0.5
+        basis = torch.cat([Z[:, columns], length * U[:, held]], -1).mT
+        self.coefficients = torch.cat([A, (S[held, None] / length * Vt[held]).mT], -1)
         self.members = [
-            (_given(own, basis), torch.cat([share, share.mean().expand(int(held.sum()))]))
+            Member(_given(own, basis), torch.cat([share, share.mean().expand(int(held.sum()))]))
             for own, share in self.fitted.members
         ]
+        self.basis = Fitted(self.members, None, self.members[0].candidate, [])
         left_out = sum_of(share[:, None] * own.left_out.values for own, share in self.members)
         self.residuals, self.skeleton = self.coefficients @ left_out, left_out[: len(columns)]
         self.ceiling = ceiling(latent.mT, self.spread[:, None] * self.residuals)
@@ -230,12 +238,23 @@ class LowRank(Derived):
             """From the ``m x n`` derivatives of the standardised means in the latent values."""
             changes = slopes * self.residuals, slopes[self.columns] * self.skeleton
             mixing = _mixing(self.matrix, self.depends, *changes)
-            found = mixing([e for e in inner.errors if e.cause not in _OF_VALUES], source, unit)
+            seen = [e for e in inner.errors if e.cause not in (*_OF_VALUES, "draws")]
+            found = mixing(seen, source, unit)
             return found + plain([e for e in inner.errors if e.cause in _OF_VALUES], source, unit)
+
+        def of_sums(root: Tensor, drawn: Tensor) -> list[Error]:
+            """From roots of the errors of the remainder's own sum: for its points, and of draws."""
+            own = next(e for e in inner.errors if e.cause == "draws")
+            shared = self.matrix @ (own.scale.nan_to_num(posinf=0) / source * own.loadings)
+            both = _error(shared + self.inner.draws_factor * drawn, unit, "draws")
+            both = both if own.scale.isfinite().all() else both._replace(scale=torch.inf * unit)
+            return [_error(root, unit, "remainder: inner sum"), both]
 
         if not self.logarithm:
             weights = inner.weights.mean(0).expand_as(self.residuals)
-            mean, found = mean + self.unit * (weights[0] @ self.remainder), errors(weights)
+            found = errors(weights)
+            rest, *roots = self._remainder(measure, Belief(unit, found).stddev() / unit)
+            mean, found = mean + self.unit * rest, found + of_sums(*roots)
             weights = weights_for(mean, self.Y, weights)
             return Belief(mean.unsqueeze(-1), found, weights=weights, method=inner.method)
 
@@ -246,16 +265,55 @@ class LowRank(Derived):
             rule = inner_rule(measure, self.fitted.data.X, size, magnitude, seed=3)
             rest, root, slopes = self._summed(rule)
             found = errors(slopes / unit * self.spread[:, None])
-            scale = root_sum_of_squares(root, -1)[:, None] if root.numel() else 0 * unit
-            if (scale / Belief(unit, found).stddev()).nan_to_num(0).mean() < 0.5:
+            ratios = _error(root, unit, "").scale / Belief(unit, found).stddev()
+            if measure.has_draws or ratios.nan_to_num(0).mean() < 0.5:
                 break
-        loadings = torch.nn.functional.normalize(root / unit, eps=TINY) if root.numel() else None
-        found.append(Error(scale, None, "remainder: inner sum", loadings))
+        drawn = unit.new_zeros(len(unit), BATCHES)
+        if measure.has_draws:
+            (rest, drawn), root = self._over_draws(measure, magnitude), 0 * root
+        rest, found = self.unit * rest, found + of_sums(root, drawn)
         # A mean far below the largest values may be lost among the control's errors.
         mean = torch.where((mean + rest) * self.sign > 0, mean + rest, slopes.sum(-1))
+        mean = self._normalized(mean)
         found = [self._balanced(error, mean) for error in found]
         weights = slopes / self.Y.mT * (mean / slopes.sum(-1)).unsqueeze(-1)
         return Belief(mean.unsqueeze(-1), found, weights=weights, method=inner.method)
+
+    def _remainder(self, measure: Measure, stddev: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Its ``m`` standardised integrals, and roots of their errors from a sum and from draws.
+
+        The control variates that serve the skeleton say nothing of it, so it gets its own. They go
+        by its directions, which keeps relations. The ``m x 1`` other errors are ``stddev``.
+        """
+        inner = self.inner
+        plain, loadings = _given(inner.plain, self.basis.data.Y.mT), self.coefficients.clone()
+        loadings[:, : len(self.columns)] = 0
+        own = Quadrature(self.basis, measure, plain, is_same(inner.measure, measure))
+        own.sharpen((stddev / loadings).square().nan_to_num(torch.inf).amin(0))
+        root = inner.widening * loadings * own.inner_variance.sqrt()
+        return loadings @ own.mean, root, loadings @ own.draws_error
+
+    def _left(self, basis: Tensor, X: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+        """Some outputs' ``t x m`` values, and what the skeleton leaves of them, standardised."""
+        values, latent = self._mean(basis, X, rows), basis[:, : len(self.columns)]
+        latent = self.center[self.columns] - self.fitted.warp.origin + self.inner_spread * latent
+        known = (self.fitted.values(latent) - self.source[0]) / self.source[1]
+        return values, (values - self.origin[rows]) / self.unit[rows] - known @ self.matrix[rows].mT
+
+    def _over_draws(self, measure: Measure, magnitude: Callable[[Tensor], Tensor]) -> Average:
+        """The average of what is left, for a few outputs at a time."""
+
+        def function(rows: slice, X: Tensor) -> Tensor:
+            parts = X.split(max(CHUNK // len(self.unit), 16))
+            return torch.cat([self._left(self.basis.mean(x), x, rows)[1] for x in parts]).mT
+
+        def rule(batch: Measure, seed: int) -> Rule:
+            return inner_rule(batch, self.fitted.data.X, _POINTS[1] // BATCHES, magnitude, seed)
+
+        step = max(16 * CHUNK // max(points_in(measure), _POINTS[1]), 1)
+        parts = (partial(function, slice(j, j + step)) for j in range(0, len(self.unit), step))
+        found = (over_draws(part, measure, rule) for part in parts)
+        return Average(*map(torch.cat, zip(*found)))
 
     def _balanced(self, error: Error, mean: Tensor) -> Error:
         """An error of the integrals, without its part that would change the totals."""
@@ -268,7 +326,7 @@ class LowRank(Derived):
         return error._replace(scale=scale, loadings=root / scale.clamp_min(TINY))
 
     def _summed(self, rule: Rule) -> tuple[Tensor, Tensor, Tensor]:
-        """The sums of what the skeleton leaves of the values, and a root of their variance.
+        """The standardised sums of what the skeleton leaves, and a root of their variance.
 
         Last come the ``m x n`` derivatives of the values' own sums in the logarithms at the nodes.
         """
@@ -278,27 +336,28 @@ class LowRank(Derived):
         for rows in map(slice, range(0, size, step), range(step, size + step, step)):
             marginals = [own(Evaluation(rule.points[rows])) for own, _ in self.members]
             basis, weights = self._basis(marginals), rule.weights[rows]
-            values = self._mean(basis, rule.points[rows], slice(None))
-            latent = basis[:, : len(self.columns)]
-            latent = (
-                self.center[self.columns] - self.fitted.warp.origin + self.inner_spread * latent
-            )
-            own = (values - self.combined(self.fitted.values(latent))) / self.unit
+            values, own = self._left(basis, rule.points[rows], slice(None))
             rest[:, rows] = own.mT
             batches.append(weights @ own)
             slopes += weights_of_sum(marginals[:1], (values / self.unit).mT * weights)
-        unit = self.unit.unsqueeze(-1)
         root = torch.cat([rule.error(part.double()) for part in rest.split(256)])
-        return self.unit * sum_of(batches), unit * root, unit * slopes
+        return sum_of(batches), root, self.unit.unsqueeze(-1) * slopes
 
 
 def _given(candidate: Candidate, values: Tensor) -> Candidate:
     """The same process, given ``k x n`` other latent values."""
     hypothesis = copy.copy(candidate.hypothesis)
-    hypothesis.values = values
+    hypothesis.values, hypothesis.warp = values, Warp(values.mT, 0.0)
+    hypothesis.data = replace(hypothesis.data, Y=values.mT, error=None)
     new = hypothesis(candidate.theta)
     vars(new)["freedom"] = candidate.freedom
     return new
+
+
+def _error(root: Tensor, unit: Tensor, cause: str) -> Error:
+    """That with an ``m x r`` root, in ``m x 1`` units."""
+    loadings = torch.nn.functional.normalize(root, eps=TINY) if root.numel() else None
+    return Error(unit * root.norm(dim=-1, keepdim=True), None, cause, loadings)
 
 
 def _regression(Y: Tensor, X: Tensor, ridge: float) -> Tensor:

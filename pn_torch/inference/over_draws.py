@@ -27,6 +27,15 @@ class Average(NamedTuple):
         )
 
 
+def over_draws(
+    function: Function, measure: Measure, rule: Callable[[Measure, int], Rule]
+) -> Average:
+    """That under any measure with draws. The ``rule`` serves if they are only one part of it."""
+    if isinstance(measure, Empirical):
+        return over_points(function, measure)
+    return over_rules(function, measure, rule, None)
+
+
 def over_points(function: Function, measure: Empirical) -> Average:
     """That of ``function`` at every draw, with any control variates that lower its error."""
     values, batches = function(measure.points), []

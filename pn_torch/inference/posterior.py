@@ -15,7 +15,8 @@ from torch import Tensor
 from pn_torch.functionals import Evaluation, Functional
 from pn_torch.gp.conditioned import ConditionedMarginal
 from pn_torch.inference.average import Member
-from pn_torch.inference.candidate import Candidate, Curvature
+from pn_torch.inference.candidate import Candidate, Curvature, Hypothesis
+from pn_torch.inference.data import Data
 from pn_torch.inference.distribution import Band, Distribution
 from pn_torch.inference.errors import Belief, Error
 from pn_torch.inference.family import ProcessFamily
@@ -208,6 +209,12 @@ class Fitted(Posterior):
         own = copy.copy(self)
         own.errors = self.errors.as_shown()
         return own
+
+    def given(self, data: Data) -> Fitted:
+        """The best member at its parameters and with the same kind of allowance, on other data."""
+        best = Hypothesis(self.best.family, data).like(self.best.theta)
+        members = [Member(best, torch.ones_like(data.Y[0]))]
+        return Fitted(members, type(self.errors), self._ranked, self.ranking)
 
     def values(self, latent: Tensor) -> Tensor:
         """The function's values, for ``... x k`` means of the process."""

@@ -119,6 +119,21 @@ def test_curves_and_transforms_have_them_too(draws, result):
     assert (found.stddev < 0.01 * alone.stddev)[[0, 11, 24]].all()
 
 
+@pytest.mark.parametrize("logarithm", [False, True])
+def test_outputs_outside_a_skeleton_have_control_variates_of_their_own(draws, logarithm):
+    angles = torch.linspace(0, 6, 30).double()
+    A = torch.stack([angles.cos(), angles.sin()], -1)
+    A = A / ((A @ LAW.covariance_matrix) * A).sum(-1, keepdim=True).sqrt()
+    X, g = draws.points[::40], torch.exp if logarithm else torch.sin
+    sizes, phases = 0.5 + angles / 12, 5 * angles * (not logarithm)
+    truth = g(phases) * (sizes**2 / 2 * (1 if logarithm else -1)).exp()
+    Y = g(sizes * ((X - LAW.mean) @ A.mT) + phases)
+    found, alone = (pn.integrate_data(X, Y, own) for own in (draws, pn.Draws(SAMPLES)))
+    lower, upper = found.interval()
+    assert ((lower < truth) & (truth < upper)).sum() >= 27
+    assert (found.stddev < alone.stddev / 10).all()
+
+
 def test_chains_in_different_modes_bound_nothing(result):
     stuck = pn.Draws(SAMPLES + torch.tensor([0, 0, 0, 2])[:, None, None], LAW.log_prob)
     found = pn.integrate(wave, stuck, 12)

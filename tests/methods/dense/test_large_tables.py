@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import pn_torch as pn
 from pn_torch.embeddings import covariance
+from pn_torch.inference.posterior import Fitted
 from pn_torch.inference.table import Table
 from pn_torch.methods.dense import Inference, TableFit, integral_of
 from pn_torch.methods.dense.pool import balanced_subset
@@ -215,3 +216,19 @@ def test_a_long_table_gives_a_runs_own_quantile_though_no_noise_was_declared(ear
     scales = torch.linspace(1, 2, 1001, dtype=torch.float64)
     lower, upper = (law.cdf(end / scales).mean() for end in found.interval())
     assert 0.05 < lower < 0.1 < upper < 0.15
+
+
+def test_a_long_solved_table_is_asked_for_its_error_at_fewer_points_than_it_has_rows(monkeypatch):
+    generator, asked, at = torch.Generator().manual_seed(0), [], Fitted.at
+    X, noise = torch.randn(2, 2100, 1, generator=generator).double()
+    result = pn.integrate_data(X, X + X.sin() / 2 + noise / 10, pn.Gaussian(0, 1))
+
+    def counted(fitted, points):
+        asked.append(len(points) * (fitted.size == len(X)))  # each costs solves with all rows
+        return at(fitted, points)
+
+    monkeypatch.setattr(Fitted, "at", counted)
+    points = torch.linspace(-2, 2, 9).double()
+    lower, upper = (end.flatten() for end in result.predict(points[:, None]).interval())
+    truth = points + points.sin() / 2
+    assert ((lower < truth) & (truth < upper)).all() and 0 < sum(asked) < len(X)
