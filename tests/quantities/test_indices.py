@@ -85,3 +85,17 @@ def test_bad_groups_are_refused_before_any_evaluation(kind, groups, message):
     inputs = {"a": pn.Uniform(0, 1), "x": pn.Gaussian([0, 0], [[1, 0.5], [0.5, 1]])}
     with pytest.raises(ValueError, match=message):
         pn.propagate(lambda X: 1 / 0, inputs, Q.SobolIndices(kind, groups))
+
+
+def test_a_count_that_is_steep_in_one_corner_keeps_its_small_total_index():
+    def f(X):
+        return (3 * (2 + X[:, 2]) / (1.5 + X[:, 0] - 0.35 * X[:, 1])).round()
+
+    engine = torch.quasirandom.SobolEngine(6, scramble=True, seed=1)
+    A, B = (2 * engine.draw(2**16, dtype=torch.float64) - 1).chunk(2, -1)
+    changes = torch.stack([f(B.where(swap, A)) - f(A) for swap in torch.eye(3).bool()])
+    truth = changes.square().mean(-1) / 2 / f(A).var()
+    X = 2 * torch.rand(60, 3, generator=torch.Generator().manual_seed(0)).double() - 1
+    result = pn.integrate_data(X, f(X), pn.Uniform(-torch.ones(3), 1))
+    lower, upper = result.estimate(Q.SobolIndices("total")).interval()
+    assert ((lower < truth) & (truth < upper)).all()

@@ -97,10 +97,11 @@ def latent_belief(ordinary: WithDiscrepancy, atoms: Atoms, fit: Refit) -> Censor
     # Only a latent function puts a clip's edge in its place, but a jump is no clip.
     if own.is_flag or own.clips and not ordinary.fitted.errors.breaks.any():
         return own
-    # Errors above a step are not those of rounding, and need the ordinary fit's allowance.
+    # Errors above a step are not those of rounding, and need the ordinary fit's allowance. Only
+    # that fit can show them: a classifier's own errors believe its one scale everywhere.
     step = math.inf if own.clips else float(own.atoms.steps[0] / own.atoms.steps[1])
     errors = (belief.predict(X).scale.mean() for belief in (own, ordinary))
-    return own if next(errors) < next(errors).clamp_max(step) else None
+    return own if next(errors) < next(errors) < step else None
 
 
 def _censored(ordinary: WithDiscrepancy, atoms: Atoms, fit: Refit) -> Censored:
