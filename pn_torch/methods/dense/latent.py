@@ -97,11 +97,12 @@ def latent_belief(ordinary: WithDiscrepancy, atoms: Atoms, fit: Refit) -> Censor
     # Only a latent function puts a clip's edge in its place, but a jump is no clip.
     if own.is_flag or own.clips and not ordinary.fitted.errors.breaks.any():
         return own
-    # Errors above a step are not those of rounding, and need the ordinary fit's allowance. Only
-    # that fit can show them: a classifier's own errors believe its one scale everywhere.
+    # Errors above a step are not those of rounding, and need the ordinary fit's allowance. A
+    # classifier has one scale everywhere, so that fit may show them too, if it knows anything.
     step = math.inf if own.clips else float(own.atoms.steps[0] / own.atoms.steps[1])
-    errors = (belief.predict(X).scale.mean() for belief in (own, ordinary))
-    return own if next(errors) < next(errors) < step else None
+    error, other = (belief.predict(X).scale.mean() for belief in (own, ordinary))
+    Y = ordinary.fitted.data.Y
+    return own if error < other.clamp_max(step) and not step < other < Y.max() - Y.min() else None
 
 
 def _censored(ordinary: WithDiscrepancy, atoms: Atoms, fit: Refit) -> Censored:
