@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch.special import ndtr
 
 from pn_torch.inference.posterior import HeldOut
 from pn_torch.quantities.base import Plan, Target, WithOptions
+from pn_torch.quantities.inputs import thinned
 from pn_torch.quantities.output import Output
 from pn_torch.quantities.outputs import Outputs, Summed
 from pn_torch.quantities.rare import DOUBT, toward
@@ -37,6 +39,21 @@ HITS = 24
 # Noise below this share of the values' spread hides nothing. Else two bands of so many standard
 # deviations are compared.
 _FAINT, _BANDS = 1e-4, (1.5, 4.5)
+
+# The points that take the values of their nearest nodes.
+_BY_NEAREST = 2048
+
+
+def nearest_masses(nodes: Tensor, sample: Sample) -> Tensor:
+    """The shares of a sample that are nearest to each of ``n`` nodes."""
+    rows, weights = thinned(sample.weights, 1 + 0 * sample.weights, _BY_NEAREST, sample.sampled)
+    nearest = torch.cdist(sample.points[rows], nodes).argmin(-1)
+    return weights.new_zeros(len(nodes)).index_add(0, nearest, weights / weights.sum())
+
+
+def binomial_error(share: Any, count: int) -> Any:
+    """The standard error of a share of ``count`` runs, which is not 0 at either end."""
+    return ((share * (1 - share) + 1 / count) / count) ** 0.5
 
 
 class Level(WithOptions):

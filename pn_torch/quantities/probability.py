@@ -13,16 +13,12 @@ from pn_torch.inference.atoms import TIES, Atoms
 from pn_torch.inference.limited import Limited
 from pn_torch.inference.posterior import Posterior
 from pn_torch.quantities.base import Plan
-from pn_torch.quantities.inputs import thinned
-from pn_torch.quantities.levels import HITS, SMOOTHED, Level
+from pn_torch.quantities.levels import HITS, SMOOTHED, Level, binomial_error, nearest_masses
 from pn_torch.quantities.output import Output
 from pn_torch.quantities.outputs import Outputs, Pass, Summed
 from pn_torch.quantities.sample import Sample
 from pn_torch.quantities.transformed import Transformed
 from pn_torch.tensors import TINY, as_number
-
-# The points that take the values of their nearest nodes.
-_BY_NEAREST = 2048
 
 
 @dataclass(frozen=True)
@@ -104,11 +100,8 @@ class Probability(Level):
         ]
         if not (moved := torch.stack(ends).any(0) & ~atoms.is_flag).any():
             return center, center[:, None][:, :0]
-        rows, weights = thinned(sample.weights, 1 + 0 * sample.weights, _BY_NEAREST, sample.sampled)
-        nearest = torch.cdist(sample.points[rows], nodes).argmin(-1)
-        masses = weights.new_zeros(len(nodes)).index_add(0, nearest, weights / weights.sum())
-        other = self.of(Y.mT, masses)
-        room = ((other * (1 - other) + 1 / len(nodes)) / len(nodes)).sqrt()
+        other = self.of(Y.mT, nearest_masses(nodes, sample))
+        room = binomial_error(other, len(nodes))
         held = center.clamp(other - room, other + room).where(moved, center)
         return held, ((other - center) * moved)[:, None]
 

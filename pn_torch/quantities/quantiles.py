@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from scipy.special import ndtri
 from torch import Tensor
 
-from pn_torch.inference.atoms import Atoms
+from pn_torch.inference.atoms import TIES, Atoms
+from pn_torch.inference.limited import Limited
 from pn_torch.measures import Draws
+from pn_torch.quantities.base import Plan
 from pn_torch.quantities.inputs import Inputs
-from pn_torch.quantities.levels import HITS, RARE, SMOOTHED, Level
+from pn_torch.quantities.levels import HITS, RARE, SMOOTHED, Level, binomial_error, nearest_masses
+from pn_torch.quantities.output import Output
 from pn_torch.quantities.outputs import Outputs, Pass, Summed
 from pn_torch.quantities.sample import Sample
-from pn_torch.tensors import as_number
+from pn_torch.tensors import EPS, as_number
+
+# The share of an atom's margin that is rounding.
+_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
@@ -103,7 +109,46 @@ class Quantile(_Tail):
         return self._quantile(values, weights)
 
     def within(self, draws: Tensor, atoms: Atoms) -> Tensor:
-        return atoms.of_values(draws)
+        # The fit's ripples were taken in before, so here an atom only takes in rounding.
+        margins = atoms.margins.where(atoms.is_flag, _ROUNDING * atoms.margins)
+        zones = torch.stack([atoms.zones[0], _ROUNDING * atoms.zones[1]])
+        return atoms.of_values._replace(margins=margins, zones=zones)(draws)
+
+    def _off_atom(
+        self, atoms: Atoms, nodes: Tensor, Y: Tensor, sample: Sample, center: Tensor
+    ) -> Tensor:
+        """``m x 1`` errors for the estimates that lie on an atom around which the fit ripples.
+
+        No draw shows how far the atom reaches. So they are as much in doubt as the quantile of the
+        ``n x m`` values at the nodes, each of which stands for the points nearest to it.
+        """
+        ripples = (atoms.margins > 0).any(0) & ~atoms.is_flag | (atoms.zones[1] > 0)
+        if not (ripples := ripples & ((Y == atoms.of_values(center)).sum(0) >= TIES)).any():
+            return center[:, None][:, :0]
+        masses, room = nearest_masses(nodes, sample), 2 * binomial_error(self.level, len(Y))
+        levels = (min(max(self.level + step, EPS), 1 - EPS) for step in (-room, room))
+        others = torch.stack([Quantile(level).of(Y.mT, masses) for level in levels])
+        return ((others - center).abs().amax(0) * ripples / 2).unsqueeze(-1)
+
+    def plan(self, output: Output) -> Plan:
+        plan, own = super().plan(output), self.belief(output)
+        if own.atoms is None or own.Y is None:
+            return plan
+        more = self._off_atom(own.atoms, own.nodes, own.Y[:, None], own.central, plan.center)
+        return replace(plan, error=torch.cat([plan.error, more], 1))
+
+    def together(self, outputs: Outputs) -> Pass:
+        found, whole = super().together(outputs), outputs.posterior
+        if not (isinstance(whole, Limited) and outputs.table):
+            return found
+        X, Y = (t.detach() for t in outputs.table)
+
+        def summed() -> Summed:
+            own, nodes = found.summed(), outputs.inputs.coordinates(X[:, : outputs.inputs.dim])
+            more = self._off_atom(whole.atoms, nodes, Y, found.drawn, own.center[:, 0])
+            return own._replace(error=torch.cat([own.error, more.unsqueeze(-2)], -1))
+
+        return found._replace(summed=summed)
 
     def _on_few(self, values: Tensor, weights: Tensor) -> Tensor:
         width = min(self._mass / 2, SMOOTHED / len(weights))

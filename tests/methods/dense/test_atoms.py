@@ -393,3 +393,13 @@ def test_the_means_of_many_classes_are_not_far_more_in_doubt_than_a_sample_mean(
     result = pn.integrate(chances, normal(8), budget=48)
     assert covers(result, chances(normal(8).sample(2**16, 1, "sobol")).mean(0))
     assert result.stddev.max() < 0.2 and not any("diverge" in flag for flag in result.flags)
+
+
+def test_a_quantile_is_not_sure_to_lie_on_a_plateau_that_three_runs_reached():
+    X = normal(8).sample(20, 3)
+    h = X.sum(-1, True) + 0.01 * torch.arange(12) * X[:, :1].sin()
+    cap = h.topk(3, 0).values[-1].min()
+    result = pn.integrate_data(X, h.clamp_max(cap), normal(8))
+    level = st.norm(0, 8**0.5).cdf(cap.item()) - 0.01
+    lower, upper = result.estimate(Q.Quantile(level)).interval()
+    assert (lower < st.norm(0, 8**0.5).ppf(level)).all() and (upper == cap).all()
