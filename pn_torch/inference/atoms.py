@@ -34,6 +34,9 @@ _REPEATED = 3
 # Values saturate at a limit if their median is this many times further from it than this share is.
 _SATURATED, _NEAREST = 100.0, 0.05
 
+# More outputs than this are a curve.
+_CURVE = 8
+
 
 class Atoms(NamedTuple):
     """The map g of ``m`` outputs.
@@ -208,8 +211,11 @@ def recognised(
     ordered = np.sort(on_host(Y), 0)
     # Fractions that close in on 1 over decades, or that add up to it, are chances or shares.
     shares = np.isinf(limits[1]) & (ordered[0] >= 0) & (ordered[-1] <= 1) & (limits[0] <= 0)
-    total = ((Y.sum(-1) - 1).abs().max() <= 16 * max(precision, EPS)) & bool(shares.all())
-    shares &= on_host((_saturates(Y, Y.new_ones(1, 1)) | total).double()) > 0
+    closing = _saturates(Y, Y.new_ones(1, 1))
+    if shares.all():  # the points of a curve are all of one kind
+        closing |= (Y.sum(-1) - 1).abs().max() <= 16 * max(precision, EPS)
+        closing |= _saturates(Y, Y.new_ones(1, 1), True).any() & (len(shares) > _CURVE)
+    shares &= on_host(closing.double()) > 0
     limits[:, shares] = [[0.0], [1.0]]
     ties = ordered[1:] == ordered[:-1]
     whole = (ordered == ordered.round()).all(0) | (ordered[[0, -1]] == limits).any(0)
@@ -242,13 +248,14 @@ def recognised(
     return found._replace(plateaus=found.plateaus.bool(), logistic=atoms.logistic)
 
 
-def _saturates(Y: Tensor, limits: Tensor) -> Tensor:
+def _saturates(Y: Tensor, limits: Tensor, pooled: bool = False) -> Tensor:
     """``m`` flags for the outputs whose ``n x m`` values close in on one of ``k x m`` limits."""
     gaps = (Y - limits.unsqueeze(1)).abs().sort(1).values
     near = gaps[:, min(max(TIES, int(_NEAREST * len(Y))), len(Y)) - 1]
     # Values on a limit are a plateau, unless others come as close as rounding would leave them.
     near = near.maximum(gaps.where(gaps > 0, math.inf).amin(1))
-    return (gaps[:, len(Y) // 2].maximum(gaps.mean(1)) > _SATURATED * near).any(0)
+    usual = gaps[:, len(Y) // 2].maximum(gaps.mean(1))
+    return ((usual.mean(-1, True) if pooled else usual) > _SATURATED * near).any(0)
 
 
 def _on_host(atoms: Atoms) -> list[Array]:

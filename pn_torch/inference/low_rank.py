@@ -50,6 +50,9 @@ _MINOR = 0.01
 # The errors of an integral that no residual shows. They follow the values themselves.
 _OF_VALUES = "unseen", "inner sum", "rounding"
 
+# Where a logarithm errs by more than a sample mean, a linear fit so many times better replaces it.
+_DECISIVE = 3.0
+
 # exp of a larger number would soon overflow.
 _LARGEST_LOG = 690.0
 
@@ -109,11 +112,25 @@ class LowRank(Derived):
         self.mixing = _mixing(A, self.depends, self.residuals * scale, self.skeleton * scale)
         self._whole = self.mixing  # which a selection keeps
         self.rise = latent.amax(0) - latent.median(0).values
-        self.largest = latent.amax(0).index_fill(0, columns, torch.inf)
+        self.largest = latent.amax(0)
         self._integrals: deque[tuple[Measure, Belief]] = deque(maxlen=4)
 
     def on(self, inner: Posterior) -> LowRank:
         return LowRank(inner, self.Y, self.columns, self.totals)
+
+    def or_linear(self, measure: Measure) -> LowRank:
+        """The same without the logarithm, if an output's mean is far better known so.
+
+        The fit chose by the skeleton alone. Another output's exponential may still run away.
+        """
+
+        def worst(own: LowRank) -> Tensor:
+            """The largest error, over that of a sample mean."""
+            return (own.integral(measure).stddev()[:, 0] / self.unit).max() * len(self.Y) ** 0.5
+
+        if not self.logarithm or worst(self) <= 1:
+            return self
+        return linear if _DECISIVE * worst(linear := self.on(self.inner.unwarped)) < 1 else self
 
     def select(self, rows: list[int]) -> Self:
         new = copy.copy(self)
@@ -146,8 +163,8 @@ class LowRank(Derived):
     def _believed(self, latent: Tensor, X: Tensor, rows: Any) -> Tensor:
         """``[batch] x t x m`` logarithms, which pass the largest value by the less, the less sure.
 
-        An output outside the skeleton has its errors from outputs that may span far more decades,
-        so it can run away beyond the nodes however well its own largest values are predicted.
+        An output that spans many decades, or has its errors from others that do, can run away
+        beyond the nodes however well its own largest values are predicted.
         """
         latent, largest = latent.minimum(self.ceiling[rows]), self.largest[rows]
         rise = self.rise[rows]
@@ -277,6 +294,7 @@ class LowRank(Derived):
         mean = self._normalized(mean)
         found = [self._balanced(error, mean) for error in found]
         weights = slopes / self.Y.mT * (mean / slopes.sum(-1)).unsqueeze(-1)
+        weights = weights.nan_to_num(0, 0, 0)  # that of a value which has all but underflowed
         return Belief(mean.unsqueeze(-1), found, weights=weights, method=inner.method)
 
     def _remainder(self, measure: Measure, stddev: Tensor) -> tuple[Tensor, Tensor, Tensor]:

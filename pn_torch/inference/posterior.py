@@ -57,13 +57,13 @@ class Posterior(ABC):
         dim: The number of inputs.
         signed: ``m`` flags for outputs that keep one sign, and are normal in their logarithm.
         size: The number of observations behind it, which the cost of a point grows with.
-        held_out: Gives its own values with their predictions, if it has any.
+        held_out: Its own values with their predictions, if it has any.
     """
 
     dim: int
     signed: Tensor
     size: int
-    held_out: Callable[[], HeldOut] | None = None
+    held_out: HeldOut | None = None
 
     @abstractmethod
     def at(self, X: Tensor) -> Belief:

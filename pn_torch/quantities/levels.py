@@ -140,7 +140,7 @@ class Level(WithOptions):
             up, down = of(self._ripples(output, drawn, scores))
             error = torch.cat([error, (up - down).unsqueeze(-1) / 2], -1)
         if held is not None:
-            own = held().mapped(lambda Y: Y[:, [index]])
+            own = held.mapped(lambda Y: Y[:, [index]])
             shown = drawn._replace(values=output.shown(drawn.values))
             move, doubt = self._recalibration(own, shown)
             center, error = center + move, torch.cat([error, doubt.unsqueeze(-1)], -1)
@@ -153,7 +153,7 @@ class Level(WithOptions):
         """The same correction as in :meth:`plan`, for all outputs."""
         if outputs.posterior.held_out is None:
             return found
-        move, doubt = self._recalibration(outputs.posterior.held_out(), drawn)
+        move, doubt = self._recalibration(outputs.posterior.held_out, drawn)
         error = torch.cat([found.error, doubt[:, None, None]], -1)
         return found._replace(center=found.center + move[:, None], error=error)
 

@@ -14,7 +14,7 @@ from pn_torch.inference.distribution import Band
 from pn_torch.inference.errors import Belief, Error, by_cause
 from pn_torch.inference.limited import Limited
 from pn_torch.inference.mixing import paths_in_parts
-from pn_torch.inference.posterior import ANCHORS, CHUNK, HeldOut, Posterior
+from pn_torch.inference.posterior import ANCHORS, CHUNK, Posterior
 from pn_torch.tensors import EPS, TINY, as_tensor, root_sum_of_squares
 
 #: Maps ``... x m`` values to ``...`` numbers or flags.
@@ -50,11 +50,8 @@ class Transformed(Posterior):
         self.whole, self.transform, self.Y = whole, transform, Y.detach()
         self.dim, self.size = whole.dim, max(whole.size, _PAIRS * len(whole.signed))
         self.signed = torch.zeros_like(whole.signed[:1])
-        self.held_out = whole.held_out and self._held_out
-
-    def _held_out(self) -> HeldOut:
-        assert self.whole.held_out is not None
-        return self.whole.held_out().mapped(lambda Y: self(Y).unsqueeze(-1))
+        if whole.held_out is not None:
+            self.held_out = whole.held_out.mapped(lambda Y: self(Y).unsqueeze(-1))
 
     def __call__(self, Y: Tensor) -> Tensor:
         """T at ``... x m`` values.

@@ -21,11 +21,12 @@ from pn_torch.families import (
 from pn_torch.families.setting import Charts, Setting
 from pn_torch.functionals import Evaluation
 from pn_torch.gp.solvers.cholesky import MAX_DENSE
-from pn_torch.inference.atoms import Atoms, check_range, declared_atoms, recognised
+from pn_torch.inference.atoms import Atoms, as_range, check_range, declared_atoms, recognised
 from pn_torch.inference.censored import Censored
 from pn_torch.inference.combined import Constant
 from pn_torch.inference.data import Data
 from pn_torch.inference.limited import Limited, limited
+from pn_torch.inference.low_rank import LowRank
 from pn_torch.inference.mixing import Derived, Joined
 from pn_torch.inference.posterior import Fitted, HeldOut, Posterior
 from pn_torch.inference.record import Fitter
@@ -309,7 +310,10 @@ class TableFit:
     def spanned(self) -> list[Posterior]:
         """The belief about each span's outputs."""
         parts = iter(self.parts)
-        return [span.posterior(parts) for span in self.spans]
+        found = (span.posterior(parts) for span in self.spans)
+        if not self.integrates:
+            return list(found)
+        return [p.or_linear(self.probability) if isinstance(p, LowRank) else p for p in found]
 
     @cached_property
     def posterior(self) -> Posterior:
@@ -326,15 +330,20 @@ class TableFit:
         if self.integrates and self.groups and not (self.coverage.gaps or self.control):
             whole = capped(whole, self.charts.own, self.X, self.Y, atoms.limits)
         found = limited(whole, atoms, self.probability, latent)
-        if isinstance(found, Limited):
-            # A shared fit draws flags towards their means, and over many that bias does not cancel.
-            found.refit, found.apart = self._refit, atoms.is_flag & (atoms.is_flag.sum() > SEPARATE)
-            for span in self.spans if not (self.noisy or self.thinned) else ():
-                if span.derive or len(atoms.is_flag) > SEPARATE:
-                    own = atoms.of(span.outputs).is_logistic(self.Y[:, span.outputs])
-                    found.apart[span.outputs] |= own
-        found.held_out = None if self.thinned or self.exhausted else self._held_out
+        if isinstance(found, Limited) and (apart := self._badly_shared(atoms)).any():
+            found.refit, found.apart = self._refit, apart
+        if self.groups and not (self.thinned or self.exhausted):
+            found.held_out = self._held_out(found)
         return found
+
+    def _badly_shared(self, atoms: Atoms) -> Tensor:
+        """``m`` flags for the outputs that need a latent function, and have no fit of their own."""
+        # A shared fit draws flags towards their means, and over many that bias does not cancel.
+        apart = atoms.is_flag & (atoms.is_flag.sum() > SEPARATE)
+        for outputs, _, derive in self.spans if not (self.noisy or self.thinned) else ():
+            if derive or len(apart) > SEPARATE:
+                apart[outputs] |= atoms.of(outputs).is_logistic(self.Y[:, outputs])
+        return apart
 
     def residuals(self) -> Tensor:
         """The table's ``n x m`` leave-one-out residuals. What was not left out has NaN."""
@@ -354,18 +363,20 @@ class TableFit:
                 residuals[kept, span.outputs] = whole.Y - predicted
         return residuals
 
-    def _held_out(self) -> HeldOut:
+    def _held_out(self, whole: Posterior) -> HeldOut:
         residuals = self.residuals()[self.kept].nan_to_num(0, 0, 0)
         for span in self.spans:  # behind a plateau, they are only those of the ordinary fit
             latents = (self.censored.get(group.fitted) for group in span.groups)
             if not self.noisy and any(own and not own.atoms.logistic for own in latents):
                 residuals[:, span.outputs] = 0
-        whole, predictions = self.posterior, self.Y - residuals
+        predictions = self.Y - residuals
         shown = whole.atoms.of_values(predictions) if isinstance(whole, Limited) else predictions
         return HeldOut(self.Y, shown.where(residuals != 0, self.Y), self.noisy)
 
     def _refit(self, Y: Tensor) -> Posterior:
-        options = replace(self.options, records=None, output_range=None)
+        same = (self.table.Y.detach() == Y).all(0)  # an output keeps its limits
+        limits = as_range(self.atoms.limits[:, same][:, 0]) if same.any() else None
+        options = replace(self.options, records=None, output_range=limits)
         table = self.table._replace(Y=Y, Yvar=None, gradients=None)
         return TableFit(options, table, self.measure, charts=self.charts).posterior
 

@@ -403,3 +403,28 @@ def test_a_quantile_is_not_sure_to_lie_on_a_plateau_that_three_runs_reached():
     level = st.norm(0, 8**0.5).cdf(cap.item()) - 0.01
     lower, upper = result.estimate(Q.Quantile(level)).interval()
     assert (lower < st.norm(0, 8**0.5).ppf(level)).all() and (upper == cap).all()
+
+
+@pytest.mark.parametrize(("seed", "unit"), [(0, 100), (1, 100), (6, 1)])
+def test_a_survival_curve_that_all_but_underflows(seed, unit):
+    times = torch.linspace(0.1, 10, 40, dtype=torch.float64)
+    inputs = pn.Product(st.lognorm(0.2, scale=2), st.lognorm(0.4, scale=3))
+
+    def survival(X):
+        return unit * (-((times / X[:, 1:]) ** X[:, :1])).exp()
+
+    result = pn.integrate(survival, inputs, budget=48, seed=seed)
+    exact = survival(inputs.sample(2**16, 1, "sobol"))
+    assert torch.allclose(result.mean, exact.mean(0), atol=0.003 * unit)
+    assert result.stddev.max() < 0.03 * unit
+    assert unit > 1 or result.predict(inputs.sample(512, 0)).interval()[1].max() <= 1
+    assert torch.allclose(result.estimate(Q.StdDev()).mean, exact.std(0), atol=0.01 * unit)
+
+
+def test_a_rare_class_keeps_its_limit_in_a_fit_of_its_own():
+    def chances(X):
+        return torch.stack([3 * X[:, 0] - 8, X[:, 1], 0 * X[:, 1]], -1).softmax(-1)
+
+    result = pn.integrate(chances, normal(2), budget=32)
+    truth = st.norm.expect(lambda x: st.norm.sf((8 + math.log(99) + np.logaddexp(0, x)) / 3))
+    assert covers(result.estimate(Q.Probability(above=0.99, transform=lambda Y: Y[:, 0])), truth)
