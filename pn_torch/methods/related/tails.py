@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.discrepancy.tail_index import DIVERGENT
+from pn_torch.families.base import FEATURE_DIM
 from pn_torch.inference.posterior import Fitted
 from pn_torch.measures import Measure
 from pn_torch.measures.scores import normal_inputs, scored, tail_mass
@@ -83,7 +84,7 @@ def face_errors(fitted: Fitted, measure: Measure, columns: Tensor) -> Tensor:
     """
     X, chart = fitted.data.X[:, : measure.dim], scored(measure)
     inputs = (normal_inputs(chart) & ~normal_inputs(measure)).nonzero()[:, 0].repeat_interleave(2)
-    if not len(inputs):
+    if not len(inputs) or measure.dim > FEATURE_DIM:
         return X.new_zeros(len(fitted.signed), len(columns))
     sides = (2 * (torch.arange(len(inputs), device=X.device) % 2) - 1).to(X)
     rows, Z = anchors(columns, _ANCHORS, 0)[0], chart.standardize(X)
