@@ -35,7 +35,7 @@ from pn_torch.measures.scores import tail_mass
 from pn_torch.tensors import EPS, TINY
 
 # Every node must be this many times nearer to its own side's trend than the trends are apart.
-# With noise, the root mean square of those ratios counts, against the second.
+# With noise, each side's root mean square of those ratios counts, against the second.
 _SEPARATION, _NOISY_SEPARATION = 3.0, 4.0
 
 # The most that a step may leave of the residuals of a trend without one: exact, and noisy.
@@ -135,8 +135,12 @@ class Jump:
         left = (_NOISY_LEFT if self.noisy else _LEFT) * smooth.norm()
         if not 2 <= upper.sum() <= len(y) - 2 or residuals.norm() > left:
             return math.inf, upper, step, ratios
-        scatter = ratios.square().mean().sqrt() if self.noisy else ratios.max()
-        return scatter.item(), upper, step, ratios
+        if not self.noisy:
+            return ratios.max().item(), upper, step, ratios
+        # Noise that grows with the values has its few large ones apart, which the step then fits.
+        sides = torch.stack([upper, ~upper]).to(y)
+        spare = (sides.sum(-1) - linear.shape[-1] - 1).relu()
+        return (sides @ ratios.square() / spare).max().sqrt().item(), upper, step, ratios
 
     def _sides_meet(self, y: Tensor, shared: Tensor) -> bool:
         """Whether the step, with a free slope, passes 0 between the sides, as that of a kink does.

@@ -10,6 +10,7 @@ from scipy import stats
 
 import pn_torch as pn
 from pn_torch.discrepancy.lack_of_fit import recurring_share
+from pn_torch.families.setting import Charts, Setting
 from pn_torch.inference import record
 
 SQUARE = pn.Uniform([0.0, 0.0], [1.0, 1.0])
@@ -304,3 +305,13 @@ def test_noise_with_two_modes_is_no_jump(kind):
     Y += (kind == "outliers") * 0.03 * X.new_tensor(random.standard_normal(80))
     (kernels,) = pn.integrate_data(X, Y, SQUARE, learn_noise=True).diagnostics["kernels"]
     assert not any("pieces" in name for name in kernels)
+
+
+def test_noise_that_grows_with_the_values_is_seldom_split_in_two():
+    box, random, offered = pn.Uniform([0] * 3, 1), np.random.default_rng(0), 0
+    for seed in range(12):
+        X = box.sample(64, seed, "sobol")
+        Y = (2 * X.sum(-1, True)).exp() * X.new_tensor(random.gamma(4, 0.25, (64, 1)))
+        setting = Setting(X, Y, Charts(box), learn_noise=True, noisy=True)
+        offered += any(pn.families.TwoSided.variants(setting))
+    assert offered <= 1
