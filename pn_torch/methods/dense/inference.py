@@ -27,8 +27,8 @@ from pn_torch.inference.combined import Constant
 from pn_torch.inference.data import Data
 from pn_torch.inference.limited import Limited, limited
 from pn_torch.inference.low_rank import LowRank
-from pn_torch.inference.mixing import Derived, Joined
-from pn_torch.inference.posterior import Fitted, HeldOut, Posterior
+from pn_torch.inference.mixing import Joined
+from pn_torch.inference.posterior import Fitted, Posterior
 from pn_torch.inference.record import Fitter
 from pn_torch.inference.table import Table
 from pn_torch.measures import Measure, draws_in
@@ -48,6 +48,7 @@ from pn_torch.methods.dense.data import (
     without_underflow,
 )
 from pn_torch.methods.dense.group import Group, chosen, for_flags, offered
+from pn_torch.methods.dense.held_out import held_out_of
 from pn_torch.methods.dense.latent import NoisyFlag, has_latent, latent_belief
 from pn_torch.methods.dense.options import Inference, check_inputs
 from pn_torch.methods.dense.regression import Regression
@@ -333,7 +334,7 @@ class TableFit:
         if isinstance(found, Limited) and (apart := self._badly_shared(atoms)).any():
             found.refit, found.apart = self._refit, apart
         if self.groups and not (self.thinned or self.exhausted):
-            found.held_out = self._held_out(found)
+            found.held_out = held_out_of(self, found)
         return found
 
     def _badly_shared(self, atoms: Atoms) -> Tensor:
@@ -344,34 +345,6 @@ class TableFit:
             if derive or len(apart) > SEPARATE:
                 apart[outputs] |= atoms.of(outputs).is_logistic(self.Y[:, outputs])
         return apart
-
-    def residuals(self) -> Tensor:
-        """The table's ``n x m`` leave-one-out residuals. What was not left out has NaN."""
-        residuals, kept = torch.full_like(self.table.Y.detach(), torch.nan), self.kept.nonzero()
-        for (outputs, fitted, _), part in zip(self.groups, self.parts):
-            if isinstance(part, Censored) and part.atoms.logistic:
-                logits: Any = part.latent.inner
-                residuals[kept, outputs] = fitted.data.Y - part.atoms(_left_out(logits.fitted))
-            elif not self.thinned:
-                residuals[kept, outputs] = fitted.data.Y - _left_out(fitted)
-            elif isinstance(part, AllRows) and not self.noisy:  # its mean passes through every row
-                rows, own = part.left_out()
-                residuals[self.distinct.nonzero()[rows], outputs] = own
-        for span, whole in zip(self.spans, self.spanned):
-            if isinstance(whole, Derived):
-                predicted = whole.left_out(self.Y[:, span.fitted] - residuals[kept, span.fitted])
-                residuals[kept, span.outputs] = whole.Y - predicted
-        return residuals
-
-    def _held_out(self, whole: Posterior) -> HeldOut:
-        residuals = self.residuals()[self.kept].nan_to_num(0, 0, 0)
-        for span in self.spans:  # behind a plateau, they are only those of the ordinary fit
-            latents = (self.censored.get(group.fitted) for group in span.groups)
-            if not self.noisy and any(own and not own.atoms.logistic for own in latents):
-                residuals[:, span.outputs] = 0
-        predictions = self.Y - residuals
-        shown = whole.atoms.of_values(predictions) if isinstance(whole, Limited) else predictions
-        return HeldOut(self.Y, shown.where(residuals != 0, self.Y), self.noisy)
 
     def _refit(self, Y: Tensor) -> Posterior:
         same = (self.table.Y.detach() == Y).all(0)  # an output keeps its limits
@@ -399,11 +372,6 @@ class TableFit:
     def coverage(self) -> Coverage:
         """What the nodes leave unexplored."""
         return Coverage(self.probability, self.X[: 0 if self.exhausted else None])
-
-
-def _left_out(fitted: Fitted) -> Tensor:
-    """The ``n x k`` values, each as the others predict it."""
-    return fitted.values((fitted.best.hypothesis.values - fitted.errors.residuals).mT)
 
 
 def atoms_of(table: Table, measure: Measure, declared: Any, smooth: Any = ()) -> Atoms:

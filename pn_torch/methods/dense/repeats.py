@@ -21,6 +21,7 @@ from pn_torch.inference.table import Table
 from pn_torch.measures import Draws, Empirical, Measure
 from pn_torch.measures.scores import scored
 from pn_torch.methods.dense.group import Group
+from pn_torch.methods.dense.held_out import residuals_of
 from pn_torch.methods.dense.inference import TableFit
 from pn_torch.methods.dense.options import Inference
 from pn_torch.methods.dense.pool import balanced_subset
@@ -198,7 +199,7 @@ def scatter_of(fit: TableFit) -> dict[str, Tensor]:
     unsettled = _rough(fit, True) if fit.distinct.all() and not fit.exhausted else ()
     if not (fit.noisy or any(_misses(g.fitted)[j] > _SCATTERED for g, j in unsettled)):
         return {}
-    return {"scatter": fit.residuals()}
+    return {"scatter": residuals_of(fit)}
 
 
 def representative(measure: Measure, taken: Tensor, total: int, seed: int) -> Tensor:
