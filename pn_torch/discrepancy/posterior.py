@@ -1,10 +1,13 @@
 """A fit with the errors that only show under a measure. Every answer is a question to it.
 
-Two errors join the fit's own. Each is one normal variable times a shape in space.
+Three errors join the fit's own. Each is one normal variable times a shape in space.
 
 - A bias, in proportion to the fit's standard deviation. It makes up what the fit's errors leave
   of the jackknife variance of the integral, as when many residuals have one sign.
 - What no node has seen, in a tail or on a pole. It lies where the values are also largest.
+- A stretch of the values about their middle. A fit shrinks whatever it does not resolve, so its
+  errors at high values share a sign, and those at low values the other. The integral does not
+  change, and so no jackknife shows it, but a variance and a tail do.
 """
 
 from __future__ import annotations
@@ -35,7 +38,7 @@ from pn_torch.inference.quadrature import Quadrature
 from pn_torch.inference.rules import is_same
 from pn_torch.measures import Measure, draws_in
 from pn_torch.measures.scores import scored
-from pn_torch.tensors import EPS, TINY, smooth_step, sum_of
+from pn_torch.tensors import EPS, TINY, root_sum_of_squares, smooth_step, sum_of
 
 # A variance that comes from residuals rests on few of them, and has about this many degrees of
 # freedom. They shape the tails; the 95% half-width does not depend on them.
@@ -54,6 +57,10 @@ _TOP = 1 / 64
 # It counts from this share of the other errors. Without it, the integral's own points serve for
 # the shapes too, while this share of them count.
 _NOTICED, _EVEN = 0.3, 1 / 8
+
+# The stretch grows as the square of a standard value, and levels off from about the second number
+# at the first, in standard deviations of the fit.
+_STRETCH, _STRETCHED = 1.5, 3.0
 
 # A peak this many times the mean has most of the variance on few even points.
 _TOWERING = 300.0
@@ -111,8 +118,7 @@ class WithDiscrepancy(Wrapped):
 
     def at(self, X: Tensor) -> Belief:
         at = self.fitted.at(X)
-        if self._shape.amplitudes.any():
-            at = at.plus(self._errors(self._shape.of(at) * self._shape.amplitudes.unsqueeze(-1)))
+        at = at.plus(self._errors(self._shape.of(at) * self._shape.amplitudes.unsqueeze(-1)))
         return at.times(self.widening)
 
     def peak(self, output: int) -> Tensor | None:
@@ -140,14 +146,14 @@ class WithDiscrepancy(Wrapped):
         left_out = self.left_out if own else self._left_out(measure)
         quadrature, unit = left_out.quadrature, left_out.quadrature.unit
         if own:
-            errors, bias, unseen = self._own_errors, 0 * unit, self.unseen
+            errors, bias, unseen, stretch = self._own_errors, 0 * unit, self.unseen, 0 * unit
         else:
             errors = (sums := ErrorSums(quadrature)).errors
-            bias, unseen = self._shape.amplitudes * self._shape.integrated(sums)
+            bias, unseen, stretch = self._shape.amplitudes * self._shape.integrated(sums)
         bias = bias.maximum(_shortfall(left_out.variance, errors, unit))
         diverges = unit.new_tensor([not self.tails.moments(j) for j in range(len(unit))]).bool()
         unseen = unseen.masked_fill(diverges, math.inf)
-        errors = [*errors, *self._errors(torch.stack([bias, unseen]).unsqueeze(-1))]
+        errors = [*errors, *self._errors(torch.stack([bias, unseen, stretch]).unsqueeze(-1))]
         errors = [error.times(self.widening) for error in errors]
 
         # The computed mean has errors of its own, which are not the function's.
@@ -251,7 +257,7 @@ class WithDiscrepancy(Wrapped):
         return _Shapes(sums, sizes, self.tails.level())
 
     def _errors(self, scales: Tensor) -> list[Error]:
-        return list(map(self._error, scales.unbind(-3), ("bias", "unseen")))
+        return list(map(self._error, scales.unbind(-3), ("bias", "unseen", "stretch")))
 
     def _error(self, scale: Tensor, cause: str) -> Error:
         return Error(self._signs * scale, None, cause, self.fitted.errors.loadings)
@@ -273,9 +279,9 @@ def _shortfall(variance: Tensor, errors: list[Error], unit: Tensor) -> Tensor:
 
 
 class _Shapes:
-    """Those of the bias and of the unseen part, whose integrals have the ``2 x k`` ``sizes``.
+    """Those of the three errors. The integrals of the first two have the ``2 x k`` ``sizes``.
 
-    The latter rises from half of the ``k`` values of ``level`` to all of it.
+    The unseen part rises from half of the ``k`` values of ``level`` to all of it.
     """
 
     def __init__(self, sums: ErrorSums, sizes: Tensor, level: Tensor) -> None:
@@ -284,17 +290,27 @@ class _Shapes:
         below = (weights * at.stddev()).gather(-1, order).cumsum(-1)
         top = ordered.gather(-1, (below < _TOP * below[:, -1:]).sum(-1, keepdim=True))[:, 0]
         self.level = top.minimum(level).clamp_min(TINY).unsqueeze(-1)
-        self.amplitudes = (sizes / self.integrated(sums)).nan_to_num(0, 0)
+        # The values are standardised where the errors lie, and the stretch integrates to 0.
+        shares = normalize(weights * at.stddev(), 1, eps=TINY)
+        self.middle = (shares * at.mean).sum(-1, keepdim=True)
+        spread = root_sum_of_squares(shares.sqrt() * (at.mean - self.middle), -1)
+        self.reach, self.offset = _STRETCHED * spread.unsqueeze(-1).clamp_min(TINY), 0.0
+        integrals = self.integrated(sums)
+        self.offset = (integrals[2] / integrals[0]).nan_to_num(0, 0, 0).unsqueeze(-1)
+        stretch = torch.full_like(sizes[:1], _STRETCH)
+        self.amplitudes = torch.cat([(sizes / integrals[:2]).nan_to_num(0, 0), stretch])
 
     def _size(self, at: Belief) -> Tensor:
         # Far beyond the nodes the mean falls back, and only its doubt shows how large f may be.
         return (at.mean - self.origin).abs() + at.stddev()
 
     def of(self, at: Belief) -> Tensor:
-        """``[batch] x 2 x k x t``."""
+        """``[batch] x 3 x k x t``."""
         stddev, top = at.stddev(), 2 * self._size(at) / self.level - 1
-        return torch.stack([stddev, stddev * smooth_step(top)], -3)
+        height = ((at.mean - self.middle) / self.reach).clamp(-_STRETCHED, _STRETCHED)
+        height = (height * height.abs()).tanh() - self.offset
+        return torch.stack([stddev, stddev * smooth_step(top), stddev * height], -3)
 
     def integrated(self, sums: ErrorSums) -> Tensor:
-        """``2 x k``."""
+        """``3 x k``."""
         return sums.mean_of([self.of(at) for _, at in sums.sides])

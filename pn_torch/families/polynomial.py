@@ -34,6 +34,10 @@ _ROWS = 512
 # The polynomial must leave less than this share of the variance. A kernel alone does that well.
 _LEFT = 1e-8
 
+# Terms that the nodes can hardly tell apart are wild beyond them. So that share times their
+# leverage under the measure must stay below this.
+_OVER_MEASURE = 1e-2
+
 # Across a gap g at a face, degree k grows by 2 k sqrt(g) nats. With more, it would fit a pole too.
 _GROWTH = 6.5
 
@@ -55,6 +59,14 @@ class ExpansionMean(UnknownMean):
         self.polynomials, self.terms, self.degree = polynomials, terms, int(terms.max())
         self.used = terms.any(0).nonzero()[:, 0].tolist()
         self.root = torch.linalg.qr(self._products(Atom(nodes, (0,) * nodes.shape[-1])), "r")[1].mT
+
+    def leverage(self) -> float:
+        """The mean variance of a least-squares fit under the measure, for values of variance 1.
+
+        The terms are orthonormal there, so it is the trace of the inverse of their Gram matrix.
+        """
+        inverse = solve_triangular(self.root, torch.eye(len(self.root)).to(self.root))
+        return float(inverse.square().sum())
 
     def _products(self, atom: Atom) -> Tensor:
         """``[batch] x n x p``."""
@@ -112,8 +124,9 @@ class Polynomial(Family):
         found = chosen_terms(table, on_host(warp.latent(data.Y)), degrees, rounding)
         if found.left < _LEFT:
             mean = ExpansionMean(chart.polynomials, data.X.new_tensor(found.terms).long(), data.X)
-            fields = {"expansion": mean, "price": found.price}
-            yield from cls.ladder(setting, chart, False, (0.5, 2.5, torch.inf), **fields)
+            if found.left * mean.leverage() < _OVER_MEASURE:
+                fields = {"expansion": mean, "price": found.price}
+                yield from cls.ladder(setting, chart, False, (0.5, 2.5, torch.inf), **fields)
 
     @property
     def mean(self) -> UnknownMean:

@@ -13,6 +13,7 @@ from pn_torch.inference.distribution import Distribution
 from pn_torch.inference.errors import Belief
 from pn_torch.inference.posterior import ANCHORS, Posterior, Wrapped
 from pn_torch.measures import Measure
+from pn_torch.tensors import TINY
 
 # The points that show how far a fit ripples on a plateau, and the share of the ripples that counts.
 _POINTS, _RIPPLES = 256, 0.9
@@ -108,17 +109,20 @@ def limited(
     """``posterior`` within the ``atoms``, if there are any.
 
     A fit to a plateau's values ripples around it, by as much within the limit as beyond it. So the
-    margin of g, unless a ``latent`` function has made it 0, takes in those ripples. Around a
-    dead zone they are the fit's departures from its value, where its band still holds that.
+    margin of g, unless a ``latent`` function has made it 0, takes in those ripples. It takes in no
+    other value whose band rules the plateau out. Around a dead zone the ripples are the fit's
+    departures from its value, where its band still holds that.
     """
     if not atoms.matter.any():
         return posterior
     if (rippling := (atoms.margins > 0) & ~atoms.is_flag).any():
-        values = posterior.mean(measure.sample(_POINTS, 0, "sobol"))
-        beyond = torch.stack([atoms.limits[0] - values, values - atoms.limits[1]])
+        band = posterior.predict(measure.sample(_POINTS, 0, "sobol"))
+        beyond = torch.stack([atoms.limits[0] - band.center, band.center - atoms.limits[1]])
+        held = (-beyond).where(-beyond <= 2 * band.scale, 0).amax(1).clamp_min(TINY)
         ripples = beyond.where(beyond > 0, torch.nan).nanquantile(_RIPPLES, 1).nan_to_num(0)
         ripples = ripples.minimum(atoms.limits.diff(dim=0) / 4)
-        atoms = atoms._replace(margins=atoms.margins.maximum(ripples * rippling))
+        margins = atoms.margins.minimum(held).maximum(ripples)
+        atoms = atoms._replace(margins=margins.where(rippling, atoms.margins))
     if (zoned := atoms.zones[0].isfinite()).any():
         band = (latent or posterior).predict(measure.sample(_POINTS, 0, "sobol"))
         gaps = (band.center - atoms.zones[0]).abs()

@@ -169,9 +169,10 @@ class Quantity:
     def plan(self, output: Output) -> Plan:
         """How to estimate it. A subclass may know better points than the shared ones."""
         sample, drawn = output.sample if self.moments else output.central, output.drawn
-        on_line = not sample.sampled and output.inputs.finite is None
-        if on_line and not (self.moments and output.heaviness > _LIGHT):
-            # Gauss rules would neither resolve a step in ``of`` nor report their error.
+        if output.on_line:
+            if self.moments and output.heaviness > _LIGHT:
+                return self._on_panels(output)
+            # Gauss rules would not resolve a step in ``of``.
             rule = output.inputs.even(output.effort.size)
             sample = Sample(*rule, output.mean(rule.points))
 
@@ -184,6 +185,12 @@ class Quantity:
 
         center = on(slice(None), output.weights(sample))
         return Plan(output, center, output.error(sample, on), [drawn], of)
+
+    def _on_panels(self, output: Output) -> Plan:
+        """On a line, by Gauss rules. The coarser one errs most at a kink between two nodes."""
+        fine, coarse = (self._checked(s.values, s.weights) for s in (output.fresh, output.sample))
+        of = partial(self._checked, weights=output.drawn.weights)
+        return Plan(output, fine, (fine - coarse).unsqueeze(-1) / 2, [output.drawn], of)
 
     def _checked(self, values: Tensor, weights: Tensor) -> Tensor:
         """:meth:`of` as ``... x k``, for weights of any sum."""

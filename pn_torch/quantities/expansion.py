@@ -87,7 +87,6 @@ class Expansion:
         terms: ``P x order`` indices of each term's polynomials. The first term is the constant.
         coefficients: ``P``.
         residual: The ``N`` values less g.
-        optimism: By how much more g would miss each value, had it been left out.
     """
 
     def __init__(self, polynomials: Basis, rule: Rule, values: Tensor) -> None:
@@ -96,7 +95,6 @@ class Expansion:
         squares, target, features = table.square(), root * values, root.unsqueeze(0)
         self.coefficients = features @ target
         residual = target - self.coefficients @ features
-        whitener = torch.ones_like(self.coefficients).unsqueeze(0)
         enough = _ENOUGH * residual.square().sum()
         for _ in range(_ROUNDS):
             if not (left := residual.square().sum()) > enough:
@@ -117,8 +115,6 @@ class Expansion:
             self.coefficients = whitener @ (features @ target) @ whitener
             residual = target - self.coefficients @ features
         self.residual = residual / root.clamp_min(TINY**0.5)
-        leverage = (whitener @ features).square().sum(0).clamp_max(0.9)
-        self.optimism = self.residual * leverage / (1 - leverage)
 
     def _new_terms(self, parents: Tensor, gains: Tensor) -> Tensor:
         """The best different products of a parent and a polynomial, from their gains."""

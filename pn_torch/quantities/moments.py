@@ -105,27 +105,20 @@ def summed_variances(
 ) -> tuple[Tensor, Tensor]:
     """``k`` ratios or roots of variances, from ``on`` some rows of a sample, and their error.
 
-    If the expansion was fitted to this sample, the batches get values that it misses as it would
-    new ones. And a rule that follows a heavy tail leaves the other side unwatched, where
-    polynomials grow too, so the expansion's correction may then be its error. So may any part of
-    that correction which the plain sum's own error cannot explain.
+    A polynomial may grow where the rule has no points, as on the light side of a heavy tail, so the
+    expansion's correction may be its error. So may any part of that correction which the plain
+    sum's own error cannot explain.
     """
-    flattered = sample.sampled and sample is output.sample
-    sample, whole = sample._replace(weights=output.weights(sample)), slice(None)
-    values = sample.values + (output.frame[1] * output.expansion.optimism if flattered else 0)
-
-    def validated(rows: slice, weights: Tensor) -> Tensor:
-        return on(rows, sample._replace(weights=weights, values=values[rows]))
-
-    center, scaled = on(whole, sample), output.scaled(sample.values)
+    sample = sample._replace(weights=output.weights(sample))
+    center, scaled = on(slice(None), sample), output.scaled(sample.values)
+    batches = output.error(
+        sample, lambda rows, own: on(rows, sample._replace(weights=own, values=sample.values[rows]))
+    )
     correction = variance_with(output, sample, _fitted(output, sample.points), scaled) - 1
     plain = output.error(sample, lambda rows, weights: scaled[rows].square() @ weights).norm()
     unseen = (correction.abs() * output.heaviness).maximum(correction.abs() - _REACH * plain)
-    unseen = unseen * sample.sampled + _JITTER
-    others = torch.stack([(validated(whole, sample.weights) - center) / 2, unseen * center / 2], -1)
-    return center, torch.cat(
-        [(_SHARED if sample.sampled else 1) * output.error(sample, validated), others], -1
-    )
+    unseen = (unseen * sample.sampled + _JITTER) * center / 2
+    return center, torch.column_stack([(_SHARED if sample.sampled else 1) * batches, unseen])
 
 
 def _fitted(output: Output, Z: Tensor) -> Tensor:
@@ -146,6 +139,14 @@ class StdDev(WithOptions):
         return unit * ((deviations / unit.unsqueeze(-1)).square() @ weights).relu().sqrt()
 
     def plan(self, output: Output) -> Plan:
+        if output.on_line:
+            plan = self._on_panels(output)
+            return replace(plan, error=plan.error.hypot(_JITTER * plan.center / 2))
+        plans = [self._expanded(output), *([super().plan(output)] if output.sample.sampled else [])]
+        return min(plans, key=lambda plan: float(plan.error.norm()))
+
+    def _expanded(self, output: Output) -> Plan:
+        """With the expansion as a control variate, which only pays where it leaves little."""
         sample, drawn = output.sample, output.drawn
         fitted, at_drawn = (_fitted(output, part.points) for part in (sample, drawn))
 
@@ -156,4 +157,7 @@ class StdDev(WithOptions):
         center, error = summed_variances(
             output, sample, lambda rows, own: stddev(own, fitted[rows], own.values)
         )
+        # On the points that chose its terms, no batch shows the bias that what it leaves can cause.
+        left = output.expansion.residual.square() @ sample.weights * sample.sampled
+        error = torch.column_stack([error, left * center])
         return Plan(output, center, error, [drawn], lambda y: stddev(drawn, at_drawn, y))

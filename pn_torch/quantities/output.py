@@ -229,6 +229,11 @@ class Output(Sums):
         """A rule for moments, which reaches as far into a tail or a peak as the variance does."""
         return self._with_spots(self._even)
 
+    @property
+    def on_line(self) -> bool:
+        """Whether that is made of Gauss rules between the nodes."""
+        return not self.sample.sampled and self.inputs.finite is None
+
     def _with_spots(self, sample: Sample, seed: int = 0) -> Sample:
         if self.spots is None:
             return sample
@@ -237,7 +242,14 @@ class Output(Sums):
 
     @cached_property
     def fresh(self) -> Sample:
-        """Another such rule. On the first, the terms that the expansion chose look too large."""
+        """Another such rule. On the first, the terms that the expansion chose look too large.
+
+        On a line it has many more panels.
+        """
+        if self.on_line:
+            edges = torch.cat([self.nodes, self.inputs.even(self.effort.size // 16).points])
+            rule = self.inputs.rule(self.effort.size, edges)
+            return Sample(*rule, self.mean(rule.points))
         fixed = not self.sample.sampled or self.inputs.standard.has_draws or self.at_peak
         return self.sample if fixed else self._with_spots(self._for_variance(seed=2), 2)
 
