@@ -60,7 +60,7 @@ _NOTICED, _EVEN = 0.3, 1 / 8
 
 # The stretch grows as the square of a standard value, and levels off from about the second number
 # at the first, in standard deviations of the fit.
-_STRETCH, _STRETCHED = 1.5, 3.0
+_STRETCH, _STRETCHED = 1.0, 2.5
 
 # A peak this many times the mean has most of the variance on few even points.
 _TOWERING = 300.0
@@ -257,7 +257,10 @@ class WithDiscrepancy(Wrapped):
         return _Shapes(sums, sizes, self.tails.level())
 
     def _errors(self, scales: Tensor) -> list[Error]:
-        return list(map(self._error, scales.unbind(-3), ("bias", "unseen", "stretch")))
+        bias, unseen, stretch = scales.unbind(-3)
+        # The stretch is odd in the values, so all outputs share its variable.
+        shared = Error(stretch, None, "stretch", torch.ones_like(self._signs))
+        return [self._error(bias, "bias"), self._error(unseen, "unseen"), shared]
 
     def _error(self, scale: Tensor, cause: str) -> Error:
         return Error(self._signs * scale, None, cause, self.fitted.errors.loadings)
@@ -294,10 +297,12 @@ class _Shapes:
         shares = normalize(weights * at.stddev(), 1, eps=TINY)
         self.middle = (shares * at.mean).sum(-1, keepdim=True)
         spread = root_sum_of_squares(shares.sqrt() * (at.mean - self.middle), -1)
-        self.reach, self.offset = _STRETCHED * spread.unsqueeze(-1).clamp_min(TINY), 0.0
+        self.reach = _STRETCHED * spread.unsqueeze(-1).clamp_min(TINY)
+        self.offset = torch.zeros_like(self.reach)
         integrals = self.integrated(sums)
         self.offset = (integrals[2] / integrals[0]).nan_to_num(0, 0, 0).unsqueeze(-1)
-        stretch = torch.full_like(sizes[:1], _STRETCH)
+        shrinks = not sums.fitted.best.family.is_exact  # a polynomial's prior is flat
+        stretch = torch.full_like(sizes[:1], _STRETCH * shrinks)
         self.amplitudes = torch.cat([(sizes / integrals[:2]).nan_to_num(0, 0), stretch])
 
     def _size(self, at: Belief) -> Tensor:

@@ -29,6 +29,7 @@ from pn_torch.families.setting import Charts, Setting
 from pn_torch.families.sides import TwoSided
 from pn_torch.families.sphere import Sphere, SphereNugget
 from pn_torch.families.stationary import Stationary
+from pn_torch.families.taylor import Taylor
 from pn_torch.functionals import Evaluation
 from pn_torch.measures import Uniform
 
@@ -47,6 +48,7 @@ __all__ = [
     "Sphere",
     "SphereNugget",
     "Stationary",
+    "Taylor",
     "TwoSided",
     "WithGradients",
     "default",
@@ -58,8 +60,8 @@ FamilyLike: TypeAlias = type[Family] | Kernel
 
 def default() -> list[FamilyLike]:
     """The families of a default call. Each search starts from the best of those before it."""
-    kinds = Stationary, Sphere, Polynomial, Broken, TwoSided, Growth, Additive, Local, Nugget
-    return [*kinds, SphereNugget, Directions, Peak, WithGradients, Average]
+    kinds = Stationary, Sphere, Polynomial, Broken, TwoSided, Growth, Additive, Taylor, Local
+    return [*kinds, Nugget, SphereNugget, Directions, Peak, WithGradients, Average]
 
 
 def as_families(given: Any) -> tuple[FamilyLike, ...]:

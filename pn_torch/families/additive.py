@@ -28,7 +28,7 @@ from pn_torch.kernels.matern import decay, matern, rounded_distance
 from pn_torch.tensors import Array, on_host
 
 # The weights' logits: their prior median, and the standard deviations of a shared and an own part.
-_LOGIT, _SHARED, _OWN = -2.0, 2.0, 1.5
+LOGIT, _SHARED, _OWN = -2.0, 2.0, 1.5
 
 # The prior median of a lengthscale, over that in one dimension.
 _LONGER = 1.5
@@ -69,7 +69,7 @@ class WeightedKernel(Kernel):
         return reduce(torch.mul, map(group, *(t.split(step) for t in (a, b, weights, 1 - weights))))
 
 
-class _WeightedFactor(Factor):
+class WeightedFactor(Factor):
     """1 - w + w k. The measure is a probability, so the constant integrates to itself."""
 
     def __init__(self, factor: Factor, weight: Tensor) -> None:
@@ -91,7 +91,7 @@ def _embed(kernel: WeightedKernel, pair: Pair) -> Tensor:
     if pair.is_value:
         return kernel.forward(pair.a.X, pair.b.X)
     factors = factors_of(kernel.base_kernel, pair.dim)
-    return multiply(list(map(_WeightedFactor, factors, kernel.weights)), pair)
+    return multiply(list(map(WeightedFactor, factors, kernel.weights)), pair)
 
 
 class Additive(Family):
@@ -110,10 +110,10 @@ class Additive(Family):
         return shared_and_own(self.lengthscale, _SHARED, _OWN, self.chart.corners.inputs)
 
     def shaped(self, kernel: Kernel, extra: Tensor) -> Kernel:
-        return WeightedKernel(kernel, (_LOGIT + extra).sigmoid())
+        return WeightedKernel(kernel, (LOGIT + extra).sigmoid())
 
     def closed_form(self, Z: Array) -> ClosedForm:
-        return product_form(Z, self.nu, on_host(self.lengthscale), _LOGIT)
+        return product_form(Z, self.nu, on_host(self.lengthscale), LOGIT)
 
     @cached_property
     def lengthscale(self) -> Tensor:

@@ -21,6 +21,7 @@ from pn_torch.families.setting import Setting
 from pn_torch.families.stationary import Stationary
 from pn_torch.functionals import Integral
 from pn_torch.inference.family import ProcessFamily
+from pn_torch.inference.quadrature import points_in
 
 # The prior standard deviation of a parameter that has no prior of its own, in its free coordinate.
 _WIDTH = 1.5
@@ -28,6 +29,9 @@ _WIDTH = 1.5
 # The first values of a parameter, within two standard deviations: the usual number, and that for
 # the parameters whose likelihood has many narrow modes.
 _COARSE, _FINE, _PERIODS = 4, 256, ("raw_period_length", "raw_mixture_means")
+
+# A mixture of scales would take a double sum over a factor's points for each scale.
+_LONG = 256
 
 
 class _Parameter(NamedTuple):
@@ -100,7 +104,9 @@ class FromKernel(Family):
 
     @cached_property
     def has_embeddings(self) -> bool:  # type: ignore[override]
-        return make_exact(self.given, Integral(self.chart.space))[1] < Method.DISCRETIZED
+        space = self.chart.space
+        most = Method.CLOSED_FORM if points_in(space) > _LONG else Method.LINE_RULE
+        return make_exact(self.given, Integral(space))[1] <= most
 
     @property
     def lengthscale(self) -> Tensor:

@@ -45,6 +45,9 @@ _LEAST, _MOST = -1.0, 4.0
 # Past this score, a power may exceed that of the last values by so much.
 _FAR_OUT, _LEEWAY = 3.0, 0.15
 
+# Short of it, nodes cannot show that an unbounded input's tail has no variance.
+_UNSHOWN = 0.4
+
 # A pole is suspected if a value is so many times the usual distance from the median, at a node
 # that is within this share of the nodes from an end.
 _OUTLYING, _OUTERMOST = 4.0, 0.03
@@ -161,15 +164,17 @@ class Growth(Family):
         # On a plateau any envelope would explain the missing residuals, and get huge weights.
         if recognised(X[:, :0], Y, EPS).plateaus.any():
             return
-        charts, limits = setting.charts, None
+        charts = setting.charts
         ordered = X[:, [i for i in range(d) if i not in charts.measure.categories] or [0]]
         chart = setting.usable(charts.scores if d == 1 or _has_pole(ordered, Y) else charts.tails)
         if not (chart.label and chart.normal.any()):
             return
+        Z = chart(X).unsqueeze(1) * X.new_tensor([[-1], [1]])
+        far, unbounded = Z.amax(0) > _FAR_OUT, charts.tails.normal
+        limits = X.new_tensor(_UNSHOWN).where(unbounded & ~far, 1.0)
         if d == 1:  # values that have levelled off far out rule out a pole, whatever suits the rest
-            Z = chart(X) * X.new_tensor([-1, 1])
-            powers = ends(Z, Y).outer.amax(-1).clamp_min(0) + _LEEWAY
-            limits = powers.where(Z.amax(0) > _FAR_OUT, 1.0).unsqueeze(-1)
+            powers = ends(Z[..., 0], Y).outer.amax(-1, keepdim=True).clamp_min(0) + _LEEWAY
+            limits = powers.where(far, limits)
         # Beyond the nodes an RBF kernel returns to 0 too soon.
         yield from cls.ladder(setting, chart, nus=SMOOTHNESS[1:-1], limits=limits)
 

@@ -57,10 +57,14 @@ def by_sampling(candidates: Sequence[Candidate], scores: Tensor) -> list[Member]
 
 
 def _likely(log_weights: Tensor, least: float, most: int) -> list[int]:
-    """The rows with probability ``least`` in some column, best first."""
+    """The rows with probability ``least`` in some column.
+
+    The first gives every column its error, so it is the best for all of them together.
+    """
     shares = log_weights.softmax(0)
     order = shares.mean(-1).argsort(descending=True).tolist()
-    return [i for i in order if shares[i].max() >= least][:most]
+    kept = [i for i in order if shares[i].max() >= least][:most]
+    return sorted(kept, key=lambda i: -float(log_weights[i].mean()))
 
 
 def _metropolis(mode: Candidate, count: int) -> list[Candidate]:

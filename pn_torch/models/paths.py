@@ -45,6 +45,7 @@ class ProcessPaths(SamplePath):
         self.center, self.observe = model.process(), model.observe
         self._read_points, self._transform = model._read_points, transform_of(model)
         self.process, summed = model.for_draws()
+        self._is_coarse = summed > 1
         self.is_ensemble, self.ensemble_as_batch = model._is_ensemble, False
         m, (lower, upper) = self.process.num_outputs, model.region()
         widths = torch.where(upper > lower, upper - lower, 1.0)
@@ -107,14 +108,13 @@ class ProcessPaths(SamplePath):
         X = X.squeeze(-3) if several and X.ndim > 2 else X
         X = X.unsqueeze(-3) if self.is_ensemble and not self.ensemble_as_batch else X
         marginal = self.process(functional := self.observe(X))
-        loadings = self._loadings(marginal)
-        missing = marginal.cross(None) - loadings.square().sum(-1)
+        loadings, exact = self._loadings(marginal), self.center(functional)
+        missing = (exact if self._is_coarse else marginal).cross(None) - loadings.square().sum(-1)
         missing = torch.maximum(missing, ROUNDING_FLOOR * marginal.prior_variance + TINY)
         phases = next(functional.terms()).atom.X @ self.frequencies
         field = _times(torch.cat([phases.cos(), phases.sin()], -1), self.amplitudes)
         shape = X.shape[-2], -1
-        mean = self.center(functional).mean
-        carried = (mean + _times(loadings, self.weights).squeeze(-1)).unflatten(-1, shape)
+        carried = (exact.mean + _times(loadings, self.weights).squeeze(-1)).unflatten(-1, shape)
         values = carried + missing.sqrt().unflatten(-1, shape) * field[..., : carried.shape[-1]]
         return values.mT if several else values.squeeze(-1)
 

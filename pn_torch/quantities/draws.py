@@ -75,5 +75,5 @@ def around(center: Tensor, deviations: Tensor, relative: bool) -> Tensor:
     both = torch.cat([moved, -centered])
     if not relative:
         return center + both
-    factors = (1 + torch.cat([moved, centered]) / center.clamp_min(TINY)).clamp(EPS, 1 / EPS)
+    factors = (1 + torch.cat([moved, centered]) / center.clamp_min(TINY)).clamp(0, 1 / EPS)
     return torch.where(both > 0, center + both, center * factors.minimum(1 / factors))

@@ -8,6 +8,7 @@ own. Their draws then take the ranks of the pass's (Iman and Conover, 1982), and
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -91,6 +92,11 @@ def joint(
     Also each quantity's number of components, and the moments that each transform seems to have.
     """
     rows, most = list(outputs), most_moments(integral)
+    if isinstance(integral.posterior, Limited) and "levels" in integral.diagnostics:
+        best = (
+            integral.X[:, -1] == integral.X[:, -1].max()
+        )  # only its runs show how far atoms reach
+        integral = replace(integral, X=integral.X[best], Y=integral.Y[best])
     transforms = [q.transform for q in quantities if q.transform is not None]
     views = {t: Transformed(integral.posterior, t, integral.Y) for t in transforms}
     plain = [i for i, quantity in enumerate(quantities) if quantity.transform is None]

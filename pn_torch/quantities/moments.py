@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -142,8 +143,12 @@ class StdDev(WithOptions):
         if output.on_line:
             plan = self._on_panels(output)
             return replace(plan, error=plan.error.hypot(_JITTER * plan.center / 2))
-        plans = [self._expanded(output), *([super().plan(output)] if output.sample.sampled else [])]
-        return min(plans, key=lambda plan: float(plan.error.norm()))
+        plan, sample, drawn = self._expanded(output), output.sample, output.drawn
+        error = output.error(sample, lambda rows, own: self._checked(sample.values[rows], own))
+        if not sample.sampled or plan.error.norm() < error.norm():
+            return plan
+        center = self._checked(sample.values, sample.weights)
+        return Plan(output, center, error, [drawn], partial(self._checked, weights=drawn.weights))
 
     def _expanded(self, output: Output) -> Plan:
         """With the expansion as a control variate, which only pays where it leaves little."""
@@ -159,5 +164,5 @@ class StdDev(WithOptions):
         )
         # On the points that chose its terms, no batch shows the bias that what it leaves can cause.
         left = output.expansion.residual.square() @ sample.weights * sample.sampled
-        error = torch.column_stack([error, left * center])
+        error = torch.column_stack([error, 2 * left * center])
         return Plan(output, center, error, [drawn], lambda y: stddev(drawn, at_drawn, y))

@@ -284,3 +284,25 @@ def test_the_levels_above_share_one_prediction_of_the_lowest(monkeypatch):
     with torch.no_grad():
         assert posterior.mean(points).equal(expected[0]) and len(calls) == 1
         assert posterior.mean(points / 2).equal(expected[1])
+
+
+def test_a_shared_plateau_vouches_for_nothing_beyond_its_edge():
+    """The levels agree on the plateau, and the best one's other runs lie far from its edge."""
+    inputs, law = pn.Gaussian([0, 0], 1), stats.norm()
+    X, t = inputs.sample(128, 0, "sobol"), lambda X: X.sum(-1) / 2**0.5
+    few = torch.cat([X[t(X) < 0.3][:9], X[t(X).topk(4).indices]])
+    tables = [(X, (t(X) - 0.6).relu()), (few, (t(few) - 0.5).relu())]
+    result = pn.integrate_multi_fidelity_data(tables, inputs)
+    lower, upper = result.interval()
+    assert lower < law.pdf(0.5) - 0.5 * law.sf(0.5) < upper
+    lower, upper = result.estimate(pn.quantities.Probability(above=0)).interval()
+    assert lower < law.sf(0.5) < upper
+
+
+def test_a_few_rows_give_a_difference_no_tail_without_a_variance():
+    inputs = pn.Product(stats.lognorm(0.6), stats.weibull_min(1.5))
+    X, truth = inputs.sample(100, 0), 4 * (inputs.sample(2**16, 1, "sobol").prod(-1) / 4).tanh()
+    tables = [(X, X.prod(-1)), (X[:12], 4 * (X[:12].prod(-1) / 4).tanh())]
+    spread = pn.integrate_multi_fidelity_data(tables, inputs).estimate(pn.quantities.StdDev())
+    lower, upper = spread.interval()
+    assert lower < truth.std() < upper < 10

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from rare_events import known
 from scipy import stats
 
 import pn_torch as pn
@@ -263,3 +264,31 @@ def test_a_tail_quantile_allows_for_the_roughness_that_the_mean_lacks():
     truth = loss(measure.sample(2**15, 1, "sobol")).quantile(0.95)
     lower, upper = pn.integrate(loss, measure).estimate(Q.Quantile(0.95)).interval()
     assert lower < truth < upper
+
+
+@pytest.mark.parametrize("link", [lambda x: (x > 0.5).double(), lambda x: (1 + 4 * x * x) ** -2])
+def test_a_deviation_that_no_polynomial_follows_is_summed_as_it_is(link, dim=3):
+    x = torch.linspace(-9, 9, 40000, dtype=torch.float64)
+    weights = (-x * x / 2).softmax(0)
+    truth = (weights @ (link(x) - weights @ link(x)) ** 2).sqrt().item()
+    result = known(lambda Z: link(Z.sum(-1) / dim**0.5), dim).estimate(Q.StdDev())
+    check(result, [truth], 0.004 * truth)
+
+
+def test_a_deviation_on_a_line_resolves_a_kink_between_the_nodes():
+    law, (lower, upper) = stats.norm(), (-0.31, 1.17)
+
+    def moment(j):
+        ends = lower**j * law.cdf(lower) + upper**j * law.sf(upper)
+        return ends + law.expect(lambda x: x**j, lb=lower, ub=upper)
+
+    result = fitted(lambda X: X.clamp(lower, upper), pn.Gaussian(0, 1)).estimate(Q.StdDev())
+    check(result, [(moment(2) - moment(1) ** 2) ** 0.5], 3e-6)
+
+
+def test_errors_at_high_values_share_a_sign_and_those_at_low_values_the_other():
+    inputs = pn.Gaussian([0] * 6, 1)
+    X, far = inputs.sample(64, seed=0), 3 * torch.eye(3, dtype=torch.float64).repeat(1, 2)
+    result = pn.integrate_data(X, (X * X.abs()).sum(-1), inputs, families=[pn.families.Additive])
+    correlations = result.paths(torch.cat([far[:2], -far[2:]]), 2000)[..., 0].mT.corrcoef()
+    assert correlations[0, 1] > 0.15 and correlations[0, 2] < -0.15

@@ -158,7 +158,8 @@ def decided(problem: Problem, fit: TableFit, history: History, seed: int) -> Dec
         flags.append(
             "No decision was found that surely keeps every constraint. This one is the most likely "
             f"to, but the interval of {' and of '.join(g.name for g in broken)} passes its limit. "
-            "Raise the budget, widen the bounds or relax the limit."
+            "Raise the budget, widen the bounds or relax the limit. If f clips that output or "
+            "makes it a flag, return the signed margin instead."
         )
     if any(default.mean(best, _POINTS) < -FAILING for default in scores[len(problem.goals) :]):
         flags.append(

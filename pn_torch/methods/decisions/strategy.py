@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.design.criteria.draws import Normals
-from pn_torch.families import Average, Growth, default
+from pn_torch.families import Average, Growth, Taylor, default
 from pn_torch.gp.solvers.cholesky import check_size
 from pn_torch.inference.combined import Constant, SideBySide
 from pn_torch.inference.posterior import Posterior
@@ -54,9 +54,9 @@ class Deciding(Integration):
     def __post_init__(self) -> None:
         check_inputs(self.measure)
         object.__setattr__(self, "kind", f"search for {self.problem}")
-        # The plain average prefers no decision, and a bound is no pole.
+        # The plain average prefers no decision, and a bound is no pole and no tail.
         if self.inference.families == tuple(default()):
-            kept = [family for family in default() if family not in (Average, Growth)]
+            kept = [family for family in default() if family not in (Average, Growth, Taylor)]
             object.__setattr__(self, "inference", replace(self.inference, families=kept))
 
     def _stage_end(self, n: int, total: int | None) -> int:

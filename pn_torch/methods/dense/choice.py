@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from pn_torch.families.pieces import InPieces
+from pn_torch.families.taylor import Taylor
 from pn_torch.inference.average import Average, Member
 from pn_torch.inference.candidate import Candidate
 from pn_torch.inference.jackknife import weights_of_sum
@@ -63,7 +64,7 @@ def checked(
     def is_suspect(i: int) -> bool:
         """Whether its weights may be far from even, or it is the average and not far behind."""
         family, near = found[i], behind[i].min()
-        uneven = family.is_local or family.is_exact or family.logarithm
+        uneven = family.is_local or family.is_exact or isinstance(family, Taylor)
         return bool(
             near < len(X) if family.is_floor or family.logarithm else uneven and near < _CLOSE
         )

@@ -49,6 +49,10 @@ _PER_INPUT = 1.5
 #: Chooses among the families, for data and their setting: the outputs, the fit and an ordinary GP.
 Refit: TypeAlias = Callable[..., tuple[Tensor, Fitted, Candidate]]
 
+# A classifier's kernel is mostly a quadric, so it may miss this share of a value's distance beyond
+# the outer deciles.
+_STRETCH = 0.15
+
 # Fewer nodes that differ from both neighbours may each have hit a narrow interval.
 _LONE = 3
 
@@ -170,6 +174,7 @@ class Classified(Posterior):
         rows = telling(chart, data.X, y > self.middle)
         self.boundary = Boundary(chart, data.X[rows], (bounds[:, rows] - self.middle) / self.unit)
         self.dim, self.size, self.signed = len(data.X.mT), len(rows), atoms.is_flag & False
+        self.deciles = None if atoms.is_flag.all() else y.quantile(y.new_tensor([0.1, 0.9]))
 
     def mean(self, X: Tensor) -> Tensor:
         means = [self.boundary(part).mean for part in self.chunks(X)]
@@ -179,8 +184,12 @@ class Classified(Posterior):
         marginal = self.boundary(X.unsqueeze(-3))
         scale = self.unit.expand_as(marginal.mean)
         unexplained = Error(scale * self.boundary.nugget.sqrt(), white(X), "nugget")
+        mean = self.middle + scale * marginal.mean
         errors = [Error(scale, marginal, "model"), unexplained]
-        return Belief(self.middle + scale * marginal.mean, errors)
+        if self.deciles is not None:
+            stretch = _STRETCH * (mean - mean.clamp(*self.deciles))
+            errors.append(Error(stretch, None, "stretch", mean.new_ones(1, 1)))
+        return Belief(mean, errors)
 
 
 class NoisyFlag(Wrapped):

@@ -20,6 +20,7 @@ from pn_torch.measures import Measure
 from pn_torch.methods.dense import Inference, integral_of
 from pn_torch.methods.dense.inference import atoms_of
 from pn_torch.methods.fidelities.levels import LevelFit, labelled, weighted_sum
+from pn_torch.methods.fidelities.plateaus import off_plateau
 from pn_torch.models import MultiOutputGP, PolynomialMean
 from pn_torch.models.hyperparameters import scaled
 from pn_torch.models.view import join_outputs, split_outputs
@@ -45,6 +46,7 @@ class Fidelity:
     Attributes:
         fit: Its fit.
         part: The fit's result, whose mean is the integral of f. Its error is that of d alone.
+        own: The belief about f with the error of d alone.
         rho: The ``m`` factors.
         fixed: The multiple of the level below that was taken off its values before the fit.
         average: The ``m`` estimates of f's mean under the measure.
@@ -72,6 +74,7 @@ class Fidelity:
             control = partial(below.variation, used=useful) if useful.any() else None
         self.fit = LevelFit(inference, level._replace(Y=Y), measure, control)
         self.part = integral_of(self.fit)
+        self.own = off_plateau(self.fit, below.level) if below else self.fit.posterior
         self.fixed = fixed * guess
         self.rho = self.fit.control_factors() if control else self.fixed * ones
         self.average: Tensor = (
@@ -125,7 +128,7 @@ def combination(fits: Sequence[Fidelity], weights: Tensor) -> Sum:
             means[j] = means[j] + fit.fixed * means[i]
             errors[j] = errors[j] + fit.rho * errors[i]
             offset = offset - fit.fixed * bool(len(fit.level.X)) * means[i] * fit.below.average
-    parts = [fit.fit.posterior for fit in fits]
+    parts = [fit.own for fit in fits]
     return Sum(parts, torch.stack(means), torch.stack(errors), offset)
 
 

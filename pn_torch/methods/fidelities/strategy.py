@@ -234,7 +234,7 @@ class MultiFidelity(Strategy):
             return belief.stddev()
 
         factors, whole = fitted.fitted.errors.unsqueeze(-1), stddev(fitted.posterior)
-        sizes = factors.abs() * torch.stack([stddev(fit.fit.posterior) for fit in fitted.fits])
+        sizes = factors.abs() * torch.stack([stddev(fit.own) for fit in fitted.fits])
         sizes = sizes.where(factors != 0, 0.0)
         known = sizes.nan_to_num(0, posinf=0)
         # A level whose error is unknown counts as much as the worst of the others.

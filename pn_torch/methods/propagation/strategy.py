@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pn_torch.design.acquisition import qBayesRisk, qBPN
 from pn_torch.design.acquisition.space import nearest
-from pn_torch.families import Directions, default
+from pn_torch.families import Directions, Taylor, default
 from pn_torch.gp.repeats import is_new
 from pn_torch.gp.solvers.cholesky import check_size
 from pn_torch.inference.result import Result
@@ -62,9 +62,9 @@ class Propagation(Integration):
                 "For a quantity, acquisition must be pn.qBayesRisk, which is the default, or "
                 f"pn.qBPN, but is {self.acquisition!r}."
             )
-        # Directions that suit the far nodes' large values misplace a level with several branches.
+        # These suit the far nodes' large values, and misplace a level with several branches.
         if self._radius and self.inference.families == tuple(default()):
-            kept = [family for family in default() if family is not Directions]
+            kept = [family for family in default() if family not in (Directions, Taylor)]
             object.__setattr__(self, "inference", replace(self.inference, families=kept))
 
     @property

@@ -428,3 +428,27 @@ def test_a_rare_class_keeps_its_limit_in_a_fit_of_its_own():
     result = pn.integrate(chances, normal(2), budget=32)
     truth = st.norm.expect(lambda x: st.norm.sf((8 + math.log(99) + np.logaddexp(0, x)) / 3))
     assert covers(result.estimate(Q.Probability(above=0.99, transform=lambda Y: Y[:, 0])), truth)
+
+
+def test_a_plateau_takes_in_no_value_that_the_fit_rules_out():
+    inputs, law = pn.Gaussian([0] * 3, 1), st.norm()
+    X = inputs.sample(16, seed=0).requires_grad_()
+    y = (X.sum(-1) / 3**0.5).clamp(0, 1)
+    (slopes,) = torch.autograd.grad(y.sum(), X)
+    spread = pn.integrate_data(X.detach(), y.detach(), inputs, gradients=slopes).estimate(
+        Q.StdDev()
+    )
+    first, second = (law.sf(1) + law.expect(power, lb=0, ub=1) for power in (abs, np.square))
+    assert spread.mean.item() == pytest.approx((second - first**2) ** 0.5, rel=0.04)
+
+
+def test_a_skewed_count_is_in_doubt_beyond_its_usual_values():
+    load, inputs = st.gamma(2, scale=4 / 3), pn.Product(st.gamma(2, scale=4 / 3), st.lognorm(0.4))
+    z, weights = np.polynomial.hermite_e.hermegauss(80)
+    truth, covered = load.sf(12 * np.exp(0.4 * z)) @ weights / weights.sum(), 0
+    for seed in range(6):
+        X = inputs.sample(80, seed)
+        result = pn.integrate_data(X, (X[:, 0] / X[:, 1]).ceil(), inputs)
+        lower, upper = result.estimate(Q.Probability(above=12)).interval()
+        covered += bool(lower < truth < upper)
+    assert covered >= 5

@@ -16,6 +16,7 @@ from pn_torch.families.local import Local
 from pn_torch.families.nugget import Nugget
 from pn_torch.families.setting import Chart, Charts, Setting
 from pn_torch.families.sides import Jump
+from pn_torch.families.taylor import Taylor
 from pn_torch.inference.candidate import Hypothesis, marginal_likelihood
 from pn_torch.inference.data import Data
 from pn_torch.inference.likelihood import Likelihood
@@ -77,6 +78,35 @@ def test_so_is_that_of_a_table_whose_distances_are_not_kept(monkeypatch):
     monkeypatch.setattr(gram, "_KEPT", 0)
     monkeypatch.setattr(gram, "_CACHED", 1)
     is_the_kernels_gram(member(Additive, 2.5)[0])
+
+
+@pytest.mark.parametrize("learn_noise", [False, True])
+def test_so_is_that_of_a_taylor_series_beside_a_box(learn_noise):
+    setting = Setting(NODES, NODES, CHARTS, learn_noise=learn_noise)
+    is_the_kernels_gram(Taylor(setting, CHARTS.tails))
+
+
+@pytest.mark.parametrize("other", [pn.Gaussian(0, 1), pn.Gaussian(0.3, 0.5)])
+def test_the_means_of_a_taylor_series(other):
+    family, theta = member(Taylor, np.inf)
+    z, weights = map(torch.tensor, np.polynomial.hermite_e.hermegauss(40))
+    Z, weights = torch.cartesian_prod(z, z), weights.outer(weights).flatten() / (2 * np.pi)
+    measure, kernel = pn.Product(pn.Gaussian(0, 1), other), family.kernel(theta)
+    matrix = kernel(measure.unstandardize(Z)).to_dense()
+    assert_close(
+        pn.kernel_mean(kernel, measure, measure.unstandardize(Z[815:825])),
+        matrix[815:825] @ weights,
+    )
+    whole = covariance(kernel, pn.Integral(measure), pn.Integral(measure))
+    assert_close(whole.squeeze(), weights @ matrix @ weights)
+
+
+def test_a_taylor_series_follows_a_sum_of_log_normals_into_its_tails():
+    inputs = pn.Gaussian([0] * 8, 1)
+    X = inputs.sample(96, seed=0)
+    result = pn.integrate_data(X, (0.7 * X).exp().sum(-1), inputs)
+    far = 3.5 * torch.eye(8, dtype=torch.float64)
+    assert_close(result.predict(far).mean[:, 0], (0.7 * far).exp().sum(-1), rtol=0.01, atol=0)
 
 
 def test_so_is_that_of_growth_at_its_limits():

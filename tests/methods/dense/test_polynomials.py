@@ -87,3 +87,12 @@ def test_an_analytic_function_on_a_square_gets_gauss_nodes():
     result = pn.integrate(lambda X: 1 / (4 + X.sum(-1)), square, 256, progress=False)
     assert_exact(result, (6 * math.log(6) - 8 * math.log(4) + 2 * math.log(2)) / 4, 1e-10)
     assert np.isclose(result.X[:, 1, None], special.roots_legendre(12)[0]).sum() >= 144
+
+
+@pytest.mark.parametrize("seed", [10, 17])
+def test_a_polynomial_that_the_rows_do_not_fix_is_not_used(seed):
+    X = np.random.default_rng(seed).normal(size=(2, 32)).T
+    result = pn.integrate_data(X, np.tanh(X[:, 0]) + 0.3 * X[:, 1], pn.Gaussian([0, 0], 1))
+    truth = (stats.norm.expect(lambda x: np.tanh(x) ** 2) + 0.09) ** 0.5
+    assert result.estimate(pn.quantities.StdDev()).mean.item() == pytest.approx(truth, rel=0.01)
+    assert result.predict([[4.0, 0.0], [-4.0, 0.0]]).mean.abs().max() < 3
