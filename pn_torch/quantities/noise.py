@@ -208,7 +208,9 @@ class _Runs:
         found = [of(quantity, True) for quantity in quantities]
         for quantity, drawn in zip(quantities, found):
             if (drawn == drawn[0]).all():  # that no run has changed its sign does not rule it out
-                drawn[::2] = of(quantity, False)[::2]
+                free = of(quantity, False)
+                half = free[:, 0].argsort()[::2]  # by rank, so that all draws shape the tail
+                drawn[half] = free[half]
         return torch.cat(found, -1)
 
 
