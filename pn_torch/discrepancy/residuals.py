@@ -57,13 +57,17 @@ _NOISE_REACH = 2.0
 # A search for directions can bring residuals down to this share of the values, by chance alone.
 _BY_CHANCE = 0.02
 
+# Two values count as different if they lie so many typical residuals apart.
+_APART = 4.0
+
 
 def _lined_up(best: Candidate, exact: Tensor) -> Tensor:
     """The ``k x n`` errors that directions may hide, for values that are ``exact`` in part.
 
     Among many inputs, some direction lines up the few large values of almost any function. So a
     value of leverage h counts as missed by h^2 of its size, or by the mean of h^2 if that is more,
-    unless the fit is too good for chance.
+    unless the fit is too good for chance. No fit is, if it can tell few values apart: the
+    others, as on a plateau or in a flat tail, only bound the directions.
     """
     assert best.freedom is not None
     values, leverage = best.hypothesis.values, 1 - best.freedom
@@ -72,7 +76,9 @@ def _lined_up(best: Candidate, exact: Tensor) -> Tensor:
     checks = leverage * best.freedom * exact + TINY
     typical = ((checks * shares.log()).sum(-1) / checks.sum(-1)).exp().unsqueeze(-1)
     spent = leverage.square().clamp_min(leverage.square().mean())
-    chance = (typical / _BY_CHANCE + best.family.is_underdetermined).clamp_max(1)
+    steps = values.sort().values.diff() / (_APART * typical * values.std(-1, keepdim=True) + TINY)
+    few = best.family.is_underdetermined(1 + steps.clamp_max(1).sum(-1).max().item())
+    chance = (typical / _BY_CHANCE + few).clamp_max(1)
     return chance.square() * exact * spent * sizes
 
 

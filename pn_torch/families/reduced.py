@@ -53,7 +53,7 @@ _LEAST_ROUGH, _LONGEST = -23.0, 3.0
 _NODES_PER_PARAMETER = 1.4
 
 
-def most_parameters(nodes: int) -> float:
+def most_parameters(nodes: float) -> float:
     """The most parameters of the coordinates that so many nodes can fix."""
     return (nodes - 8) / _NODES_PER_PARAMETER
 
@@ -134,10 +134,8 @@ class Reduced(Family):
         applies = setting.may_sum and setting.only_values and measure.dim > 1
         return enough and applies and not (setting.on_sphere or is_pool(measure))
 
-    @cached_property
-    def is_underdetermined(self) -> bool:  # type: ignore[override]
-        """A node on a plateau only bounds the coordinates, so equal values count once."""
-        return self.rank * self.size > most_parameters(len(self.setting.Y.unique(dim=0)))
+    def is_underdetermined(self, values: float) -> bool:
+        return self.rank * self.size > most_parameters(values)
 
     def extra_root(self) -> Tensor:
         widths = [*_WIDTHS, *[_RATE_WIDTH] * self.rank, *[self.span] * (self.rank * self.size)]

@@ -208,7 +208,7 @@ def recognised(
     if len(Y) < TIES + 1:
         return atoms
     limits, margins, steps, plateaus, zones, logistic = _on_host(atoms)
-    ordered = np.sort(on_host(Y), 0)
+    ordered = np.sort(on_host(Y), 0) + 0.0  # a limit of -0 would print with its sign
     # Fractions that close in on 1 over decades, or that add up to it, are chances or shares.
     shares = np.isinf(limits[1]) & (ordered[0] >= 0) & (ordered[-1] <= 1) & (limits[0] <= 0)
     closing = _saturates(Y, Y.new_ones(1, 1))

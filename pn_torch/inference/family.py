@@ -40,7 +40,6 @@ class ProcessFamily(ABC):
         follows_tails: Whether it goes on growing beyond the nodes, so that they should follow.
         largest_break: The ``k`` sizes of its jumps, in latent units, which no residual shows.
         is_given: Whether it is a user's, whose parameters may be many, or fixed to many digits.
-        is_underdetermined: Whether too few values differ to fix its entries with a flat prior.
         is_flexible: Whether it has parameters enough to suit a few nodes one by one.
         is_linear: Whether its mean is a weighted sum of the latent values, and of nothing else.
         is_refuted: Whether the data rule it out, whatever its score.
@@ -67,7 +66,7 @@ class ProcessFamily(ABC):
     own_scale = 0.5
     optimism = 1.0
     is_given = False
-    is_underdetermined = is_flexible = False
+    is_flexible = False
     is_linear = True
     is_refuted = False
     state: Tensor | None = None
@@ -117,6 +116,10 @@ class ProcessFamily(ABC):
     def focus(self, theta: Tensor) -> Focus:
         """Where a sum over the measure needs its points."""
         return Focus()
+
+    def is_underdetermined(self, values: float) -> bool:
+        """Whether so many different values are too few to fix the ``flat`` entries of theta."""
+        return False
 
     def warp(self, Y: Tensor) -> Warp:
         """The map between the ``n x k`` values and those of the process."""

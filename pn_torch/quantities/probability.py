@@ -74,7 +74,8 @@ class Probability(Level):
 
     def _is_open(self, atoms: Atoms, signed: Tensor) -> Tensor:
         """``m`` flags for the outputs whose limits neither rule the event out nor make it sure."""
-        unmet = signed & (atoms.limits == 0) & (atoms.steps[0] == 0)  # an exponential is never 0
+        # An exponential is never 0, unless it is rounded.
+        unmet = signed & (atoms.limits == 0) & (atoms.steps[0] == 0) & ~atoms.plateaus
         lower, upper = atoms.limits + unmet * atoms.limits.new_tensor([[TINY], [-TINY]])
         sure = (self._holds(lower) | (lower == self._ends[0]) & lower.isinf()) & (
             self._holds(upper) | (upper == self._ends[1]) & upper.isinf()

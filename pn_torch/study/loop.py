@@ -290,9 +290,14 @@ class Loop:
             good = schedule.acceptable(values)
         except ValueError as error:
             x = schedule.strategy.measure.by_name(schedule.ledger.X[ids[0]].tolist())
+            advice = (
+                f", with fidelity {self._fidelity(ids)}. All fidelities must return the same "
+                "outputs, so interpolate curves to one grid"
+            ) * (len(self.simulators) > 1)
             raise ValueError(
-                f"{error} That was at x = {x} (trial {ids[0]}). If a solver stopped early, there "
-                "or in the earlier runs, let f raise an exception for it and pass that as catch."
+                f"{error} That was at x = {x} (trial {ids[0]}){advice}. If a solver stopped early, "
+                "there or in the earlier runs, let f raise an exception for it and pass that as "
+                "catch."
             ) from None
         schedule.unsaved.append((ids, values) if good.all() else (ids[good], values.rows(good)))
         self._save()

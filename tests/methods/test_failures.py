@@ -293,3 +293,11 @@ def test_a_run_knows_its_region_better_than_a_count_of_sobol_points_does():
     result = pn.integrate(lambda X: X.where(X < 1.28155, math.nan), pn.Gaussian(0, 1), **CAUGHT)
     found = result.estimate(Q.Failure())
     assert holds(found, 0.1) and half_width(found) < 0.5 / 64 and len(result.X) >= 48
+
+
+def test_messages_name_the_fidelity():
+    options = {"costs": [1, 4], "budget": 40, **CAUGHT}
+    result = pn.integrate_multi_fidelity([cut, lambda X: X[:, 0].sin()], UNIT, **options)
+    assert "failed, of fidelity 0, " in str(result)
+    with pytest.raises(ValueError, match="fidelity 1. All fidelities must return the same outputs"):
+        pn.integrate_multi_fidelity([torch.sin, lambda X: X.expand(-1, 2)], UNIT, **options)

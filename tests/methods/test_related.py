@@ -407,3 +407,9 @@ def test_a_weak_pole_whose_last_node_lies_in_a_low_row():
         truth = (1 + rows) / 0.8 + (3 * rows).sin()
         held.append(((lower.flatten() < truth) & (truth < upper.flatten())).double().mean())
     assert np.mean(held) > 0.9
+
+
+def test_rows_of_a_logarithm_from_another_origin_than_zero():
+    T = torch.linspace(0, 1, 4, dtype=torch.float64)
+    result = pn.integrate_related(lambda X, T: (2 * X + T).exp() - 1, pn.Gaussian(0, 1), T, 32)
+    check(result, (2 + T).exp() - 1, 0.02)

@@ -36,6 +36,10 @@ _ROUNDED = -14.0
 # be within about so many nats of its.
 _UNDERFLOW, _LOST_NATS = 1e-30, 1e4
 
+# Zeros may be rounding if the least four other values are multiples of one step, below this share
+# of the largest. The least is at most so many steps, and the zeros lie within so many nats of it.
+_FINE, _STEPS, _ROUNDED_NATS = 1e-5, 64, 4.0
+
 # The least share of many outputs that gets a fit of its own for the sake of a logarithm.
 _FEW = 0.1
 
@@ -78,6 +82,20 @@ def without_underflow(Y: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
     signs = (Y.sign() * ~zero).sum(0)
     lost = zero & (signs.abs() == (~zero).sum(0)) & (least < _UNDERFLOW * sizes.amax(0))
     return Y.where(~lost, signs.sign() * least), errors.where(~lost, _LOST_NATS * least)
+
+
+def without_rounded_zeros(Y: Tensor, errors: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The same for ``n x k`` values that have lost their last digits, as a float32 loss does."""
+    if not (zero := Y == 0).any():
+        return None
+    least = Y.abs().masked_fill(zero, torch.inf).amin(0) * Y.sum(0).sign()
+    for sizes in (y.abs().unique()[1:] for y in Y.mT[zero.any(0)]):
+        steps = sizes[0] / torch.arange(1, _STEPS + 1).to(Y)
+        counts = sizes[:4] / steps[steps < _FINE * sizes[-1], None]
+        if len(sizes) < 4 or not ((counts - counts.round()).abs() < 0.02).all(-1).any():
+            return None
+    tiny = Y.where(~zero, least), errors.where(~zero, _ROUNDED_NATS * least.abs())
+    return tiny if are_signed(tiny[0]).all() else None
 
 
 def varying(Y: Tensor, Yvar: Tensor | None) -> Tensor:

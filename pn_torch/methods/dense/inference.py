@@ -45,6 +45,7 @@ from pn_torch.methods.dense.data import (
     groups,
     known_errors,
     varying,
+    without_rounded_zeros,
     without_underflow,
 )
 from pn_torch.methods.dense.group import Group, chosen, for_flags, offered
@@ -157,8 +158,15 @@ class TableFit:
         flags = self._seen.is_flag
         self._alone = flags & bool(flags.sum() <= SEPARATE < len(flags))
 
+        may_round = self.Y.shape[-1] <= SEPARATE and not (self.noisy or self.thinned or control)
+
         def fit(own: Tensor) -> Group:
-            return self._fit(own, Data(Evaluation(self.X), self.Y[:, own], errors[:, own]))
+            nodes, Y, error = Evaluation(self.X), self.Y[:, own], errors[:, own]
+            # Zeros were rounding if a logarithm then fits best. Otherwise they are a plateau.
+            tiny = without_rounded_zeros(Y, error) if may_round else None
+            if tiny and (group := self._fit(own, Data(nodes, *tiny))).fitted.logarithm:
+                return group
+            return self._fit(own, Data(nodes, Y, error))
 
         # These ask more of each output than its values at the nodes, so none follows from others.
         special = control or options.for_control or self.thinned or self.exhausted
@@ -246,7 +254,9 @@ class TableFit:
         found = {}
         for group, ordinary in zip(self.groups, self.beliefs):
             outputs, fitted, _ = group
-            if fitted.errors.doubt.max() >= _EXACT and self._has_latent(outputs, self.atoms):
+            rounded = not fitted.data.Y.equal(self.Y[:, outputs])  # and so no plateau to fit
+            settled = rounded or fitted.errors.doubt.max() < _EXACT
+            if not settled and self._has_latent(outputs, self.atoms):
                 fit = partial(self._among, families, outputs)
                 found[fitted] = latent_belief(ordinary, self.atoms.of(outputs), fit)
         return {fitted: own for fitted, own in found.items() if own}

@@ -43,6 +43,10 @@ _NODES, _LEVELS = 1024, 40
 # A latent function may give the integral so many times the ordinary fit's error.
 _WIDER = 3.0
 
+# If the lower quartile of the gaps to a plateau is below this share of their top decile, the values
+# fade or were aimed at a kink. Only the latter lets a latent function cut the error to this share.
+_FADING, _DECISIVE = 1e-3, 0.03
+
 # Families are chosen for a clipped function from so many exact values for each input, and two more.
 _PER_INPUT = 1.5
 
@@ -95,6 +99,7 @@ def latent_belief(ordinary: WithDiscrepancy, atoms: Atoms, fit: Refit) -> Censor
     own, X = _censored(ordinary, atoms, fit), ordinary.measure.sample(256, 1, "sobol")
     # Whichever is taken answers every question.
     most = 1 if ordinary.size > _NODES else math.inf if own.is_flag else _WIDER
+    most = _DECISIVE if own.clips and _fades(ordinary.fitted.data.Y[:, 0], atoms) else most
     integrals = (belief.integral(ordinary.measure).stddev() for belief in (own, ordinary))
     if math.isfinite(most) and next(integrals) > most * next(integrals):
         return None
@@ -107,6 +112,13 @@ def latent_belief(ordinary: WithDiscrepancy, atoms: Atoms, fit: Refit) -> Censor
     error, other = (belief.predict(X).scale.mean() for belief in (own, ordinary))
     Y = ordinary.fitted.data.Y
     return own if error < other.clamp_max(step) and not step < other < Y.max() - Y.min() else None
+
+
+def _fades(y: Tensor, atoms: Atoms) -> bool:
+    """Whether ``n`` values close in on a plateau over decades, and do not meet it at a kink."""
+    gaps = (y - atoms.limits).abs().amin(0)
+    low, high = gaps[gaps > 0].quantile(y.new_tensor([0.25, 0.9]))
+    return bool(atoms.plateaus.any() and low < _FADING * high)
 
 
 def _censored(ordinary: WithDiscrepancy, atoms: Atoms, fit: Refit) -> Censored:

@@ -122,6 +122,8 @@ def reported(result: Result, failed: Nodes, total: int, reasons: Sequence[str] =
         where = f"at ({', '.join(a for a, _ in ends)})"
     else:
         where = "within " + " x ".join(f"[{a}, {b}]" for a, b in ends)
+    if "levels" in result.diagnostics:
+        where = f"of fidelity {' and '.join(map(str, failed.fidelity.unique().tolist()))}, {where}"
     flag = f"{len(X):,} of {total:,} evaluations failed, {where}{_chance_in_words(result)}"
     reasons = reasons or [NOT_FINITE] * len(X)
     found = {"failed": X, "failed_fidelities": failed.fidelity, "failure_reasons": list(reasons)}

@@ -274,7 +274,7 @@ class RowIntegrals:
             return mean, 0 * others, root
 
         function: Callable[[Tensor], Tensor]
-        if fitted.signed.any():
+        if fitted.logarithm:
             known, function = 0 * others, fitted.mean
         else:
             latent = fitted.average([0 * others if own is None else own.mean for own in exact])

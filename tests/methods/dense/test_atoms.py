@@ -452,3 +452,32 @@ def test_a_skewed_count_is_in_doubt_beyond_its_usual_values():
         lower, upper = result.estimate(Q.Probability(above=12)).interval()
         covered += bool(lower < truth < upper)
     assert covered >= 5
+
+
+def test_a_loss_that_rounds_to_zero_keeps_its_logarithm_and_a_hinge_its_plateau():
+    def loss(X):
+        margin = 5 * X[:, 0] + 3 * X[:, 1] - 2 * X[:, 2].abs() - 12
+        return (1 + margin.float().exp()).log() / 3
+
+    y, held = loss(normal(3).sample(2**16, 1, "sobol")), []
+    for seed in range(6):
+        X = 1.3 * normal(3).sample(48, seed, "sobol")
+        result = pn.integrate_data(X, loss(X), normal(3))
+        assert (result.Y == 0).any() and result.posterior.signed
+        for level in 0, 0.3:
+            found = result.estimate(Q.Probability(above=level))
+            held.append(covers(found, (y > level).double().mean()))
+    assert sum(held) >= 10  # 95% intervals fall short of that with a chance of 2%
+    X[0] = torch.tensor([1.001, 0, 0])
+    assert not pn.integrate_data(X, hinge(X).float() ** 3, normal(3)).posterior.signed
+
+
+def test_values_that_fade_into_a_plateau_are_not_taken_for_a_clip():
+    def f(X):
+        branches = (2 * X[:, 1] + X[:, 2]).maximum(2 * X[:, 3] - X[:, 4])
+        y = torch.nn.functional.softplus(1.6 * (3 * X[:, 0] + branches) - 13)
+        return y * (y > 1e-7)
+
+    X, y = 1.3 * normal(5).sample(48, 4, "sobol"), f(normal(5).sample(2**16, 0, "sobol"))
+    found = pn.integrate_data(X, f(X), normal(5)).estimate(Q.StdDev())
+    assert covers(found, y.std()) and found.mean < 10 * y.std()

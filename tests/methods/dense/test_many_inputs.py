@@ -393,3 +393,15 @@ def test_a_band_on_the_logarithm_has_a_mean_near_its_median():
     ones, signed = torch.ones(3, 1, dtype=torch.float64), torch.tensor([True])
     band = Band(ones, ones, unit=ones * torch.tensor([[0.2], [1], [6]]), signed=signed)
     assert band.mean()[:, 0].tolist() == pytest.approx(np.exp([0.02, 0.5, 0.5]))
+
+
+@pytest.mark.parametrize("seed", [0, 2])
+def test_a_flat_tail_does_not_vouch_for_the_direction_of_a_few_large_values(seed):
+    def f(X):
+        y = softplus(6 * X[:, 0] + 3 * X[:, 1] + 0.2 * X[:, 2].abs() - 9) + 1e-3 * X[:, 4].sin()
+        return torch.stack([y, y + 1], -1)  # two zeros, so neither has a logarithm
+
+    X, points = normal(5).sample(48, seed, "sobol"), normal(5).sample(4096, 0, "sobol")
+    band = pn.integrate_data(X, f(X), normal(5), families=[Directions]).predict(points)
+    (lower, upper), Y = band.interval(), f(points)
+    assert ((lower < Y) & (Y < upper))[band.mean[:, 0] > 0.3].double().mean() > 0.9
